@@ -1,0 +1,64 @@
+"""Burn's deep-learning framework as functional JAX, on hand-written backward rules."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Config",
+    "InputError",
+    "Module",
+    "ModuleMapper",
+    "ModuleVisitor",
+    "Param",
+    "State",
+    "apply",
+    "backend",
+    "data",
+    "device",
+    "field",
+    "lift",
+    "metrics",
+    "models",
+    "next_key",
+    "nn",
+    "ops",
+    "optim",
+    "scan",
+    "store",
+    "train",
+]
+
+_SUBPACKAGES = ("data", "metrics", "models", "nn", "ops", "optim", "store", "train")
+
+if TYPE_CHECKING:
+    from burnjax import data, metrics, models, nn, ops, optim, store, train
+    from burnjax.core import (
+        Config,
+        InputError,
+        Module,
+        ModuleMapper,
+        ModuleVisitor,
+        Param,
+        State,
+        apply,
+        backend,
+        device,
+        field,
+        lift,
+        next_key,
+        scan,
+    )
+else:
+    # Exports load on first use, so that `burnjax --help` need not import JAX.
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"burnjax.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'burnjax' has no attribute {name!r}")
+        export = globals()[name] = getattr(importlib.import_module("burnjax.core"), name)
+        return export
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,29 @@
+"""Modules, devices, dtypes and the choice of backend. `burnjax` exports the same names."""
+
+from burnjax.core.backends import backend
+from burnjax.core.boxes import Param, State
+from burnjax.core.config import Config
+from burnjax.core.devices import device
+from burnjax.core.errors import InputError
+from burnjax.core.fields import field
+from burnjax.core.module import Module
+from burnjax.core.scope import next_key
+from burnjax.core.transforms import apply, lift, scan
+from burnjax.core.visitors import ModuleMapper, ModuleVisitor
+
+__all__ = [
+    "Config",
+    "InputError",
+    "Module",
+    "ModuleMapper",
+    "ModuleVisitor",
+    "Param",
+    "State",
+    "apply",
+    "backend",
+    "device",
+    "field",
+    "lift",
+    "next_key",
+    "scan",
+]

@@ -1,0 +1,67 @@
+"""The registry of backends, and the choice among them."""
+
+import functools
+import pkgutil
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import cast
+
+import jax
+
+from burnjax.core.errors import suggest
+
+
+class Backend:
+    """A set of forward kernels, differentiated by JAX.
+
+    A method named after a kernel in `burnjax.ops` replaces that kernel's plain definition.
+    This class replaces none, which makes it the reference backend.
+    """
+
+
+@dataclass(frozen=True)
+class Autodiff(Backend):
+    """A backend's kernels, differentiated by the hand-written rules."""
+
+    inner: Backend
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inner, Backend) or isinstance(self.inner, Autodiff):
+            raise TypeError(f"Autodiff got {self.inner!r}, but expected an undecorated Backend.")
+
+
+# Backends are named by import path, so each loads what it needs only once it is chosen.
+_FACTORIES = {
+    "xla": "burnjax.ops.tuned:create_backend",
+    "reference": "burnjax.core.backends:Backend",
+}
+DEFAULT_BACKEND = "xla"
+
+# Unlike a ContextVar, this is part of jit's cache key, so no trace outlives its backend.
+_choice = jax.make_user_context(DEFAULT_BACKEND)
+
+
+def backend(choice: str | Backend) -> AbstractContextManager[None]:
+    """Run the ops inside a `with` block on a backend: `"xla"` (the default) or `"reference"`.
+
+    The choice belongs to the calling thread. An op's gradient comes from the backend that ran it.
+    """
+    if not isinstance(choice, Backend):
+        check_backend_name(choice)
+    return cast(AbstractContextManager[None], _choice(choice))
+
+
+def check_backend_name(name: str) -> str:
+    if not isinstance(name, str) or name not in _FACTORIES:
+        raise ValueError(f"There is no backend {name!r}. {suggest(name, _FACTORIES)}")
+    return name
+
+
+def current_backend() -> Backend:
+    choice = _choice.value
+    return choice if isinstance(choice, Backend) else _load(choice)
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    return cast(Backend, pkgutil.resolve_name(_FACTORIES[name])())

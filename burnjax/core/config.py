@@ -1,0 +1,105 @@
+"""The base class of configs: frozen, validated, positional, and convertible to JSON."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Self, dataclass_transform
+
+import numpy as np
+import pydantic
+from pydantic_core import ErrorDetails
+
+from burnjax.core.errors import InputError, suggest
+
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+FractionBelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+_NAMES_IN_FILES = {"tuple": "list", "a valid ": "a ", "a integer": "an integer"}
+
+
+class _ConfigMeta(type(pydantic.BaseModel)):  # type: ignore[misc]
+    if not TYPE_CHECKING:  # Type checkers should see each config's own signature.
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            names = [name for name, field in cls.model_fields.items() if field.is_required()]
+            if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+                raise TypeError(
+                    f"{cls.__name__} got {len(args)} positional arguments and the keywords "
+                    f"{list(kwargs)}, but takes {names} by position, once each. Name the others."
+                )
+            return cls.from_dict({**dict(zip(names, args, strict=False)), **kwargs})
+
+
+@dataclass_transform(frozen_default=True)
+class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
+    """A frozen, validated set of options. Required fields may be given by position."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _accept_lists_and_numpy_scalars(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {name: _plain(value) for name, value in values.items()}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build the config, or raise an `InputError` that lists every problem."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = explain(cls, error)
+        raise InputError("\n  ".join([f"Invalid {cls.__name__}:", *problems]))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.from_dict(json.loads(text))
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a validated copy with some fields changed."""
+        return self.from_dict({**dict(self), **changes})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def explain(
+    cls: type[Config],
+    error: pydantic.ValidationError,
+    prefix: str = "",
+    may_lack: Collection[str] = (),
+) -> list[str]:
+    """Word each problem as one line that starts with `prefix` and the field's name."""
+    lines: dict[str, str] = {}
+    for details in error.errors():
+        name = str(details["loc"][0]) if details["loc"] else ""
+        if not (name in may_lack and details["type"] == "missing"):
+            # One line a field: a bad item also makes its list too short, say.
+            lines.setdefault(name, _explain_one(cls, details, prefix))
+    return list(lines.values())
+
+
+def _explain_one(cls: type[Config], details: ErrorDetails, prefix: str) -> str:
+    location, sort = details["loc"], details["type"]
+    name = prefix + "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in location
+    ).lstrip(".")
+    if sort == "extra_forbidden":
+        known = cls.model_fields if len(location) == 1 else ()
+        return f"{name} is not a known key. {suggest(location[-1], known) if known else ''}".strip()
+    if sort == "missing":
+        return f"{name} is required."
+    if sort == "value_error":
+        return f"{name.rstrip('.')}: {details['ctx']['error']}".lstrip(": ")
+    expected = details["msg"].replace("Input ", "it ", 1)
+    for python_name, name_in_files in _NAMES_IN_FILES.items():
+        expected = expected.replace(python_name, name_in_files)
+    return f"{name or 'The config'} is {details['input']!r:.80}, but {expected}."

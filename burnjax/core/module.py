@@ -1,0 +1,197 @@
+"""The base class of every layer and model."""
+
+import abc
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import Tracer
+
+from burnjax.core import checks, pytree, records, transforms
+from burnjax.core.boxes import Box, Param
+from burnjax.core.devices import Device, Placement, devices_of, transfer
+from burnjax.core.dtypes import as_array, describe, is_float
+from burnjax.core.errors import suggest
+from burnjax.core.fields import check_fields_hide_no_method, field, id_names
+from burnjax.core.tree import Flat, Node, Slot
+from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
+
+
+class _ModuleMeta(abc.ABCMeta):
+    if not TYPE_CHECKING:  # Type checkers should see each dataclass's own signature.
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            module = super().__call__(*args, **kwargs)
+            checks.settle(module)
+            return module
+
+
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(field, dataclasses.field)
+)
+class Module(Node, metaclass=_ModuleMeta):
+    """A frozen dataclass and a pytree. Subclass it, declare fields, and define `forward`.
+
+    A field holds a `Param`, a `State`, a bare array (a constant), a module, or a list, tuple or
+    dict of these. Anything else is static. An array's id is its dotted path, and one `Param` in
+    two places is a tie.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_fields_hide_no_method(cls)
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        pytree.register(cls)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output. `module(x)` calls this."""
+        raise NotImplementedError(f"{type(self).__name__} was called, but defines no forward.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def apply(
+        self, *args: Any, key: Array | None = None, rows: Array | None = None, **kwargs: Any
+    ) -> tuple[Any, Self]:
+        """Call the module, and return its output and the module with its new State.
+
+        `key` feeds layers that draw. `rows`, a bool vector, marks the real rows of a padded batch.
+        """
+        return transforms.apply(type(self).__call__, self, *args, key=key, rows=rows, **kwargs)
+
+    def params(self) -> dict[str, Array]:
+        """Return the trainable arrays by id: what `jax.grad` and optax should see."""
+        return _trainable(Flat(self))
+
+    def with_params(self, params: Mapping[str, Array]) -> Self:
+        """Return a copy with new values for all or some of `params()`."""
+        if not isinstance(params, Mapping):
+            raise TypeError(
+                f"with_params got a {type(params).__name__}, but expected a dict like params()."
+            )
+        flat = Flat(self)
+        current = _trainable(flat)
+        for id, array in params.items():
+            if id not in current:
+                raise ValueError(
+                    f"with_params got {id!r}, which is not among this {type(self).__name__}'s "
+                    f"params(), where a tie has its first id only. {suggest(id, current)}"
+                )
+            if not is_float(array) or array.shape != current[id].shape:
+                raise ValueError(
+                    f"with_params got {describe(array):.60} for {id!r}, but expected floats of "
+                    f"shape {current[id].shape}."
+                )
+        return flat.with_arrays({id: as_array(array, repr(id)) for id, array in params.items()})
+
+    def num_params(self) -> int:
+        """Count the values in float Params, frozen or not. A tie counts once."""
+        arrays = [slot.array for slot in Flat(self).boxes(Param)]
+        return sum(math.prod(array.shape) for array in arrays if is_float(array))
+
+    @property
+    def training(self) -> bool:
+        """False after `valid()`."""
+        return self._training
+
+    def valid(self) -> Self:
+        """Return the inference module, which can be called with no `apply` and no key."""
+        return Flat(self).rebuild(lambda slot: slot.content, training=False)
+
+    def train(self) -> Self:
+        """Undo `valid()`."""
+        return Flat(self).rebuild(lambda slot: slot.content, training=True)
+
+    def visit(self, visitor: ModuleVisitor | Callable[[str, Array], object]) -> None:
+        """Show each Param and State to `visitor`, once each, in field order."""
+        see = as_function(visitor, ModuleVisitor, "visit")
+        for slot in Flat(self).boxes():
+            see(slot.id, slot.array)
+
+    def map(self, mapper: ModuleMapper | Callable[[str, Array], Array]) -> Self:
+        """Return a copy with each Param and State passed through `mapper`, in field order."""
+        change = as_function(mapper, ModuleMapper, "map")
+        flat = Flat(self)
+        return flat.with_arrays(
+            {
+                slot.id: as_array(change(slot.id, slot.array), f"What map made of {slot.id!r}")
+                for slot in flat.boxes()
+            }
+        )
+
+    def devices(self) -> list[Device]:
+        """List the devices that hold the module's arrays, in field order, without duplicates."""
+        found = (device for slot in Flat(self).slots for device in devices_of(slot.array))
+        return list(dict.fromkeys(found))
+
+    def to_device(self, device: Placement) -> Self:
+        """Move every array. Gradients flow back to the original."""
+        return Flat(self).rebuild(lambda slot: slot.holding(transfer(slot.array, device)))
+
+    def fork(self, device: Placement | None = None) -> Self:
+        """Return a copy with buffers of its own, tied to nothing outside and passing no gradient."""
+        forked = Flat(self).rebuild(
+            lambda slot: slot.holding(jnp.copy(lax.stop_gradient(slot.array)))
+        )
+        return forked if device is None else forked.to_device(device)
+
+    def no_grad(self, pattern: str = "*") -> Self:
+        """Freeze each Param and State that has an id which matches the glob `pattern`."""
+        return self._with_frozen(pattern, frozen=True)
+
+    def require_grad(self, pattern: str = "*") -> Self:
+        """Undo `no_grad` where an id matches the glob `pattern`."""
+        return self._with_frozen(pattern, frozen=False)
+
+    def _with_frozen(self, pattern: str, frozen: bool) -> Self:
+        flat = Flat(self)
+        ids = [id for slot in flat.boxes() for id in slot.ids]
+        matches = {id for id in ids if fnmatchcase(id, pattern)}
+        if not matches and pattern != "*":
+            is_prefix = any(id.startswith(f"{pattern}.") for id in ids)
+            raise ValueError(
+                f"The pattern {pattern!r} matches no id of this {type(self).__name__}. "
+                + (f"Did you mean '{pattern}.*'?" if is_prefix else suggest(pattern, ids))
+            )
+
+        def change(slot: Slot) -> Any:
+            box = slot.content
+            if not isinstance(box, Box) or box.frozen == frozen or matches.isdisjoint(slot.ids):
+                return box
+            detach = frozen and isinstance(box.array, Tracer)
+            return box.around(lax.stop_gradient(box.array) if detach else box.array, frozen)
+
+        return flat.rebuild(change)
+
+    def into_record(self, precision: records.Precision = "full") -> records.Record:
+        """Copy each Param and State to a NumPy array, by id.
+
+        `"full"` keeps the dtypes. `"half"` and `"double"` give floats and signed integers
+        16 and 64 bits, and raise if a value does not fit.
+        """
+        return records.into_record(self, precision)
+
+    def load_record(self, record: Mapping[str, jax.typing.ArrayLike]) -> Self:
+        """Return a copy with the record's values, in this module's dtypes and on its devices."""
+        return records.load_record(self, record)
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a copy with some fields changed. `__post_init__` does not run again."""
+        names = id_names(type(self))
+        for name in fields.keys() - names.keys():
+            raise TypeError(f"{type(self).__name__} has no field {name!r}. {suggest(name, names)}")
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        checks.settle(changed)
+        checks.check_ties_kept(self, changed)
+        return changed
+
+
+def _trainable(flat: Flat[Any]) -> dict[str, Array]:
+    return {slot.id: slot.array for slot in flat.boxes(Param) if slot.content.trainable}

@@ -1,0 +1,156 @@
+"""How weights start. No normal draw is truncated."""
+
+import math
+from typing import Annotated, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from burnjax.core import Config, Param
+from burnjax.core.scope import check_key
+
+_Shape = tuple[int, ...]
+
+
+class Fans(NamedTuple):
+    """How many inputs feed one output of a layer, and how many outputs one input feeds."""
+
+    fan_in: int
+    fan_out: int
+
+
+def _uniform(key: Array, shape: _Shape, std: float) -> Array:
+    bound = math.sqrt(3) * std
+    return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+
+def _normal(key: Array, shape: _Shape, std: float) -> Array:
+    return std * jax.random.normal(key, shape, jnp.float32)
+
+
+class Zeros(Config):
+    kind: Literal["zeros"] = "zeros"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return jnp.zeros(shape, jnp.float32)
+
+
+class Ones(Config):
+    kind: Literal["ones"] = "ones"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return jnp.ones(shape, jnp.float32)
+
+
+class Constant(Config):
+    value: float
+    kind: Literal["constant"] = "constant"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return jnp.full(shape, self.value, jnp.float32)
+
+
+class Uniform(Config):
+    min: float
+    max: float
+    kind: Literal["uniform"] = "uniform"
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, but should be at most max, which is {self.max}.")
+        return self
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return jax.random.uniform(key, shape, jnp.float32, self.min, self.max)
+
+
+class Normal(Config):
+    mean: float
+    std: NonNegativeFloat
+    kind: Literal["normal"] = "normal"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return self.mean + _normal(key, shape, self.std)
+
+
+class _Kaiming(Config):
+    gain: NonNegativeFloat
+    fan_out_only: bool = False
+
+    def _std(self, fans: Fans) -> float:
+        return self.gain / math.sqrt(fans.fan_out if self.fan_out_only else fans.fan_in)
+
+
+class KaimingUniform(_Kaiming):
+    """Uniform with a standard deviation of `gain / sqrt(fan)`."""
+
+    kind: Literal["kaiming_uniform"] = "kaiming_uniform"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return _uniform(key, shape, self._std(fans))
+
+
+class KaimingNormal(_Kaiming):
+    """Normal with a standard deviation of `gain / sqrt(fan)`."""
+
+    kind: Literal["kaiming_normal"] = "kaiming_normal"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return _normal(key, shape, self._std(fans))
+
+
+class _Xavier(Config):
+    gain: NonNegativeFloat
+
+    def _std(self, fans: Fans) -> float:
+        return self.gain * math.sqrt(2 / (fans.fan_in + fans.fan_out))
+
+
+class XavierUniform(_Xavier):
+    """Uniform with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
+
+    kind: Literal["xavier_uniform"] = "xavier_uniform"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return _uniform(key, shape, self._std(fans))
+
+
+class XavierNormal(_Xavier):
+    """Normal with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
+
+    kind: Literal["xavier_normal"] = "xavier_normal"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        return _normal(key, shape, self._std(fans))
+
+
+Initializer = Annotated[
+    Zeros
+    | Ones
+    | Constant
+    | Uniform
+    | Normal
+    | KaimingUniform
+    | KaimingNormal
+    | XavierUniform
+    | XavierNormal,
+    Field(discriminator="kind"),
+]
+
+# U(±1 / sqrt(fan_in)), which is Burn's default and PyTorch's.
+DEFAULT_INITIALIZER = KaimingUniform(1 / math.sqrt(3))
+
+
+def weight_and_bias(
+    initializer: Initializer, key: Array, shape: _Shape, bias_size: int | None, fans: Fans
+) -> tuple[Param, Param | None]:
+    """As in Burn, the bias is drawn like the weight, with the weight's fans."""
+    check_key(key, "init")
+    weight_key, bias_key = jax.random.split(key)
+    weight = Param(initializer.draw(weight_key, shape, fans))
+    if bias_size is None:
+        return weight, None
+    return weight, Param(initializer.draw(bias_key, (bias_size,), fans))

@@ -1,0 +1,81 @@
+"""Pools over `[batch, channels, height, width]`."""
+
+from jax import Array
+
+from burnjax import ops
+from burnjax.core import Config, Module
+from burnjax.nn.options import Padding2d, Pair, resolve_padding
+
+
+class MaxPool2d(Module):
+    """Takes the maximum of each window."""
+
+    kernel_size: Pair
+    stride: Pair
+    padding: Padding2d
+    dilation: Pair
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        size, stride, dilation = self.kernel_size, self.stride, self.dilation
+        padding = resolve_padding(self.padding, x.shape, size, stride, dilation)
+        return ops.max_pool2d(x, size, stride, padding, dilation, self.ceil_mode)
+
+
+class MaxPool2dConfig(Config):
+    """`strides` defaults to `kernel_size`."""
+
+    kernel_size: Pair
+    strides: Pair | None = None
+    padding: Padding2d = "valid"
+    dilation: Pair = (1, 1)
+    ceil_mode: bool = False
+
+    def init(self) -> MaxPool2d:
+        stride = self.strides or self.kernel_size
+        return MaxPool2d(self.kernel_size, stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class AvgPool2d(Module):
+    """Averages each window."""
+
+    kernel_size: Pair
+    stride: Pair
+    padding: Padding2d
+    count_include_pad: bool
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        size, stride = self.kernel_size, self.stride
+        padding = resolve_padding(self.padding, x.shape, size, stride)
+        return ops.avg_pool2d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
+
+
+class AvgPool2dConfig(Config):
+    """`strides` defaults to `kernel_size`."""
+
+    kernel_size: Pair
+    strides: Pair | None = None
+    padding: Padding2d = "valid"
+    count_include_pad: bool = True
+    ceil_mode: bool = False
+
+    def init(self) -> AvgPool2d:
+        size, stride = self.kernel_size, self.strides or self.kernel_size
+        return AvgPool2d(size, stride, self.padding, self.count_include_pad, self.ceil_mode)
+
+
+class AdaptiveAvgPool2d(Module):
+    """Averages images of any size into `output_size` bins."""
+
+    output_size: Pair
+
+    def forward(self, x: Array) -> Array:
+        return ops.adaptive_avg_pool2d(x, self.output_size)
+
+
+class AdaptiveAvgPool2dConfig(Config):
+    output_size: Pair
+
+    def init(self) -> AdaptiveAvgPool2d:
+        return AdaptiveAvgPool2d(self.output_size)

@@ -1,0 +1,66 @@
+"""Dropout."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from burnjax.core.backends import Backend
+from burnjax.core.dtypes import widen
+from burnjax.core.scope import check_key
+from burnjax.ops.arguments import floats, scalar
+from burnjax.ops.layout import pointwise
+from burnjax.ops.primitive import Primitive
+
+
+def dropout(key: Array, x: ArrayLike, prob: ArrayLike) -> Array:
+    """Zero each value with probability `prob`, and divide the others by `1 - prob`.
+
+    The mask depends only on `key` and a value's row-major position, so it is the same on every
+    backend, and rows added at the end of a batch do not change it.
+    """
+    check_key(key, "dropout")
+    return _dropout(*floats("dropout", x=x), key, scalar("dropout", "prob", prob, 0, 1))
+
+
+def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """Draw from [0, 1) by hashing each position with two words from `key`.
+
+    XLA fuses this into its consumer, whereas on a CPU Threefry is a loop over whole arrays.
+    """
+    size = math.prod(shape)
+    if isinstance(size, int) and size >= 2**32:  # Positions would wrap, and the mask repeat.
+        return jax.random.uniform(key, shape, jnp.float32)
+    bits = lax.iota(jnp.uint32, size).reshape(shape)
+    for word in jax.random.bits(key, (2,), jnp.uint32):
+        # MurmurHash3's finalizer, in which each input bit affects every output bit.
+        bits ^= word
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def _drop(x: Array, key: Array, prob: Array) -> Array:
+    prob = lax.stop_gradient(prob).astype(widen(x).dtype)
+    scale = 1 / jnp.where(prob < 1, 1 - prob, 1)
+    kept = _uniform(key, x.shape) >= prob
+    return pointwise(lambda x, kept: jnp.where(kept, x * scale, 0).astype(x.dtype), x, kept)
+
+
+def _dropout_forward(
+    backend: Backend, x: Array, key: Array, prob: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    return _drop(x, key, prob), (key, prob)  # The mask is drawn again, not kept.
+
+
+def _dropout_backward(
+    backend: Backend, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, None, None]:
+    return _drop(dy, *saved), None, None
+
+
+_dropout = Primitive("dropout", _dropout_forward, _dropout_backward)
