@@ -19,7 +19,9 @@ class Runner:
     def __init__(self, contender: Contender) -> None:
         self.state, self.batch = contender.state, contender.batch
         start = time.perf_counter()
-        self.step = jax.jit(contender.step, donate_argnums=0).lower(self.state, *self.batch).compile()
+        self.step = (
+            jax.jit(contender.step, donate_argnums=0).lower(self.state, *self.batch).compile()
+        )
         self.compile_seconds = time.perf_counter() - start
         self.temporary_bytes = self.step.memory_analysis().temp_size_in_bytes
 

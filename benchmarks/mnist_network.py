@@ -52,7 +52,9 @@ def build_network(dropout: float) -> Network:
     keys = iter(jax.random.split(jax.random.key(0), 5))
     return Network(
         [
-            Block(nn.Conv2dConfig(pair, (3, 3)).init(next(keys)), nn.BatchNormConfig(pair[1]).init())
+            Block(
+                nn.Conv2dConfig(pair, (3, 3)).init(next(keys)), nn.BatchNormConfig(pair[1]).init()
+            )
             for pair in CHANNELS
         ],
         nn.DropoutConfig(dropout).init(),
@@ -84,7 +86,9 @@ class FlaxNetwork(nnx.Module):
 
     def __init__(self, source: Network) -> None:
         rngs = nnx.Rngs(0)
-        self.convs = nnx.List(nnx.Conv(*pair, (3, 3), padding="VALID", rngs=rngs) for pair in CHANNELS)
+        self.convs = nnx.List(
+            nnx.Conv(*pair, (3, 3), padding="VALID", rngs=rngs) for pair in CHANNELS
+        )
         self.norms = nnx.List(nnx.BatchNorm(pair[1], momentum=0.9, rngs=rngs) for pair in CHANNELS)
         self.dropout = nnx.Dropout(source.dropout.prob, rngs=rngs)
         self.fc1 = nnx.Linear(FEATURES, HIDDEN, use_bias=False, rngs=rngs)
@@ -92,7 +96,9 @@ class FlaxNetwork(nnx.Module):
 
         weights = source.into_record()
         for index, conv in enumerate(self.convs):
-            conv.kernel[...] = jnp.array(weights[f"blocks.{index}.conv.weight"].transpose(2, 3, 1, 0))
+            conv.kernel[...] = jnp.array(
+                weights[f"blocks.{index}.conv.weight"].transpose(2, 3, 1, 0)
+            )
             conv.bias[...] = jnp.array(weights[f"blocks.{index}.conv.bias"])
         by_pixel = weights["fc1.weight"].reshape(24, 22 * 22, HIDDEN).swapaxes(0, 1)
         self.fc1.kernel[...] = jnp.array(by_pixel.reshape(FEATURES, HIDDEN))

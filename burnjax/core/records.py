@@ -28,7 +28,9 @@ def into_record(module: object, precision: Precision) -> Record:
 
 def _stored(slot: Slot, precision: Precision) -> NDArray[Any]:
     values = np.array(slot.array)  # A copy, so the record outlives a donated buffer.
-    if precision == "full" or not (is_float(values) or jnp.issubdtype(values.dtype, np.signedinteger)):
+    if precision == "full" or not (
+        is_float(values) or jnp.issubdtype(values.dtype, np.signedinteger)
+    ):
         return values
     dtype = _FLOAT_AND_INT[precision][0 if is_float(values) else 1]
     return convert(values, dtype, repr(slot.id), "Use precision='full'.")

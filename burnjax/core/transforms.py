@@ -94,7 +94,9 @@ def scan(stacked: Callable[..., T], x: T, /, *args: Any, **kwargs: Any) -> T:
     """
     flat = Flat(stacked)
     length = _count_layers(flat.slots)
-    arrays = [slot.content.value if isinstance(slot.content, Box) else slot.array for slot in flat.slots]
+    arrays = [
+        slot.content.value if isinstance(slot.content, Box) else slot.array for slot in flat.slots
+    ]
     if current_scope() is None:
 
         def call(x: T, arrays: list[Array]) -> tuple[T, None]:

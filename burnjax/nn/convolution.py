@@ -29,7 +29,9 @@ class Conv2d(Module):
             weight,
             None if self.bias is None else self.bias.value,
             stride=self.stride,
-            padding=resolve_padding(self.padding, x.shape, weight.shape[2:], self.stride, self.dilation),
+            padding=resolve_padding(
+                self.padding, x.shape, weight.shape[2:], self.stride, self.dilation
+            ),
             dilation=self.dilation,
             groups=self.groups,
         )
@@ -58,5 +60,7 @@ class Conv2dConfig(Config):
         taps = math.prod(self.kernel_size)
         fans = Fans(inputs // self.groups * taps, outputs // self.groups * taps)
         shape = (outputs, inputs // self.groups, *self.kernel_size)
-        weight, bias = weight_and_bias(self.initializer, key, shape, outputs if self.bias else None, fans)
+        weight, bias = weight_and_bias(
+            self.initializer, key, shape, outputs if self.bias else None, fans
+        )
         return Conv2d(weight, bias, self.stride, self.dilation, self.groups, self.padding)

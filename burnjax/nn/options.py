@@ -51,6 +51,8 @@ def resolve_padding(
         return 0
     totals = [
         max(window.span - 1 - (length - 1) % window.stride, 0)
-        for window, length in zip(map(Window, kernel_size, stride, dilation), input_shape[2:], strict=True)
+        for window, length in zip(
+            map(Window, kernel_size, stride, dilation), input_shape[2:], strict=True
+        )
     ]
     return [(total // 2, total - total // 2) for total in totals]

@@ -52,14 +52,12 @@ def gelu(x: ArrayLike) -> Array:
 
 
 def _normal_cdf(backend: Backend, x: Array) -> Array:
-    cdf = 0.5 + 0.5 * erf(backend, x * math.sqrt(0.5))
-    # XLA's erf stops a rounding error short of -1, which a large x would magnify.
-    return jnp.where(x < -10, 0, cdf)
+    return 0.5 + 0.5 * erf(backend, x * math.sqrt(0.5))
 
 
 def _gelu_forward(backend: Backend, x: Array) -> tuple[Array, Array]:
     y = pointwise(lambda x: (x * _normal_cdf(backend, widen(x))).astype(x.dtype), x)
-    return y, x  # Recomputing the erf costs less than storing it.
+    return y, x  # The backward pass computes the erf again, which saves memory.
 
 
 def _gelu_backward(backend: Backend, x: Array, dy: Array) -> tuple[Array]:
@@ -67,7 +65,9 @@ def _gelu_backward(backend: Backend, x: Array, dy: Array) -> tuple[Array]:
         # dx = dy * (Φ(x) + x φ(x))
         x = widen(x)
         density = exp(backend, -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-        return (dy * (_normal_cdf(backend, x) + x * density)).astype(dy.dtype)
+        # Written as 1 - Φ(-x), or XLA would spot the forward pass's erf and store it after all.
+        cdf = 1 - _normal_cdf(backend, -x)
+        return (dy * (cdf + x * density)).astype(dy.dtype)
 
     return (pointwise(rule, x, dy),)
 

@@ -65,7 +65,9 @@ def resolve_dim(op: str, dim: int, rank: int) -> int:
     dim = integer(op, "dim", dim)
     if not -rank <= dim < rank:
         expected = f"one from {-rank} to {rank - 1}" if rank else "an array with a dim"
-        raise ValueError(f"{op} got dim {dim} for an array of rank {rank}, but expected {expected}.")
+        raise ValueError(
+            f"{op} got dim {dim} for an array of rank {rank}, but expected {expected}."
+        )
     return dim % rank
 
 

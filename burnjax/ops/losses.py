@@ -36,7 +36,9 @@ def cross_entropy(
     """
     op = "cross_entropy"
     if reduction not in get_args(Reduction):
-        raise ValueError(f"{op} has no reduction {reduction!r}. {suggest(reduction, get_args(Reduction))}")
+        raise ValueError(
+            f"{op} has no reduction {reduction!r}. {suggest(reduction, get_args(Reduction))}"
+        )
     (scores,) = floats(op, logits=logits)
     pads = tuple(integer(op, "pad_tokens", token) for token in pad_tokens)
     labels = _labels(targets, scores, pads)
@@ -125,7 +127,9 @@ def _cross_entropy_forward(
     log_probs = log_probabilities(backend, scores, -1)
     targets = _targets(labels, log_probs, pads)
     loss = _surprise(_weighted(targets.smoothed(smoothing), weights), log_probs).sum(-1)
-    divisor = _weighted(targets.hot, weights).sum() if reduction == "mean" else jnp.ones_like(smoothing)
+    divisor = (
+        _weighted(targets.hot, weights).sum() if reduction == "mean" else jnp.ones_like(smoothing)
+    )
     divisor = jnp.where(divisor == 0, 1, divisor)  # Nothing but padding gives 0, not NaN.
     if reduction != "none":
         loss = loss.sum() / divisor

@@ -35,7 +35,9 @@ def batch_norm(
                 f"batch_norm got rows of {describe(rows)}, but expected bool[{len(inputs)}]: one "
                 f"flag for each row of the input of shape {inputs.shape}. Keep the batch on dim 0."
             )
-    return _batch_norm(inputs, scale, shift, scalar("batch_norm", "epsilon", epsilon, 0, math.inf), rows)
+    return _batch_norm(
+        inputs, scale, shift, scalar("batch_norm", "epsilon", epsilon, 0, math.inf), rows
+    )
 
 
 def batch_norm_inference(

@@ -34,7 +34,9 @@ def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
     return dataclasses.replace(window, after=window.after + overhang)
 
 
-def _reduce(x: Array, axis: int, window: Window, start: float, combine: Callable[..., Any]) -> Array:
+def _reduce(
+    x: Array, axis: int, window: Window, start: float, combine: Callable[..., Any]
+) -> Array:
     def only_here(value: Any, elsewhere: Any) -> list[Any]:
         return [value if dim == axis else elsewhere for dim in range(x.ndim)]
 
@@ -94,7 +96,9 @@ def window_max(backend: Backend, x: Array, axis: int, window: Window) -> Array:
 
 def running_max(x: Array, axis: int, window: Window) -> Array:
     taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
-    return functools.reduce(lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps)
+    return functools.reduce(
+        lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps
+    )
 
 
 def _first_winner(x: Array, y: Array, axis: int, window: Window) -> Array:
@@ -199,7 +203,9 @@ def adaptive_avg_pool2d(x: ArrayLike, output_size: PerDim) -> Array:
     if 0 in size:
         raise ValueError(f"adaptive_avg_pool2d got input of size {size}, but expected some cells.")
     if all(length % count == 0 for length, count in zip(size, bins, strict=True)):
-        return avg_pool2d(images, [length // count for length, count in zip(size, bins, strict=True)])
+        return avg_pool2d(
+            images, [length // count for length, count in zip(size, bins, strict=True)]
+        )
     return _adaptive_avg_pool(images, bins=bins)
 
 

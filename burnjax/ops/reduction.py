@@ -48,7 +48,9 @@ def mean(x: ArrayLike) -> Array:
 
 def _integer_mean(x: Array) -> Array:
     """Add quotients and remainders apart, because the plain sum may overflow."""
-    wide = x.ravel().astype(jnp.promote_types(x.dtype, jnp.uint32 if x.dtype.kind == "u" else jnp.int32))
+    wide = x.ravel().astype(
+        jnp.promote_types(x.dtype, jnp.uint32 if x.dtype.kind == "u" else jnp.int32)
+    )
     count, zero = wide.dtype.type(x.size), wide.dtype.type(0)
 
     def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:

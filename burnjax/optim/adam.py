@@ -23,9 +23,13 @@ class AdamWConfig(Config):
 
     def init(self, lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         """`lr` is a number, or a function of the step."""
-        if isinstance(lr, str | Config) or (isinstance(lr, numbers.Real) and not 0 <= lr < math.inf):
+        if isinstance(lr, str | Config) or (
+            isinstance(lr, numbers.Real) and not 0 <= lr < math.inf
+        ):
             raise ValueError(
                 f"AdamWConfig.init got lr={lr!r}, but expected a number of at least 0, or the "
                 "schedule that a schedule config's init() returns."
             )
-        return optax.adamw(lr, self.beta_1, self.beta_2, self.epsilon, weight_decay=self.weight_decay)
+        return optax.adamw(
+            lr, self.beta_1, self.beta_2, self.epsilon, weight_decay=self.weight_decay
+        )

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.backends import Autodiff, Backend
-from burnjax.ops import convolution, layout, pooling
+from burnjax.ops import convolution, pooling
 from burnjax.ops.tuned import im2col
 from burnjax.ops.windows import Window, Windows
 
@@ -36,10 +35,6 @@ class Xla(Backend):
             return plain(x, dy)
         return _on_cpu(functools.partial(im2col.weight_grad, windows=windows), plain, x, dy)
 
-    def channel_sum(self, x: Array) -> Array:
-        plain = functools.partial(layout.channel_sum.plain, self)
-        return plain(x) if x.ndim < 3 else _on_cpu(_sum_by_product, plain, x)
-
     def window_max(self, x: Array, axis: int, window: Window) -> Array:
         plain = functools.partial(pooling.window_max.plain, self, axis=axis, window=window)
         if window.size > _MOST_POOL_TAPS:
@@ -51,9 +46,3 @@ def _on_cpu(tuned: Callable[..., Array], plain: Callable[..., Array], *arrays: A
     """Choose by the platform being compiled for, which need not be the default one."""
     chosen: Array = lax.platform_dependent(*arrays, cpu=tuned, default=plain)
     return chosen
-
-
-def _sum_by_product(x: Array) -> Array:
-    """Sum most of the way by a vector-matrix product, whose rows are long enough to vectorize."""
-    matrix = lax.collapse(lax.collapse(x, x.ndim - 2), 0, x.ndim - 2)
-    return (jnp.ones(matrix.shape[0], x.dtype) @ matrix).reshape(x.shape[-2:]).sum(0)

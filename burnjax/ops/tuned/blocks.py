@@ -35,7 +35,11 @@ def over_blocks(
     # XLA would gather a sharded batch to loop over it, so each shard runs its own loop.
     rows, whole = PartitionSpec(axes), PartitionSpec()
     sharded: Array = jax.shard_map(
-        run, mesh=mesh, in_specs=(rows, whole), out_specs=whole if add else rows, axis_names=set(axes)
+        run,
+        mesh=mesh,
+        in_specs=(rows, whole),
+        out_specs=whole if add else rows,
+        axis_names=set(axes),
     )(batched, shared)
     return sharded
 

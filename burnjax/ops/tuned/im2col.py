@@ -29,17 +29,17 @@ def suits(x: Array, windows: Windows, groups: int) -> bool:
 
 def conv(x: Array, weight: Array, windows: Windows) -> Array:
     matrix = lax.collapse(jnp.moveaxis(weight, (1, 0), (-2, -1)), 0, -1)  # [taps * in, out]
+    positions = [window.count(n) for window, n in zip(windows, x.shape[1:-1], strict=True)]
 
     def block(x: Array, matrix: Array) -> Array:
-        patches = _patches(x, windows)
-        return (lax.collapse(patches, 0, -1) @ matrix).reshape(*patches.shape[:-1], len(weight))
+        return (_patches(x, windows) @ matrix).reshape(len(x), *positions, len(weight))
 
     return over_blocks(block, [x], [matrix], bytes_per_row=_patch_bytes(x, windows))
 
 
 def weight_grad(x: Array, dy: Array, windows: Windows) -> Array:
     def block(x: Array, dy: Array) -> Array:
-        return lax.collapse(dy, 0, -1).T @ lax.collapse(_patches(x, windows), 0, -1)
+        return lax.collapse(dy, 0, -1).T @ _patches(x, windows)
 
     matrix = over_blocks(block, [x, dy], bytes_per_row=_patch_bytes(x, windows), add=True)
     kernel = [window.size for window in windows]
@@ -47,15 +47,19 @@ def weight_grad(x: Array, dy: Array, windows: Windows) -> Array:
 
 
 def _patches(x: Array, windows: Windows) -> Array:
-    """`[batch, *size, in]` to `[batch, *positions, taps * in]`."""
+    """`[batch, *size, in]` to `[batch * positions, taps * in]`."""
     for axis, window in enumerate(windows, start=1):
         x = pad_dim(x, axis, 0, window.before, window.after)
     taps = [x]
     for axis, window in enumerate(windows, start=1):
         taps = [tap for earlier in taps for tap in window.taps(earlier, axis)]
-    return lax.concatenate(taps, x.ndim - 1)
+    if x.shape[-1] == 1:  # Interleaving would copy one value at a time, so copy whole planes.
+        return lax.collapse(jnp.stack([tap[..., 0] for tap in taps]), 1).T
+    return lax.collapse(lax.concatenate(taps, x.ndim - 1), 0, -1)
 
 
 def _patch_bytes(x: Array, windows: Windows) -> int:
-    cells = (window.count(n) * window.size for window, n in zip(windows, x.shape[1:-1], strict=True))
+    cells = (
+        window.count(n) * window.size for window, n in zip(windows, x.shape[1:-1], strict=True)
+    )
     return math.prod(cells) * x.shape[-1] * x.dtype.itemsize

@@ -1,0 +1,7 @@
+"""`python -m burnjax`."""
+
+import sys
+
+from burnjax.cli import main
+
+sys.exit(main())

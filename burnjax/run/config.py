@@ -1,0 +1,138 @@
+"""A run's config: checked as a whole before anything happens, and written back in full."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import pydantic
+
+from burnjax import models
+from burnjax.core import Config, InputError
+from burnjax.core.config import explain
+from burnjax.core.errors import suggest
+from burnjax.run import sections
+from burnjax.run.reading import Table
+from burnjax.run.sections import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
+
+_SECTIONS = (*KINDS, "train")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    kinds: dict[str, str]
+    top: sections.TopLevel
+    data: sections.DataSection
+    model_options: Table  # Lacks the sizes that the data decides.
+    optimizer: sections.AdamW
+    schedule: sections.ScheduleSection
+    train: sections.Train
+
+    @classmethod
+    def from_tables(cls, tables: Table, source: str) -> Self:
+        """Raise an `InputError` that lists every problem, or return the config."""
+        checker = _Checker()
+        top = checker.top_level(tables)
+        built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
+        lr, min_lr = (
+            getattr(built["optimizer"], "lr", None),
+            getattr(built["schedule"], "min_lr", 0),
+        )
+        if lr is not None and min_lr > lr:
+            checker.problems.append(f"schedule.min_lr is {min_lr}, but optimizer.lr is only {lr}.")
+        if checker.problems:
+            raise InputError(
+                "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
+            )
+        del built["model"]
+        options = {key: value for key, value in tables["model"].items() if key != "kind"}
+        return cls(checker.kinds, top, model_options=options, **built)
+
+    def model(self, **sizes: Any) -> models.MlpConfig | models.ConvNetConfig:
+        """Complete the model's config with the sizes that the data decides."""
+        config: Any = KINDS["model"][self.kinds["model"]].from_dict({**sizes, **self.model_options})
+        for name, size in sizes.items():
+            if getattr(config, name) != size:
+                raise InputError(
+                    f"model.{name} is {self.model_options[name]}, but the data needs {size}. "
+                    "Leave it out, and it is filled in."
+                )
+        return config  # type: ignore[no-any-return]
+
+    def resolved(self, model: Config) -> Table:
+        """Return tables that hold every default, and so reproduce the run."""
+        tables = _dump(self.top)
+        for name in _SECTIONS:
+            kind = {"kind": self.kinds[name]} if name in self.kinds else {}
+            tables[name] = kind | _dump(model if name == "model" else getattr(self, name))
+        return tables
+
+
+def _dump(config: Config) -> Table:
+    return config.model_dump(mode="json", exclude_none=True)
+
+
+def differences(old: Table, new: Table, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield the dotted key, the old value and the new one, wherever two configs differ."""
+    for key in {**old, **new}:
+        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+            yield from differences(old[key], new[key], f"{prefix}{key}.")
+        elif old.get(key) != new.get(key):
+            yield f"{prefix}{key}", old.get(key), new.get(key)
+
+
+class _Checker:
+    """Builds each part of a config that it can, and collects the problems of the others."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.kinds: dict[str, str] = {}
+
+    def top_level(self, tables: Table) -> Any:
+        options = {key: value for key, value in tables.items() if key not in _SECTIONS}
+        return self._build(sections.TopLevel, options, "", _SECTIONS)
+
+    def section(self, name: str, table: Any) -> Any:
+        if not isinstance(table, dict):
+            self.problems.append(f"{name} is {table!r:.60}, but it should be a table: [{name}].")
+            return None
+        if name not in KINDS:
+            return self._build(sections.Train, table, f"{name}.", ())
+        options = dict(table)
+        kind = options.pop("kind", DEFAULT_KINDS.get(name))
+        if kind is None:
+            given = f", and [{name}] has only {', '.join(options)}" if options else ""
+            self.problems.append(f"{name}.kind is required{given}. {suggest('', KINDS[name])}")
+        elif not isinstance(kind, str) or kind not in KINDS[name]:
+            self.problems.append(f"{name}.kind cannot be {kind!r}. {suggest(kind, KINDS[name])}")
+        else:
+            self.kinds[name] = kind
+            return self._build(KINDS[name][kind], options, f"{name}.", ("kind",))
+        return None
+
+    def _build(
+        self, cls: type[Config], options: Table, prefix: str, others: tuple[str, ...]
+    ) -> Any:
+        known = {key: value for key, value in options.items() if key in cls.model_fields}
+        for key in options:
+            if key not in known:
+                advice = _home_of(key, prefix) or suggest(key, [*cls.model_fields, *others])
+                self.problems.append(f"{prefix}{key} is not a known key. {advice}")
+        try:
+            return cls.model_validate(known)
+        except pydantic.ValidationError as error:
+            self.problems += explain(cls, error, prefix, may_lack=DECIDED_BY_DATA)
+            return None
+
+
+def _home_of(key: str, prefix: str) -> str | None:
+    """Say where a key belongs that is spelt right, but stands under the wrong table or kind."""
+    if key in sections.TopLevel.model_fields:
+        return f"Put {key} at the top of the file, above the first table."
+    if key in sections.Train.model_fields:
+        return f"Did you mean 'train.{key}'?"
+    for name, kinds in KINDS.items():
+        if owners := [kind for kind, cls in kinds.items() if key in cls.model_fields]:
+            if prefix == f"{name}.":
+                return f"It needs {name}.kind to be {' or '.join(owners)}."
+            return f"Did you mean '{name}.{key}'?"
+    return None

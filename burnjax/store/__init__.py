@@ -1,0 +1,5 @@
+"""Saving and loading models."""
+
+from burnjax.store.models import load, read, save
+
+__all__ = ["load", "read", "save"]

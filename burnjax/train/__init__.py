@@ -1,0 +1,6 @@
+"""The Learner, and the losses that it takes."""
+
+from burnjax.train.learner import DivergenceError, Learner, Result
+from burnjax.train.losses import Output, classification
+
+__all__ = ["DivergenceError", "Learner", "Output", "Result", "classification"]
