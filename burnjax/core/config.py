@@ -10,13 +10,18 @@ from pydantic_core import ErrorDetails
 
 from burnjax.core.errors import InputError, suggest
 
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(pydantic.BaseModel)
+
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 FractionBelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 _NAMES_IN_FILES = {"tuple": "list", "a valid ": "a ", "a integer": "an integer"}
 
 
-class _ConfigMeta(type(pydantic.BaseModel)):  # type: ignore[misc]
+class _ConfigMeta(ModelMetaclass):
     if not TYPE_CHECKING:  # Type checkers should see each config's own signature.
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +34,7 @@ class _ConfigMeta(type(pydantic.BaseModel)):  # type: ignore[misc]
             return cls.from_dict({**dict(zip(names, args, strict=False)), **kwargs})
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(pydantic.Field,))
 class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
     """A frozen, validated set of options. Required fields may be given by position."""
 

@@ -28,9 +28,13 @@ def field(
     return dataclasses.field(metadata={_NAME: name}, **options)
 
 
-@functools.cache
 def id_names(cls: type) -> dict[str, str]:
     """Map each field of a module class to its name in ids, in field order."""
+    return _id_names(cls)
+
+
+@functools.cache
+def _id_names(cls: Any) -> dict[str, str]:
     return {each.name: each.metadata.get(_NAME) or each.name for each in dataclasses.fields(cls)}
 
 

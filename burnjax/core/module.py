@@ -135,7 +135,7 @@ class Module(Node, metaclass=_ModuleMeta):
         return Flat(self).rebuild(lambda slot: slot.holding(transfer(slot.array, device)))
 
     def fork(self, device: Placement | None = None) -> Self:
-        """Return a copy with buffers of its own, tied to nothing outside and passing no gradient."""
+        """Return a copy with its own buffers, tied to nothing outside and passing no gradient."""
         forked = Flat(self).rebuild(
             lambda slot: slot.holding(jnp.copy(lax.stop_gradient(slot.array)))
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
@@ -79,7 +80,7 @@ def current_rows() -> Array | None:
 def check_key(key: object, caller: str) -> None:
     """Accept one typed key, or one raw key from `jax.random.PRNGKey`."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == "uint32" and shape in ((2,), (4,))):
         raise TypeError(
             f"{caller} got the key {key!r:.60}, but expected one JAX random key, "

@@ -126,7 +126,7 @@ def build(layout: Layout, contents: Sequence[Any], training: bool | None = None)
             return assemble_node(*layout[1:])
         if sort == _SEQUENCE:
             items = [assemble(item, (*place, at), stand_ins) for at, item in enumerate(layout[2])]
-            return getattr(layout[1], "_make", layout[1])(items)
+            return layout[1]._make(items) if hasattr(layout[1], "_make") else layout[1](items)
         if sort == _MAPPING:
             mapping = layout[1]()
             for key, item in zip(layout[2], layout[3], strict=True):

@@ -13,7 +13,7 @@ from burnjax.nn.options import Padding2d, Pair, resolve_padding
 
 
 class Conv2d(Module):
-    """Maps `[batch, in, h, w]` to `[batch, out, h', w']`. The weight is `[out, in / groups, *k]`."""
+    """Maps `[batch, in, h, w]` to `[batch, out, h', w']`. The weight is as in `ops.conv2d`."""
 
     weight: Param
     bias: Param | None = None

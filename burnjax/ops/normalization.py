@@ -81,7 +81,7 @@ class _Saved(NamedTuple):
     gamma: Array
     mean: Array
     inverse_std: Array
-    count: Array
+    cells: Array  # How many values each statistic counts.
     rows: Array | None
 
 
@@ -90,21 +90,21 @@ def _batch_norm_forward(
 ) -> tuple[tuple[Array, Array, Array], _Saved]:
     values = widen(channels_last(x))
     real_rows = jnp.asarray(x.shape[0] if rows is None else rows.sum(), values.dtype)
-    count = jnp.maximum(real_rows * math.prod(x.shape[2:]), 1)
-    mean = channel_sum(backend, _real_rows(values, rows)) / count
+    cells = jnp.maximum(real_rows * math.prod(x.shape[2:]), 1)
+    mean = channel_sum(backend, _real_rows(values, rows)) / cells
     # Two passes: E[x²] - E[x]² loses every digit when the mean is large.
     centred = _centred(x, mean)
-    variance = channel_sum(backend, jnp.square(_real_rows(centred, rows))) / count
+    variance = channel_sum(backend, jnp.square(_real_rows(centred, rows))) / cells
     inverse_std = lax.rsqrt(variance + lax.stop_gradient(epsilon).astype(values.dtype))
     y = centred * _per_channel(gamma * inverse_std, x) + _per_channel(beta, x)
-    saved = _Saved(x, gamma, mean, inverse_std, count, rows)
+    saved = _Saved(x, gamma, mean, inverse_std, cells, rows)
     return (channels_first(y.astype(x.dtype)), mean, variance), saved
 
 
 def _batch_norm_backward(
     backend: Backend, saved: _Saved, cotangents: tuple[Array, Array, Array]
 ) -> tuple[Array, Array, Array, None, None]:
-    x, gamma, mean, inverse_std, count, rows = saved
+    x, gamma, mean, inverse_std, cells, rows = saved
     dy, dmean, dvariance = cotangents
     dy, centred, scale = widen(channels_last(dy)), _centred(x, mean), gamma * inverse_std
 
@@ -113,7 +113,7 @@ def _batch_norm_backward(
     dmean = dmean - dbeta * scale
     dvariance = dvariance - 0.5 * dgamma * scale * inverse_std
     # A real row also acts through the mean (by 1 / n) and the variance (by 2 (x - mean) / n).
-    indirect = _per_channel(dmean / count, x) + centred * _per_channel(2 * dvariance / count, x)
+    indirect = _per_channel(dmean / cells, x) + centred * _per_channel(2 * dvariance / cells, x)
     dx = dy * _per_channel(scale, x) + _real_rows(indirect, rows)
     dtype = x.dtype
     return channels_first(dx.astype(dtype)), dgamma.astype(dtype), dbeta.astype(dtype), None, None

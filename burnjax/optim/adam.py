@@ -1,7 +1,6 @@
 """The Adam family."""
 
 import math
-import numbers
 
 import optax
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -23,9 +22,7 @@ class AdamWConfig(Config):
 
     def init(self, lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         """`lr` is a number, or a function of the step."""
-        if isinstance(lr, str | Config) or (
-            isinstance(lr, numbers.Real) and not 0 <= lr < math.inf
-        ):
+        if isinstance(lr, str | Config) or (isinstance(lr, int | float) and not 0 <= lr < math.inf):
             raise ValueError(
                 f"AdamWConfig.init got lr={lr!r}, but expected a number of at least 0, or the "
                 "schedule that a schedule config's init() returns."

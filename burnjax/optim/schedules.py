@@ -23,7 +23,7 @@ class CosineAnnealingLrSchedulerConfig(Config):
     def _check_order(self) -> Self:
         if self.min_lr > self.initial_lr:
             raise ValueError(
-                f"min_lr is {self.min_lr}, but should be at most the initial rate, {self.initial_lr}."
+                f"min_lr is {self.min_lr}, but should be at most initial_lr, {self.initial_lr}."
             )
         return self
 

@@ -1,7 +1,6 @@
 """The tables of a run's config, and what each kind builds."""
 
 import abc
-from pathlib import Path
 from typing import Annotated, Literal
 
 import optax
@@ -33,10 +32,10 @@ class Digits(DataSection):
 
 
 class Idx(DataSection):
-    path: str
+    path: str = Field(kw_only=True)
 
     def load(self) -> data.LabelledImages:
-        return data.load_idx(Path(self.path))
+        return data.load_idx(self.path)
 
 
 class Mnist(DataSection):

@@ -12,7 +12,7 @@ M = TypeVar("M", bound=Module)
 
 
 def save(model: Module, path: str | PathLike[str], *, precision: Precision = "full") -> None:
-    """Write the model's record to a `.safetensors` file. A failed save leaves the old file whole."""
+    """Write the model's record as `.safetensors`. A failed save leaves the old file whole."""
     write_tensors(_checked(path), model.into_record(precision), {"layout": "burn"})
 
 

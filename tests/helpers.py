@@ -1,0 +1,76 @@
+"""Small modules and files that several test files share."""
+
+import gzip
+import struct
+
+import jax
+import numpy as np
+
+import burnjax as bj
+from burnjax import nn, ops
+
+
+class Block(bj.Module):
+    linear: nn.Linear
+    norm: nn.BatchNorm
+    drop: nn.Dropout
+
+    def forward(self, x):
+        return self.drop(ops.gelu(self.norm(self.linear(x))))
+
+
+def make_block(key, width=4, dropout=0.5):
+    return Block(
+        nn.LinearConfig(width, width, bias=False).init(key),
+        nn.BatchNormConfig(width).init(),
+        nn.DropoutConfig(dropout).init(),
+    )
+
+
+class Tied(bj.Module):
+    embedding: bj.Param
+    head: nn.Linear
+
+    def forward(self, token):
+        return self.head.weight.value @ self.embedding.value[token]
+
+
+def make_tied():
+    shared = bj.Param([[1.0, 2.0], [3.0, -1.0]])
+    return Tied(shared, nn.Linear(shared))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_trees_equal(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+def assert_trees_close(actual, expected, tolerance=1e-5):
+    def check(a, b):
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, strict=True)
+
+    jax.tree.map(check, actual, expected)
+
+
+def idx_bytes(array, code=0x08):
+    header = struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape)
+    return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
+
+
+def write_idx_folder(folder, gzipped=False):
+    """Three classes of 6x6 images, each with one bright row. Returns the arrays by file name."""
+    rng = np.random.default_rng(0)
+    arrays = {}
+    for part, count in (("train", 60), ("t10k", 15)):
+        labels = (np.arange(count) % 3).astype(np.uint8)
+        images = rng.integers(0, 50, (count, 6, 6), np.uint8)
+        images[np.arange(count), labels * 2] = 255
+        arrays |= {f"{part}-images-idx3-ubyte": images, f"{part}-labels-idx1-ubyte": labels}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        content = gzip.compress(idx_bytes(array)) if gzipped else idx_bytes(array)
+        (folder / (f"{name}.gz" if gzipped else name)).write_bytes(content)
+    return arrays
