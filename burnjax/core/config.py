@@ -24,7 +24,7 @@ _NAMES_IN_FILES = {"tuple": "list", "a valid ": "a ", "a integer": "an integer"}
 class _ConfigMeta(ModelMetaclass):
     if not TYPE_CHECKING:  # Type checkers should see each config's own signature.
 
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:  # noqa: N805
             names = [name for name, field in cls.model_fields.items() if field.is_required()]
             if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
                 raise TypeError(

@@ -10,7 +10,7 @@ from burnjax.core.backends import Backend
 from burnjax.core.dtypes import as_array
 from burnjax.core.static import Static
 from burnjax.ops.arguments import resolve_dim
-from burnjax.ops.primitive import Primitive
+from burnjax.ops.primitive import Kernel, Primitive
 
 _Shape = tuple[int, ...]
 
@@ -48,14 +48,19 @@ def flatten(x: ArrayLike, start_dim: int = 0, end_dim: int = -1) -> Array:
     )
 
 
+@Kernel
+def reshaped(backend: Backend, x: Array, shape: _Shape) -> Array:
+    return x.reshape(shape)
+
+
 def _reshape_forward(backend: Backend, x: Array, shape: _Shape) -> tuple[Array, Static[_Shape]]:
-    return x.reshape(shape), Static(x.shape)
+    return reshaped(backend, x, shape), Static(x.shape)
 
 
 def _reshape_backward(
     backend: Backend, original: Static[_Shape], dy: Array, shape: _Shape
 ) -> tuple[Array]:
-    return (dy.reshape(original.value),)
+    return (reshaped(backend, dy, original.value),)
 
 
 _reshape = Primitive("reshape", _reshape_forward, _reshape_backward)

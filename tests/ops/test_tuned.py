@@ -85,9 +85,9 @@ def mnist_inputs():
 def test_no_transpose_is_left_between_layers(mnist_inputs, cpus):
     step, state, batch = in_burnjax(*mnist_inputs)
     program = jax.jit(step).lower(*jax.device_put((state, *batch), cpus[0])).compile().as_text()
-    moved = re.findall(r"f32\[64,(\d+),(\d+),(\d+)\]\S* (?:transpose|copy)\(", program)
+    moved = re.findall(r"f32\[(64,\d+,[\d,]+)\]\S* (?:transpose|copy)\(", program)
     # What remains is the flatten, which must give Burn's channels-first order.
-    assert {tuple(sorted(map(int, dims))) for dims in moved} == {(22, 22, 24)}
+    assert set(moved) == {"64,24,484", "64,484,24"}
 
 
 def test_the_benchmark_compares_one_network(mnist_inputs):
@@ -96,3 +96,17 @@ def test_the_benchmark_compares_one_network(mnist_inputs):
         state, first = jax.jit(step)(state, *batch)
         losses.append([first, jax.jit(step)(state, *batch)[1]])
     np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
+def test_flattening_large_images_keeps_their_order_and_their_sharding(mesh):
+    def flatten_and_back(x):
+        y, backward = jax.vjp(lambda x: ops.flatten(x, 1), x)
+        return y, *backward(2 * y)
+
+    x = normal(14, 16, 20, 15)
+    sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+    compiled = jax.jit(flatten_and_back).lower(sharded).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    assert_trees_close(compiled(sharded), (x.reshape(14, -1), 2 * x), 0)
+    assert_trees_close(jax.vmap(flatten_and_back)(x[None])[1], 2 * x[None], 0)
+    assert_trees_close(jax.grad(lambda x: flatten_and_back(x)[1].sum())(x), 2 + 0 * x, 0)

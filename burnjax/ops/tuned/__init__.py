@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from burnjax.core.backends import Autodiff, Backend
 from burnjax.ops import convolution, pooling
-from burnjax.ops.tuned import im2col
+from burnjax.ops.tuned import flattening, im2col
 from burnjax.ops.windows import Window, Windows
 
 _MOST_POOL_TAPS = 8
@@ -34,6 +34,16 @@ class Xla(Backend):
         if not im2col.suits(x, windows, groups):
             return plain(x, dy)
         return _on_cpu(functools.partial(im2col.weight_grad, windows=windows), plain, x, dy)
+
+    def reshaped(self, x: Array, shape: tuple[int, ...]) -> Array:
+        def plain(x: Array) -> Array:
+            return x.reshape(shape)
+
+        if flattening.suits(x.shape, shape):
+            return _on_cpu(flattening.flatten, plain, x)
+        if flattening.suits(shape, x.shape):
+            return _on_cpu(functools.partial(flattening.unflatten, shape=shape), plain, x)
+        return plain(x)
 
     def window_max(self, x: Array, axis: int, window: Window) -> Array:
         plain = functools.partial(pooling.window_max.plain, self, axis=axis, window=window)
