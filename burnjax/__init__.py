@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 __all__ = [
+    "Autodiff",
+    "Backend",
     "Config",
     "InputError",
     "Module",
@@ -27,14 +29,17 @@ __all__ = [
     "optim",
     "scan",
     "store",
+    "testing",
     "train",
 ]
 
-_SUBPACKAGES = ("data", "metrics", "models", "nn", "ops", "optim", "store", "train")
+_SUBPACKAGES = ("data", "metrics", "models", "nn", "ops", "optim", "store", "testing", "train")
 
 if TYPE_CHECKING:
-    from burnjax import data, metrics, models, nn, ops, optim, store, train
+    from burnjax import data, metrics, models, nn, ops, optim, store, testing, train
     from burnjax.core import (
+        Autodiff,
+        Backend,
         Config,
         InputError,
         Module,

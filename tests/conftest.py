@@ -1,7 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Splitting a program to compile it on several threads costs more than it saves on small ones.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.

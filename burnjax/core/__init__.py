@@ -1,6 +1,6 @@
 """Modules, devices, dtypes and the choice of backend. `burnjax` exports the same names."""
 
-from burnjax.core.backends import backend
+from burnjax.core.backends import Autodiff, Backend, backend
 from burnjax.core.boxes import Param, State
 from burnjax.core.config import Config
 from burnjax.core.devices import device
@@ -12,6 +12,8 @@ from burnjax.core.transforms import apply, lift, scan
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor
 
 __all__ = [
+    "Autodiff",
+    "Backend",
     "Config",
     "InputError",
     "Module",

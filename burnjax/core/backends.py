@@ -14,8 +14,8 @@ from burnjax.core.errors import suggest
 class Backend:
     """A set of forward kernels, differentiated by JAX.
 
-    A method named after a kernel in `burnjax.ops` replaces that kernel's plain definition.
-    This class replaces none, which makes it the reference backend.
+    A subclass replaces a kernel by defining a method of its name: `matmul`, `conv`, `window_max`
+    or `window_sum`. This class replaces none, which makes it the reference backend.
     """
 
 
@@ -34,6 +34,8 @@ class Autodiff(Backend):
 _FACTORIES = {
     "xla": "burnjax.ops.tuned:create_backend",
     "reference": "burnjax.core.backends:Backend",
+    "ndarray": "burnjax.ops.foreign.ndarray:create_backend",
+    "tch": "burnjax.ops.foreign.tch:create_backend",
 }
 DEFAULT_BACKEND = "xla"
 
@@ -42,9 +44,10 @@ _choice = jax.make_user_context(DEFAULT_BACKEND)
 
 
 def backend(choice: str | Backend) -> AbstractContextManager[None]:
-    """Run the ops inside a `with` block on a backend: `"xla"` (the default) or `"reference"`.
+    """Run the ops inside a `with` block on a backend, given by name or as an object.
 
-    The choice belongs to the calling thread. An op's gradient comes from the backend that ran it.
+    The names are `"xla"` (the default), `"reference"`, `"ndarray"` and `"tch"`. The choice belongs
+    to the calling thread. An op's gradient comes from the backend that ran it.
     """
     if not isinstance(choice, Backend):
         check_backend_name(choice)
@@ -54,6 +57,7 @@ def backend(choice: str | Backend) -> AbstractContextManager[None]:
 def check_backend_name(name: str) -> str:
     if not isinstance(name, str) or name not in _FACTORIES:
         raise ValueError(f"There is no backend {name!r}. {suggest(name, _FACTORIES)}")
+    _load(name)  # A library that is missing should be reported now, and not by the first op.
     return name
 
 

@@ -1,36 +1,84 @@
 """Checks that ops share. Each error names the op, what it got and what it expected."""
 
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from burnjax.core.dtypes import as_array, describe, is_float
+from burnjax.core.dtypes import Kind, as_array, describe, is_float, kind_of
+from burnjax.core.errors import suggest
+
+Kinds = tuple[Kind, ...]
+Shape = tuple[int, ...]
+
+FLOATS: Kinds = ("float",)
+NUMBERS: Kinds = ("float", "int")
+ANY_KIND: Kinds = ("float", "int", "bool")
+
+_EXAMPLE_DTYPE = {"float": "float32", "int": "int32", "bool": "bool"}
+
+
+def operand(op: str, value: ArrayLike, kinds: Kinds = ANY_KIND, name: str = "x") -> Array:
+    array = as_array(value, f"The {name} of {op}")
+    if kind_of(array.dtype) not in kinds:
+        raise TypeError(
+            f"{op} got {name} of {describe(array)}, but expected "
+            f"{' or '.join(f'{kind}s' for kind in kinds)}. "
+            f"Convert it with ops.cast({name}, '{_EXAMPLE_DTYPE[kinds[0]]}')."
+        )
+    return array
+
+
+def promoted(op: str, kinds: Kinds, **operands: ArrayLike | None) -> list[Any]:
+    """Return the operands as arrays of their common dtype. None stays None."""
+    arrays = {
+        name: value if type(value) in (int, float) else operand(op, value, name=name)
+        for name, value in operands.items()
+        if value is not None
+    }
+    dtype = jnp.result_type(*arrays.values())  # A Python number adapts to the arrays beside it.
+    for name, value in arrays.items():
+        if not isinstance(value, Array):
+            arrays[name] = scalar_of(op, name, value, dtype)
+        elif value.dtype != dtype:
+            arrays[name] = value.astype(dtype)
+    return [operand(op, arrays[name], kinds, name) if name in arrays else None for name in operands]
 
 
 def floats(op: str, **operands: ArrayLike | None) -> list[Any]:
-    """Return the operands as arrays of their common float dtype. None stays None."""
-    arrays = {
-        name: as_array(operand, f"The {name} of {op}")
-        for name, operand in operands.items()
-        if operand is not None
+    """Like `promoted`, but raw integer pixels do not pass for floats beside a float weight."""
+    checked = {
+        name: None if value is None else operand(op, value, FLOATS, name)
+        for name, value in operands.items()
     }
-    for name, array in arrays.items():
-        if not is_float(array):
-            raise TypeError(
-                f"{op} got {name} of {describe(array)}, but expected floats. "
-                f"Convert it with {name}.astype('float32')."
-            )
-    dtype = jnp.result_type(*arrays.values())
-    return [arrays[name].astype(dtype) if name in arrays else None for name in operands]
+    return promoted(op, FLOATS, **checked)
+
+
+def broadcast_shape(op: str, *arrays: Array) -> Shape:
+    try:
+        return tuple(jnp.broadcast_shapes(*(array.shape for array in arrays)))
+    except (ValueError, TypeError):
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise ValueError(
+            f"{op} got shapes {shapes}, but expected shapes that broadcast: counted from the "
+            "last dim, sizes must be equal or 1."
+        ) from None
+
+
+def check_shape(op: str, name: str, array: Array, expected: Sequence[int]) -> None:
+    if array.shape != tuple(expected):
+        raise ValueError(f"{op} got {name} of shape {array.shape}, but expected {tuple(expected)}.")
 
 
 def check_rank(op: str, name: str, array: Array, *dims: str) -> None:
-    if array.ndim != len(dims):
+    """Check against names for the dims, among which `"..."` stands for any number of dims."""
+    if array.ndim < len(dims) - 1 if "..." in dims else array.ndim != len(dims):
         raise ValueError(
             f"{op} got {name} of shape {array.shape}, but expected ({', '.join(dims)})."
         )
@@ -54,25 +102,75 @@ def check_channels(op: str, x: Array, channels: int, source: str) -> None:
         )
 
 
-def integer(op: str, name: str, value: Any) -> int:
+def check_choice(op: str, name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{op} has no {name} {value!r}. {suggest(value, choices)}")
+
+
+def integer(op: str, name: str, value: Any, least: float = -math.inf) -> int:
     if isinstance(value, bool | Tracer) or not hasattr(value, "__index__"):
         raise TypeError(f"{op} got {name}={value!r}, but expected a static integer.")
+    if value < least:
+        raise ValueError(f"{op} got {name}={value}, but expected at least {least}.")
     return operator.index(value)
+
+
+def sizes(op: str, shape: int | Sequence[int], least: int = 0) -> Shape:
+    """Check a shape, in which symbolic sizes pass as they are."""
+    given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+    return tuple(
+        size if hasattr(size, "dimension_as_value") else integer(op, "a size", size, least)
+        for size in given
+    )
 
 
 def resolve_dim(op: str, dim: int, rank: int) -> int:
     """Return `dim` counted from the front."""
     dim = integer(op, "dim", dim)
     if not -rank <= dim < rank:
-        expected = f"one from {-rank} to {rank - 1}" if rank else "an array with a dim"
-        raise ValueError(
-            f"{op} got dim {dim} for an array of rank {rank}, but expected {expected}."
-        )
+        expected = f"one from {-rank} to {rank - 1}" if rank else "an array that has a dim"
+        raise ValueError(f"{op} got dim {dim}, but expected {expected}.")
     return dim % rank
 
 
-def scalar(op: str, name: str, value: ArrayLike, low: float, high: float) -> Any:
+def scalar(
+    op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
+) -> ArrayLike:
     """Check a number that may be traced. Its range can be checked only if it is not."""
-    if np.ndim(value) != 0 or not (isinstance(value, Tracer) or low <= value <= high):  # type: ignore[operator]
-        raise ValueError(f"{op} got {name}={value}, but expected one number from {low} to {high}.")
-    return value if isinstance(value, Tracer) else float(value)  # type: ignore[arg-type]
+    _check_single(op, name, value)
+    if isinstance(value, Tracer):
+        return value  # type: ignore[return-value]
+    if not low <= value <= high:
+        raise ValueError(f"{op} got {name}={value}, but expected a number from {low} to {high}.")
+    return float(value)
+
+
+def scalar_of(op: str, name: str, value: Any, dtype: DTypeLike) -> Array:
+    """Convert a number, which may be traced, to a dtype. An integer dtype must hold it exactly."""
+    _check_single(op, name, value)
+    if isinstance(value, Tracer):
+        fits = kind_of(dtype) == "float" or not is_float(value)
+    elif kind_of(dtype) == "float":
+        fits, value = True, float(value) if isinstance(value, int) else value
+    else:
+        low, high = (0, 1) if kind_of(dtype) == "bool" else _limits(dtype)
+        value = np.asarray(value).item()
+        fits = low <= value <= high and value == int(value)
+    if not fits:
+        shown = f"a traced {value.dtype}" if isinstance(value, Tracer) else value
+        raise ValueError(
+            f"{op} got {shown} for {name}, which {jnp.dtype(dtype)} cannot hold. "
+            "Use a wider dtype or floats, with ops.cast."
+        )
+    with np.errstate(over="ignore"):  # A fill of -1e9 is meant to be -inf in float16.
+        return jnp.asarray(value, dtype)
+
+
+def _limits(dtype: DTypeLike) -> tuple[int, int]:
+    limits = jnp.iinfo(dtype)
+    return limits.min, limits.max
+
+
+def _check_single(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, int | float | np.generic) and getattr(value, "shape", None) != ():
+        raise TypeError(f"{op} got {describe(value):.60} for {name}, but expected one number.")

@@ -5,12 +5,11 @@ against the next one's entry, so a network of them holds no transposes between i
 """
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
-
-from burnjax.core.backends import Backend
-from burnjax.ops.primitive import Kernel
+from jax import Array, lax
 
 
 def channels_last(x: Array) -> Array:
@@ -21,14 +20,15 @@ def channels_first(x: Array) -> Array:
     return jnp.moveaxis(x, -1, 1)
 
 
-def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
+def pointwise(function: Callable[..., Any], *arrays: Array) -> Any:
     """Apply an elementwise function without breaking the chain of cancelling transposes."""
-    if arrays[0].ndim < 4:
+    rank = max(array.ndim for array in arrays)
+    if rank < 4:
         return function(*arrays)
-    return channels_first(function(*map(channels_last, arrays)))
+    moved = (channels_last(lax.expand_dims(array, range(rank - array.ndim))) for array in arrays)
+    return jax.tree.map(channels_first, function(*moved))
 
 
-@Kernel
-def channel_sum(backend: Backend, x: Array) -> Array:
+def channel_sum(x: Array) -> Array:
     """Sum `[..., channels]` to `[channels]`."""
     return x.sum(range(x.ndim - 1))

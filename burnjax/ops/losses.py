@@ -1,5 +1,6 @@
-"""Losses."""
+"""Cross-entropy of logits, whose classes are on the last dim."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -7,16 +8,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from burnjax.core.backends import Backend
 from burnjax.core.dtypes import as_array, describe, widen
-from burnjax.core.errors import suggest
-from burnjax.ops.activation import exp, log_probabilities
-from burnjax.ops.arguments import check_vector, floats, integer, scalar
-from burnjax.ops.primitive import Primitive
+from burnjax.ops.activation import log_probabilities, log_softmax
+from burnjax.ops.arguments import (
+    FLOATS,
+    Shape,
+    check_choice,
+    check_rank,
+    check_shape,
+    check_vector,
+    floats,
+    integer,
+    operand,
+    scalar,
+)
+from burnjax.ops.arithmetic import div_scalar
+from burnjax.ops.arrays import Arrays
+from burnjax.ops.creation import cast
+from burnjax.ops.elementwise import elementwise
+from burnjax.ops.primitive import Primitive, evaluate
+from burnjax.ops.reduction import sum, widened
 
 Reduction = Literal["mean", "sum", "none"]
+
+
+class Targets(NamedTuple):
+    """The checked options of a cross-entropy."""
+
+    labels: Array
+    counted: Array  # False for padding.
+    weights: Array | None
+    smoothing: Array
 
 
 def cross_entropy(
@@ -35,126 +60,143 @@ def cross_entropy(
     counts nowhere. Any other target out of range raises `IndexError`, or gives NaN under jit.
     """
     op = "cross_entropy"
-    if reduction not in get_args(Reduction):
-        raise ValueError(
-            f"{op} has no reduction {reduction!r}. {suggest(reduction, get_args(Reduction))}"
-        )
-    (scores,) = floats(op, logits=logits)
-    pads = tuple(integer(op, "pad_tokens", token) for token in pad_tokens)
-    labels = _labels(targets, scores, pads)
-    dtype, classes = jnp.promote_types(scores.dtype, jnp.float32), scores.shape[-1]
-    class_weights = None
-    if weights is not None:
-        class_weights = as_array(weights, f"The weights of {op}").astype(dtype)
-        check_vector(op, "weights", class_weights, classes, "a class")
-    share = jnp.asarray(scalar(op, "smoothing", smoothing, 0, 1), dtype)
-    return _cross_entropy(scores, labels, class_weights, share, pads=pads, reduction=reduction)
+    check_choice(op, "reduction", reduction, get_args(Reduction))
+    scores = operand(op, logits, FLOATS, "logits")
+    checked = check_targets(op, scores.shape, scores.dtype, targets, weights, smoothing, pad_tokens)
+    return _cross_entropy(scores, *checked, reduction=reduction)
 
 
-def _labels(targets: ArrayLike, logits: Array, pads: tuple[int, ...]) -> Array:
-    labels = as_array(targets, "The targets of cross_entropy")
+def check_targets(
+    op: str,
+    logits_shape: Shape,
+    dtype: DTypeLike,
+    targets: ArrayLike,
+    weights: ArrayLike | None,
+    smoothing: ArrayLike,
+    pad_tokens: Sequence[int],
+) -> Targets:
+    labels = as_array(targets, f"The targets of {op}")
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(
-            f"cross_entropy got targets of {describe(labels)}, but expected integer class "
-            "numbers. Take the argmax of one-hot targets."
+            f"{op} got targets of {describe(labels)}, but expected integer class numbers. "
+            "For probabilities, use cross_entropy_with_logits."
         )
-    if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
+    if not logits_shape or labels.shape != logits_shape[:-1]:
         raise ValueError(
-            f"cross_entropy got targets of shape {labels.shape} for logits of shape "
-            f"{logits.shape}, but expected {logits.shape[:-1]}: classes are on the last dim."
+            f"{op} got targets of shape {labels.shape} for logits of shape {logits_shape}, "
+            f"but expected {logits_shape[:-1]}: classes are on the last dim."
         )
+    pads, classes = [integer(op, "pad_tokens", token) for token in pad_tokens], logits_shape[-1]
     if not isinstance(labels, Tracer):
-        values, classes = np.asarray(labels).astype(np.int64), logits.shape[-1]
+        values = np.asarray(labels).astype(np.int64)
         if (wrong := ((values < 0) | (values >= classes)) & ~np.isin(values, pads)).any():
             raise IndexError(
-                f"cross_entropy got the label {values[wrong][0]}, but expected 0 to {classes - 1} "
-                f"for logits of shape {logits.shape}. If it marks padding, list it in pad_tokens."
+                f"{op} got the label {values[wrong][0]}, but expected 0 to {classes - 1} for "
+                f"logits of shape {logits_shape}. If it marks padding, list it in pad_tokens."
             )
-    return labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+    labels, wide = (
+        labels.astype(jnp.promote_types(labels.dtype, jnp.int32)),
+        jnp.promote_types(dtype, jnp.float32),
+    )
+    class_weights = None if weights is None else cast(weights, wide)
+    check_vector(op, "weights", class_weights, classes, "a class")
+    share = jnp.asarray(scalar(op, "smoothing", smoothing, 0, 1), wide)
+    return Targets(labels, ~jnp.isin(labels, jnp.array(pads, labels.dtype)), class_weights, share)
 
 
-class _Saved(NamedTuple):
-    log_probs: Array
-    labels: Array
-    weights: Array | None
-    smoothing: Array
-    loss: Array
-    divisor: Array
+def _spread(xp: Arrays, labels: Any, counted: Any, like: Any) -> tuple[Any, Any]:
+    """Return the one-hot and the uniform distribution of each row, or zeros for padding.
+
+    XLA fuses these into their consumers. A label out of range gives a row of NaN.
+    """
+    classes, labels, counted = like.shape[-1], labels[..., None], counted[..., None]
+    hot = xp.astype(labels == xp.arange(classes), like.dtype)
+    hot = xp.where((labels >= 0) & (labels < classes), hot, math.nan)
+    return xp.where(counted, hot, 0), xp.astype(counted, like.dtype) / classes
 
 
-class _Targets(NamedTuple):
-    """The labels as `[..., classes]` arrays, which XLA fuses into their consumers."""
-
-    hot: Array  # 1 at the label: all 0 for padding, and all NaN for a label out of range.
-    uniform: Array  # 1 / classes, or 0 for padding.
-
-    def smoothed(self, smoothing: Array) -> Array:
-        return (1 - smoothing) * self.hot + smoothing * self.uniform
+def _weighted(x: Any, weights: Any) -> Any:
+    return x if weights is None else x * weights
 
 
-def _is_counted(labels: Array, pads: tuple[int, ...]) -> Array:
-    return ~jnp.isin(labels, jnp.array(pads, labels.dtype))[..., None]
-
-
-def _targets(labels: Array, log_probs: Array, pads: tuple[int, ...]) -> _Targets:
-    classes, counted = log_probs.shape[-1], _is_counted(labels, pads)
-    labels = labels[..., None]
-    hot = (labels == jnp.broadcast_to(jnp.arange(classes), log_probs.shape)).astype(log_probs.dtype)
-    hot = jnp.where((labels >= 0) & (labels < classes), hot, jnp.nan)
-    return _Targets(jnp.where(counted, hot, 0), counted.astype(log_probs.dtype) / classes)
-
-
-def _weighted(x: Array, weights: Array | None) -> Array:
-    return x if weights is None else x * jnp.broadcast_to(weights, x.shape)
-
-
-def _surprise(mass: Array, log_probs: Array) -> Array:
+def _surprise(xp: Arrays, mass: Any, log_probs: Any) -> Any:
     """Return `-mass * log_probs`, in which a class with no mass may be impossible."""
-    return -mass * jnp.where((mass == 0) & jnp.isneginf(log_probs), 0, log_probs)
+    return -mass * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs)
+
+
+def _loss(
+    xp: Arrays,
+    logits: Any,
+    labels: Any,
+    counted: Any,
+    weights: Any,
+    smoothing: Any,
+    reduction: Reduction,
+) -> tuple[Any, Any, Any]:
+    # Padded rows are blanked, so that not even a NaN in one can count.
+    log_probs = log_probabilities(xp, xp.where(counted[..., None], logits, 0), -1)
+    hot, uniform = _spread(xp, labels, counted, log_probs)
+    mass = _weighted((1 - smoothing) * hot + smoothing * uniform, weights)
+    loss = xp.sum(_surprise(xp, mass, log_probs), axis=-1)
+    divisor = xp.sum(_weighted(hot, weights)) if reduction == "mean" else xp.ones_like(smoothing)
+    divisor = xp.where(divisor == 0, 1, divisor)  # Nothing but padding gives 0, not NaN.
+    return loss if reduction == "none" else xp.sum(loss) / divisor, log_probs, divisor
+
+
+def _loss_rule(
+    xp: Arrays,
+    dy: Any,
+    loss: Any,
+    log_probs: Any,
+    divisor: Any,
+    *targets: Any,
+    reduction: Reduction,
+) -> tuple[Any, Any, Any]:
+    labels, counted, weights, smoothing = targets
+    hot, uniform = _spread(xp, labels, counted, log_probs)
+    shares = (1 - smoothing) * hot + smoothing * uniform
+    mass, drow = _weighted(shares, weights), (dy / divisor)[..., None]
+
+    # Without weights a row's mass is 1, and this is the familiar softmax minus target.
+    dlogits = drow * (xp.sum(mass, axis=-1, keepdims=True) * xp.exp(log_probs) - mass)
+    dsmoothing = xp.sum(drow * _surprise(xp, _weighted(uniform - hot, weights), log_probs))
+    if weights is None:
+        return dlogits, None, dsmoothing
+    dweights = drow * _surprise(xp, shares, log_probs)
+    if reduction == "mean":
+        dweights = dweights - drow * loss * hot  # Through the divisor.
+    return dlogits, xp.sum(dweights[None], axis=tuple(range(dweights.ndim))), dsmoothing
 
 
 def _cross_entropy_forward(
-    backend: Backend,
-    logits: Array,
-    labels: Array,
-    weights: Array | None,
-    smoothing: Array,
-    pads: tuple[int, ...],
-    reduction: Reduction,
-) -> tuple[Array, _Saved]:
-    # Padded rows are blanked, so that not even a NaN in one can count.
-    scores = jnp.where(_is_counted(labels, pads), widen(logits), 0)
-    log_probs = log_probabilities(backend, scores, -1)
-    targets = _targets(labels, log_probs, pads)
-    loss = _surprise(_weighted(targets.smoothed(smoothing), weights), log_probs).sum(-1)
-    divisor = (
-        _weighted(targets.hot, weights).sum() if reduction == "mean" else jnp.ones_like(smoothing)
-    )
-    divisor = jnp.where(divisor == 0, 1, divisor)  # Nothing but padding gives 0, not NaN.
-    if reduction != "none":
-        loss = loss.sum() / divisor
-    return loss.astype(logits.dtype), _Saved(log_probs, labels, weights, smoothing, loss, divisor)
+    backend: Backend, logits: Array, *targets: Array, reduction: Reduction
+) -> tuple[Array, tuple[Array, ...]]:
+    loss, *kept = evaluate(backend, _loss, widen(logits), *targets, reduction=reduction)
+    return loss.astype(logits.dtype), (loss, *kept, *targets)
 
 
 def _cross_entropy_backward(
-    backend: Backend, saved: _Saved, dy: Array, pads: tuple[int, ...], reduction: Reduction
+    backend: Backend, saved: tuple[Array, ...], dy: Array, reduction: Reduction
 ) -> tuple[Any, ...]:
-    log_probs, labels, weights, smoothing, loss, divisor = saved
-    targets = _targets(labels, log_probs, pads)
-    shares = targets.smoothed(smoothing)
-    mass = _weighted(shares, weights)
-    drow = jnp.broadcast_to(widen(dy) / divisor, labels.shape)[..., None]
-
-    # Without weights a row's mass is 1, and this is the familiar softmax minus target.
-    dlogits = drow * (mass.sum(-1, keepdims=True) * exp(backend, log_probs) - mass)
-    dsmoothing = drow * _surprise(_weighted(targets.uniform - targets.hot, weights), log_probs)
-    dweights = None
-    if weights is not None:
-        dweights = drow * _surprise(shares, log_probs)
-        if reduction == "mean":
-            dweights -= drow * loss * targets.hot  # Through the divisor.
-        dweights = dweights.sum(range(labels.ndim))
-    return dlogits.astype(dy.dtype), None, dweights, dsmoothing.sum()
+    dlogits, *others = evaluate(backend, _loss_rule, widen(dy), *saved, reduction=reduction)
+    return dlogits.astype(dy.dtype), None, None, *others
 
 
 _cross_entropy = Primitive("cross_entropy", _cross_entropy_forward, _cross_entropy_backward)
+
+
+def cross_entropy_with_logits(logits: ArrayLike, target_probs: ArrayLike) -> Array:
+    """Score `[..., classes]` logits against probabilities of that shape, and average the rows."""
+    op = "cross_entropy_with_logits"
+    scores, probs = floats(op, logits=logits, target_probs=target_probs)
+    check_rank(op, "logits", scores, "...", "classes")
+    check_shape(op, "target_probs", probs, scores.shape)
+    total = sum(_surprisal(widened(probs), log_softmax(widened(scores), -1)))
+    return cast(div_scalar(total, jnp.maximum(math.prod(scores.shape[:-1]), 1)), scores.dtype)
+
+
+def _surprisal_rule(xp: Arrays, dy: Any, mass: Any, log_probs: Any) -> tuple[Any, Any]:
+    return -dy * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs), -dy * mass
+
+
+_surprisal = elementwise("surprisal", _surprise, _surprisal_rule)

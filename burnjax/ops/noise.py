@@ -1,6 +1,8 @@
 """Dropout."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +14,16 @@ from burnjax.core.backends import Backend
 from burnjax.core.dtypes import widen
 from burnjax.core.scope import check_key
 from burnjax.ops.arguments import floats, scalar
+from burnjax.ops.arrays import Arrays
 from burnjax.ops.layout import pointwise
-from burnjax.ops.primitive import Primitive
+from burnjax.ops.primitive import Primitive, evaluate
 
 
 def dropout(key: Array, x: ArrayLike, prob: ArrayLike) -> Array:
     """Zero each value with probability `prob`, and divide the others by `1 - prob`.
 
     The mask depends only on `key` and a value's row-major position, so it is the same on every
-    backend, and rows added at the end of a batch do not change it.
+    backend, and rows added at the end of a batch do not change it. No gradient flows to `prob`.
     """
     check_key(key, "dropout")
     return _dropout(*floats("dropout", x=x), key, scalar("dropout", "prob", prob, 0, 1))
@@ -44,23 +47,28 @@ def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
-def _drop(x: Array, key: Array, prob: Array) -> Array:
+def _thinned(xp: Arrays, x: Any, kept: Any, scale: Any) -> Any:
+    return xp.where(kept, x * scale, 0)
+
+
+def drop(backend: Backend, x: Array, key: Array, prob: Array) -> Array:
     prob = lax.stop_gradient(prob).astype(widen(x).dtype)
     scale = 1 / jnp.where(prob < 1, 1 - prob, 1)
     kept = _uniform(key, x.shape) >= prob
-    return pointwise(lambda x, kept: jnp.where(kept, x * scale, 0).astype(x.dtype), x, kept)
+    y: Array = pointwise(functools.partial(evaluate, backend, _thinned), widen(x), kept, scale)
+    return y.astype(x.dtype)
 
 
 def _dropout_forward(
     backend: Backend, x: Array, key: Array, prob: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    return _drop(x, key, prob), (key, prob)  # The mask is drawn again, not kept.
+    return drop(backend, x, key, prob), (key, prob)  # The mask is drawn again, not kept.
 
 
 def _dropout_backward(
     backend: Backend, saved: tuple[Array, Array], dy: Array
 ) -> tuple[Array, None, None]:
-    return _drop(dy, *saved), None, None
+    return drop(backend, dy, *saved), None, None
 
 
 _dropout = Primitive("dropout", _dropout_forward, _dropout_backward)

@@ -2,30 +2,50 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from numpy.typing import NDArray
 
 from burnjax.core.backends import Backend
 from burnjax.core.dtypes import widen
 from burnjax.core.static import Static
-from burnjax.ops.arguments import check_rank, floats
+from burnjax.ops.arguments import FLOATS, check_rank, operand
+from burnjax.ops.indexing import take
 from burnjax.ops.layout import channels_first, channels_last
-from burnjax.ops.primitive import Kernel, Primitive
-from burnjax.ops.windows import Padding, PerDim, Window, Windows, make_windows, pad_dim, per_dim
+from burnjax.ops.ordering import argmax, max_dim_with_indices
+from burnjax.ops.padding import window_cells
+from burnjax.ops.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.shape import expand, squeeze_dim
+from burnjax.ops.windows import (
+    SPATIAL_DIMS,
+    Padding,
+    PerDim,
+    Window,
+    Windows,
+    make_windows,
+    pad_dim,
+)
 
 _Size = Static[tuple[int, ...]]
 
 
-def _images(op: str, x: ArrayLike) -> Array:
-    images: Array = floats(op, x=x)[0]
-    check_rank(op, "input", images, "batch", "channels", "height", "width")
-    return images
+_Sliding = tuple[PerDim, PerDim | None, Padding]  # Kernel size, stride and padding.
+
+
+def images(op: str, dims: int, x: ArrayLike) -> Array:
+    values = operand(op, x, FLOATS)
+    check_rank(op, "input", values, "batch", "channels", *SPATIAL_DIMS[dims])
+    return values
+
+
+def _windows(op: str, x: Array, sliding: _Sliding, dilation: PerDim, ceil_mode: bool) -> Windows:
+    kernel_size, stride, padding = sliding
+    stride = kernel_size if stride is None else stride
+    return make_windows(op, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
@@ -68,6 +88,21 @@ def _for_each_tap(x: Array, axis: int, window: Window) -> Array:
     return jnp.repeat(jnp.expand_dims(x, axis + 1), window.size, axis + 1)
 
 
+def max_pool1d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Take the maximum of each window of `[batch, channels, length]`, as `max_pool2d` does."""
+    values, windows = _max_operands(
+        "max_pool1d", 1, x, (kernel_size, stride, padding), dilation, ceil_mode
+    )
+    return _max_pool(values, windows=windows)
+
+
 def max_pool2d(
     x: ArrayLike,
     kernel_size: PerDim,
@@ -80,11 +115,42 @@ def max_pool2d(
 
     `stride` defaults to `kernel_size`. The gradient of a tie goes to its first cell.
     """
-    images = _images("max_pool2d", x)
-    size, stride = images.shape[2:], kernel_size if stride is None else stride
-    windows = make_windows("max_pool2d", size, kernel_size, stride, padding, dilation, ceil_mode)
-    padded = tuple(map(_with_overhang, windows, size, [ceil_mode] * len(size)))
-    return _max_pool(images, windows=padded)
+    values, windows = _max_operands(
+        "max_pool2d", 2, x, (kernel_size, stride, padding), dilation, ceil_mode
+    )
+    return _max_pool(values, windows=windows)
+
+
+def max_pool2d_with_indices(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    """Return `max_pool2d`, and where each maximum is, as `row * width + column`."""
+    sliding = kernel_size, stride, padding
+    values, windows = _max_operands("max_pool2d_with_indices", 2, x, sliding, dilation, ceil_mode)
+    height, width = values.shape[2:]
+    numbers = window_cells(
+        lax.iota(jnp.int32, height * width).reshape(1, 1, height, width), windows, -1
+    )
+    cells = window_cells(values, windows, -jnp.inf)
+    largest, winner = max_dim_with_indices(cells, 2)
+    # Where all is -inf, the first real cell must win over the padding before it.
+    winner = jnp.where(largest == -jnp.inf, argmax(numbers >= 0, 2), winner)
+    return squeeze_dim(take(cells, winner, dim=2), 2), squeeze_dim(
+        take(expand(numbers, cells.shape), winner, dim=2), 2
+    )
+
+
+def _max_operands(
+    op: str, dims: int, x: ArrayLike, sliding: _Sliding, dilation: PerDim, ceil_mode: bool
+) -> tuple[Array, Windows]:
+    values = images(op, dims, x)
+    windows = _windows(op, values, sliding, dilation, ceil_mode)
+    return values, tuple(map(_with_overhang, windows, values.shape[2:], [ceil_mode] * dims))
 
 
 @Kernel
@@ -135,6 +201,20 @@ def _max_pool_backward(
 _max_pool = Primitive("max_pool", _max_pool_forward, _max_pool_backward)
 
 
+def avg_pool1d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    ceil_mode: bool = False,
+) -> Array:
+    """Average each window of `[batch, channels, length]`, as `avg_pool2d` does."""
+    return average_pool(
+        "avg_pool1d", 1, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
+    )
+
+
 def avg_pool2d(
     x: ArrayLike,
     kernel_size: PerDim,
@@ -147,10 +227,17 @@ def avg_pool2d(
 
     `stride` defaults to `kernel_size`. The overhang that `ceil_mode` adds is never counted.
     """
-    images = _images("avg_pool2d", x)
-    size, stride = images.shape[2:], kernel_size if stride is None else stride
-    windows = make_windows("avg_pool2d", size, kernel_size, stride, padding, 1, ceil_mode)
-    return _avg_pool(images, windows=windows, count_pad=count_include_pad, ceil_mode=ceil_mode)
+    return average_pool(
+        "avg_pool2d", 2, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
+    )
+
+
+def average_pool(
+    op: str, dims: int, x: ArrayLike, sliding: _Sliding, count_pad: bool, ceil_mode: bool
+) -> Array:
+    values = images(op, dims, x)
+    windows = _windows(op, values, sliding, 1, ceil_mode)
+    return _avg_pool(values, windows=windows, count_pad=bool(count_pad), ceil_mode=bool(ceil_mode))
 
 
 @Kernel
@@ -158,16 +245,16 @@ def window_sum(backend: Backend, x: Array, axis: int, window: Window) -> Array:
     return _reduce(x, axis, window, 0.0, lax.add)
 
 
-def _along(vector: Any, axis: int, x: Array) -> Array:
-    return lax.broadcast_in_dim(jnp.asarray(vector, x.dtype), x.shape, (axis,))
-
-
-def _averaged(sums: Array, axis: int, window: Window, length: int, count_pad: bool) -> Array:
+def _averaged(
+    backend: Backend, sums: Array, axis: int, window: Window, length: int, count_pad: bool
+) -> Array:
     """Divide by the number of cells that count in each window."""
     starts = jnp.arange(sums.shape[axis]) * window.stride - window.before
     low, high = (-window.before, length + window.after) if count_pad else (0, length)
     cells = jnp.minimum(starts + window.size, high) - jnp.maximum(starts, low)
-    return sums / _along(jnp.maximum(cells, 1), axis, sums)
+    cells = lax.expand_dims(jnp.maximum(cells, 1).astype(sums.dtype), range(1, sums.ndim - axis))
+    averages: Array = evaluate(backend, lambda xp, sums, cells: sums / cells, sums, cells)
+    return averages
 
 
 def _avg_pool_forward(
@@ -176,7 +263,7 @@ def _avg_pool_forward(
     size, y = x.shape[2:], widen(channels_last(x))
     for axis, (window, length) in enumerate(zip(windows, size, strict=True), start=1):
         y = window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
-        y = _averaged(y, axis, window, length, count_pad)
+        y = _averaged(backend, y, axis, window, length, count_pad)
     return channels_first(y.astype(x.dtype)), Static(size)
 
 
@@ -185,56 +272,9 @@ def _avg_pool_backward(
 ) -> tuple[Array]:
     dx = widen(channels_last(dy))
     for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
-        share = _averaged(dx, axis, window, length, count_pad)
+        share = _averaged(backend, dx, axis, window, length, count_pad)
         dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
     return (channels_first(dx.astype(dy.dtype)),)
 
 
 _avg_pool = Primitive("avg_pool", _avg_pool_forward, _avg_pool_backward)
-
-
-def adaptive_avg_pool2d(x: ArrayLike, output_size: PerDim) -> Array:
-    """Average `[batch, channels, height, width]` into `output_size` bins.
-
-    Along a dim of length `n`, bin `i` runs from `floor(i * n / out)` to `ceil((i + 1) * n / out)`.
-    """
-    images = _images("adaptive_avg_pool2d", x)
-    size, bins = images.shape[2:], per_dim("adaptive_avg_pool2d", "output_size", output_size, 2)
-    if 0 in size:
-        raise ValueError(f"adaptive_avg_pool2d got input of size {size}, but expected some cells.")
-    if all(length % count == 0 for length, count in zip(size, bins, strict=True)):
-        return avg_pool2d(
-            images, [length // count for length, count in zip(size, bins, strict=True)]
-        )
-    return _adaptive_avg_pool(images, bins=bins)
-
-
-def _averaging_matrix(length: int, bins: int) -> NDArray[np.float64]:
-    index, cell = np.arange(bins)[:, None], np.arange(length)
-    inside = (cell >= index * length // bins) & (cell < -(-(index + 1) * length // bins))
-    return np.asarray(inside / inside.sum(1, keepdims=True))
-
-
-def _apply_sparse(x: Array, matrices: Sequence[NDArray[np.float64]]) -> Array:
-    """Multiply each spatial dim by a matrix. A dense product would spread a NaN to every bin."""
-    y = widen(channels_last(x))
-    for axis, matrix in enumerate(matrices, start=1):
-        columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix != 0).sum(1).max()]
-        taps = jnp.take(y, columns, axis, mode="clip")
-        factors = jnp.asarray(np.take_along_axis(matrix, columns, 1), y.dtype)
-        factors = lax.broadcast_in_dim(factors, taps.shape, (axis, axis + 1))
-        y = (jnp.where(factors != 0, taps, 0) * factors).sum(axis + 1)
-    return channels_first(y.astype(x.dtype))
-
-
-def _adaptive_forward(backend: Backend, x: Array, bins: tuple[int, ...]) -> tuple[Array, _Size]:
-    return _apply_sparse(x, list(map(_averaging_matrix, x.shape[2:], bins))), Static(x.shape[2:])
-
-
-def _adaptive_backward(
-    backend: Backend, size: _Size, dy: Array, bins: tuple[int, ...]
-) -> tuple[Array]:
-    return (_apply_sparse(dy, [matrix.T for matrix in map(_averaging_matrix, size.value, bins)]),)
-
-
-_adaptive_avg_pool = Primitive("adaptive_avg_pool", _adaptive_forward, _adaptive_backward)

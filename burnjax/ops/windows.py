@@ -11,6 +11,8 @@ from burnjax.ops.arguments import integer
 PerDim = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
 
+SPATIAL_DIMS = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:
@@ -54,10 +56,7 @@ def pad_dim(x: Array, axis: int, fill: float, before: int, after: int, gaps: int
 
 
 def per_dim(op: str, name: str, value: PerDim, dims: int, least: int = 1) -> tuple[int, ...]:
-    values = [integer(op, name, each) for each in _one_a_dim(op, name, value, dims)]
-    if min(values) < least:
-        raise ValueError(f"{op} got {name}={value}, but expected values of at least {least}.")
-    return tuple(values)
+    return tuple(integer(op, name, each, least) for each in _one_a_dim(op, name, value, dims))
 
 
 def _one_a_dim(op: str, name: str, value: Any, dims: int) -> Sequence[Any]:
@@ -65,6 +64,21 @@ def _one_a_dim(op: str, name: str, value: Any, dims: int) -> Sequence[Any]:
     if len(values) != dims:
         raise ValueError(f"{op} got {name}={value}, but expected one int or {dims} entries.")
     return values
+
+
+def parse_windows(
+    op: str, dims: int, kernel_size: PerDim, stride: PerDim, padding: Padding, dilation: PerDim
+) -> Windows:
+    return tuple(
+        Window(size, step, spread, *per_dim(op, "padding", sides, 2, least=0))
+        for size, step, spread, sides in zip(
+            per_dim(op, "kernel_size", kernel_size, dims),
+            per_dim(op, "stride", stride, dims),
+            per_dim(op, "dilation", dilation, dims),
+            _one_a_dim(op, "padding", padding, dims),
+            strict=True,
+        )
+    )
 
 
 def make_windows(
@@ -77,17 +91,7 @@ def make_windows(
     ceil_mode: bool = False,
 ) -> Windows:
     """Check an op's window options against the lengths of its input's spatial dims."""
-    dims = len(lengths)
-    windows = tuple(
-        Window(size, step, spread, *per_dim(op, "padding", sides, 2, least=0))
-        for size, step, spread, sides in zip(
-            per_dim(op, "kernel_size", kernel_size, dims),
-            per_dim(op, "stride", stride, dims),
-            per_dim(op, "dilation", dilation, dims),
-            _one_a_dim(op, "padding", padding, dims),
-            strict=True,
-        )
-    )
+    windows = parse_windows(op, len(lengths), kernel_size, stride, padding, dilation)
     for window, length in zip(windows, lengths, strict=True):
         overhang = window.stride - 1 if ceil_mode else 0
         if isinstance(length, int) and (length == 0 or window.slack(length) + overhang < 0):

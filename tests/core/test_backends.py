@@ -4,10 +4,9 @@ import pytest
 
 import burnjax as bj
 from burnjax import ops
-from burnjax.core.backends import Autodiff, Backend
 
 
-class Doubling(Backend):
+class Doubling(bj.Backend):
     def matmul(self, x, y):
         return 2 * (x @ y)
 
@@ -27,7 +26,7 @@ def test_the_choice_is_part_of_the_jit_cache_key():
 
 
 def test_a_backward_rule_uses_the_backend_of_its_forward_pass():
-    with bj.backend(Autodiff(Doubling())):
+    with bj.backend(bj.Autodiff(Doubling())):
         _, backward = jax.vjp(product, jnp.ones((1, 1)))
     assert backward(1.0)[0] == 2
 

@@ -1,0 +1,74 @@
+"""The array namespace that formulas are written against, and JAX's version of it.
+
+A formula is a function of `(xp, *arrays)`. `xp` has the functions of the Python array API
+standard and the few below, so one definition runs on JAX, NumPy and PyTorch.
+"""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Arrays(abc.ABC):
+    """A library that follows the array API standard, with what the standard lacks."""
+
+    library: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.library, name)
+
+    @abc.abstractmethod
+    def erf(self, x: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def sigmoid(self, x: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def cumulative_max(self, x: Any, axis: int) -> Any: ...
+
+    @abc.abstractmethod
+    def scatter_add(self, x: Any, axis: int, indices: Any, values: Any) -> Any:
+        """Undo `take`, or `take_along_axis` if `indices` has several dims. Repeats add up."""
+
+    @abc.abstractmethod
+    def assign(self, x: Any, slices: tuple[slice, ...], values: Any) -> Any:
+        """Return a copy of `x` with `values` at `slices`, whose steps are positive."""
+
+    def stop_gradient(self, x: Any) -> Any:
+        return x
+
+
+def full_index(library: Any, axis: int, indices: Any) -> tuple[Any, ...]:
+    """Return what indexes the cells that `scatter_add` touches, in NumPy or JAX."""
+    if indices.ndim == 1:
+        return (*[slice(None)] * axis, indices)
+    grid = library.indices(indices.shape, sparse=True)
+    return (*grid[:axis], indices, *grid[axis + 1 :])
+
+
+class JaxArrays(Arrays):
+    library = jnp
+
+    def erf(self, x: Any) -> Any:
+        return lax.erf(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return jax.nn.sigmoid(x)
+
+    def cumulative_max(self, x: Any, axis: int) -> Any:
+        return lax.cummax(x, axis)
+
+    def scatter_add(self, x: Any, axis: int, indices: Any, values: Any) -> Any:
+        return x.at[full_index(jnp, axis, indices)].add(values)
+
+    def assign(self, x: Any, slices: tuple[slice, ...], values: Any) -> Any:
+        return x.at[slices].set(values)
+
+    def stop_gradient(self, x: Any) -> Any:
+        return lax.stop_gradient(x)
+
+
+JAX_ARRAYS = JaxArrays()

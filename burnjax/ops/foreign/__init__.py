@@ -1,0 +1,1 @@
+"""Backends whose arithmetic another library does."""

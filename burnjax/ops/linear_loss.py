@@ -1,0 +1,172 @@
+"""A linear layer and its cross-entropy together, a block of classes at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from burnjax.core.backends import Autodiff, Backend, current_backend
+from burnjax.core.dtypes import widen
+from burnjax.ops.arguments import check_choice
+from burnjax.ops.arithmetic import add, div, mul, sub
+from burnjax.ops.arrays import Arrays
+from burnjax.ops.comparison import equal_elem
+from burnjax.ops.creation import cast
+from burnjax.ops.indexing import mask_fill, take
+from burnjax.ops.losses import Reduction, Targets, check_targets, cross_entropy
+from burnjax.ops.primitive import Primitive, evaluate
+from burnjax.ops.products import linear, linear_operands, matmul, matrix_product, plus_bias
+from burnjax.ops.reduction import sum, widened
+from burnjax.ops.shape import with_shape
+
+CLASSES_PER_BLOCK = 1024
+
+
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    targets: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    weights: ArrayLike | None = None,
+    smoothing: ArrayLike = 0.0,
+    pad_tokens: Sequence[int] = (),
+    reduction: Reduction = "mean",
+) -> Array:
+    """Return `cross_entropy(linear(hidden, weight, bias), targets, ...)`.
+
+    Under the hand-written rules, neither pass holds the logits of more than 1,024 classes.
+    """
+    op = "linear_cross_entropy"
+    check_choice(op, "reduction", reduction, get_args(Reduction))
+    features, matrix, offsets = linear_operands(op, hidden, weight, bias)
+    shape = (*features.shape[:-1], matrix.shape[1])
+    checked = check_targets(op, shape, features.dtype, targets, weights, smoothing, pad_tokens)
+    features = mask_fill(features, ~checked.counted[..., None], 0)  # Padding may hold a NaN.
+    if not isinstance(current_backend(), Autodiff):
+        options: Any = {"weights": weights, "smoothing": smoothing, "pad_tokens": pad_tokens}
+        return cross_entropy(
+            linear(features, matrix, offsets), targets, reduction=reduction, **options
+        )
+
+    rows = with_shape(features, math.prod(shape[:-1]), matrix.shape[0])
+    flat = checked._replace(labels=checked.labels.ravel(), counted=checked.counted.ravel())
+    is_smoothed = not isinstance(smoothing, int | float) or smoothing != 0
+    losses, mass = _row_losses(rows, matrix, offsets, flat, is_smoothed)
+    if reduction == "none":
+        return cast(with_shape(losses, *shape[:-1]), features.dtype)
+    total = sum(losses)
+    if reduction == "mean":
+        total = div(total, mask_fill(sum(mass), equal_elem(sum(mass), 0), 1))
+    return cast(total, features.dtype)
+
+
+def _row_losses(
+    rows: Array, matrix: Array, bias: Array | None, targets: Targets, is_smoothed: bool
+) -> tuple[Array, Array]:
+    """Return each row's loss, and the weight of its target."""
+    classes, share = matrix.shape[1], targets.smoothing
+    weights = jnp.ones(classes, share.dtype) if targets.weights is None else targets.weights
+    labels = jnp.where(targets.counted, targets.labels, 0)
+    mass = mask_fill(take(weights, labels, dim=0), ~targets.counted, 0)  # NaN if out of range.
+    log_total, target_logit = _summarize(rows, matrix, bias, labels)
+    losses = mul(mass, mask_fill(sub(log_total, target_logit), ~targets.counted, 0))
+    if is_smoothed:
+        # The weighted sum of a row's logits is linear in the row, so it needs no logits.
+        logit_sum = matmul(widened(rows), matmul(widened(matrix), weights))
+        if bias is not None:
+            logit_sum = add(logit_sum, matmul(widened(bias), weights))
+        spread = mask_fill(sub(mul(log_total, sum(weights)), logit_sum), ~targets.counted, 0)
+        # A bias of -inf makes the spread infinite, which a traced share of 0 must not pass on.
+        spread = mask_fill(spread, (share == 0) & jnp.isinf(spread), 0)
+        losses = add(mul(losses, 1 - share), mul(spread, share / classes))
+    return losses, mass
+
+
+class _Blocks:
+    """The blocks of a weight's columns. The last is moved back to fit, and its overlap hidden."""
+
+    def __init__(self, backend: Backend, rows: Array, weight: Array, bias: Array | None) -> None:
+        self._backend, self._rows, self._weight, self._bias = backend, rows, weight, bias
+        self._size = min(CLASSES_PER_BLOCK, weight.shape[1])
+        self.starts = jnp.arange(0, weight.shape[1], self._size, dtype=jnp.int32)
+
+    def part(self, array: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, start, self._size, array.ndim - 1)
+
+    def add(self, array: Array, start: Array, values: Array) -> Array:
+        total = self.part(array, start) + values.astype(array.dtype)
+        return lax.dynamic_update_slice_in_dim(array, total, start, array.ndim - 1)
+
+    def logits(self, start: Array) -> tuple[Array, Array]:
+        """Return a block's logits, and their class numbers, which are -1 in the overlap."""
+        bias = None if self._bias is None else widen(self.part(self._bias, start))
+        product = matrix_product(self._backend, self._rows, self.part(self._weight, start))
+        classes = self.part(lax.iota(jnp.int32, self._weight.shape[1]), start)
+        return plus_bias(self._backend, widen(product), bias), jnp.where(
+            classes < start, -1, classes
+        )
+
+
+def _absorb(
+    xp: Arrays, top: Any, total: Any, picked: Any, logits: Any, classes: Any, labels: Any
+) -> tuple[Any, Any, Any]:
+    """Take a block into each row's largest logit, sum of `exp(logit - top)` and target logit."""
+    logits = xp.where(classes < 0, -math.inf, logits)
+    new_top = xp.maximum(top, xp.stop_gradient(xp.max(logits, axis=-1)))
+    total = total * xp.exp(top - new_top) + xp.sum(xp.exp(logits - new_top[:, None]), axis=-1)
+    return new_top, total, picked + xp.sum(xp.where(classes == labels[:, None], logits, 0), axis=-1)
+
+
+def _summarize_forward(
+    backend: Backend, rows: Array, weight: Array, bias: Array | None, labels: Array
+) -> tuple[tuple[Array, Array], Any]:
+    """Return the log-sum-exp of each row's logits, and its target's logit."""
+    blocks = _Blocks(backend, rows, weight, bias)
+
+    def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
+        return evaluate(backend, _absorb, *sums, *blocks.logits(start), labels), None
+
+    zeros = jnp.zeros_like(labels, widen(rows).dtype)
+    lowest = zeros + jnp.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
+    (top, total, picked), _ = lax.scan(step, (lowest, zeros, zeros), blocks.starts)
+    return (top + jnp.log(total), picked), (rows, weight, bias, labels, top, total)
+
+
+def _logit_grads(xp: Arrays, logits: Any, classes: Any, *per_row: Any) -> Any:
+    labels, top, total, dlog_total, dpicked = (each[:, None] for each in per_row)
+    softmax = xp.exp(xp.where(classes < 0, -math.inf, logits) - top) / total
+    return dlog_total * softmax + xp.where(classes == labels, dpicked, 0)
+
+
+def _summarize_backward(
+    backend: Backend, saved: Any, cotangents: tuple[Array, Array]
+) -> tuple[Any, ...]:
+    rows, weight, bias, *per_row = saved
+    blocks = _Blocks(backend, rows, weight, bias)
+
+    def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
+        drows, dweight, dbias = grads
+        dlogits = evaluate(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
+        dbias = None if dbias is None else blocks.add(dbias, start, dlogits.sum(0))
+        dlogits = dlogits.astype(rows.dtype)
+        drows += matrix_product(backend, dlogits, blocks.part(weight, start).T)
+        return (
+            drows,
+            blocks.add(dweight, start, matrix_product(backend, rows.T, dlogits)),
+            dbias,
+        ), None
+
+    zeros = (
+        jnp.zeros_like(widen(rows)),
+        jnp.zeros_like(weight),
+        None if bias is None else jnp.zeros_like(bias),
+    )
+    (drows, dweight, dbias), _ = lax.scan(step, zeros, blocks.starts)
+    return drows.astype(rows.dtype), dweight, dbias, None
+
+
+_summarize = Primitive("linear_logsumexp", _summarize_forward, _summarize_backward)
