@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -25,6 +26,15 @@ def key():
 @pytest.fixture
 def cpus():
     return jax.devices("cpu")
+
+
+@pytest.fixture
+def shared():
+    if "BURNJAX_SHARED" not in os.environ:
+        pytest.skip(
+            "Needs test files from outside the project. Set BURNJAX_SHARED to their folder."
+        )
+    return Path(os.environ["BURNJAX_SHARED"])
 
 
 @pytest.fixture

@@ -1,13 +1,20 @@
 """Small modules and files that several test files share."""
 
 import gzip
+import importlib.util
 import struct
 
 import jax
 import numpy as np
+import pytest
 
 import burnjax as bj
 from burnjax import nn, ops
+
+needs_torch = pytest.mark.skipif(
+    importlib.util.find_spec("torch") is None, reason="Needs PyTorch. Install burnjax[torch]."
+)
+BACKENDS = ["xla", "reference", "ndarray", pytest.param("tch", marks=needs_torch)]
 
 
 class Block(bj.Module):

@@ -3,9 +3,13 @@
 import re
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
-from examples import functional_loop
+import burnjax as bj
+from burnjax import ops, testing
+from examples import custom_backend, custom_op, functional_loop
+from tests.helpers import normal
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -17,6 +21,16 @@ PAGES = [
 
 def test_the_functional_loop_learns():
     assert functional_loop.main(epochs=5) > 0.93
+
+
+def test_the_custom_op_has_the_right_rule():
+    assert custom_op.main() == pytest.approx(1 + jnp.sin(2.0), rel=1e-6)
+
+
+def test_the_custom_backend_is_differentiable_and_more_exact():
+    assert custom_backend.main() == 2
+    with bj.backend(custom_backend.BACKEND):
+        testing.check_gradients(ops.linear, normal(2, 3, 4), normal(4, 5), normal(5))
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

@@ -46,7 +46,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
 
 
 def prelu(x: ArrayLike, alpha: ArrayLike) -> Array:
-    """Scale negative values by `alpha`, which is `[1]` or has one slope for each channel of dim 1."""
+    """Scale negative values by `alpha`, which is `[1]`, or `[channels]` for dim 1."""
     values, slopes = floats("prelu", x=x, alpha=alpha)
     if slopes.shape == (1,):
         return _prelu(values, with_shape(slopes))

@@ -139,7 +139,7 @@ def scalar(
     """Check a number that may be traced. Its range can be checked only if it is not."""
     _check_single(op, name, value)
     if isinstance(value, Tracer):
-        return value  # type: ignore[return-value]
+        return value
     if not low <= value <= high:
         raise ValueError(f"{op} got {name}={value}, but expected a number from {low} to {high}.")
     return float(value)
@@ -166,8 +166,8 @@ def scalar_of(op: str, name: str, value: Any, dtype: DTypeLike) -> Array:
         return jnp.asarray(value, dtype)
 
 
-def _limits(dtype: DTypeLike) -> tuple[int, int]:
-    limits = jnp.iinfo(dtype)
+def _limits(dtype: Any) -> tuple[int, int]:
+    limits = np.iinfo(np.dtype(dtype))
     return limits.min, limits.max
 
 

@@ -64,7 +64,7 @@ def conv3d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """Cross-correlate `[batch, in, d, h, w]` with `[out, in / groups, *kernel]`, and add `[out]`."""
+    """Cross-correlate `[batch, in, d, h, w]` with `[out, in / groups, *kernel]`, plus `[out]`."""
     return _convolve(3, (x, weight, bias), (stride, padding, dilation), groups)
 
 

@@ -139,8 +139,8 @@ def _uniform(key: Array, shape: tuple[int, ...], dtype: Any, low: Any, high: Any
         for name, bound in (("low", low), ("high - 1", high - 1)):
             scalar_of("random", name, bound, dtype)
         wide = jnp.promote_types(dtype, jnp.int32)
-        bounds = (scalar_of("random", "a bound", bound, wide) for bound in (low, high))
-        return jax.random.randint(key, shape, *bounds, wide)
+        low, high = (scalar_of("random", "a bound", bound, wide) for bound in (low, high))
+        return jax.random.randint(key, shape, low, high, wide)
     low, high = (scalar_of("random", "a bound", bound, dtype) for bound in (low, high))
     wide = jnp.promote_types(dtype, jnp.float32)
     drawn = jax.random.uniform(key, shape, wide, low.astype(wide), high.astype(wide)).astype(dtype)

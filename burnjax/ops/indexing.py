@@ -55,7 +55,7 @@ def _check_in_range(op: str, indices: Array, length: int) -> None:
 def _fill_value(dtype: Any) -> float | int | bool:
     if kind_of(dtype) != "int":
         return float("nan") if kind_of(dtype) == "float" else True
-    return int(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
+    return int(np.iinfo(dtype).min or np.iinfo(dtype).max)
 
 
 def _resized(shape: Shape, dim: int, length: int) -> Shape:

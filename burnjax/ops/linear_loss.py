@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -131,7 +132,7 @@ def _summarize_forward(
         return evaluate(backend, _absorb, *sums, *blocks.logits(start), labels), None
 
     zeros = jnp.zeros_like(labels, widen(rows).dtype)
-    lowest = zeros + jnp.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
+    lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
     (top, total, picked), _ = lax.scan(step, (lowest, zeros, zeros), blocks.starts)
     return (top + jnp.log(total), picked), (rows, weight, bias, labels, top, total)
 

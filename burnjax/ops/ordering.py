@@ -59,12 +59,12 @@ def _find(op: str, search: Primitive[Array], x: ArrayLike, dim: int, reverse: bo
 
 
 def max_dim_with_indices(x: ArrayLike, dim: int) -> Found:
-    """Return the first largest value along `dim`, or the first NaN, and its index. `dim` is kept."""
+    """Return the first largest value or NaN along `dim`, which is kept, and its index."""
     return _find("max_dim_with_indices", _argmax, x, dim, reverse=False)
 
 
 def min_dim_with_indices(x: ArrayLike, dim: int) -> Found:
-    """Return the first smallest value along `dim`, or the first NaN, and its index. `dim` is kept."""
+    """Return the first smallest value or NaN along `dim`, which is kept, and its index."""
     return _find("min_dim_with_indices", _argmax, x, dim, reverse=True)
 
 
@@ -109,12 +109,12 @@ def cummin(x: ArrayLike, dim: int) -> Array:
 
 
 def sort_with_indices(x: ArrayLike, dim: int) -> Found:
-    """Sort upwards along `dim`, stably and with NaN last. Returns the values and their indices."""
+    """Sort upwards along `dim`, stably and with NaN last. Returns values and indices."""
     return _find("sort_with_indices", _argsort, x, dim, reverse=False)
 
 
 def sort_descending_with_indices(x: ArrayLike, dim: int) -> Found:
-    """Sort downwards along `dim`, stably and with NaN last. Returns the values and their indices."""
+    """Sort downwards along `dim`, stably and with NaN last. Returns values and indices."""
     return _find("sort_descending_with_indices", _argsort, x, dim, reverse=True)
 
 

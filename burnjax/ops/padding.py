@@ -39,7 +39,8 @@ def pad(
                 f"pad got {(before, after)} for dim {dim} of size {shape[dim]}, which has too few "
                 f"values for the mode {mode!r}. Pad by less, or with a constant."
             )
-        padded = select(padded, dim, np.pad(np.arange(shape[dim]), (before, after), mode))  # type: ignore[call-overload]
+        cells = np.pad(np.arange(shape[dim]), (before, after), mode)  # type: ignore[call-overload]
+        padded = select(padded, dim, cells)
     return padded
 
 
@@ -64,7 +65,7 @@ def unfold4d(
     padding: Padding = 0,
     dilation: PerDim = 1,
 ) -> Array:
-    """Lay out each window of `[batch, channels, h, w]` as `[batch, channels * kh * kw, windows]`."""
+    """Lay out the windows of `[batch, c, h, w]` as `[batch, c * kh * kw, windows]`."""
     images = operand("unfold4d", x)
     check_rank("unfold4d", "input", images, "batch", "channels", "height", "width")
     windows = make_windows("unfold4d", images.shape[2:], kernel_size, stride, padding, dilation)
@@ -75,7 +76,8 @@ def unfold4d(
 
 def window_cells(images: Array, windows: Windows, fill: float) -> Array:
     """`[batch, channels, h, w]` to `[batch, channels, kh * kw, rows, columns]`."""
-    cells, sizes = pad(images, [(each.before, each.after) for each in windows], value=fill), []
+    cells = pad(images, [(each.before, each.after) for each in windows], value=fill)
+    sizes: list[int] = []
     for dim, window in enumerate(windows, start=2):
         starts = np.arange(window.count(images.shape[dim])) * window.stride
         positions = np.arange(0, window.span, window.dilation)[:, None] + starts

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import jax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from burnjax.core.backends import Autodiff, Backend, current_backend
 from burnjax.core.dtypes import is_float
@@ -32,7 +33,7 @@ class Kernel(Generic[P, T]):
 
 
 @Kernel
-def evaluate(backend: Backend, formula: Formula, *arrays: Array | None, **options: Any) -> Any:
+def evaluate(backend: Backend, formula: Formula, /, *arrays: Array | None, **options: Any) -> Any:
     """Return `formula(xp, *arrays, **options)`. A foreign backend passes its own `xp`."""
     return formula(JAX_ARRAYS, *arrays, **options)
 
@@ -53,7 +54,7 @@ class Primitive(Generic[T]):
     ) -> None:
         self.name, self.forward, self.backward = name, forward, backward
 
-    def __call__(self, *arrays: Array | None, **options: Any) -> T:
+    def __call__(self, *arrays: ArrayLike | None, **options: Any) -> T:
         # The backend is bound now, because the backward rule runs after its `with` has ended.
         output: T = _compile(self, current_backend())(tuple(options.items()), *arrays)
         return output

@@ -24,7 +24,7 @@ matrix_product = Kernel(_plain_product, "matmul")
 
 
 def matmul(x: ArrayLike, y: ArrayLike) -> Array:
-    """Multiply `[..., m, k]` by `[..., k, n]`. Leading dims broadcast, and vectors are as in NumPy."""
+    """Multiply `[..., m, k]` by `[..., k, n]`. Leading dims and vectors are as in NumPy."""
     left, right = promoted("matmul", NUMBERS, x=x, y=y)
     leading = zip(left.shape[-3::-1], right.shape[-3::-1], strict=False)
     if (

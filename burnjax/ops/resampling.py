@@ -87,6 +87,7 @@ def _checked(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> tuple[Arr
 
 def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> Matrix:
     index, cell = np.arange(outputs)[:, None], np.arange(inputs)
+    weights: NDArray[Any]
     if mode == "average":
         weights = (cell >= index * inputs // outputs) & (cell < -(-(index + 1) * inputs // outputs))
     elif mode == "nearest":

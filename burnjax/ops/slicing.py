@@ -135,7 +135,7 @@ def split(x: ArrayLike, split_size: int, dim: int) -> list[Array]:
 
 
 def chunk(x: ArrayLike, chunks: int, dim: int) -> list[Array]:
-    """Cut `dim`, of size `n`, into pieces of `ceil(n / chunks)`. There may be fewer than `chunks`."""
+    """Cut `dim` into pieces of `ceil(size / chunks)`. There may be fewer than `chunks`."""
     values = operand("chunk", x)
     length = values.shape[resolve_dim("chunk", dim, values.ndim)]
     return split(values, max(-(-length // integer("chunk", "chunks", chunks, 1)), 1), dim)

@@ -40,7 +40,8 @@ def check_gradients(
 
     def call(function: Function, *inputs: Any) -> Any:
         given = dict(zip(found, inputs, strict=True))
-        return function(*treedef.unflatten(given.get(at, x) for at, (_, x) in enumerate(paths)))
+        leaves = [given.get(at, x) for at, (_, x) in enumerate(paths)]
+        return function(*jax.tree.unflatten(treedef, leaves))
 
     def both(*inputs: Any) -> Any:
         with backend("reference"):

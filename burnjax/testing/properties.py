@@ -41,7 +41,7 @@ def for_calls(
     dtypes: Sequence[str] = (),
     sides: Sequence[int] = SIDES,
 ) -> None:
-    """Check generated calls of an op. Each op has its own seed, and meets the same calls each run."""
+    """Check generated calls of an op. Each op has its own seed, which is the same each run."""
     case = CASES[op]
     dtypes = dtypes or _DTYPES[case.kinds[0]]
 
@@ -107,7 +107,8 @@ class OpSuite:
             function = jax.vmap(functools.partial(_gradients_apart, jax.checkpoint(call.function)))
             if self.second_order:
                 function = functools.partial(value_and_gradients, function)
-            assert_close("The result", *_both(function, stacked), "the reference", 1e-8)
+            actual, expected = _both(function, stacked)
+            assert_close("The result", actual, expected, "the reference", 1e-8)
 
         with jax.enable_x64(True):
             for_calls(op, check, self.examples // 4, ["float64"])

@@ -9,7 +9,7 @@ import pytest
 
 from burnjax import data, models, store, train
 from burnjax.cli import main
-from tests.helpers import write_idx_folder
+from tests.helpers import BACKENDS, write_idx_folder
 
 DIGITS = Path(__file__).parents[2] / "configs" / "digits.toml"
 
@@ -25,6 +25,14 @@ def config(tmp_path, monkeypatch):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_the_digits_train_on_the_other_backends(backend, tmp_path, capsys):
+    config = tmp_path / "digits.toml"
+    config.write_text(f'backend = "{backend}"\n{DIGITS.read_text()}')
+    assert main(["train", str(config), "--set", "train.epochs=3", "--out", f"{tmp_path}/run"]) == 0
+    assert json.loads(capsys.readouterr().out)["test"]["accuracy"] >= 0.9
 
 
 def test_the_digits_reach_97_percent_and_the_folder_predicts_alone(tmp_path, capsys, key):

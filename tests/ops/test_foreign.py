@@ -1,6 +1,5 @@
 """The backends whose arithmetic another library does."""
 
-import importlib.util
 import subprocess
 import sys
 
@@ -12,11 +11,9 @@ from hypothesis import settings
 
 import burnjax as bj
 from burnjax import ops, testing
+from tests.helpers import needs_torch
 
 EXAMPLES = settings().max_examples // 12
-needs_torch = pytest.mark.skipif(
-    importlib.util.find_spec("torch") is None, reason="Needs PyTorch. Install burnjax[torch]."
-)
 
 
 class RulesAreShared:

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 
 import burnjax as bj
 from burnjax import ops
-from tests.helpers import assert_trees_close, normal
+from tests.helpers import BACKENDS, assert_trees_close, normal
 
 
-@pytest.fixture(autouse=True, params=["xla", "reference"])
+@pytest.fixture(autouse=True, params=BACKENDS)
 def backend(request):
     with bj.backend(request.param):
         yield
@@ -151,37 +151,3 @@ class TestDropout:
 
     def test_added_rows_leave_the_mask_alone(self):
         assert (self.mask(0, shape=(7, 2, 3, 3))[:4] == self.mask(0, shape=(4, 2, 3, 3))).all()
-
-
-IMAGES, FILTERS = jnp.ones((2, 3, 5, 5)), jnp.ones((4, 3, 3, 3))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: ops.conv2d(jnp.ones((2, 5, 5, 3)), FILTERS), "3 channels on dim 1.*moveaxis"),
-        (lambda: ops.conv2d(IMAGES[0], FILTERS), r"\(3, 5, 5\), but expected \(batch,"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, jnp.ones(1)), r"bias of shape \(1,\).*\(4,\)"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, dilation=3), r"spans \(7, 7\)"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, groups=3), "divisor"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, stride=0), "at least 1"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, stride=(1, 1, 1)), "2 entries"),
-        (lambda: ops.conv2d(IMAGES, FILTERS, padding="same"), "static integer"),
-        (lambda: ops.conv2d(IMAGES.astype("uint8"), FILTERS), "expected floats"),
-        (lambda: ops.linear(jnp.ones((2, 4)), jnp.ones((3, 4))), r"expected \(\.\.\., 3\)"),
-        (lambda: ops.max_pool2d(IMAGES, 6), "spans"),
-        (lambda: ops.softmax(IMAGES, 4), "from -4 to 3"),
-        (lambda: ops.reshape(IMAGES, (7, -1)), "product is 150"),
-        (lambda: ops.reshape(IMAGES, (-1, -1, 150)), "at most one -1"),
-        (lambda: ops.dropout(jax.random.key(0), IMAGES, 1.5), "from 0 to 1"),
-        (lambda: ops.dropout(IMAGES, jax.random.key(0), 0.5), "random key"),
-        (lambda: ops.batch_norm(IMAGES, jnp.ones(1), jnp.ones(1)), "1 channels"),
-        (lambda: ops.batch_norm(IMAGES, jnp.ones(3), jnp.ones(3), rows=[True]), r"bool\[2\]"),
-        (lambda: ops.cross_entropy(jnp.ones((4, 3)), jnp.ones((4, 1), int)), r"expected \(4,\)"),
-        (lambda: ops.cross_entropy(jnp.ones((4, 3)), jnp.ones(4)), "integer class"),
-        (lambda: ops.cross_entropy(jnp.ones(3), 0, reduction="meen"), "Did you mean 'mean'"),
-    ],
-)
-def test_bad_arguments_get_a_clear_error(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        call()

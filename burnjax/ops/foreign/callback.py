@@ -80,7 +80,7 @@ class Foreign(Backend, abc.ABC):
         return self._call(lambda x: reduce(self.slide(x, axis, window), axis=-1), plain, padded)
 
     def _call(self, function: Callable[..., Any], plain: Callable[..., Any], *arrays: Any) -> Any:
-        """Run `function` on the library's arrays. `plain`, its JAX twin, gives the result's type."""
+        """Run `function` on the library's arrays. Its JAX twin `plain` gives the result type."""
         expected = jax.eval_shape(plain, *arrays)
         if any(leaf.size == 0 for leaf in jax.tree.leaves((arrays, expected))):
             return plain(*arrays)  # An empty buffer has no address to share.

@@ -82,7 +82,7 @@ class Draws:
 
     def side(self, least: int = 0, turn: int = 0) -> int:
         """`turn` rotates the choices, so that the first shape has unequal sides."""
-        return max(self.pick(*np.roll(self._sides, -turn).tolist()), least)  # type: ignore[no-any-return]
+        return max(int(self.pick(*np.roll(self._sides, -turn))), least)
 
     def shape(self, *ranks: int, least: int = 0) -> Shape:
         return tuple(self.side(least, dim) for dim in range(self.pick(*ranks or (3, 2, 1, 4, 0))))
@@ -102,6 +102,7 @@ class Draws:
     def values(self, *shape: int, low: float = -2, high: float = 2) -> Input:
         """Floats are distinct and not round, so no finite difference meets a tie or a kink."""
         size = math.prod(shape)
+        numbers: Any
         if self.kind == "float":
             cells = self.generator.permutation(size) + self.generator.uniform(0.2, 0.8, size)
             numbers = low + (high - low) * cells / max(size, 1)
