@@ -1,9 +1,9 @@
 """The examples, and the Python in the README and the docs."""
 
+import math
 import re
 from pathlib import Path
 
-import jax.numpy as jnp
 import pytest
 
 import burnjax as bj
@@ -24,7 +24,7 @@ def test_the_functional_loop_learns():
 
 
 def test_the_custom_op_has_the_right_rule():
-    assert custom_op.main() == pytest.approx(1 + jnp.sin(2.0), rel=1e-6)
+    assert custom_op.main() == pytest.approx(1 + math.sin(2), rel=1e-6)
 
 
 def test_the_custom_backend_is_differentiable_and_more_exact():

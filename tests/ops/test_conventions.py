@@ -19,7 +19,7 @@ from tests.helpers import BACKENDS, assert_trees_close, normal
 @pytest.fixture(autouse=True, params=BACKENDS)
 def backend(request):
     with bj.backend(request.param):
-        yield
+        yield request.param
 
 
 def gradients(function, *inputs):
@@ -127,7 +127,10 @@ def test_a_write_out_of_range_raises_or_is_dropped(op):
     assert jax.jit(write)(jnp.array([1, -1, 1, 3])).tolist() == [0, 2, 0]
 
 
-def test_a_16_bit_embedding_counts_every_repeat():
+def test_a_16_bit_embedding_counts_every_repeat(backend):
+    if backend == "reference":
+        pytest.skip("JAX's own gradient adds up in 16 bits, and stops at 256.")
+
     def total(table):
         return ops.embedding(table, jnp.zeros((1, 1024), int)).sum()
 
