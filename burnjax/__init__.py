@@ -29,6 +29,7 @@ __all__ = [
     "optim",
     "scan",
     "store",
+    "summary",
     "testing",
     "train",
 ]
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
         lift,
         next_key,
         scan,
+        summary,
     )
 else:
     # Exports load on first use, so that `burnjax --help` need not import JAX.

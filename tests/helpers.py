@@ -1,5 +1,6 @@
 """Small modules and files that several test files share."""
 
+import contextlib
 import gzip
 import importlib.util
 import struct
@@ -51,6 +52,18 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def drawn(init, dtype=np.float32, scale=0.5):
+    """The module that `init()` makes, with NumPy's draws as weights, which need no compiling."""
+    rng = np.random.default_rng(0)
+
+    def draw(path, like):
+        values = (scale * rng.standard_normal(like.shape)).astype(dtype)
+        is_positive = path[0].name.endswith(("gamma", "running_var", "weights"))
+        return jax.device_put(0.5 + abs(values) if is_positive else values)
+
+    return jax.tree.map_with_path(draw, jax.eval_shape(init))
+
+
 def assert_trees_equal(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
 
@@ -60,6 +73,22 @@ def assert_trees_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, strict=True)
 
     jax.tree.map(check, actual, expected)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def idx_bytes(array, code=0x08):

@@ -4,6 +4,7 @@ from burnjax.core.backends import Autodiff, Backend, backend
 from burnjax.core.boxes import Param, State
 from burnjax.core.config import Config
 from burnjax.core.devices import device
+from burnjax.core.display import summary
 from burnjax.core.errors import InputError
 from burnjax.core.fields import field
 from burnjax.core.module import Module
@@ -28,4 +29,5 @@ __all__ = [
     "lift",
     "next_key",
     "scan",
+    "summary",
 ]

@@ -54,6 +54,10 @@ class Param(Box):
         return not self.frozen and is_float(self.array)
 
 
+def value_of(param: Param | None) -> Array | None:
+    return None if param is None else param.value
+
+
 class State(Box):
     """An array that the forward pass updates, such as a running mean."""
 

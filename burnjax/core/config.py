@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, Self, dataclass_transform, get_args
 
 import numpy as np
 import pydantic
@@ -68,6 +68,26 @@ class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
     def replace(self, **changes: Any) -> Self:
         """Return a validated copy with some fields changed."""
         return self.from_dict({**dict(self), **changes})
+
+
+def chosen_by_kind(union: Any) -> pydantic.BeforeValidator:
+    """Annotate a union of configs, so that a `kind` alone, or a table with one, also picks one."""
+    kinds = {each.model_fields["kind"].default: each for each in get_args(union)}
+
+    def choose(value: Any) -> Any:
+        if isinstance(value, tuple(kinds.values())):
+            return value
+        options = {"kind": value} if isinstance(value, str) else value
+        if not isinstance(options, Mapping) or not isinstance(options.get("kind"), str):
+            raise ValueError(
+                f"got {value!r:.60}, but expected a config, such as "
+                f"{get_args(union)[0].__name__}(), or a table with a kind. {suggest('', kinds)}"
+            )
+        if options["kind"] not in kinds:
+            raise ValueError(f"there is no {options['kind']!r}. {suggest(options['kind'], kinds)}")
+        return kinds[options["kind"]].from_dict(options)
+
+    return pydantic.BeforeValidator(choose)
 
 
 def _plain(value: Any) -> Any:

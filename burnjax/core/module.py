@@ -3,7 +3,6 @@
 import abc
 import copy
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Self, dataclass_transform
@@ -13,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
-from burnjax.core import checks, pytree, records, transforms
+from burnjax.core import checks, display, pytree, records, transforms
 from burnjax.core.boxes import Box, Param
 from burnjax.core.devices import Device, Placement, devices_of, transfer
 from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
-from burnjax.core.tree import Flat, Node, Slot
+from burnjax.core.tree import Flat, Node, Slot, count_params
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
 
 
@@ -46,7 +45,7 @@ class Module(Node, metaclass=_ModuleMeta):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_fields_hide_no_method(cls)
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         pytree.register(cls)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +54,9 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return display.outline(self)
 
     def apply(
         self, *args: Any, key: Array | None = None, rows: Array | None = None, **kwargs: Any
@@ -92,8 +94,7 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def num_params(self) -> int:
         """Count the values in float Params, frozen or not. A tie counts once."""
-        arrays = [slot.array for slot in Flat(self).boxes(Param)]
-        return sum(math.prod(array.shape) for array in arrays if is_float(array))
+        return count_params(self)
 
     @property
     def training(self) -> bool:

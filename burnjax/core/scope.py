@@ -86,3 +86,9 @@ def check_key(key: object, caller: str) -> None:
             f"{caller} got the key {key!r:.60}, but expected one JAX random key, "
             "such as jax.random.key(0)."
         )
+
+
+def split_key(key: Array, count: int) -> list[Array]:
+    """Split the key that a config's `init` was given."""
+    check_key(key, "init")
+    return list(jax.random.split(key, count))

@@ -5,13 +5,15 @@ of its parts. A layout is a nest of plain tuples, which jit compares quickly.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
-from burnjax.core.boxes import Box
+from burnjax.core.boxes import Box, Param
+from burnjax.core.dtypes import is_float
 from burnjax.core.fields import id_names
 
 T = TypeVar("T")
@@ -112,6 +114,11 @@ class Flat(Generic[T]):
             return (_TIE, index)
         self.slots.append(Slot(box, [path]))
         return (_BOX, index, type(box), box.frozen)
+
+
+def count_params(root: Any) -> int:
+    arrays = [slot.array for slot in Flat(root).boxes(Param)]
+    return sum(math.prod(array.shape) for array in arrays if is_float(array))
 
 
 def build(layout: Layout, contents: Sequence[Any], training: bool | None = None) -> Any:

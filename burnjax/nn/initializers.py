@@ -6,10 +6,11 @@ from typing import Annotated, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from burnjax.core import Config, Param
-from burnjax.core.scope import check_key
+from burnjax.core.config import chosen_by_kind
+from burnjax.core.scope import split_key
 
 _Shape = tuple[int, ...]
 
@@ -127,7 +128,22 @@ class XavierNormal(_Xavier):
         return _normal(key, shape, self._std(fans))
 
 
-Initializer = Annotated[
+class Orthogonal(Config):
+    """The weight, seen as `[shape[0], rest]`, has orthogonal rows or columns of length `gain`.
+
+    A bias starts at zero.
+    """
+
+    gain: NonNegativeFloat
+    kind: Literal["orthogonal"] = "orthogonal"
+
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        if len(shape) < 2:
+            return jnp.zeros(shape, jnp.float32)
+        return jax.nn.initializers.orthogonal(self.gain, column_axis=0)(key, shape, jnp.float32)
+
+
+_Configs = (
     Zeros
     | Ones
     | Constant
@@ -136,9 +152,10 @@ Initializer = Annotated[
     | KaimingUniform
     | KaimingNormal
     | XavierUniform
-    | XavierNormal,
-    Field(discriminator="kind"),
-]
+    | XavierNormal
+    | Orthogonal
+)
+Initializer = Annotated[_Configs, chosen_by_kind(_Configs)]
 
 # U(±1 / sqrt(fan_in)), which is Burn's default and PyTorch's.
 DEFAULT_INITIALIZER = KaimingUniform(1 / math.sqrt(3))
@@ -148,8 +165,7 @@ def weight_and_bias(
     initializer: Initializer, key: Array, shape: _Shape, bias_size: int | None, fans: Fans
 ) -> tuple[Param, Param | None]:
     """As in Burn, the bias is drawn like the weight, with the weight's fans."""
-    check_key(key, "init")
-    weight_key, bias_key = jax.random.split(key)
+    weight_key, bias_key = split_key(key, 2)
     weight = Param(initializer.draw(weight_key, shape, fans))
     if bias_size is None:
         return weight, None

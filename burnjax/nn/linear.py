@@ -1,21 +1,40 @@
-"""The dense layer."""
+"""The dense layer, and the embedding."""
+
+from typing import Literal
 
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
+from burnjax.core.boxes import value_of
+from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, Normal, weight_and_bias
+
+Layout = Literal["row", "col"]
 
 
 class Linear(Module):
-    """Maps `[..., d_input]` to `[..., d_output]`. The weight is `[d_input, d_output]`."""
+    """Maps `[..., d_input]` to `[..., d_output]`.
+
+    The weight is `[d_input, d_output]`. With the layout `"col"` it is `[d_output, d_input]`, and
+    can be tied to an embedding's.
+    """
 
     weight: Param
     bias: Param | None = None
+    layout: Layout = "row"
+
+    @property
+    def matrix(self) -> Array:
+        """The weight as `[d_input, d_output]`, whatever the layout."""
+        return self.weight.value if self.layout == "row" else ops.transpose(self.weight.value)
+
+    @property
+    def d_input(self) -> int:
+        return self.weight.value.shape[self.layout == "col"]
 
     def forward(self, x: Array) -> Array:
-        return ops.linear(x, self.weight.value, None if self.bias is None else self.bias.value)
+        return ops.linear(x, self.matrix, value_of(self.bias))
 
 
 class LinearConfig(Config):
@@ -23,8 +42,30 @@ class LinearConfig(Config):
     d_output: PositiveInt
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
+    layout: Layout = "row"
 
     def init(self, key: Array) -> Linear:
-        shape = (self.d_input, self.d_output)
+        fans = Fans(self.d_input, self.d_output)
+        shape = fans[:] if self.layout == "row" else fans[::-1]
         bias_size = self.d_output if self.bias else None
-        return Linear(*weight_and_bias(self.initializer, key, shape, bias_size, Fans(*shape)))
+        return Linear(*weight_and_bias(self.initializer, key, shape, bias_size, fans), self.layout)
+
+
+class Embedding(Module):
+    """Maps integer tokens `[...]` to `[..., d_model]`. The weight is `[n_embedding, d_model]`."""
+
+    weight: Param
+
+    def forward(self, tokens: Array) -> Array:
+        return ops.embedding(self.weight.value, tokens)
+
+
+class EmbeddingConfig(Config):
+    n_embedding: PositiveInt
+    d_model: PositiveInt
+    initializer: Initializer = Normal(0.0, 1.0)
+
+    def init(self, key: Array) -> Embedding:
+        shape = (self.n_embedding, self.d_model)
+        weight, _ = weight_and_bias(self.initializer, key, shape, None, Fans(*shape[::-1]))
+        return Embedding(weight)

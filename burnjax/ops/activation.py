@@ -19,6 +19,8 @@ from burnjax.ops.shape import with_shape
 from burnjax.ops.slicing import narrow
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def _with_parameter(op: str, x: ArrayLike, name: str, value: ArrayLike) -> tuple[Array, Array]:
@@ -82,6 +84,26 @@ def _gelu_rule(xp: Arrays, dy: Any, x: Any) -> Any:
 
 
 _gelu = elementwise("gelu", lambda xp, x: x * _normal_cdf(xp, x), _gelu_rule)
+
+
+def gelu_approximate(x: ArrayLike) -> Array:
+    """Return `gelu` in the form with tanh, which GPT-2 uses."""
+    return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
+
+
+def _tanh_gate(xp: Arrays, x: Any) -> Any:
+    return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+
+
+def _gelu_approximate_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
+    spread = 2 * shut * (1 - shut) * x  # Exactly 0 where the square below could overflow.
+    return dy * (1 - shut + spread * _GELU_LINEAR + spread * x * x * (3 * _GELU_CUBIC))
+
+
+_gelu_approximate = elementwise(
+    "gelu_approximate", lambda xp, x: x * _tanh_gate(xp, x), _gelu_approximate_rule
+)
 
 
 def sigmoid(x: ArrayLike) -> Array:

@@ -8,25 +8,8 @@ from numpy.testing import assert_allclose
 
 import burnjax as bj
 from burnjax import nn
-from tests.helpers import assert_trees_equal, normal
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        nn.LinearConfig(2, 3, initializer=nn.Normal(0.0, 0.1)),
-        nn.Conv2dConfig((2, 4), (3, 1), padding=(1, (0, 2)), groups=2),
-        nn.BatchNormConfig(3, momentum=0.5),
-        nn.DropoutConfig(0.5),
-        nn.MaxPool2dConfig((2, 2), strides=(1, 1), padding="same"),
-        nn.AvgPool2dConfig((2, 2), count_include_pad=False),
-        nn.AdaptiveAvgPool2dConfig((1, 1)),
-        nn.CrossEntropyLossConfig(pad_tokens=[0], weights=[1.0, 2.0]),
-    ],
-    ids=lambda config: type(config).__name__,
-)
-def test_a_config_round_trips_through_json(config):
-    assert type(config).from_json(config.to_json()) == config
+from tests.helpers import assert_trees_equal, drawn, normal
+from tests.nn.catalogue import build
 
 
 def test_records_have_burns_names_and_layouts(key):
@@ -38,6 +21,79 @@ def test_records_have_burns_names_and_layouts(key):
     assert shapes(conv) == {"weight": (6, 2, 3, 1)}
     norm = nn.BatchNormConfig(2).init()
     assert list(shapes(norm)) == ["gamma", "beta", "running_mean", "running_var"]
+    two_way = list(shapes(drawn(lambda: nn.BiLstmConfig(2, 3, False).init(key))))
+    gates = ["input_gate", "forget_gate", "output_gate", "cell_gate"]
+    assert two_way == [
+        f"{way}.{gate}.{side}_transform.weight"
+        for way in ("forward", "reverse")
+        for gate in gates
+        for side in ("input", "hidden")
+    ]
+
+
+@pytest.mark.parametrize("channels", [(2, 3), (1, 9)])
+def test_orthogonal_weights_have_orthogonal_rows_or_columns(key, channels):
+    layer = nn.Conv1dConfig(*channels, 2, initializer=nn.Orthogonal(2)).init(key)
+    weight = np.reshape(layer.weight.value, (channels[1], -1))
+    assert_allclose(np.linalg.svd(weight).S, 2, rtol=1e-5)
+    assert not layer.bias.value.any()
+
+
+def test_a_transposed_convolution_starts_at_pytorchs_scale(key):
+    weight = nn.ConvTranspose1dConfig((100, 8), 2).init(key).weight.value
+    assert_allclose(abs(weight).max(), 1 / math.sqrt(8 * 2), rtol=0.01)
+
+
+def test_noise_is_added_in_training_only(key):
+    layer, x = nn.GaussianNoiseConfig(0.5).init(), jnp.ones(4096)
+    noisy, _ = layer.apply(x, key=key)
+    assert_allclose([noisy.mean(), noisy.std()], [1, 0.5], atol=0.03)
+    assert layer.valid()(x) is x
+
+
+def test_layers_that_pytorch_lacks_or_places_otherwise(key):
+    layer, x = drawn(lambda: nn.SwiGluConfig(3, 2).init(key)), normal(4, 3)
+    inner, outer = (x @ weight for weight in layer.into_record().values())
+    assert_allclose(layer(x), inner / (1 + np.exp(-inner)) * outer, rtol=1e-5)
+    assert nn.Shrink(1, 0.25)(jnp.array([-2.0, 1, 3])).tolist() == [-1.75, 0, 2.75]
+    response = nn.LocalResponseNormConfig(2, alpha=2, beta=1).init()
+    assert_allclose(response(jnp.array([[1.0, 2]])), [[1 / 6, 2 / 5]], rtol=1e-6)
+
+
+def test_a_sequential_takes_layers_one_by_one_or_in_a_list():
+    norm = nn.RmsNormConfig(1).init()
+    for chain in (nn.Sequential(jnp.negative, norm), nn.Sequential([jnp.negative, norm])):
+        assert list(chain.params()) == ["layers.1.gamma"]
+        assert_allclose(chain(jnp.array([5.0])), [-1], rtol=1e-5)
+    with pytest.raises(TypeError, match="as layer 1, but expected a module"):
+        nn.Sequential(norm, nn.ReluConfig())
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "message"),
+    [
+        (nn.Conv2dConfig((3, 4), 1), (2, 8, 8, 3), r"Channels come first: try jnp.moveaxis"),
+        (nn.Conv1dConfig(3, 4, 1), (2, 8, 3), "Channels come first"),
+        (nn.ConvTranspose3dConfig((3, 4), 1), (2, 2, 2, 2, 3), "Channels come first"),
+        (nn.Conv2dConfig((3, 4), 1, padding="same"), (3, 8, 8), r"\(batch, channels, height"),
+        (nn.BatchNormConfig(3), (2, 8, 8, 3), "Channels come first"),
+        (nn.GroupNormConfig(1, 3, affine=False), (2, 8, 8, 3), "Channels come first"),
+        (nn.InstanceNormConfig(3), (2, 8, 8, 3), "Channels come first"),
+        (nn.InstanceNormConfig(3), (2, 3), "several values a channel"),
+        (nn.LayerNormConfig(3), (2, 3, 8), r"expected \(..., 3\)"),
+        (nn.LinearConfig(3, 2), (2, 4), "Flatten the input"),
+        (nn.LstmConfig(3, 2, True), (2, 3, 8), "Features come last"),
+        (nn.BiGruConfig(3, 2, True, batch_first=False), (8, 3), r"\(steps, batch, 3\). Add"),
+        (nn.MultiHeadAttentionConfig(4, 2), (2, 3, 5), r"key of shape \(2, 3, 5\)"),
+        (nn.TransformerEncoderConfig(4, 4, 2, 1), (3, 4), r"x\[None\]"),
+        (nn.PositionalEncodingConfig(4, max_sequence_size=2), (1, 3, 4), "has room for 2"),
+        (nn.Interpolate1dConfig(scale_factor=0.1), (1, 1, 4), "leaves nothing"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_wrong_input_is_explained(key, config, shape, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda x: build(config, key).valid()(x), normal(*shape))
 
 
 @pytest.mark.parametrize(
@@ -124,10 +180,19 @@ class TestBatchNorm:
     ("make", "message"),
     [
         (lambda: nn.Conv2dConfig((3, 4), 3, groups=2), r"should divide both of \(3, 4\)"),
-        (lambda: nn.Conv2dConfig((3, 4), 3, padding="full"), "'valid', 'same', one int"),
+        (lambda: nn.Conv2dConfig((3, 4), 3, padding="full"), "also take 'valid' and 'same'"),
         (lambda: nn.Conv2dConfig((3, 4), 3, padding=(1, 1, 1, 1)), "one entry a spatial dim"),
         (lambda: nn.DropoutConfig(1.5), "prob is 1.5"),
         (lambda: nn.Uniform(2.0, 1.0), "at most max"),
+        (lambda: nn.MultiHeadAttentionConfig(10, 4), "Try n_heads=5 or d_model=12"),
+        (lambda: nn.TransformerDecoderConfig(10, 8, 3, 1), "should divide d_model, which is 10"),
+        (lambda: nn.CrossAttentionConfig(4, 4, 4, 3, 2), "should divide n_heads, which is 4"),
+        (lambda: nn.GroupNormConfig(4, 6), "Try num_groups=3 or num_channels=8"),
+        (lambda: nn.RotaryEncodingConfig(8, 3), "d_model is 3, but it should be a multiple of 2"),
+        (lambda: nn.Interpolate2dConfig(), "exactly one should be set"),
+        (lambda: nn.PositionWiseFeedForwardConfig(2, 2, activation="gleu"), "Did you mean 'gelu'"),
+        (lambda: nn.RnnConfig(2, 2, True, hidden_activation=nn.Relu()), "expected a config"),
+        (lambda: nn.LinearConfig(2, 2, initializer="normal"), "mean is required"),
     ],
 )
 def test_an_impossible_config_is_refused(make, message):

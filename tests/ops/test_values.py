@@ -33,7 +33,8 @@ def test_relu_has_no_gradient_at_zero_and_passes_nan():
 def test_gelu_is_exact_and_saturates():
     assert_allclose(ops.gelu([1.0, -1.0]), [0.8413447, -0.1586553], rtol=1e-6)
     assert_allclose(ops.gelu([-1e30, 1e30]), [0, 1e30], rtol=1e-6)
-    assert gradient(ops.gelu, [-1e30, 0, 1e30]).tolist() == [0, 0.5, 1]
+    for op in (ops.gelu, ops.gelu_approximate):
+        assert gradient(op, [-1e30, 0, 1e30]).tolist() == [0, 0.5, 1]
 
 
 def test_conv2d_cross_correlates():

@@ -163,6 +163,7 @@ def keeping_dim(function, **options):
 
 TWINS = {
     **{name: getattr(nnf, name) for name in ("gelu", "silu", "mish", "glu")},
+    "gelu_approximate": lambda x: nnf.gelu(x, approximate="tanh"),
     **{f"conv{dims}d": conv for dims in (1, 2, 3)},
     **{f"conv_transpose{dims}d": conv_transpose for dims in (1, 2, 3)},
     **{f"{name}_dim": keeping_dim(getattr(torch, name)) for name in ("sum", "prod", "any", "all")},

@@ -59,7 +59,7 @@ def _cast(draws: Draws) -> Call:
 
 
 @case("recip sqrt exp log log1p erf sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh")
-@case("gelu sigmoid log_sigmoid silu mish selu")
+@case("gelu gelu_approximate sigmoid log_sigmoid silu mish selu")
 @case("neg abs sign floor ceil round relu sum", NUMBERS)
 @case("zeros_like ones_like detach is_nan any all", ANY_KIND, has_slope=False)
 @case("bool_not", ("bool",), has_slope=False)

@@ -1,0 +1,312 @@
+"""Activations without weights, as layers. Each can also be the `activation` of another config."""
+
+from typing import Annotated, Literal
+
+from jax import Array
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from burnjax import ops
+from burnjax.core import Config, Module
+from burnjax.core.config import chosen_by_kind
+from burnjax.ops.arguments import FLOATS, operand
+
+
+class Gelu(Module):
+    """The exact form with erf, or the one with tanh if `approximate`."""
+
+    approximate: bool = False
+
+    def forward(self, x: Array) -> Array:
+        return ops.gelu_approximate(x) if self.approximate else ops.gelu(x)
+
+
+class GeluConfig(Config):
+    kind: Literal["gelu"] = "gelu"
+
+    def init(self) -> Gelu:
+        return Gelu()
+
+
+class GeluApproximateConfig(Config):
+    kind: Literal["gelu_approximate"] = "gelu_approximate"
+
+    def init(self) -> Gelu:
+        return Gelu(approximate=True)
+
+
+class Relu(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.relu(x)
+
+
+class ReluConfig(Config):
+    kind: Literal["relu"] = "relu"
+
+    def init(self) -> Relu:
+        return Relu()
+
+
+class Selu(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.selu(x)
+
+
+class SeluConfig(Config):
+    kind: Literal["selu"] = "selu"
+
+    def init(self) -> Selu:
+        return Selu()
+
+
+class Silu(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.silu(x)
+
+
+class SiluConfig(Config):
+    kind: Literal["silu"] = "silu"
+
+    def init(self) -> Silu:
+        return Silu()
+
+
+class Mish(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.mish(x)
+
+
+class MishConfig(Config):
+    kind: Literal["mish"] = "mish"
+
+    def init(self) -> Mish:
+        return Mish()
+
+
+class Sigmoid(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.sigmoid(x)
+
+
+class SigmoidConfig(Config):
+    kind: Literal["sigmoid"] = "sigmoid"
+
+    def init(self) -> Sigmoid:
+        return Sigmoid()
+
+
+class Tanh(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.tanh(x)
+
+
+class TanhConfig(Config):
+    kind: Literal["tanh"] = "tanh"
+
+    def init(self) -> Tanh:
+        return Tanh()
+
+
+class HardSwish(Module):
+    def forward(self, x: Array) -> Array:
+        return ops.hard_swish(x)
+
+
+class HardSwishConfig(Config):
+    kind: Literal["hard_swish"] = "hard_swish"
+
+    def init(self) -> HardSwish:
+        return HardSwish()
+
+
+class Softsign(Module):
+    """Returns `x / (1 + |x|)`."""
+
+    def forward(self, x: Array) -> Array:
+        x = operand("Softsign", x, FLOATS)
+        return ops.div(x, ops.add_scalar(ops.abs(x), 1))
+
+
+class SoftsignConfig(Config):
+    kind: Literal["softsign"] = "softsign"
+
+    def init(self) -> Softsign:
+        return Softsign()
+
+
+class LeakyRelu(Module):
+    negative_slope: float = 0.01
+
+    def forward(self, x: Array) -> Array:
+        return ops.leaky_relu(x, self.negative_slope)
+
+
+class LeakyReluConfig(Config):
+    negative_slope: float = 0.01
+    kind: Literal["leaky_relu"] = "leaky_relu"
+
+    def init(self) -> LeakyRelu:
+        return LeakyRelu(self.negative_slope)
+
+
+class Elu(Module):
+    alpha: float = 1.0
+
+    def forward(self, x: Array) -> Array:
+        return ops.elu(x, self.alpha)
+
+
+class EluConfig(Config):
+    alpha: float = 1.0
+    kind: Literal["elu"] = "elu"
+
+    def init(self) -> Elu:
+        return Elu(self.alpha)
+
+
+class Celu(Module):
+    alpha: float = 1.0
+
+    def forward(self, x: Array) -> Array:
+        return ops.celu(x, self.alpha)
+
+
+class CeluConfig(Config):
+    alpha: PositiveFloat = 1.0
+    kind: Literal["celu"] = "celu"
+
+    def init(self) -> Celu:
+        return Celu(self.alpha)
+
+
+class Softplus(Module):
+    beta: float = 1.0
+
+    def forward(self, x: Array) -> Array:
+        return ops.softplus(x, self.beta)
+
+
+class SoftplusConfig(Config):
+    beta: PositiveFloat = 1.0
+    kind: Literal["softplus"] = "softplus"
+
+    def init(self) -> Softplus:
+        return Softplus(self.beta)
+
+
+class HardSigmoid(Module):
+    """Clamps `alpha * x + beta` to `[0, 1]`. PyTorch's `alpha` is 1 / 6."""
+
+    alpha: float = 0.2
+    beta: float = 0.5
+
+    def forward(self, x: Array) -> Array:
+        return ops.hard_sigmoid(x, self.alpha, self.beta)
+
+
+class HardSigmoidConfig(Config):
+    alpha: float = 0.2
+    beta: float = 0.5
+    kind: Literal["hard_sigmoid"] = "hard_sigmoid"
+
+    def init(self) -> HardSigmoid:
+        return HardSigmoid(self.alpha, self.beta)
+
+
+class ThresholdedRelu(Module):
+    """Zeroes the values that are at most `alpha`."""
+
+    alpha: float = 1.0
+
+    def forward(self, x: Array) -> Array:
+        return ops.mask_fill(x, ops.lower_equal_elem(x, self.alpha), 0)
+
+
+class ThresholdedReluConfig(Config):
+    alpha: float = 1.0
+    kind: Literal["thresholded_relu"] = "thresholded_relu"
+
+    def init(self) -> ThresholdedRelu:
+        return ThresholdedRelu(self.alpha)
+
+
+class HardShrink(Module):
+    """Zeroes the values within `lambda_` of 0."""
+
+    lambda_: float = 0.5
+
+    def forward(self, x: Array) -> Array:
+        return _shrink(x, self.lambda_, 0)
+
+
+class HardShrinkConfig(Config):
+    lambda_: NonNegativeFloat = 0.5
+    kind: Literal["hard_shrink"] = "hard_shrink"
+
+    def init(self) -> HardShrink:
+        return HardShrink(self.lambda_)
+
+
+class SoftShrink(Module):
+    """Moves each value `lambda_` closer to 0, and no further."""
+
+    lambda_: float = 0.5
+
+    def forward(self, x: Array) -> Array:
+        return _shrink(x, self.lambda_, self.lambda_)
+
+
+class SoftShrinkConfig(Config):
+    lambda_: NonNegativeFloat = 0.5
+    kind: Literal["soft_shrink"] = "soft_shrink"
+
+    def init(self) -> SoftShrink:
+        return SoftShrink(self.lambda_)
+
+
+class Shrink(Module):
+    """Zeroes the values within `lambda_` of 0, and moves the others `bias` towards it."""
+
+    lambda_: float = 0.5
+    bias: float = 0.5
+
+    def forward(self, x: Array) -> Array:
+        return _shrink(x, self.lambda_, self.bias)
+
+
+class ShrinkConfig(Config):
+    lambda_: NonNegativeFloat = 0.5
+    bias: float = 0.5
+    kind: Literal["shrink"] = "shrink"
+
+    def init(self) -> Shrink:
+        return Shrink(self.lambda_, self.bias)
+
+
+def _shrink(x: Array, threshold: float, bias: float) -> Array:
+    x = operand("Shrink", x, FLOATS)
+    moved = ops.sub(x, ops.mul_scalar(ops.sign(x), bias))
+    return ops.mask_fill(moved, ops.lower_equal_elem(ops.abs(x), threshold), 0)
+
+
+_Configs = (
+    GeluConfig
+    | GeluApproximateConfig
+    | ReluConfig
+    | SeluConfig
+    | SiluConfig
+    | MishConfig
+    | SigmoidConfig
+    | TanhConfig
+    | HardSwishConfig
+    | SoftsignConfig
+    | LeakyReluConfig
+    | EluConfig
+    | CeluConfig
+    | SoftplusConfig
+    | HardSigmoidConfig
+    | ThresholdedReluConfig
+    | HardShrinkConfig
+    | SoftShrinkConfig
+    | ShrinkConfig
+)
+Activation = Annotated[_Configs, chosen_by_kind(_Configs)]

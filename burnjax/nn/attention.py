@@ -1,0 +1,243 @@
+"""Attention layers over `[batch, steps, width]`. In a mask, true means hidden."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from pydantic import PositiveInt, model_validator
+
+from burnjax import ops
+from burnjax.core import Config, Module, next_key
+from burnjax.core.config import Fraction
+from burnjax.core.dtypes import describe, largest_float
+from burnjax.core.scope import split_key
+from burnjax.nn.checks import check_divides, check_room, nan_unless, sequences
+from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
+from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.nn.noise import Dropout
+from burnjax.ops.arguments import integer, operand
+
+
+class Memory(NamedTuple):
+    """What queries attend to."""
+
+    key: Array  # [batch, heads, steps, d_head], as is the value.
+    value: Array
+    mask_pad: Array | None  # [batch, steps]
+
+
+class KeyValueCache(NamedTuple):
+    """Room for a fixed number of steps, so that decoding never changes a shape."""
+
+    memory: Memory
+    position: Array  # How many steps it holds.
+
+
+class _Attention(Module):
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    dropout: Dropout
+    n_heads: int
+    quiet_softmax: bool
+
+    def _heads(self, name: str, x: Array) -> Array:
+        """Project `x` by the layer of that name, to `[batch, heads, steps, d_head]`."""
+        layer, d_head = getattr(self, name), self.output.d_input // self.n_heads
+        y = layer(sequences(type(self).__name__, name, x, layer.d_input))
+        return ops.swap_dims(y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head), 1, 2)
+
+    def _remember(self, key: Array, value: Array, mask_pad: Array | None) -> Memory:
+        keys, values = self._heads("key", key), self._heads("value", value)
+        if mask_pad is not None:
+            mask_pad = self._mask("mask_pad", mask_pad, (keys.shape[0], keys.shape[2]))
+        return Memory(keys, values, mask_pad)
+
+    def _mask(self, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
+        layer = type(self).__name__
+        mask = operand(layer, mask, name=name)
+        if mask.dtype != bool or mask.shape not in shapes:
+            expected = " or ".join(f"bool{list(shape)}" for shape in shapes)
+            raise ValueError(
+                f"{layer} got {name} of {describe(mask)}, but expected {expected}, in which true "
+                "hides a key. If yours marks what to keep, pass `mask == 0`."
+            )
+        return mask
+
+    def _hidden(self, queries: Array, memory: Memory, mask_attn: Array | None) -> Array | None:
+        """Join the masks into one that broadcasts to `[batch, heads, queries, keys]`."""
+        padded = None if memory.mask_pad is None else memory.mask_pad[:, None, None]
+        if mask_attn is None:
+            return padded
+        pairs = (queries.shape[2], memory.key.shape[2])
+        mask = self._mask("mask_attn", mask_attn, (queries.shape[0], *pairs), pairs, (1, *pairs))
+        mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+        return mask if padded is None else mask | padded
+
+    def _attend(
+        self, query: Array, memory: Memory, mask_attn: Array | None = None, is_causal: bool = False
+    ) -> Array:
+        queries, drops = self._heads("query", query), self.dropout.is_active
+        context = ops.attention(
+            queries,
+            memory.key,
+            memory.value,
+            self._hidden(queries, memory, mask_attn),
+            is_causal=is_causal,
+            quiet_softmax=self.quiet_softmax,
+            dropout=self.dropout.prob if drops else 0.0,
+            dropout_key=next_key() if drops else None,
+        )
+        output: Array = self.output(ops.flatten(ops.swap_dims(context, 1, 2), 2))
+        return output
+
+
+class MultiHeadAttention(_Attention):
+    """Attention whose heads are contiguous slices of `d_model`."""
+
+    def forward(
+        self,
+        query: Array,
+        key: Array | None = None,
+        value: Array | None = None,
+        *,
+        mask_pad: Array | None = None,
+        mask_attn: Array | None = None,
+        is_causal: bool = False,
+    ) -> Array:
+        """Return the context, in the shape of `query`. `key` defaults to it, and `value` to `key`.
+
+        `mask_pad` is `[batch, keys]`, and `mask_attn` `[batch, queries, keys]` or
+        `[queries, keys]`. Give `key` by position to `apply`, whose own `key` is the random one.
+        """
+        key = query if key is None else key
+        memory = self._remember(key, key if value is None else value, mask_pad)
+        return self._attend(query, memory, mask_attn, is_causal)
+
+    def attention_weights(
+        self,
+        query: Array,
+        key: Array | None = None,
+        *,
+        mask_pad: Array | None = None,
+        mask_attn: Array | None = None,
+        is_causal: bool = False,
+    ) -> Array:
+        """Return the `[batch, heads, queries, keys]` weights of `forward`, before dropout."""
+        key = query if key is None else key
+        queries, memory = self._heads("query", query), self._remember(key, key, mask_pad)
+        scores = ops.matmul(queries, ops.transpose(memory.key)) / math.sqrt(queries.shape[3])
+        rows, columns = scores.shape[2:]
+        if (hidden := self._hidden(queries, memory, mask_attn)) is not None:
+            scores = ops.mask_fill(scores, hidden, -math.inf)
+        if is_causal:
+            scores = ops.mask_fill(scores, ~jnp.tri(rows, columns, columns - rows, bool), -math.inf)
+        # One more key takes the quiet softmax's share, or all the weight of a fully hidden row.
+        sink = 0 if self.quiet_softmax else -largest_float(scores.dtype)
+        return ops.softmax(ops.pad(scores, [(0, 1)], value=sink), 3)[..., :-1]
+
+    def init_cache(self, batch: int, length: int) -> KeyValueCache:
+        """Return an empty cache for `decode`, with room for `length` steps."""
+        batch, length = (
+            integer("init_cache", "batch", batch, 1),
+            integer("init_cache", "length", length, 1),
+        )
+        shape = (batch, self.n_heads, length, self.output.d_input // self.n_heads)
+        keys, values = (
+            jnp.zeros(shape, each.weight.value.dtype) for each in (self.key, self.value)
+        )
+        return KeyValueCache(Memory(keys, values, jnp.zeros((batch, length), bool)), jnp.int32(0))
+
+    def decode(
+        self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
+    ) -> tuple[Array, KeyValueCache]:
+        """Go on with causal self-attention, by one step or several. `mask_pad` covers these steps.
+
+        Going past the cache's length raises, or gives NaN under jit.
+        """
+        new, (old, position) = self._remember(x, x, mask_pad), cache
+        batch, _, steps, _ = new.key.shape
+        length, advice = old.key.shape[2], "Make a longer cache with init_cache."
+        if old.key.shape[0] != batch or steps > length:
+            raise ValueError(
+                f"decode got input of shape {x.shape}, but its cache is for {old.key.shape[0]} "
+                f"rows of {length} steps. Make another with init_cache(batch, length)."
+            )
+        fits = check_room("decode", position, steps, length, advice)
+
+        def written(old: Array | None, new: Array | None, axis: int) -> Array:
+            assert old is not None
+            new = jnp.zeros((batch, steps), bool) if new is None else new
+            return lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), position, axis)
+
+        memory = Memory(*map(written, old, new, (2, 2, 1)))
+        later = jnp.arange(length)[None] > position + jnp.arange(steps)[:, None]
+        context = nan_unless(fits, self._attend(x, memory, later))
+        return context, KeyValueCache(memory, position + steps)
+
+
+class MultiHeadAttentionConfig(Config):
+    """`dropout` acts on the weights. `quiet_softmax` lets a query attend to nothing."""
+
+    d_model: PositiveInt
+    n_heads: PositiveInt
+    dropout: Fraction = 0.1
+    quiet_softmax: bool = False
+    initializer: Initializer = DEFAULT_INITIALIZER
+    query_bias: bool = True
+    key_bias: bool = True
+    value_bias: bool = True
+    output_bias: bool = True
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
+        return self
+
+    def init(self, key: Array) -> MultiHeadAttention:
+        square = LinearConfig(self.d_model, self.d_model, initializer=self.initializer)
+        biases = (self.query_bias, self.key_bias, self.value_bias, self.output_bias)
+        query, keys, value, output = (
+            square.replace(bias=bias).init(key)
+            for bias, key in zip(biases, split_key(key, 4), strict=True)
+        )
+        return MultiHeadAttention(
+            query, keys, value, output, Dropout(self.dropout), self.n_heads, self.quiet_softmax
+        )
+
+
+class CrossAttention(_Attention):
+    """Attention to a context of another width, whose key heads may each serve several queries."""
+
+    def forward(self, query: Array, context: Array, *, mask_pad: Array | None = None) -> Array:
+        """Attend from `[batch, queries, d_model]` to `[batch, keys, d_context]`."""
+        return self._attend(query, self._remember(context, context, mask_pad))
+
+
+class CrossAttentionConfig(Config):
+    d_model: PositiveInt
+    d_context: PositiveInt
+    n_heads: PositiveInt
+    n_heads_kv: PositiveInt
+    d_head: PositiveInt
+    dropout: Fraction = 0.1
+    quiet_softmax: bool = False
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        check_divides("n_heads_kv", self.n_heads_kv, "n_heads", self.n_heads)
+        return self
+
+    def init(self, key: Array) -> CrossAttention:
+        inner, initializer = self.n_heads * self.d_head, KaimingUniform(self.d_head**-0.5)
+        shared = (self.d_context, self.n_heads_kv * self.d_head)
+        shapes = [(self.d_model, inner), shared, shared, (inner, self.d_model)]
+        query, keys, value, output = (
+            LinearConfig(*shape, initializer=initializer).init(key)
+            for shape, key in zip(shapes, split_key(key, 4), strict=True)
+        )
+        return CrossAttention(
+            query, keys, value, output, Dropout(self.dropout), self.n_heads, self.quiet_softmax
+        )

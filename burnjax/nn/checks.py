@@ -1,0 +1,65 @@
+"""Checks that layers and losses share."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from burnjax import ops
+from burnjax.ops.arguments import FLOATS, check_vector, operand
+
+
+def sequences(layer: str, name: str, x: ArrayLike, width: int, batch_first: bool = True) -> Array:
+    array = operand(layer, x, FLOATS, name)
+    if array.ndim == 3 and array.shape[2] == width:
+        return array
+    fix = "Size the layer for the input's last dim."
+    if array.ndim == 3 and array.shape[1] == width:
+        fix = "Features come last: try x.swapaxes(1, 2)."
+    elif array.ndim == 2:
+        fix = "Add the missing dim, as in x[None] for one sequence or x[..., None] for one feature."
+    raise ValueError(
+        f"{layer} got {name} of shape {array.shape}, but expected "
+        f"({'batch, steps' if batch_first else 'steps, batch'}, {width}). {fix}"
+    )
+
+
+def lengths_of(layer: str, name: str, lengths: ArrayLike, *, batch: int, most: int) -> Array:
+    array = operand(layer, lengths, ("int",), name)
+    check_vector(layer, name, array, batch, "a row")
+    require(layer, name, array, (array >= 0) & (array <= most), f"0 to {most}, the padded length")
+    return array
+
+
+def require(layer: str, name: str, values: Array, is_valid: Array, expected: str) -> None:
+    """Raise if a value is known to be invalid. For traced ones, use `nan_unless` as well."""
+    if not isinstance(is_valid, Tracer) and not is_valid.all():
+        wrong = np.asarray(ops.detach(values))[~np.asarray(is_valid)][0]
+        raise ValueError(f"{layer} got {wrong} in {name}, but expected {expected}.")
+
+
+def nan_unless(is_valid: ArrayLike, result: Array) -> Array:
+    """Spoil what an invalid input gave under jit, where no error can be raised."""
+    return ops.mask_fill(result, ~jnp.asarray(is_valid), jnp.nan)
+
+
+def check_room(layer: str, start: ArrayLike, steps: int, most: int, fix: str) -> Array:
+    """Check that `steps` positions from `start` are below `most`, and return whether they are."""
+    if not isinstance(start, Tracer) and isinstance(steps, int):
+        first = int(np.max(start))
+        if np.min(start) < 0 or first + steps > most:
+            raise ValueError(
+                f"{layer} got {steps} steps from position {start}, but has room for {most}. {fix}"
+            )
+    return (jnp.asarray(start) >= 0) & (jnp.asarray(start) + steps <= most)
+
+
+def check_divides(part: str, parts: int, whole: str, size: int) -> None:
+    if size % parts:
+        divisors = [each for each in range(1, min(size, 2 * parts) + 1) if size % each == 0]
+        nearest = min(divisors, key=lambda each: abs(each - parts))
+        raise ValueError(
+            f"{part} is {parts}, but should divide {whole}, which is {size}. "
+            f"Try {part}={nearest} or {whole}={size + -size % parts}."
+        )

@@ -1,0 +1,177 @@
+"""Losses for classes and for distributions."""
+
+import math
+from typing import Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from pydantic import PositiveFloat
+
+from burnjax import ops
+from burnjax.core import Config, Module
+from burnjax.core.config import Fraction
+from burnjax.nn.checks import nan_unless, require
+from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
+from burnjax.ops.arguments import FLOATS, check_choice, operand
+from burnjax.ops.losses import Reduction, check_targets
+from burnjax.ops.reduction import widened
+
+_LEAST_BINARY_LOG = -100
+
+
+def _as_constant(weights: tuple[float, ...] | None) -> Array | None:
+    return None if weights is None else jnp.array(weights, jnp.float32)
+
+
+def _probabilities(loss: str, name: str, x: Array, advice: str = "") -> Array:
+    is_outside = (x < 0) | (x > 1)
+    require(loss, name, x, ~is_outside, f"probabilities from 0 to 1{advice}")
+    return nan_unless(~is_outside, x)
+
+
+class CrossEntropyLoss(Module):
+    """Scores `[..., classes]` against `[...]` integer targets, as `ops.cross_entropy`."""
+
+    weights: Array | None
+    pad_tokens: tuple[int, ...]
+    smoothing: float
+    logits: bool = True
+
+    def forward(self, output: Array, targets: Array, reduction: Reduction = "mean") -> Array:
+        if not self.logits:
+            return self._from_probabilities(output, targets, reduction)
+        return ops.cross_entropy(
+            output,
+            targets,
+            weights=self.weights,
+            smoothing=self.smoothing,
+            pad_tokens=self.pad_tokens,
+            reduction=reduction,
+        )
+
+    def _from_probabilities(self, output: Array, targets: Array, reduction: Reduction) -> Array:
+        name = "CrossEntropyLoss"
+        output = operand(name, output, FLOATS, "output")
+        labels, counted, weights, share = check_targets(
+            name, output.shape, output.dtype, targets, self.weights, self.smoothing, self.pad_tokens
+        )
+        probs = ops.mask_fill(widened(output), ~counted[..., None], 1)
+        probs = _probabilities(name, "output", probs, ". For scores, set logits=True")
+        surprise = -ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
+        classes = probs.shape[-1]
+        hot = ops.equal(labels[..., None], jnp.arange(classes)).astype(probs.dtype)
+        hot = nan_unless(hot.any(-1, keepdims=True) | ~counted[..., None], hot)
+        scale = ops.mul(counted[..., None].astype(probs.dtype), 1 if weights is None else weights)
+        losses = (scale * ((1 - share) * hot + share / classes) * surprise).sum(-1)
+        if reduction == "mean":
+            mass = (scale * hot).sum()
+            return ops.cast(losses.sum() / jnp.where(mass == 0, 1, mass), output.dtype)
+        return reduced(self, losses, reduction, output.dtype)
+
+
+class CrossEntropyLossConfig(Config):
+    """`weights` has one value a class. Targets in `pad_tokens` count nowhere.
+
+    Without `logits`, the output holds probabilities, which count as at least 1e-19 in float32.
+    """
+
+    pad_tokens: tuple[int, ...] | None = None
+    weights: tuple[PositiveFloat, ...] | None = None
+    smoothing: Fraction | None = None
+    logits: bool = True
+
+    def init(self) -> CrossEntropyLoss:
+        weights = _as_constant(self.weights)
+        return CrossEntropyLoss(weights, self.pad_tokens or (), self.smoothing or 0.0, self.logits)
+
+
+class BinaryCrossEntropyLoss(PointwiseLoss):
+    """Scores `[batch]`, or `[..., labels]` for several labels, against targets from 0 to 1."""
+
+    weights: Array | None
+    smoothing: float
+    logits: bool
+
+    def _losses(self, output: Array, targets: Array) -> Array:
+        name = "BinaryCrossEntropyLoss"
+        targets = _probabilities(name, "targets", targets)
+        classes = output.shape[-1] if output.ndim > 1 else 2
+        if self.logits:
+            log_yes, log_no = ops.log_sigmoid(output), ops.log_sigmoid(-output)
+        else:
+            probs = _probabilities(name, "output", output, ". For scores, set logits=True")
+            log_yes, log_no = _floored_log(probs), _floored_log(1 - probs)
+        yes = targets * (1 - self.smoothing) + self.smoothing / classes
+        losses = -_weighted_log(yes, log_yes) - _weighted_log(1 - yes, log_no)
+        if self.weights is None:
+            return losses
+        if self.weights.shape != (classes,):
+            raise ValueError(
+                f"{name} has {len(self.weights)} weights, but output of shape {output.shape} needs "
+                f"{classes}: one for each label of the last dim, or two for a vector."
+            )
+        weights = self.weights.astype(losses.dtype)
+        if output.ndim > 1:
+            return ops.mul(losses, weights)
+        return losses * (weights[0] * (1 - targets) + weights[1] * targets)
+
+
+def _floored_log(probs: Array) -> Array:
+    log = ops.mask_fill(ops.log(ops.mask_fill(probs, probs == 0, 1)), probs == 0, -math.inf)
+    return ops.clamp_min(log, _LEAST_BINARY_LOG)
+
+
+def _weighted_log(mass: Array, log: Array) -> Array:
+    """Return `mass * log`, in which an outcome with no mass may be impossible."""
+    return mass * ops.mask_fill(log, (mass == 0) & jnp.isinf(log), 0)
+
+
+class BinaryCrossEntropyLossConfig(Config):
+    """The output holds probabilities, whose logs count as at least -100, unless `logits` is set.
+
+    For a vector, `weights` are those of the targets 0 and 1, and `smoothing` is shared by these
+    two. Otherwise both go by the labels of the last dim. The mean ignores the weights.
+    """
+
+    weights: tuple[PositiveFloat, ...] | None = None
+    smoothing: Fraction | None = None
+    logits: bool = False
+
+    def init(self) -> BinaryCrossEntropyLoss:
+        return BinaryCrossEntropyLoss(
+            _as_constant(self.weights), self.smoothing or 0.0, self.logits
+        )
+
+
+class KLDivLoss(PointwiseLoss):
+    """`target * (log(target) - output)`, where `output` holds log-probabilities."""
+
+    log_target: bool = False
+
+    def forward(
+        self, output: Array, targets: Array, reduction: Reduction | Literal["batch_mean"] = "mean"
+    ) -> Array:
+        """`"batch_mean"` divides the sum by the batch size, and so gives the divergence itself."""
+        check_choice("KLDivLoss", "reduction", reduction, [*get_args(Reduction), "batch_mean"])
+        if reduction != "batch_mean":
+            return super().forward(output, targets, reduction)
+        output = operand("KLDivLoss", output, FLOATS, "output")
+        losses = super().forward(widened(output), targets, "none")
+        return reduced(self, losses.sum(range(1, losses.ndim)), "mean", output.dtype)
+
+    def _losses(self, output: Array, targets: Array) -> Array:
+        if self.log_target:
+            probs, log_probs = ops.exp(targets), targets
+        else:
+            advice = ". For their logarithms, set log_target=True"
+            probs = _probabilities("KLDivLoss", "targets", targets, advice)
+            log_probs = ops.log(ops.clamp_min(probs, np.finfo(probs.dtype).tiny))
+        return _weighted_log(probs, log_probs) - _weighted_log(probs, output)
+
+
+class KLDivLossConfig(Config):
+    log_target: bool = False
+
+    def init(self) -> KLDivLoss:
+        return KLDivLoss(self.log_target)

@@ -1,0 +1,92 @@
+"""Connectionist temporal classification."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from pydantic import NonNegativeInt
+
+from burnjax import ops
+from burnjax.core import Config, Module
+from burnjax.nn.checks import lengths_of, nan_unless, require
+from burnjax.nn.losses.pointwise import reduced
+from burnjax.ops.arguments import FLOATS, check_rank, operand
+from burnjax.ops.losses import Reduction
+from burnjax.ops.reduction import widened
+
+# Stands for log(0), so that sums of it stay finite, and far from any real loss.
+_IMPOSSIBLE = -1e20
+
+
+class CTCLoss(Module):
+    """The negative log-likelihood of a label sequence, summed over its alignments."""
+
+    blank: int = 0
+    zero_infinity: bool = False
+
+    def forward(
+        self,
+        log_probs: Array,
+        targets: Array,
+        input_lengths: Array,
+        target_lengths: Array,
+        reduction: Reduction = "mean",
+    ) -> Array:
+        """Score `[steps, batch, classes]` against `[batch, labels]`. Logits give the same loss.
+
+        The mean divides each row's loss by its target length first.
+        """
+        name = "CTCLoss"
+        scores = operand(name, log_probs, FLOATS, "log_probs")
+        labels = operand(name, targets, ("int",), "targets")
+        check_rank(name, "log_probs", scores, "steps", "batch", "classes")
+        steps, batch, classes = scores.shape
+        if labels.ndim != 2 or len(labels) != batch or self.blank >= classes or steps == 0:
+            raise ValueError(
+                f"{name} got log_probs of shape {scores.shape} and targets of shape "
+                f"{labels.shape}, but expected (steps, batch, classes) and (batch, labels), with a "
+                f"step or more and a class for the blank, {self.blank}. Steps come first here."
+            )
+        frames = lengths_of(name, "input_lengths", input_lengths, batch=batch, most=steps)
+        counts = lengths_of(
+            name, "target_lengths", target_lengths, batch=batch, most=labels.shape[1]
+        )
+        is_padding = jnp.arange(labels.shape[1])[None] >= counts[:, None]
+        is_valid = is_padding | ((labels >= 0) & (labels < classes) & (labels != self.blank))
+        require(name, "targets", labels, is_valid, f"0 to {classes - 1}, but not {self.blank}")
+
+        losses = _row_losses(self, widened(scores), frames, labels, is_padding)
+        fits = (frames >= 0) & (frames <= steps) & (counts >= 0) & (counts <= labels.shape[1])
+        losses = nan_unless(is_valid.all(1) & fits, losses)
+        if reduction == "mean":
+            losses /= jnp.maximum(counts, 1)
+        return reduced(self, losses, reduction, scores.dtype)
+
+
+@jax.jit
+def _row_losses(
+    loss: CTCLoss, scores: Array, frames: Array, labels: Array, is_padding: Array
+) -> Array:
+    is_past_end = jnp.arange(len(scores))[None] >= frames[:, None]
+    scores = ops.mask_fill(ops.swap_dims(scores, 0, 1), is_past_end[..., None], 0)
+    spare = [(0, 0), (0, 1)]  # optax needs a column even if no row has a label.
+    with jax.default_matmul_precision("highest"):  # It picks each label's score by a product.
+        losses = optax.ctc_loss(
+            ops.clamp_min(scores, _IMPOSSIBLE),
+            is_past_end.astype(scores.dtype),
+            jnp.pad(labels, spare),
+            jnp.pad(is_padding, spare, constant_values=True).astype(jnp.int32),
+            blank_id=loss.blank,
+            log_epsilon=_IMPOSSIBLE,
+        ).astype(scores.dtype)
+    return ops.mask_fill(losses, losses > -_IMPOSSIBLE / 2, 0 if loss.zero_infinity else jnp.inf)
+
+
+class CTCLossConfig(Config):
+    """A target that no alignment can give costs infinity, or nothing with `zero_infinity`."""
+
+    blank: NonNegativeInt = 0
+    zero_infinity: bool = False
+
+    def init(self) -> CTCLoss:
+        return CTCLoss(self.blank, self.zero_infinity)

@@ -1,0 +1,38 @@
+"""What the losses that compare two arrays value by value share."""
+
+import abc
+from typing import get_args
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from burnjax import ops
+from burnjax.core import Module
+from burnjax.ops.arguments import FLOATS, check_choice, operand
+from burnjax.ops.losses import Reduction
+from burnjax.ops.reduction import widened
+
+
+def reduced(loss: Module, losses: Array, reduction: Reduction, dtype: DTypeLike) -> Array:
+    check_choice(type(loss).__name__, "reduction", reduction, get_args(Reduction))
+    if reduction != "none":
+        losses = ops.sum(losses) if reduction == "sum" or losses.size == 0 else ops.mean(losses)
+    return ops.cast(losses, dtype)
+
+
+class PointwiseLoss(Module):
+    @abc.abstractmethod
+    def _losses(self, output: Array, targets: Array) -> Array: ...
+
+    def forward(self, output: Array, targets: Array, reduction: Reduction = "mean") -> Array:
+        """Score `output` against `targets` of the same shape. `"none"` keeps that shape."""
+        name = type(self).__name__
+        output, targets = operand(name, output, FLOATS, "output"), operand(name, targets)
+        if output.shape != targets.shape:
+            raise ValueError(
+                f"{name} got output of shape {output.shape} and targets of shape {targets.shape}, "
+                "but expected the same shape. Reshape one, so that they do not broadcast."
+            )
+        wide = widened(output)
+        losses = self._losses(wide, ops.cast(targets, wide.dtype))
+        return reduced(self, losses, reduction, output.dtype)

@@ -1,0 +1,100 @@
+"""Losses at their edges. The ordinary values are in test_torch_parity.py."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from burnjax import nn
+from burnjax.testing.comparing import compiled
+
+BINARY, CTC = nn.BinaryCrossEntropyLossConfig, nn.CTCLossConfig
+
+
+def arrays(*values):
+    return [np.array(value) for value in values]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        nn.MseLossConfig(),
+        nn.LpLossConfig(1),
+        nn.HuberLossConfig(1),
+        nn.SmoothL1LossConfig(),
+        nn.KLDivLossConfig(),
+        nn.PoissonNllLossConfig(),
+        BINARY(),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_shapes_never_broadcast_and_reductions_are_checked(config):
+    with pytest.raises(ValueError, match=r"shape \(4, 1\) and targets of shape \(4,\)"):
+        config.init()(jnp.ones((4, 1)), jnp.ones(4))
+    with pytest.raises(ValueError, match="Did you mean 'mean'"):
+        jax.eval_shape(lambda: config.init()(jnp.ones(4), jnp.ones(4), reduction="Mean"))
+
+
+@pytest.mark.parametrize(
+    ("config", "inputs", "expected"),
+    [
+        (
+            nn.CrossEntropyLossConfig(pad_tokens=[0]),
+            ([[0.0, 1, 2], [4, 0, 0], [1, 0, 1]], [2, 0, 1]),
+            1.1348,
+        ),
+        (nn.CrossEntropyLossConfig(pad_tokens=[0], logits=False), ([[0.5, 0.5]], [0]), 0),
+        (nn.CrossEntropyLossConfig(logits=False), ([[0.0, 1.0]], [0]), 63 * math.log(2)),
+        (BINARY(), ([0.0, 1.0, 0.0], [0, 1, 1]), 100 / 3),
+        (BINARY(logits=True), ([-math.inf, math.inf, 200], [0, 1, 0]), 200 / 3),
+        (BINARY(weights=[1, 3], smoothing=0.5), ([0.5, 0.5], [0, 1]), 2 * math.log(2)),
+        (
+            BINARY(smoothing=0.3),
+            ([[0.2] * 3], [[0] * 3]),
+            -0.1 * math.log(0.2) - 0.9 * math.log(0.8),
+        ),
+        (nn.KLDivLossConfig(), ([-math.inf, -1], [0, 1]), 0.5),
+        (nn.KLDivLossConfig(log_target=True), ([-math.inf, -1], [-math.inf, 0]), 0.5),
+        (nn.PoissonNllLossConfig(), ([-math.inf, 0], [0, 0]), 0.5),
+        (nn.LpLossConfig(0.5), ([1.0, 5], [1, 1]), 1),
+        (nn.CosineEmbeddingLossConfig(), ([[0.0, 0]], [[1.0, 0]], [1]), 1),
+        (CTC(), ([[[-math.inf, 0]], [[0, 0]]], [[1]], [2], [1]), 0),
+        (CTC(), ([[[0.0, 0]], [[math.nan, 0]]], [[1, -1]], [1], [1]), math.log(2)),
+        (CTC(), ([[[0.0, 0]], [[0, 0]]], [[1, 1]], [2], [2]), math.inf),
+    ],
+)
+def test_an_edge_has_the_right_value_and_a_finite_gradient(config, inputs, expected):
+    value, gradient = compiled(jax.value_and_grad(config.init()))(*arrays(*inputs))
+    assert_allclose(value, expected, rtol=1e-5, atol=1e-6)
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize(
+    ("config", "inputs", "message"),
+    [
+        (nn.CrossEntropyLossConfig(), ([[0.0, 1, 0]], [3]), "the label 3"),
+        (nn.CrossEntropyLossConfig(logits=False), ([[0.0, 1, 0]], [-1]), "the label -1"),
+        (nn.CrossEntropyLossConfig(logits=False), ([[-1.0, 2]], [0]), "set logits=True"),
+        (BINARY(), ([1.5], [1]), "got 1.5 in output.*set logits=True"),
+        (BINARY(logits=True), ([1.5], [-1]), "got -1.0 in targets"),
+        (nn.KLDivLossConfig(), ([-1.0], [-1.0]), "set log_target=True"),
+        (nn.PoissonNllLossConfig(), ([1.0], [-1]), "counts of at least 0"),
+        (nn.CosineEmbeddingLossConfig(), ([[1.0]], [[1.0]], [0]), r"pass 2 \* targets - 1"),
+        (CTC(), ([[[0.0, 0]]], [[0]], [1], [1]), "got 0 in targets"),
+        (CTC(), ([[[0.0, 0]]], [[1]], [2], [1]), "got 2 in input_lengths"),
+    ],
+)
+def test_an_invalid_value_raises_or_gives_nan_under_jit(config, inputs, message):
+    loss, inputs = config.init(), arrays(*inputs)
+    for eager in (loss, jax.grad(loss)):
+        with pytest.raises((ValueError, IndexError), match=message):
+            eager(*inputs)
+    assert np.isnan(compiled(loss)(*inputs))
+
+
+def test_a_16_bit_mean_does_not_overflow_on_the_way():
+    output = jnp.zeros(8, "float16").at[0].set(400)
+    assert nn.MseLoss()(output, jnp.zeros(8)) == 20000
