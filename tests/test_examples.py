@@ -8,7 +8,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import ops, testing
-from examples import custom_backend, custom_op, functional_loop
+from examples import custom_backend, custom_op, functional_loop, lstm_forecast, regression, wgan
 from tests.helpers import normal
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +21,20 @@ PAGES = [
 
 def test_the_functional_loop_learns():
     assert functional_loop.main(epochs=5) > 0.93
+
+
+def test_the_regression_learns():
+    assert regression.main(steps=400) > 0.98
+
+
+def test_the_forecaster_beats_repeating_the_last_value():
+    assert lstm_forecast.main(steps=200) < 0.1
+
+
+def test_the_wgan_finds_the_ring():
+    from_the_ring, off_centre = wgan.main(steps=600)
+    assert from_the_ring < 0.2  # Points from a normal of the ring's variance are 0.39 away.
+    assert off_centre < 0.3  # One point of the ring would be 1 away.
 
 
 def test_the_custom_op_has_the_right_rule():

@@ -1,12 +1,12 @@
 """A small convolutional classifier."""
 
-import jax
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import nn, ops
 from burnjax.core import Config, Module
 from burnjax.core.config import FractionBelowOne
+from burnjax.core.scope import split_key
 from burnjax.models.mlp import Mlp, MlpConfig
 
 
@@ -48,7 +48,7 @@ class ConvNetConfig(Config):
     dropout: FractionBelowOne = 0.2
 
     def init(self, key: Array) -> ConvNet:
-        head_key, *keys = jax.random.split(key, len(self.channels) + 1)
+        head_key, *keys = split_key(key, len(self.channels) + 1)
         inputs, height, width = self.input_shape
         blocks = []
         for outputs, key in zip(self.channels, keys, strict=True):

@@ -3,13 +3,13 @@
 import itertools
 import math
 
-import jax
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import nn, ops
 from burnjax.core import Config, Module
 from burnjax.core.config import FractionBelowOne
+from burnjax.core.scope import split_key
 
 
 class Mlp(Module):
@@ -37,7 +37,7 @@ class MlpConfig(Config):
 
     def init(self, key: Array) -> Mlp:
         widths = [math.prod(self.input_shape), *self.hidden, self.d_output]
-        keys = jax.random.split(key, len(widths) - 1)
+        keys = split_key(key, len(widths) - 1)
         *hidden, output = (
             nn.LinearConfig(*pair).init(key)
             for pair, key in zip(itertools.pairwise(widths), keys, strict=True)

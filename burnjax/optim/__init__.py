@@ -1,6 +1,42 @@
 """Optimizers and schedules with Burn's defaults, as configs whose `init` returns optax objects."""
 
-from burnjax.optim.adam import AdamWConfig
-from burnjax.optim.schedules import CosineAnnealingLrSchedulerConfig
+from burnjax.optim.adam import AdamConfig, AdamWConfig, AdanConfig
+from burnjax.optim.base import WeightDecayConfig
+from burnjax.optim.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
+from burnjax.optim.grouping import NORMS_AND_BIASES, groups
+from burnjax.optim.muon import MuonConfig
+from burnjax.optim.rms import AdaGradConfig, RmsPropConfig
+from burnjax.optim.schedules import (
+    ComposedLrSchedulerConfig,
+    ConstantLrSchedulerConfig,
+    CosineAnnealingLrSchedulerConfig,
+    ExponentialLrSchedulerConfig,
+    LinearLrSchedulerConfig,
+    NoamLrSchedulerConfig,
+    StepLrSchedulerConfig,
+)
+from burnjax.optim.sgd import MomentumConfig, SgdConfig
 
-__all__ = ["AdamWConfig", "CosineAnnealingLrSchedulerConfig"]
+__all__ = [
+    "NORMS_AND_BIASES",
+    "AdaGradConfig",
+    "AdamConfig",
+    "AdamWConfig",
+    "AdanConfig",
+    "ClipByGlobalNorm",
+    "ClipByNorm",
+    "ClipByValue",
+    "ComposedLrSchedulerConfig",
+    "ConstantLrSchedulerConfig",
+    "CosineAnnealingLrSchedulerConfig",
+    "ExponentialLrSchedulerConfig",
+    "LinearLrSchedulerConfig",
+    "MomentumConfig",
+    "MuonConfig",
+    "NoamLrSchedulerConfig",
+    "RmsPropConfig",
+    "SgdConfig",
+    "StepLrSchedulerConfig",
+    "WeightDecayConfig",
+    "groups",
+]

@@ -1,32 +1,133 @@
-"""The Adam family."""
+"""The Adam family. `m` and `v` are the bias-corrected averages of the gradient and its square."""
 
-import math
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from burnjax.core import Config
 from burnjax.core.config import FractionBelowOne
+from burnjax.optim.base import (
+    OptimizerConfig,
+    Steps,
+    Transformation,
+    WeightDecay,
+    clip,
+    decay,
+    rate_at,
+)
+from burnjax.optim.clipping import Clipping
 
 
-class AdamWConfig(Config):
-    """Adam with decoupled decay: `p = p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + epsilon)`.
-
-    `m` and `v` are the bias-corrected averages of the gradient and of its square.
-    """
-
+class _AdamOptions(OptimizerConfig):
     beta_1: FractionBelowOne = 0.9
     beta_2: FractionBelowOne = 0.999
     epsilon: PositiveFloat = 1e-5
-    weight_decay: NonNegativeFloat = 1e-4
+    amsgrad: bool = False
+    grad_clipping: Clipping | None = None
 
-    def init(self, lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        """`lr` is a number, or a function of the step."""
-        if isinstance(lr, str | Config) or (isinstance(lr, int | float) and not 0 <= lr < math.inf):
-            raise ValueError(
-                f"AdamWConfig.init got lr={lr!r}, but expected a number of at least 0, or the "
-                "schedule that a schedule config's init() returns."
-            )
-        return optax.adamw(
-            lr, self.beta_1, self.beta_2, self.epsilon, weight_decay=self.weight_decay
+    def _direction(self) -> Transformation:
+        adam = optax.scale_by_adam(self.beta_1, self.beta_2, self.epsilon)
+        if not self.amsgrad:
+            return adam
+
+        # optax's own takes the maximum after the bias correction, and Burn before it.
+        def update(grads: Any, state: Any, params: Any = None) -> Any:
+            _, moments = adam.update(grads, state[0])
+            largest = jax.tree.map(jnp.maximum, state[1], moments.nu)
+            m = optax.tree.bias_correction(moments.mu, self.beta_1, moments.count)
+            v = optax.tree.bias_correction(largest, self.beta_2, moments.count)
+            return _ratio(m, v, self.epsilon), (moments, largest)
+
+        return Transformation(
+            lambda params: (adam.init(params), optax.tree.zeros_like(params)), update
         )
+
+
+def _ratio(m: Any, v: Any, epsilon: float) -> Any:
+    return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + epsilon), m, v)
+
+
+class AdamConfig(_AdamOptions):
+    """`p -= lr * m / (sqrt(v) + epsilon)`. With `amsgrad`, the raw `v` never falls."""
+
+    weight_decay: WeightDecay | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        first = [*clip(self.grad_clipping), *decay(self.weight_decay)]
+        return [*first, self._direction(), optax.scale_by_learning_rate(lr)]
+
+
+class AdamWConfig(_AdamOptions):
+    """Adam with decoupled decay: `p = p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + epsilon)`.
+
+    With `cautious_weight_decay`, a weight decays only where `m` also pulls it towards zero.
+    """
+
+    weight_decay: NonNegativeFloat = 1e-4
+    cautious_weight_decay: bool = False
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        def cautiously(direction: Array, weight: Array | None) -> Array:
+            if weight is None:
+                raise ValueError("AdamW needs the weights: call update(grads, state, params).")
+            agrees = (weight >= 0) == (direction >= 0)
+            return direction + jnp.where(agrees, self.weight_decay * weight, 0)
+
+        return [
+            *clip(self.grad_clipping),
+            self._direction(),
+            optax.stateless_with_tree_map(cautiously)
+            if self.cautious_weight_decay
+            else optax.add_decayed_weights(self.weight_decay),
+            optax.scale_by_learning_rate(lr),
+        ]
+
+
+class _AdanState(NamedTuple):
+    steps: Array
+    previous: optax.Updates
+    averages: tuple[optax.Updates, ...]
+
+
+class AdanConfig(OptimizerConfig):
+    """Adaptive Nesterov momentum: `u = (m + beta_2 * d) / (sqrt(n) + epsilon)`.
+
+    `d` averages the gradient's change, and `n` the square of `g + beta_2 * change`. Then
+    `p = (p - lr * u) / (1 + lr * weight_decay)`, or with `no_prox` decay is as in AdamW.
+    """
+
+    beta_1: FractionBelowOne = 0.98
+    beta_2: FractionBelowOne = 0.92
+    beta_3: FractionBelowOne = 0.99
+    epsilon: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    no_prox: bool = False
+    grad_clipping: Clipping | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        def shrunk(step: Array) -> Any:
+            return rate_at(lr, step) / (1 + rate_at(lr, step) * self.weight_decay)
+
+        return [
+            *clip(self.grad_clipping),
+            Transformation(self._start, self._update),
+            optax.add_decayed_weights(self.weight_decay),
+            optax.scale_by_learning_rate(lr if self.no_prox else shrunk),
+        ]
+
+    def _start(self, params: Any) -> _AdanState:
+        previous, *averages = (optax.tree.zeros_like(params) for _ in range(4))
+        return _AdanState(jnp.int32(0), previous, tuple(averages))
+
+    def _update(self, grads: Any, state: _AdanState, params: Any = None) -> tuple[Any, _AdanState]:
+        change = jax.tree.map(lambda g, old: (g - old) * (state.steps > 0), grads, state.previous)
+        ahead = optax.tree.add_scale(grads, self.beta_2, change)
+        betas, steps = (self.beta_1, self.beta_2, self.beta_3), optax.safe_increment(state.steps)
+        terms, orders = (grads, change, ahead), (1, 1, 2)
+        averages = tuple(map(optax.tree.update_moment, terms, state.averages, betas, orders))
+        m, d, n = map(optax.tree.bias_correction, averages, betas, [steps] * 3)
+        direction = _ratio(optax.tree.add_scale(m, self.beta_2, d), n, self.epsilon)
+        return direction, _AdanState(steps, grads, averages)

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 import pydantic
 
-from burnjax import models
 from burnjax.core import Config, InputError
 from burnjax.core.config import explain
 from burnjax.core.errors import suggest
-from burnjax.run import sections
+from burnjax.run import optimizing, sections
 from burnjax.run.reading import Table
 from burnjax.run.sections import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
 
@@ -23,8 +22,8 @@ class RunConfig:
     top: sections.TopLevel
     data: sections.DataSection
     model_options: Table  # Lacks the sizes that the data decides.
-    optimizer: sections.AdamW
-    schedule: sections.ScheduleSection
+    optimizer: optimizing.OptimizerSection
+    schedule: optimizing.ScheduleSection
     train: sections.Train
 
     @classmethod
@@ -47,16 +46,16 @@ class RunConfig:
         options = {key: value for key, value in tables["model"].items() if key != "kind"}
         return cls(checker.kinds, top, model_options=options, **built)
 
-    def model(self, **sizes: Any) -> models.MlpConfig | models.ConvNetConfig:
+    def model(self, **sizes: Any) -> Any:
         """Complete the model's config with the sizes that the data decides."""
-        config: Any = KINDS["model"][self.kinds["model"]].from_dict({**sizes, **self.model_options})
+        config = KINDS["model"][self.kinds["model"]].from_dict({**sizes, **self.model_options})
         for name, size in sizes.items():
             if getattr(config, name) != size:
                 raise InputError(
                     f"model.{name} is {self.model_options[name]}, but the data needs {size}. "
                     "Leave it out, and it is filled in."
                 )
-        return config  # type: ignore[no-any-return]
+        return config
 
     def resolved(self, model: Config) -> Table:
         """Return tables that hold every default, and so reproduce the run."""

@@ -3,13 +3,13 @@
 import abc
 from typing import Annotated, Literal
 
-import optax
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
-from burnjax import data, models, optim
+from burnjax import data, models
 from burnjax.core import Config
 from burnjax.core.backends import DEFAULT_BACKEND, check_backend_name
 from burnjax.core.config import FractionBelowOne
+from burnjax.run import optimizing
 
 
 class TopLevel(Config):
@@ -50,31 +50,6 @@ class FashionMnist(Mnist):
         return data.load_fashion_mnist(self.path)
 
 
-class AdamW(optim.AdamWConfig):
-    lr: PositiveFloat = 3e-3
-
-
-class ScheduleSection(Config):
-    @abc.abstractmethod
-    def init(self, lr: float, steps: int) -> optax.ScalarOrSchedule: ...
-
-
-class Constant(ScheduleSection):
-    def init(self, lr: float, steps: int) -> optax.ScalarOrSchedule:
-        return lr
-
-
-class Cosine(ScheduleSection):
-    warmup_fraction: FractionBelowOne = 0.1
-    min_lr: NonNegativeFloat = 0.0
-
-    def init(self, lr: float, steps: int) -> optax.ScalarOrSchedule:
-        warmup = int(self.warmup_fraction * steps)
-        return optim.CosineAnnealingLrSchedulerConfig(
-            lr, steps - warmup, min_lr=self.min_lr, warmup_steps=warmup
-        ).init()
-
-
 class Train(Config):
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 64
@@ -84,9 +59,30 @@ class Train(Config):
 
 KINDS: dict[str, dict[str, type[Config]]] = {
     "data": {"digits": Digits, "idx": Idx, "mnist": Mnist, "fashion_mnist": FashionMnist},
-    "model": {"mlp": models.MlpConfig, "convnet": models.ConvNetConfig},
-    "optimizer": {"adamw": AdamW},
-    "schedule": {"cosine": Cosine, "constant": Constant},
+    "model": {
+        "mlp": models.MlpConfig,
+        "convnet": models.ConvNetConfig,
+        "resnet": models.ResNetConfig,
+        "mobilenet": models.MobileNetConfig,
+        "lstm": models.LstmNetConfig,
+    },
+    "optimizer": {
+        "adamw": optimizing.AdamW,
+        "adam": optimizing.Adam,
+        "sgd": optimizing.Sgd,
+        "adagrad": optimizing.AdaGrad,
+        "rmsprop": optimizing.RmsProp,
+        "adan": optimizing.Adan,
+        "muon": optimizing.Muon,
+    },
+    "schedule": {
+        "cosine": optimizing.Cosine,
+        "constant": optimizing.Constant,
+        "linear": optimizing.Linear,
+        "exponential": optimizing.Exponential,
+        "step": optimizing.Step,
+        "noam": optimizing.Noam,
+    },
 }
 DEFAULT_KINDS = {"optimizer": "adamw", "schedule": "cosine"}
 DECIDED_BY_DATA = ("input_shape", "d_output")

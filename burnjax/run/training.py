@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+import optax
 
 from burnjax import metrics, store, train
 from burnjax.core import InputError, Module, backend
@@ -43,6 +44,9 @@ def train_from_config(
             print(f"The run in {out} has already finished.", file=sys.stderr)
             return summary
     model = model_config.init(jax.random.key(config.top.seed))
+    steps = config.train.epochs * len(loaders["train"])
+    optimizer = config.optimizer.build(config.schedule.init(config.optimizer.lr, steps))
+    jax.eval_shape(optimizer.init, model.params())  # A group that matches nothing raises now.
 
     out = folder.create(out, path.stem)
     folder.write_json(out / folder.SUMMARY, {"status": "running"})  # First: it marks a run.
@@ -56,7 +60,7 @@ def train_from_config(
     )
     try:
         with backend(config.top.backend):
-            results = _fit_and_test(config, model, loaders, out)
+            results = _fit_and_test(config, model, optimizer, loaders, out)
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         folder.write_json(out / folder.SUMMARY, {"status": status, "error": str(error) or None})
@@ -65,12 +69,15 @@ def train_from_config(
 
 
 def _fit_and_test(
-    config: RunConfig, model: Module, loaders: dict[str, DataLoader], out: Path
+    config: RunConfig,
+    model: Module,
+    optimizer: optax.GradientTransformation,
+    loaders: dict[str, DataLoader],
+    out: Path,
 ) -> Table:
-    steps = config.train.epochs * len(loaders["train"])
     learner = train.Learner(
         train.classification,
-        config.optimizer.init(config.schedule.init(config.optimizer.lr, steps)),
+        optimizer,
         metrics=[metrics.Accuracy()],
         directory=out,
         epochs=config.train.epochs,

@@ -1,11 +1,15 @@
 """What a Learner's loss function returns, and the ready ones."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from burnjax import ops
+from burnjax import nn, ops
 from burnjax.core import Module
+from burnjax.core.boxes import value_of
+from burnjax.core.dtypes import widen
 
 
 class Output(NamedTuple):
@@ -17,14 +21,58 @@ class Output(NamedTuple):
     weight: Array | None = None  # How much each row counts, such as its number of tokens.
 
 
-def classification(model: Module, batch: Any) -> Output:
-    """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`."""
+def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(
-            f"classification got a batch of type {type(batch).__name__}, but expected a pair "
+            f"{loss} got a batch of type {type(batch).__name__}, but expected a pair "
             "(inputs, targets). For other batches, write a loss that returns a train.Output."
         )
-    inputs, targets = batch
+    return batch[0], batch[1]
+
+
+def classification(model: Module, batch: Any) -> Output:
+    """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`."""
+    inputs, targets = _pair("classification", batch)
     logits = model(inputs)
     losses = ops.cross_entropy(logits, targets, reduction="none")
     return Output(losses.mean(range(1, losses.ndim)), logits, targets)
+
+
+def regression(model: Module, batch: Any) -> Output:
+    """Squared error of `model(inputs)`. An output of `[batch, 1]` may have `[batch]` targets."""
+    inputs, targets = _pair("regression", batch)
+    predictions = model(inputs)
+    if predictions.shape == (*targets.shape, 1):
+        predictions = predictions[..., 0]
+    losses = nn.MseLoss()(predictions, targets, "none")
+    return Output(losses.mean(range(1, losses.ndim)), predictions, targets)
+
+
+def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()) -> Output:
+    """Cross-entropy of each next token, without forming the logits.
+
+    A batch is `[batch, steps + 1]` tokens, or `(inputs, targets)` that are already shifted. The
+    model has `features(tokens)`, and the `nn.Linear` `head` that makes logits of them. Targets in
+    `pad_tokens` count nowhere. Padding goes at the end of a row.
+    """
+    if not hasattr(model, "features") or not isinstance(getattr(model, "head", None), nn.Linear):
+        raise TypeError(
+            f"language_modelling got a {type(model).__name__}, but expected a model with a method "
+            "features(tokens) and a Linear field named head, such as models.Gpt."
+        )
+    if getattr(batch, "ndim", None) == 2:
+        batch = batch[:, :-1], batch[:, 1:]
+    inputs, targets = _pair("language_modelling", batch)
+    pads = jnp.array(pad_tokens, int)
+    if any(not 0 <= token < model.head.matrix.shape[1] for token in pad_tokens):
+        inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
+    losses = ops.linear_cross_entropy(
+        model.features(inputs),
+        model.head.matrix,
+        targets,
+        value_of(model.head.bias),
+        pad_tokens=pad_tokens,
+        reduction="none",
+    )
+    tokens = (~jnp.isin(targets, pads)).sum(1)
+    return Output(widen(losses).sum(1) / jnp.maximum(tokens, 1), weight=tokens)

@@ -1,0 +1,58 @@
+"""A Transformer encoder that gives one answer for a sequence of tokens."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from burnjax import nn, ops
+from burnjax.core import Module
+from burnjax.core.scope import split_key
+from burnjax.models.tokens import TokenEmbedding, TokenModelConfig
+
+
+class TransformerClassifier(Module):
+    """Maps `[batch, steps]` tokens to `[batch, d_output]`. Padding at the end changes nothing."""
+
+    embedding: TokenEmbedding
+    encoder: nn.TransformerEncoder
+    norm: nn.LayerNorm
+    head: nn.Linear
+    pad_token: int | None
+
+    def forward(self, tokens: Array) -> Array:
+        x = self.embedding(tokens)
+        is_padding = jnp.asarray(tokens, int) == (-1 if self.pad_token is None else self.pad_token)
+        x = self.norm(self.encoder(x, mask_pad=is_padding))
+        total = ops.mask_fill(x, is_padding[..., None], 0).sum(1)
+        logits: Array = self.head(total / jnp.maximum((~is_padding).sum(1, keepdims=True), 1))
+        return logits
+
+
+class TransformerClassifierConfig(TokenModelConfig):
+    """The head reads the mean over the tokens that are not `pad_token`.
+
+    `d_ff` defaults to four times `d_model`.
+    """
+
+    d_output: PositiveInt = Field(kw_only=True)
+    pad_token: NonNegativeInt | None = 0
+
+    @model_validator(mode="after")
+    def _check_pad_token(self) -> Self:
+        if self.pad_token is not None and self.pad_token >= self.vocab_size:
+            raise ValueError(
+                f"pad_token is {self.pad_token}, but should be below vocab_size, {self.vocab_size}."
+            )
+        return self
+
+    def init(self, key: Array) -> TransformerClassifier:
+        embedding_key, encoder_key, head_key = split_key(key, 3)
+        return TransformerClassifier(
+            self._embedding(embedding_key),
+            self._encoder().init(encoder_key),
+            nn.LayerNormConfig(self.d_model).init(),
+            nn.LinearConfig(self.d_model, self.d_output).init(head_key),
+            self.pad_token,
+        )

@@ -1,0 +1,64 @@
+"""Muon: momentum, orthogonalized by Newton-Schulz steps."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from pydantic import PositiveFloat, PositiveInt
+
+from burnjax.optim.base import OptimizerConfig, Steps, Transformation, WeightDecay, decay
+from burnjax.optim.sgd import Momentum, MomentumConfig
+
+
+class MuonConfig(OptimizerConfig):
+    """`p = p * (1 - lr * weight_decay) - lr * k * orthogonalized(momentum)`, for matrices.
+
+    `k` is `sqrt(max(1, rows / columns))`, or `0.2 * sqrt(max(rows, columns))` to match AdamW's
+    step size. A kernel counts as `[shape[0], rest]`. Give vectors to another optimizer, with
+    `optim.groups`.
+    """
+
+    momentum: Momentum = MomentumConfig(momentum=0.95, dampening=0.0, nesterov=True)
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_steps: PositiveInt = 5
+    epsilon: PositiveFloat = 1e-7
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
+    weight_decay: WeightDecay | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        def update(directions: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            return jax.tree.map(self._orthogonalized, directions), state
+
+        return [
+            self.momentum.init(),
+            Transformation(_check_matrices, update),
+            *decay(self.weight_decay),
+            optax.scale_by_learning_rate(lr),
+        ]
+
+    def _orthogonalized(self, direction: Array) -> Array:
+        x = direction.reshape(len(direction), -1)
+        (rows, columns), (a, b, c) = x.shape, self.ns_coefficients
+        x = (x.T if rows > columns else x) / jnp.maximum(jnp.linalg.norm(x), self.epsilon)
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        if self.adjust_lr_fn == "original":
+            x *= math.sqrt(max(1, rows / columns))
+        else:
+            x *= 0.2 * math.sqrt(max(rows, columns))
+        return (x.T if rows > columns else x).reshape(direction.shape)
+
+
+def _check_matrices(params: Any) -> optax.EmptyState:
+    for path, weight in jax.tree.leaves_with_path(params):
+        if weight.ndim < 2:
+            raise ValueError(
+                f"Muon got {jax.tree_util.keystr(path, simple=True)!r} of shape {weight.shape}, "
+                "but expected matrices only. Send the rest elsewhere: "
+                "optim.groups({'*weight': muon, '*': adamw})."
+            )
+    return optax.EmptyState()

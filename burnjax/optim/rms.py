@@ -1,0 +1,85 @@
+"""Optimizers that divide each gradient by the root of its accumulated square."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from burnjax.core.config import FractionBelowOne
+from burnjax.optim.base import (
+    OptimizerConfig,
+    Steps,
+    Transformation,
+    WeightDecay,
+    clip,
+    decay,
+    rate_at,
+)
+from burnjax.optim.clipping import Clipping
+
+
+class AdaGradConfig(OptimizerConfig):
+    """`s += g²`, and then `p -= lr / (1 + step * lr_decay) * g / (sqrt(s) + epsilon)`."""
+
+    lr_decay: NonNegativeFloat = 0.0
+    epsilon: PositiveFloat = 1e-5
+    weight_decay: WeightDecay | None = None
+    grad_clipping: Clipping | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        def update(grads: Any, sums: Any, params: Any = None) -> tuple[Any, Any]:
+            sums = jax.tree.map(lambda s, g: s + g * g, sums, grads)
+            return jax.tree.map(lambda g, s: g / (jnp.sqrt(s) + self.epsilon), grads, sums), sums
+
+        def decayed(step: Array) -> Any:
+            return rate_at(lr, step) / (1 + step.astype(float) * self.lr_decay)
+
+        return [
+            *clip(self.grad_clipping),
+            *decay(self.weight_decay),
+            Transformation(optax.tree.zeros_like, update),
+            optax.scale_by_learning_rate(decayed),
+        ]
+
+
+class RmsPropConfig(OptimizerConfig):
+    """`b = momentum * b + g / (sqrt(s) + epsilon)`, and then `p -= lr * b`.
+
+    `s` averages `g²` with the decay `alpha`. If `centered`, it is the variance of `g` instead.
+    """
+
+    alpha: FractionBelowOne = 0.99
+    momentum: FractionBelowOne = 0.9
+    epsilon: PositiveFloat = 1e-5
+    centered: bool = False
+    weight_decay: WeightDecay | None = None
+    grad_clipping: Clipping | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        return [
+            *clip(self.grad_clipping),
+            *decay(self.weight_decay),
+            self._centered()
+            if self.centered
+            else optax.scale_by_rms(self.alpha, self.epsilon, eps_in_sqrt=False),
+            *([optax.trace(self.momentum)] if self.momentum else []),
+            optax.scale_by_learning_rate(lr),
+        ]
+
+    def _centered(self) -> Transformation:
+        # The variance is averaged directly: under a steady gradient, rounding makes
+        # mean(g²) - mean(g)² negative, and its root NaN.
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            def spread(g: Array, mean: Array, variance: Array) -> Array:
+                return self.alpha * (variance + (1 - self.alpha) * (g - mean) ** 2)
+
+            variances = jax.tree.map(spread, grads, *state)
+            scaled = jax.tree.map(lambda g, s: g / (jnp.sqrt(s) + self.epsilon), grads, variances)
+            return scaled, (optax.tree.update_moment(grads, state[0], self.alpha, 1), variances)
+
+        return Transformation(
+            lambda params: (optax.tree.zeros_like(params), optax.tree.zeros_like(params)), update
+        )
