@@ -1,84 +1,73 @@
-"""Time a training step of Burn's MNIST network in burnjax and in Flax NNX."""
+"""Time whole float32 training steps in burnjax, Flax NNX, Equinox and PyTorch."""
 
 import argparse
+import json
 import statistics
-import time
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from benchmarks.mnist_network import CLASSES, Contender, build_network, in_burnjax, in_flax
+from benchmarks import measuring
+from benchmarks.measuring import CONTENDERS
+from benchmarks.workloads import ODD_WORKLOADS, WORKLOADS, Workload
 
-STEPS_PER_ROUND = 10
-PAUSE_SECONDS = 0.2  # Lets one contender's threads go idle before the next starts.
-
-
-class Runner:
-    """A contender's step, compiled with its state donated."""
-
-    def __init__(self, contender: Contender) -> None:
-        self.state, self.batch = contender.state, contender.batch
-        start = time.perf_counter()
-        self.step = (
-            jax.jit(contender.step, donate_argnums=0).lower(self.state, *self.batch).compile()
-        )
-        self.compile_seconds = time.perf_counter() - start
-        self.temporary_bytes = self.step.memory_analysis().temp_size_in_bytes
-
-    def advance(self) -> jax.Array:
-        self.state, loss = self.step(self.state, *self.batch)
-        return loss
-
-    def milliseconds_per_step(self) -> float:
-        time.sleep(PAUSE_SECONDS)
-        self.advance().block_until_ready()
-        start = time.perf_counter()
-        for _ in range(STEPS_PER_ROUND):
-            self.advance()
-        jax.block_until_ready(self.state)
-        return (time.perf_counter() - start) * 1e3 / STEPS_PER_ROUND
+ALL_WORKLOADS = WORKLOADS | ODD_WORKLOADS
 
 
-def make_runners(batch_size: int, dropout: float) -> list[Runner]:
-    rng = np.random.default_rng(0)
-    images = jax.device_put(rng.standard_normal((batch_size, 1, 28, 28), np.float32))
-    labels = jax.device_put(rng.integers(0, CLASSES, batch_size, np.int32))
-    network = build_network(dropout)
-    return [Runner(make(network, images, labels)) for make in (in_burnjax, in_flax)]
+def measure(workload: Workload, peers: list[str], rounds: int) -> dict:
+    batch, key = workload.batch(), jax.random.key(0)
+    if batch[0].ndim != 4:
+        peers = [peer for peer in peers if peer != "torch-channels-last"]
+    contenders, model = ["burnjax", *peers], workload.init(key)
+    if workload.init_without_dropout:
+        plain = workload.init_without_dropout(key)
+        measuring.check_same_losses(measuring.race(contenders, plain, batch, rounds=0))
+    results = measuring.race(contenders, model, batch, rounds)
+    if not workload.init_without_dropout:
+        measuring.check_same_losses(results)
+    for result in results.values():
+        ratios = np.divide(result["seconds"], results["burnjax"]["seconds"])
+        result["ratio_quartiles"] = np.quantile(ratios, [0.25, 0.5, 0.75]).tolist()
+    return {"operations": measuring.nominal_operations(model, batch[0]), "contenders": results}
 
 
-def check_same_losses(ours: Runner, theirs: Runner) -> None:
-    """Losses after the first also depend on the gradients and the optimizer."""
-    losses = [[float(runner.advance()) for _ in range(3)] for runner in (ours, theirs)]
-    np.testing.assert_allclose(*losses, rtol=1e-3, err_msg="The contenders are not the same model.")
+def report(title: str, measured: dict, rate: float) -> None:
+    def cell(value: float | None, unit: float, digits: int = 0) -> str:
+        return f"{'' if value is None else f'{value / unit:.{digits}f}':>10}"
 
-
-def report(title: str, ours: Runner, theirs: Runner, rounds: int) -> None:
-    times = [(ours.milliseconds_per_step(), theirs.milliseconds_per_step()) for _ in range(rounds)]
-    print(f"\n{title}\n{'':10}{'ms a step':>10}{'temporary MB':>14}{'compile s':>11}")
-    for name, runner, column in zip(
-        ("burnjax", "Flax NNX"), (ours, theirs), zip(*times, strict=True), strict=True
-    ):
-        print(
-            f"{name:10}{statistics.median(column):10.1f}"
-            f"{runner.temporary_bytes / 1e6:14.1f}{runner.compile_seconds:11.1f}"
-        )
-    low, median, high = statistics.quantiles(flax / burnjax for burnjax, flax in times)
-    print(f"speed against Flax: {median:.2f}x (quartiles {low:.2f} to {high:.2f}, {rounds} rounds)")
+    columns = ["ms a step", "temp MB", "peak MB", "compile s", "% of rate"]
+    print(f"\n{title:20}{''.join(f'{each:>10}' for each in columns)}  burnjax's lead (quartiles)")
+    for name, result in measured["contenders"].items():
+        seconds = statistics.median(result["seconds"])
+        cells = [
+            cell(seconds, 1e-3, 1),
+            cell(result["temporary_bytes"], 1e6),
+            cell(result["peak_bytes"], 1e6),
+            cell(result["compile_seconds"], 1, 1),
+            cell(measured["operations"] / seconds, rate / 100),
+        ]
+        lead = "  {1:.2f} ({0:.2f} to {2:.2f})".format(*result["ratio_quartiles"])
+        print(f"{name:20}{''.join(cells)}{lead * (name != 'burnjax')}", flush=True)
 
 
 def main() -> None:
+    peers = list(CONTENDERS)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
     args = parser.parse_args()
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, batch {args.batch_size}")
 
-    # Each framework draws its own dropout masks, so the losses are compared without dropout.
-    runners = make_runners(args.batch_size, dropout=0.0)
-    check_same_losses(*runners)
-    report("Without dropout", *runners, args.rounds)
-    report("With dropout 0.5", *make_runners(args.batch_size, dropout=0.5), args.rounds)
+    rate, everything = measuring.product_rate(), {}
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}: {rate / 1e9:.0f} GFLOP/s")
+    for name in args.workloads:
+        workload = ALL_WORKLOADS[name]
+        everything[workload.title] = measure(workload, args.peers, args.rounds)
+        report(workload.title, everything[workload.title], rate)
+        if args.json:
+            args.json.write_text(json.dumps(everything, indent=1))
 
 
 if __name__ == "__main__":

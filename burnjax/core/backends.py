@@ -66,6 +66,11 @@ def current_backend() -> Backend:
     return choice if isinstance(choice, Backend) else _load(choice)
 
 
+def current_kernels() -> Backend:
+    chosen = current_backend()
+    return chosen.inner if isinstance(chosen, Autodiff) else chosen
+
+
 @functools.cache
 def _load(name: str) -> Backend:
     return cast(Backend, pkgutil.resolve_name(_FACTORIES[name])())

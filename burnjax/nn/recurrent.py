@@ -10,13 +10,14 @@ from jax import Array, lax
 from pydantic import PositiveFloat, PositiveInt
 
 from burnjax import ops
-from burnjax.core import Config, Module, field
+from burnjax.core import Config, Module, Param, field
 from burnjax.core.dtypes import describe
 from burnjax.core.scope import split_key
-from burnjax.nn.activation import Activation, SigmoidConfig, TanhConfig
+from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
 from burnjax.nn.checks import lengths_of, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.ops.recurrence import lstm_steps
 
 S = TypeVar("S")
 Step = Callable[[S, Array], tuple[S, Array]]
@@ -34,15 +35,15 @@ class GateController(Module):
     hidden_transform: Linear
 
 
-def _side_by_side(layers: Sequence[Linear]) -> Callable[[Array], Array]:
+def _side_by_side(layers: Sequence[Linear]) -> Linear:
     """Join layers that read the same input, so that one product serves them all."""
     matrix = ops.cat([layer.matrix for layer in layers], 1)
     biases = [
         jnp.zeros_like(layer.matrix[0]) if layer.bias is None else layer.bias.value
         for layer in layers
     ]
-    bias = ops.cat(biases, 0) if any(layer.bias is not None for layer in layers) else None
-    return lambda x: ops.linear(x, matrix, bias)
+    has_bias = any(layer.bias is not None for layer in layers)
+    return Linear(Param(matrix), Param(ops.cat(biases, 0)) if has_bias else None)
 
 
 class Recurrent(Module, Generic[S]):
@@ -83,6 +84,19 @@ class Recurrent(Module, Generic[S]):
         sequence, last = _unroll(self, x, state, lengths)
         return ops.swap_dims(sequence, 0, 1) if self.batch_first else sequence, last
 
+    def _loop(self, x: Array, state: S, is_real: Array | None) -> tuple[Array, S]:
+        step = self._make_step()
+
+        def masked_step(old: S, inputs: tuple[Array, Array | None]) -> tuple[S, Array]:
+            (new, hidden), real = step(old, inputs[0]), inputs[1]
+            if real is None:
+                return new, hidden
+            new = jax.tree.map(lambda old, new: ops.mask_where(old, real, new), old, new)
+            return new, ops.mask_fill(hidden, ~real, 0)
+
+        projected = _side_by_side([gate.input_transform for gate in self._gates()])(x)
+        return lax.scan(masked_step, state, (projected, is_real), reverse=self.reverse)[::-1]
+
     def _steps_first(self, name: str, x: Array) -> Array:
         d_input = self._gates()[0].input_transform.d_input
         x = sequences(name, "input", x, d_input, self.batch_first)
@@ -109,21 +123,11 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
     if lengths is not None:
         is_real = (jnp.arange(len(x))[:, None] < lengths[None])[..., None]
         x = ops.mask_fill(x, ~is_real, 0)  # A NaN in the padding would reach the gradients.
-    gates, step = layer._gates(), layer._make_step()
-    projected = _side_by_side([gate.input_transform for gate in gates])(x)
+    first = layer._gates()[0].hidden_transform
     if state is None:
-        shape = (x.shape[1], projected.shape[2] // len(gates))
-        state = layer._state_like(jnp.zeros_like(projected, shape=shape))
-    state = jax.tree.map(lambda part: ops.cast(part, projected.dtype), state)
-
-    def masked_step(old: Any, inputs: tuple[Array, Array | None]) -> tuple[Any, Array]:
-        (new, hidden), real = step(old, inputs[0]), inputs[1]
-        if real is None:
-            return new, hidden
-        new = jax.tree.map(lambda old, new: ops.mask_where(old, real, new), old, new)
-        return new, ops.mask_fill(hidden, ~real, 0)
-
-    return lax.scan(masked_step, state, (projected, is_real), reverse=layer.reverse)[::-1]
+        state = layer._state_like(jnp.zeros_like(x, shape=(x.shape[1], first.d_input)))
+    dtype = jnp.result_type(x, first.weight.value)
+    return layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
 
 
 class Rnn(Recurrent[Array]):
@@ -159,6 +163,19 @@ class Lstm(Recurrent[LstmState]):
 
     def _state_like(self, hidden: Any) -> LstmState:
         return LstmState(hidden, hidden)
+
+    def _loop(self, x: Array, state: LstmState, is_real: Array | None) -> tuple[Array, LstmState]:
+        activations = self.gate_activation, self.cell_activation, self.hidden_activation
+        is_standard = list(map(type, activations)) == [Sigmoid, Tanh, Tanh]
+        if not is_standard or self.input_forget or self.clip is not None:
+            return super()._loop(x, state, is_real)
+        inputs = _side_by_side([gate.input_transform for gate in self._gates()])
+        recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
+        bias = sum(layer.bias.value for layer in (inputs, recur) if layer.bias is not None)
+        sequence, cell, hidden = lstm_steps(
+            ops.linear(x, inputs.matrix), recur.matrix, bias, *state, is_real, reverse=self.reverse
+        )
+        return sequence, LstmState(cell, hidden)
 
     def _make_step(self) -> Step[LstmState]:
         recur = _side_by_side([gate.hidden_transform for gate in self._gates()])

@@ -225,4 +225,22 @@ def clamp(x: ArrayLike, min: ArrayLike, max: ArrayLike) -> Array:
     """Keep `x` between two scalars. On a bound, the gradient is 1."""
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
         raise ValueError(f"clamp got min={min} and max={max}, but expected min <= max.")
-    return _with_scalar("clamp", _min_pair, _with_scalar("clamp", _max_pair, x, min), max)
+    values = operand("clamp", x, NUMBERS)
+    return _clamp(
+        values, *(scalar_of("clamp", "a bound", each, values.dtype) for each in (min, max))
+    )
+
+
+def _clamped(xp: Arrays, x: Any, low: Any, high: Any) -> Any:
+    raised = xp.where((x < low) | xp.isnan(low), low, x)
+    return xp.where((raised > high) | xp.isnan(high), high, raised)
+
+
+def _clamp_rule(xp: Arrays, dy: Any, x: Any, low: Any, high: Any) -> tuple[Any, ...]:
+    is_low, is_high = x < low, (x > high) | (low > high)
+    return tuple(
+        xp.where(where, dy, 0) for where in (~(is_low | is_high), is_low & ~is_high, is_high)
+    )
+
+
+_clamp = elementwise("clamp", _clamped, _clamp_rule)

@@ -1,24 +1,25 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from burnjax.core.backends import Backend
+from burnjax.core.backends import Backend, current_kernels
 from burnjax.core.scope import check_key
-from burnjax.ops.activation import softmax_rule
 from burnjax.ops.arguments import FLOATS, Shape, check_rank, floats, operand, scalar
 from burnjax.ops.arithmetic import mul_scalar
 from burnjax.ops.arrays import Arrays
 from burnjax.ops.creation import cast
 from burnjax.ops.elementwise import unbroadcast
-from burnjax.ops.noise import drop
-from burnjax.ops.primitive import Primitive, evaluate
-from burnjax.ops.products import matrix_product
+from burnjax.ops.noise import drop_by_row
+from burnjax.ops.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.products import matrix_product, row_products
 from burnjax.ops.reduction import widened
+from burnjax.ops.shape import with_shape
 
 
 def attention(
@@ -49,32 +50,41 @@ def attention(
     queries, keys, values = floats(op, query=query, key=key, value=value)
     scores_shape = _check_shapes(queries, keys, values)
     scale = 1 / math.sqrt(max(queries.shape[3], 1)) if scale is None else scalar(op, "scale", scale)
-    scaled = mul_scalar(widened(queries), scale)
+    wide = jnp.promote_types(queries.dtype, jnp.float32)
     if mask is not None:
         mask = _fitting("mask", operand(op, mask, ("bool",), "mask"), scores_shape)
     if attn_bias is not None:
-        attn_bias = cast(operand(op, attn_bias, FLOATS, "attn_bias"), scaled.dtype)
+        attn_bias = cast(operand(op, attn_bias, FLOATS, "attn_bias"), wide)
         attn_bias = _fitting("attn_bias", attn_bias, scores_shape)
     if softcap is not None:
-        softcap = jnp.asarray(scalar(op, "softcap", softcap, low=math.ulp(0)), scaled.dtype)
+        softcap = jnp.asarray(scalar(op, "softcap", softcap, low=math.ulp(0)), wide)
     prob = scalar(op, "dropout", dropout, 0, 1)
     if isinstance(prob, float) and prob == 0:
         dropout_key = None
     else:
         check_key(dropout_key, "attention with dropout")
-    inputs = _Inputs(
-        scaled,
-        widened(keys),
-        widened(values),
-        attn_bias,
-        softcap,
-        mask,
-        dropout_key,
-        jnp.asarray(prob),
-    )
-    return cast(
-        _attention(*inputs, causal=bool(is_causal), quiet=bool(quiet_softmax)), queries.dtype
-    )
+    extras = attn_bias, softcap, mask, dropout_key
+
+    def general(query: Array, key: Array, value: Array) -> Array:
+        operands = mul_scalar(widened(query), scale), widened(key), widened(value)
+        options = {"causal": bool(is_causal), "quiet": bool(quiet_softmax)}
+        return cast(_attention(*operands, *extras, jnp.asarray(prob), **options), query.dtype)
+
+    if quiet_softmax or not isinstance(scale, float) or any(each is not None for each in extras):
+        return general(queries, keys, values)
+    return simple_attention(current_kernels(), general, (queries, keys, values), scale, is_causal)
+
+
+@Kernel
+def simple_attention(
+    backend: Backend,
+    general: Callable[..., Array],
+    operands: tuple[Array, Array, Array],
+    scale: float,
+    causal: bool,
+) -> Array:
+    """Attention with no further option. A replacement brings its own gradient."""
+    return general(*operands)
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> Shape:
@@ -102,11 +112,11 @@ def _fitting(name: str, array: Array, shape: Shape) -> Array:
             f"attention got {name} of shape {array.shape}, but expected one that broadcasts to "
             f"(batch, heads, seq_q, seq_k), which is {shape}."
         )
-    return array
+    return with_shape(array, *[1] * (4 - array.ndim), *array.shape)
 
 
-class _Inputs(NamedTuple):
-    """These are also the residuals: the backward pass computes the weights again."""
+class Inputs(NamedTuple):
+    """All arrays but the scalars have four dims, so a backend can cut them into blocks."""
 
     query: Array
     key: Array
@@ -116,54 +126,75 @@ class _Inputs(NamedTuple):
     mask: Array | None
     dropout_key: Array | None
     prob: Array
+    last_key: Array | None  # For each query, the last key that the causal mask lets it see.
+    row: Array | None  # For each query, a number that decides its dropout.
 
     def grouped(self, x: Array) -> Array:
         """Join the heads that share a key head into one long sequence of queries."""
         batch, heads, length, width = x.shape
         return x.reshape(batch, self.key.shape[1], heads // self.key.shape[1] * length, width)
 
-    def by_head(self, backend: Backend, x: Array, shared: Array) -> Array:
+    def by_head(self, backend: Backend, multiply: Any, x: Array, shared: Array) -> Array:
         """Multiply each head's matrix by that of its key head."""
-        product = matrix_product(backend, self.grouped(x), shared)
-        return product.reshape(*x.shape[:3], shared.shape[3])
+        product: Array = multiply(backend, self.grouped(x), shared)
+        return product.reshape(*x.shape[:3], product.shape[3])
 
     def dropped(self, backend: Backend, x: Array) -> Array:
-        return x if self.dropout_key is None else drop(backend, x, self.dropout_key, self.prob)
+        if self.dropout_key is None or self.row is None:
+            return x
+        return drop_by_row(backend, x, self.dropout_key, self.prob, self.row)
 
-    def weights(self, backend: Backend, causal: bool, quiet: bool) -> tuple[Array, Array]:
-        """Return the raw scores and the weights."""
-        scores, hidden = self.by_head(backend, self.query, self.key.mT), self.mask
-        if causal:
-            queries, keys = scores.shape[2:]
-            future = ~jnp.tri(queries, keys, keys - queries, dtype=bool)
+    def scores(self, backend: Backend) -> tuple[Array | None, ...]:
+        """Return the arguments of `_adjusted`."""
+        scores, hidden = self.by_head(backend, row_products, self.query, self.key), self.mask
+        if self.last_key is not None:
+            future = jnp.arange(self.key.shape[2]) > self.last_key
             hidden = future if hidden is None else hidden | future
-        if scores.size == 0:
-            return scores, scores
-        return scores, evaluate(
-            backend, _weights, scores, self.softcap, hidden, self.bias, quiet=quiet
-        )
+        return scores, self.softcap, hidden, self.bias
 
 
-def _weights(xp: Arrays, scores: Any, softcap: Any, hidden: Any, bias: Any, quiet: bool) -> Any:
+class Attended(NamedTuple):
+    """The backward pass makes the weights again from these, as `exp(score - top) / total`."""
+
+    y: Array
+    top: Array
+    total: Array
+
+
+class Gradients(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None
+    softcap: Array | None
+
+
+def _adjusted(xp: Arrays, scores: Any, softcap: Any, hidden: Any, bias: Any) -> Any:
     if softcap is not None:
         scores = softcap * xp.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias
-    if hidden is not None:
-        scores = xp.where(hidden, -math.inf, scores)
-    top = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
+    return scores if hidden is None else xp.where(hidden, -math.inf, scores)
+
+
+def _exponentials(xp: Arrays, *adjusting: Any, quiet: bool) -> tuple[Any, Any, Any]:
+    scores = _adjusted(xp, *adjusting)
+    if scores.shape[-1] == 0:
+        top = xp.sum(scores, axis=-1, keepdims=True)
+    else:
+        top = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
     top = xp.where(top < 0 if quiet else top == -math.inf, 0, top)
     weights = xp.exp(scores - top)
     total = xp.sum(weights, axis=-1, keepdims=True)
-    return weights / (total + xp.exp(-top) if quiet else xp.where(total == 0, 1, total))
+    return weights, top, total + xp.exp(-top) if quiet else xp.where(total == 0, 1, total)
 
 
-def _attention_forward(
-    backend: Backend, *arrays: Any, causal: bool, quiet: bool
-) -> tuple[Array, _Inputs]:
-    inputs = _Inputs(*arrays)
-    _, weights = inputs.weights(backend, causal, quiet)
-    return inputs.by_head(backend, inputs.dropped(backend, weights), inputs.value), inputs
+@Kernel
+def attend(backend: Backend, inputs: Inputs, quiet: bool) -> Attended:
+    weights, top, total = evaluate(backend, _exponentials, *inputs.scores(backend), quiet=quiet)
+    # Dividing the context costs less than dividing the weights.
+    y = inputs.by_head(backend, matrix_product, inputs.dropped(backend, weights), inputs.value)
+    return Attended(y / total, top, total)
 
 
 def _softcap_rule(xp: Arrays, dcapped: Any, scores: Any, softcap: Any) -> tuple[Any, Any]:
@@ -172,22 +203,45 @@ def _softcap_rule(xp: Arrays, dcapped: Any, scores: Any, softcap: Any) -> tuple[
     return dcapped * slope, xp.sum(dcapped * (squashed - slope * scores / softcap))
 
 
-def _attention_backward(
-    backend: Backend, inputs: _Inputs, dy: Array, causal: bool, quiet: bool
-) -> tuple[Array | None, ...]:
-    scores, weights = inputs.weights(backend, causal, quiet)
+@Kernel
+def attend_grads(backend: Backend, inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
+    adjusting, dy = inputs.scores(backend), dy / saved.total
+    weights = evaluate(
+        backend, lambda xp, top, *rest: xp.exp(_adjusted(xp, *rest) - top), saved.top, *adjusting
+    )
     used = inputs.grouped(inputs.dropped(backend, weights))
     dvalue = matrix_product(backend, used.mT, inputs.grouped(dy))
-    dweights = inputs.dropped(backend, inputs.by_head(backend, dy, inputs.value.mT))
-    # The quiet softmax has the same rule, and a hidden key's weight of 0 zeroes its gradient.
-    dscores = evaluate(backend, softmax_rule, dweights, weights, dim=-1)
+    dweights = inputs.dropped(backend, inputs.by_head(backend, row_products, dy, inputs.value))
+    # The softmax's rule, in which Σ_j dweight_j weight_j equals dy · y. The quiet one has the same.
+    dscores = weights * (dweights - (dy * saved.y).sum(-1, keepdims=True))
     dbias = None if inputs.bias is None else unbroadcast(dscores, inputs.bias.shape)
     dsoftcap = None
     if inputs.softcap is not None:
-        dscores, dsoftcap = evaluate(backend, _softcap_rule, dscores, scores, inputs.softcap)
-    dquery = inputs.by_head(backend, dscores, inputs.key)
+        dscores, dsoftcap = evaluate(backend, _softcap_rule, dscores, *adjusting[:2])
+    dquery = inputs.by_head(backend, matrix_product, dscores, inputs.key)
     dkey = matrix_product(backend, inputs.grouped(dscores).mT, inputs.grouped(inputs.query))
-    return dquery, dkey, dvalue, dbias, dsoftcap, None, None, None
+    return Gradients(dquery, dkey, dvalue, dbias, dsoftcap)
+
+
+def _attention_forward(
+    backend: Backend, *arrays: Any, causal: bool, quiet: bool
+) -> tuple[Array, tuple[Inputs, Attended]]:
+    inputs = Inputs._make([*arrays, None, None])
+    rows, keys = inputs.query.shape[:3], inputs.key.shape[2]
+    if causal:
+        inputs = inputs._replace(
+            last_key=jnp.arange(keys - rows[2], keys).reshape(1, 1, rows[2], 1)
+        )
+    if inputs.dropout_key is not None:
+        inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
+    attended = attend(backend, inputs, quiet)
+    return attended.y, (inputs, attended)
+
+
+def _attention_backward(
+    backend: Backend, saved: tuple[Inputs, Attended], dy: Array, causal: bool, quiet: bool
+) -> tuple[Array | None, ...]:
+    return *attend_grads(backend, *saved, dy), None, None, None
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

@@ -209,8 +209,9 @@ def _conv_input_grad(
     return conv(backend, dy, jnp.flip(turned, range(2, dy.ndim)), reverse, groups)
 
 
-@Kernel
-def conv_weight_grad(backend: Backend, x: Array, dy: Array, windows: Windows, groups: int) -> Array:
+def _conv_weight_grad(
+    backend: Backend, x: Array, dy: Array, windows: Windows, groups: int
+) -> Array:
     """Convolve `x` with `dy`. Batch and channels swap roles, as do stride and dilation."""
     batch, *size, channels = x.shape
     by_channel = jnp.moveaxis(x.reshape(batch, *size, groups, channels // groups), (-1, 0), (0, -1))
@@ -228,6 +229,15 @@ def conv_weight_grad(backend: Backend, x: Array, dy: Array, windows: Windows, gr
     return jnp.moveaxis(conv(backend, by_channel, jnp.moveaxis(dy, -1, 0), swapped, groups), -1, 0)
 
 
+@Kernel
+def conv_grads(
+    backend: Backend, x: Array, weight: Array, dy: Array, windows: Windows, groups: int
+) -> tuple[Array, Array]:
+    """Both gradients of `conv`, so that they can share work. XLA drops an unused one."""
+    dx = _conv_input_grad(backend, x.shape[1:-1], weight, dy, windows, groups)
+    return dx, _conv_weight_grad(backend, x, dy, windows, groups)
+
+
 def _conv_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int
 ) -> tuple[Array, _Saved]:
@@ -240,8 +250,7 @@ def _conv_backward(
 ) -> _Saved:
     x, weight, bias = saved
     dy = channels_last(dy)
-    dx = _conv_input_grad(backend, x.shape[2:], weight, dy, windows, groups)
-    dweight = conv_weight_grad(backend, channels_last(x), dy, windows, groups)
+    dx, dweight = conv_grads(backend, channels_last(x), weight, dy, windows, groups)
     return channels_first(dx), dweight, bias_grad(dy, bias)
 
 
@@ -251,8 +260,9 @@ _conv = Primitive("conv", _conv_forward, _conv_backward)
 def _conv_transpose_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int
 ) -> tuple[Array, _Saved]:
-    size = _transposed_size(x, windows)
-    y = _conv_input_grad(backend, size, weight, channels_last(x), windows, groups)
+    shape = (x.shape[0], *_transposed_size(x, windows), weight.shape[1] * groups)
+    unused = jnp.zeros_like(x, shape=shape)  # The input's gradient does not depend on the input.
+    y, _ = conv_grads(backend, unused, weight, channels_last(x), windows, groups)
     return channels_first(plus_bias(backend, y, bias)), (x, weight, bias)
 
 
@@ -262,7 +272,7 @@ def _conv_transpose_backward(
     # The convolution's rule, with the input and the output in each other's place.
     x, weight, bias = saved
     dy = channels_last(dy)
-    dweight = conv_weight_grad(backend, dy, channels_last(x), windows, groups)
+    _, dweight = conv_grads(backend, dy, weight, channels_last(x), windows, groups)
     return channels_first(conv(backend, dy, weight, windows, groups)), dweight, bias_grad(dy, bias)
 
 

@@ -23,7 +23,8 @@ from burnjax.ops.products import linear, linear_operands, matmul, matrix_product
 from burnjax.ops.reduction import sum, widened
 from burnjax.ops.shape import with_shape
 
-CLASSES_PER_BLOCK = 1024
+CLASSES_PER_BLOCK = 512
+FEW_LOGITS = 2**21
 
 
 def linear_cross_entropy(
@@ -39,7 +40,8 @@ def linear_cross_entropy(
 ) -> Array:
     """Return `cross_entropy(linear(hidden, weight, bias), targets, ...)`.
 
-    Under the hand-written rules, neither pass holds the logits of more than 1,024 classes.
+    Under the hand-written rules, neither pass holds the logits of more than 512 classes, unless
+    they are few: no more than two million, or than the values of the weight.
     """
     op = "linear_cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
@@ -87,26 +89,32 @@ def _row_losses(
     return losses, mass
 
 
-class _Blocks:
-    """The blocks of a weight's columns. The last is moved back to fit, and its overlap hidden."""
+def _block_size(rows: int, classes: int, features: int) -> int:
+    if isinstance(rows, int) and rows * classes <= max(FEW_LOGITS, classes * features):
+        return classes
+    return math.ceil(classes / math.ceil(classes / CLASSES_PER_BLOCK))
 
-    def __init__(self, backend: Backend, rows: Array, weight: Array, bias: Array | None) -> None:
-        self._backend, self._rows, self._weight, self._bias = backend, rows, weight, bias
-        self._size = min(CLASSES_PER_BLOCK, weight.shape[1])
-        self.starts = jnp.arange(0, weight.shape[1], self._size, dtype=jnp.int32)
+
+class _Blocks:
+    """Blocks of `[classes, features]`. The last is moved back to fit, and its overlap hidden."""
+
+    def __init__(self, backend: Backend, rows: Array, table: Array, bias: Array | None) -> None:
+        self._backend, self._rows, self._table, self._bias = backend, rows, table, bias
+        self._size = _block_size(rows.shape[0], *table.shape)
+        self.starts = jnp.arange(0, len(table), self._size, dtype=jnp.int32)
 
     def part(self, array: Array, start: Array) -> Array:
-        return lax.dynamic_slice_in_dim(array, start, self._size, array.ndim - 1)
+        return lax.dynamic_slice_in_dim(array, start, self._size)
 
     def add(self, array: Array, start: Array, values: Array) -> Array:
         total = self.part(array, start) + values.astype(array.dtype)
-        return lax.dynamic_update_slice_in_dim(array, total, start, array.ndim - 1)
+        return lax.dynamic_update_slice_in_dim(array, total, start, 0)
 
     def logits(self, start: Array) -> tuple[Array, Array]:
         """Return a block's logits, and their class numbers, which are -1 in the overlap."""
         bias = None if self._bias is None else widen(self.part(self._bias, start))
-        product = matrix_product(self._backend, self._rows, self.part(self._weight, start))
-        classes = self.part(lax.iota(jnp.int32, self._weight.shape[1]), start)
+        product = matrix_product(self._backend, self._rows, self.part(self._table, start).T)
+        classes = self.part(lax.iota(jnp.int32, len(self._table)), start)
         return plus_bias(self._backend, widen(product), bias), jnp.where(
             classes < start, -1, classes
         )
@@ -116,17 +124,21 @@ def _absorb(
     xp: Arrays, top: Any, total: Any, picked: Any, logits: Any, classes: Any, labels: Any
 ) -> tuple[Any, Any, Any]:
     """Take a block into each row's largest logit, sum of `exp(logit - top)` and target logit."""
-    logits = xp.where(classes < 0, -math.inf, logits)
     new_top = xp.maximum(top, xp.stop_gradient(xp.max(logits, axis=-1)))
-    total = total * xp.exp(top - new_top) + xp.sum(xp.exp(logits - new_top[:, None]), axis=-1)
-    return new_top, total, picked + xp.sum(xp.where(classes == labels[:, None], logits, 0), axis=-1)
+    weights = xp.where(classes < 0, 0, xp.exp(logits - new_top[:, None]))
+    column = labels - (classes[-1] + 1 - classes.shape[0])
+    is_here = (column >= 0) & (labels <= classes[-1])
+    found = xp.take_along_axis(logits, xp.where(is_here, column, 0)[:, None], axis=1)[:, 0]
+    total = total * xp.exp(top - new_top) + xp.sum(weights, axis=-1)
+    return new_top, total, xp.where(is_here, found, picked)
 
 
 def _summarize_forward(
     backend: Backend, rows: Array, weight: Array, bias: Array | None, labels: Array
 ) -> tuple[tuple[Array, Array], Any]:
     """Return the log-sum-exp of each row's logits, and its target's logit."""
-    blocks = _Blocks(backend, rows, weight, bias)
+    table = weight.T  # Free for a tied embedding, and each block is then one run of memory.
+    blocks = _Blocks(backend, rows, table, bias)
 
     def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
         return evaluate(backend, _absorb, *sums, *blocks.logits(start), labels), None
@@ -134,40 +146,40 @@ def _summarize_forward(
     zeros = jnp.zeros_like(labels, widen(rows).dtype)
     lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
     (top, total, picked), _ = lax.scan(step, (lowest, zeros, zeros), blocks.starts)
-    return (top + jnp.log(total), picked), (rows, weight, bias, labels, top, total)
+    return (top + jnp.log(total), picked), (rows, table, bias, labels, top, total)
 
 
 def _logit_grads(xp: Arrays, logits: Any, classes: Any, *per_row: Any) -> Any:
     labels, top, total, dlog_total, dpicked = (each[:, None] for each in per_row)
-    softmax = xp.exp(xp.where(classes < 0, -math.inf, logits) - top) / total
-    return dlog_total * softmax + xp.where(classes == labels, dpicked, 0)
+    weights = xp.where(classes < 0, 0, xp.exp(logits - top))
+    return dlog_total / total * weights + xp.where(classes == labels, dpicked, 0)
 
 
 def _summarize_backward(
     backend: Backend, saved: Any, cotangents: tuple[Array, Array]
 ) -> tuple[Any, ...]:
-    rows, weight, bias, *per_row = saved
-    blocks = _Blocks(backend, rows, weight, bias)
+    rows, table, bias, *per_row = saved
+    blocks = _Blocks(backend, rows, table, bias)
 
     def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
-        drows, dweight, dbias = grads
+        drows, dtable, dbias = grads
         dlogits = evaluate(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
         dbias = None if dbias is None else blocks.add(dbias, start, dlogits.sum(0))
         dlogits = dlogits.astype(rows.dtype)
-        drows += matrix_product(backend, dlogits, blocks.part(weight, start).T)
+        drows += matrix_product(backend, dlogits, blocks.part(table, start))
         return (
             drows,
-            blocks.add(dweight, start, matrix_product(backend, rows.T, dlogits)),
+            blocks.add(dtable, start, matrix_product(backend, dlogits.T, rows)),
             dbias,
         ), None
 
     zeros = (
         jnp.zeros_like(widen(rows)),
-        jnp.zeros_like(weight),
+        jnp.zeros_like(table),
         None if bias is None else jnp.zeros_like(bias),
     )
-    (drows, dweight, dbias), _ = lax.scan(step, zeros, blocks.starts)
-    return drows.astype(rows.dtype), dweight, dbias, None
+    (drows, dtable, dbias), _ = lax.scan(step, zeros, blocks.starts)
+    return drows.astype(rows.dtype), dtable.T, dbias, None
 
 
 _summarize = Primitive("linear_logsumexp", _summarize_forward, _summarize_backward)

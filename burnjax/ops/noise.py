@@ -39,11 +39,18 @@ def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
         return jax.random.uniform(key, shape, jnp.float32)
     bits = lax.iota(jnp.uint32, size).reshape(shape)
     for word in jax.random.bits(key, (2,), jnp.uint32):
-        # MurmurHash3's finalizer, in which each input bit affects every output bit.
-        bits ^= word
-        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
+        bits = _mixed(bits ^ word)
+    return _as_fraction(bits)
+
+
+def _mixed(bits: Array) -> Array:
+    """MurmurHash3's finalizer, in which each input bit affects every output bit."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _as_fraction(bits: Array) -> Array:
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
@@ -52,11 +59,22 @@ def _thinned(xp: Arrays, x: Any, kept: Any, scale: Any) -> Any:
 
 
 def drop(backend: Backend, x: Array, key: Array, prob: Array) -> Array:
-    prob = lax.stop_gradient(prob).astype(widen(x).dtype)
-    scale = 1 / jnp.where(prob < 1, 1 - prob, 1)
-    kept = _uniform(key, x.shape) >= prob
-    y: Array = pointwise(functools.partial(evaluate, backend, _thinned), widen(x), kept, scale)
+    thin = functools.partial(evaluate, backend, _thinned)
+    y: Array = pointwise(thin, widen(x), *_kept_and_scale(x, _uniform(key, x.shape), prob))
     return y.astype(x.dtype)
+
+
+def drop_by_row(backend: Backend, x: Array, key: Array, prob: Array, row: Array) -> Array:
+    """Draw by each row's number and the column, so that any block of rows gets its own mask."""
+    words, column = jax.random.bits(key, (2,), jnp.uint32), lax.iota(jnp.uint32, x.shape[-1])
+    draws = _as_fraction(_mixed(_mixed(row ^ words[0]) + _mixed(column ^ words[1])))
+    y: Array = evaluate(backend, _thinned, x, *_kept_and_scale(x, draws, prob))
+    return y
+
+
+def _kept_and_scale(x: Array, draws: Array, prob: Array) -> tuple[Array, Array]:
+    prob = lax.stop_gradient(prob).astype(widen(x).dtype)
+    return draws >= prob, 1 / jnp.where(prob < 1, 1 - prob, 1)
 
 
 def _dropout_forward(

@@ -16,6 +16,7 @@ from burnjax.ops.creation import cast
 from burnjax.ops.layout import channel_sum, channels_first, channels_last
 from burnjax.ops.primitive import Primitive, evaluate
 from burnjax.ops.reduction import widened
+from burnjax.ops.scheduling import zero_after
 from burnjax.ops.shape import with_shape
 
 
@@ -204,9 +205,10 @@ def _batch_norm_backward(
 ) -> tuple[Array | None, ...]:
     x, gamma, mean, inverse_std, cells, rows = saved
     dy, dmean, dvariance = cotangents
-    dy, centred, scale = widen(channels_last(dy)), channels_last(x) - mean, gamma * inverse_std
+    dy, scale = widen(channels_last(dy)), gamma * inverse_std
 
     dbeta = channel_sum(dy)
+    centred = channels_last(x) - (mean + zero_after(dbeta))
     dgamma = channel_sum(dy * centred) * inverse_std
     dspread = -0.5 * dgamma * scale * inverse_std  # With respect to variance + epsilon.
     # A real row also acts through the mean (by 1 / n) and the variance (by 2 (x - mean) / n).

@@ -273,7 +273,12 @@ def _avg_pool_backward(
     dx = widen(channels_last(dy))
     for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
         share = _averaged(backend, dx, axis, window, length, count_pad)
-        dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
+        if window.stride == 1:  # Then the transpose of a window sum is a window sum.
+            reach = window.size - 1
+            padded = pad_dim(share, axis, 0, reach - window.before, reach - window.after)
+            dx = window_sum(backend, padded, axis, Window(window.size))
+        else:
+            dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
     return (channels_first(dx.astype(dy.dtype)),)
 
 

@@ -23,6 +23,12 @@ def _plain_product(backend: Backend, x: Array, y: Array) -> Array:
 matrix_product = Kernel(_plain_product, "matmul")
 
 
+@Kernel
+def row_products(backend: Backend, x: Array, y: Array) -> Array:
+    """`x @ y.mT`, for equal leading dims. With those, XLA would copy `y` to transpose it."""
+    return matrix_product(backend, x, y.mT)
+
+
 def matmul(x: ArrayLike, y: ArrayLike) -> Array:
     """Multiply `[..., m, k]` by `[..., k, n]`. Leading dims and vectors are as in NumPy."""
     left, right = promoted("matmul", NUMBERS, x=x, y=y)

@@ -156,9 +156,12 @@ def test_an_impossible_class_with_no_mass_costs_nothing():
     assert_allclose(gradients(loss, [1, -inf, 3])[0], [-0.130797, 0, 0.130797], rtol=1e-5)
 
 
-def test_linear_cross_entropy_over_several_blocks():
-    classes = 2 * linear_loss.CLASSES_PER_BLOCK + 5
-    targets = np.array([0, classes - 1, classes - 6, -1, classes - 900])
+def test_linear_cross_entropy_over_several_blocks(monkeypatch):
+    monkeypatch.setattr(linear_loss, "FEW_LOGITS", 0)
+    classes = 2 * linear_loss.CLASSES_PER_BLOCK + 6
+    targets = np.array(
+        [0, classes - 1, classes - 6, -1, linear_loss.CLASSES_PER_BLOCK * 4 // 3 + 3]
+    )
     options = {"smoothing": 0.1, "pad_tokens": (-1,), "weights": np.abs(normal(classes))}
 
     def fused(x, weight, bias):

@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.backends import Autodiff, Backend
-from burnjax.ops import convolution, pooling
-from burnjax.ops.tuned import flattening, im2col
+from burnjax.ops import attending, convolution, pooling
+from burnjax.ops.attending import Attended, Gradients, Inputs
+from burnjax.ops.tuned import attention, choosing, cudnn, flattening
 from burnjax.ops.windows import Window, Windows
+
+T = TypeVar("T")
 
 _MOST_POOL_TAPS = 8
 
@@ -18,22 +23,53 @@ def create_backend() -> Backend:
 
 
 class Xla(Backend):
-    """Replaces the kernels that XLA runs slowly on a CPU."""
+    """Replaces the kernels that XLA runs slowly on a CPU, and attention on a GPU."""
+
+    def row_products(self, x: Array, y: Array) -> Array:
+        return jnp.einsum("...mk,...nk->...mn", x, y)
 
     def conv(self, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
         plain = functools.partial(convolution.conv.plain, self, windows=windows, groups=groups)
-        # Copying out the patches pays only if enough output channels share them.
-        if not im2col.suits(x, windows, groups) or weight.shape[0] < weight.shape[1]:
+        algorithm = choosing.forward(x, weight, windows, groups)
+        if algorithm is None:
             return plain(x, weight)
-        return _on_cpu(functools.partial(im2col.conv, windows=windows), plain, x, weight)
+        return _on_cpu(functools.partial(algorithm, windows=windows), plain, x, weight)
 
-    def conv_weight_grad(self, x: Array, dy: Array, windows: Windows, groups: int) -> Array:
-        def plain(x: Array, dy: Array) -> Array:
-            return convolution.conv_weight_grad.plain(Backend(), x, dy, windows, groups)
+    def conv_grads(
+        self, x: Array, weight: Array, dy: Array, windows: Windows, groups: int
+    ) -> tuple[Array, Array]:
+        plain = functools.partial(
+            convolution.conv_grads.plain, Backend(), windows=windows, groups=groups
+        )
+        algorithm = choosing.backward(x, weight, windows, groups)
+        if algorithm is None:
+            return plain(x, weight, dy)
+        return _on_cpu(functools.partial(algorithm, windows=windows), plain, x, weight, dy)
 
-        if not im2col.suits(x, windows, groups):
-            return plain(x, dy)
-        return _on_cpu(functools.partial(im2col.weight_grad, windows=windows), plain, x, dy)
+    def simple_attention(
+        self,
+        general: Callable[..., Array],
+        operands: tuple[Array, Array, Array],
+        scale: float,
+        causal: bool,
+    ) -> Array:
+        if not cudnn.suits(*operands, scale, causal):
+            return general(*operands)
+        fused = functools.partial(cudnn.attention, scale=scale, causal=bool(causal))
+        chosen: Array = lax.platform_dependent(*operands, cuda=fused, default=general)
+        return chosen
+
+    def attend(self, inputs: Inputs, quiet: bool) -> Attended:
+        plain = functools.partial(attending.attend.plain, self, quiet=quiet)
+        if not attention.suits(inputs):
+            return plain(inputs)
+        return _on_cpu(functools.partial(attention.attend, plain), plain, inputs)
+
+    def attend_grads(self, inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
+        plain = functools.partial(attending.attend_grads.plain, self)
+        if not attention.suits(inputs):
+            return plain(inputs, saved, dy)
+        return _on_cpu(functools.partial(attention.grads, plain), plain, inputs, saved, dy)
 
     def reshaped(self, x: Array, shape: tuple[int, ...]) -> Array:
         def plain(x: Array) -> Array:
@@ -52,7 +88,7 @@ class Xla(Backend):
         return _on_cpu(functools.partial(pooling.running_max, axis=axis, window=window), plain, x)
 
 
-def _on_cpu(tuned: Callable[..., Array], plain: Callable[..., Array], *arrays: Array) -> Array:
+def _on_cpu(tuned: Callable[..., T], plain: Callable[..., T], *arrays: Any) -> T:
     """Choose by the platform being compiled for, which need not be the default one."""
-    chosen: Array = lax.platform_dependent(*arrays, cpu=tuned, default=plain)
+    chosen: T = lax.platform_dependent(*arrays, cpu=tuned, default=plain)
     return chosen

@@ -2,44 +2,58 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
+from burnjax.ops.scheduling import zero_after
+from burnjax.ops.windows import pad_dim
+
 BLOCK_BYTES = 2 * 2**20
 
 
-def over_blocks(
-    kernel: Callable[..., Array],
-    batched: Sequence[Array],
-    shared: Sequence[Array] = (),
-    *,
-    bytes_per_row: int,
-    add: bool = False,
-) -> Array:
-    """Call `kernel(*blocks, *shared)` on blocks of rows, and join the results or `add` them.
+def is_concrete_float(*arrays: Array) -> bool:
+    """Symbolic, empty and 16-bit arrays take the plain path."""
+    return all(
+        x.dtype in (jnp.float32, jnp.float64) and all(isinstance(n, int) and n > 0 for n in x.shape)
+        for x in arrays
+    )
 
-    The last block may be filled up with rows of zeros, which must add nothing to a sum.
+
+def over_blocks(
+    kernel: Callable[..., tuple[Any, Any]],
+    batched: Sequence[Any],
+    shared: Sequence[Any] = (),
+    *,
+    prepare: Callable[..., Sequence[Any]] = lambda zero, *shared: shared,
+    bytes_per_row: int,
+    block_bytes: int = BLOCK_BYTES,
+) -> tuple[Any, Any]:
+    """Call `kernel(*blocks, *shared)`, and join and add up the `(rows, total)` that it returns.
+
+    Either may be any tree. The last block may be filled up with rows of zeros, which must add
+    nothing to the total. `prepare(zero, *shared)` may change what is shared, once. What it adds
+    `zero` to is not computed before `batched[0]` is.
     """
     mesh = jax.typeof(batched[0]).sharding.mesh
     axes = _axes_for_batch(mesh, len(batched[0]))
 
-    def run(batched: Sequence[Array], shared: Sequence[Array]) -> Array:
-        result = _loop(kernel, batched, shared, max(BLOCK_BYTES // bytes_per_row, 1), add)
-        return lax.psum(result, axes) if add and axes else result
+    def run(batched: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, Any]:
+        zero = zero_after(batched[0])
+        rows, total = _loop(
+            kernel, batched, prepare(zero, *shared), zero, max(block_bytes // bytes_per_row, 1)
+        )
+        return rows, lax.psum(total, axes) if axes else total
 
     if not axes:
         return run(batched, shared)
     # XLA would gather a sharded batch to loop over it, so each shard runs its own loop.
-    rows, whole = PartitionSpec(axes), PartitionSpec()
-    sharded: Array = jax.shard_map(
-        run,
-        mesh=mesh,
-        in_specs=(rows, whole),
-        out_specs=whole if add else rows,
-        axis_names=set(axes),
+    specs = PartitionSpec(axes), PartitionSpec()
+    sharded: tuple[Any, Any] = jax.shard_map(
+        run, mesh=mesh, in_specs=specs, out_specs=specs, axis_names=set(axes)
     )(batched, shared)
     return sharded
 
@@ -55,31 +69,42 @@ def _axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ..
 
 
 def _loop(
-    kernel: Callable[..., Array],
-    batched: Sequence[Array],
-    shared: Sequence[Array],
+    kernel: Callable[..., tuple[Any, Any]],
+    batched: Sequence[Any],
+    shared: Sequence[Any],
+    zero: Array,
     most_rows: int,
-    add: bool,
-) -> Array:
-    rows = len(batched[0])
-    if rows <= most_rows:
+) -> tuple[Any, Any]:
+    count = len(batched[0])
+    if count <= most_rows:
         return kernel(*batched, *shared)
-    size = _block_size(rows, most_rows)
-    blocks = [_split(array, size) for array in batched]
-    if not add:
-        return lax.collapse(lax.map(lambda block: kernel(*block, *shared), blocks), 0, 2)[:rows]
-    result = jax.eval_shape(kernel, *(array[0] for array in blocks), *shared)
-    # zeros_like, so that the sum varies over the same mesh axes as its terms.
-    zeros = jnp.zeros_like(batched[0], result.dtype, result.shape)
-    return lax.scan(lambda total, block: (total + kernel(*block, *shared), None), zeros, blocks)[0]
+    size, traced = _block_size(count, most_rows), jax.jit(kernel)  # So it is traced only once.
+    filled = jax.tree.map(lambda x: pad_dim(x, 0, 0, 0, -count % size), batched)
+
+    def run(start: Any) -> tuple[Any, Any]:
+        blocks = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), filled)
+        return traced(*blocks, *shared)  # type: ignore[no-any-return]
+
+    def step(results: tuple[Any, Any], start: Array) -> tuple[Any, None]:
+        def write(old: Array, new: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(old, new, start, 0)
+
+        rows, total = run(start)
+        return (
+            jax.tree.map(write, results[0], rows),
+            jax.tree.map(jnp.add, results[1], total),
+        ), None
+
+    def zeros(like: Any, *leading: int) -> Array:
+        return jnp.broadcast_to(zero.astype(like.dtype), (*leading, *like.shape[len(leading) :]))
+
+    rows, total = jax.eval_shape(run, 0)
+    empty = jax.tree.map(lambda x: zeros(x, len(filled[0])), rows), jax.tree.map(zeros, total)
+    (rows, total), _ = lax.scan(step, empty, jnp.arange(0, count, size))
+    return jax.tree.map(lambda x: x[:count], rows), total
 
 
 def _block_size(rows: int, most_rows: int) -> int:
     """Prefer a divisor of `rows`, since filling up the last block copies the whole batch."""
     divisors = (size for size in range(most_rows, most_rows // 2, -1) if rows % size == 0)
     return next(divisors, math.ceil(rows / math.ceil(rows / most_rows)))
-
-
-def _split(array: Array, size: int) -> Array:
-    filled = jnp.pad(array, [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1))
-    return filled.reshape(len(filled) // size, size, *array.shape[1:])

@@ -1,0 +1,157 @@
+"""The same models in Flax NNX. Channels come last, which is its own layout and its fastest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from benchmarks.contenders.jitted import OPTIMIZER, Jitted, cross_entropy
+
+
+def holding(weight):
+    """An initializer that returns this weight."""
+    return lambda key, shape, dtype: jnp.array(np.reshape(weight, shape))
+
+
+def weights(kernel, layer):
+    bias = {} if layer.bias is None else {"bias_init": holding(layer.bias.value)}
+    return {"kernel_init": holding(kernel), "use_bias": bool(bias), "rngs": nnx.Rngs(0), **bias}
+
+
+def linear(layer, matrix=None):
+    matrix = layer.matrix if matrix is None else matrix
+    return nnx.Linear(*matrix.shape, **weights(matrix, layer))
+
+
+def conv_norm(block):
+    conv, kernel = block.conv, np.transpose(block.conv.weight.value, (2, 3, 1, 0))
+    *size, inputs, outputs = kernel.shape
+    options = {"padding": "VALID" if conv.padding == "valid" else conv.padding}
+    options |= {"feature_group_count": conv.groups, **weights(kernel, conv)}
+    return nnx.Sequential(
+        nnx.Conv(inputs * conv.groups, outputs, size, conv.stride, **options),
+        nnx.BatchNorm(outputs, momentum=0.9, rngs=nnx.Rngs(0)),
+    )
+
+
+def chain(blocks, activation):
+    return [part for block in blocks if block for part in (conv_norm(block), activation)]
+
+
+class Residual(nnx.Module):
+    def __init__(self, body, shortcut=None):
+        self.body, self.shortcut = body, shortcut
+
+    def __call__(self, x):
+        return self.body(x) + (x if self.shortcut is None else self.shortcut(x))
+
+
+def gelu(x):
+    return nnx.gelu(x, approximate=False)
+
+
+def average(x):
+    return x.mean((1, 2))
+
+
+def mnist_network(source):
+    by_pixel = source.fc1.matrix.reshape(24, 22 * 22, -1).swapaxes(0, 1).reshape(24 * 22 * 22, -1)
+    return nnx.Sequential(
+        *chain(source.blocks, gelu),
+        lambda x: x.reshape(len(x), -1),
+        nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0)),
+        linear(source.fc1, by_pixel),
+        gelu,
+        linear(source.fc2),
+    )
+
+
+def resnet(source):
+    layers = chain([source.stem], nnx.relu)
+    for block in (block for stage in source.stages for block in stage):
+        body = nnx.Sequential(*chain(block.layers, nnx.relu)[:-1])
+        layers += [Residual(body, block.shortcut and conv_norm(block.shortcut)), nnx.relu]
+    return nnx.Sequential(*layers, average, linear(source.head))
+
+
+def mobilenet(source):
+    layers = chain([source.stem], nnx.relu6)
+    for block in source.blocks:
+        body = nnx.Sequential(
+            *chain([block.expand, block.depthwise, block.project], nnx.relu6)[:-1]
+        )
+        layers.append(Residual(body) if block.is_residual else body)
+    return nnx.Sequential(*layers, *chain([source.top], nnx.relu6), average, linear(source.head))
+
+
+def layer_norm(source):
+    return nnx.LayerNorm(len(source.gamma.value), epsilon=source.epsilon, rngs=nnx.Rngs(0))
+
+
+class Attention(nnx.Module):
+    def __init__(self, source):
+        self.inputs = nnx.List(map(linear, (source.query, source.key, source.value)))
+        self.output, self.heads = linear(source.output), source.n_heads
+
+    def __call__(self, x):
+        heads = [layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in self.inputs]
+        return self.output(jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape))
+
+
+class Gpt(nnx.Module):
+    def __init__(self, source):
+        self.token, self.position = (
+            nnx.Embed(*table.shape, embedding_init=holding(table), rngs=nnx.Rngs(0))
+            for table in source.embedding.params().values()
+        )
+        layers = []
+        for layer in source.encoder.layers:
+            inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
+            layers += [
+                Residual(nnx.Sequential(layer_norm(layer.norm_2), Attention(layer.mha))),
+                Residual(nnx.Sequential(layer_norm(layer.norm_1), inner, nnx.gelu, outer)),
+            ]
+        self.body = nnx.Sequential(*layers, layer_norm(source.norm))
+
+    def __call__(self, tokens):
+        x = self.token(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
+        return self.token.attend(self.body(x))
+
+
+def lstm(source):
+    layers = []
+    for layer in source.layers:
+        gates = [layer.input_gate, layer.forget_gate, layer.cell_gate, layer.output_gate]
+        cell = nnx.OptimizedLSTMCell(*gates[0].input_transform.matrix.shape, rngs=nnx.Rngs(0))
+        cell.dense_i.kernel[...] = jnp.hstack([gate.input_transform.matrix for gate in gates])
+        cell.dense_h.kernel[...] = jnp.hstack([gate.hidden_transform.matrix for gate in gates])
+        cell.dense_h.bias[...] = jnp.hstack(
+            [gate.input_transform.bias.value + gate.hidden_transform.bias.value for gate in gates]
+        )
+        layers.append(nnx.RNN(cell, rngs=nnx.Rngs(0)))
+    return nnx.Sequential(*layers, lambda x: x[:, -1], linear(source.head))
+
+
+COPIES = {
+    "MnistNetwork": mnist_network,
+    "ResNet": resnet,
+    "MobileNet": mobilenet,
+    "Gpt": Gpt,
+    "LstmNet": lstm,
+}
+
+
+def start(source, batch) -> Jitted:
+    model, (inputs, targets) = COPIES[type(source).__name__](source), batch
+    # Split once and use jax.jit, which spares each step nnx.jit's walk over the graph.
+    graph, state = nnx.split((model, nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)))
+
+    def step(state, inputs, targets):
+        model, optimizer = nnx.merge(graph, state)
+        loss, grads = nnx.value_and_grad(lambda model: cross_entropy(model(inputs), targets))(model)
+        optimizer.update(model, grads)
+        return nnx.state((model, optimizer)), loss
+
+    return Jitted(
+        step, state, (np.moveaxis(inputs, 1, -1) if inputs.ndim == 4 else inputs, targets)
+    )

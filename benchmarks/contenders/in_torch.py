@@ -1,0 +1,156 @@
+"""The same models in PyTorch, with its fused AdamW and fused attention."""
+
+import time
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY
+
+
+def holding(layer, **arrays):
+    state = {name: torch.tensor(np.asarray(x)) for name, x in arrays.items() if x is not None}
+    layer.load_state_dict(state)
+    return layer
+
+
+def linear(*sources):
+    """One layer that computes the outputs of all the sources."""
+    matrix = np.hstack([source.matrix for source in sources])
+    bias = sources[0].bias and np.hstack([source.bias.value for source in sources])
+    return holding(nn.Linear(*matrix.shape, bias is not None), weight=matrix.T, bias=bias)
+
+
+def conv_norm(block):
+    conv, (outputs, inputs, *size) = block.conv, block.conv.weight.value.shape
+    options = {"groups": conv.groups, "bias": conv.bias is not None}
+    layer = nn.Conv2d(inputs * conv.groups, outputs, size, conv.stride, conv.padding, **options)
+    layer = holding(layer, weight=conv.weight.value, bias=conv.bias and conv.bias.value)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+def chain(blocks, activation):
+    return [part for block in blocks if block for part in (conv_norm(block), activation)]
+
+
+class Residual(nn.Module):
+    def __init__(self, body, shortcut=None):
+        super().__init__()
+        self.body, self.shortcut = body, shortcut or nn.Identity()
+
+    def forward(self, x):
+        return self.body(x) + self.shortcut(x)
+
+
+def mnist_network(source):
+    head = [nn.Dropout(source.dropout.prob), linear(source.fc1), nn.GELU(), linear(source.fc2)]
+    return nn.Sequential(*chain(source.blocks, nn.GELU()), nn.Flatten(), *head)
+
+
+def resnet(source):
+    relu = nn.ReLU(inplace=True)
+    layers = chain([source.stem], relu)
+    for block in (block for stage in source.stages for block in stage):
+        body = nn.Sequential(*chain(block.layers, relu)[:-1])
+        layers += [Residual(body, block.shortcut and conv_norm(block.shortcut)), relu]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear(source.head))
+
+
+def mobilenet(source):
+    relu6 = nn.ReLU6(inplace=True)
+    layers = chain([source.stem], relu6)
+    for block in source.blocks:
+        body = nn.Sequential(*chain([block.expand, block.depthwise, block.project], relu6)[:-1])
+        layers.append(Residual(body) if block.is_residual else body)
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear(source.head)]
+    return nn.Sequential(*layers, *chain([source.top], relu6), *head)
+
+
+class Attention(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.inputs = linear(source.query, source.key, source.value)
+        self.output, self.heads = linear(source.output), source.n_heads
+
+    def forward(self, x):
+        heads = self.inputs(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        context = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        return self.output(context.transpose(1, 2).flatten(2))
+
+
+class Gpt(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.token, self.position = (
+            holding(nn.Embedding(*table.shape), weight=table)
+            for table in source.embedding.params().values()
+        )
+        layers, width = [], self.token.embedding_dim
+        for layer in source.encoder.layers:
+            inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
+            layers += [
+                Residual(nn.Sequential(nn.LayerNorm(width), Attention(layer.mha))),
+                Residual(nn.Sequential(nn.LayerNorm(width), inner, nn.GELU("tanh"), outer)),
+            ]
+        self.body = nn.Sequential(*layers, nn.LayerNorm(width))
+
+    def forward(self, tokens):
+        return self.body(self.token(tokens) + self.position.weight) @ self.token.weight.T
+
+
+class Lstm(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        arrays = {}
+        for number, layer in enumerate(source.layers):
+            gates = [layer.input_gate, layer.forget_gate, layer.cell_gate, layer.output_gate]
+            for side, name in (("input_transform", "ih"), ("hidden_transform", "hh")):
+                fused = linear(*(getattr(gate, side) for gate in gates)).state_dict()
+                arrays |= {f"{kind}_{name}_l{number}": array for kind, array in fused.items()}
+        sizes = source.layers[0].input_gate.input_transform.matrix.shape
+        self.lstm = holding(nn.LSTM(*sizes, len(source.layers), batch_first=True), **arrays)
+        self.head = linear(source.head)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0][:, -1])
+
+
+COPIES = {
+    "MnistNetwork": mnist_network,
+    "ResNet": resnet,
+    "MobileNet": mobilenet,
+    "Gpt": Gpt,
+    "LstmNet": Lstm,
+}
+
+
+class Runner:
+    compile_seconds = temporary_bytes = None
+
+    def __init__(self, source, batch, channels_last=False, compiled=False):
+        model, (inputs, targets) = COPIES[type(source).__name__](source), map(torch.tensor, batch)
+        if channels_last and inputs.ndim == 4:
+            model, inputs = (x.to(memory_format=torch.channels_last) for x in (model, inputs))
+        targets = targets.long().flatten()
+        self._optimizer = torch.optim.AdamW(
+            model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+        )
+        self._loss = lambda: nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets)
+        if compiled:
+            start, self._loss = time.perf_counter(), torch.compile(self._loss)
+            self._loss().backward()
+            self.compile_seconds = time.perf_counter() - start
+
+    def step(self):
+        self._optimizer.zero_grad()
+        loss = self._loss()
+        loss.backward()
+        self._optimizer.step()
+        return loss.detach()
+
+    def wait(self):
+        """On a CPU, PyTorch has finished when a call returns."""
+
+
+start = Runner

@@ -1,0 +1,34 @@
+"""What the contenders in JAX share."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY
+
+OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+
+
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+
+class Jitted:
+    """`step(state, *batch) -> (state, loss)`, compiled with its state donated."""
+
+    def __init__(self, step: Callable[..., Any], state: Any, batch: tuple[Any, ...]) -> None:
+        self._state, self._batch = jax.device_put((state, batch))
+        start = time.perf_counter()
+        self.compiled = jax.jit(step, donate_argnums=0).lower(self._state, *self._batch).compile()
+        self.compile_seconds = time.perf_counter() - start
+        self.temporary_bytes = self.compiled.memory_analysis().temp_size_in_bytes
+
+    def step(self) -> jax.Array:
+        self._state, loss = self.compiled(self._state, *self._batch)
+        return loss
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._state)

@@ -1,0 +1,108 @@
+"""The models and batches that are timed. The peers copy these models, weights included."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import burnjax as bj
+from burnjax import models, nn, ops
+
+LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-4
+
+
+class MnistBlock(bj.Module):
+    conv: nn.Conv2d
+    norm: nn.BatchNorm
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        return ops.gelu(self.norm(self.conv(x)))
+
+
+class MnistNetwork(bj.Module):
+    """Burn's: three unpadded 3x3 convolutions with BatchNorm and GELU, and two dense layers."""
+
+    blocks: list[MnistBlock]
+    dropout: nn.Dropout
+    fc1: nn.Linear
+    fc2: nn.Linear
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        for block in self.blocks:
+            x = block(x)
+        return self.fc2(ops.gelu(self.fc1(self.dropout(ops.flatten(x, 1)))))
+
+
+def mnist_network(key: jax.Array, dropout: float = 0.5) -> MnistNetwork:
+    keys = iter(jax.random.split(key, 5))
+    blocks = [
+        MnistBlock(nn.Conv2dConfig(pair, 3).init(next(keys)), nn.BatchNormConfig(pair[1]).init())
+        for pair in [(1, 8), (8, 16), (16, 24)]
+    ]
+    return MnistNetwork(
+        blocks,
+        nn.DropoutConfig(dropout).init(),
+        nn.LinearConfig(24 * 22 * 22, 32, bias=False).init(next(keys)),
+        nn.LinearConfig(32, 10, bias=False).init(next(keys)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    title: str
+    init: Callable[[jax.Array], bj.Module]
+    input_shape: tuple[int, ...]
+    vocabulary: int | None = None  # Set for a language model. The others have ten classes.
+    # Each framework draws its own dropout masks, so losses are compared on a model without.
+    init_without_dropout: Callable[[jax.Array], bj.Module] | None = None
+
+    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(0)
+        if self.vocabulary:
+            return tuple(rng.integers(0, self.vocabulary, (2, *self.input_shape), np.int32))
+        labels = rng.integers(0, 10, self.input_shape[0], np.int32)
+        return rng.standard_normal(self.input_shape, np.float32), labels
+
+
+def gpt(batch: int, tokens: int, vocabulary: int, width: int = 256) -> Workload:
+    config = models.GptConfig(
+        vocab_size=vocabulary, max_length=tokens, d_model=width, n_heads=4, n_layers=4, dropout=0
+    )
+    return Workload(f"GPT, {tokens:,} tokens", config.init, (batch, tokens), vocabulary)
+
+
+def images(title: str, config: type[bj.Config], batch: int, side: int, **options) -> Workload:
+    shape = (3, side, side)
+    return Workload(title, config(input_shape=shape, d_output=10, **options).init, (batch, *shape))
+
+
+def lstm(batch: int, steps: int, width: int) -> Workload:
+    config = models.LstmNetConfig((steps, width), 10, d_hidden=width, n_layers=2, dropout=0)
+    return Workload("LSTM", config.init, (batch, steps, width))
+
+
+WORKLOADS = {
+    "mnist": Workload(
+        "MNIST network",
+        mnist_network,
+        (64, 1, 28, 28),
+        init_without_dropout=functools.partial(mnist_network, dropout=0.0),
+    ),
+    "resnet": images("ResNet-18", models.ResNetConfig, 32, 32),
+    "mobilenet": images("MobileNet v2", models.MobileNetConfig, 16, 96, dropout=0),
+    "gpt": gpt(4, 512, 16384),
+    "gpt-long": gpt(1, 4096, 50257),
+    "lstm": lstm(32, 128, 256),
+}
+
+# No size here is round, to show that the algorithms were not fitted to the ones above.
+ODD_WORKLOADS = {
+    "resnet-odd": images("ResNet-18, odd", models.ResNetConfig, 29, 37, width=44),
+    "mobilenet-odd": images(
+        "MobileNet v2, odd", models.MobileNetConfig, 13, 107, dropout=0, width_multiplier=0.75
+    ),
+    "gpt-odd": gpt(3, 601, 15013, width=200),
+    "lstm-odd": lstm(29, 101, 200),
+}

@@ -1,0 +1,70 @@
+"""Which CPU algorithm a convolution gets. None leaves it to XLA.
+
+The rules come from timing each algorithm over many shapes. `benchmarks.sweep` checks them.
+"""
+
+from collections.abc import Callable
+
+from jax import Array
+
+from burnjax.core.backends import Backend
+from burnjax.ops.convolution import conv_grads
+from burnjax.ops.tuned import depthwise, im2col, winograd
+from burnjax.ops.tuned.blocks import is_concrete_float
+from burnjax.ops.tuned.taps import count_taps
+from burnjax.ops.windows import Windows
+
+_MOST_TAPS = 49  # Each tap is a slice in the compiled program.
+
+
+def forward(x: Array, weight: Array, windows: Windows, groups: int) -> Callable[..., Array] | None:
+    outputs, inputs = weight.shape[:2]
+    if not _is_tunable(x, weight, windows, groups):
+        return None
+    if groups > 1:
+        return depthwise.conv
+    if min(inputs, outputs) >= 32 and winograd.pays(x, weight, windows):
+        return winograd.conv
+    # XLA's own is fast unless it has a single channel, a stride or no padding.
+    is_unpadded = not any(window.before or window.after for window in windows)
+    is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_unpadded))
+    return (
+        im2col.conv
+        if count_taps(windows) == 1 or (is_slow and im2col.pays(x, weight, windows))
+        else None
+    )
+
+
+def backward(
+    x: Array, weight: Array, windows: Windows, groups: int
+) -> Callable[..., tuple[Array, Array]] | None:
+    outputs, inputs = weight.shape[:2]
+    if not _is_tunable(x, weight, windows, groups):
+        return None
+    if groups > 1:
+        return depthwise.grads
+    if inputs >= 24 and winograd.pays(x, weight, windows):
+        return winograd.grads
+    if count_taps(windows) == 1:
+        return im2col.grads
+    if not im2col.pays(x, weight, windows):
+        return None
+    return im2col.grads if _is_strided(windows) or 4 * inputs < outputs else _weight_by_patches
+
+
+def _weight_by_patches(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
+    dx, _ = conv_grads.plain(Backend(), x, weight, dy, windows, 1)
+    return dx, im2col.grads(x, weight, dy, windows)[1]
+
+
+def _is_tunable(x: Array, weight: Array, windows: Windows, groups: int) -> bool:
+    return (
+        is_concrete_float(x, weight)
+        and (groups == 1 or weight.shape[:2] == (groups, 1))
+        and all(window.spacing == 1 for window in windows)
+        and count_taps(windows) <= _MOST_TAPS
+    )
+
+
+def _is_strided(windows: Windows) -> bool:
+    return any(window.stride > 1 for window in windows)

@@ -1,0 +1,135 @@
+"""The CPU algorithms give the reference's results.
+
+First on the suite's small calls, with the thresholds lowered so that those reach them. Then at
+sizes that reach them unaided.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import burnjax as bj
+from burnjax import nn, ops, testing
+from burnjax.ops import linear_loss
+from burnjax.ops.tuned import Xla, attention, blocks, choosing, depthwise, im2col, winograd
+from burnjax.ops.windows import Window
+from burnjax.testing.comparing import compiled, value_and_gradients
+from tests.helpers import drawn, normal
+
+EXAMPLES = settings().max_examples // 3
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    loop = blocks._loop
+    monkeypatch.setattr(blocks, "_loop", lambda *args: loop(*args[:-1], most_rows=2))
+    monkeypatch.setattr(im2col, "pays", lambda *_: True)
+    monkeypatch.setattr(choosing, "_is_strided", lambda _: True)
+    monkeypatch.setattr(attention, "suits", lambda inputs: blocks.is_concrete_float(*inputs[:3]))
+    for name in ("BLOCK_BYTES", "_QUERIES_PER_BLOCK", "_LEAST_QUERIES_PER_STAGE"):
+        monkeypatch.setattr(attention, name, 2)
+    monkeypatch.setattr(linear_loss, "_block_size", lambda rows, classes, _: min(classes, 2))
+    with bj.backend(bj.Autodiff(Xla())):  # A new backend has compiled nothing yet.
+        yield
+
+
+@pytest.mark.parametrize("op", ["conv2d", "conv_transpose1d", "attention", "linear_cross_entropy"])
+@pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
+def test_blocks_pass_the_op_suite(tiny_blocks, op, check):
+    getattr(testing.test_all("xla", examples=EXAMPLES)(), f"test_{check}")(op)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: ops.conv1d(x, x[:, :, :2]), (3, 2, 4)),
+        (lambda x: ops.attention(x, 2 * x, -x, attn_bias=x[0, 0, :, 0]), (3, 1, 3, 2)),
+        (lambda x: ops.linear_cross_entropy(x, x.T, np.arange(3)), (3, 2)),
+    ],
+    ids=["conv1d", "attention", "linear_cross_entropy"],
+)
+def test_blocks_can_be_mapped_checkpointed_and_differentiated_twice(tiny_blocks, function, shape):
+    mapped = jax.vmap(functools.partial(value_and_gradients, jax.checkpoint(function)))
+    testing.check_gradients(mapped, normal(2, *shape))
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+@pytest.mark.parametrize(
+    "algorithm", [2, 4, im2col, depthwise], ids=["F2", "F4", "im2col", "depth"]
+)
+def test_a_convolution_algorithm_on_generated_windows(tiny_blocks, monkeypatch, algorithm, seed):
+    rng = np.random.default_rng(seed)
+    options = {"padding": rng.integers(0, 3, (2, 2)).tolist()}
+    weight_shape = (4, 3, 3, 3)
+    if isinstance(algorithm, int):
+        monkeypatch.setattr(winograd, "_POINTS", {algorithm: winograd._POINTS[algorithm]})
+        algorithm = winograd
+    else:
+        options |= {name: rng.integers(1, 4, 2).tolist() for name in ("stride", "dilation")}
+        weight_shape = (*((3, 1) if algorithm is depthwise else (4, 3)), *rng.integers(1, 4, 2))
+    monkeypatch.setattr(choosing, "forward", lambda *_: algorithm.conv)
+    monkeypatch.setattr(choosing, "backward", lambda *_: algorithm.grads)
+    conv = functools.partial(ops.conv2d, groups=3 // weight_shape[1], **options)
+    inputs = normal(3, 3, *rng.integers(7, 11, 2)), normal(*weight_shape)
+    testing.check_gradients(functools.partial(value_and_gradients, conv), *inputs)
+
+
+def test_the_lstm_rule_and_its_own_gradient(key):
+    layer = drawn(lambda: nn.LstmConfig(2, 2, True, reverse=True).init(key), np.float64)
+
+    def run(layer, x):
+        output, backward = jax.vjp(lambda layer, x: layer(x, lengths=np.array([3, 1])), layer, x)
+        return output, backward(output)
+
+    testing.check_gradients(run, layer, normal(2, 3, 2))
+
+
+def assert_close_to_the_reference(function, *inputs):
+    """Returns the program, so that the caller can see which path it took."""
+    run = jax.jit(functools.partial(value_and_gradients, function))
+    with bj.backend("reference"):
+        expected = jax.tree.leaves(run(*inputs))
+    for ours, theirs in zip(jax.tree.leaves(run(*inputs)), expected, strict=True):
+        assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
+    return run.trace(*inputs).lower(lowering_platforms=("cpu",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight_shape", "stride", "backward"),
+    [
+        ((7, 40, 45, 43), (48, 40, 3, 3), 1, winograd.grads),
+        ((13, 16, 33, 33), (16, 16, 3, 3), 2, im2col.grads),
+        ((7, 1, 160, 160), (16, 1, 3, 3), 1, im2col.grads),
+        ((12, 16, 32, 32), (16, 16, 3, 3), 1, choosing._weight_by_patches),
+        ((5, 48, 31, 31), (48, 1, 3, 3), 2, depthwise.grads),
+    ],
+)
+def test_float32_convolutions_keep_their_digits(shape, weight_shape, stride, backward):
+    x, weight, groups = normal(*shape), normal(*weight_shape), shape[1] // weight_shape[1]
+    windows = (Window(3, stride, before=1, after=1),) * 2
+    assert choosing.backward(np.moveaxis(x, 1, -1), weight, windows, groups) is backward
+    conv = functools.partial(ops.conv2d, stride=stride, padding=1, groups=groups)
+    assert "while" in assert_close_to_the_reference(conv, x, weight)
+
+
+def test_long_attention_keeps_its_digits_and_its_dropout_mask(key):
+    padded = np.arange(613) >= np.array([613, 400, 0])[:, None, None, None]
+
+    def attend(query, key_, value, bias):
+        options = {"is_causal": True, "dropout": 0.2, "dropout_key": key}
+        return ops.attention(query, key_, value, padded, bias, **options)
+
+    shapes = [(3, 4, 601, 8), (3, 2, 613, 8), (3, 2, 613, 8), (4, 1, 613)]
+    inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    assert "3x4x601x613" not in assert_close_to_the_reference(attend, *inputs)
+
+
+def test_a_row_of_nan_stays_in_its_image():
+    x = normal(2, 40, 24, 24)
+    x[0] = np.nan
+    y, (dx, _) = compiled(lambda *x: value_and_gradients(ops.conv2d, *x))(x, normal(40, 40, 3, 3))
+    assert np.isfinite(y[1]).all()
+    assert np.isfinite(dx).all()
