@@ -7,8 +7,7 @@ from typing import Any
 
 from burnjax.core.boxes import Box, Param
 from burnjax.core.dtypes import describe
-from burnjax.core.fields import id_names
-from burnjax.core.tree import Flat, Node, Path, Slot, count_params
+from burnjax.core.tree import Flat, Node, Path, Slot, children, count_params
 
 
 def outline(module: Node) -> str:
@@ -17,16 +16,8 @@ def outline(module: Node) -> str:
     return "\n".join(_lines(module, (), ties))
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Node):
-        return [(name, getattr(value, each)) for each, name in id_names(type(value)).items()]
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    return list(value.items()) if isinstance(value, dict) else []
-
-
 def _holds_parts(value: Any) -> bool:
-    return isinstance(value, Node) or any(_holds_parts(child) for _, child in _children(value))
+    return isinstance(value, Node) or any(_holds_parts(child) for _, child in children(value))
 
 
 def _inline(value: Any, path: Path, ties: dict[Path, str]) -> str:
@@ -41,21 +32,21 @@ def _lines(value: Any, path: Path, ties: dict[Path, str]) -> Iterator[str]:
     if not _holds_parts(value):
         yield _inline(value, path, ties)
         return
-    children, is_node = _children(value), isinstance(value, Node)
+    parts, is_node = children(value), isinstance(value, Node)
     if is_node:
         options = [
             f"{name}={_inline(child, (*path, name), ties)}"
-            for name, child in children
+            for name, child in parts
             if child is not None and not _holds_parts(child)
         ]
-        children = [each for each in children if _holds_parts(each[1])]
+        parts = [each for each in parts if _holds_parts(each[1])]
         title = f"{type(value).__name__}({', '.join(options)})"
     else:
-        title = f"{type(value).__name__} of {len(children)}"
+        title = f"{type(value).__name__} of {len(parts)}"
     count = count_params(value)
     yield f"{title}  # {count:,} parameter{'s' * (count != 1)}" if count else title
 
-    shown = [(name, list(_lines(child, (*path, name), ties))) for name, child in children]
+    shown = [(name, list(_lines(child, (*path, name), ties))) for name, child in parts]
     is_numbered = isinstance(value, list | tuple)
     for _, run in itertools.groupby(shown, lambda each: each[1] if is_numbered else each[0]):
         names, (lines, *_) = zip(*run, strict=True)

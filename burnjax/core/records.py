@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
-from burnjax.core.tree import Flat, Slot
+from burnjax.core.tree import Flat
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]
@@ -23,17 +23,17 @@ def into_record(module: object, precision: Precision) -> Record:
     if precision != "full" and precision not in _FLOAT_AND_INT:
         choices = ["full", *_FLOAT_AND_INT]
         raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
-    return {slot.id: _stored(slot, precision) for slot in Flat(module).boxes()}
+    # Copies, so that the record outlives a donated buffer.
+    return {x.id: in_precision(x.id, np.array(x.array), precision) for x in Flat(module).boxes()}
 
 
-def _stored(slot: Slot, precision: Precision) -> NDArray[Any]:
-    values = np.array(slot.array)  # A copy, so the record outlives a donated buffer.
+def in_precision(id: str, values: NDArray[Any], precision: Precision) -> NDArray[Any]:
     if precision == "full" or not (
         is_float(values) or jnp.issubdtype(values.dtype, np.signedinteger)
     ):
         return values
     dtype = _FLOAT_AND_INT[precision][0 if is_float(values) else 1]
-    return convert(values, dtype, repr(slot.id), "Use precision='full'.")
+    return convert(values, dtype, repr(id), "Use precision='full'.")
 
 
 def load_record(module: T, record: Mapping[str, Any]) -> T:
@@ -50,7 +50,7 @@ def load_record(module: T, record: Mapping[str, Any]) -> T:
     for slot in flat.boxes():
         if found := {id: np.asarray(record[id]) for id in slot.ids if id in record}:
             try:
-                arrays[slot.id] = place_like(_fitted(found, slot.array), slot.array)
+                arrays[slot.id] = place_like(fitted(found, slot.array), slot.array)
             except ValueError as error:
                 problems.append(str(error))
     if problems:
@@ -59,7 +59,7 @@ def load_record(module: T, record: Mapping[str, Any]) -> T:
     return flat.with_arrays(arrays)
 
 
-def _fitted(found: Record, target: Any) -> NDArray[Any]:
+def fitted(found: Record, target: Any) -> NDArray[Any]:
     """Return the values for one box, which a record may hold under each of a tie's names."""
     (id, values), *others = found.items()
     if values.shape != target.shape:

@@ -116,6 +116,15 @@ class Flat(Generic[T]):
         return (_BOX, index, type(box), box.frozen)
 
 
+def children(value: Any) -> list[tuple[Any, Any]]:
+    """Return the parts of a module or a container, each with its name in ids."""
+    if isinstance(value, Node):
+        return [(name, getattr(value, each)) for each, name in id_names(type(value)).items()]
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    return list(value.items()) if isinstance(value, dict) else []
+
+
 def count_params(root: Any) -> int:
     arrays = [slot.array for slot in Flat(root).boxes(Param)]
     return sum(math.prod(array.shape) for array in arrays if is_float(array))

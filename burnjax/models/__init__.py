@@ -5,6 +5,7 @@ from burnjax.models.gpt import Gpt, GptConfig
 from burnjax.models.lstm import LstmNet, LstmNetConfig
 from burnjax.models.mlp import Mlp, MlpConfig
 from burnjax.models.mobilenet import MobileNet, MobileNetConfig
+from burnjax.models.pretrained import from_pretrained
 from burnjax.models.resnet import ResNet, ResNetConfig
 from burnjax.models.transformer_classifier import TransformerClassifier, TransformerClassifierConfig
 
@@ -23,4 +24,5 @@ __all__ = [
     "ResNetConfig",
     "TransformerClassifier",
     "TransformerClassifierConfig",
+    "from_pretrained",
 ]

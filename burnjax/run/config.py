@@ -10,6 +10,7 @@ from burnjax.core import Config, InputError
 from burnjax.core.config import explain
 from burnjax.core.errors import suggest
 from burnjax.run import optimizing, sections
+from burnjax.run.modelling import ModelSection, Start
 from burnjax.run.reading import Table
 from burnjax.run.sections import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
 
@@ -21,7 +22,7 @@ class RunConfig:
     kinds: dict[str, str]
     top: sections.TopLevel
     data: sections.DataSection
-    model_options: Table  # Lacks the sizes that the data decides.
+    model: ModelSection
     optimizer: optimizing.OptimizerSection
     schedule: optimizing.ScheduleSection
     train: sections.Train
@@ -31,6 +32,7 @@ class RunConfig:
         """Raise an `InputError` that lists every problem, or return the config."""
         checker = _Checker()
         top = checker.top_level(tables)
+        start, tables = checker.start(tables)
         built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
         lr, min_lr = (
             getattr(built["optimizer"], "lr", None),
@@ -42,20 +44,9 @@ class RunConfig:
             raise InputError(
                 "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
             )
-        del built["model"]
         options = {key: value for key, value in tables["model"].items() if key != "kind"}
-        return cls(checker.kinds, top, model_options=options, **built)
-
-    def model(self, **sizes: Any) -> Any:
-        """Complete the model's config with the sizes that the data decides."""
-        config = KINDS["model"][self.kinds["model"]].from_dict({**sizes, **self.model_options})
-        for name, size in sizes.items():
-            if getattr(config, name) != size:
-                raise InputError(
-                    f"model.{name} is {self.model_options[name]}, but the data needs {size}. "
-                    "Leave it out, and it is filled in."
-                )
-        return config
+        built["model"] = ModelSection(KINDS["model"][checker.kinds["model"]], options, start)
+        return cls(checker.kinds, top, **built)
 
     def resolved(self, model: Config) -> Table:
         """Return tables that hold every default, and so reproduce the run."""
@@ -63,6 +54,7 @@ class RunConfig:
         for name in _SECTIONS:
             kind = {"kind": self.kinds[name]} if name in self.kinds else {}
             tables[name] = kind | _dump(model if name == "model" else getattr(self, name))
+        tables["model"] |= self.model.start.model_dump(mode="json", exclude_defaults=True)
         return tables
 
 
@@ -90,6 +82,14 @@ class _Checker:
         options = {key: value for key, value in tables.items() if key not in _SECTIONS}
         return self._build(sections.TopLevel, options, "", _SECTIONS)
 
+    def start(self, tables: Table) -> tuple[Any, Table]:
+        """Take the keys that every model has out of its table."""
+        if not isinstance(table := tables.get("model"), dict):
+            return None, tables
+        common = {key: table[key] for key in Start.model_fields if key in table}
+        own = {key: value for key, value in table.items() if key not in common}
+        return self._build(Start, common, "model.", ()), {**tables, "model": own}
+
     def section(self, name: str, table: Any) -> Any:
         if not isinstance(table, dict):
             self.problems.append(f"{name} is {table!r:.60}, but it should be a table: [{name}].")
@@ -105,7 +105,12 @@ class _Checker:
             self.problems.append(f"{name}.kind cannot be {kind!r}. {suggest(kind, KINDS[name])}")
         else:
             self.kinds[name] = kind
-            return self._build(KINDS[name][kind], options, f"{name}.", ("kind",))
+            return self._build(
+                KINDS[name][kind],
+                options,
+                f"{name}.",
+                ("kind", *(Start.model_fields if name == "model" else ())),
+            )
         return None
 
     def _build(

@@ -1,6 +1,7 @@
 """Reading a config file, and the `--set` overrides on top of it, into plain tables."""
 
 import codecs
+import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +18,11 @@ def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
     """A path in the file is relative to the file, and one in an override to the shell."""
     tables = _parse_file(path)
     _anchor_path(tables, path.parent)
+    _anchor_pretrained(tables, path.parent)
     for override in overrides:
         _override(tables, override)
     _anchor_path(tables, Path.cwd())
+    _anchor_pretrained(tables, Path.cwd())
     return tables
 
 
@@ -58,6 +61,15 @@ def _anchor_path(tables: Table, base: Path) -> None:
         data["path"] = str((base / Path(data["path"]).expanduser()).resolve())
     except (RuntimeError, OSError) as error:
         raise InputError(f"data.path is {data['path']!r}, which leads nowhere: {error}") from None
+
+
+def _anchor_pretrained(tables: Table, base: Path) -> None:
+    """What is not a folder stays as it is, as the name of a model to download."""
+    model = tables.get("model")
+    if isinstance(model, dict) and isinstance(name := model.get("pretrained"), str) and name:
+        folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
+        if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
+            model["pretrained"] = str(Path(folder).resolve())
 
 
 def _override(tables: Table, override: str) -> None:

@@ -34,7 +34,7 @@ def train_from_config(
     loaders, preprocessing = make_loaders(
         config.data.load(), config.data.valid_fraction, config.train.batch_size, config.top.seed
     )
-    model_config = config.model(
+    model_config = config.model.config(
         input_shape=preprocessing.input_shape, d_output=len(preprocessing.classes)
     )
     resolved = config.resolved(model_config)
@@ -43,7 +43,7 @@ def train_from_config(
         if (summary := folder.read_summary(out)).get("status") == "finished":
             print(f"The run in {out} has already finished.", file=sys.stderr)
             return summary
-    model = model_config.init(jax.random.key(config.top.seed))
+    model = config.model.build(model_config, jax.random.key(config.top.seed))
     steps = config.train.epochs * len(loaders["train"])
     optimizer = config.optimizer.build(config.schedule.init(config.optimizer.lr, steps))
     jax.eval_shape(optimizer.init, model.params())  # A group that matches nothing raises now.

@@ -10,7 +10,7 @@ import jax
 from burnjax.core import InputError
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import describe
-from burnjax.store.tensor_file import read_tensors, write_tensors
+from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
 from burnjax.train.history import Entry
 from burnjax.train.step import TrainState
 

@@ -1,0 +1,57 @@
+"""Choosing a format by a file's name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from burnjax.core import InputError
+from burnjax.store.formats import burn_record, burnpack, flax_file, pytorch_file, safetensors_file
+from burnjax.store.formats.contents import Contents, reading
+
+
+def _read_bin(path: Path) -> Contents:
+    """Both Burn and Hugging Face call their files `.bin`."""
+    with reading(path, "a .bin file"), path.open("rb") as file:
+        is_pytorch = file.read(2).startswith((b"PK", b"\x80"))
+    return (
+        pytorch_file.read(path)
+        if is_pytorch or not path.stat().st_size
+        else burn_record.refuse_bincode(path)
+    )
+
+
+_READERS: dict[str, Callable[[Path], Contents]] = {
+    ".safetensors": safetensors_file.read,
+    ".index.json": safetensors_file.read_shards,
+    ".bpk": burnpack.read,
+    ".mpk": burn_record.read_msgpack,
+    ".mpk.gz": burn_record.read_msgpack,
+    ".json": burn_record.read_json,
+    ".json.gz": burn_record.read_json,
+    ".pt": pytorch_file.read,
+    ".pth": pytorch_file.read,
+    ".bin": _read_bin,
+    ".bin.gz": burn_record.refuse_bincode,
+    ".msgpack": flax_file.read,
+}
+_WRITERS: dict[str, Callable[[Path, Contents], None]] = {
+    ".safetensors": safetensors_file.write,
+    ".bpk": burnpack.write,
+}
+
+
+def read_file(path: Path) -> Contents:
+    for suffix, read in _READERS.items():
+        if path.name.lower().endswith(suffix):
+            return read(path)
+    raise InputError(
+        f"Got the file {path}, but expected a name that ends in {', '.join(_READERS)}."
+    )
+
+
+def writer_for(path: Path) -> Callable[[Path, Contents], None]:
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(
+            f"Cannot write {path}: expected a name that ends in {' or '.join(_WRITERS)}. For "
+            "PyTorch or Flax, save a .safetensors file with that layout."
+        )
+    return _WRITERS[path.suffix.lower()]

@@ -1,0 +1,1 @@
+"""One file format a module. Each reader returns `Contents`, and knows nothing of models."""

@@ -1,0 +1,34 @@
+"""Flax's parameter trees, in memory or as the MessagePack that `flax.serialization` writes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import serialization
+
+from burnjax.store.formats.contents import Contents, named_leaves, reading
+
+_COLLECTIONS = {"params", "batch_stats"}
+
+
+def read(path: Path) -> Contents:
+    with reading(path, "a Flax MessagePack file"):
+        tree = serialization.msgpack_restore(path.read_bytes())
+        if not isinstance(tree, Mapping):
+            raise ValueError("it holds no dict")
+        return Contents(from_tree(tree).tensors, "flax")
+
+
+def from_tree(tree: Mapping[str, Any]) -> Contents:
+    """Name any tree of arrays. Linen's collections are merged, since a module holds both."""
+    tree = tree.to_pure_dict() if hasattr(tree, "to_pure_dict") else tree  # An NNX State.
+    is_linen = (
+        "params" in tree and tree.keys() <= _COLLECTIONS and isinstance(tree["params"], Mapping)
+    )
+    tensors = {
+        name: np.asarray(array)
+        for part in (tree.values() if is_linen else [tree])
+        for name, array in named_leaves(part, lambda value: hasattr(value, "shape"))
+    }
+    return Contents(tensors, "flax" if is_linen else None)
