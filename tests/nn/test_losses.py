@@ -49,6 +49,7 @@ def test_shapes_never_broadcast_and_reductions_are_checked(config):
         (nn.CrossEntropyLossConfig(pad_tokens=[0], logits=False), ([[0.5, 0.5]], [0]), 0),
         (nn.CrossEntropyLossConfig(logits=False), ([[0.0, 1.0]], [0]), 63 * math.log(2)),
         (BINARY(), ([0.0, 1.0, 0.0], [0, 1, 1]), 100 / 3),
+        (BINARY(), ([1 + 2e-7], [1 + 2e-7]), 0),
         (BINARY(logits=True), ([-math.inf, math.inf, 200], [0, 1, 0]), 200 / 3),
         (BINARY(weights=[1, 3], smoothing=0.5), ([0.5, 0.5], [0, 1]), 2 * math.log(2)),
         (

@@ -18,6 +18,7 @@ from burnjax.ops.losses import Reduction, check_targets
 from burnjax.ops.reduction import widened
 
 _LEAST_BINARY_LOG = -100
+_ROUNDING = 1e-5  # A mixture of probabilities can come out just above 1.
 
 
 def _as_constant(weights: tuple[float, ...] | None) -> Array | None:
@@ -25,9 +26,9 @@ def _as_constant(weights: tuple[float, ...] | None) -> Array | None:
 
 
 def _probabilities(loss: str, name: str, x: Array, advice: str = "") -> Array:
-    is_outside = (x < 0) | (x > 1)
+    is_outside = (x < -_ROUNDING) | (x > 1 + _ROUNDING)
     require(loss, name, x, ~is_outside, f"probabilities from 0 to 1{advice}")
-    return nan_unless(~is_outside, x)
+    return nan_unless(~is_outside, ops.clamp(x, 0, 1))
 
 
 class CrossEntropyLoss(Module):
