@@ -5,8 +5,11 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Splitting a program to compile it on several threads costs more than it saves on small ones.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+from burnjax.testing.comparing import QUICK_COMPILE
+
+# Tests run small programs once, so compiling is nearly all their cost.
+_flags = (f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILE.items())
+os.environ.setdefault("XLA_FLAGS", " ".join(_flags))
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.

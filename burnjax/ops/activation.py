@@ -92,6 +92,7 @@ def gelu_approximate(x: ArrayLike) -> Array:
 
 
 def _tanh_gate(xp: Arrays, x: Any) -> Any:
+    x = xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
     return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 

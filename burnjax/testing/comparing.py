@@ -12,14 +12,14 @@ from burnjax.core.dtypes import describe, is_float
 
 Function = Callable[..., Any]
 
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):  # Later versions have no such choice.
-    _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 def compiled(function: Function) -> Function:
     """Jit for few calls on small arrays, where compiling is all the cost."""
-    return jax.jit(function, compiler_options=_QUICK_COMPILE)
+    return jax.jit(function, compiler_options=QUICK_COMPILE)
 
 
 def float_leaves(tree: Any) -> list[Any]:
