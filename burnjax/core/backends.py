@@ -66,8 +66,7 @@ def current_backend() -> Backend:
     return choice if isinstance(choice, Backend) else _load(choice)
 
 
-def current_kernels() -> Backend:
-    chosen = current_backend()
+def kernels_of(chosen: Backend) -> Backend:
     return chosen.inner if isinstance(chosen, Autodiff) else chosen
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from burnjax.core.backends import Backend, current_kernels
+from burnjax.core.backends import Backend, current_backend, kernels_of
 from burnjax.core.scope import check_key
 from burnjax.ops.arguments import FLOATS, Shape, check_rank, floats, operand, scalar
 from burnjax.ops.arithmetic import mul_scalar
@@ -72,7 +72,8 @@ def attention(
 
     if quiet_softmax or not isinstance(scale, float) or any(each is not None for each in extras):
         return general(queries, keys, values)
-    return simple_attention(current_kernels(), general, (queries, keys, values), scale, is_causal)
+    kernels = kernels_of(current_backend())
+    return simple_attention(kernels, general, (queries, keys, values), scale, is_causal)
 
 
 @Kernel

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from burnjax.core.backends import Autodiff, Backend, current_backend
+from burnjax.core.backends import Autodiff, Backend, current_backend, kernels_of
 from burnjax.core.dtypes import is_float
 from burnjax.ops.arrays import JAX_ARRAYS
 
@@ -71,7 +71,7 @@ def without_gradient(name: str, formula: Formula) -> Primitive[Array]:
 
 @functools.lru_cache(maxsize=4096)
 def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
-    kernels = backend.inner if isinstance(backend, Autodiff) else backend
+    kernels = kernels_of(backend)
 
     def run(rule: Any, options: _Options, *args: Any) -> Any:
         # Rules broadcast on purpose, whatever the user's own code is held to.

@@ -16,6 +16,7 @@ from burnjax.optim.base import (
     WeightDecay,
     clip,
     decay,
+    over_root,
     rate_at,
 )
 from burnjax.optim.clipping import Clipping
@@ -39,15 +40,11 @@ class _AdamOptions(OptimizerConfig):
             largest = jax.tree.map(jnp.maximum, state[1], moments.nu)
             m = optax.tree.bias_correction(moments.mu, self.beta_1, moments.count)
             v = optax.tree.bias_correction(largest, self.beta_2, moments.count)
-            return _ratio(m, v, self.epsilon), (moments, largest)
+            return over_root(m, v, self.epsilon), (moments, largest)
 
         return Transformation(
             lambda params: (adam.init(params), optax.tree.zeros_like(params)), update
         )
-
-
-def _ratio(m: Any, v: Any, epsilon: float) -> Any:
-    return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + epsilon), m, v)
 
 
 class AdamConfig(_AdamOptions):
@@ -129,5 +126,5 @@ class AdanConfig(OptimizerConfig):
         terms, orders = (grads, change, ahead), (1, 1, 2)
         averages = tuple(map(optax.tree.update_moment, terms, state.averages, betas, orders))
         m, d, n = map(optax.tree.bias_correction, averages, betas, [steps] * 3)
-        direction = _ratio(optax.tree.add_scale(m, self.beta_2, d), n, self.epsilon)
+        direction = over_root(optax.tree.add_scale(m, self.beta_2, d), n, self.epsilon)
         return direction, _AdanState(steps, grads, averages)

@@ -5,6 +5,7 @@ import math
 from typing import Annotated, Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.core import Tracer
@@ -63,6 +64,10 @@ def clip(clipping: Clipping | None) -> Steps:
 
 def decay(config: WeightDecayConfig | None) -> Steps:
     return [] if config is None else [optax.add_decayed_weights(config.penalty)]
+
+
+def over_root(values: Any, squares: Any, epsilon: float) -> Any:
+    return jax.tree.map(lambda x, square: x / (jnp.sqrt(square) + epsilon), values, squares)
 
 
 def rate_at(lr: optax.ScalarOrSchedule, step: Array) -> Any:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -16,6 +15,7 @@ from burnjax.optim.base import (
     WeightDecay,
     clip,
     decay,
+    over_root,
     rate_at,
 )
 from burnjax.optim.clipping import Clipping
@@ -32,7 +32,7 @@ class AdaGradConfig(OptimizerConfig):
     def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
         def update(grads: Any, sums: Any, params: Any = None) -> tuple[Any, Any]:
             sums = jax.tree.map(lambda s, g: s + g * g, sums, grads)
-            return jax.tree.map(lambda g, s: g / (jnp.sqrt(s) + self.epsilon), grads, sums), sums
+            return over_root(grads, sums, self.epsilon), sums
 
         def decayed(step: Array) -> Any:
             return rate_at(lr, step) / (1 + step.astype(float) * self.lr_decay)
@@ -77,7 +77,7 @@ class RmsPropConfig(OptimizerConfig):
                 return self.alpha * (variance + (1 - self.alpha) * (g - mean) ** 2)
 
             variances = jax.tree.map(spread, grads, *state)
-            scaled = jax.tree.map(lambda g, s: g / (jnp.sqrt(s) + self.epsilon), grads, variances)
+            scaled = over_root(grads, variances, self.epsilon)
             return scaled, (optax.tree.update_moment(grads, state[0], self.alpha, 1), variances)
 
         return Transformation(

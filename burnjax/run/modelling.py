@@ -1,6 +1,7 @@
 """The `[model]` table: its options, its pretrained weights and its frozen parts."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class ModelSection:
     def config(self, **sizes: Any) -> Any:
         """Complete the model's config with what the data and the pretrained weights decide."""
         decided = {name: ("the data", size) for name, size in sizes.items()}
-        if source := self._pretrained():
+        if source := self._pretrained:
             fixed = ("depth", "width", "stem")
             decided |= {
                 name: (str(self.start.pretrained), getattr(source.config, name)) for name in fixed
@@ -46,10 +47,11 @@ class ModelSection:
         return config
 
     def build(self, config: Any, key: jax.Array) -> Module:
-        source = self._pretrained()
+        source = self._pretrained
         model = config.init(key) if source is None else _with_new_ends(source.load(), config, key)
         return self._frozen(model)
 
+    @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:
         if self.start.pretrained is None:
             return None
