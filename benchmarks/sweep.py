@@ -84,6 +84,8 @@ def cases() -> Iterator[Case]:
     yield linear_loss(61, 64, 97)
     yield linear_loss(509, 200, 1031)
     yield linear_loss(1021, 200, 15013)
+    yield linear_loss(1031, 40, 2053)
+    yield linear_loss(2003, 520, 5003)
     yield linear_loss(31, 768, 30011)
     for shape in [(13, 37, 29, 29), (257, 101), (3, 500, 7, 7)]:
         yield "batch_norm", lambda *x: ops.batch_norm(*x)[0], [shape, shape[1:2], shape[1:2]]

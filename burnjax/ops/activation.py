@@ -91,19 +91,22 @@ def gelu_approximate(x: ArrayLike) -> Array:
     return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
 
 
+def _bounded(xp: Arrays, x: Any) -> Any:
+    return xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
+
+
 def _tanh_gate(xp: Arrays, x: Any) -> Any:
-    x = xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
     return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 
 def _gelu_approximate_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    x = _bounded(xp, x)
     shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
-    spread = 2 * shut * (1 - shut) * x  # Exactly 0 where the square below could overflow.
-    return dy * (1 - shut + spread * _GELU_LINEAR + spread * x * x * (3 * _GELU_CUBIC))
+    return dy * (1 - shut) * (1 + shut * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * x * x))
 
 
 _gelu_approximate = elementwise(
-    "gelu_approximate", lambda xp, x: x * _tanh_gate(xp, x), _gelu_approximate_rule
+    "gelu_approximate", lambda xp, x: x * _tanh_gate(xp, _bounded(xp, x)), _gelu_approximate_rule
 )
 
 

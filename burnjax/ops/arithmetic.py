@@ -233,7 +233,7 @@ def clamp(x: ArrayLike, min: ArrayLike, max: ArrayLike) -> Array:
 
 def _clamped(xp: Arrays, x: Any, low: Any, high: Any) -> Any:
     raised = xp.where((x < low) | xp.isnan(low), low, x)
-    return xp.where((raised > high) | xp.isnan(high), high, raised)
+    return xp.where((x > high) | xp.isnan(high) | ((low > high) & ~xp.isnan(x)), high, raised)
 
 
 def _clamp_rule(xp: Arrays, dy: Any, x: Any, low: Any, high: Any) -> tuple[Any, ...]:

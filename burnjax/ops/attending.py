@@ -204,6 +204,11 @@ def _softcap_rule(xp: Arrays, dcapped: Any, scores: Any, softcap: Any) -> tuple[
     return dcapped * slope, xp.sum(dcapped * (squashed - slope * scores / softcap))
 
 
+def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
+    """`wide.mT @ narrow`, with only the small arrays transposed."""
+    return matrix_product(backend, narrow.mT, wide).mT
+
+
 @Kernel
 def attend_grads(backend: Backend, inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
     adjusting, dy = inputs.scores(backend), dy / saved.total
@@ -211,7 +216,7 @@ def attend_grads(backend: Backend, inputs: Inputs, saved: Attended, dy: Array) -
         backend, lambda xp, top, *rest: xp.exp(_adjusted(xp, *rest) - top), saved.top, *adjusting
     )
     used = inputs.grouped(inputs.dropped(backend, weights))
-    dvalue = matrix_product(backend, used.mT, inputs.grouped(dy))
+    dvalue = _column_products(backend, used, inputs.grouped(dy))
     dweights = inputs.dropped(backend, inputs.by_head(backend, row_products, dy, inputs.value))
     # The softmax's rule, in which Σ_j dweight_j weight_j equals dy · y. The quiet one has the same.
     dscores = weights * (dweights - (dy * saved.y).sum(-1, keepdims=True))
@@ -220,7 +225,7 @@ def attend_grads(backend: Backend, inputs: Inputs, saved: Attended, dy: Array) -
     if inputs.softcap is not None:
         dscores, dsoftcap = evaluate(backend, _softcap_rule, dscores, *adjusting[:2])
     dquery = inputs.by_head(backend, matrix_product, dscores, inputs.key)
-    dkey = matrix_product(backend, inputs.grouped(dscores).mT, inputs.grouped(inputs.query))
+    dkey = _column_products(backend, inputs.grouped(dscores), inputs.grouped(inputs.query))
     return Gradients(dquery, dkey, dvalue, dbias, dsoftcap)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from burnjax.ops.comparison import equal_elem
 from burnjax.ops.creation import cast
 from burnjax.ops.indexing import mask_fill, take
 from burnjax.ops.losses import Reduction, Targets, check_targets, cross_entropy
-from burnjax.ops.primitive import Primitive, evaluate
+from burnjax.ops.primitive import Kernel, Primitive, evaluate
 from burnjax.ops.products import linear, linear_operands, matmul, matrix_product, plus_bias
 from burnjax.ops.reduction import sum, widened
 from burnjax.ops.shape import with_shape
@@ -40,9 +40,25 @@ def linear_cross_entropy(
 ) -> Array:
     """Return `cross_entropy(linear(hidden, weight, bias), targets, ...)`.
 
-    Under the hand-written rules, neither pass holds the logits of more than 512 classes, unless
-    they are few: no more than two million, or than the values of the weight.
+    Under the hand-written rules, neither pass holds the logits of more than 512 classes or 256
+    rows, unless they are few: no more than two million, or than the values of the weight.
     """
+    options = weights, smoothing, pad_tokens, reduction
+    return blocked_loss(hidden, weight, targets, bias, *options, is_summed=reduction != "none")
+
+
+def blocked_loss(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    targets: ArrayLike,
+    bias: ArrayLike | None,
+    weights: ArrayLike | None,
+    smoothing: ArrayLike,
+    pad_tokens: Sequence[int],
+    reduction: Reduction,
+    is_summed: bool,
+) -> Array:
+    """`is_summed` says that the losses will likely share one cotangent. It affects only speed."""
     op = "linear_cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
     features, matrix, offsets = linear_operands(op, hidden, weight, bias)
@@ -58,7 +74,7 @@ def linear_cross_entropy(
     rows = with_shape(features, math.prod(shape[:-1]), matrix.shape[0])
     flat = checked._replace(labels=checked.labels.ravel(), counted=checked.counted.ravel())
     is_smoothed = not isinstance(smoothing, int | float) or smoothing != 0
-    losses, mass = _row_losses(rows, matrix, offsets, flat, is_smoothed)
+    losses, mass = _row_losses(rows, matrix, offsets, flat, is_smoothed, is_summed)
     if reduction == "none":
         return cast(with_shape(losses, *shape[:-1]), features.dtype)
     total = sum(losses)
@@ -68,14 +84,22 @@ def linear_cross_entropy(
 
 
 def _row_losses(
-    rows: Array, matrix: Array, bias: Array | None, targets: Targets, is_smoothed: bool
+    rows: Array,
+    matrix: Array,
+    bias: Array | None,
+    targets: Targets,
+    is_smoothed: bool,
+    is_summed: bool,
 ) -> tuple[Array, Array]:
     """Return each row's loss, and the weight of its target."""
     classes, share = matrix.shape[1], targets.smoothing
     weights = jnp.ones(classes, share.dtype) if targets.weights is None else targets.weights
     labels = jnp.where(targets.counted, targets.labels, 0)
     mass = mask_fill(take(weights, labels, dim=0), ~targets.counted, 0)  # NaN if out of range.
-    log_total, target_logit = _summarize(rows, matrix, bias, labels)
+    # What a sum of the losses makes the cotangent of each `log_total`.
+    guess = mass * (1 - share) + targets.counted * (share / classes * weights.sum())
+    guess = lax.stop_gradient(guess)
+    log_total, target_logit = _summarize(rows, matrix, bias, labels, guess if is_summed else None)
     losses = mul(mass, mask_fill(sub(log_total, target_logit), ~targets.counted, 0))
     if is_smoothed:
         # The weighted sum of a row's logits is linear in the row, so it needs no logits.
@@ -89,6 +113,24 @@ def _row_losses(
     return losses, mass
 
 
+class Head(NamedTuple):
+    rows: Array
+    table: Array  # `[classes, features]`
+    bias: Array | None
+    labels: Array
+
+
+class Summary(NamedTuple):
+    """For each row: its largest logit, its sum of `exp(logit - top)`, and its target's logit."""
+
+    top: Array
+    total: Array
+    picked: Array
+
+
+Gradients = tuple[Array, Array, Array | None]
+
+
 def _block_size(rows: int, classes: int, features: int) -> int:
     if isinstance(rows, int) and rows * classes <= max(FEW_LOGITS, classes * features):
         return classes
@@ -98,7 +140,8 @@ def _block_size(rows: int, classes: int, features: int) -> int:
 class _Blocks:
     """Blocks of `[classes, features]`. The last is moved back to fit, and its overlap hidden."""
 
-    def __init__(self, backend: Backend, rows: Array, table: Array, bias: Array | None) -> None:
+    def __init__(self, backend: Backend, head: Head) -> None:
+        rows, table, bias, _ = head
         self._backend, self._rows, self._table, self._bias = backend, rows, table, bias
         self._size = _block_size(rows.shape[0], *table.shape)
         self.starts = jnp.arange(0, len(table), self._size, dtype=jnp.int32)
@@ -123,7 +166,7 @@ class _Blocks:
 def _absorb(
     xp: Arrays, top: Any, total: Any, picked: Any, logits: Any, classes: Any, labels: Any
 ) -> tuple[Any, Any, Any]:
-    """Take a block into each row's largest logit, sum of `exp(logit - top)` and target logit."""
+    """Take a block into each row's `Summary`."""
     new_top = xp.maximum(top, xp.stop_gradient(xp.max(logits, axis=-1)))
     weights = xp.where(classes < 0, 0, xp.exp(logits - new_top[:, None]))
     column = labels - (classes[-1] + 1 - classes.shape[0])
@@ -133,20 +176,17 @@ def _absorb(
     return new_top, total, xp.where(is_here, found, picked)
 
 
-def _summarize_forward(
-    backend: Backend, rows: Array, weight: Array, bias: Array | None, labels: Array
-) -> tuple[tuple[Array, Array], Any]:
-    """Return the log-sum-exp of each row's logits, and its target's logit."""
-    table = weight.T  # Free for a tied embedding, and each block is then one run of memory.
-    blocks = _Blocks(backend, rows, table, bias)
+@Kernel
+def summarize_logits(backend: Backend, head: Head, guess: Array | None) -> tuple[Summary, Any]:
+    """A backend may also return work done early, which `summary_grads` gets back."""
+    blocks = _Blocks(backend, head)
 
     def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
-        return evaluate(backend, _absorb, *sums, *blocks.logits(start), labels), None
+        return evaluate(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
 
-    zeros = jnp.zeros_like(labels, widen(rows).dtype)
+    zeros = jnp.zeros_like(head.labels, widen(head.rows).dtype)
     lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
-    (top, total, picked), _ = lax.scan(step, (lowest, zeros, zeros), blocks.starts)
-    return (top + jnp.log(total), picked), (rows, table, bias, labels, top, total)
+    return Summary(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0]), None
 
 
 def _logit_grads(xp: Arrays, logits: Any, classes: Any, *per_row: Any) -> Any:
@@ -155,11 +195,12 @@ def _logit_grads(xp: Arrays, logits: Any, classes: Any, *per_row: Any) -> Any:
     return dlog_total / total * weights + xp.where(classes == labels, dpicked, 0)
 
 
-def _summarize_backward(
-    backend: Backend, saved: Any, cotangents: tuple[Array, Array]
-) -> tuple[Any, ...]:
-    rows, table, bias, *per_row = saved
-    blocks = _Blocks(backend, rows, table, bias)
+@Kernel
+def summary_grads(
+    backend: Backend, early: Any, head: Head, summary: Summary, cotangents: tuple[Array, Array]
+) -> Gradients:
+    rows, table, bias, labels = head
+    blocks, per_row = _Blocks(backend, head), (labels, summary.top, summary.total)
 
     def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
         drows, dtable, dbias = grads
@@ -179,7 +220,29 @@ def _summarize_backward(
         None if bias is None else jnp.zeros_like(bias),
     )
     (drows, dtable, dbias), _ = lax.scan(step, zeros, blocks.starts)
-    return drows.astype(rows.dtype), dtable.T, dbias, None
+    return drows.astype(rows.dtype), dtable, dbias
+
+
+def _summarize_forward(
+    backend: Backend,
+    rows: Array,
+    weight: Array,
+    bias: Array | None,
+    labels: Array,
+    guess: Array | None,
+) -> tuple[tuple[Array, Array], Any]:
+    """Return the log-sum-exp of each row's logits, and its target's logit."""
+    # The transpose is free for a tied embedding, and each block is then one run of memory.
+    head = Head(rows, weight.T, bias, labels)
+    summary, early = summarize_logits(backend, head, guess)
+    return (summary.top + jnp.log(summary.total), summary.picked), (early, head, summary)
+
+
+def _summarize_backward(
+    backend: Backend, saved: tuple[Any, Head, Summary], cotangents: tuple[Array, Array]
+) -> tuple[Any, ...]:
+    drows, dtable, dbias = summary_grads(backend, *saved, cotangents)
+    return drows, dtable.T, dbias, None, None
 
 
 _summarize = Primitive("linear_logsumexp", _summarize_forward, _summarize_backward)

@@ -1,7 +1,8 @@
 """How an op is put together: kernels that a backend may replace, and a rule on top of them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import jax
@@ -69,13 +70,19 @@ def without_gradient(name: str, formula: Formula) -> Primitive[Array]:
     return Primitive(name, forward, None)
 
 
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """Rules broadcast on purpose, whatever the user's own code is held to."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 @functools.lru_cache(maxsize=4096)
 def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
     kernels = kernels_of(backend)
 
     def run(rule: Any, options: _Options, *args: Any) -> Any:
-        # Rules broadcast on purpose, whatever the user's own code is held to.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with promoting():
             return rule(kernels, *args, **dict(options))
 
     def plain(options: _Options, *arrays: Any) -> Any:

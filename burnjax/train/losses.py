@@ -10,6 +10,7 @@ from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.boxes import value_of
 from burnjax.core.dtypes import widen
+from burnjax.ops.linear_loss import blocked_loss
 
 
 class Output(NamedTuple):
@@ -66,13 +67,7 @@ def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()
     pads = jnp.array(pad_tokens, int)
     if any(not 0 <= token < model.head.matrix.shape[1] for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
-    losses = ops.linear_cross_entropy(
-        model.features(inputs),
-        model.head.matrix,
-        targets,
-        value_of(model.head.bias),
-        pad_tokens=pad_tokens,
-        reduction="none",
-    )
+    operands = model.features(inputs), model.head.matrix, targets, value_of(model.head.bias)
+    losses = blocked_loss(*operands, None, 0.0, pad_tokens, "none", is_summed=True)
     tokens = (~jnp.isin(targets, pads)).sum(1)
     return Output(widen(losses).sum(1) / jnp.maximum(tokens, 1), weight=tokens)

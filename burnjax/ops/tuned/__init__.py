@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.backends import Autodiff, Backend
-from burnjax.ops import attending, convolution, pooling
+from burnjax.ops import attending, convolution, linear_loss, pooling
 from burnjax.ops.attending import Attended, Gradients, Inputs
-from burnjax.ops.tuned import attention, choosing, cudnn, flattening
+from burnjax.ops.linear_loss import Head, Summary
+from burnjax.ops.tuned import attention, choosing, cudnn, early_grads, flattening
 from burnjax.ops.windows import Window, Windows
 
 T = TypeVar("T")
@@ -70,6 +71,15 @@ class Xla(Backend):
         if not attention.suits(inputs):
             return plain(inputs, saved, dy)
         return _on_cpu(functools.partial(attention.grads, plain), plain, inputs, saved, dy)
+
+    def summarize_logits(self, head: Head, guess: Array | None) -> tuple[Summary, Any]:
+        if guess is None or not early_grads.suits(head):
+            return linear_loss.summarize_logits.plain(self, head, guess)
+        return early_grads.summarize(head, guess)
+
+    def summary_grads(self, early: Any, *arguments: Any) -> linear_loss.Gradients:
+        plain = functools.partial(linear_loss.summary_grads.plain, self, None)
+        return plain(*arguments) if early is None else early_grads.grads(plain, early, *arguments)
 
     def reshaped(self, x: Array, shape: tuple[int, ...]) -> Array:
         def plain(x: Array) -> Array:

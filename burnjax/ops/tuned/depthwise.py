@@ -6,9 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.ops.layout import channel_sum
+from burnjax.ops.scheduling import zero_after
 from burnjax.ops.tuned.blocks import over_blocks
 from burnjax.ops.tuned.taps import overlap_add, taps_of
 from burnjax.ops.windows import Windows
+
+_BLOCK_BYTES = 2**16
 
 
 def conv(x: Array, weight: Array, windows: Windows) -> Array:
@@ -17,10 +20,11 @@ def conv(x: Array, weight: Array, windows: Windows) -> Array:
 
 
 def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
-    def block(dy: Array, x: Array, factors: Array) -> tuple[Array, Array]:
-        dx = overlap_add([dy * factor for factor in factors], windows, x.shape[1:-1])
-        return dx, jnp.stack([channel_sum(tap * dy) for tap in taps_of(x, windows)])
+    def products(dy: Array, x: Array) -> tuple[None, list[Array]]:
+        # XLA copies each tap that it reduces, but not one that it adds onto the earlier rows'.
+        return None, [tap * dy for tap in taps_of(x + zero_after(dy), windows)]
 
-    factors = lax.collapse(weight, 1).T
-    dx, dfactors = over_blocks(block, [dy, x], [factors], bytes_per_row=4 * x[0].nbytes)
-    return dx, dfactors.T.reshape(weight.shape)
+    shares = [dy * factor for factor in lax.collapse(weight, 1).T]
+    _, sums = over_blocks(products, [dy, x], bytes_per_row=dy[0].nbytes, block_bytes=_BLOCK_BYTES)
+    dweight = jnp.stack([channel_sum(each) for each in sums], 1).reshape(weight.shape)
+    return overlap_add(shares, windows, x.shape[1:-1]), dweight

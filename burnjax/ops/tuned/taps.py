@@ -20,9 +20,8 @@ def positions(x: Array, windows: Windows) -> list[int]:
 
 def taps_of(x: Array, windows: Windows) -> list[Array]:
     """Return a `[batch, *positions, channels]` for each cell of the kernel, in row-major order."""
-    for axis, window in enumerate(windows, start=1):
-        x = pad_dim(x, axis, 0, window.before, window.after)
-    taps = [x]
+    amounts = [(window.before, window.after, 0) for window in windows]
+    taps = [lax.pad(x, x.dtype.type(0), [(0, 0, 0), *amounts, (0, 0, 0)])]
     for axis, window in enumerate(windows, start=1):
         taps = [tap for earlier in taps for tap in window.taps(earlier, axis)]
     return taps

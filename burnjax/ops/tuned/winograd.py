@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from burnjax.ops.scheduling import zero_after
 from burnjax.ops.tuned.blocks import BLOCK_BYTES, over_blocks
-from burnjax.ops.tuned.taps import positions, taps_of
-from burnjax.ops.windows import Window, Windows
+from burnjax.ops.tuned.taps import positions
+from burnjax.ops.windows import Window, Windows, pad_dim
 
 # Where the polynomials are evaluated, besides infinity. -1/2 rounds less than the usual -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
@@ -79,7 +79,11 @@ class _Tiling:
             Window(side, self.m, before=pad, after=(count - 1) // self.m * self.m + side - n - pad)
             for pad, count, n in zip(before, size, x.shape[1:3], strict=True)
         )
-        cells = lax.collapse(jnp.stack(taps_of(x, windows)), 1)
+        for axis, window in enumerate(windows, start=1):
+            x = pad_dim(x, axis, 0, window.before, window.after)
+        # One dim at a time: a slice for each of the n² cells would take thrice as long to compile.
+        by_column = jnp.stack(windows[1].taps(x, 2))
+        cells = jnp.stack(windows[0].taps(by_column, 2)).reshape(side * side, -1)
         return jnp.matmul(matrix, cells).reshape(len(matrix), -1, x.shape[-1])
 
     def image(self, products: Array, size: list[int]) -> Array:

@@ -14,7 +14,16 @@ from hypothesis import settings
 import burnjax as bj
 from burnjax import nn, ops, testing
 from burnjax.ops import linear_loss
-from burnjax.ops.tuned import Xla, attention, blocks, choosing, depthwise, im2col, winograd
+from burnjax.ops.tuned import (
+    Xla,
+    attention,
+    blocks,
+    choosing,
+    depthwise,
+    early_grads,
+    im2col,
+    winograd,
+)
 from burnjax.ops.windows import Window
 from burnjax.testing.comparing import compiled, value_and_gradients
 from tests.helpers import drawn, normal
@@ -40,6 +49,42 @@ def tiny_blocks(monkeypatch):
 @pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
 def test_blocks_pass_the_op_suite(tiny_blocks, op, check):
     getattr(testing.test_all("xla", examples=EXAMPLES)(), f"test_{check}")(op)
+
+
+@pytest.fixture
+def early(tiny_blocks, monkeypatch):
+    monkeypatch.setattr(early_grads, "suits", lambda head: blocks.is_concrete_float(*head[:2]))
+
+
+@pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
+def test_early_gradients_pass_the_op_suite(early, check):
+    getattr(testing.test_all("xla", examples=EXAMPLES)(), f"test_{check}")("linear_cross_entropy")
+
+
+@pytest.mark.parametrize(
+    "cotangent", [[2, 2, 5, 2, 2], [2, 2, 2, 2, 2.001], [1, 0, 0, 0, 0], [0] * 5]
+)
+def test_early_gradients_hold_whether_or_not_the_guess_does(early, cotangent):
+    def gradients(cotangent, *operands):
+        def losses(x, weight, bias):
+            targets = np.array([0, 2, 9, 2, 1])
+            return linear_loss.blocked_loss(x, weight, targets, bias, None, 0.0, (9,), "none", True)
+
+        return jax.vjp(losses, *operands)[1](cotangent)
+
+    inputs = np.float32(cotangent), normal(5, 2), normal(2, 3), normal(3)
+    testing.check_gradients(gradients, *inputs)
+
+
+def test_a_long_loss_keeps_its_digits():
+    targets = np.arange(1031) * 7 % 2053
+
+    def loss(x, weight, bias):
+        return ops.linear_cross_entropy(x, weight, targets, bias, smoothing=0.1, pad_tokens=[7])
+
+    program = assert_close_to_the_reference(loss, normal(1031, 8), normal(8, 2053), normal(2053))
+    assert "207x2053" in program
+    assert "1031x2053" not in program
 
 
 @pytest.mark.parametrize(

@@ -104,14 +104,23 @@ def attention_and_gradients(x, bias):
     return y, *backward(jnp.sin(y))
 
 
+def loss_and_gradients(x, weight):
+    def loss(x, weight):
+        return ops.linear_cross_entropy(x, weight, (x[..., 0] > 0).astype(int))
+
+    return jax.grad(loss, (0, 1))(x, weight)
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "weight"),
     [
         (conv_and_gradients, (14, 16, 32, 32), WEIGHT),
         (conv_and_gradients, (14, 32, 48, 48), normal(32, 32, 3, 3) / 17),
         (attention_and_gradients, (6, 2, 400, 8), normal(400, 400)),
+        (functools.partial(conv_and_gradients, groups=16), (14, 16, 32, 32), WEIGHT[:, :1]),
+        (loss_and_gradients, (6, 200, 8), normal(8, 2000)),
     ],
-    ids=["im2col", "winograd", "attention"],
+    ids=["im2col", "winograd", "attention", "depthwise", "loss"],
 )
 def test_a_sharded_batch_is_not_gathered(mesh, function, shape, weight):
     x = normal(*shape)
