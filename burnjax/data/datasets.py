@@ -1,10 +1,13 @@
-"""Datasets held in memory."""
+"""What a dataset is, the basic ones, and the checks that all share."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+Indices = NDArray[np.integer[Any]]
 
 
 class Dataset(Protocol):
@@ -34,6 +37,35 @@ class ArrayDataset:
         return tuple(array[index] for array in self.arrays)
 
 
+class SelectionDataset:
+    """Item `i` is `dataset[indices[i]]`. The `[count]` indices may repeat."""
+
+    def __init__(self, dataset: Dataset, indices: ArrayLike) -> None:
+        check_dataset(self, dataset)
+        self.dataset = dataset
+        self.indices: Indices | range
+        if isinstance(indices, range):  # Kept as it is, since it takes no memory.
+            self.indices, checked = indices, np.array([*indices[:1], *indices[-1:]])
+        else:
+            self.indices = checked = np.array(indices)
+        if checked.ndim != 1 or (checked.size and checked.dtype.kind not in "iu"):
+            raise TypeError(
+                f"SelectionDataset got indices of {checked.dtype}{list(checked.shape)}, but "
+                "expected a vector of ints. For a mask, pass np.flatnonzero(mask)."
+            )
+        if (wrong := checked[(checked < 0) | (checked >= len(dataset))]).size:
+            raise IndexError(
+                f"SelectionDataset got the index {wrong[0]}, but expected indices from 0 to "
+                f"{len(dataset) - 1}."
+            )
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[int(self.indices[check_index(self, index)])]
+
+
 @dataclass(frozen=True)
 class LabelledImages:
     """Sets of `(image, label)`. An image is `[channels, height, width]`, with unscaled pixels."""
@@ -59,3 +91,31 @@ def stratified_split(
     place_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     held = place_in_class < np.repeat(shares, sizes)
     return np.sort(by_class[~held]), np.sort(by_class[held])
+
+
+def check_dataset(owner: object, dataset: Any) -> None:
+    given = f"{_name(owner)} got a {type(dataset).__name__}, but expected a dataset of items."
+    if isinstance(dataset, tuple | dict):
+        raise TypeError(f"{given} Wrap whole columns, as in data.ArrayDataset(inputs, targets).")
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"{given} It needs a length and indexing, as a list has.")
+
+
+def check_ints(owner: object, least: int, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(
+                f"{_name(owner)} got {name}={value!r}, but expected an int >= {least}."
+            )
+
+
+def check_index(dataset: Dataset, index: int) -> int:
+    """Return the index counted from the start. As in a list, a negative one counts from the end."""
+    index, count = operator.index(index), len(dataset)
+    if not -count <= index < count:
+        raise IndexError(f"{_name(dataset)} got the index {index}, but has {count:,} items.")
+    return index % count
+
+
+def _name(owner: object) -> str:
+    return owner if isinstance(owner, str) else type(owner).__name__

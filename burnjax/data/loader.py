@@ -1,70 +1,147 @@
 """Batching a dataset in a reproducible order."""
 
-import math
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from burnjax.data.datasets import ArrayDataset, Dataset
+from burnjax.data.batchers import batch_reader, stack
+from burnjax.data.datasets import Dataset, Indices, check_dataset, check_ints
+from burnjax.data.ordering import Batches, epoch_order
+
+_BATCHES_AHEAD_PER_WORKER = 2
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DataLoader:
     """Yields batches of NumPy arrays, in an order that depends only on `seed` and the epoch.
 
-    Items are arrays, or tuples or dicts of arrays, and a batch stacks them. The last batch may be
-    short. `transform` is applied to each batch. Each `iter` starts the next epoch.
+    Items are arrays, or tuples or dicts of arrays, and a batch stacks them: `[...]` becomes
+    `[batch, ...]`. The last batch may be short, unless `drop_last`. Each `iter` starts the next
+    epoch.
+
+    Each item goes through `augment(item, rng)`, with a generator seeded by the seed, the epoch and
+    the item's index. `batcher(items)` replaces the stacking, and `transform(batch)` comes last.
+    `workers` threads do all this ahead of time. With `lengths`, one number an item, a batch holds
+    items of similar length.
+
+    A dataset with a method `batch(indices)`, its parameter so named, is asked for whole batches
+    where there is no `augment` and no `batcher`.
     """
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int,
-        *,
-        shuffle: bool = False,
-        seed: int = 0,
-        transform: Callable[[Any], Any] | None = None,
-    ) -> None:
-        if isinstance(dataset, tuple | dict):
-            raise TypeError(
-                f"DataLoader got a {type(dataset).__name__}, but expected a dataset of items. "
-                "Wrap whole columns, as in data.ArrayDataset(inputs, targets)."
+    dataset: Dataset
+    batch_size: int
+    _: dataclasses.KW_ONLY
+    shuffle: bool = False
+    seed: int = 0
+    transform: Callable[[Any], Any] | None = None
+    batcher: Callable[[list[Any]], Any] | None = None
+    lengths: ArrayLike | None = None
+    augment: Callable[[Any, np.random.Generator], Any] | None = None
+    workers: int = 0
+    drop_last: bool = False
+    _epochs_started: int = dataclasses.field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        check_dataset(self, self.dataset)
+        check_ints(self, 1, batch_size=self.batch_size)
+        check_ints(self, 0, seed=self.seed, workers=self.workers)
+        if self.lengths is not None and np.shape(self.lengths) != (len(self.dataset),):
+            raise ValueError(
+                f"DataLoader got lengths of shape {np.shape(self.lengths)}, but expected one "
+                f"number for each of the {len(self.dataset):,} items."
             )
-        for name, value, least in (("batch_size", batch_size, 1), ("seed", seed, 0)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise ValueError(
-                    f"DataLoader got {name}={value!r}, but expected an int >= {least}."
-                )
-        self.dataset, self.batch_size = dataset, batch_size
-        self._shuffle, self._seed, self._transform = shuffle, seed, transform
-        self._epochs_started = 0
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / self.batch_size)
+        full, rest = divmod(len(self.dataset), self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
 
-    def __iter__(self) -> Iterator[Any]:
-        self._epochs_started += 1
+    def __iter__(self) -> Generator[Any]:
+        object.__setattr__(self, "_epochs_started", self._epochs_started + 1)
         return self.epoch(self._epochs_started - 1)
 
-    def epoch(self, index: int, skip: int = 0) -> Iterator[Any]:
+    def epoch(self, index: int, skip: int = 0) -> Generator[Any]:
         """Yield the batches of one epoch, counted from 0, without its first `skip` batches."""
-        order = np.arange(len(self.dataset))
-        if self._shuffle:
-            np.random.default_rng([self._seed, index]).shuffle(order)
-        for start in range(skip * self.batch_size, len(order), self.batch_size):
-            batch = self._gather(order[start : start + self.batch_size])
-            yield batch if self._transform is None else self._transform(batch)
+        return self.read(self.order(index)[skip:], index)
 
-    def _gather(self, indices: NDArray[np.intp]) -> Any:
-        if type(self.dataset) in (ArrayDataset, np.ndarray):  # A subclass may want single items.
-            return self.dataset[indices]  # type: ignore[index]
-        items = [self.dataset[index] for index in indices.tolist()]
-        return jax.tree.map(lambda *rows: np.stack(rows), *items, is_leaf=_is_list_of_numbers)
+    def order(self, epoch: int) -> Sequence[Indices]:
+        """Return each batch's `[batch]` indices, without reading any item."""
+        rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
+        order = epoch_order(len(self.dataset), self.batch_size, rng, self.lengths)
+        return Batches(order, self.batch_size, range(len(self)))
+
+    def read(self, batches: Iterable[Indices], epoch: int) -> Generator[Any]:
+        """Yield a batch for each array of indices. Closing the generator ends its threads."""
+        make = functools.partial(self._make_batch, epoch=epoch)
+        if self.workers:
+            yield from _map_in_threads(make, batches, self.workers)
+        else:
+            yield from map(make, batches)
+
+    def _make_batch(self, indices: Indices, epoch: int) -> Any:
+        batch = self._gather(np.asarray(indices), epoch)
+        return batch if self.transform is None else self.transform(batch)
+
+    def _gather(self, indices: Indices, epoch: int) -> Any:
+        if self._read_whole is None:
+            items = self._items(indices, epoch)
+            return stack(items, indices) if self.batcher is None else self.batcher(items)
+        try:
+            return self._read_whole(indices)
+        except Exception as error:
+            failure = error
+        self._items(indices, epoch)  # If one item is at fault, this raises and names it.
+        raise failure
+
+    @functools.cached_property
+    def _read_whole(self) -> Callable[[Indices], Any] | None:
+        needs_items = self.augment is not None or self.batcher is not None
+        return None if needs_items else batch_reader(self.dataset)
+
+    def _items(self, indices: Indices, epoch: int) -> list[Any]:
+        return [self._item(index, epoch) for index in indices.tolist()]
+
+    def _item(self, index: int, epoch: int) -> Any:
+        try:
+            item = self.dataset[index]
+            if self.augment is None:
+                return item
+            # As a third seed, the index 0 would give the stream that shuffled this epoch.
+            seed = np.random.SeedSequence([self.seed, epoch], spawn_key=[index])
+            return self.augment(item, np.random.default_rng(seed))
+        except Exception as error:
+            _name_item(error, index)
+            raise
 
 
-def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(item, int | float) or _is_list_of_numbers(item) for item in value
-    )
+def _name_item(error: Exception, index: int) -> None:
+    """Put the index in the message, or in a note where the error's type words its own message."""
+    place = f"Item {index} of the dataset"
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{place}: {error.strerror}"
+    elif error.args in ((), (str(error),)):
+        error.args = (": ".join([place, *error.args]),)
+    if place not in str(error):
+        error.add_note(f"{place} raised this.")
+
+
+def _map_in_threads(
+    function: Callable[[Any], Any], arguments: Iterable[Any], workers: int
+) -> Generator[Any]:
+    """Like `Executor.map`, which would submit the whole epoch at once."""
+    pool = ThreadPoolExecutor(workers, "burnjax-loader")
+    pending: deque[Future[Any]] = deque()
+    try:
+        for argument in arguments:
+            pending.append(pool.submit(function, argument))
+            if len(pending) > workers * _BATCHES_AHEAD_PER_WORKER:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
