@@ -79,6 +79,12 @@ def as_array(data: Any, what: str) -> jax.Array:
     return jnp.asarray(narrow(data, what))
 
 
+def as_plain(array: jax.Array) -> jax.Array:
+    """Return the words of a typed random key, and any other array as it is."""
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
 def describe(array: Any) -> str:
     """Return, for example, `float32[8, 3]`."""
     if hasattr(array, "dtype") and hasattr(array, "shape"):

@@ -21,6 +21,20 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def append(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(line)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # A full disk names none.
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Remove what a killed `write_atomically` left behind."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        path.unlink()
+
+
 def _sync_folder(folder: Path) -> None:
     """Make the new name outlast a power cut, where the system can."""
     with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from burnjax.core.devices import Device, Placement, devices_of, transfer
 from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
+from burnjax.core.scope import current_scope
 from burnjax.core.tree import Flat, Node, Slot, count_params
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
 
@@ -53,6 +54,9 @@ class Module(Node, metaclass=_ModuleMeta):
         raise NotImplementedError(f"{type(self).__name__} was called, but defines no forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if scope is not None and scope.interceptor is not None:
+            return scope.interceptor(self, *args, **kwargs)
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 _current: ContextVar["Scope | None"] = ContextVar("burnjax_scope", default=None)
+
+# Takes a module and the arguments of a call, and makes the call in the module's place.
+Interceptor = Callable[..., Any]
 
 
 @dataclasses.dataclass
@@ -23,6 +27,7 @@ class Scope:
     updates: dict[int, Array] = dataclasses.field(default_factory=dict)
     draws: int = 0
     draw_offset: Array | int = 0  # Draws by the earlier layers of a `scan`, which are traced.
+    interceptor: Interceptor | None = None
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
     def branch(self) -> "Scope":

@@ -44,7 +44,8 @@ def linear_cross_entropy(
     rows, unless they are few: no more than two million, or than the values of the weight.
     """
     options = weights, smoothing, pad_tokens, reduction
-    return blocked_loss(hidden, weight, targets, bias, *options, is_summed=reduction != "none")
+    loss, dtype = blocked_loss(hidden, weight, targets, bias, *options, reduction != "none")
+    return cast(loss, dtype)
 
 
 def blocked_loss(
@@ -57,8 +58,11 @@ def blocked_loss(
     pad_tokens: Sequence[int],
     reduction: Reduction,
     is_summed: bool,
-) -> Array:
-    """`is_summed` says that the losses will likely share one cotangent. It affects only speed."""
+) -> tuple[Array, Any]:
+    """Return the loss before it is rounded to the dtype of the operands, and that dtype.
+
+    `is_summed` says that the losses will likely share one cotangent. It affects only speed.
+    """
     op = "linear_cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
     features, matrix, offsets = linear_operands(op, hidden, weight, bias)
@@ -67,20 +71,19 @@ def blocked_loss(
     features = mask_fill(features, ~checked.counted[..., None], 0)  # Padding may hold a NaN.
     if not isinstance(current_backend(), Autodiff):
         options: Any = {"weights": weights, "smoothing": smoothing, "pad_tokens": pad_tokens}
-        return cross_entropy(
-            linear(features, matrix, offsets), targets, reduction=reduction, **options
-        )
+        logits = widened(linear(features, matrix, offsets))
+        return cross_entropy(logits, targets, reduction=reduction, **options), features.dtype
 
     rows = with_shape(features, math.prod(shape[:-1]), matrix.shape[0])
     flat = checked._replace(labels=checked.labels.ravel(), counted=checked.counted.ravel())
     is_smoothed = not isinstance(smoothing, int | float) or smoothing != 0
     losses, mass = _row_losses(rows, matrix, offsets, flat, is_smoothed, is_summed)
     if reduction == "none":
-        return cast(with_shape(losses, *shape[:-1]), features.dtype)
+        return with_shape(losses, *shape[:-1]), features.dtype
     total = sum(losses)
     if reduction == "mean":
         total = div(total, mask_fill(sum(mass), equal_elem(sum(mass), 0), 1))
-    return cast(total, features.dtype)
+    return total, features.dtype
 
 
 def _row_losses(

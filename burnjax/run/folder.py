@@ -12,7 +12,7 @@ from burnjax.core import InputError
 from burnjax.core.files import write_atomically
 from burnjax.run.config import differences
 from burnjax.run.reading import Table, read_tables
-from burnjax.train.checkpoints import CHECKPOINTS_FOLDER
+from burnjax.train.directory import CHECKPOINTS_FOLDER
 from burnjax.train.history import METRICS_FILE
 
 FORMAT_VERSION = 1

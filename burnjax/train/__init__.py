@@ -1,13 +1,25 @@
-"""The Learner, and the losses that it takes."""
+"""The Learner, its step, and the losses that it takes."""
 
-from burnjax.train.learner import DivergenceError, Learner, Result
+from burnjax.train.callbacks import Callback, Progress
+from burnjax.train.display.tensorboard import TensorBoard
+from burnjax.train.faults import DivergenceError
+from burnjax.train.learner import Learner, Result
 from burnjax.train.losses import Output, classification, language_modelling, regression
+from burnjax.train.signals import Interrupted
+from burnjax.train.step import Step, StepReport, TrainState
 
 __all__ = [
+    "Callback",
     "DivergenceError",
+    "Interrupted",
     "Learner",
     "Output",
+    "Progress",
     "Result",
+    "Step",
+    "StepReport",
+    "TensorBoard",
+    "TrainState",
     "classification",
     "language_modelling",
     "regression",

@@ -1,68 +1,141 @@
-"""Feeding the device: batches padded to one size, and made ready by a thread while it works."""
+"""Feeding the devices: batches padded to one size, and made ready by a thread while they work."""
 
+import contextlib
 import itertools
+import zlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
-from burnjax.core.devices import Device
 from burnjax.core.dtypes import narrow
 from burnjax.data import DataLoader
+from burnjax.train.placement import Placement
 
 T = TypeVar("T")
 
 _BATCHES_AHEAD = 4
 
 
+class Batch(NamedTuple):
+    arrays: Any
+    rows: Any  # True for the real ones.
+    on_host: Any  # This process's share, for looking into a fault.
+    real_rows: int
+    checksum: int  # Of the epoch so far, if the feed keeps one.
+    is_last: bool = False
+
+
 class Feed:
-    """A loader's batches on a device, each with the mask of its real rows."""
+    """A loader's batches on the devices.
 
-    def __init__(self, loader: Iterable[Any], device: Device | None) -> None:
-        self._loader, self._device = loader, device
-        self._size = 0  # The largest batch so far, to which the others are padded.
-        if isinstance(loader, DataLoader):
-            self._size = min(loader.batch_size, len(loader.dataset))
+    Only a `DataLoader` promises the same order after a resume. For any other, `checks_order`
+    keeps a checksum by which `can_resume` finds out.
+    """
 
-    def epoch(self, index: int = 0, skip: int = 0) -> Generator[tuple[Any, Array]]:
+    def __init__(
+        self, loader: Iterable[Any], placement: Placement, checks_order: bool = False
+    ) -> None:
+        self.loader, self._placement = loader, placement
+        self.checks_order = checks_order and not isinstance(loader, DataLoader)
+        self.batches = len(loader) if isinstance(loader, Sized) else None
+        self._resumed: Iterator[Batch] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the order of the rows."""
+        loader = self.loader
+        if not isinstance(loader, DataLoader):
+            return {}
+        return {
+            "the number of training items": len(loader.dataset),
+            "the loader's use of lengths": loader.lengths is not None,
+            **{
+                f"the loader's {name}": int(getattr(loader, name))
+                for name in ("batch_size", "shuffle", "seed", "drop_last")
+            },
+        }
+
+    def can_resume(self, index: int, skip: int, checksum: int) -> bool:
+        """Whether epoch `index` starts with the batches that it did before."""
+        if not (self.checks_order and skip):
+            return True
+        batches = self._padded(index, 0)
+        last = next(itertools.islice(batches, skip - 1, None), None)
+        if last is not None and last.checksum == checksum:
+            self._resumed = batches  # Starting once more might give another order.
+        return self._resumed is not None
+
+    def epoch(self, index: int = 0, skip: int = 0) -> Generator[Batch]:
         # JAX's settings belong to a thread, so the worker must be told this one.
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        batches, self._resumed = self._resumed or self._padded(index, skip), None
 
-        def prepare(batch: Any) -> Any:
+        def prepare() -> Batch | None:
             with jax.enable_x64(x64):
-                return jax.device_put(self._pad(batch), self._device)
+                if (batch := next(batches, None)) is None:
+                    return None
+                arrays, rows = self._placement.put_rows((batch.on_host, batch.rows))
+                return batch._replace(arrays=arrays, rows=rows)
 
-        return prefetch(map(prepare, self._batches(index, skip)))
+        with contextlib.closing(prefetch(iter(prepare, None))) as ready:
+            for batch, following in itertools.pairwise(itertools.chain(ready, [None])):
+                yield batch._replace(is_last=following is None)  # type: ignore[union-attr]
 
-    def _batches(self, index: int, skip: int) -> Iterator[Any]:
-        if isinstance(self._loader, DataLoader):
-            yield from self._loader.epoch(index, skip)
-            return
-        batches = iter(self._loader)
-        for skipped in itertools.islice(batches, skip):
-            self._pad(skipped)  # Its size decides how later batches are padded.
-        yield from batches
+    def _padded(self, index: int, skip: int) -> Iterator[Batch]:
+        loader, placement = self.loader, self._placement
+        if not isinstance(loader, DataLoader):
+            for owner in (loader, getattr(loader, "sampler", None)):
+                if hasattr(owner, "set_epoch"):
+                    owner.set_epoch(index)  # type: ignore[union-attr]
+            return self._cut(iter(loader), 0)
+        size = placement.padded_size(min(loader.batch_size, len(loader.dataset)))
+        # A batcher may pad to the longest item, which all processes must then see.
+        if placement.processes == 1 or loader.batcher is not None:
+            return self._cut(loader.epoch(index, skip), size)
+        return self._read_share(loader, index, skip, size)
 
-    def _pad(self, batch: Any) -> tuple[Any, NDArray[np.bool_]]:
-        arrays, structure = jax.tree.flatten(batch)
-        arrays = [each if isinstance(each, Array) else narrow(each, "A batch") for each in arrays]
-        lengths = {array.shape[:1] for array in arrays}
-        if len(lengths) != 1 or lengths & {(), (0,)}:
-            raise ValueError(
-                f"Got a batch of shapes {[array.shape for array in arrays]}, but expected arrays "
-                "with the same number of rows, and at least one row."
-            )
-        rows = len(arrays[0])
-        self._size = max(self._size, rows)
-        if rows < self._size:
-            # Copies of real rows are valid input. Zeros might give a NaN, which no mask undoes.
-            arrays = [array[np.arange(self._size) % rows] for array in arrays]
-        return jax.tree.unflatten(structure, arrays), np.arange(self._size) < rows
+    def _cut(self, batches: Iterator[Any], size: int) -> Iterator[Batch]:
+        """Pad to the largest batch so far, and keep this process's share."""
+        checksum = 0
+        for batch in batches:
+            arrays, structure, count = _checked(batch)
+            if self.checks_order:
+                for array in arrays:
+                    checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
+            size = max(size, self._placement.padded_size(count))
+            places = np.arange(size)[self._placement.own_rows(size)]
+            if count < size or len(places) < size:
+                # Copies of real rows are valid input. Zeros might give a NaN, which no mask undoes.
+                arrays = [array[places % count] for array in arrays]
+            yield Batch(None, places < count, structure.unflatten(arrays), count, checksum)
+
+    def _read_share(self, loader: DataLoader, index: int, skip: int, size: int) -> Iterator[Batch]:
+        order, places = loader.order(index)[skip:], np.arange(size)[self._placement.own_rows(size)]
+        shares = loader.read((indices[places % len(indices)] for indices in order), index)
+        for indices, share in zip(order, shares, strict=True):
+            arrays, structure, count = _checked(share)
+            if count != len(places):
+                raise ValueError(
+                    f"The loader's transform made {count} rows of {len(places)}, but with several "
+                    "processes it must keep their number. Choose the items in the dataset."
+                )
+            yield Batch(None, places < len(indices), structure.unflatten(arrays), len(indices), 0)
+
+
+def _checked(batch: Any) -> tuple[list[Any], Any, int]:
+    arrays, structure = jax.tree.flatten(batch)
+    arrays = [each if isinstance(each, Array) else narrow(each, "A batch") for each in arrays]
+    lengths = {array.shape[:1] for array in arrays}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"Got a batch of shapes {[array.shape for array in arrays]}, but expected arrays "
+            "with the same number of rows, and at least one row."
+        )
+    return arrays, structure, len(arrays[0])
 
 
 def prefetch(items: Iterator[T]) -> Generator[T]:

@@ -1,12 +1,13 @@
 """The figures of a run, as `metrics.jsonl` holds them."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnjax.core.files import write_atomically
+from burnjax.core.files import append, write_atomically
 
 Entry = dict[str, Any]
 
@@ -14,16 +15,65 @@ METRICS_FILE = "metrics.jsonl"
 LABELS = ("step", "epoch", "split")
 
 
-def make_entry(step: int, epoch: int, split: str, figures: Mapping[str, float]) -> Entry:
+def make_entry(step: int, epoch: int, split: str, figures: Mapping[str, Any]) -> Entry:
+    return {"step": step, "epoch": epoch, "split": split, **for_json(figures)}
+
+
+def for_json(figures: Mapping[str, Any]) -> dict[str, Any]:
     """A figure that is not finite becomes None, since JSON cannot hold it."""
-    finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-    return {"step": step, "epoch": epoch, "split": split, **finite}
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return value if math.isfinite(value) else None
+
+    return {name: finite(value) for name, value in figures.items()}
 
 
-def figures_of(entry: Entry) -> dict[str, float | None]:
+def figures_of(entry: Entry) -> dict[str, Any]:
     return {name: value for name, value in entry.items() if name not in LABELS}
 
 
+def numbers_of(entry: Entry) -> dict[str, float]:
+    """Leave out the figures that are tables, or missing."""
+    return {name: value for name, value in figures_of(entry).items() if isinstance(value, float)}
+
+
 def write_history(directory: Path, history: Sequence[Entry]) -> None:
-    """Write the whole file anew, so that a resumed run neither loses nor doubles a line."""
-    write_atomically(directory / METRICS_FILE, "".join(f"{json.dumps(each)}\n" for each in history))
+    write_atomically(directory / METRICS_FILE, "".join(map(_line, history)))
+
+
+def append_entry(directory: Path, entry: Entry) -> None:
+    append(directory / METRICS_FILE, _line(entry))
+
+
+def _line(entry: Entry) -> str:
+    return f"{json.dumps(entry)}\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Monitor:
+    """Judges a history by one figure. It keeps no state, so a resume has none to lose."""
+
+    split: str
+    name: str
+    higher_is_better: bool
+    min_delta: float
+    patience: int | None
+
+    def best(self, history: Sequence[Entry]) -> Entry | None:
+        best, sign = None, 1 if self.higher_is_better else -1
+        for entry in history:
+            if entry["split"] == self.split and (value := entry.get(self.name)) is not None:
+                is_better = best is None or sign * (value - best[self.name]) > self.min_delta
+                best = entry if is_better else best
+        return best
+
+    def best_step(self, history: Sequence[Entry]) -> int:
+        best = self.best(history)
+        return 0 if best is None else int(best["step"])
+
+    def is_out_of_patience(self, history: Sequence[Entry]) -> bool:
+        step = self.best_step(history)
+        waited = sum(entry["split"] == self.split and entry["step"] > step for entry in history)
+        return self.patience is not None and waited >= self.patience

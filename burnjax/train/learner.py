@@ -1,43 +1,44 @@
-"""The training loop."""
+"""The Learner."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 
 from burnjax.core import InputError, Module
-from burnjax.core.devices import Device
+from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
 from burnjax.train.batches import Feed
-from burnjax.train.checkpoints import Position, list_checkpoints, load_checkpoint, save_checkpoint
-from burnjax.train.history import LABELS, METRICS_FILE, Entry, make_entry, write_history
-from burnjax.train.progress import Progress, Report
-from burnjax.train.step import Loss, Steps, Totals, TrainState
+from burnjax.train.callbacks import Callback
+from burnjax.train.checkpoints import Position
+from burnjax.train.display import choose_display
+from burnjax.train.evaluation import evaluate
+from burnjax.train.history import Entry, Monitor
+from burnjax.train.loop import Loop
+from burnjax.train.options import FREE_ON_RESUME, LearnerOptions, Precision, Sharding, StepOptions
+from burnjax.train.placement import Placement, make_cpu_devices
+from burnjax.train.programs import Programs
+from burnjax.train.saving import Saver
+from burnjax.train.scoring import Loss, Scorer
+from burnjax.train.signals import noting_signals
+from burnjax.train.step import Step
 
 M = TypeVar("M", bound=Module)
-T = TypeVar("T")
-
-# The host reads the loss this seldom, and this many steps late, so the device always has work.
-_READ_EVERY = 8
-
-
-class DivergenceError(RuntimeError):
-    """The loss or a weight is no longer finite."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Result(Generic[M]):
+    """What `fit` returns."""
+
     model: M
-    history: list[Entry]  # For each epoch and split: `step`, `epoch`, `split` and the figures.
+    history: list[Entry]  # The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the figures.
+    step: int  # The one after which `model` was taken: the last, or the best.
 
 
 class Learner:
@@ -45,8 +46,10 @@ class Learner:
 
     `loss(model, batch)` runs inside `apply` and returns a `train.Output`. Short batches are
     padded, which changes no loss, gradient, statistic or metric, and spares a compilation.
-    `directory` receives `metrics.jsonl`, and a checkpoint after each epoch and every
-    `checkpoint_every` steps. `seed` feeds the layers that draw.
+    `directory` receives `metrics.jsonl` and the checkpoints. `seed` feeds the layers that draw.
+    `schedule`, the one that the optimizer has, is only for reporting the learning rate.
+
+    The keywords from `epochs` on are the keys of a config's `[train]` table: see docs/config.md.
     """
 
     def __init__(
@@ -56,20 +59,43 @@ class Learner:
         *,
         metrics: Sequence[Metric] = (),
         directory: str | PathLike[str] | None = None,
-        epochs: int = 1,
         seed: int = 0,
-        checkpoint_every: int | None = None,
+        schedule: optax.Schedule | None = None,
+        callbacks: Sequence[Callback] = (),
         progress: bool = True,
+        epochs: int = 1,
+        accumulate: int = 1,
+        validate_every: int | None = None,
+        log_every: int | None = None,
+        checkpoint_every: int | None = None,
+        keep_checkpoints: int = 2,
+        monitor: str = "loss",
+        min_delta: float = 0.0,
+        patience: int | None = None,
+        restore_best: bool | None = None,
+        ema_decay: float | None = None,
+        precision: Precision = "float32",
+        activation_checkpointing: bool = False,
+        devices: int | Literal["all"] | None = None,
+        sharding: Sharding = "data",
     ) -> None:
-        _check_options(optimizer, metrics, epochs=epochs, checkpoint_every=checkpoint_every)
+        given = locals()
+        options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
         if checkpoint_every is not None and directory is None:
             raise ValueError("Learner got checkpoint_every, but no directory to save into.")
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+            raise ValueError(f"Learner got seed={seed!r}, but expected an int from 0 to 2**32 - 1.")
+        if not all(isinstance(each, Callback) for each in callbacks):
+            raise TypeError(f"Learner got {callbacks!r}, but expected train.Callback instances.")
+        make_cpu_devices(devices)
+        self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
-        self._epochs, self._seed = epochs, seed
-        self._checkpoint_every, self._shows_progress = checkpoint_every, progress
-        self._steps = Steps(loss, optimizer, tuple(metrics))
-        self._train_step = jax.jit(self._steps.train, donate_argnums=0)
-        self._evaluate_step = jax.jit(self._steps.evaluate, donate_argnums=0)
+        self._callbacks = tuple(callbacks)
+        of_step = {name: given[name] for name in StepOptions.model_fields}
+        step = Step(loss, optimizer, metrics=metrics, schedule=schedule, **of_step)
+        scorer = Scorer(loss, metrics, options)
+        self._higher_is_better = _direction(monitor, scorer.metrics)
+        self._programs = functools.cache(functools.partial(Programs, step, scorer))
 
     def fit(
         self,
@@ -84,142 +110,80 @@ class Learner:
         A loader is anything that yields its batches anew for each epoch. With `resume`, training
         goes on from the directory's newest checkpoint, if it has one.
         """
-        if self._epochs > 1 and any(
-            isinstance(each, Iterator) for each in (train_loader, valid_loader)
+        self._check_call(train_loader, valid_loader, resume)
+        options, programs = self._options, self._programs_for(model)
+        placement = programs.placement
+        train_feed = Feed(train_loader, placement, checks_order=self._directory is not None)
+        valid_feed = None if valid_loader is None else Feed(valid_loader, placement)
+        split = "train" if valid_feed is None else "valid"
+        monitor = Monitor(
+            split, options.monitor, self._higher_is_better, options.min_delta, options.patience
+        )
+        settings = options.model_dump(exclude={"epochs", *FREE_ON_RESUME}) | {"seed": self._seed}
+        say = functools.partial(_say, placement)
+        saver = Saver(self._directory, options, monitor, placement, say)
+        shows = self._shows_progress and placement.is_first
+
+        with saver.opened(), noting_signals() as signal_received:
+            loop = Loop(
+                programs,
+                options,
+                monitor,
+                saver,
+                [*self._callbacks, *([choose_display(monitor)] if shows else [])],
+                train_feed,
+                valid_feed,
+                signal_received,
+                *saver.start(
+                    programs.start(model, self._seed),
+                    Position(settings | train_feed.settings()),
+                    train_feed,
+                    resume,
+                ),
+            )
+            loop.run()
+            trained, step = saver.final_model(loop.state, loop.position)
+        if shows and monitor.is_out_of_patience(loop.position.history):
+            best = monitor.best_step(loop.position.history)
+            say(f"Stopped early: the {split} {monitor.name} has not improved since step {best}.")
+        trained = placement.for_user(trained if model.training else trained.valid())
+        return Result(cast(M, trained), loop.position.history, step)
+
+    def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
+        """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
+        programs = self._programs_for(model)
+        placed = programs.placement.put_state(model.train())  # As `fit` has it, to compile once.
+        return evaluate(programs, placed, Feed(loader, programs.placement))
+
+    def _programs_for(self, model: Module) -> Programs:
+        options = self._options
+        return self._programs(Placement.choose(model, options.devices, options.sharding))
+
+    def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
+        options = self._options
+        if (options.epochs > 1 and isinstance(train_loader, Iterator)) or (
+            (options.epochs > 1 or options.validate_every) and isinstance(valid_loader, Iterator)
         ):
             raise TypeError(
-                f"fit got an iterator, which lasts one epoch, but epochs is {self._epochs}. "
+                "fit got an iterator, which lasts one epoch, but it needs several passes. "
                 "Pass a data.DataLoader, a list, or another iterable that starts again."
             )
-        device = _only_device(model)
-        train_feed = Feed(train_loader, device)
-        valid_feed = None if valid_loader is None else Feed(valid_loader, device)
-        batches = len(train_loader) if isinstance(train_loader, Sized) else None
-        progress = Progress(self._epochs, batches, self._shows_progress)
-        state, position = self._start(model if model.training else model.train(), resume)
-        if position.steps:
-            progress.say(f"Resuming after step {position.steps}.")
-
-        for number in range(position.epochs + 1, self._epochs + 1):
-            with progress.epoch(number) as report:
-                state = self._train_epoch(state, position, train_feed, report)
-                _check_finite(state)
-                splits = {"train": self._steps.figures(state.totals)}
-                if valid_feed is not None:
-                    splits["valid"] = self._evaluate(state.model, valid_feed)
-            progress.finish_epoch(number, splits)
-            position.history += [
-                make_entry(position.steps, number, *each) for each in splits.items()
-            ]
-            position.epochs, position.batches = number, 0
-            state = state.replace(totals=_own_copy(self._steps.zeros(), device))
-            self._save(state, position)
-        trained = cast(M, state.model)
-        return Result(trained if model.training else trained.valid(), position.history)
-
-    def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, float]:
-        """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
-        return self._evaluate(model, Feed(loader, _only_device(model)))
-
-    def _start(self, model: Module, resume: bool) -> tuple[TrainState, Position]:
-        if not model.params():
-            raise ValueError(
-                f"This {type(model).__name__} has nothing to train. Give it float Params, or "
-                "unfreeze some with require_grad."
-            )
-        state = _own_copy(self._steps.start(model, self._seed), _only_device(model))
-        if self._directory is None:
-            if resume:
-                raise ValueError("fit got resume=True, but the Learner has no directory.")
-            return state, Position()
-        checkpoints = list_checkpoints(self._directory)
-        if not resume and (checkpoints or (self._directory / METRICS_FILE).exists()):
-            raise InputError(
-                f"{self._directory} already holds a run. Pass resume=True to go on with it, "
-                "or choose another directory."
-            )
-        if not checkpoints:
-            return state, Position()
-        state, position = load_checkpoint(checkpoints[-1], state)
-        write_history(self._directory, position.history)
-        return state, position
-
-    def _train_epoch(
-        self, state: TrainState, position: Position, feed: Feed, report: Report
-    ) -> TrainState:
-        shown_loss: float | None = None
-        unread_loss: Array | None = None
-        with contextlib.closing(feed.epoch(position.epochs, position.batches)) as batches:
-            for batch, rows in batches:
-                state, loss = self._train_step(state, batch, rows)
-                position.steps += 1
-                position.batches += 1
-                if position.steps % _READ_EVERY == 0:
-                    shown_loss = None if unread_loss is None else float(unread_loss)
-                    unread_loss = loss
-                    if shown_loss is not None and not math.isfinite(shown_loss):
-                        _check_finite(state)
-                if self._checkpoint_every and position.steps % self._checkpoint_every == 0:
-                    _check_finite(state)
-                    self._save(state, position)
-                report(position.batches, shown_loss)
-        if position.batches == 0:
-            raise ValueError("The training loader gave no batch, but expected at least one.")
-        return state
-
-    def _evaluate(self, model: Module, feed: Feed) -> dict[str, float]:
-        model, count = model.valid(), 0
-        totals: Totals = _own_copy(self._steps.zeros(), _only_device(model))
-        with contextlib.closing(feed.epoch()) as batches:
-            for batch, rows in batches:
-                totals = self._evaluate_step(totals, model, batch, rows)
-                count += 1
-        if count == 0:
-            raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
-        return self._steps.figures(totals)
-
-    def _save(self, state: TrainState, position: Position) -> None:
-        if self._directory is not None:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            save_checkpoint(self._directory, state, position)
-            write_history(self._directory, position.history)
+        if resume and self._directory is None:
+            raise ValueError("fit got resume=True, but the Learner has no directory.")
+        if options.validate_every and valid_loader is None:
+            raise InputError("validate_every is set, but there is no validation data.")
 
 
-def _only_device(model: Module) -> Device | None:
-    devices = model.devices()
-    return devices[0] if len(devices) == 1 else None
-
-
-def _own_copy(tree: T, device: Device | None) -> T:
-    """Copy what a step will consume, placed and typed as the step will return it."""
-    copy: T = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
-    return copy if device is None else cast(T, jax.device_put(copy, device))
-
-
-def _check_finite(state: TrainState) -> None:
-    """Wait for the device, and raise if the run has diverged."""
-    advice = "Lower the learning rate, and check the data for NaN and for labels out of range."
-    if step := int(state.diverged_at):
-        raise DivergenceError(f"The loss stopped being finite at step {step}. {advice}")
-    for id, array in state.model.params().items():
-        if np.isnan(np.asarray(array)).any():
-            raise DivergenceError(f"{id!r} holds NaN after step {int(state.step)}. {advice}")
-
-
-def _check_options(optimizer: object, metrics: Sequence[Metric], **counts: int | None) -> None:
-    if not hasattr(optimizer, "update"):
-        raise TypeError(
-            f"Learner got the optimizer {optimizer!r}, but expected an optax transformation, "
-            "such as optim.AdamWConfig().init(1e-3)."
+def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
+    directions = {m.name: m.higher_is_better for m in metrics if m.higher_is_better is not None}
+    if monitor not in directions:
+        raise InputError(
+            f"monitor is {monitor!r}, but expected the loss, or a metric that sets "
+            f"higher_is_better. {suggest(monitor, directions)}"
         )
-    names = ["loss", *LABELS]
-    for metric in metrics:
-        if not isinstance(metric, Metric) or metric.name in names:
-            raise ValueError(
-                f"Learner got the metric {metric!r}, but expected an instance, such as "
-                f"metrics.Accuracy(), whose name is none of {', '.join(names)}."
-            )
-        names.append(metric.name)
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise ValueError(f"Learner got {name}={count!r}, but expected an int of at least 1.")
+    return directions[monitor]
+
+
+def _say(placement: Placement, line: str) -> None:
+    if placement.is_first:
+        print(line, file=sys.stderr, flush=True)

@@ -35,7 +35,7 @@ def classification(model: Module, batch: Any) -> Output:
     """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`."""
     inputs, targets = _pair("classification", batch)
     logits = model(inputs)
-    losses = ops.cross_entropy(logits, targets, reduction="none")
+    losses = ops.cross_entropy(widen(logits), targets, reduction="none")
     return Output(losses.mean(range(1, losses.ndim)), logits, targets)
 
 
@@ -45,7 +45,7 @@ def regression(model: Module, batch: Any) -> Output:
     predictions = model(inputs)
     if predictions.shape == (*targets.shape, 1):
         predictions = predictions[..., 0]
-    losses = nn.MseLoss()(predictions, targets, "none")
+    losses = nn.MseLoss()(widen(predictions), targets, "none")
     return Output(losses.mean(range(1, losses.ndim)), predictions, targets)
 
 
@@ -68,6 +68,6 @@ def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()
     if any(not 0 <= token < model.head.matrix.shape[1] for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
     operands = model.features(inputs), model.head.matrix, targets, value_of(model.head.bias)
-    losses = blocked_loss(*operands, None, 0.0, pad_tokens, "none", is_summed=True)
+    losses, _ = blocked_loss(*operands, None, 0.0, pad_tokens, "none", is_summed=True)
     tokens = (~jnp.isin(targets, pads)).sum(1)
-    return Output(widen(losses).sum(1) / jnp.maximum(tokens, 1), weight=tokens)
+    return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)

@@ -1,9 +1,7 @@
-"""The pure functions that the Learner compiles, and the state that they pass along."""
+"""The pure training step, and the state that it passes along."""
 
-import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,119 +9,209 @@ import optax
 from flax import struct
 from jax import Array
 
-from burnjax.core import Module, apply
-from burnjax.core.dtypes import describe, widen
+from burnjax.core import InputError, Module, State
+from burnjax.core.dtypes import is_float, widen
+from burnjax.core.tree import Flat
 from burnjax.metrics import Metric
-from burnjax.train.losses import Output
+from burnjax.metrics.totals import Totals
+from burnjax.train.calling import blocks_of
+from burnjax.train.options import Precision, StepOptions
+from burnjax.train.scaling import LossScale
+from burnjax.train.scoring import GRADIENT_NORM, LOSS, Loss, Scorer
 
-Loss = Callable[[Any, Any], Output]
+Arrays = dict[str, Array]
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
 _TRAINING_STREAM = 2**31 - 1
 
 
-class Totals(struct.PyTreeNode):
-    """Sums over the batches of an epoch."""
+class Pending(NamedTuple):
+    """The weighted means over the batches since the last update, and their whole weight."""
 
+    grads: Arrays
     loss: Array
     weight: Array
-    metrics: dict[str, Any]
-
-    def mean_loss(self) -> Array:
-        return self.loss / jnp.where(self.weight == 0, 1, self.weight)
 
 
 class TrainState(struct.PyTreeNode):
+    """All that a step reads and changes. Read `model`, `optimizer_state` and `step`."""
+
     model: Module
     optimizer_state: optax.OptState
+    step: Array
+    batches: Array
     key_data: Array
-    step: Array  # Steps taken.
-    diverged_at: Array  # The first step, counted from 1, whose loss was not finite. Else 0.
     totals: Totals
+    average: Arrays | None = None
+    loss_scale: LossScale | None = None
+    pending: Pending | None = None
 
-
-@dataclasses.dataclass(frozen=True)
-class Steps:
-    loss: Loss
-    optimizer: optax.GradientTransformation
-    metrics: tuple[Metric, ...]
-
-    def start(self, model: Module, seed: int) -> TrainState:
-        key = jax.random.fold_in(jax.random.key(seed), _TRAINING_STREAM)
-        optimizer_state, zero = self.optimizer.init(model.params()), jnp.int32(0)
-        return TrainState(
-            model, optimizer_state, jax.random.key_data(key), zero, zero, self.zeros()
+    def averaged_model(self) -> Module:
+        """Return the model with the moving average of its weights, if one is kept."""
+        flat = Flat(self.model)
+        dtypes = {slot.id: slot.array.dtype for slot in flat.slots}
+        return flat.with_arrays(
+            {id: x.astype(dtypes[id]) for id, x in (self.average or {}).items()}
         )
 
-    def zeros(self) -> Totals:
-        sums = {metric.name: metric.zeros() for metric in self.metrics}
-        return Totals(jnp.zeros((), float), jnp.zeros((), float), sums)
 
-    def train(self, state: TrainState, batch: Any, rows: Array) -> tuple[TrainState, Array]:
-        """Take one step. The epoch's mean loss comes apart, to outlive the donated state."""
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.step)
+class StepReport(NamedTuple):
+    """The scalars of one update."""
 
-        def objective(params: dict[str, Array]) -> tuple[Array, tuple[Module, Totals]]:
-            model = state.model.with_params(params)
-            output, model = apply(self.loss, model, batch, key=key, rows=rows)
-            sums = self._measure(output, rows)
-            return sums.mean_loss(), (model, sums)
-
-        params = state.model.params()
-        grads, (model, sums) = jax.grad(objective, has_aux=True)(params)
-        updates, optimizer_state = self.optimizer.update(grads, state.optimizer_state, params)
-        step, totals = state.step + 1, _add(state.totals, sums)
-        diverges_now = (state.diverged_at == 0) & ~jnp.isfinite(totals.loss)
-        state = state.replace(
-            model=model.with_params(optax.apply_updates(params, updates)),
-            optimizer_state=optimizer_state,
-            step=step,
-            diverged_at=jnp.where(diverges_now, step, state.diverged_at),
-            totals=totals,
-        )
-        return state, totals.mean_loss()
-
-    def evaluate(self, totals: Totals, model: Module, batch: Any, rows: Array) -> Totals:
-        output, _ = apply(self.loss, model, batch, rows=rows)
-        return _add(totals, self._measure(output, rows))
-
-    def figures(self, totals: Totals) -> dict[str, float]:
-        """Wait for the device, and work out the loss and each metric."""
-        totals = jax.device_get(totals)
-        values = {each.name: float(each.value(totals.metrics[each.name])) for each in self.metrics}
-        loss = float(totals.loss) / float(totals.weight) if totals.weight else math.nan
-        return {"loss": loss, **values}
-
-    def _measure(self, output: Output, rows: Array) -> Totals:
-        _check_output(output, len(rows))
-        weight = jnp.where(rows, 1.0 if output.weight is None else widen(output.weight), 0.0)
-        loss = jnp.where(weight != 0, widen(output.loss), 0) * weight
-        sums = {}
-        for metric in self.metrics:
-            if output.predictions is None or output.targets is None:
-                raise ValueError(
-                    f"The metric {metric.name!r} needs predictions and targets, but the loss gave "
-                    "none. Return train.Output(loss, predictions, targets)."
-                )
-            sums[metric.name] = metric.measure(output.predictions, output.targets, rows)
-        return Totals(loss.sum(), weight.sum(), sums)
+    loss: Array
+    weight: Array  # How much its rows count together.
+    gradient_norm: Array
+    learning_rate: Array | None  # If the step was given a schedule.
+    faulty_param: Array  # The place in `model.params()` of a gradient that is not finite, or -1.
 
 
-def _add(totals: Totals, sums: Totals) -> Totals:
-    added: Totals = jax.tree.map(lambda total, new: (total + new).astype(total.dtype), totals, sums)
-    return added
+class Step:
+    """The Learner's step as pure functions, for a loop of your own. Put `jax.jit` around them.
 
+    The options are the Learner's. `step(state, batch)` is `accumulate` and then `update`.
+    """
 
-def _check_output(output: object, rows: int) -> None:
-    if not isinstance(output, Output):
-        raise TypeError(
-            f"The loss function returned a {type(output).__name__}, but expected a train.Output "
-            "whose loss has one value a row."
-        )
-    for name, array in (("loss", output.loss), ("weight", output.weight)):
-        if (name == "loss" or array is not None) and getattr(array, "shape", None) != (rows,):
-            raise ValueError(
-                f"The loss function returned a {name} of {describe(array)}, but expected shape "
-                f"({rows},): one value a row, so that padding can be left out. "
-                "Use reduction='none'."
+    def __init__(
+        self,
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        *,
+        metrics: Sequence[Metric] = (),
+        schedule: optax.Schedule | None = None,
+        precision: Precision = "float32",
+        ema_decay: float | None = None,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        if not hasattr(optimizer, "update"):
+            raise TypeError(
+                f"Got the optimizer {optimizer!r}, but expected an optax transformation, "
+                "such as optim.AdamWConfig().init(1e-3)."
             )
+        self._optimizer, self._schedule = optax.with_extra_args_support(optimizer), schedule
+        self._options = StepOptions(
+            precision=precision,
+            ema_decay=ema_decay,
+            activation_checkpointing=activation_checkpointing,
+        )
+        self._scorer = Scorer(loss, metrics, self._options)
+        self._metrics = (*self._scorer.metrics, GRADIENT_NORM)
+
+    def init(self, model: Module, seed: int = 0) -> TrainState:
+        """Return the state before any step. `seed` feeds the layers that draw."""
+        if not model.params():
+            raise ValueError(
+                f"This {type(model).__name__} has nothing to train. Give it float Params, or "
+                "unfreeze some with require_grad."
+            )
+        if self._options.activation_checkpointing and not any(blocks_of(model)):
+            raise InputError(
+                f"activation_checkpointing found no blocks in this {type(model).__name__}. Keep "
+                "them in a list, or call them through burnjax.lift(jax.checkpoint, block, x)."
+            )
+        model = model if model.training else model.train()
+        key = jax.random.fold_in(jax.random.key(seed), _TRAINING_STREAM)
+        state = TrainState(
+            model,
+            self._optimizer.init(model.params()),
+            step=jnp.int32(0),
+            batches=jnp.uint32(0),
+            key_data=jax.random.key_data(key),
+            totals=Totals.start(self._metrics),
+            average=None if self._options.ema_decay is None else _changing_floats(model),
+            loss_scale=LossScale.start() if self._options.precision == "float16" else None,
+        )
+        # Its own buffers may be donated, and strong types spare the second step a compilation.
+        copied: TrainState = jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), state)
+        return copied
+
+    def __call__(
+        self, state: TrainState, batch: Any, rows: Array | None = None
+    ) -> tuple[TrainState, StepReport]:
+        """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
+
+        def value_fn(params: Arrays) -> Any:  # For optimizers that search along a line.
+            return self._objective(params, state, batch, rows)[1][0]
+
+        extras = {"value_fn": value_fn} if state.pending is None else {}
+        return self._update(self.accumulate(state, batch, rows), extras)
+
+    def accumulate(self, state: TrainState, batch: Any, rows: Array | None = None) -> TrainState:
+        """Add a batch to the gradient of the next update, by the weight of its rows."""
+        differentiate = jax.grad(self._objective, has_aux=True)
+        grads, (loss, model, sums) = differentiate(state.model.params(), state, batch, rows)
+        if state.loss_scale is not None:
+            grads = {id: x / state.loss_scale.factor for id, x in grads.items()}
+        pending = Pending(jax.tree.map(widen, grads), loss, sums[LOSS.name][1])
+        if state.pending is not None:
+            weight = state.pending.weight + pending.weight
+            share = pending.weight / jnp.where(weight == 0, 1, weight)
+            pending = jax.tree.map(_toward(share), state.pending, pending)._replace(weight=weight)
+        totals = state.totals.add(self._scorer.metrics, sums)
+        return state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
+
+    def update(self, state: TrainState) -> tuple[TrainState, StepReport]:
+        """Apply the gradient that has been accumulated."""
+        return self._update(state, {})
+
+    def figures(self, state: TrainState) -> dict[str, Any]:
+        """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
+        return state.totals.figures(self._metrics)
+
+    def reset(self, state: TrainState) -> TrainState:
+        """Start the figures anew, as for a new epoch."""
+        return state.replace(totals=Totals.start(self._metrics))
+
+    def _objective(
+        self, params: Arrays, state: TrainState, batch: Any, rows: Array | None
+    ) -> tuple[Array, Any]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.batches)
+        measured = self._scorer.measure(state.model.with_params(params), batch, rows, key)
+        return measured[0] * (1 if state.loss_scale is None else state.loss_scale.factor), measured
+
+    def _update(self, state: TrainState, extras: dict[str, Any]) -> tuple[TrainState, StepReport]:
+        if state.pending is None:
+            raise ValueError("update found no gradient. Call accumulate first.")
+        (grads, loss, weight), params = state.pending, state.model.params()
+        squares = jnp.stack([jnp.square(grads[id]).sum() for id in params])
+        norm, is_finite = jnp.sqrt(squares.sum()), jnp.isfinite(squares)
+        grads = {id: grads[id].astype(x.dtype) for id, x in params.items()}
+        updates, optimizer_state = self._optimizer.update(
+            grads, state.optimizer_state, params, value=loss, grad=grads, **extras
+        )
+        new, skips = (optax.apply_updates(params, updates), optimizer_state), jnp.bool(False)
+        updates_done, scale = state.step, state.loss_scale
+        if scale is not None:
+            updates_done, skips = state.step - scale.skipped_steps, scale.excuses(is_finite.all())
+            new = optax.tree.where(skips, (params, state.optimizer_state), new)
+            scale = scale.after(skips)
+        model, average = state.model.with_params(new[0]), state.average
+        if (decay := self._options.ema_decay) is not None:
+            # As in Adam, the first steps are weighted up, so that the start counts nowhere.
+            share = (1 - decay) / -jnp.expm1((state.step + 1) * jnp.log1p(decay - 1))
+            average = jax.tree.map(_toward(share), average, _changing_floats(model))
+        counted = jnp.where(skips, jnp.zeros(2), jnp.stack([norm, 1]))
+        state = state.replace(
+            model=model,
+            optimizer_state=new[1],
+            step=state.step + 1,
+            totals=state.totals.add([GRADIENT_NORM], {GRADIENT_NORM.name: counted}),
+            average=average,
+            loss_scale=scale,
+            pending=None,
+        )
+        rate = None if self._schedule is None else jnp.asarray(self._schedule(updates_done))
+        faulty = jnp.where(is_finite.all() | skips, -1, is_finite.argmin())
+        return state, StepReport(loss, weight, norm, rate, faulty)
+
+
+def _toward(share: Array) -> Callable[[Array, Array], Array]:
+    def moved(old: Array, new: Array) -> Array:
+        return jnp.where(old == new, old, old + share * (new - old)).astype(old.dtype)
+
+    return moved
+
+
+def _changing_floats(model: Module) -> Arrays:
+    states = [slot for slot in Flat(model).boxes(State) if not slot.content.frozen]
+    arrays = model.params() | {slot.id: slot.array for slot in states if is_float(slot.array)}
+    return {id: widen(array) for id, array in arrays.items()}

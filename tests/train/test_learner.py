@@ -1,33 +1,15 @@
-import json
+import re
 import threading
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import burnjax as bj
-from burnjax import data, metrics, train
+from burnjax import metrics, models, nn, train
 from tests.helpers import assert_trees_close, assert_trees_equal, make_block, normal
-
-X, Y = normal(11, 4), np.arange(11) % 4
-
-
-class Scalar(bj.Module):
-    w: bj.Param
-
-
-def squared_error(model, targets):
-    return train.Output((model.w.value - targets) ** 2 / 2)
-
-
-def loader(batch_size=4, **options):
-    return data.DataLoader(data.ArrayDataset(X, Y), batch_size, **options)
-
-
-def learner(loss=train.classification, optimizer=None, **options):
-    return train.Learner(loss, optimizer or optax.sgd(0.1), progress=False, **options)
+from tests.train.helpers import ONES, AtStep, X, Y, learner, loader, scalar, squared_error
 
 
 def test_padding_changes_no_weight_statistic_or_metric(key):
@@ -49,6 +31,7 @@ def test_padding_changes_no_weight_statistic_or_metric(key):
     result = learner(metrics=[metrics.Accuracy()]).fit(model, loader(), loader())
     assert_trees_close(result.model, expected)
     figures = {"loss": pytest.approx(np.mean(losses)), "accuracy": correct / 11}
+    assert result.history[0].pop("gradient_norm") > 0
     assert result.history[0] == {"step": 3, "epoch": 1, "split": "train", **figures}
     whole = train.classification(expected.valid(), (X, Y)).loss.mean()
     assert result.history[1]["loss"] == pytest.approx(float(whole), rel=1e-5)
@@ -59,7 +42,7 @@ def test_rows_count_by_their_weight():
         return squared_error(model, batch["target"])._replace(weight=batch["tokens"])
 
     batch = {"target": np.array([1.0, 5.0]), "tokens": np.array([3, 1])}
-    result = learner(weighted).fit(Scalar(bj.Param(0.0)), [batch])
+    result = learner(weighted).fit(scalar(), [batch])
     assert result.model.w.value == pytest.approx(0.2)
     assert result.history[0]["loss"] == (3 * 0.5 + 12.5) / 4
 
@@ -69,14 +52,17 @@ def test_rows_count_by_their_weight():
 def test_each_step_compiles_once_and_stays_on_the_models_device(key, make_loader, device):
     trainer, model = learner(epochs=2), make_block(key).to_device(device)
     result = trainer.fit(model, make_loader(), make_loader())
-    assert (trainer._train_step._cache_size(), trainer._evaluate_step._cache_size()) == (1, 1)
+    trainer.evaluate(result.model.valid(), make_loader())
+    programs = trainer._programs_for(model)
+    assert (programs.train._cache_size(), programs.evaluate._cache_size()) == (1, 1)
     assert result.model.devices() == [bj.device(device)]
 
 
 def test_the_state_is_donated_and_the_users_model_is_not(key):
     trainer, model, given = learner(), make_block(key), []
-    step = trainer._train_step
-    trainer._train_step = lambda state, *batch: given.append(state) or step(state, *batch)
+    programs = trainer._programs_for(model)
+    step = programs.train
+    programs.train = lambda state, *batch: given.append(state) or step(state, *batch)
     trainer.fit(model, loader())
     assert all(leaf.is_deleted() for state in given for leaf in jax.tree.leaves(state.model))
     assert_trees_equal(model, make_block(key))
@@ -87,7 +73,7 @@ def test_each_step_draws_new_keys():
         return train.Output(model.w.value * 0 + jax.random.uniform(bj.next_key(), (1,)))
 
     def draws(seed):
-        result = learner(noisy, epochs=3, seed=seed).fit(Scalar(bj.Param(0.0)), [np.ones(1)])
+        result = learner(noisy, epochs=3, seed=seed).fit(scalar(), [np.ones(1)])
         return [entry["loss"] for entry in result.history]
 
     assert draws(0) == draws(0)
@@ -101,93 +87,193 @@ def test_a_model_in_inference_mode_trains_and_comes_back_so(key):
 
 
 def test_batches_keep_64_bits_under_x64(x64):
-    result = learner(squared_error, optax.sgd(1.0)).fit(
-        Scalar(bj.Param(0.0)), [np.array([1 + 1e-12])]
-    )
+    result = learner(squared_error, optax.sgd(1.0)).fit(scalar(), [np.array([1 + 1e-12])])
     assert result.model.w.value == 1 + 1e-12
 
 
-class TestResume:
-    def test_no_update_is_lost_or_doubled(self, tmp_path):
-        for epochs in (2, 4):
-            trainer = learner(squared_error, directory=tmp_path, epochs=epochs)
-            result = trainer.fit(Scalar(bj.Param(0.0)), [np.ones(1)] * 3, resume=True)
-        assert result.model.w.value == pytest.approx(0.71757, abs=1e-5)
-        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-        assert [json.loads(line)["step"] for line in lines] == [3, 6, 9, 12]
-
-    def test_a_run_stopped_in_mid_epoch_ends_bit_for_bit_the_same(self, key, tmp_path):
-        def fit(directory, batches_allowed):
-            allowance = iter(range(batches_allowed))
-            batches = loader(
-                2, shuffle=True, transform=lambda batch: [batch][next(allowance, 99) // 99]
-            )
-            options = {"directory": directory, "epochs": 3, "checkpoint_every": 4}
-            trainer = learner(optimizer=optax.adamw(0.1), metrics=[metrics.Accuracy()], **options)
-            return trainer.fit(make_block(key), batches, loader(), resume=True)
-
-        whole = fit(tmp_path / "whole", 18)
-        with pytest.raises(IndexError):
-            fit(tmp_path / "broken", 11)
-        resumed = fit(tmp_path / "broken", 10)  # Enough only if it goes on from step 8.
-        assert_trees_equal(resumed.model, whole.model)
-        assert resumed.history == whole.history
-        assert len(list((tmp_path / "broken/checkpoints").iterdir())) == 2
-
-    def test_a_used_directory_or_another_model_is_refused(self, key, tmp_path):
-        trainer = learner(directory=tmp_path)
-        trainer.fit(make_block(key), loader())
-        with pytest.raises(bj.InputError, match="resume=True"):
-            trainer.fit(make_block(key), loader())
-        with pytest.raises(bj.InputError, match=r"float32\[4, 4\] for model/linear\.weight"):
-            trainer.fit(make_block(key, width=5), loader(), resume=True)
+@pytest.mark.parametrize(
+    ("loss", "batches", "message"),
+    [
+        (lambda model, batch: model.w.value, [np.ones(2)], "expected a train.Output"),
+        (lambda model, batch: train.Output(model.w.value), [np.ones(2)], "one value a row"),
+        (squared_error, [(np.ones(2), np.ones(3))], "same number of rows"),
+        (squared_error, [np.array([2**40])], "does not fit int32"),
+        (squared_error, [], "no batch"),
+        (squared_error, iter([np.ones(2)]), "lasts one epoch"),
+    ],
+)
+def test_misuse_is_explained_and_leaves_no_thread(loss, batches, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        learner(loss, epochs=2).fit(scalar(), batches)
+    assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
 
 
-class TestFailures:
-    def test_a_loss_that_is_not_finite_stops_the_run_at_once(self, tmp_path):
-        def batches():
-            for step in range(1, 1000):
-                yield np.array([np.nan if step == 5 else 1.0])
-            pytest.fail("The run went on.")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "epochs is 0"),
+        ({"precision": "half"}, "bfloat16"),
+        ({"monitor": "los"}, "Did you mean 'loss'"),
+        ({"devices": 5}, "has only 4"),
+        ({"validate_every": 2}, "no validation data"),
+        ({"activation_checkpointing": True}, "found no blocks"),
+        ({"callbacks": [print]}, "train.Callback"),
+        ({"seed": -1}, "seed=-1"),
+    ],
+)
+def test_a_bad_option_is_explained(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        learner(squared_error, **options).fit(scalar(), ONES)
 
-        with pytest.raises(train.DivergenceError, match="at step 5"):
-            learner(squared_error).fit(Scalar(bj.Param(0.0)), batches())
-        trainer = learner(squared_error, directory=tmp_path, checkpoint_every=2)
-        with pytest.raises(train.DivergenceError, match="at step 5"):
-            trainer.fit(Scalar(bj.Param(0.0)), batches())
-        assert max((tmp_path / "checkpoints").iterdir()).stem == "step-0000000004"
 
-    def test_a_nan_gradient_in_the_last_step_is_caught(self):
-        def root(model, batch):
-            return train.Output(jnp.sqrt(model.w.value**2) * batch)
+def test_accumulating_uneven_batches_is_one_large_batch():
+    targets = np.arange(5.0)
+    whole = learner(squared_error, epochs=2).fit(scalar(), [targets])
+    parts = learner(squared_error, epochs=2, accumulate=3).fit(scalar(), [targets[:4], targets[4:]])
+    assert parts.model.w.value == pytest.approx(whole.model.w.value)
+    assert parts.history == [pytest.approx(entry) for entry in whole.history]
 
-        with pytest.raises(train.DivergenceError, match="'w' holds NaN"):
-            learner(root).fit(Scalar(bj.Param(0.0)), [np.ones(1)])
 
-    @pytest.mark.parametrize(
-        ("loss", "batches", "message"),
-        [
-            (lambda model, batch: model.w.value, [np.ones(2)], "expected a train.Output"),
-            (lambda model, batch: train.Output(model.w.value), [np.ones(2)], "one value a row"),
-            (squared_error, [(np.ones(2), np.ones(3))], "same number of rows"),
-            (squared_error, [np.array([2**40])], "does not fit int32"),
-            (squared_error, [], "no batch"),
-            (squared_error, iter([np.ones(2)]), "lasts one epoch"),
-        ],
+def test_frozen_weights_and_statistics_keep_every_bit(key):
+    model = make_block(key).no_grad("norm.*")
+    trainer = learner(optimizer=optax.adamw(0.1), epochs=2, ema_decay=0.9, precision="bfloat16")
+    trained = trainer.fit(model, [(X, Y)] * 50).model
+    assert_trees_equal(trained.norm, model.norm)
+    assert (trained.linear.weight.value != model.linear.weight.value).all()
+
+
+def test_an_optimizer_that_searches_along_a_line_gets_the_loss():
+    result = learner(squared_error, optax.lbfgs()).fit(scalar(), [np.array([2.0, 4.0])] * 3)
+    assert result.model.w.value == pytest.approx(3)
+
+
+def test_the_moving_average_is_validated_and_returned():
+    result = learner(squared_error, ema_decay=0.5).fit(scalar(), ONES, ONES)
+    expected = np.average([0.1, 0.19, 0.271], weights=[1, 2, 4])
+    assert result.model.w.value == pytest.approx(expected)
+    assert result.history[-1]["loss"] == pytest.approx((1 - expected) ** 2 / 2)
+
+
+@pytest.mark.parametrize(("restore_best", "step"), [(None, 3), (False, 5)])
+def test_early_stopping_ends_with_the_best_model(restore_best, step):
+    trainer = learner(
+        squared_error, epochs=9, validate_every=1, patience=2, restore_best=restore_best
     )
-    def test_misuse_is_explained_and_leaves_no_thread(self, loss, batches, message):
-        with pytest.raises((TypeError, ValueError), match=message):
-            learner(loss, epochs=2).fit(Scalar(bj.Param(0.0)), batches)
-        assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+    result = trainer.fit(scalar(), ONES, [np.array([0.28])])
+    assert (result.step, result.history[-1]["step"]) == (step, 5)
+    assert result.model.w.value == pytest.approx(1 - 0.9**step)
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_progress_is_a_bar_only_in_a_terminal(capsys, monkeypatch, terminal):
-    monkeypatch.setenv("TERM", "xterm")
-    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE"):
-        monkeypatch.setenv(name, str(int(terminal)))
-    train.Learner(squared_error, optax.sgd(0.1)).fit(Scalar(bj.Param(0.0)), [np.ones(1)])
-    printed = capsys.readouterr()
-    assert printed.out == ""
-    assert "epoch 1/1  train loss 0.5000" in printed.err
-    assert ("\x1b[" in printed.err) == terminal
+def test_steps_are_logged_with_their_rate_and_gradient_norm():
+    schedule = optax.linear_schedule(0.5, 0.0, 5)
+    trainer = learner(squared_error, optax.sgd(schedule), schedule=schedule, log_every=2)
+    steps, epoch = trainer.fit(scalar(), ONES).history
+    place = {"step": 2, "epoch": 1, "split": "steps"}
+    figures = {"loss": (0.5 + 0.125) / 2, "gradient_norm": 0.75, "learning_rate": 0.4}
+    assert steps == pytest.approx(place | figures)
+    assert (epoch["gradient_norm"], epoch["learning_rate"]) == pytest.approx((0.6, 0.3))
+
+
+def test_a_callback_sees_everything_and_can_stop_the_run():
+    seen = []
+
+    class Watcher(train.Callback):
+        def on_start(self, progress):
+            seen.append("start")
+
+        def on_step(self, progress):
+            seen.append((progress.epoch, progress.batch, round(float(progress.report.loss), 3)))
+
+        def on_entry(self, progress, entry):
+            seen.append(entry["split"])
+
+        def on_end(self, progress):
+            seen.append("end")
+
+    callbacks = [Watcher(), AtStep(3, train.Progress.stop)]
+    result = learner(squared_error, epochs=9, callbacks=callbacks).fit(scalar(), ONES[:2], ONES)
+    first_epoch = [(1, 1, 0.5), (1, 2, 0.405), "train", "valid"]
+    assert seen == ["start", *first_epoch, (2, 1, 0.328), "train", "valid", "end"]
+    assert result.step == 3
+
+
+def test_the_pure_step_gives_what_the_learner_does(key):
+    model, batches = make_block(key), list(loader(5))[:2]
+    step = train.Step(train.classification, optax.sgd(0.1), metrics=[metrics.Accuracy()])
+    state, run = step.init(model, seed=3), jax.jit(step, donate_argnums=0)
+    for batch in batches:
+        state, _ = run(state, batch)
+    result = learner(metrics=[metrics.Accuracy()], seed=3).fit(model, batches)
+    assert_trees_close(state.model, result.model)
+    assert {**result.history[0], **step.figures(state)} == pytest.approx(result.history[0])
+    assert run._cache_size() == 1
+
+
+SMALL = {"vocab_size": 9, "d_model": 8, "n_heads": 2, "n_layers": 2, "max_length": 6}
+TOKENS = np.arange(24).reshape(4, 6) % 9
+
+
+@pytest.mark.parametrize(
+    ("config", "loss", "batch"),
+    [
+        (models.ConvNetConfig((1, 8, 8), 4), train.classification, (normal(11, 1, 8, 8), Y)),
+        (models.MlpConfig((4,), 1), train.regression, (X, X[:, 0])),
+        (models.GptConfig(**SMALL), train.language_modelling, TOKENS),
+        (
+            models.TransformerClassifierConfig(**SMALL, d_output=4),
+            train.classification,
+            (TOKENS, Y[:4]),
+        ),
+        (models.LstmNetConfig((3, 4), 4), train.classification, (normal(11, 3, 4), Y)),
+    ],
+    ids=["convnet", "mlp", "gpt", "classifier", "lstm"],
+)
+def test_products_are_in_16_bits_and_the_state_in_32(key, config, loss, batch):
+    step = train.Step(loss, optax.adam(0.1), precision="bfloat16", activation_checkpointing=True)
+    state = jax.eval_shape(lambda: step.init(config.init(key)))
+    traced = jax.jit(step).trace(state, batch)
+    dtypes = [[x.dtype for x in jax.tree.leaves(each)] for each in (traced.out_info[0], state)]
+    assert dtypes[0] == dtypes[1]
+    assert traced.out_info[1].loss.dtype == np.float32
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*: \(tensor<\S*x(\w+)>", program)
+    assert products.count("bf16") > products.count("f32")
+
+
+def test_targets_keep_their_digits_in_16_bit_training(key):
+    model = nn.Linear(bj.Param(np.zeros((4, 1), np.float32)))
+    figures = learner(train.regression, precision="bfloat16").evaluate(model, [(X, Y * 0 + 257.0)])
+    assert figures["loss"] == 257**2
+
+
+def test_loss_scaling_skips_an_overflow_and_saves_a_small_gradient():
+    def sloped(model, slope):
+        return train.Output(model.w.value.astype("float32") * slope)
+
+    overflowing = learner(sloped, optax.sgd(1.0), precision="float16").fit(
+        scalar(), [np.array([5.0])] * 3
+    )
+    assert overflowing.model.w.value == -5  # Only at 2**13 does the gradient fit.
+    assert overflowing.history[0]["gradient_norm"] == 5
+    tiny = learner(sloped, optax.sgd(1.0), precision="float16").fit(
+        scalar(), [np.array([2.0**-30])]
+    )
+    assert tiny.model.w.value == -(2.0**-30)
+
+
+def test_activation_checkpointing_keeps_less_and_changes_nothing(key):
+    model, batch = nn.Sequential([make_block(key), make_block(key)]), (X, Y)
+    plain, lean = (
+        train.Step(train.classification, optax.sgd(0.1), activation_checkpointing=flag)
+        for flag in (False, True)
+    )
+    state = plain.init(model)
+    assert_trees_close(jax.jit(lean)(state, batch), jax.jit(plain)(state, batch))
+
+    def values_kept(step):
+        def backward(params):
+            return jax.vjp(lambda params: step._objective(params, state, batch, None)[0], params)[1]
+
+        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(backward, model.params())))
+
+    assert values_kept(lean) < 0.7 * values_kept(plain)

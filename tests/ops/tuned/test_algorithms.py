@@ -68,7 +68,8 @@ def test_early_gradients_hold_whether_or_not_the_guess_does(early, cotangent):
     def gradients(cotangent, *operands):
         def losses(x, weight, bias):
             targets = np.array([0, 2, 9, 2, 1])
-            return linear_loss.blocked_loss(x, weight, targets, bias, None, 0.0, (9,), "none", True)
+            options = None, 0.0, (9,), "none", True
+            return linear_loss.blocked_loss(x, weight, targets, bias, *options)[0]
 
         return jax.vjp(losses, *operands)[1](cotangent)
 

@@ -1,0 +1,126 @@
+"""The live view in a terminal. Every string goes in as `Text`, so none can act as markup."""
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from burnjax.train.callbacks import Callback, Progress
+from burnjax.train.display import plot
+from burnjax.train.display.wording import named, number, speed_and_memory, time_left
+from burnjax.train.history import Entry, Monitor, numbers_of
+
+_STYLES = {"train": "cyan", "valid": "yellow", "best": "green"}
+_MOST_POINTS = 256
+_LEAST_WIDTH_SIDE_BY_SIDE, _MOST_WIDTH, _PLOT_HEIGHT = 90, 140, 9
+
+
+class Dashboard(Callback):
+    def __init__(self, console: Console, monitor: Monitor) -> None:
+        self._console, self._monitor = console, monitor
+        self._curves = {"train": _Curve(), "valid": _Curve()}
+        self._latest: dict[str, Entry] = {}
+
+    def on_start(self, progress: Progress) -> None:
+        self._progress = progress
+        for entry in progress.history:
+            self._note(entry)
+            if entry["split"] == "train" and entry["loss"] is not None:
+                self._curves["train"].add(entry["step"], entry["loss"])
+        self._note_best()
+        if progress.step:
+            self._console.print(Text(f"Resuming after step {progress.step}."))
+        # Standard output is for results, so it joins the view only if it shares the terminal.
+        self._live = Live(
+            console=self._console,
+            get_renderable=self.render,
+            refresh_per_second=2,
+            redirect_stdout=Console().is_terminal,
+        )
+        self._live.start(refresh=True)
+
+    def on_step(self, progress: Progress) -> None:
+        if progress.recent:
+            self._curves["train"].add(progress.step, progress.recent["loss"])
+
+    def on_entry(self, progress: Progress, entry: Entry) -> None:
+        self._note(entry)
+        if entry["split"] == self._monitor.split:
+            self._note_best()
+
+    def on_end(self, progress: Progress) -> None:
+        self._live.stop()
+
+    def _note(self, entry: Entry) -> None:
+        self._latest[entry["split"]] = entry
+        if entry["split"] == "valid":
+            self._curves["valid"].add(entry["step"], entry["loss"])
+
+    def _note_best(self) -> None:
+        if best := self._monitor.best(self._progress.history):
+            self._latest["best"] = best
+
+    def render(self) -> RenderableType:
+        width, figures = min(self._console.width, _MOST_WIDTH), self._figures()
+        body: list[RenderableType] = [figures]
+        curves = {_STYLES[split]: c.points for split, c in self._curves.items() if c.points}
+        is_wide = width >= _LEAST_WIDTH_SIDE_BY_SIDE
+        height = min(_PLOT_HEIGHT, self._console.height - 8 - (0 if is_wide else figures.row_count))
+        if curves and height >= 3:
+            room = width - (self._console.measure(figures).maximum + 3 if is_wide else 0)
+            body.append(plot.draw(curves, room, height, not self._console.options.ascii_only))
+        if is_wide:
+            beside = Table.grid(padding=(0, 3))
+            beside.add_row(*body)
+            body = [beside]
+        return Group(self._heading(width), *body, self._footer())
+
+    def _heading(self, width: int) -> RenderableType:
+        progress, row = self._progress, Table.grid(padding=(0, 1))
+        title = f"epoch {progress.epoch}/{progress.epochs}"
+        done = (progress.epoch - 1) * (progress.batches or 0) + progress.batch
+        total = progress.batches and progress.epochs * progress.batches
+        after = "  ".join([f"step {progress.step:,}", *time_left(progress)])
+        bar = ProgressBar(total, done, width=max(width - len(title) - len(after) - 2, 1))
+        row.add_row(Text(title, "bold", no_wrap=True), bar, Text(after, no_wrap=True))
+        return row
+
+    def _figures(self) -> Table:
+        latest = self._latest.copy()  # The training thread may add to it.
+        columns = {split: numbers_of(latest[split]) for split in _STYLES if split in latest}
+        table = Table("", box=None, pad_edge=False)
+        for split in columns:
+            table.add_column(Text(split, _STYLES[split]), justify="right", no_wrap=True)
+        names = dict.fromkeys(name for figures in columns.values() for name in figures)
+        for name in [name for name in names if name not in ("gradient_norm", "learning_rate")]:
+            cells = (number(each[name]) if name in each else "" for each in columns.values())
+            table.add_row(*map(Text, (name, *cells)))
+        return table
+
+    def _footer(self) -> Text:
+        parts = named(self._progress.recent) + speed_and_memory(self._progress)
+        lines = [""]
+        for part in parts:  # Break between figures, and never inside one.
+            if lines[-1] and len(lines[-1]) + len(part) > self._console.width:
+                lines.append("")
+            lines[-1] += f"{part}  "
+        return Text("\n".join(line.rstrip() for line in lines), "dim")
+
+
+class _Curve:
+    """Means over spans of values, which double in length so that the points stay few."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, float]] = []
+        self._span, self._count, self._total = 1, 0, 0.0
+
+    def add(self, step: int, value: float) -> None:
+        self._count, self._total = self._count + 1, self._total + value
+        if self._count < self._span:
+            return
+        points = [*self.points, (step, self._total / self._count)]
+        if len(points) == _MOST_POINTS:
+            pairs = zip(points[::2], points[1::2], strict=True)
+            points, self._span = [(b[0], (a[1] + b[1]) / 2) for a, b in pairs], 2 * self._span
+        self.points, self._count, self._total = points, 0, 0.0

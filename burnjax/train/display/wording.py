@@ -1,0 +1,24 @@
+"""How figures read."""
+
+import datetime
+from collections.abc import Mapping
+
+from burnjax.train.callbacks import Progress
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def named(figures: Mapping[str, float]) -> list[str]:
+    return [f"{name} {number(value)}" for name, value in figures.items()]
+
+
+def speed_and_memory(progress: Progress) -> list[str]:
+    memory, rate = f"{progress.memory_bytes / 1e6:,.0f} MB", progress.rows_per_second
+    return [memory] if rate is None else [f"{rate:,.{0 if rate >= 100 else 1}f} rows/s", memory]
+
+
+def time_left(progress: Progress) -> list[str]:
+    seconds = progress.seconds_left
+    return [f"{datetime.timedelta(seconds=round(seconds))} left"] if seconds else []

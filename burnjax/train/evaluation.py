@@ -1,0 +1,45 @@
+"""One pass of a model over a loader."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from burnjax.core import Module
+from burnjax.train.batches import Batch, Feed
+from burnjax.train.faults import check_indices
+from burnjax.train.programs import Programs
+
+# The host reads each result this many steps late, so that the device always has work.
+READING_LAG = 2
+
+
+def evaluate(
+    programs: Programs, model: Module, feed: Feed, between_batches: Callable[[], None] | None = None
+) -> dict[str, Any]:
+    totals, count = programs.no_totals(), 0
+    unread: deque[tuple[int, Array, Batch]] = deque()
+    has_looked = False
+
+    def read(number: int, loss: Array, batch: Batch) -> None:
+        nonlocal has_looked
+        if not has_looked and not math.isfinite(loss):
+            where = f"in batch {number} to evaluate"
+            check_indices(programs.scorer.loss, model.valid(), [batch.on_host], where)
+            has_looked = True  # The figures will show the NaN.
+
+    with contextlib.closing(feed.epoch()) as batches:
+        for count, batch in enumerate(batches, start=1):
+            totals, loss = programs.evaluate(totals, model, batch.arrays, batch.rows)
+            unread.append((count, loss, batch))
+            while len(unread) > (0 if batch.is_last else READING_LAG):
+                read(*unread.popleft())
+            if between_batches is not None:
+                between_batches()
+    if count == 0:
+        raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
+    figures: dict[str, Any] = totals.figures(programs.scorer.metrics)
+    return figures
