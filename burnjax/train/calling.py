@@ -11,6 +11,7 @@ from burnjax.core import Module, Param, lift
 from burnjax.core.dtypes import is_float
 from burnjax.core.scope import require_scope
 from burnjax.core.tree import Flat, children
+from burnjax.nn.recurrent import Recurrent
 from burnjax.train.options import StepOptions
 
 
@@ -48,7 +49,9 @@ def _call(
     **kwargs: Any,
 ) -> Any:
     # Only a layer with weights rounds its input, so targets and raw features keep their digits.
-    has_weights = any(isinstance(child, Param) for _, child in children(module))
+    has_weights = isinstance(module, Recurrent) or any(
+        isinstance(child, Param) for _, child in children(module)
+    )
     if dtype is not None and has_weights and args and is_float(args[0]):
         args = (args[0].astype(dtype), *args[1:])
     forward = functools.partial(module.forward, *args, **kwargs)
