@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from burnjax.core.records import Record
 from burnjax.models.gpt import Gpt, GptConfig
 from burnjax.models.resnet import ResNet, ResNetConfig
 from burnjax.store.formats.contents import reading
+from burnjax.store.matching import selected
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -57,6 +59,7 @@ _GPT2_OPTIONS = {
 class Pretrained(NamedTuple):
     config: ResNetConfig | GptConfig
     weights: Path
+    find: Callable[[str], Path]  # Another file of the model's, by name.
 
     def load(self) -> ResNet | Gpt:
         shapes: Any = jax.eval_shape(self.config.init, jax.random.key(0))  # Nothing is drawn.
@@ -92,7 +95,7 @@ def find_pretrained(name_or_folder: str | PathLike[str], revision: str | None = 
         with reading(weights, "an index of safetensors shards"):
             for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
                 source.first_of(shard)
-    return Pretrained(config, weights)
+    return Pretrained(config, weights, source.first_of)
 
 
 class _Folder:
@@ -165,9 +168,7 @@ def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
 def _gpt2_record(path: Path) -> Record:
     """GPT-2 keeps its dense weights as Burn does, but query, key and value side by side."""
     record: Record = {}
-    for name, tensor in store.read(path).items():
-        for pattern, replacement in _FROM_GPT2:
-            name = re.sub(pattern, replacement, name)
+    for name, tensor in selected(store.read(path), None, _FROM_GPT2).items():
         layer, _, field = name.rpartition(".")
         if layer.endswith(".mha"):
             parts = zip(("query", "key", "value"), np.array_split(tensor, 3, -1), strict=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import pydantic
@@ -9,7 +10,10 @@ import pydantic
 from burnjax.core import Config, InputError
 from burnjax.core.config import explain
 from burnjax.core.errors import suggest
-from burnjax.run import optimizing, sections
+from burnjax.run import optimizing, plugins, sections
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.sources.base import DataSection
+from burnjax.run.sources.custom import Custom
 from burnjax.run.modelling import ModelSection, Start
 from burnjax.run.reading import Table
 from burnjax.run.sections import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
@@ -21,15 +25,18 @@ _SECTIONS = (*KINDS, "train")
 class RunConfig:
     kinds: dict[str, str]
     top: sections.TopLevel
-    data: sections.DataSection
+    data: DataSection
     model: ModelSection
     optimizer: optimizing.OptimizerSection
     schedule: optimizing.ScheduleSection
     train: sections.Train
 
     @classmethod
-    def from_tables(cls, tables: Table, source: str) -> Self:
-        """Raise an `InputError` that lists every problem, or return the config."""
+    def from_tables(cls, tables: Table, source: str, home: Path | None = None) -> Self:
+        """Raise an `InputError` that lists every problem, or return the config.
+
+        `home` is where the user's own code is, unless the config says.
+        """
         checker = _Checker()
         top = checker.top_level(tables)
         start, tables = checker.start(tables)
@@ -45,30 +52,28 @@ class RunConfig:
                 "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
             )
         options = {key: value for key, value in tables["model"].items() if key != "kind"}
-        built["model"] = ModelSection(KINDS["model"][checker.kinds["model"]], options, start)
+        built["model"] = ModelSection(name := checker.kinds["model"], KINDS["model"].get(name), options, start)
+        names = [*checker.kinds.values(), built["train"].loss, *built["train"].metrics]
+        if any(map(plugins.is_plugin, names)):
+            if top.python_path is None and home is not None:
+                top = top.replace(python_path=[str(home.resolve())])
+            plugins.extend_path(top.python_path or ())
+        else:
+            top = top.replace(python_path=None)
         return cls(checker.kinds, top, **built)
 
-    def resolved(self, model: Config) -> Table:
+    def resolved(self, known: Preprocessing) -> Table:
         """Return tables that hold every default, and so reproduce the run."""
         tables = _dump(self.top)
         for name in _SECTIONS:
             kind = {"kind": self.kinds[name]} if name in self.kinds else {}
-            tables[name] = kind | _dump(model if name == "model" else getattr(self, name))
+            tables[name] = kind | (self.model.resolved(known) if name == "model" else _dump(getattr(self, name)))
         tables["model"] |= self.model.start.model_dump(mode="json", exclude_defaults=True)
         return tables
 
 
 def _dump(config: Config) -> Table:
     return config.model_dump(mode="json", exclude_none=True)
-
-
-def differences(old: Table, new: Table, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yield the dotted key, the old value and the new one, wherever two configs differ."""
-    for key in {**old, **new}:
-        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
-            yield from differences(old[key], new[key], f"{prefix}{key}.")
-        elif old.get(key) != new.get(key):
-            yield f"{prefix}{key}", old.get(key), new.get(key)
 
 
 class _Checker:
@@ -79,7 +84,7 @@ class _Checker:
         self.kinds: dict[str, str] = {}
 
     def top_level(self, tables: Table) -> Any:
-        options = {key: value for key, value in tables.items() if key not in _SECTIONS}
+        options = {key: value for key, value in tables.items() if key not in (*_SECTIONS, "sweep")}
         return self._build(sections.TopLevel, options, "", _SECTIONS)
 
     def start(self, tables: Table) -> tuple[Any, Table]:
@@ -101,6 +106,9 @@ class _Checker:
         if kind is None:
             given = f", and [{name}] has only {', '.join(options)}" if options else ""
             self.problems.append(f"{name}.kind is required{given}. {suggest('', KINDS[name])}")
+        elif name in ("data", "model") and plugins.is_plugin(kind):
+            self.kinds[name] = kind
+            return self._build(Custom, table, "data.", ()) if name == "data" else None
         elif not isinstance(kind, str) or kind not in KINDS[name]:
             self.problems.append(f"{name}.kind cannot be {kind!r}. {suggest(kind, KINDS[name])}")
         else:
@@ -116,7 +124,7 @@ class _Checker:
     def _build(
         self, cls: type[Config], options: Table, prefix: str, others: tuple[str, ...]
     ) -> Any:
-        known = {key: value for key, value in options.items() if key in cls.model_fields}
+        known = {key: x for key, x in options.items() if key in cls.model_fields or cls is Custom}
         for key in options:
             if key not in known:
                 advice = _home_of(key, prefix) or suggest(key, [*cls.model_fields, *others])

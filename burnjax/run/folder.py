@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import tomli_w
 
 from burnjax.core import InputError
 from burnjax.core.files import write_atomically
-from burnjax.run.config import differences
-from burnjax.run.reading import Table, read_tables
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.store.formats.contents import reading
+from burnjax.train.options import FREE_ON_RESUME
+from burnjax.run.provenance import environment
+from burnjax.run.reading import Table, flattened, read_tables
 from burnjax.train.directory import CHECKPOINTS_FOLDER
 from burnjax.train.history import METRICS_FILE
 
@@ -22,9 +26,12 @@ SUMMARY = "summary.json"
 PREPROCESSING = "preprocessing.json"
 MODEL = "model.safetensors"
 CURVES = "curves.png"
-_CONTENTS = (CONFIG, SUMMARY, PREPROCESSING, MODEL, CURVES, METRICS_FILE, CHECKPOINTS_FOLDER)
+CONFUSION = "confusion.png"
+PROVENANCE = "provenance.json"
+TENSORBOARD = "tensorboard"
+_CONTENTS = (CONFIG, SUMMARY, PREPROCESSING, PROVENANCE, MODEL, CURVES, CONFUSION, METRICS_FILE, CHECKPOINTS_FOLDER)
 
-_MAY_CHANGE_ON_RESUME = ("train.checkpoint_every",)
+_MAY_CHANGE_ON_RESUME = (*(f"train.{key}" for key in FREE_ON_RESUME), "train.tensorboard", "data.workers", "python_path")
 
 
 def check_usable(folder: Path, resume: bool) -> None:
@@ -43,19 +50,30 @@ def check_usable(folder: Path, resume: bool) -> None:
         )
 
 
-def check_same_run(folder: Path, resolved: Table) -> None:
+def holds_run(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() and (folder / CONFIG).is_file()
+
+
+def check_same_run(folder: Path, resolved: Table, fingerprint: str) -> bool:
+    """Refuse a resume that changes the run. Return whether it makes the run longer."""
     if not (folder / CONFIG).exists():
-        return
+        return False
+    old, new = flattened(read_tables(folder / CONFIG)), flattened(resolved)
+    is_longer: bool = new["train.epochs"] > old.get("train.epochs", math.inf)
+    free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
     changes = [
-        f"{key} was {old!r}, and is now {new!r}."
-        for key, old, new in differences(read_tables(folder / CONFIG), resolved)
-        if key not in _MAY_CHANGE_ON_RESUME
+        f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}."
+        for key in old | new
+        if key not in free and old.get(key) != new.get(key)
     ]
+    if (folder / PROVENANCE).exists() and read_json(folder / PROVENANCE)["data"] != fingerprint:
+        changes.append("The data is not what the run began with.")
     if changes:
-        advice = f"Resume with {folder / CONFIG}, or choose another --out."
+        advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
         raise InputError(
             "\n  ".join([f"Cannot resume {folder} with another config:", *changes, advice])
         )
+    return is_longer
 
 
 def create(folder: Path | None, name: str) -> Path:
@@ -83,8 +101,15 @@ def _create_new(stem: str) -> Path:
         return folder
 
 
-def write_config(folder: Path, resolved: Table) -> None:
+def begin(folder: Path, resolved: Table, known: Preprocessing, fingerprint: str) -> None:
+    write_json(folder / SUMMARY, {"status": "running"})  # First, since it marks a run.
     write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
+    write_json(folder / PREPROCESSING, known.model_dump(mode="json", exclude_defaults=True))
+    earlier = read_json(folder / PROVENANCE) if (folder / PROVENANCE).exists() else {}
+    environments = earlier.get("environments", [])
+    if (now := environment()) not in environments[-1:]:
+        environments.append(now)
+    write_json(folder / PROVENANCE, {"data": fingerprint, "environments": environments})
 
 
 def write_json(path: Path, content: Table) -> Table:
@@ -94,18 +119,20 @@ def write_json(path: Path, content: Table) -> Table:
     return versioned
 
 
+def read_json(path: Path) -> Table:
+    """Return what `write_json` was given."""
+    with reading(path, "a run's JSON"):
+        content: Table = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or content.pop("format_version", None) != FORMAT_VERSION:
+        raise InputError(
+            f"{path} is not of format version {FORMAT_VERSION}: it is damaged, or from another "
+            "program or a later burnjax. Upgrade, or choose another folder."
+        )
+    return content
+
+
 def read_summary(folder: Path) -> Table:
     """Return the run's summary, which is empty if the run has not begun."""
-    path = folder / SUMMARY
-    if not path.exists():
+    if not (folder / SUMMARY).exists():
         return {}
-    try:
-        summary: Any = json.loads(path.read_bytes())
-    except ValueError:
-        summary = None
-    if not isinstance(summary, dict) or summary.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{path} is not a summary of format version {FORMAT_VERSION}: it is damaged, or from "
-            "another program or a later burnjax. Upgrade, or choose another --out."
-        )
-    return summary
+    return read_json(folder / SUMMARY) | {"format_version": FORMAT_VERSION}

@@ -2,8 +2,9 @@
 
 import codecs
 import os
+import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,20 @@ from burnjax.core import InputError
 
 Table = dict[str, Any]
 
+MOST_LEVELS = 32
 _MOST_BYTES = 2**20
+_ALWAYS_TEXT = ("data.path", "data.target", "data.text", "data.table")  # Even if it is 2024.
+_LONG_DOTTED_KEY = re.compile(r"(?:\.[^.=,\n]++){500}")  # tomllib would take quadratic time.
 
 
 def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
     """A path in the file is relative to the file, and one in an override to the shell."""
     tables = _parse_file(path)
-    _anchor_path(tables, path.parent)
-    _anchor_pretrained(tables, path.parent)
+    anchor_paths(tables, path.parent)
     for override in overrides:
         _override(tables, override)
-    _anchor_path(tables, Path.cwd())
-    _anchor_pretrained(tables, Path.cwd())
+    anchor_paths(tables, Path.cwd())
+    _check_depth(path, tables)
     return tables
 
 
@@ -40,50 +43,88 @@ def _parse_file(path: Path) -> Table:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None
+    if _LONG_DOTTED_KEY.search(text):
+        raise _too_deep(path)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path} nests too deeply, or holds too long a number.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError:
+        raise InputError(f"{path} holds too long a number.") from None
 
 
-def _anchor_path(tables: Table, base: Path) -> None:
-    data = tables.get("data")
-    if not isinstance(data, dict) or not isinstance(data.get("path"), str):
-        return
-    if not data["path"] or not data["path"].isprintable():
-        raise InputError(
-            f"data.path is {data['path']!r}, but expected a path. In TOML, put a path with "
-            "backslashes in 'single quotes'."
-        )
-    try:
-        data["path"] = str((base / Path(data["path"]).expanduser()).resolve())
-    except (RuntimeError, OSError) as error:
-        raise InputError(f"data.path is {data['path']!r}, which leads nowhere: {error}") from None
+def _check_depth(path: Path, tables: Table) -> None:
+    level: list[Any] = [tables]
+    for _ in range(MOST_LEVELS + 1):
+        nests = [each for each in level if isinstance(each, dict | list)]
+        level = [x for each in nests for x in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise _too_deep(path)
 
 
-def _anchor_pretrained(tables: Table, base: Path) -> None:
-    """What is not a folder stays as it is, as the name of a model to download."""
-    model = tables.get("model")
-    if isinstance(model, dict) and isinstance(name := model.get("pretrained"), str) and name:
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} nests too deeply. The limit is {MOST_LEVELS} levels.")
+
+
+def anchor_paths(tables: Table, base: Path) -> None:
+    data, model = (x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model"))
+    if isinstance(data.get("path"), str):
+        data["path"] = _anchored("data.path", data["path"], base)
+    if isinstance(name := data.get("tokenizer"), str) and name not in ("word", "byte", "character"):
+        if ":" not in str(data.get("kind")):  # A function of the user's gives it its own meaning.
+            data["tokenizer"] = _anchored("data.tokenizer", name, base)
+    if isinstance(folders := tables.get("python_path"), list):
+        tables["python_path"] = [_anchored("python_path", str(each), base) for each in folders]
+    # What is not a folder stays as it is, as the name of a model to download.
+    if isinstance(name := model.get("pretrained"), str) and name:
         folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
         if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
             model["pretrained"] = str(Path(folder).resolve())
 
 
+def _anchored(key: str, path: str, base: Path) -> str:
+    if not path or re.search(r"[\x00-\x1f]", path):
+        raise InputError(
+            f"{key} is {path!r}, but expected a path. In TOML, put a path with backslashes in "
+            "'single quotes'."
+        )
+    try:
+        return str((base / Path(path).expanduser()).resolve())
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"{key} is {path!r}, which leads nowhere: {error}") from None
+
+
 def _override(tables: Table, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
-    *parents, name = key.split(".")
-    if not equals or not name or not all(parents):
+    if not equals or not all(key.split(".")):
         raise InputError(f"Got --set {override!r}, but expected KEY=VALUE, as in train.epochs=4.")
-    table = tables
-    for parent in parents:
-        table = table.setdefault(parent, {})
-        if not isinstance(table, dict):
-            raise InputError(f"Cannot set {key}, because {parent} is {table!r} and not a table.")
     value = _parse_value(text)
-    table[name] = text if name == "path" and not isinstance(value, str) else value
+    if key.startswith("sweep.vary.") and not isinstance(value, list | dict):
+        listed = _parse_value(f"[{text}]")
+        value = listed if isinstance(listed, list) else [*map(_parse_value, text.split(","))]
+    set_key(tables, key, text if key in _ALWAYS_TEXT and not isinstance(value, str) else value)
+
+
+def set_key(tables: Table, key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"Cannot set {key}, because {parent} is {tables!r} and not a table.")
+    tables[name] = value
+
+
+def flattened(tables: Table, is_leaf: Callable[[Table], bool] = lambda _: False) -> Table:
+    """Return each value under its dotted key."""
+    flat = {}
+    for key, value in tables.items():
+        if isinstance(value, dict) and not is_leaf(value):
+            flat |= {f"{key}.{rest}": each for rest, each in flattened(value, is_leaf).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def _parse_value(text: str) -> Any:

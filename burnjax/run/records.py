@@ -15,7 +15,8 @@ from burnjax.core.files import write_atomically
 from burnjax.core.records import Precision, in_precision
 from burnjax.run import folder
 from burnjax.run.config import RunConfig
-from burnjax.run.inputs import Preprocessing
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.trained import load_run
 from burnjax.run.reading import read_tables
 from burnjax.store.files import read_file, writer_for
 from burnjax.store.formats.contents import Contents, reading
@@ -60,41 +61,27 @@ def convert(source: Path, target: Path, precision: Precision, top_level_key: str
 
 def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
     """Write a finished run's model in each format, and return the files."""
-    model, preprocessing = load_run(run)
+    trained = load_run(run)
     out, written = folder.create(out or run, ""), []
     for name in dict.fromkeys(formats):
         written.append(path := out / f"model.{name}")
         if name == "bpk":
-            store.save(model, path)
+            store.save(trained.model, path)
         else:
-            write_atomically(path, _stablehlo(model, preprocessing))
+            write_atomically(path, _stablehlo(trained.model, trained.known))
     return written
 
 
-def load_run(run: Path) -> tuple[Module, Preprocessing]:
-    status = folder.read_summary(run).get("status")
-    if status != "finished":
-        found = f"a run whose status is {status!r}" if status else "no run"
-        raise InputError(f"{run} holds {found}, but expected a finished one from burnjax train.")
-    with reading(run / folder.PREPROCESSING, "a run's preprocessing"):
-        stored = json.loads((run / folder.PREPROCESSING).read_bytes())
-        shape, classes = tuple(stored["input_shape"]), tuple(stored["classes"])
-        preprocessing = Preprocessing(shape, classes, float(stored["mean"]), float(stored["std"]))
-    tables = read_tables(run / folder.CONFIG) | {"backend": "xla"}  # The run's own may be absent.
-    section = RunConfig.from_tables(tables, str(run / folder.CONFIG)).model
-    config: Any = section.kind.from_dict(section.options)
-    shapes = jax.eval_shape(config.init, jax.random.key(0))
-    return store.load(shapes, run / folder.MODEL).valid(), preprocessing
-
-
-def _stablehlo(model: Module, preprocessing: Preprocessing) -> bytes:
+def _stablehlo(model: Module, known: Preprocessing) -> bytes:
     @jax.jit
     def predict(inputs: jax.Array) -> Any:
-        return model((inputs - preprocessing.mean) / preprocessing.std)
+        outputs = model(known.scaled(inputs))
+        return known.in_target_units(outputs) if known.task == "regression" else outputs
 
-    shape = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
+    if not known.input_shape:
+        raise InputError("The shape of this run's inputs is not known. Export with --format bpk.")
+    shape = (*jax.export.symbolic_shape("batch"), *known.input_shape)
+    inputs = jax.ShapeDtypeStruct(shape, jnp.int32 if known.vocab_size else jnp.float32)
     with backend("reference"):  # Plain StableHLO, with nothing tuned to one platform.
-        exported = jax.export.export(predict, platforms=("cpu", "cuda", "tpu"))(
-            jax.ShapeDtypeStruct(shape, jnp.float32)
-        )
+        exported = jax.export.export(predict, platforms=("cpu", "cuda", "tpu"))(inputs)
     return bytes(exported.serialize())

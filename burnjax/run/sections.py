@@ -10,61 +10,63 @@ from burnjax.core import Config
 from burnjax.core.backends import DEFAULT_BACKEND, check_backend_name
 from burnjax.core.config import FractionBelowOne
 from burnjax.run import optimizing
+from burnjax.run.modelling import SmallGpt
+from burnjax.run.plugins import is_plugin
+from burnjax.run.sources import arrays, images, tables, texts
+from burnjax.train.options import LearnerOptions
 
 
 class TopLevel(Config):
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    backend: str = DEFAULT_BACKEND
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
+        0, description="Decides the weights, the validation rows, the shuffling and dropout."
+    )
+    backend: str = Field(DEFAULT_BACKEND, description="See [Ops](ops.md#backends).")
+    python_path: tuple[str, ...] | None = Field(
+        None, description="Folders to look in for your own code. By default, the config's."
+    )
 
     _check_backend = field_validator("backend")(check_backend_name)
 
 
-class DataSection(Config):
-    valid_fraction: FractionBelowOne = 0.1
+class Train(LearnerOptions):
+    batch_size: PositiveInt = Field(64, description="Rows in a batch, over all devices together.")
+    loss: str | None = Field(
+        None, description="Your own, as `package.module:function`. By default, the task's."
+    )
+    metrics: tuple[str, ...] = Field(
+        (),
+        description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
+        "`f1` (or any beta), `auroc`, `confusion_matrix`, or `package.module:Metric`.",
+    )
+    tensorboard: bool = Field(False, description="Write logs. Needs `burnjax[tensorboard]`.")
 
-    @abc.abstractmethod
-    def load(self) -> data.LabelledImages: ...
-
-
-class Digits(DataSection):
-    def load(self) -> data.LabelledImages:
-        return data.load_digits()
-
-
-class Idx(DataSection):
-    path: str = Field(kw_only=True)
-
-    def load(self) -> data.LabelledImages:
-        return data.load_idx(self.path)
-
-
-class Mnist(DataSection):
-    path: str | None = None
-
-    def load(self) -> data.LabelledImages:
-        return data.load_mnist(self.path)
-
-
-class FashionMnist(Mnist):
-    def load(self) -> data.LabelledImages:
-        return data.load_fashion_mnist(self.path)
-
-
-class Train(Config):
-    epochs: PositiveInt = 10
-    batch_size: PositiveInt = 64
-    checkpoint_every: PositiveInt | None = None
-    devices: Literal[1] = 1
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, name: str | None) -> str | None:
+        if name is not None and not is_plugin(name):
+            raise ValueError(f"got {name!r}, but expected 'package.module:function'.")
+        return name
 
 
 KINDS: dict[str, dict[str, type[Config]]] = {
-    "data": {"digits": Digits, "idx": Idx, "mnist": Mnist, "fashion_mnist": FashionMnist},
+    "data": {
+        "csv": tables.Csv,
+        "image_folder": images.ImageFolder,
+        "text": texts.Text,
+        "npz": arrays.Npz,
+        "digits": images.Digits,
+        "idx": images.Idx,
+        "mnist": images.Mnist,
+        "fashion_mnist": images.FashionMnist,
+    },
     "model": {
         "mlp": models.MlpConfig,
         "convnet": models.ConvNetConfig,
         "resnet": models.ResNetConfig,
         "mobilenet": models.MobileNetConfig,
         "lstm": models.LstmNetConfig,
+        "transformer_classifier": models.TransformerClassifierConfig,
+        "gpt": SmallGpt,
     },
     "optimizer": {
         "adamw": optimizing.AdamW,
@@ -85,4 +87,4 @@ KINDS: dict[str, dict[str, type[Config]]] = {
     },
 }
 DEFAULT_KINDS = {"optimizer": "adamw", "schedule": "cosine"}
-DECIDED_BY_DATA = ("input_shape", "d_output")
+DECIDED_BY_DATA = ("input_shape", "d_output", "vocab_size")

@@ -1,95 +1,160 @@
 """`burnjax train`."""
 
+import contextlib
 import dataclasses
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
-import optax
+import numpy as np
 
 from burnjax import metrics, store, train
 from burnjax.core import InputError, Module, backend
 from burnjax.core.files import write_atomically
 from burnjax.data import DataLoader
-from burnjax.run import folder
+from burnjax.run import folder, objectives, plots, processes, provenance
 from burnjax.run.config import RunConfig
-from burnjax.run.curves import draw_curves
-from burnjax.run.inputs import make_loaders
+from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.reading import Table, read_tables
+from burnjax.train.directory import locked
 from burnjax.train.history import figures_of, make_entry, write_history
+from burnjax.train.options import LearnerOptions, StepOptions
+from burnjax.train.placement import chosen_devices, make_cpu_devices
+
+_MOST_CLASSES_IN_A_PICTURE = 1000
 
 
 def train_from_config(
-    path: Path, overrides: Sequence[str] = (), out: Path | None = None, resume: bool = False
+    path: Path,
+    overrides: Sequence[str] = (),
+    out: Path | None = None,
+    resume: bool = False,
+    cluster: processes.Cluster | None = None,
 ) -> Table:
     """Run a config, and return its summary. Nothing is written until all the input is checked."""
     source = f"{path} and --set" if overrides else str(path)
-    config = RunConfig.from_tables(read_tables(path, overrides), source)
+    config = RunConfig.from_tables(read_tables(path, overrides), source, path.parent)
     if out is not None:
         folder.check_usable(out, resume)
-    elif resume:
-        raise InputError("--resume needs --out, to say which run to go on with.")
+    elif resume or cluster:
+        flag = "--resume" if resume else "A run in several processes"
+        raise InputError(f"{flag} needs --out, to say which folder is the run's.")
+    make_cpu_devices(config.train.devices)
+    if cluster:
+        cluster.join()
+    chosen_devices(config.train.devices)
 
-    loaders, preprocessing = make_loaders(
-        config.data.load(), config.data.valid_fraction, config.train.batch_size, config.top.seed
-    )
-    model_config = config.model.config(
-        input_shape=preprocessing.input_shape, d_output=len(preprocessing.classes)
-    )
-    resolved = config.resolved(model_config)
+    prepared = config.data.prepare(config.model.needs(config.top.seed))
+    known, fingerprint = prepared.preprocessing, provenance.fingerprint(prepared.contents)
+    resolved = config.resolved(known)
     if out is not None:
-        folder.check_same_run(out, resolved)
-        if (summary := folder.read_summary(out)).get("status") == "finished":
-            print(f"The run in {out} has already finished.", file=sys.stderr)
+        is_longer = folder.check_same_run(out, resolved, fingerprint)
+        if not is_longer and (summary := folder.read_summary(out)).get("status") == "finished":
+            _say(f"The run in {out} has already finished.")
             return summary
-    model = config.model.build(model_config, jax.random.key(config.top.seed))
-    steps = config.train.epochs * len(loaders["train"])
-    optimizer = config.optimizer.build(config.schedule.init(config.optimizer.lr, steps))
-    jax.eval_shape(optimizer.init, model.params())  # A group that matches nothing raises now.
+    _say(*prepared.notes)
+    loaders = {
+        split: config.data.loader(
+            rows, known, config.train.batch_size, config.top.seed if split == "train" else None
+        )
+        for split, rows in prepared.splits.items()
+    }
+    with backend(config.top.backend):
+        run = _Run(config, known, config.model.build(known, jax.random.key(config.top.seed)), loaders)
+        run.rehearse()
+        processes.meet(json.dumps([fingerprint, resolved["optimizer"], resolved["schedule"]]))
+        out = folder.create(out, path.stem)
+        sizes = ", ".join(f"{len(loader.dataset):,} {split}" for split, loader in loaders.items())
+        _say(
+            f"Training {config.kinds['model']} ({run.model.num_params():,} parameters) on "
+            f"{config.kinds['data']} ({sizes}) in {out}"
+        )
+        if not processes.is_first():
+            return run.fit_and_test(out)
+        with locked(out):
+            folder.begin(out, resolved, known, fingerprint)
+            return _recording_failure(out, lambda: run.fit_and_test(out))
 
-    out = folder.create(out, path.stem)
-    folder.write_json(out / folder.SUMMARY, {"status": "running"})  # First: it marks a run.
-    folder.write_config(out, resolved)
-    folder.write_json(out / folder.PREPROCESSING, dataclasses.asdict(preprocessing))
-    sizes = ", ".join(f"{len(loader.dataset):,} {split}" for split, loader in loaders.items())
-    print(
-        f"Training {config.kinds['model']} ({model.num_params():,} parameters) on "
-        f"{config.kinds['data']} ({sizes}) in {out}",
-        file=sys.stderr,
-    )
+
+def _recording_failure(out: Path, run: Callable[[], Table]) -> Table:
     try:
-        with backend(config.top.backend):
-            results = _fit_and_test(config, model, optimizer, loaders, out)
+        return folder.write_json(out / folder.SUMMARY, run())
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        folder.write_json(out / folder.SUMMARY, {"status": status, "error": str(error) or None})
+        with contextlib.suppress(OSError):  # A full disk must not hide the first error.
+            folder.write_json(out / folder.SUMMARY, {"status": status, "error": str(error) or None})
         raise
-    return folder.write_json(out / folder.SUMMARY, {"status": "finished", **results})
 
 
-def _fit_and_test(
-    config: RunConfig,
-    model: Module,
-    optimizer: optax.GradientTransformation,
-    loaders: dict[str, DataLoader],
-    out: Path,
-) -> Table:
-    learner = train.Learner(
-        train.classification,
-        optimizer,
-        metrics=[metrics.Accuracy()],
-        directory=out,
-        epochs=config.train.epochs,
-        seed=config.top.seed,
-        checkpoint_every=config.train.checkpoint_every,
-    )
-    result = learner.fit(model, loaders["train"], loaders.get("valid"), resume=True)
-    store.save(result.model, out / folder.MODEL)
-    history, last = list(result.history), result.history[-1]
-    if "test" in loaders:
-        figures = learner.evaluate(result.model, loaders["test"])
-        history.append(make_entry(last["step"], last["epoch"], "test", figures))
-        write_history(out, history)
-    write_atomically(out / folder.CURVES, draw_curves(history))
-    return {"steps": last["step"], **{entry["split"]: figures_of(entry) for entry in history}}
+def _say(*lines: str) -> None:
+    for line in lines if processes.is_first() else ():
+        print(line, file=sys.stderr)
+
+
+@dataclasses.dataclass
+class _Run:
+    config: RunConfig
+    known: Preprocessing
+    model: Module
+    loaders: dict[str, DataLoader]
+
+    def __post_init__(self) -> None:
+        options, optimizer = self.config.train, self.config.optimizer
+        steps = options.epochs * -(-len(self.loaders["train"]) // options.accumulate)
+        self._schedule = self.config.schedule.init(optimizer.lr, steps)
+        self._optimizer = optimizer.build(self._schedule)
+        self._loss, self._metrics = objectives.choose(options, self.known, self.model, self.loaders["train"])
+
+    def rehearse(self) -> None:
+        """Raise what would stop the run before its first step, so that it leaves no folder."""
+        self._learner(Path(), self._metrics)._check_call(self.loaders["train"], self.loaders.get("valid"), False)
+        options = self.config.train.model_dump(include={*StepOptions.model_fields})
+        jax.eval_shape(train.Step(self._loss, self._optimizer, **options).init, self.model)
+
+    def _learner(self, out: Path, chosen: Sequence[metrics.Metric]) -> train.Learner:
+        options = self.config.train
+        return train.Learner(
+            self._loss,
+            self._optimizer,
+            metrics=chosen,
+            directory=out,
+            seed=self.config.top.seed,
+            schedule=self._schedule,
+            callbacks=[train.TensorBoard(out / folder.TENSORBOARD)] if options.tensorboard else [],
+            **options.model_dump(include={*LearnerOptions.model_fields}),
+        )
+
+    def fit_and_test(self, out: Path) -> Table:
+        learner = self._learner(out, self._metrics)
+        result = learner.fit(self.model, self.loaders["train"], self.loaders.get("valid"), resume=True)
+        history, split = list(result.history), list(self.loaders)[-1]
+        last, confusion = history[-1], self._confusion_matrix()
+        figures = {}
+        if confusion or split == "test":
+            scorer = self._learner(out, self._metrics + confusion) if confusion else learner
+            figures = scorer.evaluate(result.model, self.loaders[split])
+        own = [entry for entry in history if entry["step"] == result.step and entry["split"] != "steps"]
+        if split == "test":
+            kept = {name: x for name, x in figures.items() if name not in [m.name for m in confusion]}
+            history.append(make_entry(result.step, own[-1]["epoch"], split, kept))
+            own.append(history[-1])
+        if processes.is_first():
+            store.save(result.model, out / folder.MODEL)
+            write_history(out, history)
+            write_atomically(out / folder.CURVES, plots.draw_history(history))
+            if confusion:
+                picture = plots.draw_confusion(figures[confusion[0].name], self.known.classes, split)
+                write_atomically(out / folder.CONFUSION, picture)
+        steps = {"steps": last["step"], "model_step": result.step}
+        return {"status": "finished", **steps, **{entry["split"]: figures_of(entry) for entry in own}}
+
+    def _confusion_matrix(self) -> list[metrics.Metric]:
+        classes = len(self.known.classes)
+        if classes > _MOST_CLASSES_IN_A_PICTURE or not any(isinstance(m, metrics.Accuracy) for m in self._metrics) or not classes:
+            return []
+        matrix = metrics.ConfusionMatrix(classes)
+        matrix.name = "picture"  # Apart from one that the config may ask for.
+        return [matrix]

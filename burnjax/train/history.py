@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from burnjax.core.files import append, write_atomically
+from burnjax.store.formats.contents import reading
 
 Entry = dict[str, Any]
 
@@ -41,6 +42,14 @@ def numbers_of(entry: Entry) -> dict[str, float]:
 
 def write_history(directory: Path, history: Sequence[Entry]) -> None:
     write_atomically(directory / METRICS_FILE, "".join(map(_line, history)))
+
+
+def read_history(directory: Path) -> list[Entry]:
+    """A last line that a running or killed run has not finished is left out."""
+    path = directory / METRICS_FILE
+    with reading(path, "a run's history"):
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
 
 
 def append_entry(directory: Path, entry: Entry) -> None:

@@ -1,0 +1,137 @@
+"""The commands and their flags."""
+
+import argparse
+from pathlib import Path
+
+from burnjax import __version__
+
+EXPORTS = ["bpk", "stablehlo"]
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="burnjax",
+        description="Train models from config files, use them, and exchange them with other "
+        "frameworks.",
+        epilog="The exit status is 0 on success, 2 for a fault in the config or data, "
+        "and 1 for a failed run.",
+    )
+    parser.add_argument("--version", action="version", version=f"burnjax {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add_flags in (_train, _evaluate, _predict, _generate, _sweep, _compare, _inspect, _convert, _export):
+        name = add_flags.__name__.lstrip("_")
+        # An abbreviation could stop working when a flag is added.
+        add_flags(commands.add_parser(name, help=_DOES[name], description=_DOES[name], allow_abbrev=False))
+    return parser
+
+
+_DOES = {
+    "train": "train a model, write a run folder, and print its summary as JSON",
+    "evaluate": "score a finished run, and print the figures as JSON",
+    "predict": "print a finished run's predictions for tables, images or arrays",
+    "generate": "continue a text with a finished language model",
+    "sweep": "train variants of a config, and compare them",
+    "compare": "print what differs between runs and their results, and overlay their curves",
+    "inspect": "list the tensors in a file of weights",
+    "convert": "write a file of weights in another format, keeping its layout",
+    "export": "write a finished run's model for Burn, and as StableHLO",
+}
+
+
+def _overrides(command: argparse.ArgumentParser, example: str) -> None:
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help=f"override a key of the config, as in {example}; may be repeated",
+    )
+
+
+def _config_and_folder(command: argparse.ArgumentParser, what: str) -> None:
+    command.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    _overrides(command, "train.epochs=4")
+    command.add_argument(
+        "--out", type=Path, metavar="DIR", help=f"the {what}'s folder (default: new, under runs/)"
+    )
+    command.add_argument("--resume", action="store_true", help=f"go on with the {what} in DIR")
+
+
+def _run_folder(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", type=Path, metavar="DIR", help="the run's folder")
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    _config_and_folder(command, "run")
+    cluster = command.add_argument_group("several processes")
+    cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    cluster.add_argument("--num-processes", type=int, metavar="N", help="how many there are")
+    cluster.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
+    cluster.add_argument("--slurm", action="store_true", help="take those three from SLURM")
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    _run_folder(command)
+    command.add_argument(
+        "--data", type=Path, metavar="PATH", help="labelled data (default: the held-out rows)"
+    )
+    _overrides(command, "data.decimal=,")
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    _run_folder(command)
+    command.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a file or folder")
+    command.add_argument("--format", choices=["csv", "jsonl"], default="csv")
+    _overrides(command, "data.decimal=,")
+
+
+def _generate(command: argparse.ArgumentParser) -> None:
+    _run_folder(command)
+    command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
+    command.add_argument("--tokens", type=int, default=200, metavar="N", help="default: 200")
+    command.add_argument(
+        "--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token"
+    )
+    command.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest")
+    command.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="draw from this share of the odds"
+    )
+    command.add_argument("--seed", type=int, default=0)
+
+
+def _sweep(command: argparse.ArgumentParser) -> None:
+    _config_and_folder(command, "sweep")
+    for flag, key, metavar, does in (
+        ("--vary", "sweep.vary.", "KEY=A,B", "the values to try for a key; may be repeated"),
+        ("--seeds", "sweep.seeds=", "N", "the runs of each variant"),
+        ("--trials", "sweep.trials=", "N", "draw N variants at random, in place of the grid"),
+    ):
+        command.add_argument(
+            flag, action="append", type=key.__add__, dest="overrides", metavar=metavar, help=does
+        )
+
+
+def _compare(command: argparse.ArgumentParser) -> None:
+    command.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="a run, or a folder of runs")
+    command.add_argument("--format", choices=["table", "csv", "json"], default="table")
+    command.add_argument(
+        "--plot", type=Path, metavar="PNG", help="default: compare.png, beside the runs"
+    )
+
+
+def _inspect(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", type=Path, metavar="FILE")
+
+
+def _convert(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", type=Path, metavar="IN")
+    command.add_argument("target", type=Path, metavar="OUT", help="a .safetensors or .bpk file")
+    command.add_argument("--precision", choices=["full", "half", "double"], default="full")
+    command.add_argument("--top-level-key", metavar="KEY", help="take only what is under this key")
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    _run_folder(command)
+    command.add_argument("--format", choices=EXPORTS, action="append", help="default: both")
+    command.add_argument("--out", type=Path, metavar="DIR", help="default: the run's folder")

@@ -1,0 +1,66 @@
+"""A user's own code, named in a config as `"package.module:function"`."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from burnjax.core import InputError
+from burnjax.core.errors import suggest
+
+
+def is_plugin(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name))
+
+
+def extend_path(folders: Iterable[str]) -> None:
+    """They come last, so that a stray file there hides no installed package."""
+    sys.path += [folder for folder in (*folders, str(Path.cwd())) if folder not in sys.path]
+    importlib.invalidate_caches()
+
+
+def load(key: str, name: str) -> Any:
+    module_name, _, attribute = name.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{key} is {name!r}, but there is no module {error.name!r}. Install it, or put it in "
+            "the current folder or one of python_path."
+        ) from None
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError:
+        public = [each for each in vars(module) if not each.startswith("_")]
+        raise InputError(
+            f"{key} is {name!r}, but {module_name} has no {attribute!r}. "
+            + suggest(attribute, public)
+        ) from None
+
+
+def load_function(key: str, name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = load(key, name)
+    if not callable(function):
+        raise InputError(f"{key} is {name!r}, a {type(function).__name__}, but should be callable.")
+    return function
+
+
+def call(key: str, name: str, options: Mapping[str, Any], offered: Mapping[str, Any]) -> Any:
+    """Call with `options`, and with those of `offered` that the function names."""
+    function = load_function(key, name)
+    if fields := getattr(function, "model_fields", None):  # A config, which checks its own.
+        return function(**{each: x for each, x in offered.items() if each in fields} | {**options})
+    signature = inspect.signature(function)
+    arguments = {each: x for each, x in offered.items() if each in signature.parameters}
+    try:
+        bound = signature.bind(**arguments | {**options})
+    except TypeError as error:
+        raise InputError(
+            f"{key} is {name}{signature}, but the call fails: {error}. It gets the other keys of "
+            f"its table, and any of {', '.join(offered)} that it names."
+        ) from None
+    return function(*bound.args, **bound.kwargs)

@@ -1,0 +1,83 @@
+"""All that a prediction needs to know of the training data."""
+
+import functools
+import json
+import math
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnjax.core import Config
+from burnjax.data import Tokenizer
+from burnjax.data.tables import Encoder
+
+Task = Literal["classification", "regression", "language_modelling", "custom"]
+Scale = float | tuple[float, ...]  # For all values, or for each place on the last dim.
+
+_VALUES_AT_A_TIME = 2**22
+
+
+class Preprocessing(Config):
+    """A model sees `(inputs - mean) / std`, and a regression's targets likewise."""
+
+    task: Task
+    input_shape: tuple[int, ...] = ()
+    mean: Scale | None = None
+    std: Scale | None = None
+    classes: tuple[str, ...] = ()
+    target_shape: tuple[int, ...] = ()
+    target_mean: Scale = 0.0
+    target_std: Scale = 1.0
+    vocab_size: int | None = None
+    pad_token: int | None = None
+    tokenizer: dict[str, Any] | None = None
+    table: Encoder | None = None  # Its datasets come with their targets scaled already.
+
+    @functools.cached_property
+    def text_tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_json(json.dumps(self.tokenizer))
+
+    def scaled(self, inputs: Any) -> Any:
+        if self.mean is None:
+            return inputs
+        # Subtracting first keeps the digits of 64-bit inputs under a large offset.
+        wide = np.float64 if inputs.dtype.itemsize > 4 else np.float32
+        mean, std = (_along_last(x, inputs.ndim, wide) for x in (self.mean, self.std))
+        return ((inputs - mean) / std).astype(np.float32)
+
+    def inputs(self, inputs: Any) -> Any:
+        if inputs.dtype.kind in "OU":
+            return self.text_tokenizer.encode_padded(inputs, self.input_shape[0])
+        return self.scaled(inputs)
+
+    def in_target_units(self, outputs: Any, dtype: Any = np.float32) -> Any:
+        """Undo the scaling of `[batch, ...]` outputs or targets."""
+        outputs = outputs.reshape(outputs.shape[0], *self.target_shape)
+        scales = self.target_std, self.target_mean
+        std, mean = (_along_last(x, outputs.ndim, dtype) for x in scales)
+        return outputs * std + mean
+
+    def __call__(self, batch: Any) -> Any:
+        """Turn a batch of a dataset into one for the loss."""
+        if self.task not in ("classification", "regression"):
+            return batch
+        inputs, targets = batch
+        if self.task == "regression" and self.table is None:
+            targets = ((targets - np.array(self.target_mean)) / self.target_std).astype(np.float32)
+        return self.inputs(inputs), targets
+
+
+def _along_last(scale: Any, rank: int, dtype: Any) -> NDArray[Any]:
+    return np.array(scale, dtype, ndmin=rank)
+
+
+def measure(values: NDArray[Any], by_column: bool = False) -> tuple[Scale, Scale]:
+    """Return the mean and the standard deviation, which is 1 for a constant."""
+    rows = values.reshape(-1, values.shape[-1] if by_column else 1)
+    mean = rows.mean(0, dtype=np.float64)
+    # In chunks, because a float copy of the whole set is several times its size.
+    chunks = np.array_split(rows, -(-rows.size // _VALUES_AT_A_TIME))
+    std = np.sqrt(sum(np.square(chunk - mean).sum(0) for chunk in chunks) / len(rows))
+    std[rows.min(0) == rows.max(0)] = 1
+    return (tuple(mean.tolist()), tuple(std.tolist())) if by_column else (mean.item(), std.item())

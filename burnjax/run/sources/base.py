@@ -1,0 +1,92 @@
+"""What every kind of data offers."""
+
+import abc
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt
+
+from burnjax import data
+from burnjax.core import Config, InputError
+from burnjax.core.config import FractionBelowOne
+from burnjax.run.preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What the rest of the config asks of the data."""
+
+    seed: int
+    images: bool = False
+    tokens: bool = False
+    predicts_tokens: bool = False
+    max_length: int | None = None
+    tokenizer: Path | None = None  # That of a pretrained model.
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    splits: dict[str, Any]  # Those of train, valid and test that have items.
+    preprocessing: Preprocessing
+    contents: Sequence[Any]  # The files and arrays that make up its fingerprint.
+    notes: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unlabelled:
+    dataset: Any
+    origins: dict[str, Sequence[Any]]  # Columns that say where each item came from.
+    notes: Sequence[str] = ()
+
+
+class DataSection(Config):
+    valid_fraction: FractionBelowOne = Field(
+        0.1, description="The share held out for validation, if the data has no such split."
+    )
+    workers: NonNegativeInt = Field(0, description="Further threads that read batches.")
+
+    @abc.abstractmethod
+    def prepare(self, needs: Needs) -> Prepared: ...
+
+    @abc.abstractmethod
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        """Return a dataset to score, and notes. `given` are the keys that were set for it."""
+
+    def read_unlabelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        raise InputError("This run is a language model, which predicts with burnjax generate.")
+
+    def loader(
+        self, dataset: Any, known: Preprocessing, batch_size: int, seed: int | None = None
+    ) -> data.DataLoader:
+        """With a `seed`, the loader is for training."""
+        augment = getattr(self, "augment", None) if seed is not None else None
+        return data.DataLoader(
+            dataset,
+            batch_size,
+            shuffle=seed is not None,
+            seed=seed or 0,
+            transform=known,
+            augment=augment,
+            workers=self.workers,
+        )
+
+    def _with_validation(self, splits: dict[str, Any], strata: Any, seed: int) -> dict[str, Any]:
+        """Hold out a part of each stratum, unless there is a validation split already."""
+        if splits.get("valid") is None:
+            whole, parts = splits["train"], data.stratified_split(strata, self.valid_fraction, seed)
+            train, valid = (_selected(whole, indices) for indices in parts)
+            splits = splits | {"train": train, "valid": valid}
+        names = [name for name in ("train", "valid", "test") if splits.get(name) is not None]
+        return {name: splits[name] for name in names if len(splits[name])}
+
+
+def _selected(dataset: Any, indices: Any) -> Any:
+    if type(dataset) is data.ArrayDataset:
+        return data.ArrayDataset(*dataset[indices])
+    return data.SelectionDataset(dataset, indices)
