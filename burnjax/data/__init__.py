@@ -7,11 +7,23 @@ from burnjax.data.datasets import (
     Dataset,
     LabelledImages,
     SelectionDataset,
+    Splits,
     stratified_split,
 )
 from burnjax.data.idx import load_idx
+from burnjax.data.image_folder import load_image_folder, load_images
+from burnjax.data.images import ImageDataset
 from burnjax.data.loader import DataLoader
+from burnjax.data.npz import load_npz
 from burnjax.data.sources import load_digits, load_fashion_mnist, load_mnist
+from burnjax.data.text import Corpus, load_text
+from burnjax.data.tokenizers import (
+    ByteTokenizer,
+    CharacterTokenizer,
+    Tokenizer,
+    WordTokenizer,
+    load_tokenizer,
+)
 from burnjax.data.transforms import (
     ComposedDataset,
     MapperDataset,
@@ -24,9 +36,13 @@ from burnjax.data.transforms import (
 __all__ = [
     "ArrayDataset",
     "Augmentation",
+    "ByteTokenizer",
+    "CharacterTokenizer",
     "ComposedDataset",
+    "Corpus",
     "DataLoader",
     "Dataset",
+    "ImageDataset",
     "LabelledImages",
     "MapperDataset",
     "PaddingBatcher",
@@ -34,10 +50,18 @@ __all__ = [
     "SamplerDataset",
     "SelectionDataset",
     "ShuffledDataset",
+    "Splits",
+    "Tokenizer",
     "WindowsDataset",
+    "WordTokenizer",
     "load_digits",
     "load_fashion_mnist",
     "load_idx",
+    "load_image_folder",
+    "load_images",
     "load_mnist",
+    "load_npz",
+    "load_text",
+    "load_tokenizer",
     "stratified_split",
 ]

@@ -2,12 +2,20 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Indices = NDArray[np.integer[Any]]
+D = TypeVar("D")
+
+# What people call each split, in the names of folders and arrays.
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "val", "validation"], "valid"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
 class Dataset(Protocol):
@@ -73,6 +81,17 @@ class LabelledImages:
     train: ArrayDataset
     test: ArrayDataset | None
     classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Splits(Generic[D]):
+    """The sets that a file or folder holds, its class names if any, and lines on reading it."""
+
+    train: D
+    valid: D | None
+    test: D | None
+    classes: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 def stratified_split(

@@ -1,0 +1,150 @@
+"""Decoding image files, through Pillow."""
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from burnjax.core import InputError
+from burnjax.data.datasets import Indices, check_index
+
+MOST_PIXELS = 80_000_000
+MOST_BYTES_KEPT = 2**29
+
+# Only these decoders see a file, whatever it holds. Some others start outside programs.
+_SUFFIXES = {
+    "PNG": ".png",
+    "JPEG": ".jpg .jpeg .jpe .jfif",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "PPM": ".pbm .pgm .ppm .pnm",
+    "TIFF": ".tif .tiff",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+}
+SUFFIXES = tuple(" ".join(_SUFFIXES.values()).split())
+_TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
+_FILES_PER_TASK = 256
+
+Shape = tuple[int, int, int]
+
+
+class ImageDataset:
+    """Image files, decoded when first asked for and stretched to `shape`.
+
+    An item is `(uint8 [channels, height, width], int32 label)`, or the image alone where `labels`
+    is None. A set of up to 512 MiB stays in memory once decoded.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], shape: Shape, labels: NDArray[np.int32] | None = None
+    ) -> None:
+        self.paths, self.shape, self.labels = tuple(paths), shape, labels
+        room = len(paths) if len(paths) * math.prod(shape) <= MOST_BYTES_KEPT else 0
+        self._kept, self._is_kept = np.empty((room, *shape), np.uint8), np.zeros(room, bool)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        index = check_index(self, index)
+        image = self._images(np.array([index]))[0]
+        return image if self.labels is None else (image, self.labels[index])
+
+    def batch(self, indices: Indices) -> Any:
+        """Return `[batch, channels, height, width]` images, with `[batch]` labels if any."""
+        images = self._images(indices)
+        return images if self.labels is None else (images, self.labels[indices])
+
+    def _images(self, indices: Indices) -> NDArray[np.uint8]:
+        if not len(self._kept):
+            return np.array([_decode(self.paths[index], self.shape) for index in indices])
+        for index in indices[~self._is_kept[indices]]:
+            self._kept[index] = _decode(self.paths[index], self.shape)
+            self._is_kept[index] = True
+        return self._kept[indices]
+
+
+class Look(NamedTuple):
+    size: tuple[int, int]  # The height and width, once upright.
+    is_grey: bool
+
+
+def survey(paths: Sequence[Path]) -> list[Look]:
+    """Decode every image once, or raise an error that names all that cannot be read."""
+    tasks = (paths[at : at + _FILES_PER_TASK] for at in range(0, len(paths), _FILES_PER_TASK))
+    with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower.
+        done = pool.map(lambda task: [_look_or_error(path) for path in task], tasks)
+        results = list(itertools.chain.from_iterable(done))
+    looks = [each for each in results if isinstance(each, Look)]
+    if errors := [each for each in results if isinstance(each, str)]:
+        summary = (
+            f"{len(errors):,} of {len(paths):,} images cannot be read. Replace or remove them."
+        )
+        raise InputError("\n  ".join([summary, *errors]))
+    return looks
+
+
+def _look_or_error(path: Path) -> Look | str:
+    try:
+        with _opened(path) as image:
+            width, height = image.size
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            if is_turned and image.format != "TIFF":  # Pillow gives a TIFF's size upright.
+                width, height = height, width
+            pixels = _in_8_bits(image, at_least=32)
+    except InputError as error:
+        return str(error)
+    is_grey = pixels.mode == "L" or len({band.tobytes() for band in pixels.split()}) == 1
+    return Look((height, width), is_grey)
+
+
+def _decode(path: Path, shape: Shape) -> NDArray[np.uint8]:
+    channels, height, width = shape
+    with _opened(path) as image:
+        pixels = _in_8_bits(image, at_least=max(height, width))
+    pixels = pixels.resize((width, height), Image.Resampling.BILINEAR)
+    values = np.asarray(pixels.convert("L" if channels == 1 else "RGB"))
+    return values.reshape(height, width, channels).transpose(2, 0, 1)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        if not path.is_file():
+            raise ValueError("there is no such file")
+        with path.open("rb") as file, Image.open(file, formats=list(_SUFFIXES)) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(_TOO_LARGE)
+            yield image
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: {_TOO_LARGE}.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path}: it is damaged, or none of {', '.join(_SUFFIXES)}.") from None
+    except Exception as error:  # Pillow's decoders raise errors of many types on damaged files.
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _in_8_bits(image: Image.Image, at_least: int) -> Image.Image:
+    """Return the image upright, opaque, and in the mode L or RGB."""
+    image.draft(None, (at_least, at_least))  # A JPEG decodes far faster at a fraction of its size.
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        values = np.asarray(image, np.uint32)  # Pillow's own conversion would clip at 255.
+        values = np.where(values == image.info.get("transparency", -1), 65535, values)
+        return Image.fromarray(((values + 128) // 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its signed or 32-bit pixels have no known range; save 8 or 16 bits")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")

@@ -1,0 +1,219 @@
+"""Turning text into tokens, and back."""
+
+import abc
+import json
+import re
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from burnjax.core import InputError
+from burnjax.data.datasets import check_ints
+
+Tokens = NDArray[np.int32]
+
+_WORD_OR_MARK = re.compile(r"\w+|\S")
+_UNKNOWN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer(abc.ABC):
+    """Maps text to tokens below `vocab_size`. What it does not know becomes `unknown_token`."""
+
+    kind: ClassVar[str]
+    vocab_size: int
+    unknown_token: int | None = None
+
+    @property
+    def pad_token(self) -> int:
+        """A token that no text produces. A model that sees it needs `padded_vocab_size`."""
+        return self.vocab_size
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return max(self.vocab_size, self.pad_token + 1)
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> Tokens:
+        """Return the `[steps]` int32 tokens of `text`."""
+
+    def encode_padded(self, texts: Sequence[str], length: int) -> Tokens:
+        """Return `[len(texts), length]` tokens, each row cut or filled up with `pad_token`."""
+        rows = np.full((len(texts), length), self.pad_token, np.int32)
+        for row, text in zip(rows, texts, strict=True):
+            tokens = self.encode(text)[:length]
+            row[: len(tokens)] = tokens
+        return rows
+
+    def decode(self, tokens: ArrayLike) -> str:
+        """Return the text of `[steps]` tokens, without the padding."""
+        values = np.asarray(tokens)
+        if values.ndim != 1:
+            raise ValueError(f"decode got tokens of shape {values.shape}, but expected (steps,).")
+        values = values[values != self.pad_token]
+        if (wrong := values[(values < 0) | (values >= self.vocab_size)]).size:
+            raise IndexError(
+                f"decode got the token {wrong[0]}, but expected 0 to {self.vocab_size - 1}."
+            )
+        return self._decode(values.tolist())
+
+    def count_unknown(self, tokens: ArrayLike) -> int:
+        """Return how many of these tokens stand for something outside the vocabulary."""
+        if self.unknown_token is None:
+            return 0
+        return int(np.count_nonzero(np.equal(tokens, self.unknown_token)))
+
+    def to_json(self) -> str:
+        """Return all that `Tokenizer.from_json` needs."""
+        return json.dumps({"kind": self.kind, **self._arguments()})
+
+    @staticmethod
+    def from_json(text: str) -> "Tokenizer":
+        """Rebuild a tokenizer of any kind from its `to_json()`."""
+        try:
+            arguments = json.loads(text)
+            return _KINDS[arguments.pop("kind")](**arguments)
+        except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
+            raise InputError(
+                f"Got {text!r:.60} as a saved tokenizer, but expected what to_json() wrote: an "
+                f"object whose kind is one of {', '.join(_KINDS)}."
+            ) from None
+
+    @abc.abstractmethod
+    def _decode(self, tokens: list[int]) -> str: ...
+
+    def _arguments(self) -> dict[str, Any]:
+        return {}
+
+
+class ByteTokenizer(Tokenizer):
+    """A token for each byte of the text's UTF-8."""
+
+    kind = "byte"
+    vocab_size = 256
+
+    def encode(self, text: str) -> Tokens:
+        return np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int32)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class CharacterTokenizer(Tokenizer):
+    """A token for each distinct one of `characters`, in sorted order, after 0 for the unknown."""
+
+    kind = "character"
+    unknown_token = 0
+
+    def __init__(self, characters: Iterable[str]) -> None:
+        self.characters = "".join(sorted(set().union(*characters)))
+        self.vocab_size = len(self.characters) + 1
+        self._tokens = np.zeros(sys.maxunicode + 1, np.int32)
+        self._tokens[_code_points(self.characters)] = np.arange(1, self.vocab_size)
+
+    def encode(self, text: str) -> Tokens:
+        return self._tokens[_code_points(text)]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return "".join(self.characters[token - 1] if token else _UNKNOWN for token in tokens)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"characters": self.characters}
+
+
+class WordTokenizer(Tokenizer):
+    """A token for each of `words`, after 0 for padding and 1 for the unknown.
+
+    Text is lower-cased, and cut into words and single marks of punctuation.
+    """
+
+    kind = "word"
+    unknown_token = 1
+    pad_token = 0
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = tuple(words)
+        self.vocab_size = len(self.words) + 2
+        self._tokens = {word: token for token, word in enumerate(self.words, 2)}
+
+    @classmethod
+    def fit(cls, texts: Iterable[str], max_vocab_size: int = 20_000, min_count: int = 1) -> Self:
+        """Keep the most common words of `texts`, of those that come `min_count` times or more."""
+        check_ints("WordTokenizer.fit", 3, max_vocab_size=max_vocab_size)
+        texts = [texts] if isinstance(texts, str) else texts
+        counts = Counter(word for text in texts for word in _words(text))
+        ranked = sorted((-count, word) for word, count in counts.items() if count >= min_count)
+        return cls([word for _, word in ranked[: max_vocab_size - 2]])
+
+    def encode(self, text: str) -> Tokens:
+        return np.array([self._tokens.get(word, 1) for word in _words(text)], np.int32)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return " ".join(self.words[token - 2] if token > 1 else _UNKNOWN for token in tokens)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"words": self.words}
+
+
+class _LibraryTokenizer(Tokenizer):
+    """A tokenizer of the `tokenizers` library, from what its tokenizer.json holds."""
+
+    kind = "tokenizers"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise InputError(
+                "This tokenizer needs the tokenizers package. Install burnjax[tokenizers]."
+            ) from None
+        try:
+            model = settings["model"]
+            # These would cut a corpus short, pad it, and make its tokens random.
+            self._settings = settings | {"truncation": None, "padding": None}
+            self._settings["model"] = model | {"dropout": None} if "dropout" in model else model
+            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(self._settings))
+            self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        except Exception as error:  # The library raises no narrower type.
+            raise InputError(f"The tokenizers package cannot read it ({error!r}).") from None
+        name = model.get("unk_token")
+        self.unknown_token = self._tokenizer.token_to_id(name) if name else model.get("unk_id")
+
+    def encode(self, text: str) -> Tokens:
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"settings": self._settings}
+
+
+_KINDS: dict[str, type[Tokenizer]] = {
+    each.kind: each
+    for each in (ByteTokenizer, CharacterTokenizer, WordTokenizer, _LibraryTokenizer)
+}
+
+
+def load_tokenizer(path: str | PathLike[str]) -> Tokenizer:
+    """Read a `tokenizer.json` of the `tokenizers` library, or a folder that holds one."""
+    file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
+    try:
+        return _LibraryTokenizer(json.loads(file.read_bytes()))
+    except (OSError, ValueError) as error:
+        reason = str(getattr(error, "strerror", error)).rstrip(".")
+        raise InputError(f"Cannot use {file} as a tokenizer.json: {reason}.") from None
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _words(text: str) -> list[str]:
+    return _WORD_OR_MARK.findall(unicodedata.normalize("NFC", text).lower())

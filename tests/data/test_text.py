@@ -1,0 +1,147 @@
+import codecs
+import json
+
+import numpy as np
+import pytest
+
+from burnjax import InputError, data
+from burnjax.data import text_files
+from burnjax.data.text import encode_chunks
+from tests.helpers import assert_trees_equal
+
+TEXT = "„Spaß“, said the café’s cat.\nIt cost €5 — naïve!\n\n" * 3  # noqa: RUF001
+
+
+def tokens_of(path, **options):
+    return data.load_text(path, 4, valid_fraction=0, **options).train.tokens.tolist()
+
+
+def trained(style, folder):
+    """A small tokenizer of the library, with settings that would spoil a corpus."""
+    tokenizers = pytest.importorskip("tokenizers", reason="Needs burnjax[tokenizers].")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", dropout=0.5))
+    if style == "bytes":
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    else:  # It marks the start of any text, and merges across spaces and lines.
+        tokenizer.normalizer = tokenizers.normalizers.Prepend("_")
+        tokenizer.decoder = tokenizers.decoders.Fuse()
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False)
+    tokenizer.train_from_iterator([TEXT, "=" * 8], trainer)
+    tokenizer.enable_truncation(5)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return data.load_tokenizer(folder)
+
+
+@pytest.fixture(params=["byte", "character", "word", "bytes", "unsplit"])
+def tokenizer(request, tmp_path):
+    own = {
+        "byte": data.ByteTokenizer(),
+        "character": data.CharacterTokenizer(TEXT),
+        "word": data.WordTokenizer.fit([TEXT]),
+    }
+    return own.get(request.param) or trained(request.param, tmp_path)
+
+
+def test_a_tokenizer_survives_json_and_never_gives_its_pad_token(tokenizer):
+    text = TEXT + "\0 世 <unk>"
+    tokens = tokenizer.encode(text)
+    assert_trees_equal(data.Tokenizer.from_json(tokenizer.to_json()).encode(text), tokens)
+    assert tokens.dtype == np.int32
+    assert tokens.max() < tokenizer.vocab_size
+    assert tokenizer.pad_token not in tokens
+    assert (tokenizer.count_unknown(tokens) > 0) == (tokenizer.kind != "byte")
+    rows = tokenizer.encode_padded(["", "cat", text * 2], 6)
+    assert rows[0].tolist() == [tokenizer.pad_token] * 6
+    assert rows[2].tolist() == tokenizer.encode(text * 2)[:6].tolist()
+    assert rows.max() < tokenizer.padded_vocab_size
+    assert "cat" in tokenizer.decode(rows[1])
+    with pytest.raises(IndexError, match="token -1"):
+        tokenizer.decode([-1])
+
+
+@pytest.mark.parametrize("size", [701, 3000])
+def test_chunks_give_the_tokens_of_the_whole(tokenizer, size):
+    parts = np.random.default_rng(0).choice([*TEXT.split(" "), " ", "  ", "\n"], 3000)
+    text = "".join([*parts[:1500], "=" * 7001, " " * 2500, *parts[1500:]])
+    pieces = list(
+        encode_chunks(tokenizer, (text[at : at + size] for at in range(0, len(text), size)))
+    )
+    assert len(pieces) > 2
+    assert_trees_equal(np.concatenate(pieces), tokenizer.encode(text))
+
+
+def test_bytes_and_characters_decode_to_their_text():
+    for tokenizer in (data.ByteTokenizer(), data.CharacterTokenizer(TEXT)):
+        assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+
+
+def test_words_are_lower_cased_ranked_and_capped():
+    tokenizer = data.WordTokenizer.fit(["The cat, the DOG,", "the cat yak"], max_vocab_size=5)
+    assert json.loads(tokenizer.to_json()) == {"kind": "word", "words": ["the", ",", "cat"]}
+    assert tokenizer.encode_padded(["Cat, dog THE"], 5).tolist() == [[4, 3, 1, 2, 0]]
+
+
+def test_windows_tile_the_text_and_the_tail_decides_no_vocabulary(tmp_path):
+    (tmp_path / "a").write_text("abcdefghijkl" + "abXY")
+    corpus = data.load_text(tmp_path / "a", 3, tokenizer="character", valid_fraction=0.25)
+    assert [corpus.tokenizer.decode(window) for window in corpus.train] == ["abcd", "defg", "ghij"]
+    assert_trees_equal(list(data.DataLoader(corpus.valid, 2)), [np.int32([[1, 2, 0, 0]])])
+    assert corpus.notes == ("Tokens outside the vocabulary: 2 of 16.",)
+    assert isinstance(corpus.train.tokens, np.memmap)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode("cp1252"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+    ],
+    ids=["bom", "crlf", "cp1252", "utf-16", "utf-16-be", "utf-32"],
+)
+def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 7)
+    (tmp_path / "a.txt").write_bytes(content)
+    assert tokens_of(tmp_path / "a.txt") == list(TEXT.encode())
+
+
+def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
+    files = {
+        "b": b"tw\xf6\n",
+        "a.txt": b"one",
+        "a.z": b"",
+        "c.dat": b"\0\1",
+        ".d": b"no",
+        "e": b"3",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "link").symlink_to("b")
+    assert bytes(tokens_of(tmp_path)).decode() == "one\ntwö\n3"
+    skipped, legacy = data.load_text(tmp_path, 2).notes
+    assert "(3): " in skipped
+    assert legacy == f"Not UTF-8, so read as Windows-1252 (1): {tmp_path / 'b'}"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"", {}, "too short: it has 0 tokens"),
+        (b"123456789", {"tokenizer": "character"}, "has 9 tokens, but training needs 5"),
+        (b"\x1f\x8b\x08\0" * 9, {}, "binary"),
+        (TEXT.encode() + b"caf\xe9", {}, "line 10 is not"),
+        (TEXT.encode("utf-16")[:-1], {}, "damaged"),
+        (None, {}, "no file or folder"),
+        (b"text", {"tokenizer": "char"}, "'character'"),
+        (b"text", {"tokenizer": __file__}, "as a tokenizer.json"),
+    ],
+    ids=range(8),
+)
+def test_bad_text_is_refused(tmp_path, content, options, message):
+    if content is not None:
+        (tmp_path / "a").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        data.load_text(tmp_path / "a", 4, **options)
