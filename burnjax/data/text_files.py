@@ -44,7 +44,7 @@ class TextFiles:
             raise InputError(f"{path} holds no text files. Give a text file, or a folder of them.")
         if not encodings:
             raise InputError(
-                f"{path} holds zero bytes, so it is binary, compressed, or UTF-16 without a "
+                f"{path} holds NUL bytes, so it is binary, compressed, or UTF-16 without a "
                 f"byte-order mark. {_SAVE_AGAIN}"
             )
         legacy = [file for file, encoding in encodings.items() if encoding == "cp1252"]
