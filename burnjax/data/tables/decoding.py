@@ -22,16 +22,19 @@ _VALID_BEYOND_ASCII = re.compile("[^\0-\x7f\ufffd]")
 
 
 def declared_encoding(path: Path, option: str | None) -> str | None:
-    """Return the encoding that the byte-order mark gives, or else the option."""
+    """Return the encoding that a byte-order mark gives, or None if UTF-8 is worth trying."""
     with _open(path) as file:
-        start = file.read(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), option)
-    if encoding is None and b"\0" in start:
+        start = file.read(1024)
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if option is None and b"\0" in start[:16]:
         raise InputError(
-            f"{path} starts with {start!r}, but expected text, Parquet or SQLite. If it is UTF-16 "
-            'without a byte-order mark, set data.encoding = "utf-16-le" or "utf-16-be".'
+            f"{path} starts with {start[:8]!r}, but expected text, Parquet or SQLite. If it is "
+            'UTF-16 without a byte-order mark, set data.encoding = "utf-16-le" or "utf-16-be".'
         )
-    return encoding
+    # UTF-16 and ISO 2022, with their zeros and escapes, would pass for UTF-8.
+    return option if b"\0" in start or b"\x1b" in start else None
 
 
 def read_lines(path: Path, encoding: str, errors: str = "strict") -> Generator[str]:

@@ -24,11 +24,12 @@ def read_delimited(path: Path, options: FileOptions, known_names: Collection[str
     try:
         with contextlib.suppress(UnicodeError):
             return _read(path, declared or "utf-8", options, known_names, [])
-        if not declared and not decoding.holds_some_utf8(path):
-            note = "Read as Windows-1252, because it is not UTF-8. data.encoding names another."
+        if not declared and (options.encoding or not decoding.holds_some_utf8(path)):
+            encoding = options.encoding or "Windows-1252"
+            note = f"Read as {encoding}, because it is not UTF-8. data.encoding names another."
             with contextlib.suppress(UnicodeError):
-                return _read(path, "cp1252", options, known_names, [note])
-        raise decoding.undecodable(path, declared or "utf-8")
+                return _read(path, encoding, options, known_names, [note])
+        raise decoding.undecodable(path, declared or options.encoding or "UTF-8")
     finally:
         csv.field_size_limit(limit_before)
 

@@ -75,7 +75,9 @@ class Encoder(Config):
         usual = self.file.decimal if table.delimiter in (self.file.delimiter or "", "") else None
         columns = [_needed(table, name) for name in measured]
         decimal = given.get("decimal") or find_decimal(table, columns, usual) or "."
-        if with_targets and "last_row" not in given:
+        if decimal == ",":
+            notes.append("Read numbers with a decimal comma.")
+        if with_targets and given.get("last_row") is None:
             refuse_totals(table, decimal)
         dataset, remarks = self.encode(table, decimal, with_targets)
         return dataset, notes + remarks
@@ -129,15 +131,20 @@ class Encoder(Config):
 
     def _read_table(self, path: str | PathLike[str], options: FileOptions) -> Table:
         names = [feature.name for feature in (*self.numeric, *self.categorical, self.target)]
-        table = read_table(path, options, [*names, *filter(None, [self.text])])
-        if not self.unnamed_columns or len(table.columns) == self.unnamed_columns:
-            return table
-        # Columns without names go by place, so those after a target that is left out have moved.
+        names += [] if self.text is None else [self.text]
+        table = read_table(path, options, names)
+        if self.unnamed_columns not in (0, len(table.columns)):
+            table = self._with_target_left_out(table)
+        # A column that has its own exact name must not also stand in for "X" as "x".
+        return dataclasses.replace(table, exact_names=frozenset(names))
+
+    def _with_target_left_out(self, table: Table) -> Table:
+        """Columns without names go by place, so those after the target have moved."""
         names = [f"column_{place + 1}" for place in range(self.unnamed_columns)]
         names = [name for name in names if name != self.target.name]
         if len(table.columns) != len(names):
             raise InputError(
-                f"{path} has {counted(len(table.columns), 'column')}, but expected the "
+                f"{table.path} has {counted(len(table.columns), 'column')}, but expected the "
                 f"{self.unnamed_columns} of the training file, with or without the target."
             )
         moved = zip(names, table.columns.values(), strict=True)

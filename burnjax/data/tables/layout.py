@@ -42,6 +42,11 @@ class _Record:
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def extent(self) -> int:
+        """The number of cells up to the last filled one."""
+        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+
 
 def split_fields(lines: Iterable[str], delimiter: str, quotes: bool, strict: bool = True) -> Any:
     """Return a `csv.reader`."""
@@ -77,9 +82,7 @@ def find_layout(
     above = [record for record in records if record.line < header.line]
     if options.header_row is None:
         _check_header(path, header, above, known)
-    names = list(header.cells)
-    while not names[-1].strip():
-        names.pop()
+    names = header.cells[: header.extent]
     fields = _usual_width([record for record in records if record.line > header.line] or [header])
     delimiter = header.delimiter if len(header.cells) > 1 else ""
     return Layout(delimiter, names, header.line, header.height, fields, has_title=bool(above))
@@ -111,10 +114,11 @@ def _find_header(
 
     def candidates() -> Iterator[tuple[tuple[int, ...], _Record, list[_Record]]]:
         for records in readings:
-            width = _usual_width(records)
+            is_table = _regularity(records) >= 0.5
+            extent = statistics.mode(record.extent for record in reversed(records))
             for record in records[: 1 if is_first else None]:
                 found = len(known.intersection(map(fold, record.cells)))
-                spans = width > 1 and 2 * record.filled > width
+                spans = is_table and record.extent >= extent and 2 * record.filled > extent
                 yield (found, spans, -record.line, record.filled), record, records
 
     return max(candidates(), key=lambda candidate: candidate[0])[1:]
@@ -123,9 +127,10 @@ def _find_header(
 def _check_header(path: Path, header: _Record, above: list[_Record], known: set[str]) -> None:
     """Refuse to take data for names, or to skip data as a title."""
     numbers = [cell.strip() for cell in header.cells if is_number(cell.strip())]
-    has_known_word = any(fold(cell) in known and not is_number(cell) for cell in header.cells)
+    found = known.intersection(map(fold, header.cells))
+    is_known = len(found) > 1 or not all(map(is_number, found))  # One number may be chance.
     counts_columns = numbers == [str(place) for place in range(len(header.cells))]  # As in pandas.
-    if 2 * len(numbers) >= header.filled and not has_known_word and not counts_columns:
+    if 2 * len(numbers) >= header.filled and not is_known and not counts_columns:
         raise InputError(
             f"{path}: row {header.line} holds {listed(map(show, header.cells), 4)}, which look "
             "like data, but expected column names. If there are none, set data.header_row = 0, "

@@ -23,11 +23,12 @@ _VALUES_SAMPLED = 100
 
 
 def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
+    lakhs = "| [0-9]{2}," if thousands == "," else ""
     return re.compile(
         rf"""(?P<bracket>\()? (?P<sign>[-+]?) (?:(?P<before>[$€£¥₹])\ ?(?P<late_sign>-?))?
         (?=[{decimal}]?[0-9])
         (?P<whole>[0-9]* | [1-9][0-9]{{0,2}} (?P<group>[{thousands}\ '])
-            (?:[0-9]{{2,3}}(?P=group))* [0-9]{{3}})
+            (?:[0-9]{{3}}(?P=group) {lakhs})* [0-9]{{3}})
         (?:[{decimal}](?P<fraction>[0-9]*))? (?P<exponent>[eE][-+]?[0-9]+)?
         (?:\ ?(?P<after>[$€£¥₹%]))? (?(bracket)\))""",
         re.VERBOSE,

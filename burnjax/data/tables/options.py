@@ -15,7 +15,8 @@ class FileOptions(Config):
     delimiter: str | None = Field(default=None, description="The character between two fields.")
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
     encoding: str | None = Field(
-        default=None, description="The encoding of a file without a byte-order mark."
+        default=None,
+        description="The encoding of a file that is not UTF-8 and has no byte-order mark.",
     )
     quotes: bool = Field(default=True, description="Whether double quotes enclose fields.")
     header_row: NonNegativeInt | None = Field(

@@ -54,6 +54,7 @@ class Table:
     lines: NDArray[np.int64]  # The line of the file on which each row starts.
     delimiter: str | None = None  # "" for text of one column, and None for Parquet and SQLite.
     notes: tuple[str, ...] = ()
+    exact_names: frozenset[str] = frozenset()  # These columns answer to no other letter case.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -86,7 +87,8 @@ class Table:
     def _by_folded_name(self) -> dict[str, list[Column]]:
         columns: dict[str, list[Column]] = {}
         for name, column in self.columns.items():
-            columns.setdefault(fold(name), []).append(column)
+            if name not in self.exact_names:
+                columns.setdefault(fold(name), []).append(column)
         return columns
 
 
