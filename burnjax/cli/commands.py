@@ -1,13 +1,14 @@
 """Running a command. JAX is imported only after the arguments are parsed, so help is instant."""
 
 import argparse
+import contextlib
 import io
 import json
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from burnjax.cli.parsing import EXPORTS, make_parser
 
@@ -43,8 +44,9 @@ def _run_and_explain(args: argparse.Namespace) -> int:
     except Exception as error:
         if not jax.distributed.is_initialized():
             raise
-        traceback.print_exception(error, limit=-1)
-        advice = "Another process may have died. Start all of them again, with --resume."
+        is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+        traceback.print_exception(error, limit=0 if is_from_xla else None)
+        advice = "If another process has died, start all of them again, with --resume."
         status = _fail(f"The run has failed. {advice}", _FAILED)
     if jax.distributed.is_initialized():
         os._exit(status)  # An orderly exit would wait for processes that will never come.
@@ -56,8 +58,13 @@ def _run(args: argparse.Namespace) -> int:
 
     match args.command:
         case "train":
-            cluster = processes.Cluster(args.coordinator, args.num_processes, args.process_id, args.slurm)
-            summary = training.train_from_config(args.config, args.overrides, args.out, args.resume, cluster)
+            cluster = processes.Cluster(
+                args.coordinator, args.num_processes, args.process_id, args.slurm
+            )
+            with _output_to_stderr() if cluster else contextlib.nullcontext():
+                summary = training.train_from_config(
+                    args.config, args.overrides, args.out, args.resume, cluster
+                )
             if processes.is_first():
                 print(json.dumps(summary, indent=2))
         case "evaluate":
@@ -86,6 +93,18 @@ def _run(args: argparse.Namespace) -> int:
         case "export":
             print(*records.export(args.run, args.format or EXPORTS, args.out), sep="\n")
     return 0
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The library that links CPU processes prints to standard output, which is for results."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def _write_utf8() -> None:

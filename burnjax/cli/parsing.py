@@ -18,10 +18,22 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"burnjax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_flags in (_train, _evaluate, _predict, _generate, _sweep, _compare, _inspect, _convert, _export):
+    for add_flags in (
+        _train,
+        _evaluate,
+        _predict,
+        _generate,
+        _sweep,
+        _compare,
+        _inspect,
+        _convert,
+        _export,
+    ):
         name = add_flags.__name__.lstrip("_")
         # An abbreviation could stop working when a flag is added.
-        add_flags(commands.add_parser(name, help=_DOES[name], description=_DOES[name], allow_abbrev=False))
+        add_flags(
+            commands.add_parser(name, help=_DOES[name], description=_DOES[name], allow_abbrev=False)
+        )
     return parser
 
 
@@ -113,7 +125,9 @@ def _sweep(command: argparse.ArgumentParser) -> None:
 
 
 def _compare(command: argparse.ArgumentParser) -> None:
-    command.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="a run, or a folder of runs")
+    command.add_argument(
+        "runs", type=Path, nargs="+", metavar="DIR", help="a run, or a folder of runs"
+    )
     command.add_argument("--format", choices=["table", "csv", "json"], default="table")
     command.add_argument(
         "--plot", type=Path, metavar="PNG", help="default: compare.png, beside the runs"

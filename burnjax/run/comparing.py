@@ -32,10 +32,10 @@ class _Run:
 
     @property
     def results(self) -> dict[str, float]:
-        splits = [split for split in ("valid", "test") if split in self.summary] or ["train"]
+        splits: list[str] = [split for split in ("valid", "test") if split in self.summary]
         return {
             f"{split} {name}": value
-            for split in splits
+            for split in splits or ["train"]
             for name, value in numbers_of(self.summary.get(split, {})).items()
             if name not in _NOT_RESULTS
         }
@@ -85,7 +85,9 @@ def _differing(runs: Sequence[_Run]) -> list[str]:
         if key.endswith(".kind"):
             return len(values(key, runs)) > 1
         cause = "data.path" if key == "data" else f"{key.partition('.')[0]}.kind"
-        alike = ([r for r in runs if _show(r.settings.get(cause)) == v] for v in values(cause, runs))
+        alike = (
+            [r for r in runs if _show(r.settings.get(cause)) == v] for v in values(cause, runs)
+        )
         return any(len(values(key, among)) > 1 for among in alike)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)
@@ -118,7 +120,9 @@ def _draw(groups: dict[str, list[_Run]], path: Path) -> None:
 
     def curve(run: _Run) -> list[Entry]:
         own = (entry for entry in run.history if entry["split"] == split)
-        return [{"step": e["step"]} | {f"{split} {k}": v for k, v in numbers_of(e).items()} for e in own]
+        return [
+            {"step": e["step"]} | {f"{split} {k}": v for k, v in numbers_of(e).items()} for e in own
+        ]
 
     lines = {label: [curve(run) for run in group] for label, group in groups.items()}
     curves = [each for group in lines.values() for each in group]
@@ -140,7 +144,9 @@ def _as_table(rows: Sequence[Table]) -> str:
     def result(figure: Table | None) -> str:
         if figure is None:
             return "-"
-        return f"{figure['mean']:#.4g}" + ("" if figure["std"] is None else f" ± {figure['std']:.2g}")
+        return f"{figure['mean']:#.4g}" + (
+            "" if figure["std"] is None else f" ± {figure['std']:.2g}"
+        )
 
     names = _result_names(rows)
     lines = [[*rows[0]["config"], "finished", *names, "run"]]

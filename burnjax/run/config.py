@@ -1,7 +1,6 @@
 """A run's config: checked as a whole before anything happens, and written back in full."""
 
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +10,12 @@ from burnjax.core import Config, InputError
 from burnjax.core.config import explain
 from burnjax.core.errors import suggest
 from burnjax.run import optimizing, plugins, sections
-from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.sources.base import DataSection
-from burnjax.run.sources.custom import Custom
 from burnjax.run.modelling import ModelSection, Start
+from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.reading import Table
 from burnjax.run.sections import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
+from burnjax.run.sources.base import DataSection
+from burnjax.run.sources.custom import Custom
 
 _SECTIONS = (*KINDS, "train")
 
@@ -52,7 +51,9 @@ class RunConfig:
                 "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
             )
         options = {key: value for key, value in tables["model"].items() if key != "kind"}
-        built["model"] = ModelSection(name := checker.kinds["model"], KINDS["model"].get(name), options, start)
+        built["model"] = ModelSection(
+            name := checker.kinds["model"], KINDS["model"].get(name), options, start
+        )
         names = [*checker.kinds.values(), built["train"].loss, *built["train"].metrics]
         if any(map(plugins.is_plugin, names)):
             if top.python_path is None and home is not None:
@@ -67,7 +68,9 @@ class RunConfig:
         tables = _dump(self.top)
         for name in _SECTIONS:
             kind = {"kind": self.kinds[name]} if name in self.kinds else {}
-            tables[name] = kind | (self.model.resolved(known) if name == "model" else _dump(getattr(self, name)))
+            tables[name] = kind | (
+                self.model.resolved(known) if name == "model" else _dump(getattr(self, name))
+            )
         tables["model"] |= self.model.start.model_dump(mode="json", exclude_defaults=True)
         return tables
 
@@ -142,7 +145,7 @@ def _home_of(key: str, prefix: str) -> str | None:
         return f"Put {key} at the top of the file, above the first table."
     if key in sections.Train.model_fields:
         return f"Did you mean 'train.{key}'?"
-    for name, kinds in KINDS.items():
+    for name, kinds in sorted(KINDS.items(), key=lambda item: prefix != f"{item[0]}."):
         if owners := [kind for kind, cls in kinds.items() if key in cls.model_fields]:
             if prefix == f"{name}.":
                 return f"It needs {name}.kind to be {' or '.join(owners)}."

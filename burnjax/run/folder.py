@@ -5,19 +5,18 @@ import json
 import math
 import time
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from burnjax.core import InputError
 from burnjax.core.files import write_atomically
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.store.formats.contents import reading
-from burnjax.train.options import FREE_ON_RESUME
 from burnjax.run.provenance import environment
 from burnjax.run.reading import Table, flattened, read_tables
+from burnjax.store.formats.contents import reading
 from burnjax.train.directory import CHECKPOINTS_FOLDER
 from burnjax.train.history import METRICS_FILE
+from burnjax.train.options import FREE_ON_RESUME
 
 FORMAT_VERSION = 1
 
@@ -29,9 +28,24 @@ CURVES = "curves.png"
 CONFUSION = "confusion.png"
 PROVENANCE = "provenance.json"
 TENSORBOARD = "tensorboard"
-_CONTENTS = (CONFIG, SUMMARY, PREPROCESSING, PROVENANCE, MODEL, CURVES, CONFUSION, METRICS_FILE, CHECKPOINTS_FOLDER)
+_CONTENTS = (
+    CONFIG,
+    SUMMARY,
+    PREPROCESSING,
+    PROVENANCE,
+    MODEL,
+    CURVES,
+    CONFUSION,
+    METRICS_FILE,
+    CHECKPOINTS_FOLDER,
+)
 
-_MAY_CHANGE_ON_RESUME = (*(f"train.{key}" for key in FREE_ON_RESUME), "train.tensorboard", "data.workers", "python_path")
+_MAY_CHANGE_ON_RESUME = (
+    *(f"train.{key}" for key in FREE_ON_RESUME),
+    "train.tensorboard",
+    "data.workers",
+    "python_path",
+)
 
 
 def check_usable(folder: Path, resume: bool) -> None:

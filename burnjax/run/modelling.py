@@ -40,10 +40,11 @@ class Start(Config):
     """The keys that every kind of model has."""
 
     pretrained: str | None = Field(
-        None, description="For `resnet` and `gpt`: a folder, or a name on the Hugging Face Hub."
+        default=None,
+        description="For `resnet` and `gpt`: a folder, or a name on the Hugging Face Hub.",
     )
     freeze: bool | str | tuple[str, ...] = Field(
-        False, description="Globs over the ids not to train, or true for all but the head."
+        default=False, description="Globs over the ids not to train, or true for all but the head."
     )
 
 
@@ -78,7 +79,10 @@ class ModelSection:
         sizes = {name: x for name, x in _sizes(known).items() if name in kind.model_fields}
         fixed = {}
         if source := self._pretrained:
-            fixed = {name: getattr(source.config, name) for name in _FIXED_BY_WEIGHTS[type(source.config)]}
+            fixed = {
+                name: getattr(source.config, name)
+                for name in _FIXED_BY_WEIGHTS[type(source.config)]
+            }
         config = kind.from_dict(sizes | fixed | self.options)
         for decider, needed in ((self.start.pretrained, fixed), ("the data", sizes)):
             for name, value in needed.items():
@@ -101,7 +105,11 @@ class ModelSection:
         else:
             rank = len(known.input_shape)
             what = f"numbers in rows of shape {known.input_shape}"
-            fitting = ["mlp", *["lstm"] * (rank > 1), *["convnet", "resnet", "mobilenet"] * (rank == 3)]
+            fitting = [
+                "mlp",
+                *["lstm"] * (rank > 1),
+                *["convnet", "resnet", "mobilenet"] * (rank == 3),
+            ]
         if self.name not in fitting:
             raise InputError(
                 f"model.kind is {self.name!r}, but the data is {what}, which needs "
@@ -113,7 +121,9 @@ class ModelSection:
         if self.kind is not None:
             made: Any = self._config(self.kind, known)
         else:
-            made = plugins.call("model.kind", self.name, self.options, {"key": key, **_sizes(known)})
+            made = plugins.call(
+                "model.kind", self.name, self.options, {"key": key, **_sizes(known)}
+            )
         model = made.init(key) if isinstance(made, Config) and hasattr(made, "init") else made
         if not isinstance(model, Module):
             raise InputError(f"{self.name} returned {made!r:.60}, but expected a burnjax.Module.")

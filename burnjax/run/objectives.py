@@ -31,7 +31,9 @@ def choose(
     loss, batch = _loss(options.loss, known), next(loader.read([np.arange(1)], 0))
     usual = _USUAL[known.task]
     if options.loss is not None and known.task != "language_modelling":
-        output, _ = jax.eval_shape(lambda: apply(loss, model, jax.device_put(batch), key=jax.random.key(0)))
+        output, _ = jax.eval_shape(
+            lambda: apply(loss, model, jax.device_put(batch), key=jax.random.key(0))
+        )
         usual = [] if getattr(output, "predictions", None) is None else usual
     names = dict.fromkeys([*usual, *options.metrics])
     return loss, [(_custom if plugins.is_plugin(name) else _own)(name, known) for name in names]
@@ -80,17 +82,18 @@ def _own(name: str, known: Preprocessing) -> metrics.Metric:
         "rmse": metrics.Rmse,
         "r2": lambda: metrics.R2(*known.target_shape[-1:]),
     }
-    makers: dict[str, Any] = {
+    by_task: dict[str, Any] = {
         "classification": of_classes,
         "regression": of_quantities,
         "language_modelling": {"perplexity": metrics.Perplexity},
         "custom": {"accuracy": metrics.Accuracy, "perplexity": metrics.Perplexity, **of_quantities},
-    }[known.task]
+    }
+    makers = by_task[known.task]
     for pattern, make in makers.items():
         if match := re.fullmatch(pattern, name):
             metric: metrics.Metric = make(*match.groups())
             return metric
     examples = [re.sub(r"\(.*\)", "1" if each[0] == "f" else "5", each) for each in makers]
     raise InputError(
-        f"train.metrics has {name!r}, which is no metric for {known.task}. {suggest(name, examples)}"
+        f"train.metrics has {name!r}, but {known.task} has no such. {suggest(name, examples)}"
     )

@@ -32,8 +32,10 @@ def _drawing(png: io.BytesIO, width: float, height: float) -> Iterator[Figure]:
 def draw_curves(lines: Mapping[str, Sequence[Sequence[Entry]]], names: Sequence[str]) -> bytes:
     """Draw a panel for each figure. Each label has a colour, and one curve for each history."""
     rows, columns = -(-len(names) // _PANELS_A_ROW), min(len(names), _PANELS_A_ROW)
-    colours = {label: f"C{at}" for at, label in enumerate(lines)}
-    styles = {label: ("-", "--", ":", "-.")[at // 10 % 4] for at, label in enumerate(lines)}
+    looks: dict[str, Any] = {
+        label: {"color": f"C{at}", "linestyle": ("-", "--", ":", "-.")[at // 10 % 4]}
+        for at, label in enumerate(lines)
+    }
     png = io.BytesIO()
     with _drawing(png, max(4.5 * columns, 7), 3.2 * rows + 0.25 * len(lines)) as figure:
         for place, name in enumerate(names, start=1):
@@ -43,10 +45,9 @@ def draw_curves(lines: Mapping[str, Sequence[Sequence[Entry]]], names: Sequence[
             for label, histories in lines.items():
                 for history in histories:
                     points = [(e["step"], e[name]) for e in history if name in numbers_of(e)]
-                    look = {"color": colours[label], "linestyle": styles[label], "markersize": 4}
                     marker = "o" if len(points) <= _MOST_MARKERS else ""
-                    axes.plot(*zip(*points, strict=True), marker=marker, **look)
-        handles = [Line2D([], [], color=colours[each], linestyle=styles[each]) for each in lines]
+                    axes.plot(*zip(*points, strict=True), marker=marker, ms=4, **looks[label])
+        handles = [Line2D([], [], **look) for look in looks.values()]
         labels = [textwrap.shorten(label, 120) for label in lines]
         figure.legend(handles, labels, loc="outside lower left", frameon=False)
     return png.getvalue()
@@ -62,16 +63,22 @@ def draw_confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], spli
     """Each row is shaded by its shares, so that a rare class shows as well as a common one."""
     matrix, png = np.array(counts), io.BytesIO()
     shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
-    names = [name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in classes]
+    names = [
+        name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in classes
+    ]
     side = min(3 + 0.4 * len(classes), 13) + 0.08 * max(map(len, names))
     with _drawing(png, side, side) as figure:
         axes = figure.add_subplot(xlabel="predicted", ylabel="true", title=f"{split} rows")
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         if len(classes) <= _MOST_CLASSES_NAMED:
-            axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+            axes.set_xticks(
+                range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor"
+            )
             axes.set_yticks(range(len(names)), names)
         if len(classes) <= _MOST_CLASSES_COUNTED:
             for row, column in np.argwhere(matrix):
                 colour = "white" if shares[row, column] > 0.5 else "black"
-                axes.text(column, row, matrix[row, column], ha="center", va="center", color=colour, size=8)
+                axes.text(
+                    column, row, matrix[row, column], ha="center", va="center", color=colour, size=8
+                )
     return png.getvalue()

@@ -91,7 +91,9 @@ def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Table]:
         for row, answer in zip(outputs, _answers(outputs, trained.known), strict=True):
             origin = dict(zip(inputs.origins, next(origins), strict=True))
             if not (row < np.inf).all() or row.max() == -np.inf:
-                raise InputError(f"The model's output is not finite for {origin}. Check its values.")
+                raise InputError(
+                    f"The model's output is not finite for {origin}. Check its values."
+                )
             yield origin | answer
 
 

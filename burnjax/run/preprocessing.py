@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from typing import Any, Literal
 
 import numpy as np

@@ -69,12 +69,14 @@ def _too_deep(path: Path) -> InputError:
 
 
 def anchor_paths(tables: Table, base: Path) -> None:
-    data, model = (x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model"))
+    data, model = (
+        x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model")
+    )
     if isinstance(data.get("path"), str):
         data["path"] = _anchored("data.path", data["path"], base)
-    if isinstance(name := data.get("tokenizer"), str) and name not in ("word", "byte", "character"):
-        if ":" not in str(data.get("kind")):  # A function of the user's gives it its own meaning.
-            data["tokenizer"] = _anchored("data.tokenizer", name, base)
+    name = data.get("tokenizer") if data.get("kind") in ("text", "csv") else None
+    if isinstance(name, str) and name not in ("word", "byte", "character"):
+        data["tokenizer"] = _anchored("data.tokenizer", name, base)
     if isinstance(folders := tables.get("python_path"), list):
         tables["python_path"] = [_anchored("python_path", str(each), base) for each in folders]
     # What is not a folder stays as it is, as the name of a model to download.
@@ -118,7 +120,7 @@ def set_key(tables: Table, key: str, value: Any) -> None:
 
 def flattened(tables: Table, is_leaf: Callable[[Table], bool] = lambda _: False) -> Table:
     """Return each value under its dotted key."""
-    flat = {}
+    flat: Table = {}
     for key, value in tables.items():
         if isinstance(value, dict) and not is_leaf(value):
             flat |= {f"{key}.{rest}": each for rest, each in flattened(value, is_leaf).items()}

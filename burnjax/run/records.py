@@ -1,6 +1,5 @@
 """`burnjax inspect`, `convert` and `export`."""
 
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +13,10 @@ from burnjax.core import InputError, Module, backend
 from burnjax.core.files import write_atomically
 from burnjax.core.records import Precision, in_precision
 from burnjax.run import folder
-from burnjax.run.config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.trained import load_run
-from burnjax.run.reading import read_tables
 from burnjax.store.files import read_file, writer_for
-from burnjax.store.formats.contents import Contents, reading
+from burnjax.store.formats.contents import Contents
 from burnjax.store.matching import selected
 
 

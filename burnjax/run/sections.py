@@ -1,14 +1,12 @@
 """The tables of a run's config, and what each kind builds."""
 
-import abc
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt, field_validator
 
-from burnjax import data, models
+from burnjax import models
 from burnjax.core import Config
 from burnjax.core.backends import DEFAULT_BACKEND, check_backend_name
-from burnjax.core.config import FractionBelowOne
 from burnjax.run import optimizing
 from burnjax.run.modelling import SmallGpt
 from burnjax.run.plugins import is_plugin
@@ -18,27 +16,32 @@ from burnjax.train.options import LearnerOptions
 
 class TopLevel(Config):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
-        0, description="Decides the weights, the validation rows, the shuffling and dropout."
+        default=0,
+        description="Decides the weights, the validation rows, the shuffling and dropout.",
     )
-    backend: str = Field(DEFAULT_BACKEND, description="See [Ops](ops.md#backends).")
+    backend: str = Field(default=DEFAULT_BACKEND, description="See [Ops](ops.md#backends).")
     python_path: tuple[str, ...] | None = Field(
-        None, description="Folders to look in for your own code. By default, the config's."
+        default=None, description="Folders to look in for your own code. By default, the config's."
     )
 
     _check_backend = field_validator("backend")(check_backend_name)
 
 
 class Train(LearnerOptions):
-    batch_size: PositiveInt = Field(64, description="Rows in a batch, over all devices together.")
+    batch_size: PositiveInt = Field(
+        default=64, description="Rows in a batch, over all devices together."
+    )
     loss: str | None = Field(
-        None, description="Your own, as `package.module:function`. By default, the task's."
+        default=None, description="Your own, as `package.module:function`. By default, the task's."
     )
     metrics: tuple[str, ...] = Field(
-        (),
+        default=(),
         description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
         "`f1` (or any beta), `auroc`, `confusion_matrix`, or `package.module:Metric`.",
     )
-    tensorboard: bool = Field(False, description="Write logs. Needs `burnjax[tensorboard]`.")
+    tensorboard: bool = Field(
+        default=False, description="Write logs. Needs `burnjax[tensorboard]`."
+    )
 
     @field_validator("loss")
     @classmethod

@@ -54,14 +54,17 @@ class Sweep(Config):
     """Only `burnjax sweep` reads this table."""
 
     vary: dict[str, Any] = Field(
-        {},
+        default={},
         description="For each dotted key, a list of values, or for a random search a range such "
         "as `{ min = 1e-4, max = 0.1, log = true }`.",
     )
     trials: Annotated[int, Field(ge=1, le=MOST_RUNS)] | None = Field(
-        None, description="Draw this many variants at random. By default, try the whole grid."
+        default=None,
+        description="Draw this many variants at random. By default, try the whole grid.",
     )
-    seeds: PositiveInt = Field(1, description="Runs of each variant, counting up from `seed`.")
+    seeds: PositiveInt = Field(
+        default=1, description="Runs of each variant, counting up from `seed`."
+    )
 
     def variants(self, seed: int) -> list[Table]:
         spaces = {key: self._space(key, x) for key, x in flattened(self.vary, _is_range).items()}
@@ -89,7 +92,9 @@ class Sweep(Config):
                 raise InputError(f"sweep.vary gives {key} a range, which needs sweep.trials.")
             return Range.from_dict(given)
         if not isinstance(given, list | tuple) or not given:
-            raise InputError(f"sweep.vary gives {key} {given!r:.60}, but expected a list of values.")
+            raise InputError(
+                f"sweep.vary gives {key} {given!r:.60}, but expected a list of values."
+            )
         return given
 
 
@@ -150,7 +155,16 @@ def _plan(path: Path, overrides: Sequence[str]) -> dict[str, tuple[Table, Table]
 
 def run_trial(config: Path, out: Path) -> int:
     """In a process of its own, so that not even a crash or a lack of memory ends the sweep."""
-    command = [sys.executable, "-m", "burnjax", "train", "--resume", f"--out={out}", "--", config]
+    command = [
+        sys.executable,
+        "-m",
+        "burnjax",
+        "train",
+        "--resume",
+        f"--out={out}",
+        "--",
+        str(config),
+    ]
     # In its own session it gets a Ctrl-C only once, from here.
     options: Any = {"stdout": subprocess.DEVNULL, "start_new_session": True}
     with noting_signals() as received, subprocess.Popen(command, **options) as trial:

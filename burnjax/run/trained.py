@@ -29,9 +29,9 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
         found = f"a run whose status is {status!r}" if status else "no run"
         raise InputError(f"{run} holds {found}, but expected a finished one from burnjax train.")
     keys = [override.partition("=")[0].strip() for override in overrides]
-    for key in keys:
-        if not key.startswith(("data.", "train.")) and key != "python_path":
-            raise InputError(f"Got --set {key}, but a trained run takes only data.* and train.*.")
+    for name in keys:
+        if not name.startswith(("data.", "train.")) and name != "python_path":
+            raise InputError(f"Got --set {name}, but a trained run takes only data.* and train.*.")
     known = Preprocessing.from_dict(folder.read_json(run / folder.PREPROCESSING))
     # The run's own backend may be absent here.
     tables = read_tables(run / folder.CONFIG, overrides) | {"backend": "xla"}
@@ -43,4 +43,4 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     else:
         blank = jax.eval_shape(lambda: section.blank(known, key))
     model = store.load(blank, run / folder.MODEL).valid()
-    return Trained(model, known, config, frozenset(key.removeprefix("data.") for key in keys))
+    return Trained(model, known, config, frozenset(name.removeprefix("data.") for name in keys))

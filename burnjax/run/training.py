@@ -6,10 +6,8 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from burnjax import metrics, store, train
 from burnjax.core import InputError, Module, backend
@@ -63,9 +61,13 @@ def train_from_config(
         for split, rows in prepared.splits.items()
     }
     with backend(config.top.backend):
-        run = _Run(config, known, config.model.build(known, jax.random.key(config.top.seed)), loaders)
+        run = _Run(
+            config, known, config.model.build(known, jax.random.key(config.top.seed)), loaders
+        )
         run.rehearse()
-        processes.meet(json.dumps([fingerprint, resolved["optimizer"], resolved["schedule"]]))
+        processes.meet(
+            json.dumps([fingerprint, *map(resolved.get, ("model", "optimizer", "schedule"))])
+        )
         out = folder.create(out, path.stem)
         sizes = ", ".join(f"{len(loader.dataset):,} {split}" for split, loader in loaders.items())
         _say(
@@ -106,11 +108,15 @@ class _Run:
         steps = options.epochs * -(-len(self.loaders["train"]) // options.accumulate)
         self._schedule = self.config.schedule.init(optimizer.lr, steps)
         self._optimizer = optimizer.build(self._schedule)
-        self._loss, self._metrics = objectives.choose(options, self.known, self.model, self.loaders["train"])
+        self._loss, self._metrics = objectives.choose(
+            options, self.known, self.model, self.loaders["train"]
+        )
 
     def rehearse(self) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
-        self._learner(Path(), self._metrics)._check_call(self.loaders["train"], self.loaders.get("valid"), False)
+        self._learner(Path(), self._metrics)
+        if self.config.train.validate_every and "valid" not in self.loaders:
+            raise InputError("train.validate_every is set, but no rows are held out to validate.")
         options = self.config.train.model_dump(include={*StepOptions.model_fields})
         jax.eval_shape(train.Step(self._loss, self._optimizer, **options).init, self.model)
 
@@ -129,16 +135,22 @@ class _Run:
 
     def fit_and_test(self, out: Path) -> Table:
         learner = self._learner(out, self._metrics)
-        result = learner.fit(self.model, self.loaders["train"], self.loaders.get("valid"), resume=True)
+        result = learner.fit(
+            self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
+        )
         history, split = list(result.history), list(self.loaders)[-1]
         last, confusion = history[-1], self._confusion_matrix()
         figures = {}
         if confusion or split == "test":
             scorer = self._learner(out, self._metrics + confusion) if confusion else learner
             figures = scorer.evaluate(result.model, self.loaders[split])
-        own = [entry for entry in history if entry["step"] == result.step and entry["split"] != "steps"]
+        own = [
+            entry for entry in history if entry["step"] == result.step and entry["split"] != "steps"
+        ]
         if split == "test":
-            kept = {name: x for name, x in figures.items() if name not in [m.name for m in confusion]}
+            kept = {
+                name: x for name, x in figures.items() if name not in [m.name for m in confusion]
+            }
             history.append(make_entry(result.step, own[-1]["epoch"], split, kept))
             own.append(history[-1])
         if processes.is_first():
@@ -146,14 +158,24 @@ class _Run:
             write_history(out, history)
             write_atomically(out / folder.CURVES, plots.draw_history(history))
             if confusion:
-                picture = plots.draw_confusion(figures[confusion[0].name], self.known.classes, split)
+                picture = plots.draw_confusion(
+                    figures[confusion[0].name], self.known.classes, split
+                )
                 write_atomically(out / folder.CONFUSION, picture)
         steps = {"steps": last["step"], "model_step": result.step}
-        return {"status": "finished", **steps, **{entry["split"]: figures_of(entry) for entry in own}}
+        return {
+            "status": "finished",
+            **steps,
+            **{entry["split"]: figures_of(entry) for entry in own},
+        }
 
     def _confusion_matrix(self) -> list[metrics.Metric]:
         classes = len(self.known.classes)
-        if classes > _MOST_CLASSES_IN_A_PICTURE or not any(isinstance(m, metrics.Accuracy) for m in self._metrics) or not classes:
+        if (
+            classes > _MOST_CLASSES_IN_A_PICTURE
+            or not any(isinstance(m, metrics.Accuracy) for m in self._metrics)
+            or not classes
+        ):
             return []
         matrix = metrics.ConfusionMatrix(classes)
         matrix.name = "picture"  # Apart from one that the config may ask for.

@@ -75,7 +75,11 @@ class Checkpoint:
                 )
 
         def placed(values: Any, like: Any) -> Any:
-            array = placement.put_state(values) if placement.devices else place_like(values, like)
+            array = (
+                placement.put(values, like.sharding)
+                if placement.devices
+                else place_like(values, like)
+            )
             if array.dtype == like.dtype:
                 return array
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))

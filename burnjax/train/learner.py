@@ -152,7 +152,7 @@ class Learner:
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
         programs = self._programs_for(model)
-        placed = programs.placement.put_state(model.train())  # As `fit` has it, to compile once.
+        placed = programs.placement.put_weights(model.train())  # As `fit` has it, to compile once.
         return evaluate(programs, placed, Feed(loader, programs.placement))
 
     def _programs_for(self, model: Module) -> Programs:

@@ -12,48 +12,56 @@ Sharding = Literal["data", "fsdp"]
 
 class StepOptions(Config):
     precision: Precision = Field(
-        "float32", description="The dtype that layers compute in. The weights keep their own."
+        default="float32",
+        description="The dtype that layers compute in. The weights keep their own.",
     )
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = Field(
-        None, description="Validate and return a moving average of the weights, with this decay."
+        default=None,
+        description="Validate and return a moving average of the weights, with this decay.",
     )
     activation_checkpointing: bool = Field(
-        False, description="Compute each block of the model again in the backward pass."
+        default=False, description="Compute each block of the model again in the backward pass."
     )
 
 
 class LearnerOptions(StepOptions):
-    epochs: PositiveInt = Field(10, description="Passes over the training data.")
-    accumulate: PositiveInt = Field(1, description="The batches that make up one step.")
+    epochs: PositiveInt = Field(default=10, description="Passes over the training data.")
+    accumulate: PositiveInt = Field(default=1, description="The batches that make up one step.")
     validate_every: PositiveInt | None = Field(
-        None, description="Steps between validations, besides the one after each epoch."
+        default=None, description="Steps between validations, besides the one after each epoch."
     )
     log_every: PositiveInt | None = Field(
-        None, description="Steps between extra lines of the history, whose split is `steps`."
+        default=None,
+        description="Steps between extra lines of the history, whose split is `steps`.",
     )
     checkpoint_every: PositiveInt | None = Field(
-        None, description="Steps between checkpoints, besides those after epochs and validations."
+        default=None,
+        description="Steps between checkpoints, besides those after epochs and validations.",
     )
     keep_checkpoints: PositiveInt = Field(
-        2, description="How many of the newest checkpoints stay, besides the best."
+        default=2, description="How many of the newest checkpoints stay, besides the best."
     )
     monitor: str = Field(
-        "loss", description="The figure that decides which model is best, on the validation data."
+        default="loss",
+        description="The figure that decides which model is best, on the validation data.",
     )
     min_delta: NonNegativeFloat = Field(
-        0.0, description="By how much the monitored figure must improve to count."
+        default=0.0, description="By how much the monitored figure must improve to count."
     )
     patience: PositiveInt | None = Field(
-        None, description="Stop after this many validations in a row without an improvement."
+        default=None,
+        description="Stop after this many validations in a row without an improvement.",
     )
     restore_best: bool | None = Field(
-        None, description="End with the best model, not the last. By default, if `patience` is set."
+        default=None,
+        description="End with the best model, not the last. By default, if `patience` is set.",
     )
     devices: PositiveInt | Literal["all"] | None = Field(
-        None, description="How many devices of each process share each batch. By default, one."
+        default=None,
+        description="How many devices of each process share each batch. By default, one.",
     )
     sharding: Sharding = Field(
-        "data", description="`fsdp` also splits the weights and the optimizer's state."
+        default="data", description="`fsdp` also splits the weights and the optimizer's state."
     )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
@@ -74,20 +73,21 @@ class Placement:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _for_state(self, array: Any) -> Any:
-        dims = [dim for dim, size in enumerate(array.shape) if size % len(self.devices) == 0]
-        if not (self._splits_state and dims and math.prod(array.shape)):
+    def _for_weights(self, array: Any) -> Any:
+        shape = array.shape if self._splits_state and array.size else ()
+        dims = [dim for dim, size in enumerate(shape) if size % len(self.devices) == 0]
+        if not dims:
             return self.whole
         dim = max(dims, key=array.shape.__getitem__)
         return self.whole.update(spec=PartitionSpec(*[None] * dim, _AXIS))
 
-    def settled(self, state: T) -> T:
-        """Under jit, keep a state where it belongs."""
-        return self._constrained(state, self._for_state)
+    def split(self, weights: T) -> T:
+        """Under jit, do as `put_weights` does."""
+        return self._constrained(weights, self._for_weights)
 
-    def gathered(self, model: T) -> T:
-        """Under jit, join split weights. Otherwise XLA may gather the activations instead."""
-        return self._constrained(model, lambda _: self.whole)
+    def gathered(self, tree: T) -> T:
+        """Under jit, do as `put_whole` does."""
+        return self._constrained(tree, lambda _: self.whole)
 
     def _constrained(self, tree: T, sharding_of: Callable[[Array], Any]) -> T:
         if len(self.devices) < 2:
@@ -95,21 +95,18 @@ class Placement:
         placed: T = jax.lax.with_sharding_constraint(tree, jax.tree.map(sharding_of, tree))
         return placed
 
-    def put_state(self, tree: T) -> T:
-        """Place arrays that every process holds whole."""
-        if not self.devices:
-            return tree
+    def put_weights(self, tree: T) -> T:
+        """Place arrays that every process holds whole, split as `fsdp` asks."""
+        return cast(T, jax.tree.map(lambda x: self.put(x, self._for_weights(x)), tree))
 
-        def put(array: Any) -> Any:
-            if self.processes == 1:
-                return jax.device_put(array, self._for_state(array))
-            values = np.array(array)
-            return jax.make_array_from_callback(
-                values.shape, self._for_state(values), values.__getitem__
-            )
+    def put_whole(self, tree: T) -> T:
+        return cast(T, jax.tree.map(lambda x: self.put(x, self.whole), tree))
 
-        placed: T = jax.tree.map(put, tree)
-        return placed
+    def put(self, array: Any, sharding: Any) -> Any:
+        if self.processes == 1:
+            return jax.device_put(array, sharding)
+        values = np.array(array)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     def padded_size(self, rows: int) -> int:
         return rows + -rows % (len(self.devices) or 1)

@@ -27,35 +27,45 @@ class Programs:
         self.zero_pending = jax.jit(self._zero_pending, keep_unused=True)
 
     def start(self, model: Module, seed: int) -> TrainState:
-        placed = self.placement.put_state(self.placement.from_first(model))
+        placed = self.placement.put_weights(self.placement.from_first(model))
         state: TrainState = self._compiled_init(placed, np.uint32(seed))
         return state
 
     def reset(self, state: TrainState) -> TrainState:
-        return state.replace(totals=self.placement.put_state(self.step.reset(state).totals))
+        return state.replace(totals=self.placement.put_whole(self.step.reset(state).totals))
 
     def no_totals(self) -> Totals:
-        return self.placement.put_state(Totals.start(self.scorer.metrics))
+        return self.placement.put_whole(Totals.start(self.scorer.metrics))
 
-    def _init(self, model: Module, seed: Array) -> TrainState:
-        return self.placement.settled(self.step.init(model, seed))  # type: ignore[arg-type]
+    def _settled(self, state: TrainState) -> TrainState:
+        """Keep each part where it belongs, so that the next step reuses the program."""
+        small = {"key_data": state.key_data, "totals": state.totals}
+        large = self.placement.split(state.replace(**dict.fromkeys(small)))
+        return large.replace(**self.placement.gathered(small))
+
+    def _joined(self, state: TrainState) -> TrainState:
+        """Left with split weights, XLA may gather the activations instead."""
+        return state.replace(model=self.placement.gathered(state.model))
+
+    def _init(self, model: Module, seed: Any) -> TrainState:
+        return self._settled(self.step.init(model, seed))
 
     def _train(self, state: TrainState, batch: Any, rows: Array) -> tuple[TrainState, StepReport]:
-        state = state.replace(model=self.placement.gathered(state.model))
-        return self.placement.settled(self.step(state, batch, rows))
+        state, report = self.step(self._joined(state), batch, rows)
+        return self._settled(state), report
 
     def _accumulate(self, state: TrainState, batch: Any, rows: Array) -> TrainState:
-        state = state.replace(model=self.placement.gathered(state.model))
-        return self.placement.settled(self.step.accumulate(state, batch, rows))
+        return self._settled(self.step.accumulate(self._joined(state), batch, rows))
 
     def _update(self, state: TrainState) -> tuple[TrainState, StepReport]:
-        return self.placement.settled(self.step.update(state))
+        state, report = self.step.update(state)
+        return self._settled(state), report
 
     def _zero_pending(self, model: Module) -> Pending:
         """Starting from zeros lets a step's first batch share the program of the others."""
         grads = {id: jnp.zeros_like(widen(x)) for id, x in model.params().items()}
-        return self.placement.settled(Pending(grads, jnp.zeros(()), jnp.zeros(())))
+        return self.placement.split(Pending(grads, jnp.zeros(()), jnp.zeros(())))
 
     def _evaluate(self, totals: Totals, model: Module, *batch: Any) -> tuple[Totals, Array]:
         model = self.placement.gathered(model)
-        return self.placement.settled(self.scorer.evaluate(totals, model, *batch))
+        return self.placement.gathered(self.scorer.evaluate(totals, model, *batch))

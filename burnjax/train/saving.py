@@ -120,7 +120,7 @@ class Saver:
         model, step = state.averaged_model(), position.steps
         best = self._monitor.best_step(position.history) if self._restores_best else 0
         if best and self._best is not None:
-            model, step = self._placement.put_state(self._best), best
+            model, step = self._placement.put_weights(self._best), best
         elif best not in (0, step) and self._checkpoints is not None:
             try:
                 found = Checkpoint.read(self._checkpoints.path(best))

@@ -11,7 +11,7 @@ import pytest
 
 from burnjax import models, store
 from burnjax.cli import main
-from burnjax.run.records import load_run
+from burnjax.run.trained import load_run
 from tests.helpers import assert_trees_equal, make_tied, normal, write_idx_folder
 
 WITHOUT_BURNJAX = """
@@ -71,7 +71,8 @@ def test_a_fault_exits_with_2_and_writes_nothing(capsys, command, message):
 def test_a_frozen_run_exports_for_burn_and_for_a_process_without_burnjax():
     assert main(["train", "run.toml", "--set", "model.freeze=true", "--out", "run"]) == 0
     assert main(["export", "run"]) == 0
-    model, scaling = load_run(Path("run"))
+    trained = load_run(Path("run"))
+    model, scaling = trained.model, trained.known
     start = models.ConvNetConfig((1, 6, 6), 3, channels=[2], hidden=[]).init(jax.random.key(0))
     assert_trees_equal(model.blocks, start.valid().blocks)
     assert (model.head.output.bias.value != start.head.output.bias.value).all()

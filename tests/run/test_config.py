@@ -18,7 +18,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("shipped", sorted(CONFIGS.iterdir()), ids=lambda path: path.name)
 def test_shipped_configs_are_valid(shipped):
-    assert RunConfig.from_tables(read_tables(shipped), "").kinds["model"] == "convnet"
+    assert RunConfig.from_tables(read_tables(shipped), "").kinds["data"] in shipped.read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -90,9 +90,11 @@ def test_a_fault_is_named_with_its_fix(path, override, message):
         (b"[data]\nkind = digits", "not valid TOML.*line 2"),
         (b"\n# caf\xe9", "not UTF-8 text, at line 2"),
         (b"a = " + b"[" * 5000, "nests too deeply"),
+        (b"a." * 100_000 + b"b = 1", "limit is 32 levels"),
+        (b"a." * 32 + b"b = 1", "limit is 32 levels"),
         (b'[data]\npath = "C:\\temp"', "single quotes"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_an_unreadable_config_is_explained(path, content, message):
     path.write_bytes(content)

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import pytest
 
 from burnjax.run.config import RunConfig
+from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.sections import KINDS
 
 
@@ -21,7 +22,7 @@ def test_each_optimizer_descends_and_survives_being_written_out(kind):
     run = config(optimizer={"kind": kind, "weight_decay": 0.1, "groups": [{"pattern": ["bias"]}]})
     updates = first_updates(run, {"weight": jnp.ones((2, 2)), "bias": jnp.ones(2)})
     assert all((update < 0).all() for update in updates.values())
-    written = run.resolved(run.model.config(input_shape=(1,), d_output=2))
+    written = run.resolved(Preprocessing("classification", input_shape=(1,), classes=("a", "b")))
     assert RunConfig.from_tables(written, "").optimizer == run.optimizer
 
 

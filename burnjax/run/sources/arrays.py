@@ -24,13 +24,15 @@ class Npz(DataSection):
     """A NumPy `.npz` file of inputs and targets."""
 
     path: str = Field(kw_only=True, description="The file.")
-    inputs: str | None = Field(None, description="The array of inputs, if not named as usual.")
-    targets: str | None = Field(None, description="The array of targets, likewise.")
-    task: Literal["classification", "regression"] | None = Field(
-        None, description="By default, whole numbers that repeat are classes."
+    inputs: str | None = Field(
+        default=None, description="The array of inputs, if not named as usual."
     )
-    pad_token: NonNegativeInt | None = Field(None, description="What pads rows of tokens.")
-    augment: data.Augmentation | None = Field(None, description="Random changes to images.")
+    targets: str | None = Field(default=None, description="The array of targets, likewise.")
+    task: Literal["classification", "regression"] | None = Field(
+        default=None, description="By default, whole numbers that repeat are classes."
+    )
+    pad_token: NonNegativeInt | None = Field(default=None, description="What pads rows of tokens.")
+    augment: data.Augmentation | None = Field(default=None, description="Random changes to images.")
 
     def prepare(self, needs: Needs) -> Prepared:
         found = data.load_npz(self.path, inputs=self.inputs, targets=self.targets)

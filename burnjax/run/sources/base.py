@@ -43,9 +43,9 @@ class Unlabelled:
 
 class DataSection(Config):
     valid_fraction: FractionBelowOne = Field(
-        0.1, description="The share held out for validation, if the data has no such split."
+        default=0.1, description="The share held out for validation, if the data has no such split."
     )
-    workers: NonNegativeInt = Field(0, description="Further threads that read batches.")
+    workers: NonNegativeInt = Field(default=0, description="Further threads that read batches.")
 
     @abc.abstractmethod
     def prepare(self, needs: Needs) -> Prepared: ...

@@ -28,7 +28,7 @@ class Custom(DataSection):
 
     kind: str = Field(kw_only=True, description="The function, as `package.module:function`.")
     task: Literal["classification", "regression", "custom"] | None = Field(
-        None,
+        default=None,
         description="By default, items `(inputs, target)` with an integer target are classes, and "
         "other pairs a regression. With `custom`, batches reach `train.loss` as they are.",
     )
@@ -52,12 +52,15 @@ class Custom(DataSection):
 
     def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
         found = plugins.call("data.kind", self.kind, options, {"seed": seed})
+        sets: dict[str, Any]
         if isinstance(found, data.Splits | data.LabelledImages):
             sets = {name: getattr(found, name, None) for name in _SPLITS}
         else:
             sets = dict(found) if isinstance(found, Mapping) else {"train": found}
         sets = {name: dataset for name, dataset in sets.items() if dataset is not None}
-        are_datasets = all(hasattr(x, "__len__") and not isinstance(x, tuple) for x in sets.values())
+        are_datasets = all(
+            hasattr(x, "__len__") and not isinstance(x, tuple) for x in sets.values()
+        )
         if not (are_datasets and sets.keys() <= {*_SPLITS} and len(sets.get("train", ()))):
             raise InputError(
                 f"{self.kind} returned {found!r:.80}, but expected a dataset with items, such as "

@@ -19,7 +19,7 @@ _IMAGES_MEASURED = 1024
 
 
 class Images(DataSection):
-    augment: data.Augmentation | None = Field(None, description="Random changes to images.")
+    augment: data.Augmentation | None = Field(default=None, description="Random changes to images.")
 
     def read_labelled(
         self, path: Path, known: Preprocessing, given: Collection[str]
@@ -93,7 +93,7 @@ class Idx(InMemory):
 class Mnist(InMemory):
     """By default a download, checked by SHA-256, into the user's cache or `$BURNJAX_CACHE`."""
 
-    path: str | None = Field(None, description="A folder with the four IDX files.")
+    path: str | None = Field(default=None, description="A folder with the four IDX files.")
 
     def load(self) -> data.LabelledImages:
         return data.load_mnist(self.path)
@@ -111,9 +111,12 @@ class ImageFolder(Images):
 
     path: str = Field(kw_only=True, description="The top folder.")
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
-        None, description="A side, or height and width. By default, the commonest, up to 224."
+        default=None,
+        description="A side, or height and width. By default, the commonest, up to 224.",
     )
-    channels: Literal[1, 3] | None = Field(None, description="By default, 1 if all are grey.")
+    channels: Literal[1, 3] | None = Field(
+        default=None, description="By default, 1 if all are grey."
+    )
 
     def prepare(self, needs: Needs) -> Prepared:
         found = data.load_image_folder(self.path, size=self.size, channels=self.channels)

@@ -22,9 +22,11 @@ class Csv(TableOptions, DataSection):
     """A table in CSV, TSV, Parquet or SQLite. See [Tables](tables.md)."""
 
     path: str = Field(kw_only=True, description="The file.")
-    test_fraction: FractionBelowOne = Field(0.0, description="The share held out as a test set.")
+    test_fraction: FractionBelowOne = Field(
+        default=0.0, description="The share held out as a test set."
+    )
     tokenizer: str = Field(
-        "word",
+        default="word",
         description="For a text column: `word`, `byte`, `character`, or the path of a "
         "`tokenizer.json`.",
     )

@@ -20,12 +20,13 @@ class Text(DataSection):
 
     path: str = Field(kw_only=True, description="The file or folder.")
     tokenizer: str | None = Field(
-        None,
+        default=None,
         description="`byte`, `character`, or the path of a `tokenizer.json`. By default, that of "
         "a pretrained model, or else `byte`.",
     )
     length: PositiveInt | None = Field(
-        None, description="The tokens in a row. By default, `model.max_length` if set, or 128."
+        default=None,
+        description="The tokens in a row. By default, `model.max_length` if set, or 128.",
     )
 
     def prepare(self, needs: Needs) -> Prepared:
@@ -44,7 +45,9 @@ class Text(DataSection):
         )
         splits = {"train": corpus.train, **({"valid": corpus.valid} if corpus.valid else {})}
         tokens = [each.tokens for each in splits.values()]
-        note = f"{sum(map(len, tokens)):,} tokens of {known.vocab_size:,} kinds, in rows of {length}."
+        note = (
+            f"{sum(map(len, tokens)):,} tokens of {known.vocab_size:,} kinds, in rows of {length}."
+        )
         return Prepared(splits, known, tokens, [*corpus.notes, note])
 
     def read_labelled(

@@ -1,0 +1,133 @@
+"""Runs in processes of their own, which are killed, and which work together on loopback."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from burnjax import store
+from tests.helpers import assert_trees_close, assert_trees_equal, write_idx_folder
+from tests.train.helpers import lines_of, saved_steps
+
+KILLS = int(os.environ.get("BURNJAX_KILLS", "2"))
+CONFIG = """
+data = {kind = "idx", path = "images"}
+model = {kind = "convnet", channels = [3], hidden = []}
+optimizer = {kind = "sgd", lr = 0.01, momentum = 0.9}
+train = {batch_size = 7, accumulate = 2, checkpoint_every = 1, log_every = 1}
+"""
+
+
+@pytest.fixture
+def start(run, tmp_path):
+    """Start `burnjax train`. Whatever still runs at the end is killed."""
+    write_idx_folder(Path("images"))
+    Path("run.toml").write_text(CONFIG)
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments):
+            command = [sys.executable, "-m", "burnjax", "train", "run.toml", "--resume", *arguments]
+            log = stack.enter_context(Path(f"{time.monotonic_ns()}.log").open("w"))
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | cache)
+            process.said = Path(log.name).read_text
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + 180
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.said()
+        assert time.monotonic() < deadline
+        time.sleep(0.0002)
+
+
+def last_saved():
+    return max(saved_steps(Path("run")), default=0)
+
+
+def model_of(run):
+    return store.read(Path(run, "model.safetensors"))
+
+
+def test_a_run_killed_at_random_ends_bit_for_bit_the_same(run, start):
+    options, rng = ["--set", f"train.epochs={10 * KILLS + 10}"], random.Random(0)
+    run("train run.toml --out whole", options)
+    for kill in range(KILLS):
+        process, step = start("--out", "run", *options), last_saved() + rng.randint(2, 9)
+        wait_until(lambda step=step: last_saved() >= step, process)
+        if kill % 2:
+            wait_until(lambda: any(Path("run/checkpoints").glob(".*.tmp")), process)
+        else:
+            time.sleep(rng.random() / 50)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        print(
+            "Killed after", last_saved(), *Path("run/checkpoints").glob(".*"), file=sys.__stderr__
+        )
+    assert "Resuming after step" in run("train run.toml --out run --resume", options).err
+    assert_trees_equal(model_of("run"), model_of("whole"))
+    for name in ("metrics.jsonl", "summary.json"):
+        assert Path("run", name).read_text() == Path("whole", name).read_text()
+    assert not list(Path("run").rglob("*.tmp"))
+
+
+def start_two(start, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+    shared = [coordinator, "--num-processes=2", "--out=run", *arguments]
+    return [start(f"--process-id={number}", *shared) for number in (0, 1)]
+
+
+def test_two_processes_match_one(run, start):
+    options = ["--set=train.epochs=3"]
+    processes = start_two(start, *options, "--set=train.sharding=fsdp")
+    run("train run.toml --out one", options)
+    for process in processes:
+        assert process.wait(180) == 0, process.said()
+    assert_trees_close(model_of("run"), model_of("one"), 2e-6)
+    assert lines_of(Path("run")) == [pytest.approx(x, abs=1e-5) for x in lines_of(Path("one"))]
+
+
+def test_when_one_process_dies_the_other_says_so_and_the_run_resumes(run, start):
+    options = ["--set=train.epochs=40"]
+    first, second = start_two(start, *options)
+    wait_until(lambda: last_saved() >= 5, first, second)
+    assert "in use" in run("train run.toml --out run --resume", options, status=2).err
+    second.kill()
+    assert first.wait(90) == 1
+    assert "If another process has died" in first.said()
+    summary = json.loads(run("train run.toml --out run --resume", options).out)
+    steps = [line["step"] for line in lines_of(Path("run")) if line["split"] == "steps"]
+    assert steps == list(np.arange(summary["steps"]) + 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-processes 2 --out run", "Give all of"),
+        ("--coordinator 127.0.0.1 --out run", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 2 --out run", "expected 0 to 1"),
+        ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 0", "needs --out"),
+        ("--slurm --out run", "srun"),
+    ],
+)
+def test_bad_flags_are_explained(run, start, monkeypatch, flags, message):
+    monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
+    assert message in run("train run.toml", flags, status=2).err
