@@ -14,7 +14,7 @@ from burnjax.core import Config, Module, Param, field
 from burnjax.core.dtypes import describe
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
-from burnjax.nn.checks import lengths_of, sequences
+from burnjax.nn.checks import lengths_of, nan_unless, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.ops.recurrence import lstm_steps
@@ -127,7 +127,13 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
     if state is None:
         state = layer._state_like(jnp.zeros_like(x, shape=(x.shape[1], first.d_input)))
     dtype = jnp.result_type(x, first.weight.value)
-    return layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
+    result = layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
+    if lengths is None:
+        return result
+    fits = (lengths >= 0) & (lengths <= len(x))
+    return jax.tree.map(
+        lambda part: nan_unless(fits.reshape(*[1] * (part.ndim - 2), -1, 1), part), result
+    )
 
 
 class Rnn(Recurrent[Array]):

@@ -67,6 +67,15 @@ def test_nothing_past_a_length_reaches_an_output_or_a_gradient(key):
     assert not state.cell[:, 0].any()
 
 
+@pytest.mark.parametrize("length", [-1, 6])
+def test_under_jit_a_length_out_of_range_spoils_its_row(key, length):
+    layer = drawn(lambda: nn.BiLstmConfig(4, 3, True).init(key))
+    sequence, state = compiled(lambda lengths: layer(X, lengths=lengths))(np.array([length, 5]))
+    for spoilt, sound in (sequence, state.cell.swapaxes(0, 1)):
+        assert np.isnan(spoilt).all()
+        assert np.isfinite(sound).all()
+
+
 def test_an_eager_recurrent_layer_compiles_once(key):
     layer = drawn(lambda: nn.RnnConfig(4, 3, True).init(key))
     layer(X)
