@@ -38,6 +38,16 @@ def test_a_tie_is_stored_once_only_in_our_own_files(path, suffix, layout, count)
     assert_trees_equal(loaded, make_tied())
 
 
+def test_equal_weights_give_equal_files(path):
+    tensors = {'ü"\n\x01\x7f/': normal(3)}
+    files = set()
+    for _ in range(8):
+        write_tensors(path, tensors, {"b": "é", "a": "\t"})
+        files.add(path.read_bytes())
+    assert len(files) == 1
+    assert_trees_equal(store.read(path), tensors)
+
+
 def test_weights_that_differ_do_not_load_into_a_tie():
     with pytest.raises(bj.InputError, match="differ, but the module ties them"):
         store.load(

@@ -17,7 +17,13 @@ from burnjax.store.formats.contents import Contents, check_marks, marked, readin
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     # safetensors writes a non-contiguous array wrongly, and raises nothing.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    write_atomically(path, safetensors.numpy.save(contiguous, marked(contiguous, metadata)))
+    content = safetensors.numpy.save(contiguous, marked(contiguous, metadata))
+    # It also orders the metadata at random, but equal weights should give equal files.
+    size = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + size])
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    write_atomically(path, content[:8], text.ljust(size), memoryview(content)[8 + size :])
 
 
 def read_tensors(path: Path) -> tuple[Record, dict[str, str]]:
