@@ -21,7 +21,7 @@ from burnjax.train.placement import Ballot
 from burnjax.train.programs import Programs
 from burnjax.train.saving import Saver
 from burnjax.train.signals import Interrupted
-from burnjax.train.step import StepReport, TrainState
+from burnjax.train.step import Pending, StepReport, TrainState
 
 _ASKED_TO_STOP = 1  # As a vote, it yields to the number of either signal.
 
@@ -50,6 +50,7 @@ class Loop:
         placement, position = self.programs.placement, self.position
         self._ballot, self._unread = Ballot(placement), deque[_Unread]()
         self._stops = self._is_out_of_patience()
+        self._zeros: Pending | None = None
         self._progress = Progress(
             self.state,
             position.history,
@@ -96,10 +97,11 @@ class Loop:
         if self.options.accumulate == 1:
             self.state, report = programs.train(state, batch.arrays, batch.rows)
         else:
-            state = state.replace(pending=state.pending or programs.zero_pending(state.model))
+            pending = state.pending or self._zeros or programs.zero_pending(state.model)
+            state = state.replace(pending=pending)
             self.state = programs.accumulate(state, batch.arrays, batch.rows)
             if is_complete:
-                self.state, report = programs.update(self.state)
+                self.state, report, self._zeros = programs.update(self.state)
         return report
 
     def _count_step(self, report: StepReport, group: list[Batch]) -> None:

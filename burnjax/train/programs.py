@@ -57,9 +57,10 @@ class Programs:
     def _accumulate(self, state: TrainState, batch: Any, rows: Array) -> TrainState:
         return self._settled(self.step.accumulate(self._joined(state), batch, rows))
 
-    def _update(self, state: TrainState) -> tuple[TrainState, StepReport]:
+    def _update(self, state: TrainState) -> tuple[TrainState, StepReport, Pending]:
+        """The next step's zeros take over the buffers of this one's gradient."""
         state, report = self.step.update(state)
-        return self._settled(state), report
+        return self._settled(state), report, self._zero_pending(state.model)
 
     def _zero_pending(self, model: Module) -> Pending:
         """Starting from zeros lets a step's first batch share the program of the others."""
