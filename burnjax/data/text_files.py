@@ -1,6 +1,5 @@
 """Reading a text file, or a folder of them, a chunk at a time."""
 
-import codecs
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -8,15 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from burnjax.core import InputError
+from burnjax.core.encodings import wide_encoding
 from burnjax.data.folders import note_of, walk
 
 CHUNK_CHARACTERS = 2**18
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _ESCAPED = re.compile("[\udc80-\udcff]")  # How a byte that is not UTF-8 comes out.
 _SAVE_AGAIN = "Save it as plain UTF-8 text."
 
@@ -65,9 +60,8 @@ def _encoding_of(path: Path) -> str | None:
     if not path.is_file():
         raise InputError(f"There is no file or folder {path}. Expected text.")
     start = next(_chunks(path, "latin-1"), "")[:4].encode("latin-1")
-    for marks, encoding in _MARKS.items():
-        if start.startswith(marks):
-            return encoding
+    if encoding := wide_encoding(start):
+        return encoding
     valid = invalid = 0  # What lies beyond ASCII: characters of UTF-8, and bytes that are not.
     lines_before_invalid = 0
     for chunk in _chunks(path, "utf-8", errors="surrogateescape"):

@@ -1,6 +1,5 @@
 """Reading a config file, and the `--set` overrides on top of it, into plain tables."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from burnjax.core import InputError
+from burnjax.core.encodings import wide_encoding
 
 Table = dict[str, Any]
 
@@ -37,9 +37,8 @@ def _parse_file(path: Path) -> Table:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(content) > _MOST_BYTES:
         raise InputError(f"{path} is over {_MOST_BYTES:,} bytes, but expected a short TOML config.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = content.decode(wide_encoding(content) or "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None

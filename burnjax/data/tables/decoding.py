@@ -8,16 +8,10 @@ from collections.abc import Generator
 from pathlib import Path
 
 from burnjax.core import InputError
+from burnjax.core.encodings import wide_encoding
 
 MOST_CHARACTERS_IN_A_LINE = 2**24
 
-_MARKS = {  # UTF-32 comes first, because its mark starts with that of UTF-16.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _VALID_BEYOND_ASCII = re.compile("[^\0-\x7f\ufffd]")
 
 
@@ -25,9 +19,10 @@ def declared_encoding(path: Path, option: str | None) -> str | None:
     """Return the encoding that a byte-order mark gives, or None if UTF-8 is worth trying."""
     with _open(path) as file:
         start = file.read(1024)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
+    if start.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    if encoding := wide_encoding(start):
+        return encoding
     if option is None and b"\0" in start[:16]:
         raise InputError(
             f"{path} starts with {start[:8]!r}, but expected text, Parquet or SQLite. If it is "

@@ -16,16 +16,25 @@ class FileOptions(Config):
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
     encoding: str | None = Field(
         default=None,
-        description="The encoding of a file that is not UTF-8 and has no byte-order mark.",
+        description="Of a file that is not UTF-8 and has no byte-order mark. By default, "
+        "Windows-1252.",
     )
-    quotes: bool = Field(default=True, description="Whether double quotes enclose fields.")
+    quotes: bool = Field(
+        default=True, description="Whether double quotes enclose fields. Many TSV files need false."
+    )
     header_row: NonNegativeInt | None = Field(
-        default=None, description="The line that holds the column names, or 0 if none does."
+        default=None,
+        description="The line of the column names. With 0 there is none, and they are "
+        "`column_1`, `column_2` and so on.",
     )
     last_row: PositiveInt | None = Field(
-        default=None, description="The last line of data, to leave out totals or notes below it."
+        default=None,
+        description="The last line of data, to leave out notes below it. It also turns off "
+        "the check for totals.",
     )
-    table: str | None = Field(default=None, description="The table or view of a SQLite file.")
+    table: str | None = Field(
+        default=None, description="The table or view of a SQLite file, if it has several."
+    )
     missing: tuple[str, ...] = Field(
         default=USUAL_MISSING, description="The cells that count as blank, in any letter case."
     )
