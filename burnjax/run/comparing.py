@@ -19,7 +19,7 @@ from burnjax.run.reading import Table, flattened, read_tables
 from burnjax.train.history import Entry, numbers_of, read_history
 
 # A seed's split can change these, which must not part the seeds of one config.
-_FOLLOW_FROM_DATA = ("model.input_shape", "model.vocab_size")
+_FOLLOW_FROM_DATA = ("model.input_shape", "model.vocab_size", "model.pad_token")
 _NOT_RESULTS = ("gradient_norm", "learning_rate")
 
 

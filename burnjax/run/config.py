@@ -65,14 +65,15 @@ class RunConfig:
 
     def resolved(self, known: Preprocessing) -> Table:
         """Return tables that hold every default, and so reproduce the run."""
-        tables = _dump(self.top)
-        for name in _SECTIONS:
-            kind = {"kind": self.kinds[name]} if name in self.kinds else {}
-            tables[name] = kind | (
-                self.model.resolved(known) if name == "model" else _dump(getattr(self, name))
-            )
-        tables["model"] |= self.model.start.model_dump(mode="json", exclude_defaults=True)
-        return tables
+        start = self.model.start.model_dump(mode="json", exclude_defaults=True)
+        options = {
+            "data": _dump(self.data.resolved(known)),
+            "model": self.model.resolved(known) | start,
+            "optimizer": _dump(self.optimizer),
+            "schedule": _dump(self.schedule),
+        }
+        tables = {name: {"kind": self.kinds[name]} | table for name, table in options.items()}
+        return _dump(self.top) | tables | {"train": _dump(self.train)}
 
 
 def _dump(config: Config) -> Table:

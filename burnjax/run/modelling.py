@@ -28,7 +28,10 @@ _FIXED_BY_WEIGHTS = {
 
 
 class SmallGpt(models.GptConfig):
-    """GPT-2's architecture, by default at a size that a CPU can train."""
+    """GPT-2's architecture, by default at a size that a CPU can train.
+
+    `d_ff` defaults to four times `d_model`.
+    """
 
     d_model: PositiveInt = 128
     n_heads: PositiveInt = 4
@@ -58,14 +61,15 @@ class ModelSection:
     def needs(self, seed: int) -> Needs:
         maker: Any = self.kind or plugins.load_function("model.kind", self.name)
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
-        source, is_gpt = self._pretrained, self.kind is SmallGpt
+        is_gpt = self.kind is SmallGpt
+        source = self._pretrained if is_gpt else None
         return Needs(
             seed,
             images=self.kind in _FOR_IMAGES,
             tokens="vocab_size" in names,
             predicts_tokens=is_gpt,
             max_length=self.options.get("max_length"),
-            tokenizer=source.find("tokenizer.json") if source and is_gpt else None,
+            tokenizer=source.find("tokenizer.json") if source else None,
         )
 
     def resolved(self, known: Preprocessing) -> Table:
@@ -154,8 +158,7 @@ class ModelSection:
         freeze = self.start.freeze
         try:
             if freeze is True:
-                head = Flat(model).boxes()[-1].id.partition(".")[0]
-                return model.no_grad().require_grad(f"{head}.*")
+                return model.no_grad().require_grad(f"{_head_of(model)}.*")
             for pattern in [freeze] if isinstance(freeze, str) else freeze or ():
                 model = model.no_grad(pattern)
         except ValueError as error:
@@ -163,6 +166,13 @@ class ModelSection:
         if not model.params():
             raise InputError(f"model.freeze is {freeze!r}, which leaves nothing to train.")
         return model
+
+
+def _head_of(model: Module) -> str:
+    """A tied head has no ids of its own, so it is not always the last of them."""
+    if isinstance(getattr(model, "head", None), Module):
+        return "head"
+    return Flat(model).boxes()[-1].id.partition(".")[0]
 
 
 def _sizes(known: Preprocessing) -> Table:

@@ -16,13 +16,15 @@ from burnjax.optim.schedules import Gamma
 
 
 class Group(Config):
+    """The weights whose ids match a glob of `pattern`. The first group that matches counts."""
+
     pattern: str | tuple[str, ...]
     lr: PositiveFloat | None = None
     weight_decay: NonNegativeFloat | None = None
 
 
 class OptimizerSection(OptimizerConfig):
-    lr: PositiveFloat = 3e-3
+    lr: PositiveFloat = 3e-3  # The schedule's peak.
     groups: tuple[Group, ...] = ()
 
     def build(self, schedule: optax.Schedule) -> Transformation:
@@ -65,7 +67,7 @@ class RmsProp(OptimizerSection, optim.RmsPropConfig):
 
 
 class Muon(OptimizerSection, optim.MuonConfig):
-    """Vectors go to AdamW, whose step size the matrices match."""
+    """In a run, vectors go to AdamW, whose step size the matrices match."""
 
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "match_rms_adamw"
 
@@ -89,6 +91,8 @@ class ScheduleSection(Config):
 
 
 class Constant(ScheduleSection):
+    """Stays at `optimizer.lr`."""
+
     warmup_fraction: FractionBelowOne = 0.0
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
@@ -96,6 +100,8 @@ class Constant(ScheduleSection):
 
 
 class Cosine(ScheduleSection):
+    """Falls along half a cosine, to `min_lr` at the last step."""
+
     min_lr: NonNegativeFloat = 0.0
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
@@ -105,11 +111,15 @@ class Cosine(ScheduleSection):
 
 
 class Linear(Cosine):
+    """Falls in a straight line, to `min_lr` at the last step."""
+
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         return optim.LinearLrSchedulerConfig(lr, self.min_lr, steps, warmup_steps=warmup)
 
 
 class Exponential(ScheduleSection):
+    """Multiplies the rate by `gamma` after each step."""
+
     gamma: Gamma = Field(kw_only=True)
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
@@ -117,6 +127,8 @@ class Exponential(ScheduleSection):
 
 
 class Step(ScheduleSection):
+    """Multiplies the rate by `gamma` after every `step_size` steps."""
+
     step_size: PositiveInt = Field(kw_only=True)
     gamma: Gamma = 0.1
 
@@ -127,6 +139,8 @@ class Step(ScheduleSection):
 
 
 class Noam(ScheduleSection):
+    """Falls as one over the square root of the step."""
+
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         peak = max(warmup, 1)
         return optim.NoamLrSchedulerConfig(lr * math.sqrt(peak), warmup_steps=peak, model_size=1)

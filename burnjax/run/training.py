@@ -18,11 +18,12 @@ from burnjax.run.config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.reading import Table, read_tables
 from burnjax.train.directory import locked
-from burnjax.train.history import figures_of, make_entry, write_history
+from burnjax.train.history import Entry, figures_of, make_entry, write_history
 from burnjax.train.options import LearnerOptions, StepOptions
 from burnjax.train.placement import chosen_devices, make_cpu_devices
 
 _MOST_CLASSES_IN_A_PICTURE = 1000
+_PICTURED = "picture"  # The name of a confusion matrix apart from one that the config asks for.
 
 
 def train_from_config(
@@ -134,49 +135,40 @@ class _Run:
         )
 
     def fit_and_test(self, out: Path) -> Table:
-        learner = self._learner(out, self._metrics)
-        result = learner.fit(
+        result = self._learner(out, self._metrics).fit(
             self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
         )
         history, split = list(result.history), list(self.loaders)[-1]
-        last, confusion = history[-1], self._confusion_matrix()
-        figures = {}
-        if confusion or split == "test":
-            scorer = self._learner(out, self._metrics + confusion) if confusion else learner
-            figures = scorer.evaluate(result.model, self.loaders[split])
-        own = [
-            entry for entry in history if entry["step"] == result.step and entry["split"] != "steps"
-        ]
+        figures = self._score(out, result.model, split)
+        counts = figures.pop(_PICTURED, None)
         if split == "test":
-            kept = {
-                name: x for name, x in figures.items() if name not in [m.name for m in confusion]
-            }
-            history.append(make_entry(result.step, own[-1]["epoch"], split, kept))
-            own.append(history[-1])
+            epoch = _entries_at(history, result.step)[-1]["epoch"]
+            history.append(make_entry(result.step, epoch, split, figures))
         if processes.is_first():
             store.save(result.model, out / folder.MODEL)
             write_history(out, history)
             write_atomically(out / folder.CURVES, plots.draw_history(history))
-            if confusion:
-                picture = plots.draw_confusion(
-                    figures[confusion[0].name], self.known.classes, split
-                )
+            if counts is not None:
+                picture = plots.draw_confusion(counts, self.known.classes, split)
                 write_atomically(out / folder.CONFUSION, picture)
-        steps = {"steps": last["step"], "model_step": result.step}
         return {
             "status": "finished",
-            **steps,
-            **{entry["split"]: figures_of(entry) for entry in own},
+            "steps": result.history[-1]["step"],
+            "model_step": result.step,
+            **{entry["split"]: figures_of(entry) for entry in _entries_at(history, result.step)},
         }
 
-    def _confusion_matrix(self) -> list[metrics.Metric]:
-        classes = len(self.known.classes)
-        if (
-            classes > _MOST_CLASSES_IN_A_PICTURE
-            or not any(isinstance(m, metrics.Accuracy) for m in self._metrics)
-            or not classes
-        ):
-            return []
-        matrix = metrics.ConfusionMatrix(classes)
-        matrix.name = "picture"  # Apart from one that the config may ask for.
-        return [matrix]
+    def _score(self, out: Path, model: Module, split: str) -> Table:
+        """One pass gives both the test's figures and the counts for the confusion picture."""
+        chosen, classes = list(self._metrics), len(self.known.classes)
+        predicts_classes = any(isinstance(each, metrics.Accuracy) for each in chosen)
+        if predicts_classes and 0 < classes <= _MOST_CLASSES_IN_A_PICTURE:
+            chosen.append(matrix := metrics.ConfusionMatrix(classes))
+            matrix.name = _PICTURED
+        elif split != "test":
+            return {}
+        return self._learner(out, chosen).evaluate(model, self.loaders[split])
+
+
+def _entries_at(history: Sequence[Entry], step: int) -> list[Entry]:
+    return [entry for entry in history if entry["step"] == step and entry["split"] != "steps"]

@@ -63,12 +63,38 @@ def test_a_config_fine_tunes_a_resnet_with_a_new_head(tmp_path, capsys):
     )
     config.write_text(f'data.kind = "digits"\ntrain.epochs = 1\n{model}')
     assert main(["train", str(config), "--out", str(tmp_path / "run")]) == 0
-    assert json.loads(capsys.readouterr().out)["test"]["accuracy"] > 0.5
+    accuracy = json.loads(capsys.readouterr().out)["test"]["accuracy"]
+    assert accuracy > 0.5
+    assert main(["evaluate", str(tmp_path / "run")]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == accuracy
     tuned, source = store.read(tmp_path / "run/model.safetensors"), models.from_pretrained(name)
     assert tuned["head.weight"].shape == (512, 10)
     for id, array in source.into_record().items():
         if id.startswith("stages"):
             assert np.array_equal(tuned[id], array) != id.startswith("stages.3")
+
+
+@downloads
+def test_a_config_fine_tunes_a_gpt_that_its_folder_reproduces(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("t.txt").write_text("The lamp is green. " * 80)
+    model = 'model = {kind = "gpt", pretrained = "distilbert/distilgpt2", freeze = true}'
+    Path("run.toml").write_text(
+        f'data = {{kind = "text", path = "t.txt"}}\n{model}\ntrain.epochs = 1'
+    )
+
+    def printed(command):
+        assert main(command.split()) == 0
+        return capsys.readouterr().out
+
+    valid = json.loads(printed("train run.toml --out run"))["valid"]
+    assert valid["perplexity"] < 2  # New weights would give about 50,000.
+    assert json.loads(printed("evaluate run"))["loss"] == pytest.approx(valid["loss"])
+    assert json.loads(printed("train run/config.toml --out run --resume"))["valid"] == valid
+    assert printed("generate run --prompt The --tokens 3 --temperature 0").startswith("The ")
+    source = models.from_pretrained("distilbert/distilgpt2").into_record()
+    tuned = store.read("run/model.safetensors")
+    assert [id for id in source if (source[id] != tuned[id]).any()] == ["embedding.token.weight"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt
 
@@ -60,6 +60,10 @@ class DataSection(Config):
         self, path: Path, known: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         raise InputError("This run is a language model, which predicts with burnjax generate.")
+
+    def resolved(self, known: Preprocessing) -> Self:
+        """Fill in the defaults that other tables decide, which may read otherwise once resolved."""
+        return self
 
     def loader(
         self, dataset: Any, known: Preprocessing, batch_size: int, seed: int | None = None

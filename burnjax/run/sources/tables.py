@@ -1,5 +1,6 @@
 """Tables, as features or as a column of text."""
 
+import itertools
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ _LONGEST_TEXT, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
 
 
 class Csv(TableOptions, DataSection):
-    """A table in CSV, TSV, Parquet or SQLite. See [Tables](tables.md)."""
+    """A table in CSV, TSV, Parquet or SQLite. What is not set is [inferred](tables.md)."""
 
     path: str = Field(kw_only=True, description="The file.")
     test_fraction: FractionBelowOne = Field(
@@ -42,13 +43,15 @@ class Csv(TableOptions, DataSection):
         else:
             facts |= {"task": "classification", "classes": target.classes}
         if wants_text:
-            train = table.splits["train"]
-            facts |= self._text_facts(train.batch(np.arange(len(train)))[0], needs, notes)
+            texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
+            facts |= self._text_facts(texts, needs, notes)
         return Prepared(table.splits, Preprocessing.from_dict(facts), [Path(self.path)], notes)
 
-    def _text_facts(self, texts: Any, needs: Needs, notes: list[str]) -> dict[str, Any]:
-        tokenizer = self._fit_tokenizer(texts)
-        some = texts[:: -(-len(texts) // _TEXTS_MEASURED)]
+    def _text_facts(self, texts: dict[str, Any], needs: Needs, notes: list[str]) -> dict[str, Any]:
+        tokenizer = self._fit_tokenizer(texts["train"])
+        # From all the rows, so that the seed does not change the model's size.
+        every = sorted(itertools.chain(*texts.values()))
+        some = every[:: -(-len(every) // _TEXTS_MEASURED)]
         lengths = np.array([len(tokenizer.encode(text)) for text in some])
         usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
         length = needs.max_length or min(usual + -usual % 8, _LONGEST_TEXT)

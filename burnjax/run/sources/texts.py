@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, PositiveInt
 
@@ -49,6 +49,9 @@ class Text(DataSection):
             f"{sum(map(len, tokens)):,} tokens of {known.vocab_size:,} kinds, in rows of {length}."
         )
         return Prepared(splits, known, tokens, [*corpus.notes, note])
+
+    def resolved(self, known: Preprocessing) -> Self:
+        return self.replace(length=known.input_shape[0])
 
     def read_labelled(
         self, path: Path, known: Preprocessing, given: Collection[str]
