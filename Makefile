@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-slow lint benchmark
 
 run: $(VENV)/installed
 	$(BIN)/burnjax train configs/digits.toml
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -1,8 +1,4 @@
-"""The examples, and the Python in the README and the docs."""
-
 import math
-import re
-from pathlib import Path
 
 import pytest
 
@@ -10,13 +6,6 @@ import burnjax as bj
 from burnjax import ops, testing
 from examples import custom_backend, custom_op, functional_loop, lstm_forecast, regression, wgan
 from tests.helpers import normal
-
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if "```python" in page.read_text()
-]
 
 
 def test_the_functional_loop_learns():
@@ -45,11 +34,3 @@ def test_the_custom_backend_is_differentiable_and_more_exact():
     assert custom_backend.main() == 2
     with bj.backend(custom_backend.BACKEND):
         testing.check_gradients(ops.linear, normal(2, 3, 4), normal(4, 5), normal(5))
-
-
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_the_code_on_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert "assert " in code
-    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})

@@ -75,6 +75,24 @@ def test_a_table_predicts_from_a_moved_folder_without_its_training_file(run):
     assert (failed.out, "'x'" in failed.err) == ("", True)
 
 
+def test_a_table_as_people_save_it_trains_the_same_model_as_a_clean_one(run):
+    sizes, shades = normal(40).round(2).tolist(), ["grün", "a;b", 'say "x"', "Café"] * 10
+    rows = [[size, shade, "ny"[size > 0]] for size, shade in zip(sizes, shades, strict=True)]
+    rows[2][0] = ""
+    write_config('kind = "csv"\npath = "t.csv"\ntarget = "y"', train_keys="epochs = 1")
+    write_table("t.csv", ["size", "shade", "y"], rows, lineterminator="\n")
+    run("train run.toml --out clean")
+
+    commas = [[str(size).replace(".", ",") or "n/a", *rest] for size, *rest in rows]
+    saved = [[], [" size", "shade ", "y"], *commas[:9], [], *commas[9:]]
+    Path("run.toml").write_text(Path("run.toml").read_text(), "utf-8-sig", newline="\r\n")
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        write_table("t.csv", ["Sizes, 2026"], saved, encoding, delimiter=";", quoting=csv.QUOTE_ALL)
+        run("train run.toml --out", encoding)
+        for name in ("model.safetensors", "metrics.jsonl"):
+            assert Path(encoding, name).read_bytes() == Path("clean", name).read_bytes()
+
+
 def test_names_are_drawn_as_typed(monkeypatch):
     drawn = []
     monkeypatch.setattr(
@@ -111,6 +129,7 @@ def test_a_column_of_text_trains_a_classifier(run):
     assert [row["prediction"] for row in rows_of(run("predict run new.csv"))] == ["b", "g"]
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_reaches_93_percent_on_the_digits(run):
     for number, (image, label) in enumerate(zip(*data.load_digits().train[:], strict=True)):
         Path(f"images/d{label}").mkdir(parents=True, exist_ok=True)
@@ -214,6 +233,7 @@ def test_parts_that_do_not_fit_are_explained_and_write_nothing(run, override, me
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "figure", "least"), [("breast_cancer", "accuracy", 0.93), ("diabetes", "r2", 0.35)]
 )

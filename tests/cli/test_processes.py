@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from burnjax import store
-from tests.helpers import assert_trees_close, assert_trees_equal, write_idx_folder
+from tests.helpers import assert_trees_close, write_idx_folder
 from tests.train.helpers import lines_of, saved_steps
 
 KILLS = int(os.environ.get("BURNJAX_KILLS", "2"))
@@ -77,13 +77,9 @@ def test_a_run_killed_at_random_ends_bit_for_bit_the_same(run, start):
             time.sleep(rng.random() / 50)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        print(
-            "Killed after", last_saved(), *Path("run/checkpoints").glob(".*"), file=sys.__stderr__
-        )
     assert "Resuming after step" in run("train run.toml --out run --resume", options).err
-    assert_trees_equal(model_of("run"), model_of("whole"))
-    for name in ("metrics.jsonl", "summary.json"):
-        assert Path("run", name).read_text() == Path("whole", name).read_text()
+    for name in ("model.safetensors", "metrics.jsonl", "summary.json"):
+        assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
     assert not list(Path("run").rglob("*.tmp"))
 
 
@@ -95,9 +91,11 @@ def start_two(start, *arguments):
     return [start(f"--process-id={number}", *shared) for number in (0, 1)]
 
 
-def test_two_processes_match_one(run, start):
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["data", "fsdp"])
+def test_two_processes_match_one(run, start, sharding):
     options = ["--set=train.epochs=3"]
-    processes = start_two(start, *options, "--set=train.sharding=fsdp")
+    processes = start_two(start, *options, f"--set=train.sharding={sharding}")
     run("train run.toml --out one", options)
     for process in processes:
         assert process.wait(180) == 0, process.said()
@@ -105,6 +103,7 @@ def test_two_processes_match_one(run, start):
     assert lines_of(Path("run")) == [pytest.approx(x, abs=1e-5) for x in lines_of(Path("one"))]
 
 
+@pytest.mark.slow
 def test_when_one_process_dies_the_other_says_so_and_the_run_resumes(run, start):
     options = ["--set=train.epochs=40"]
     first, second = start_two(start, *options)

@@ -47,6 +47,7 @@ def test_a_sweep_resumes_grows_and_is_compared_over_seeds(run, monkeypatch):
     assert float(row["valid loss std"]) == pytest.approx(spread["std"])
 
 
+@pytest.mark.slow
 def test_a_failed_trial_does_not_end_the_sweep(run):
     printed = run("sweep run.toml --out s --vary optimizer.lr=1e38,0.1", status=1)
     assert [line.split()[:4] for line in printed.out.splitlines()[1:]] == [

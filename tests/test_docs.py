@@ -1,0 +1,73 @@
+"""The README and the manual."""
+
+import importlib
+import inspect
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from burnjax.cli import main
+from burnjax.run import reference
+from burnjax.run.config import RunConfig
+from burnjax.run.reading import read_tables
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PACKAGES = ["", ".ops", ".nn", ".optim", ".data", ".metrics", ".store", ".train", ".models"]
+
+
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("```sh" in text_of(page)))
+
+
+def text_of(page):
+    return page.read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if "```python" in text_of(page)])
+def test_the_code_on_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+    """A block that starts with a file's name is saved as that. Others are run, in their order."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    blocks = re.findall(r"```(\w+)\n(.*?)```", text_of(page), re.DOTALL)
+    assert any("assert " in code for _, code in blocks)
+    names = {"__name__": "__main__"}
+    for language, code in blocks:
+        if file := re.match(r"# (\w+\.\w+)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), names)
+        elif language == "sh":
+            for program, *arguments in (shlex.split(x, comments=True) for x in code.splitlines()):
+                assert (program, main(arguments)) == ("burnjax", 0)
+
+
+def test_the_page_of_config_keys_is_what_the_schema_gives():
+    advice = "Run: python -m burnjax.run.reference > docs/config.md"
+    assert text_of(ROOT / "docs/config.md") == reference.page(), advice
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
+def test_a_ready_config_is_valid(path):
+    tables = read_tables(path)
+    assert RunConfig.from_tables(tables, str(path)).kinds["model"] == tables["model"]["kind"]
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_public_functions_have_docstrings(name):
+    package = importlib.import_module(f"burnjax{name}")
+    public = {each: getattr(package, each) for each in package.__all__}
+    assert not [each for each, x in public.items() if inspect.isfunction(x) and not x.__doc__]
