@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from jax.extend.core import get_opaque_trace_state
 
 from burnjax.core import Module, Param, lift
@@ -13,6 +12,7 @@ from burnjax.core.scope import require_scope
 from burnjax.core.tree import Flat, children
 from burnjax.nn.recurrent import Recurrent
 from burnjax.train.options import StepOptions
+from burnjax.train.recomputing import recomputing
 
 
 def as_configured(model: Module, options: StepOptions) -> Module:
@@ -57,5 +57,5 @@ def _call(
     forward = functools.partial(module.forward, *args, **kwargs)
     # Under a transform of the model's own, that transform decides what is kept.
     if module in recomputed and trace == get_opaque_trace_state():
-        return lift(jax.checkpoint, forward)
+        return lift(functools.partial(recomputing, module), forward)
     return forward()

@@ -261,19 +261,38 @@ def test_loss_scaling_skips_an_overflow_and_saves_a_small_gradient():
     assert tiny.model.w.value == -(2.0**-30)
 
 
-def test_activation_checkpointing_keeps_less_and_changes_nothing(key):
-    model, batch = nn.Sequential([make_block(key), make_block(key)]), (X, Y)
-    plain, lean = (
-        train.Step(train.classification, optax.sgd(0.1), activation_checkpointing=flag)
-        for flag in (False, True)
+PLAIN, LEAN = (
+    train.Step(train.classification, optax.sgd(0.1), activation_checkpointing=flag)
+    for flag in (False, True)
+)
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (lambda key: nn.Sequential([make_block(key), make_block(key)]), X),
+        (lambda key: nn.Sequential([make_block(key).no_grad(), make_block(key)]), X),
+        (
+            lambda key: (
+                models.LstmNetConfig((3, 4), 4, d_hidden=3, n_layers=2).init(key).no_grad("*.bias")
+            ),
+            normal(11, 3, 4),
+        ),
+        (models.TransformerClassifierConfig(**SMALL, d_output=4).init, np.resize(TOKENS, (11, 4))),
+    ],
+    ids=["blocks", "frozen block", "partly frozen lstm", "transformer"],
+)
+def test_activation_checkpointing_changes_nothing(key, make, inputs):
+    arguments = jax.jit(lambda: PLAIN.init(make(key)))(), (inputs, Y), np.arange(11) < 9
+    assert_trees_close(jax.jit(LEAN)(*arguments), jax.jit(PLAIN)(*arguments))
+
+
+def test_activation_checkpointing_shrinks_the_compiled_program(key):
+    config = models.TransformerClassifierConfig(9, 4, d_model=16, n_layers=4, max_length=32)
+    state = jax.eval_shape(lambda: PLAIN.init(config.init(key)))
+    batch = np.ones((64, 32), np.int32), np.zeros(64, np.int32)
+    lean, plain = (
+        jax.jit(step).lower(state, batch).compile().memory_analysis().temp_size_in_bytes
+        for step in (LEAN, PLAIN)
     )
-    state = plain.init(model)
-    assert_trees_close(jax.jit(lean)(state, batch), jax.jit(plain)(state, batch))
-
-    def values_kept(step):
-        def backward(params):
-            return jax.vjp(lambda params: step._objective(params, state, batch, None)[0], params)[1]
-
-        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(backward, model.params())))
-
-    assert values_kept(lean) < 0.7 * values_kept(plain)
+    assert lean < 0.6 * plain
