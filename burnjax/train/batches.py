@@ -5,8 +5,8 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -44,6 +44,14 @@ class Feed:
         self.checks_order = checks_order and not isinstance(loader, DataLoader)
         self.batches = len(loader) if isinstance(loader, Sized) else None
         self._resumed: Iterator[Batch] | None = None
+        # One for all epochs. Each new thread would fill another of malloc's arenas.
+        self._thread = ThreadPoolExecutor(1, "burnjax-prefetch")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
 
     def settings(self) -> dict[str, Any]:
         """What decides the order of the rows."""
@@ -81,7 +89,7 @@ class Feed:
                 arrays, rows = self._placement.put_rows((batch.on_host, batch.rows))
                 return batch._replace(arrays=arrays, rows=rows)
 
-        with contextlib.closing(prefetch(iter(prepare, None))) as ready:
+        with contextlib.closing(_prefetch(iter(prepare, None), self._thread)) as ready:
             for batch, following in itertools.pairwise(itertools.chain(ready, [None])):
                 yield batch._replace(is_last=following is None)  # type: ignore[union-attr]
 
@@ -138,16 +146,15 @@ def _checked(batch: Any) -> tuple[list[Any], Any, int]:
     return arrays, structure, len(arrays[0])
 
 
-def prefetch(items: Iterator[T]) -> Generator[T]:
+def _prefetch(items: Iterator[T], worker: Executor) -> Generator[T]:
     """Yield `items`, none of which is None, while a thread gets the next few.
 
     An exception in the thread is raised here, in its turn.
     """
-    worker = ThreadPoolExecutor(1, "burnjax-prefetch")
+    pending = deque(worker.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
     try:
-        pending = deque(worker.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
         while (item := pending.popleft().result()) is not None:
             pending.append(worker.submit(next, items, None))
             yield item
     finally:
-        worker.shutdown(cancel_futures=True)
+        wait([future for future in pending if not future.cancel()])

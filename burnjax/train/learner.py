@@ -1,5 +1,6 @@
 """The Learner."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -124,7 +125,12 @@ class Learner:
         saver = Saver(self._directory, options, monitor, placement, say)
         shows = self._shows_progress and placement.is_first
 
-        with saver.opened(), noting_signals() as signal_received:
+        with (
+            train_feed,
+            valid_feed or contextlib.nullcontext(),
+            saver.opened(),
+            noting_signals() as signal_received,
+        ):
             loop = Loop(
                 programs,
                 options,
@@ -153,7 +159,8 @@ class Learner:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
         programs = self._programs_for(model)
         placed = programs.placement.put_weights(model.train())  # As `fit` has it, to compile once.
-        return evaluate(programs, placed, Feed(loader, programs.placement))
+        with Feed(loader, programs.placement) as feed:
+            return evaluate(programs, placed, feed)
 
     def _programs_for(self, model: Module) -> Programs:
         options = self._options
