@@ -106,7 +106,7 @@ class Step:
         if self._options.activation_checkpointing and not any(blocks_of(model)):
             raise InputError(
                 f"activation_checkpointing found no blocks in this {type(model).__name__}. Keep "
-                "them in a list, or call them through burnjax.lift(jax.checkpoint, block, x)."
+                "the parts to compute again in a list, a tuple or a dict."
             )
         model = model if model.training else model.train()
         key = jax.random.fold_in(jax.random.key(seed), _TRAINING_STREAM)
