@@ -90,7 +90,7 @@ def test_options_settle_the_rest(save, content, options):
         (b"x,y\n\x81,a\n", "row 2 is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
         (CLEAN.encode("utf-16")[:-1], "not utf-16 text"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
         (b"PK\x03\x04 a workbook", "Save its table as CSV"),
         (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
     ],
