@@ -173,6 +173,11 @@ class _LibraryTokenizer(Tokenizer):
             raise InputError(
                 "This tokenizer needs the tokenizers package. Install burnjax[tokenizers]."
             ) from None
+        if not tokenizers.__version__.startswith("0."):
+            raise InputError(
+                f"The tokenizers package is at {tokenizers.__version__}, but expected a version "
+                "before 1. Install burnjax[tokenizers]."
+            )
         try:
             model = settings["model"]
             # These would cut a corpus short, pad it, and make its tokens random.

@@ -70,6 +70,13 @@ def test_chunks_give_the_tokens_of_the_whole(tokenizer, size):
     assert_trees_equal(np.concatenate(pieces), tokenizer.encode(text))
 
 
+def test_a_library_of_another_major_version_is_explained(tmp_path, monkeypatch):
+    trained("bytes", tmp_path)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(InputError, match="expected a version before 1"):
+        data.load_tokenizer(tmp_path)
+
+
 def test_bytes_and_characters_decode_to_their_text():
     for tokenizer in (data.ByteTokenizer(), data.CharacterTokenizer(TEXT)):
         assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
