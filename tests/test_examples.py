@@ -16,10 +16,12 @@ def test_the_regression_learns():
     assert regression.main(steps=400) > 0.98
 
 
+@pytest.mark.slow
 def test_the_forecaster_beats_repeating_the_last_value():
     assert lstm_forecast.main(steps=200) < 0.1
 
 
+@pytest.mark.slow
 def test_the_wgan_finds_the_ring():
     from_the_ring, off_centre = wgan.main(steps=600)
     assert from_the_ring < 0.2  # Points from a normal of the ring's variance are 0.39 away.

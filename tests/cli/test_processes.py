@@ -65,6 +65,7 @@ def model_of(run):
     return store.read(Path(run, "model.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_ends_bit_for_bit_the_same(run, start):
     options, rng = ["--set", f"train.epochs={10 * KILLS + 10}"], random.Random(0)
     run("train run.toml --out whole", options)

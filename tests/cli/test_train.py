@@ -28,6 +28,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.slow
 def test_the_digits_train_on_the_other_backends(backend, tmp_path, capsys):
     config = tmp_path / "digits.toml"
     config.write_text(f'backend = "{backend}"\n{DIGITS.read_text()}')

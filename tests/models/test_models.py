@@ -8,7 +8,9 @@ from burnjax.testing.comparing import compiled
 from tests.helpers import assert_trees_close, drawn, normal
 
 
-@pytest.mark.parametrize("kind", KINDS["model"])
+@pytest.mark.parametrize(
+    "kind", [kind for kind, cls in KINDS["model"].items() if "input_shape" in cls.model_fields]
+)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 67, 65)])
 def test_any_image_size_gives_one_score_a_class(key, kind, shape):
     def logits(x):
