@@ -71,17 +71,21 @@ class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
 
 
 def chosen_by_kind(union: Any) -> pydantic.BeforeValidator:
-    """Annotate a union of configs, so that a `kind` alone, or a table with one, also picks one."""
-    kinds = {each.model_fields["kind"].default: each for each in get_args(union)}
+    """Annotate a union of configs, so that a `kind` alone, or a table with one, also picks one.
+
+    A union that holds the class being defined is given as a function that returns it.
+    """
 
     def choose(value: Any) -> Any:
-        if isinstance(value, tuple(kinds.values())):
+        members = get_args(union) or get_args(union())
+        kinds = {each.model_fields["kind"].default: each for each in members}
+        if isinstance(value, members):
             return value
         options = {"kind": value} if isinstance(value, str) else value
         if not isinstance(options, Mapping) or not isinstance(options.get("kind"), str):
             raise ValueError(
                 f"got {value!r:.60}, but expected a config, such as "
-                f"{get_args(union)[0].__name__}(), or a table with a kind. {suggest('', kinds)}"
+                f"{members[0].__name__}(), or a table with a kind. {suggest('', kinds)}"
             )
         if options["kind"] not in kinds:
             raise ValueError(f"there is no {options['kind']!r}. {suggest(options['kind'], kinds)}")

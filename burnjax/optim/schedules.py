@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from burnjax.core import Config
+from burnjax.core.config import chosen_by_kind
 
 Gamma = Annotated[float, Field(gt=0, le=1)]
 
@@ -120,17 +121,17 @@ class NoamLrSchedulerConfig(Config):
         return rate
 
 
+_Single = (
+    ConstantLrSchedulerConfig
+    | LinearLrSchedulerConfig
+    | ExponentialLrSchedulerConfig
+    | StepLrSchedulerConfig
+    | CosineAnnealingLrSchedulerConfig
+    | NoamLrSchedulerConfig
+)
 _Member = Annotated[
-    Union[
-        ConstantLrSchedulerConfig,
-        LinearLrSchedulerConfig,
-        ExponentialLrSchedulerConfig,
-        StepLrSchedulerConfig,
-        CosineAnnealingLrSchedulerConfig,
-        NoamLrSchedulerConfig,
-        "ComposedLrSchedulerConfig",
-    ],
-    Field(discriminator="kind"),
+    Union[_Single, "ComposedLrSchedulerConfig"],
+    chosen_by_kind(lambda: _Single | ComposedLrSchedulerConfig),
 ]
 
 

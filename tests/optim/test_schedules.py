@@ -44,3 +44,17 @@ def test_a_schedule_gives_its_rates(config, rates):
 def test_a_slow_decay_is_not_rounded_away():
     schedule = optim.ExponentialLrSchedulerConfig(1, 1 - 1e-8).init()
     assert float(schedule(10**8)) == pytest.approx(np.exp(-1))
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ({"kind": "constnt", "lr": 1}, "Did you mean 'constant'"),
+        ({"kind": "constant", "lrr": 1}, "Did you mean 'lr'"),
+        ({"kind": "composed", "schedulers": [{"kind": "constant", "lr": -1}]}, "lr is -1"),
+        ({"lr": 1}, "or a table with a kind"),
+    ],
+)
+def test_a_fault_in_a_composed_schedule_is_named(member, message):
+    with pytest.raises(ValueError, match=rf"(?s)schedulers\[1\].*{message}"):
+        optim.ComposedLrSchedulerConfig([LINEAR, member])
