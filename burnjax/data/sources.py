@@ -86,12 +86,15 @@ def load_digits() -> LabelledImages:
 
 
 def load_mnist(path: str | PathLike[str] | None = None) -> LabelledImages:
-    """Return MNIST (Y. LeCun, C. Cortes and C. Burges) from `path`, or by a cached download."""
+    """Return MNIST (Y. LeCun, C. Cortes and C. Burges) from `path`, or by a cached download.
+
+    Images are `[1, 28, 28]`, from 0 to 255.
+    """
     return _load(MNIST, path)
 
 
 def load_fashion_mnist(path: str | PathLike[str] | None = None) -> LabelledImages:
-    """Return Fashion-MNIST (H. Xiao, K. Rasul and R. Vollgraf).
+    """Return Fashion-MNIST (H. Xiao, K. Rasul and R. Vollgraf), as `[1, 28, 28]` images of bytes.
 
     It comes from `path`, else from Debian's package, else by a cached download.
     """

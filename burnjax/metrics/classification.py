@@ -64,7 +64,10 @@ def _tally(shape: tuple[int, ...], counted: Array, *indices: Array) -> Array:
 
 
 class TopKAccuracy(_OfClasses):
-    """The share of targets among their `k` top logits. Of equal logits, the first ranks higher."""
+    """The share of `[batch, ...]` targets among the `k` top of `[batch, ..., classes]` logits.
+
+    Of equal logits, the first ranks higher.
+    """
 
     def __init__(self, k: int = 5, *, pad_token: int | None = None) -> None:
         self.k = integer("TopKAccuracy", "k", k, least=1)

@@ -24,7 +24,7 @@ def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> 
 
 
 class Mae(Metric):
-    """The mean absolute error."""
+    """The mean absolute error, over all values of `[batch, ...]` predictions and targets."""
 
     name, higher_is_better = "mae", False
     _power = 1
@@ -42,7 +42,7 @@ class Mae(Metric):
 
 
 class Rmse(Mae):
-    """The root of the mean squared error."""
+    """The root of the mean squared error, over all values of `[batch, ...]` arrays."""
 
     name, _power = "rmse", 2
 

@@ -35,6 +35,8 @@ class GeluApproximateConfig(Config):
 
 
 class Relu(Module):
+    """`ops.relu` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.relu(x)
 
@@ -47,6 +49,8 @@ class ReluConfig(Config):
 
 
 class Selu(Module):
+    """`ops.selu` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.selu(x)
 
@@ -59,6 +63,8 @@ class SeluConfig(Config):
 
 
 class Silu(Module):
+    """`ops.silu` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.silu(x)
 
@@ -71,6 +77,8 @@ class SiluConfig(Config):
 
 
 class Mish(Module):
+    """`ops.mish` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.mish(x)
 
@@ -83,6 +91,8 @@ class MishConfig(Config):
 
 
 class Sigmoid(Module):
+    """`ops.sigmoid` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.sigmoid(x)
 
@@ -95,6 +105,8 @@ class SigmoidConfig(Config):
 
 
 class Tanh(Module):
+    """`ops.tanh` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.tanh(x)
 
@@ -107,6 +119,8 @@ class TanhConfig(Config):
 
 
 class HardSwish(Module):
+    """`ops.hard_swish` as a layer."""
+
     def forward(self, x: Array) -> Array:
         return ops.hard_swish(x)
 
@@ -134,6 +148,8 @@ class SoftsignConfig(Config):
 
 
 class LeakyRelu(Module):
+    """`ops.leaky_relu` as a layer."""
+
     negative_slope: float = 0.01
 
     def forward(self, x: Array) -> Array:
@@ -149,6 +165,8 @@ class LeakyReluConfig(Config):
 
 
 class Elu(Module):
+    """`ops.elu` as a layer."""
+
     alpha: float = 1.0
 
     def forward(self, x: Array) -> Array:
@@ -164,6 +182,8 @@ class EluConfig(Config):
 
 
 class Celu(Module):
+    """`ops.celu` as a layer."""
+
     alpha: float = 1.0
 
     def forward(self, x: Array) -> Array:
@@ -179,6 +199,8 @@ class CeluConfig(Config):
 
 
 class Softplus(Module):
+    """`ops.softplus` as a layer."""
+
     beta: float = 1.0
 
     def forward(self, x: Array) -> Array:

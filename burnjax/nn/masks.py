@@ -26,7 +26,10 @@ def generate_autoregressive_mask(batch_size: int, seq_length: int) -> Array:
 def generate_padding_mask(
     pad_token: int, tokens_list: Sequence[Sequence[int]], max_seq_length: int | None = None
 ) -> PaddedTokens:
-    """Pad sequences to the longest, cut at `max_seq_length`, and mask each `pad_token`."""
+    """Pad sequences to the longest, cut at `max_seq_length`, and mask each `pad_token`.
+
+    The tokens and the mask are both `[sequences, steps]`.
+    """
     caller = "generate_padding_mask"
     if max_seq_length is not None:
         integer(caller, "max_seq_length", max_seq_length, least=1)

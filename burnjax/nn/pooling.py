@@ -9,7 +9,7 @@ from burnjax.nn.options import Padding1d, Padding2d, Pair, resolve_padding
 
 
 class MaxPool1d(Module):
-    """Takes the maximum of each window."""
+    """Takes the maximum of each window of `[batch, channels, length]`."""
 
     kernel_size: int
     stride: int
@@ -38,7 +38,7 @@ class MaxPool1dConfig(Config):
 
 
 class MaxPool2d(Module):
-    """Takes the maximum of each window."""
+    """Takes the maximum of each window of `[batch, channels, height, width]`."""
 
     kernel_size: Pair
     stride: Pair
@@ -67,7 +67,7 @@ class MaxPool2dConfig(Config):
 
 
 class AvgPool1d(Module):
-    """Averages each window."""
+    """Averages each window of `[batch, channels, length]`."""
 
     kernel_size: int
     stride: int
@@ -96,7 +96,7 @@ class AvgPool1dConfig(Config):
 
 
 class AvgPool2d(Module):
-    """Averages each window."""
+    """Averages each window of `[batch, channels, height, width]`."""
 
     kernel_size: Pair
     stride: Pair
@@ -125,7 +125,7 @@ class AvgPool2dConfig(Config):
 
 
 class AdaptiveAvgPool1d(Module):
-    """Averages signals of any length into `output_size` bins."""
+    """Averages `[batch, channels, length]` into `[batch, channels, output_size]`."""
 
     output_size: int
 
@@ -141,7 +141,7 @@ class AdaptiveAvgPool1dConfig(Config):
 
 
 class AdaptiveAvgPool2d(Module):
-    """Averages images of any size into `output_size` bins."""
+    """Averages `[batch, channels, height, width]` into `[batch, channels, *output_size]`."""
 
     output_size: Pair
 

@@ -24,6 +24,8 @@ Step = Callable[[S, Array], tuple[S, Array]]
 
 
 class LstmState(NamedTuple):
+    """Each is `[batch, d_hidden]`, or `[2, batch, d_hidden]` for a layer that runs both ways."""
+
     cell: Array
     hidden: Array
 

@@ -5,7 +5,7 @@ serves the first sublayer.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jax import Array
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -22,6 +22,7 @@ from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.noise import Dropout
 from burnjax.nn.normalization import LayerNorm, LayerNormConfig
 
+T = TypeVar("T")
 Sublayer = Callable[[Array], Array]
 
 
@@ -55,6 +56,11 @@ class PositionWiseFeedForwardConfig(Config):
         )
 
 
+def in_norm_first_order(norms: list[T]) -> list[T]:
+    """Order `norm_1`, `norm_2`, ... by the sublayer that each serves under `norm_first`."""
+    return [norms[-1], *norms[:-1]]
+
+
 def _residuals(
     layer: "TransformerEncoderLayer | TransformerDecoderLayer",
     x: Array,
@@ -63,7 +69,7 @@ def _residuals(
 ) -> Array:
     x = sequences(type(layer).__name__, "input", x, layer.pwff.linear_inner.d_input)
     if layer.norm_first:
-        for norm, sublayer in zip([norms[-1], *norms[:-1]], sublayers, strict=True):
+        for norm, sublayer in zip(in_norm_first_order(norms), sublayers, strict=True):
             x = ops.add(x, layer.dropout(sublayer(norm(x))))
     else:
         for norm, sublayer in zip(norms, sublayers, strict=True):
@@ -83,7 +89,7 @@ class _Decoding:
 
 
 class TransformerEncoderLayer(Module):
-    """Self-attention, and then a feed-forward layer."""
+    """Self-attention over `[batch, steps, d_model]`, and then a feed-forward layer."""
 
     mha: MultiHeadAttention
     pwff: PositionWiseFeedForward
@@ -123,7 +129,7 @@ class DecoderCache(NamedTuple):
 
 
 class TransformerDecoderLayer(Module):
-    """Self-attention, attention to a memory, and then a feed-forward layer."""
+    """One layer of a `TransformerDecoder`: self-attention, attention to a memory, feed-forward."""
 
     cross_attn: MultiHeadAttention
     self_attn: MultiHeadAttention
@@ -208,7 +214,7 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
-    """A stack of self-attention layers. With `is_causal`, it is the body of a GPT."""
+    """Self-attention layers over `[batch, steps, d_model]`. With `is_causal`, a GPT's body."""
 
     layers: list[TransformerEncoderLayer]
 
@@ -237,7 +243,10 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
-    """A stack of layers that also attend to a memory, such as an encoder's output."""
+    """Layers over `[batch, steps, d_model]` that also attend to a memory.
+
+    The memory, such as an encoder's output, is `[batch, memory_steps, d_model]`.
+    """
 
     layers: list[TransformerDecoderLayer]
 

@@ -40,6 +40,8 @@ def linear_cross_entropy(
 ) -> Array:
     """Return `cross_entropy(linear(hidden, weight, bias), targets, ...)`.
 
+    `hidden` is `[..., features]`, `weight` is `[features, classes]`, and `targets` is `[...]`.
+
     Under the hand-written rules, neither pass holds the logits of more than 512 classes or 256
     rows, unless they are few: no more than two million, or than the values of the weight.
     """

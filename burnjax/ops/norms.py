@@ -20,7 +20,7 @@ from burnjax.ops.shape import expand
 
 
 def vector_norm(x: ArrayLike, p: float, dim: int) -> Array:
-    """Return `(Σ |x|^p)^(1 / p)` for a static `p`.
+    """Return `(Σ |x|^p)^(1 / p)` along `dim`, which is kept, for a static `p`.
 
     A `p` of 0 counts the values that are not zero, and `inf` and `-inf` take the largest and the
     smallest magnitude.
@@ -39,12 +39,12 @@ def vector_norm(x: ArrayLike, p: float, dim: int) -> Array:
 
 
 def l1_norm(x: ArrayLike, dim: int) -> Array:
-    """Return the sum of the magnitudes."""
+    """Return the sum of the magnitudes along `dim`, which is kept."""
     return vector_norm(x, 1, dim)
 
 
 def l2_norm(x: ArrayLike, dim: int) -> Array:
-    """Return the Euclidean length."""
+    """Return the Euclidean length along `dim`, which is kept."""
     return vector_norm(x, 2, dim)
 
 
@@ -88,7 +88,10 @@ def vector_normalize(x: ArrayLike, p: float, dim: int, epsilon: ArrayLike = 1e-1
 
 
 def cosine_similarity(x: ArrayLike, y: ArrayLike, dim: int, epsilon: ArrayLike = 1e-8) -> Array:
-    """Return the cosine of the angle between `x` and `y`. A length counts as at least `epsilon`."""
+    """Return the cosine of the angle between `x` and `y` along `dim`, which is kept.
+
+    A length counts as at least `epsilon`.
+    """
     pair = floats("cosine_similarity", x=x, y=y)
     shape = broadcast_shape("cosine_similarity", *pair)
     dim = resolve_dim("cosine_similarity", dim, len(shape))

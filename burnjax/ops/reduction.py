@@ -35,12 +35,12 @@ def widened(x: Array) -> Array:
 
 
 def sum(x: ArrayLike) -> Array:
-    """Add all values."""
+    """Add all values, to shape `()`."""
     return _sum(operand("sum", x, NUMBERS), dim=None)
 
 
 def sum_dim(x: ArrayLike, dim: int) -> Array:
-    """Add along `dim`."""
+    """Add along `dim`, which is kept with size 1."""
     return _along("sum_dim", x, dim, _sum)
 
 
@@ -59,7 +59,7 @@ _sum = Primitive("sum", _sum_forward, _sum_backward)
 
 
 def mean(x: ArrayLike) -> Array:
-    """Average all values. The mean of integers is truncated towards zero."""
+    """Average all values, to shape `()`. The mean of integers is truncated towards zero."""
     values = operand("mean", x, NUMBERS)
     if is_float(values):
         return cast(div_scalar(sum(widened(values)), _as_number(values.size)), values.dtype)
@@ -67,7 +67,7 @@ def mean(x: ArrayLike) -> Array:
 
 
 def mean_dim(x: ArrayLike, dim: int) -> Array:
-    """Average along `dim`. The mean of integers is truncated towards zero."""
+    """Average along `dim`, which is kept. The mean of integers is truncated towards zero."""
     values = operand("mean_dim", x, NUMBERS)
     dim = resolve_dim("mean_dim", dim, values.ndim)
     if is_float(values):
@@ -102,12 +102,12 @@ _integer_mean = without_gradient("mean", _truncated_mean)
 
 
 def var(x: ArrayLike, dim: int) -> Array:
-    """Return the unbiased variance along `dim`, which divides by `n - 1`."""
+    """Return the unbiased variance along `dim`, which is kept. It divides by `n - 1`."""
     return _variance("var", x, dim, correction=1)
 
 
 def var_bias(x: ArrayLike, dim: int) -> Array:
-    """Return the biased variance along `dim`, which divides by `n`."""
+    """Return the biased variance along `dim`, which is kept. It divides by `n`."""
     return _variance("var_bias", x, dim, correction=0)
 
 
@@ -136,12 +136,12 @@ _cumsum = Primitive("cumsum", _cumsum_forward, _cumsum_backward)
 
 
 def prod(x: ArrayLike) -> Array:
-    """Multiply all values."""
+    """Multiply all values, to shape `()`."""
     return with_shape(_prod(flatten(operand("prod", x, NUMBERS)), dim=0))
 
 
 def prod_dim(x: ArrayLike, dim: int) -> Array:
-    """Multiply along `dim`."""
+    """Multiply along `dim`, which is kept with size 1."""
     return _along("prod_dim", x, dim, _prod)
 
 

@@ -15,6 +15,7 @@ from burnjax import nn
 from burnjax.core import Module
 from burnjax.core.boxes import Box
 from burnjax.core.tree import Flat, children
+from burnjax.nn.transformer import in_norm_first_order
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -137,7 +138,7 @@ class _PyTorch(_Burn):
         if not is_layer or not self.has(_within(name, "linear1")):
             return {}
         norms = [field for field, _ in children(owner) if field in ("norm_1", "norm_2", "norm_3")]
-        norms = [norms[-1], *norms[:-1]] if owner.norm_first else norms
+        norms = in_norm_first_order(norms) if owner.norm_first else norms
         theirs = {"mha": "self_attn", "cross_attn": "multihead_attn", "pwff": _IN_ITS_LAYER}
         theirs |= {field: f"norm{number}" for number, field in enumerate(norms, start=1)}
         return {field: _within(name, each) for field, each in theirs.items()}

@@ -32,7 +32,10 @@ def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
 
 
 def classification(model: Module, batch: Any) -> Output:
-    """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`."""
+    """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`.
+
+    The logits are `[batch, ..., classes]`, and the targets are `[batch, ...]` class numbers.
+    """
     inputs, targets = _pair("classification", batch)
     logits = model(inputs)
     losses = ops.cross_entropy(widen(logits), targets, reduction="none")
