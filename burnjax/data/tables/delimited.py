@@ -4,6 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from burnjax.data.tables.options import FileOptions
 from burnjax.data.tables.table import Chunk, Table, counted, gather, rows_in_a_chunk
 
 MOST_CHARACTERS_IN_A_FIELD = 2**20
+
+_DASHES = re.compile(r"[-=\s\N{EN DASH}\N{EM DASH}]*")
 
 _Row = tuple[int, list[str]]
 
@@ -44,8 +47,19 @@ def _read(
         if layout.has_title:
             notes.append(f"Took row {layout.header_row} as the header, and skipped what is above.")
         rows = _rows(path, itertools.chain(first, lines), layout, options.quotes, notes)
+        rows = _without_rule(rows, notes)
         table = gather(path, layout.names, _chunks(rows, len(layout.names)), options.missing)
     return dataclasses.replace(table, delimiter=layout.delimiter, notes=tuple(notes))
+
+
+def _without_rule(rows: Iterator[_Row], notes: list[str]) -> Iterator[_Row]:
+    """Dashes under the header underline it, or stand for no unit. Further down they are blanks."""
+    for line, cells in itertools.islice(rows, 1):
+        if len(cells) > 1 and all(map(_DASHES.fullmatch, cells)):
+            notes.append(f"Skipped row {line}, which holds only dashes.")
+        else:
+            yield line, cells
+    yield from rows
 
 
 def _chunks(rows: Iterator[_Row], width: int) -> Iterator[Chunk]:

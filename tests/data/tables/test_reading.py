@@ -44,6 +44,7 @@ SAVED = {
     "title that is the target": "y\n" + CLEAN,
     "details": "Rows,3\nTarget,y\n" + CLEAN.replace("city,size,y", "city,size,y,"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
+    "underlined header": CLEAN.replace("y\n", "y\n----,----,=\n"),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing delimiters below the header": CLEAN.replace("\n", ",\n").replace("y,\n", "y\n"),
     **{marker: CLEAN.replace(",,", f",{marker},") for marker in ("NA", "n/a", "NULL", "nan", "?")},
@@ -53,6 +54,13 @@ SAVED = {
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_a_file_is_read_however_it_was_saved(save, content):
     assert cells(save(content)) == CELLS
+
+
+def test_dashes_are_skipped_with_a_note_only_under_the_header(save):
+    found = read_table(save("x,y\n-,\n1,a\n-,-\n"), FileOptions())
+    assert found.lines.tolist() == [3, 4]
+    assert found.notes == ("Skipped row 2, which holds only dashes.",)
+    assert cells(save("y\n-\n+\n")) == {"y": ["-", "+"]}
 
 
 @pytest.mark.parametrize(
