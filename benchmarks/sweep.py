@@ -19,7 +19,7 @@ SLOWEST_ALLOWED = 1 / 1.1
 
 def conv(batch, inputs, outputs, size, kernel=3, groups=1, transposed=False, **options) -> Case:
     name = f"conv{'_transpose' * transposed}{len(size)}d"
-    op = functools.partial(getattr(ops, name), padding=kernel // 2, groups=groups, **options)
+    op = functools.partial(getattr(ops, name), groups=groups, **{"padding": kernel // 2} | options)
     whole, split = (inputs, outputs) if transposed else (outputs, inputs)
     shapes = [(batch, inputs, *size), (whole, split // groups, *[kernel] * len(size))]
     return f"{name} {options or ''}{f' groups {groups}' * (groups > 1)}", op, shapes
@@ -106,6 +106,20 @@ def cases() -> Iterator[Case]:
     yield lstm(29, 53, 200)
 
 
+def drawn_convolutions(count: int, seed: int) -> Iterator[Case]:
+    """Shapes that no rule was fitted to, each with about 0.4 billion products."""
+    rng = np.random.default_rng(seed)
+    while count:
+        inputs, side = (round(np.exp(rng.uniform(*np.log(span)))) for span in [(1, 128), (14, 128)])
+        outputs = max(8, round(inputs * rng.choice([0.5, 1, 1, 1.5, 2, 4])))
+        kernel, stride = int(rng.choice([3, 3, 3, 5, 7])), int(rng.choice([1, 1, 2]))
+        options = {"stride": stride, "padding": int(rng.choice([0, kernel // 2, kernel // 2]))}
+        batch = round(4e8 / (inputs * outputs * (kernel * side / stride) ** 2))
+        if batch:
+            count -= 1
+            yield conv(min(batch, 64), inputs, outputs, (side, side), kernel, **options)
+
+
 def speed_against_reference(op: Callable[..., jax.Array], shapes: list, rounds: int) -> float:
     rng = np.random.default_rng(0)
     inputs = [jax.device_put(rng.standard_normal(shape, np.float32)) for shape in shapes]
@@ -134,8 +148,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="the starts of the names to run")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--drawn", type=int, help="time this many random convolutions instead")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    for name, op, shapes in cases():
+    for name, op, shapes in drawn_convolutions(args.drawn, args.seed) if args.drawn else cases():
         if name.startswith(tuple(args.only)):
             speed = speed_against_reference(op, shapes, args.rounds)
             flag = "SLOWER" * (speed < SLOWEST_ALLOWED)

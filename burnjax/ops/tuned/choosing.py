@@ -15,6 +15,7 @@ from burnjax.ops.tuned.taps import count_taps
 from burnjax.ops.windows import Windows
 
 _MOST_TAPS = 49  # Each tap is a slice in the compiled program.
+_FEW_CHANNELS = 16
 
 
 def forward(x: Array, weight: Array, windows: Windows, groups: int) -> Callable[..., Array] | None:
@@ -26,8 +27,8 @@ def forward(x: Array, weight: Array, windows: Windows, groups: int) -> Callable[
     if min(inputs, outputs) >= 32 and winograd.pays(x, weight, windows):
         return winograd.conv
     # XLA's own is fast unless it has a single channel, a stride or no padding.
-    is_unpadded = not any(window.before or window.after for window in windows)
-    is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_unpadded))
+    is_wide_and_unpadded = outputs > _FEW_CHANNELS and not _is_padded(windows)
+    is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_wide_and_unpadded))
     return (
         im2col.conv
         if count_taps(windows) == 1 or (is_slow and im2col.pays(x, weight, windows))
@@ -49,7 +50,17 @@ def backward(
         return im2col.grads
     if not im2col.pays(x, weight, windows):
         return None
-    return im2col.grads if _is_strided(windows) or 4 * inputs < outputs else _weight_by_patches
+    if _is_strided(windows) or 4 * inputs < outputs:
+        return im2col.grads
+    return _weight_by_patches if _has_slow_weight_gradient(weight, windows) else None
+
+
+def _has_slow_weight_gradient(weight: Array, windows: Windows) -> bool:
+    """Where XLA's is slow at stride 1. Elsewhere, patches can take twice its time."""
+    outputs, inputs = weight.shape[:2]
+    if _is_padded(windows):
+        return outputs > _FEW_CHANNELS and count_taps(windows) <= 9
+    return outputs > _FEW_CHANNELS or inputs <= 8
 
 
 def _weight_by_patches(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
@@ -68,3 +79,7 @@ def _is_tunable(x: Array, weight: Array, windows: Windows, groups: int) -> bool:
 
 def _is_strided(windows: Windows) -> bool:
     return any(window.stride > 1 for window in windows)
+
+
+def _is_padded(windows: Windows) -> bool:
+    return any(window.before or window.after for window in windows)

@@ -149,7 +149,7 @@ def assert_close_to_the_reference(function, *inputs):
         ((7, 40, 45, 43), (48, 40, 3, 3), 1, winograd.grads),
         ((13, 16, 33, 33), (16, 16, 3, 3), 2, im2col.grads),
         ((7, 1, 160, 160), (16, 1, 3, 3), 1, im2col.grads),
-        ((12, 16, 32, 32), (16, 16, 3, 3), 1, choosing._weight_by_patches),
+        ((12, 16, 32, 32), (24, 16, 3, 3), 1, choosing._weight_by_patches),
         ((5, 48, 31, 31), (48, 1, 3, 3), 2, depthwise.grads),
     ],
 )
@@ -159,6 +159,16 @@ def test_float32_convolutions_keep_their_digits(shape, weight_shape, stride, bac
     assert choosing.backward(np.moveaxis(x, 1, -1), weight, windows, groups) is backward
     conv = functools.partial(ops.conv2d, stride=stride, padding=1, groups=groups)
     assert "while" in assert_close_to_the_reference(conv, x, weight)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "size", "pad"), [(16, 16, 3, 1), (16, 16, 3, 0), (48, 24, 5, 2)]
+)
+def test_convolutions_that_patches_slow_down_are_left_to_xla(outputs, inputs, size, pad):
+    windows = (Window(size, 1, before=pad, after=pad),) * 2
+    arguments = normal(4, 61, 61, inputs), normal(outputs, inputs, size, size), windows, 1
+    assert choosing.forward(*arguments) is None
+    assert choosing.backward(*arguments) is None
 
 
 def test_long_attention_keeps_its_digits_and_its_dropout_mask(key):

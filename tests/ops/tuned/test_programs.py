@@ -17,7 +17,7 @@ from burnjax.ops.tuned import cudnn
 from burnjax.testing.comparing import compiled
 from tests.helpers import assert_trees_close, normal
 
-WEIGHT = normal(16, 16, 3, 3) / 12
+WEIGHT = normal(24, 16, 3, 3) / 12
 
 
 def conv_and_gradients(x, weight, **options):
@@ -117,7 +117,7 @@ def loss_and_gradients(x, weight):
         (conv_and_gradients, (14, 16, 32, 32), WEIGHT),
         (conv_and_gradients, (14, 32, 48, 48), normal(32, 32, 3, 3) / 17),
         (attention_and_gradients, (6, 2, 400, 8), normal(400, 400)),
-        (functools.partial(conv_and_gradients, groups=16), (14, 16, 32, 32), WEIGHT[:, :1]),
+        (functools.partial(conv_and_gradients, groups=16), (14, 16, 32, 32), WEIGHT[:16, :1]),
         (loss_and_gradients, (6, 200, 8), normal(8, 2000)),
     ],
     ids=["im2col", "winograd", "attention", "depthwise", "loss"],
@@ -135,6 +135,7 @@ def test_weight_gradients_are_summed_under_shard_map(mesh):
     rows, x = PartitionSpec("batch"), normal(14, 16, 32, 32)
     specs = {"in_specs": (rows, PartitionSpec()), "out_specs": (rows, rows, PartitionSpec())}
     mapped = jax.jit(jax.shard_map(conv_and_gradients, mesh=mesh, **specs))
+    assert "while" in mapped.lower(x, WEIGHT).as_text()
     assert_close_by_norm(mapped(x, WEIGHT), on_reference(conv_and_gradients, x, WEIGHT))
 
 
