@@ -34,7 +34,9 @@ def _sorted_order(xp: Arrays, x: Any, dim: int, reverse: bool) -> Any:
 
 def _latest_largest(xp: Arrays, x: Any, positions: Any, dim: int, reverse: bool) -> Any:
     keys = _keys(xp, x, reverse)
-    leads = (keys == xp.cumulative_max(keys, dim)) | xp.isnan(keys)
+    # A key need not equal its own maximum: XLA may compute it twice and round it differently.
+    earlier = xp.roll(xp.cumulative_max(keys, dim), 1, axis=dim)  # Position 0 wins either way.
+    leads = (keys >= earlier) | xp.isnan(keys)
     return xp.cumulative_max(xp.where(leads, positions, 0), dim)
 
 

@@ -167,11 +167,13 @@ def running_max(x: Array, axis: int, window: Window) -> Array:
     )
 
 
-def _first_winner(x: Array, y: Array, axis: int, window: Window) -> Array:
-    taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
-    winner = jnp.zeros_like(y, np.min_scalar_type(window.size))
-    for index in reversed(range(window.size)):
-        winner = jnp.where((taps[index] == y) | jnp.isnan(taps[index]), index, winner)
+def _first_winner(x: Array, axis: int, window: Window) -> Array:
+    """XLA may compute `x` twice and round it differently, so no tap need equal the pooled value."""
+    best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
+    winner = jnp.zeros_like(best, np.min_scalar_type(window.size))
+    for index, tap in enumerate(taps, start=1):
+        stays = (best >= tap) | jnp.isnan(best)
+        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, index)
     return winner
 
 
@@ -181,8 +183,8 @@ def _max_pool_forward(
     size, y, winners = x.shape[2:], channels_last(x), {}
     # Pooling the last dim first settles ties in row-major order.
     for axis in reversed(range(1, len(windows) + 1)):
-        x, y = y, window_max(backend, y, axis, windows[axis - 1])
-        winners[axis] = _first_winner(x, y, axis, windows[axis - 1])
+        winners[axis] = _first_winner(y, axis, windows[axis - 1])
+        y = window_max(backend, y, axis, windows[axis - 1])
     return channels_first(y), (Static(size), winners)  # A byte a window, and not the input.
 
 
