@@ -1,0 +1,189 @@
+"""Describes the public API and the stored names as JSON, one entry a line.
+
+To pin a release: python -m tests.api.surface > tests/api/released/COMMIT.json
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import burnjax as bj
+from burnjax import data, metrics, models, nn, optim, store, train
+from burnjax.cli.parsing import make_parser
+from burnjax.data.tables import encoder, features, targets
+from burnjax.run import modelling, optimizing, preprocessing, sections, sweeping
+from burnjax.run.sources import custom
+
+
+def public_objects():
+    """Everything in the `__all__` of burnjax or of a direct subpackage, by its dotted name."""
+    folders = sorted(Path(bj.__file__).parent.glob("[a-z]*/__init__.py"))
+    packages = [bj, *(importlib.import_module(f"burnjax.{x.parent.name}") for x in folders)]
+    return {f"{x.__name__}.{name}": getattr(x, name) for x in packages for name in x.__all__}
+
+
+def show(default):
+    if isinstance(default, bj.Config):
+        return f"{type(default).__name__}{default.model_dump_json(exclude_defaults=True)}"
+    return re.sub(r" at 0x\w+", "", repr(default))
+
+
+def parameters(function):
+    """As Python spells them, with `/` and `*` between the kinds, and without annotations."""
+    signature = inspect.signature(function)
+    if any(x.name[0] == "_" and x.default is x.empty for x in signature.parameters.values()):
+        return None  # Only the package can call it.
+
+    class Shown(str):
+        def __repr__(self):
+            return self.replace(", ", ",")
+
+    bare = [
+        x.replace(
+            annotation=x.empty, default=x.empty if x.default is x.empty else Shown(show(x.default))
+        )
+        for x in signature.parameters.values()
+    ]
+    return [each for each in str(inspect.Signature(bare))[1:-1].split(", ") if each]
+
+
+def config_parameters(cls):
+    fields = cls.model_fields
+    required = [name for name, field in fields.items() if field.is_required()]
+    optional = [f"{name}={show(fields[name].default)}" for name in fields if name not in required]
+    return [*required, "*", *optional]
+
+
+def members(cls, public):
+    """Those of the class and of its private bases. A public base has entries of its own."""
+    described = {base for other in cls.__mro__[1:] if other in public for base in other.__mro__}
+    for owner in cls.__mro__:
+        if owner not in described and owner.__module__.startswith("burnjax"):
+            names = {*vars(owner), *inspect.get_annotations(owner)}
+            if issubclass(cls, bj.Config):
+                names -= {"model_config", *cls.model_fields}
+            if dataclasses.is_dataclass(owner):
+                names |= {field.name for field in dataclasses.fields(owner)}
+            dunders = ("__call__", "__iter__", "__len__", "__getitem__")
+            yield from sorted(x for x in names if not x.startswith("_") or x in dunders)
+
+
+def python_api():
+    objects = public_objects()
+    classes = {x: name for name, x in reversed(objects.items()) if inspect.isclass(x)}
+    for name, value in objects.items():
+        if inspect.isclass(value) and classes[value] == name:
+            yield name, class_parameters(value)
+            yield f"{name} bases", sorted(classes[x] for x in value.__mro__[1:] if x in classes)
+            for member in members(value, classes):
+                found = getattr(value, member, None)
+                is_method = inspect.isfunction(found) or inspect.ismethod(found)
+                yield f"{name}.{member}", parameters(found) if is_method else None
+        else:
+            yield name, parameters(value) if inspect.isfunction(value) else None
+
+
+def class_parameters(cls):
+    if issubclass(cls, bj.Config):
+        return config_parameters(cls)
+    maker = cls.__new__ if issubclass(cls, tuple) else cls.__init__
+    found = parameters(maker) if inspect.isfunction(maker) else None
+    return found and found[1:]
+
+
+def config_keys():
+    """The tables of a config file, and the keys of a run's `preprocessing.json`."""
+    tables = {
+        "config": sections.TopLevel,
+        "config train": sections.Train,
+        "config sweep": sweeping.Sweep,
+        "config sweep.vary range": sweeping.Range,
+        "config model": modelling.Start,
+        "config optimizer.groups": optimizing.Group,
+        "config data function": custom.Custom,
+        "stored preprocessing": preprocessing.Preprocessing,
+        "stored preprocessing.table": encoder.Encoder,
+        "stored preprocessing.table.numeric": features.Numeric,
+        "stored preprocessing.table.categorical": features.Categorical,
+        "stored preprocessing.table.target classes": targets.Classes,
+        "stored preprocessing.table.target quantity": targets.Quantity,
+    }
+    for table, kinds in sections.KINDS.items():
+        tables |= {f"config {table} {kind}": cls for kind, cls in kinds.items()}
+    for name, cls in tables.items():
+        yield name, ["*", *(each for each in config_parameters(cls) if each != "*")]
+    yield "config kinds", ["*", *(f"{x}={kind}" for x, kind in sections.DEFAULT_KINDS.items())]
+
+
+def flags():
+    parser = make_parser()
+    (commands,) = (x for x in parser._actions if isinstance(x, argparse._SubParsersAction))
+    for name, command in {"": parser, **commands.choices}.items():
+        actions, title = command._actions, f"command {name}".strip()
+        places = [f"{x.metavar}{x.nargs or ''}" for x in actions if not x.option_strings]
+        options = {flag: x for x in actions for flag in x.option_strings}
+        yield title, [*places, "*", *(f"{flag}={x.default!r}" for flag, x in options.items())]
+        for flag, action in options.items():
+            if action.choices:
+                yield f"{title} {flag} choices", sorted(action.choices)
+
+
+def key_paths():
+    """Records and checkpoints name arrays by these, and optimizer states follow their order."""
+    configs = [
+        models.MlpConfig((2,), 2, hidden=(2,)),
+        models.ConvNetConfig((1, 8, 8), 2, channels=(2,)),
+        models.ResNetConfig(),
+        models.MobileNetConfig(),
+        models.LstmNetConfig((2, 2), 2, bidirectional=True),
+        models.TransformerClassifierConfig(2, d_output=2, n_layers=1),
+        models.GptConfig(n_layers=1),
+        nn.GruConfig(2, 2, True),
+        nn.TransformerDecoderConfig(2, 2, 1, 1),
+    ]
+    for config in configs:
+        leaves = jax.tree.leaves_with_path(jax.eval_shape(config.init, jax.random.key(0)))
+        yield f"leaves {type(config).__name__}", [jax.tree_util.keystr(x) for x, _ in leaves]
+
+
+def checkpoint_names():
+    """The tensors of a checkpoint that has every optional part, and the keys of its position."""
+    names = ["Adam", "AdamW", "Adan", "AdaGrad", "RmsProp", "Muon"]
+    configs = [optim.SgdConfig(momentum=0.9), *(getattr(optim, f"{x}Config")() for x in names)]
+    optimizer = optim.groups({f"layers.{at}.*": x.init(0.1) for at, x in enumerate(configs)})
+    model = nn.Sequential([nn.Linear(bj.Param(np.eye(2))) for _ in configs])
+    loader = data.DataLoader(data.ArrayDataset(np.eye(2), np.arange(2)), 2)
+    options = {"precision": "float16", "ema_decay": 0.5, "metrics": [metrics.Accuracy()]}
+    with tempfile.TemporaryDirectory() as folder:
+        learner = train.Learner(
+            train.classification, optimizer, directory=folder, progress=False, **options
+        )
+        learner.fit(model, loader)
+        tensors = store.read(Path(folder, "checkpoints/step-0000000001.safetensors"))
+    position = json.loads(tensors["position"].tobytes())
+    yield "checkpoint tensors", sorted(tensors)
+    yield "checkpoint position keys", sorted(position)
+    yield "checkpoint settings keys", sorted(position["settings"])
+
+
+def describe():
+    parts = python_api, config_keys, flags, key_paths, checkpoint_names
+    return {
+        name: entry
+        for part in parts
+        for name, entry in part()
+        if entry != [] or "bases" not in name
+    }
+
+
+if __name__ == "__main__":
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in describe().items())
+    print("{\n" + ",\n".join(lines) + "\n}")
