@@ -76,6 +76,33 @@ class RunConfig:
         return _dump(self.top) | tables | {"train": _dump(self.train)}
 
 
+def with_defaults(resolved: Table) -> Table:
+    """Pass a stored config through today's schema, which fills in the keys added since."""
+    tables = _completed(sections.TopLevel, resolved)
+    for name in _SECTIONS:
+        table = tables.get(name, {})
+        for cls in _schemas_of(name, table.get("kind")):
+            table = _completed(cls, table)
+        tables[name] = table
+    return tables
+
+
+def _schemas_of(name: str, kind: Any) -> list[type[Config]]:
+    if name == "train":
+        return [sections.Train]
+    own = KINDS[name].get(kind, Custom if name == "data" else None)
+    return [cls for cls in (own, Start if name == "model" else None) if cls]
+
+
+def _completed(cls: type[Config], table: Table) -> Table:
+    try:
+        return table | _dump(
+            cls.from_dict({k: x for k, x in table.items() if k in cls.model_fields})
+        )
+    except InputError:  # The comparison will name the key that differs.
+        return dict(table)
+
+
 def _dump(config: Config) -> Table:
     return config.model_dump(mode="json", exclude_none=True)
 

@@ -10,6 +10,7 @@ import tomli_w
 
 from burnjax.core import InputError
 from burnjax.core.files import write_atomically
+from burnjax.run.config import with_defaults
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import environment
 from burnjax.run.reading import Table, flattened, read_tables
@@ -72,7 +73,8 @@ def check_same_run(folder: Path, resolved: Table, fingerprint: str) -> bool:
     """Refuse a resume that changes the run. Return whether it makes the run longer."""
     if not (folder / CONFIG).exists():
         return False
-    old, new = flattened(read_tables(folder / CONFIG)), flattened(resolved)
+    # Both sides, since a file cannot tell a key that is None from one that is absent.
+    old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
     is_longer: bool = new["train.epochs"] > old.get("train.epochs", math.inf)
     free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
     changes = [

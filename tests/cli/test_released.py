@@ -11,14 +11,45 @@ from tests.helpers import assert_trees_close
 from tests.train.helpers import lines_of
 
 V1 = Path(__file__).parent / "released/v1"
+STOPPED = V1.with_name("v1_stopped")
+
+
+def assert_resumes(run, folder, step, released):
+    printed = run(f"train {folder}/config.toml --out {folder} --resume")
+    assert f"Resuming after step {step}" in printed.err
+    weights = [store.read(each / "model.safetensors") for each in (Path(folder), released)]
+    assert_trees_close(*weights, 1e-4)
+    assert lines_of(Path(folder)) == [pytest.approx(x, abs=1e-4) for x in lines_of(released)]
 
 
 def test_a_run_stopped_in_mid_epoch_resumes_to_what_its_release_gave(run):
     shutil.copytree(V1 / "stopped", "run")
-    assert "Resuming after step 7" in run("train run/config.toml --out run --resume").err
-    weights = [store.read(each / "model.safetensors") for each in (Path("run"), V1 / "unbroken")]
-    assert_trees_close(*weights, 1e-4)
-    assert lines_of(Path("run")) == [pytest.approx(x, abs=1e-4) for x in lines_of(V1 / "unbroken")]
+    assert_resumes(run, "run", 7, V1 / "unbroken")
+
+
+@pytest.mark.parametrize(("name", "step"), [("gpt", 7), ("images", 4), ("texts", 7)])
+def test_so_does_each_kind_of_data(run, name, step):
+    shutil.copytree(STOPPED, "runs")
+    assert_resumes(run, f"runs/{name}/stopped", step, STOPPED / name / "unbroken")
+
+
+def test_a_key_that_is_newer_than_a_run_counts_as_its_default(run):
+    shutil.copytree(STOPPED, "runs")
+    config = Path("runs/images/stopped/config.toml")
+    text = config.read_text()
+    for line in (
+        'backend = "xla"',
+        "min_delta = 0.0",
+        "min_lr = 0.0",
+        "cutout = 0",
+        "dropout = 0.2",
+    ):
+        assert f"{line}\n" in text
+        text = text.replace(f"{line}\n", "")
+    config.write_text(text)
+    changed = f"train {config} --out {config.parent} --resume --set schedule.min_lr=0.001"
+    assert "schedule.min_lr was 0.0, and is now 0.001" in run(changed, status=2).err
+    assert_resumes(run, config.parent, 4, STOPPED / "images/unbroken")
 
 
 @pytest.mark.parametrize("name", ["table", "texts"])
