@@ -59,12 +59,12 @@ class Feed:
         if not isinstance(loader, DataLoader):
             return {}
         return {
-            "the number of training items": len(loader.dataset),
-            "the loader's use of lengths": loader.lengths is not None,
-            **{
-                f"the loader's {name}": int(getattr(loader, name))
-                for name in ("batch_size", "shuffle", "seed", "drop_last")
-            },
+            "loader.items": len(loader.dataset),
+            "loader.lengths": loader.lengths is not None,
+            "loader.batch_size": int(loader.batch_size),
+            "loader.shuffle": int(loader.shuffle),
+            "loader.seed": int(loader.seed),
+            "loader.drop_last": int(loader.drop_last),
         }
 
     def can_resume(self, index: int, skip: int, checksum: int) -> bool:

@@ -19,6 +19,41 @@ from burnjax.train.step import TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
 
+# Format version 1. On the left is the name in the code, and on the right the one in the file,
+# which never changes. A key that is added later needs a default.
+_STORED_STATE = {
+    "optimizer_state": "optimizer_state",
+    "step": "step",
+    "batches": "batches",
+    "key_data": "key_data",
+    "totals.rounded": "totals/rounded",
+    "totals.dropped": "totals/dropped",
+    "average": "average",
+    "loss_scale.factor": "loss_scale/factor",
+    "loss_scale.calm_steps": "loss_scale/calm_steps",
+    "loss_scale.skipped_steps": "loss_scale/skipped_steps",
+    "model": "model",
+}
+_STORED_POSITION = {
+    "settings": "settings",
+    "steps": "steps",
+    "epochs": "epochs",
+    "epoch_start": "epoch_start",
+    "batches": "batches",
+    "checksum": "checksum",
+    "owes_validation": "owes_validation",
+    "unlogged": "unlogged",
+    "history": "history",
+}
+_STORED_SETTINGS = {
+    "loader.items": "the number of training items",
+    "loader.lengths": "the loader's use of lengths",
+    "loader.batch_size": "the loader's batch_size",
+    "loader.shuffle": "the loader's shuffle",
+    "loader.seed": "the loader's seed",
+    "loader.drop_last": "the loader's drop_last",
+}
+
 
 @dataclasses.dataclass
 class Position:
@@ -40,6 +75,23 @@ class Position:
         """The epoch, counted from 1, of the latest step."""
         return self.epochs + (self.batches > 0)
 
+    def to_json(self) -> str:
+        settings = {_STORED_SETTINGS.get(name, name): x for name, x in self.settings.items()}
+        fields = vars(self) | {"settings": settings}
+        return json.dumps({_STORED_POSITION[name]: x for name, x in fields.items()})
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        fields = _with_names_in_code(json.loads(text), _STORED_POSITION)
+        return cls(
+            **fields | {"settings": _with_names_in_code(fields["settings"], _STORED_SETTINGS)}
+        )
+
+
+def _with_names_in_code(stored: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    in_code = {in_file: name for name, in_file in names.items()}
+    return {in_code.get(key, key): value for key, value in stored.items()}
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
@@ -53,14 +105,14 @@ class Checkpoint:
         return cls(placement.to_host(_by_name(state)), dataclasses.replace(position, **lists))
 
     def write(self, path: Path) -> None:
-        text = json.dumps(vars(self.position)).encode()
+        text = self.position.to_json().encode()
         write_tensors(path, {**self.arrays, _POSITION: np.frombuffer(text, np.uint8)}, {})
 
     @classmethod
     def read(cls, path: Path) -> Self:
         arrays, _ = read_tensors(path)
         with reading(path, "a checkpoint"):
-            return cls(arrays, Position(**json.loads(arrays.pop(_POSITION).tobytes())))
+            return cls(arrays, Position.from_json(arrays.pop(_POSITION).tobytes()))
 
     def restore(self, template: TrainState, placement: Placement) -> TrainState:
         expected = _by_name(template)
@@ -90,7 +142,12 @@ class Checkpoint:
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
+    return {_stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _stored_name(path: jax.tree_util.KeyPath) -> str:
+    keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    depth = 1 if keys[0] in _STORED_STATE else 2
+    part, rest = _STORED_STATE[".".join(keys[:depth])], keys[depth:]
+    # A model's arrays go by their dotted ids, as in a record.
+    return "/".join([part, ".".join(rest)] if part == "model" else [part, *rest])
