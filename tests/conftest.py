@@ -5,7 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from burnjax.testing.comparing import QUICK_COMPILE
+from burnjax.testing.assertions import QUICK_COMPILE
 
 # Tests run small programs once, so compiling is nearly all their cost.
 _flags = (f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILE.items())

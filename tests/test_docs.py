@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from burnjax.cli import main
-from burnjax.run import reference
-from burnjax.run.config import RunConfig
-from burnjax.run.reading import read_tables
+from burnjax.run.config.loader import read_tables
+from burnjax.run.config.run_config import RunConfig
+from docs.tools import config_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -46,8 +46,8 @@ def test_the_code_on_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeyp
 
 
 def test_the_page_of_config_keys_is_what_the_schema_gives():
-    advice = "Run: python -m burnjax.run.reference > docs/config.md"
-    assert text_of(ROOT / "docs/config.md") == reference.page(), advice
+    advice = "Run: python -m docs.tools.config_reference > docs/config.md"
+    assert text_of(ROOT / "docs/config.md") == config_reference.page(), advice
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -54,44 +54,52 @@ def _run_and_explain(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from burnjax.run import comparing, predicting, processes, records, sweeping, training
+    from burnjax.run.cluster import Cluster, is_first
+    from burnjax.run.commands import (
+        compare,
+        convert,
+        evaluate,
+        export,
+        generate,
+        predict,
+        sweep,
+        train,
+    )
 
     match args.command:
         case "train":
-            cluster = processes.Cluster(
-                args.coordinator, args.num_processes, args.process_id, args.slurm
-            )
+            cluster = Cluster(args.coordinator, args.num_processes, args.process_id, args.slurm)
             with _output_to_stderr() if cluster else contextlib.nullcontext():
-                summary = training.train_from_config(
+                summary = train.train_from_config(
                     args.config, args.overrides, args.out, args.resume, cluster
                 )
-            if processes.is_first():
+            if is_first():
                 print(json.dumps(summary, indent=2))
         case "evaluate":
-            print(json.dumps(predicting.evaluate(args.run, args.data, args.overrides), indent=2))
+            print(json.dumps(evaluate.evaluate(args.run, args.data, args.overrides), indent=2))
         case "predict":
             _write_utf8()
-            predicting.predict(args.run, args.inputs, args.format, sys.stdout, args.overrides)
+            predict.predict(args.run, args.inputs, args.format, sys.stdout, args.overrides)
         case "generate":
             _write_utf8()
             sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
-            print(predicting.generate(args.run, args.prompt, args.tokens, args.seed, **sampling))
+            print(generate.generate(args.run, args.prompt, args.tokens, args.seed, **sampling))
         case "sweep":
             _write_utf8()
-            runs, failures = sweeping.sweep(args.config, args.overrides, args.out, args.resume)
+            runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)
             if runs:
-                print(comparing.compare(runs))
+                print(compare.compare(runs))
             if failures:
                 return _fail(f"{failures} of the sweep's trials failed.", _FAILED)
         case "compare":
             _write_utf8()
-            print(comparing.compare(args.runs, args.format, args.plot))
+            print(compare.compare(args.runs, args.format, args.plot))
         case "inspect":
-            print(records.inspect(args.file))
+            print(convert.inspect(args.file))
         case "convert":
-            records.convert(args.source, args.target, args.precision, args.top_level_key)
+            convert.convert(args.source, args.target, args.precision, args.top_level_key)
         case "export":
-            print(*records.export(args.run, args.format or EXPORTS, args.out), sep="\n")
+            print(*export.export(args.run, args.format or EXPORTS, args.out), sep="\n")
     return 0
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import Sharding
 
-from burnjax.core.backends import Autodiff, current_backend
+from burnjax.core.backend_registry import Autodiff, current_backend
 from burnjax.core.static import Static
 
 Device = Any  # jax.Device, which type checkers cannot see.

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from burnjax.core.boxes import Box, Param
 from burnjax.core.dtypes import describe
-from burnjax.core.tree import Flat, Node, Path, Slot, children, count_params
+from burnjax.core.flatten import Flat, Node, Path, Slot, children, count_params
+from burnjax.core.param import Box, Param
 
 
 def outline(module: Node) -> str:

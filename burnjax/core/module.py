@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
-from burnjax.core import checks, display, pytree, records, transforms
-from burnjax.core.boxes import Box, Param
+from burnjax.core import display, pytree, records, transforms, validation
 from burnjax.core.devices import Device, Placement, devices_of, transfer
 from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
+from burnjax.core.flatten import Flat, Node, Slot, count_params
+from burnjax.core.param import Box, Param
 from burnjax.core.scope import current_scope
-from burnjax.core.tree import Flat, Node, Slot, count_params
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
 
 
@@ -28,7 +28,7 @@ class _ModuleMeta(abc.ABCMeta):
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             module = super().__call__(*args, **kwargs)
-            checks.settle(module)
+            validation.settle(module)
             return module
 
 
@@ -193,8 +193,8 @@ class Module(Node, metaclass=_ModuleMeta):
             raise TypeError(f"{type(self).__name__} has no field {name!r}. {suggest(name, names)}")
         changed = copy.copy(self)
         vars(changed).update(fields)
-        checks.settle(changed)
-        checks.check_ties_kept(self, changed)
+        validation.settle(changed)
+        validation.check_ties_kept(self, changed)
         return changed
 
 

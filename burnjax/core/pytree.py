@@ -8,9 +8,9 @@ from jax import Array
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
-from burnjax.core.boxes import Param
 from burnjax.core.dtypes import is_float
-from burnjax.core.tree import Flat, Layout, Node, build
+from burnjax.core.flatten import Flat, Layout, Node, build
+from burnjax.core.param import Param
 
 # The layout, and the positions of the leaves that must not be differentiated.
 _Treedef = tuple[Layout, tuple[int, ...]]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
-from burnjax.core.tree import Flat
+from burnjax.core.flatten import Flat
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]

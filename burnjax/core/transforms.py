@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from burnjax.core.boxes import Box, State
 from burnjax.core.dtypes import as_array, describe
+from burnjax.core.flatten import Flat, Slot, build
+from burnjax.core.param import Box, State
 from burnjax.core.scope import Scope, check_key, current_scope, require_scope
-from burnjax.core.tree import Flat, Slot, build
 
 M = TypeVar("M")
 T = TypeVar("T")

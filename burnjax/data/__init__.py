@@ -1,7 +1,6 @@
 """Datasets, and the loader that turns them into batches."""
 
-from burnjax.data.augmentation import Augmentation
-from burnjax.data.batchers import PaddingBatcher
+from burnjax.data.collate import PaddingBatcher
 from burnjax.data.datasets import (
     ArrayDataset,
     Dataset,
@@ -10,21 +9,17 @@ from burnjax.data.datasets import (
     Splits,
     stratified_split,
 )
-from burnjax.data.idx import load_idx
-from burnjax.data.image_folder import load_image_folder, load_images
-from burnjax.data.images import ImageDataset
 from burnjax.data.loader import DataLoader
 from burnjax.data.npz import load_npz
-from burnjax.data.sources import load_digits, load_fashion_mnist, load_mnist
-from burnjax.data.text import Corpus, load_text
-from burnjax.data.tokenizers import (
+from burnjax.data.text.corpus import Corpus, load_text
+from burnjax.data.text.tokenizers import (
     ByteTokenizer,
     CharacterTokenizer,
     Tokenizer,
     WordTokenizer,
     load_tokenizer,
 )
-from burnjax.data.transforms import (
+from burnjax.data.views import (
     ComposedDataset,
     MapperDataset,
     PartialDataset,
@@ -32,6 +27,11 @@ from burnjax.data.transforms import (
     ShuffledDataset,
     WindowsDataset,
 )
+from burnjax.data.vision.augmentation import Augmentation
+from burnjax.data.vision.idx import load_idx
+from burnjax.data.vision.image_folder import load_image_folder, load_images
+from burnjax.data.vision.images import ImageDataset
+from burnjax.data.vision.mnist import load_digits, load_fashion_mnist, load_mnist
 
 __all__ = [
     "ArrayDataset",

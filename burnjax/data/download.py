@@ -10,8 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
+from burnjax._utils.files import write_atomically
 from burnjax.core import InputError
-from burnjax.core.files import write_atomically
 
 _TIMEOUT_SECONDS = 30
 _MOST_BYTES = 2**27

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from burnjax.data.batchers import batch_reader, stack
+from burnjax.data.collate import batch_reader, stack
 from burnjax.data.datasets import Dataset, Indices, check_dataset, check_ints
-from burnjax.data.ordering import Batches, epoch_order
+from burnjax.data.sampler import Batches, epoch_order
 
 _BATCHES_AHEAD_PER_WORKER = 2
 

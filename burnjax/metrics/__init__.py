@@ -10,7 +10,7 @@ from burnjax.metrics.classification import (
     Recall,
     TopKAccuracy,
 )
-from burnjax.metrics.of_loss import Perplexity
+from burnjax.metrics.loss import Perplexity
 from burnjax.metrics.regression import R2, Mae, Rmse
 
 __all__ = [

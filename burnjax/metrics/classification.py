@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from burnjax._utils.checks import check_choice, integer, scalar
 from burnjax.core.dtypes import describe, is_float, widen
 from burnjax.metrics.base import Metric
-from burnjax.ops.arguments import check_choice, integer, scalar
 
 Average = Literal["macro", "micro", "weighted", "binary"]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from burnjax._utils.checks import integer
 from burnjax.core.dtypes import widen
 from burnjax.metrics.base import Metric
-from burnjax.ops.arguments import integer
 
 
 def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.scope import split_key
-from burnjax.models.tokens import TokenEmbedding, TokenModelConfig
+from burnjax.models.layers import TokenEmbedding, TokenModelConfig
 
 
 class TransformerClassifier(Module):

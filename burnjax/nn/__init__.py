@@ -8,6 +8,8 @@ from burnjax.nn.activation import (
     Gelu,
     GeluApproximateConfig,
     GeluConfig,
+    Glu,
+    GluConfig,
     HardShrink,
     HardShrinkConfig,
     HardSigmoid,
@@ -18,6 +20,8 @@ from burnjax.nn.activation import (
     LeakyReluConfig,
     Mish,
     MishConfig,
+    PRelu,
+    PReluConfig,
     Relu,
     ReluConfig,
     Selu,
@@ -34,6 +38,8 @@ from burnjax.nn.activation import (
     SoftShrinkConfig,
     Softsign,
     SoftsignConfig,
+    SwiGlu,
+    SwiGluConfig,
     Tanh,
     TanhConfig,
     ThresholdedRelu,
@@ -47,7 +53,7 @@ from burnjax.nn.attention import (
 )
 from burnjax.nn.bidirectional import BiGru, BiGruConfig, BiLstm, BiLstmConfig, BiRnn, BiRnnConfig
 from burnjax.nn.containers import Sequential
-from burnjax.nn.convolution import (
+from burnjax.nn.conv import (
     Conv1d,
     Conv1dConfig,
     Conv2d,
@@ -61,7 +67,8 @@ from burnjax.nn.convolution import (
     ConvTranspose3d,
     ConvTranspose3dConfig,
 )
-from burnjax.nn.gating import Glu, GluConfig, PRelu, PReluConfig, SwiGlu, SwiGluConfig
+from burnjax.nn.dropout import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
+from burnjax.nn.embedding import Embedding, EmbeddingConfig
 from burnjax.nn.initializers import (
     Constant,
     KaimingNormal,
@@ -74,7 +81,15 @@ from burnjax.nn.initializers import (
     XavierUniform,
     Zeros,
 )
-from burnjax.nn.linear import Embedding, EmbeddingConfig, Linear, LinearConfig
+from burnjax.nn.interpolate import (
+    Interpolate1d,
+    Interpolate1dConfig,
+    Interpolate2d,
+    Interpolate2dConfig,
+    Unfold4d,
+    Unfold4dConfig,
+)
+from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.losses.classification import (
     BinaryCrossEntropyLoss,
     BinaryCrossEntropyLossConfig,
@@ -98,7 +113,6 @@ from burnjax.nn.losses.regression import (
 )
 from burnjax.nn.losses.similarity import CosineEmbeddingLoss, CosineEmbeddingLossConfig
 from burnjax.nn.masks import generate_autoregressive_mask, generate_padding_mask
-from burnjax.nn.noise import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
 from burnjax.nn.normalization import (
     BatchNorm,
     BatchNormConfig,
@@ -127,13 +141,13 @@ from burnjax.nn.pooling import (
     MaxPool2d,
     MaxPool2dConfig,
 )
-from burnjax.nn.positions import (
+from burnjax.nn.positional import (
     PositionalEncoding,
     PositionalEncodingConfig,
     RotaryEncoding,
     RotaryEncodingConfig,
 )
-from burnjax.nn.recurrent import (
+from burnjax.nn.rnn import (
     GateController,
     Gru,
     GruConfig,
@@ -142,14 +156,6 @@ from burnjax.nn.recurrent import (
     LstmState,
     Rnn,
     RnnConfig,
-)
-from burnjax.nn.resizing import (
-    Interpolate1d,
-    Interpolate1dConfig,
-    Interpolate2d,
-    Interpolate2dConfig,
-    Unfold4d,
-    Unfold4dConfig,
 )
 from burnjax.nn.transformer import (
     PositionWiseFeedForward,

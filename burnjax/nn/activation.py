@@ -1,14 +1,18 @@
-"""Activations without weights, as layers. Each can also be the `activation` of another config."""
+"""Activations as layers. Those without weights can also be the `activation` of another config."""
 
 from typing import Annotated, Literal
 
+import jax.numpy as jnp
 from jax import Array
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from burnjax import ops
-from burnjax.core import Config, Module
+from burnjax._utils.checks import FLOATS, operand
+from burnjax.core import Config, Module, Param
 from burnjax.core.config import chosen_by_kind
-from burnjax.ops.arguments import FLOATS, operand
+from burnjax.core.scope import split_key
+from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
+from burnjax.nn.linear import Layout, Linear, LinearConfig
 
 
 class Gelu(Module):
@@ -332,3 +336,57 @@ _Configs = (
     | ShrinkConfig
 )
 Activation = Annotated[_Configs, chosen_by_kind(_Configs)]
+
+
+class PRelu(Module):
+    """Scales negative values by a trained slope: one in all, or one for each channel of dim 1."""
+
+    alpha: Param
+
+    def forward(self, x: Array) -> Array:
+        return ops.prelu(x, self.alpha.value)
+
+
+class PReluConfig(Config):
+    num_parameters: PositiveInt = 1
+    alpha: float = 0.25
+
+    def init(self) -> PRelu:
+        return PRelu(Param(jnp.full(self.num_parameters, self.alpha, jnp.float32)))
+
+
+class Glu(Module):
+    """Returns the first half of `dim` times the sigmoid of its second half."""
+
+    dim: int
+
+    def forward(self, x: Array) -> Array:
+        return ops.glu(x, self.dim)
+
+
+class GluConfig(Config):
+    dim: int
+
+    def init(self) -> Glu:
+        return Glu(self.dim)
+
+
+class SwiGlu(Module):
+    """Maps `[..., d_input]` to `[..., d_output]`, as `silu(linear_inner(x)) * linear_outer(x)`."""
+
+    linear_inner: Linear
+    linear_outer: Linear
+
+    def forward(self, x: Array) -> Array:
+        return ops.mul(ops.silu(self.linear_inner(x)), self.linear_outer(x))
+
+
+class SwiGluConfig(Config):
+    d_input: PositiveInt
+    d_output: PositiveInt
+    bias: bool = False
+    initializer: Initializer = DEFAULT_INITIALIZER
+    layout: Layout = "row"
+
+    def init(self, key: Array) -> SwiGlu:
+        return SwiGlu(*map(LinearConfig(**dict(self)).init, split_key(key, 2)))

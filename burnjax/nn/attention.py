@@ -1,37 +1,23 @@
 """Attention layers over `[batch, steps, width]`. In a mask, true means hidden."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 from pydantic import PositiveInt, model_validator
 
 from burnjax import ops
+from burnjax._utils.checks import integer, operand
 from burnjax.core import Config, Module, next_key
 from burnjax.core.config import Fraction
 from burnjax.core.dtypes import describe, largest_float
 from burnjax.core.scope import split_key
 from burnjax.nn.checks import check_divides, check_room, nan_unless, sequences
+from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
+from burnjax.nn.kv_cache import KeyValueCache, Memory
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.nn.noise import Dropout
-from burnjax.ops.arguments import integer, operand
-
-
-class Memory(NamedTuple):
-    """What queries attend to."""
-
-    key: Array  # [batch, heads, steps, d_head], as is the value.
-    value: Array
-    mask_pad: Array | None  # [batch, steps]
-
-
-class KeyValueCache(NamedTuple):
-    """Room for a fixed number of steps, so that decoding never changes a shape."""
-
-    memory: Memory
-    position: Array  # How many steps it holds.
 
 
 class _Attention(Module):

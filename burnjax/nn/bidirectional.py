@@ -8,7 +8,7 @@ from jax import Array
 from burnjax import ops
 from burnjax.core import Module, field
 from burnjax.core.scope import split_key
-from burnjax.nn.recurrent import (
+from burnjax.nn.rnn import (
     GruConfig,
     GruOptions,
     LstmConfig,

@@ -7,7 +7,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from burnjax import ops
-from burnjax.ops.arguments import FLOATS, check_vector, operand
+from burnjax._utils.checks import FLOATS, check_vector, operand
 
 
 def sequences(layer: str, name: str, x: ArrayLike, width: int, batch_first: bool = True) -> Array:

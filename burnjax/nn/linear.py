@@ -1,4 +1,4 @@
-"""The dense layer, and the embedding."""
+"""The dense layer."""
 
 from typing import Literal
 
@@ -7,8 +7,8 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.core.boxes import value_of
-from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, Normal, weight_and_bias
+from burnjax.core.param import value_of
+from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 
 Layout = Literal["row", "col"]
 
@@ -49,23 +49,3 @@ class LinearConfig(Config):
         shape = fans[:] if self.layout == "row" else fans[::-1]
         bias_size = self.d_output if self.bias else None
         return Linear(*weight_and_bias(self.initializer, key, shape, bias_size, fans), self.layout)
-
-
-class Embedding(Module):
-    """Maps integer tokens `[...]` to `[..., d_model]`. The weight is `[n_embedding, d_model]`."""
-
-    weight: Param
-
-    def forward(self, tokens: Array) -> Array:
-        return ops.embedding(self.weight.value, tokens)
-
-
-class EmbeddingConfig(Config):
-    n_embedding: PositiveInt
-    d_model: PositiveInt
-    initializer: Initializer = Normal(0.0, 1.0)
-
-    def init(self, key: Array) -> Embedding:
-        shape = (self.n_embedding, self.d_model)
-        weight, _ = weight_and_bias(self.initializer, key, shape, None, Fans(*shape[::-1]))
-        return Embedding(weight)

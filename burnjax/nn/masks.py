@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from burnjax._utils.checks import integer
 from burnjax.core.dtypes import as_array
-from burnjax.ops.arguments import integer
 
 
 class PaddedTokens(NamedTuple):

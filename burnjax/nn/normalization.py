@@ -8,14 +8,14 @@ from jax import Array
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
+from burnjax._utils.checks import FLOATS, check_channels, check_rank, operand
 from burnjax.core import Config, Module, Param, State
-from burnjax.core.boxes import value_of
 from burnjax.core.config import Fraction
+from burnjax.core.param import value_of
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
-from burnjax.ops.arguments import FLOATS, check_channels, check_rank, operand
-from burnjax.ops.normalization import batch_norm_inference
-from burnjax.ops.reduction import widened
+from burnjax.ops.nn.normalization import batch_norm_inference
+from burnjax.ops.tensor.reduction import widened
 
 
 def _filled(size: int, value: float) -> Array:

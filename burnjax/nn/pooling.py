@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module
-from burnjax.nn.options import Padding1d, Padding2d, Pair, resolve_padding
+from burnjax.nn.padding import Padding1d, Padding2d, Pair, resolve_padding
 
 
 class MaxPool1d(Module):

@@ -15,11 +15,12 @@ from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, GeluConfig
-from burnjax.nn.attention import KeyValueCache, Memory, MultiHeadAttention, MultiHeadAttentionConfig
+from burnjax.nn.attention import MultiHeadAttention, MultiHeadAttentionConfig
 from burnjax.nn.checks import check_divides, sequences
+from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
+from burnjax.nn.kv_cache import KeyValueCache, Memory
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.nn.noise import Dropout
 from burnjax.nn.normalization import LayerNorm, LayerNormConfig
 
 T = TypeVar("T")

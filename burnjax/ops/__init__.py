@@ -1,6 +1,6 @@
 """Pure functions over `jax.Array`, with Burn's names and hand-written backward rules."""
 
-from burnjax.ops.activation import (
+from burnjax.ops.nn.activation import (
     celu,
     elu,
     gelu,
@@ -20,7 +20,28 @@ from burnjax.ops.activation import (
     softmax,
     softplus,
 )
-from burnjax.ops.arithmetic import (
+from burnjax.ops.nn.attention import attention
+from burnjax.ops.nn.conv import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from burnjax.ops.nn.cross_entropy import cross_entropy, cross_entropy_with_logits
+from burnjax.ops.nn.dropout import dropout
+from burnjax.ops.nn.interpolate import adaptive_avg_pool1d, adaptive_avg_pool2d, interpolate
+from burnjax.ops.nn.linear_cross_entropy import linear_cross_entropy
+from burnjax.ops.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from burnjax.ops.nn.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+    max_pool2d_with_indices,
+)
+from burnjax.ops.tensor.arithmetic import (
     add,
     add_scalar,
     atan2,
@@ -43,8 +64,7 @@ from burnjax.ops.arithmetic import (
     sub,
     sub_scalar,
 )
-from burnjax.ops.attending import attention
-from burnjax.ops.comparison import (
+from burnjax.ops.tensor.comparison import (
     all,
     all_dim,
     any,
@@ -73,15 +93,7 @@ from burnjax.ops.comparison import (
     not_equal,
     not_equal_elem,
 )
-from burnjax.ops.convolution import (
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-)
-from burnjax.ops.creation import (
+from burnjax.ops.tensor.creation import (
     arange,
     arange_step,
     cast,
@@ -96,7 +108,8 @@ from burnjax.ops.creation import (
     zeros,
     zeros_like,
 )
-from burnjax.ops.indexing import (
+from burnjax.ops.tensor.device import device, to_device
+from burnjax.ops.tensor.indexing import (
     embedding,
     gather,
     mask_fill,
@@ -108,12 +121,53 @@ from burnjax.ops.indexing import (
     tril,
     triu,
 )
-from burnjax.ops.linear_loss import linear_cross_entropy
-from burnjax.ops.losses import cross_entropy, cross_entropy_with_logits
-from burnjax.ops.noise import dropout
-from burnjax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
-from burnjax.ops.norms import cosine_similarity, l1_norm, l2_norm, vector_norm, vector_normalize
-from burnjax.ops.ordering import (
+from burnjax.ops.tensor.linalg import (
+    cosine_similarity,
+    l1_norm,
+    l2_norm,
+    vector_norm,
+    vector_normalize,
+)
+from burnjax.ops.tensor.matmul import linear, matmul
+from burnjax.ops.tensor.padding import pad, unfold4d
+from burnjax.ops.tensor.reduction import (
+    cumprod,
+    cumsum,
+    mean,
+    mean_dim,
+    prod,
+    prod_dim,
+    sum,
+    sum_dim,
+    var,
+    var_bias,
+)
+from burnjax.ops.tensor.shape import (
+    cat,
+    expand,
+    flatten,
+    flip,
+    permute,
+    repeat_dim,
+    reshape,
+    squeeze_dim,
+    stack,
+    swap_dims,
+    transpose,
+    unsqueeze,
+    unsqueeze_dim,
+)
+from burnjax.ops.tensor.slicing import (
+    chunk,
+    index,
+    index_assign,
+    narrow,
+    roll,
+    slice,
+    slice_assign,
+    split,
+)
+from burnjax.ops.tensor.sort import (
     argmax,
     argmin,
     argsort,
@@ -133,46 +187,7 @@ from burnjax.ops.ordering import (
     topk,
     topk_with_indices,
 )
-from burnjax.ops.padding import pad, unfold4d
-from burnjax.ops.placement import device, to_device
-from burnjax.ops.pooling import (
-    avg_pool1d,
-    avg_pool2d,
-    max_pool1d,
-    max_pool2d,
-    max_pool2d_with_indices,
-)
-from burnjax.ops.products import linear, matmul
-from burnjax.ops.reduction import (
-    cumprod,
-    cumsum,
-    mean,
-    mean_dim,
-    prod,
-    prod_dim,
-    sum,
-    sum_dim,
-    var,
-    var_bias,
-)
-from burnjax.ops.resampling import adaptive_avg_pool1d, adaptive_avg_pool2d, interpolate
-from burnjax.ops.shape import (
-    cat,
-    expand,
-    flatten,
-    flip,
-    permute,
-    repeat_dim,
-    reshape,
-    squeeze_dim,
-    stack,
-    swap_dims,
-    transpose,
-    unsqueeze,
-    unsqueeze_dim,
-)
-from burnjax.ops.slicing import chunk, index, index_assign, narrow, roll, slice, slice_assign, split
-from burnjax.ops.unary import (
+from burnjax.ops.tensor.unary import (
     abs,
     acos,
     acosh,

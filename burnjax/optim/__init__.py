@@ -1,11 +1,12 @@
 """Optimizers and schedules with Burn's defaults, as configs whose `init` returns optax objects."""
 
+from burnjax.optim.adagrad import AdaGradConfig
 from burnjax.optim.adam import AdamConfig, AdamWConfig, AdanConfig
 from burnjax.optim.base import WeightDecayConfig
 from burnjax.optim.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
-from burnjax.optim.grouping import NORMS_AND_BIASES, groups
 from burnjax.optim.muon import MuonConfig
-from burnjax.optim.rms import AdaGradConfig, RmsPropConfig
+from burnjax.optim.param_groups import NORMS_AND_BIASES, groups
+from burnjax.optim.rmsprop import RmsPropConfig
 from burnjax.optim.schedules import (
     ComposedLrSchedulerConfig,
     ConstantLrSchedulerConfig,

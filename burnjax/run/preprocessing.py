@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from burnjax.core import Config
 from burnjax.data import Tokenizer
-from burnjax.data.tables import Encoder
+from burnjax.data.tabular import Encoder
 
 Task = Literal["classification", "regression", "language_modelling", "custom"]
 Scale = float | tuple[float, ...]  # For all values, or for each place on the last dim.

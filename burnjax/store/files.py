@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from burnjax._utils.files import reading
 from burnjax.core import InputError
 from burnjax.store.formats import burn_record, burnpack, flax_file, pytorch_file, safetensors_file
-from burnjax.store.formats.contents import Contents, reading
+from burnjax.store.formats.contents import Contents
 
 
 def _read_bin(path: Path) -> Contents:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from burnjax.core.backends import backend
+from burnjax.core.backend_registry import backend
 from burnjax.core.dtypes import describe, is_float
-from burnjax.testing.comparing import (
+from burnjax.testing.assertions import (
     Function,
     assert_close,
     compiled,

@@ -15,16 +15,16 @@ from hypothesis import strategies as st
 from jax import Array
 
 from burnjax import ops
-from burnjax.core.backends import Backend, backend
-from burnjax.testing.cases import CASES
-from burnjax.testing.cases.drawing import SIDES, Call, Draws
-from burnjax.testing.comparing import (
+from burnjax.core.backend_registry import Backend, backend
+from burnjax.testing.assertions import (
     Function,
     assert_close,
     compiled,
     float_leaves,
     value_and_gradients,
 )
+from burnjax.testing.cases import CASES
+from burnjax.testing.cases.strategies import SIDES, Call, Draws
 from burnjax.testing.gradients import check_gradients
 
 _every_op = pytest.mark.parametrize("op", CASES)

@@ -1,6 +1,6 @@
 """The entry to the op suite, which imports pytest and Hypothesis only when it is called."""
 
-from burnjax.core.backends import Backend
+from burnjax.core.backend_registry import Backend
 
 
 def test_all(backend: str | Backend, *, examples: int = 4, second_order: bool = False) -> type:

@@ -2,7 +2,7 @@
 
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display.tensorboard import TensorBoard
-from burnjax.train.faults import DivergenceError
+from burnjax.train.divergence import DivergenceError
 from burnjax.train.learner import Learner, Result
 from burnjax.train.losses import Output, classification, language_modelling, regression
 from burnjax.train.signals import Interrupted

@@ -9,8 +9,8 @@ from typing import Any
 from jax import Array
 
 from burnjax.core import Module
-from burnjax.train.batches import Batch, Feed
-from burnjax.train.faults import check_indices
+from burnjax.train.divergence import check_indices
+from burnjax.train.prefetch import Batch, Feed
 from burnjax.train.programs import Programs
 
 # The host reads each result this many steps late, so that the device always has work.

@@ -15,17 +15,18 @@ import optax
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
-from burnjax.train.batches import Feed
 from burnjax.train.callbacks import Callback
-from burnjax.train.checkpoints import Position
+from burnjax.train.checkpoint.format import Position
+from burnjax.train.checkpoint.manager import Saver
 from burnjax.train.display import choose_display
+from burnjax.train.distributed import Placement, make_cpu_devices
+from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import evaluate
-from burnjax.train.history import Entry, Monitor
+from burnjax.train.history import Entry
 from burnjax.train.loop import Loop
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions, Precision, Sharding, StepOptions
-from burnjax.train.placement import Placement, make_cpu_devices
+from burnjax.train.prefetch import Feed
 from burnjax.train.programs import Programs
-from burnjax.train.saving import Saver
 from burnjax.train.scoring import Loss, Scorer
 from burnjax.train.signals import noting_signals
 from burnjax.train.step import Step

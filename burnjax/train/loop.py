@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from burnjax.train import faults
-from burnjax.train.batches import Batch, Feed
+from burnjax.train import divergence
 from burnjax.train.callbacks import Callback, Progress
-from burnjax.train.checkpoints import Position
+from burnjax.train.checkpoint.format import Position
+from burnjax.train.checkpoint.manager import Saver
+from burnjax.train.distributed import Ballot
+from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import READING_LAG, evaluate
-from burnjax.train.history import Monitor, make_entry
+from burnjax.train.history import make_entry
 from burnjax.train.options import LearnerOptions
-from burnjax.train.placement import Ballot
+from burnjax.train.prefetch import Batch, Feed
 from burnjax.train.programs import Programs
-from burnjax.train.saving import Saver
 from burnjax.train.signals import Interrupted
 from burnjax.train.step import Pending, StepReport, TrainState
 
@@ -160,7 +161,7 @@ class Loop:
             figures = evaluate(self.programs, model, self.valid_feed, self._heed_signals)
             if not math.isfinite(figures["loss"]):
                 what = f"The validation loss after step {position.steps} is {figures['loss']}."
-                raise faults.divergence(what)
+                raise divergence.divergence(what)
             self._add_entry(position.steps, position.epoch, "valid", figures)
             self._progress._note_pause()
         position.owes_validation = False
@@ -212,14 +213,14 @@ class Loop:
         for callback in self.callbacks:
             callback.on_entry(self._progress, entry)
 
-    def _fault(self, unread: _Unread) -> faults.DivergenceError:
+    def _fault(self, unread: _Unread) -> divergence.DivergenceError:
         step, _, report, batches = unread
         model = self.state.model
-        faults.check_indices(self.programs.scorer.loss, model, batches, f"at step {step}")
+        divergence.check_indices(self.programs.scorer.loss, model, batches, f"at step {step}")
         culprit = None if report.faulty_param < 0 else [*model.params()][report.faulty_param]
         if math.isfinite(report.loss):
             what = f"The gradient of {culprit!r} stopped being finite at step {step}."
         else:
             also = f", as did the gradient of {culprit!r}" if culprit else ""
             what = f"The loss stopped being finite at step {step}{also}."
-        return faults.divergence(what, batches)
+        return divergence.divergence(what, batches)

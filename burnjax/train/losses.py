@@ -8,9 +8,9 @@ from jax import Array
 
 from burnjax import nn, ops
 from burnjax.core import Module
-from burnjax.core.boxes import value_of
 from burnjax.core.dtypes import widen
-from burnjax.ops.linear_loss import blocked_loss
+from burnjax.core.param import value_of
+from burnjax.ops.nn.linear_cross_entropy import blocked_loss
 
 
 class Output(NamedTuple):

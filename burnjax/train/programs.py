@@ -11,8 +11,8 @@ from jax import Array
 
 from burnjax.core import Module
 from burnjax.core.dtypes import widen
-from burnjax.metrics.totals import Totals
-from burnjax.train.placement import Placement
+from burnjax.metrics.accumulator import Totals
+from burnjax.train.distributed import Placement
 from burnjax.train.scoring import Scorer
 from burnjax.train.step import Pending, Step, StepReport, TrainState
 

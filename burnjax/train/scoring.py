@@ -10,11 +10,11 @@ from jax import Array
 from burnjax.core import Module, apply
 from burnjax.core.dtypes import describe, widen
 from burnjax.metrics import Metric
-from burnjax.metrics.of_loss import Mean
-from burnjax.metrics.totals import Totals
-from burnjax.train.calling import as_configured
+from burnjax.metrics.accumulator import Totals
+from burnjax.metrics.loss import Mean
 from burnjax.train.history import LABELS
 from burnjax.train.losses import Output
+from burnjax.train.mixed_precision import as_configured
 from burnjax.train.options import StepOptions
 
 Loss = Callable[[Any, Any], Output]

@@ -11,12 +11,12 @@ from jax import Array
 
 from burnjax.core import InputError, Module, State
 from burnjax.core.dtypes import is_float, widen
-from burnjax.core.tree import Flat
+from burnjax.core.flatten import Flat
 from burnjax.metrics import Metric
-from burnjax.metrics.totals import Totals
-from burnjax.train.calling import blocks_of
+from burnjax.metrics.accumulator import Totals
+from burnjax.train.mixed_precision import LossScale
 from burnjax.train.options import Precision, StepOptions
-from burnjax.train.scaling import LossScale
+from burnjax.train.remat import blocks_of
 from burnjax.train.scoring import GRADIENT_NORM, LOSS, Loss, Scorer
 
 Arrays = dict[str, Array]

@@ -18,9 +18,11 @@ import numpy as np
 import burnjax as bj
 from burnjax import data, metrics, models, nn, optim, store, train
 from burnjax.cli.parsing import make_parser
-from burnjax.data.tables import encoder, features, targets
-from burnjax.run import modelling, optimizing, preprocessing, sections, sweeping
-from burnjax.run.sources import custom
+from burnjax.data.tabular import encoder, features, targets
+from burnjax.run import preprocessing
+from burnjax.run.commands import sweep
+from burnjax.run.config import model, optimizer, schema
+from burnjax.run.config.data import custom
 
 
 def public_objects():
@@ -102,12 +104,12 @@ def class_parameters(cls):
 def config_keys():
     """The tables of a config file, and the keys of a run's `preprocessing.json`."""
     tables = {
-        "config": sections.TopLevel,
-        "config train": sections.Train,
-        "config sweep": sweeping.Sweep,
-        "config sweep.vary range": sweeping.Range,
-        "config model": modelling.Start,
-        "config optimizer.groups": optimizing.Group,
+        "config": schema.TopLevel,
+        "config train": schema.Train,
+        "config sweep": sweep.Sweep,
+        "config sweep.vary range": sweep.Range,
+        "config model": model.Start,
+        "config optimizer.groups": optimizer.Group,
         "config data function": custom.Custom,
         "stored preprocessing": preprocessing.Preprocessing,
         "stored preprocessing.table": encoder.Encoder,
@@ -116,11 +118,11 @@ def config_keys():
         "stored preprocessing.table.target classes": targets.Classes,
         "stored preprocessing.table.target quantity": targets.Quantity,
     }
-    for table, kinds in sections.KINDS.items():
+    for table, kinds in schema.KINDS.items():
         tables |= {f"config {table} {kind}": cls for kind, cls in kinds.items()}
     for name, cls in tables.items():
         yield name, ["*", *(each for each in config_parameters(cls) if each != "*")]
-    yield "config kinds", ["*", *(f"{x}={kind}" for x, kind in sections.DEFAULT_KINDS.items())]
+    yield "config kinds", ["*", *(f"{x}={kind}" for x, kind in schema.DEFAULT_KINDS.items())]
 
 
 def flags():

@@ -8,7 +8,7 @@ import pytest
 
 import burnjax as bj
 from burnjax.cli import main
-from burnjax.run import sweeping
+from burnjax.run.commands import sweep
 from tests.helpers import write_idx_folder
 
 
@@ -26,7 +26,7 @@ def test_a_sweep_resumes_grows_and_is_compared_over_seeds(run, monkeypatch):
         started.append(out)
         return main(["train", str(config), "--resume", f"--out={out}"])
 
-    monkeypatch.setattr(sweeping, "run_trial", in_this_process)
+    monkeypatch.setattr(sweep, "run_trial", in_this_process)
     run("sweep run.toml --out s --vary optimizer.lr=0.001,0.1")
     assert "Add --resume" in run("sweep run.toml --out s --seeds 2", status=2).err
     run("sweep run.toml --out s --vary optimizer.lr=0.001,0.1 --seeds 2 --resume")
@@ -62,13 +62,13 @@ def test_a_random_search_is_seeded_and_keeps_its_earlier_draws():
         "n": {"min": 1, "max": 3},
         "k": ["x", "y"],
     }
-    many = sweeping.Sweep(vary=vary, trials=300).variants(0)
-    assert sweeping.Sweep(vary=vary, trials=5).variants(0) == many[:5]
-    assert sweeping.Sweep(vary=vary, trials=5).variants(1) != many[:5]
+    many = sweep.Sweep(vary=vary, trials=300).variants(0)
+    assert sweep.Sweep(vary=vary, trials=5).variants(0) == many[:5]
+    assert sweep.Sweep(vary=vary, trials=5).variants(1) != many[:5]
     assert ({each["n"] for each in many}, {each["k"] for each in many}) == ({1, 2, 3}, {"x", "y"})
     assert 3e-3 < statistics.median(each["a.b"] for each in many) < 3e-2
     with pytest.raises(bj.InputError, match=r"needs sweep\.trials"):
-        sweeping.Sweep(vary=vary).variants(0)
+        sweep.Sweep(vary=vary).variants(0)
 
 
 @pytest.mark.parametrize(

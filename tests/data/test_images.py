@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from burnjax import InputError, data
-from burnjax.data import images
-from burnjax.data.image_folder import load_labelled_images
+from burnjax.data.vision import images
+from burnjax.data.vision.image_folder import load_labelled_images
 from tests.helpers import assert_trees_equal
 
 GREY = np.uint8([[0, 50, 100], [150, 200, 255]])

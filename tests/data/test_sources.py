@@ -9,7 +9,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import data
-from burnjax.data import sources
+from burnjax.data.vision import mnist
 from tests.helpers import write_idx_folder
 
 
@@ -47,7 +47,7 @@ def requests(tmp_path, served, monkeypatch):
                 "checksums": checksums,
                 "system_folder": tmp_path / "system",
             }
-            monkeypatch.setattr(sources, name, dataclasses.replace(getattr(sources, name), **local))
+            monkeypatch.setattr(mnist, name, dataclasses.replace(getattr(mnist, name), **local))
         monkeypatch.setenv("BURNJAX_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield paths

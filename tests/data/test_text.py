@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from burnjax import InputError, data
-from burnjax.data import text_files
-from burnjax.data.text import encode_chunks
+from burnjax.data.text import files as text_files
+from burnjax.data.text.corpus import encode_chunks
 from tests.helpers import assert_trees_equal
 
 TEXT = "„Spaß“, said the café’s cat.\nIt cost €5 — naïve!\n\n" * 3  # noqa: RUF001

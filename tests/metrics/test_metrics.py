@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from burnjax import metrics
-from burnjax.metrics.of_loss import Mean
-from burnjax.metrics.totals import Totals
+from burnjax.metrics.accumulator import Totals
+from burnjax.metrics.loss import Mean
 from tests.helpers import normal
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from burnjax import models, ops, optim, train
-from burnjax.models.sampling import Sampler
-from burnjax.testing.comparing import compiled
+from burnjax.models.generation import Sampler
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, compilations, drawn
 
 CONFIG = models.GptConfig(vocab_size=11, max_length=8, d_model=8, n_heads=2, n_layers=2)

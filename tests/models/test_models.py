@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from burnjax import models
-from burnjax.run.sections import KINDS
-from burnjax.testing.comparing import compiled
+from burnjax.run.config.schema import KINDS
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, drawn, normal
 
 

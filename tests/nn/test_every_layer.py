@@ -7,7 +7,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import nn
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, assert_trees_equal, drawn
 from tests.nn.catalogue import CATALOGUE, IMAGES, build
 

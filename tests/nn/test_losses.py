@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from burnjax import nn
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 
 BINARY, CTC = nn.BinaryCrossEntropyLossConfig, nn.CTCLossConfig
 

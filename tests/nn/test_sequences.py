@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from burnjax import nn
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, compilations, drawn, normal
 
 X = normal(2, 5, 4)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from burnjax.testing.comparing import compiled, uneven_like, value_and_gradients
+from burnjax.testing.assertions import compiled, uneven_like, value_and_gradients
 from tests.helpers import drawn
 from tests.nn.catalogue import build
 

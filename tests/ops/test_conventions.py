@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import burnjax as bj
 from burnjax import ops
-from burnjax.ops import linear_loss
-from burnjax.testing.comparing import value_and_gradients
+from burnjax.ops.nn import linear_cross_entropy
+from burnjax.testing.assertions import value_and_gradients
 from tests.helpers import BACKENDS, assert_trees_close, normal
 
 
@@ -157,10 +157,10 @@ def test_an_impossible_class_with_no_mass_costs_nothing():
 
 
 def test_linear_cross_entropy_over_several_blocks(monkeypatch):
-    monkeypatch.setattr(linear_loss, "FEW_LOGITS", 0)
-    classes = 2 * linear_loss.CLASSES_PER_BLOCK + 6
+    monkeypatch.setattr(linear_cross_entropy, "FEW_LOGITS", 0)
+    classes = 2 * linear_cross_entropy.CLASSES_PER_BLOCK + 6
     targets = np.array(
-        [0, classes - 1, classes - 6, -1, linear_loss.CLASSES_PER_BLOCK * 4 // 3 + 3]
+        [0, classes - 1, classes - 6, -1, linear_cross_entropy.CLASSES_PER_BLOCK * 4 // 3 + 3]
     )
     options = {"smoothing": 0.1, "pad_tokens": (-1,), "weights": np.abs(normal(classes))}
 

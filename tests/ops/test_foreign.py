@@ -43,7 +43,7 @@ def test_the_library_computes_the_forward_pass(name, library, monkeypatch):
 
     with bj.backend(name):
         program = str(jax.make_jaxpr(network)(jnp.ones((1, 1, 3, 3))))
-        arrays = type(bj.core.backends.current_backend().inner.xp)
+        arrays = type(bj.core.backend_registry.current_backend().inner.xp)
         monkeypatch.setattr(arrays, "erf", lambda _, x: x * 0 + len(type(x).__module__))
         assert ops.erf(1.0) == len(library)
     for arithmetic in ("conv_general_dilated", "dot_general", "reduce_window", "erf ", "exp "):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+from burnjax.testing.assertions import compiled, uneven_like, value_and_gradients
 from burnjax.testing.cases import CASES
-from burnjax.testing.comparing import compiled, uneven_like, value_and_gradients
 from burnjax.testing.properties import for_calls
 
 torch = pytest.importorskip("torch", reason="PyTorch is the oracle here. Install burnjax[torch].")

@@ -5,8 +5,9 @@ import numpy as np
 
 import burnjax as bj
 from burnjax import ops
-from burnjax.ops import arrays, pooling
-from burnjax.testing.comparing import compiled
+from burnjax.ops.base import namespace
+from burnjax.ops.nn import pooling
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, normal
 
 
@@ -22,7 +23,7 @@ def test_cummax_finds_the_winner_of_a_maximum_that_was_rounded_otherwise(monkeyp
     def rounded_up(self, x, axis):
         return jax.lax.cummax(x, axis) * (1 + 2e-7 if x.dtype == np.float32 else 1)
 
-    monkeypatch.setattr(arrays.JaxArrays, "cumulative_max", rounded_up)
+    monkeypatch.setattr(namespace.JaxArrays, "cumulative_max", rounded_up)
     with jax.disable_jit():
         assert ops.cummax(np.float32([1, 3, 2, 4]), 0).tolist() == [1, 3, 3, 4]
 

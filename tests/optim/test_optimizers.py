@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import burnjax as bj
 from burnjax import optim
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_equal, make_block, normal
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import burnjax as bj
-from burnjax.run.config import RunConfig
-from burnjax.run.reading import read_tables
+from burnjax.run.config.loader import read_tables
+from burnjax.run.config.run_config import RunConfig
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 MINIMAL = '[data]\nkind = "digits"\n[model]\nkind = "mlp"\n'

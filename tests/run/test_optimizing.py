@@ -1,9 +1,9 @@
 import jax.numpy as jnp
 import pytest
 
-from burnjax.run.config import RunConfig
+from burnjax.run.config.run_config import RunConfig
+from burnjax.run.config.schema import KINDS
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.sections import KINDS
 
 
 def config(**tables):

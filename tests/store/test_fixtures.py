@@ -10,7 +10,7 @@ import pytest
 import burnjax as bj
 from burnjax import nn, ops, store
 from burnjax.store.formats import burnpack
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 
 
 class Chain(bj.Module):

@@ -7,7 +7,7 @@ from flax import linen, serialization
 
 import burnjax as bj
 from burnjax import nn, store
-from burnjax.testing.comparing import compiled
+from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, assert_trees_equal, drawn, needs_torch, normal
 from tests.nn.catalogue import CATALOGUE, build
 

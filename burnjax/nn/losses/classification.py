@@ -9,13 +9,13 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from burnjax import ops
+from burnjax._utils.checks import FLOATS, check_choice, operand
 from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
-from burnjax.ops.arguments import FLOATS, check_choice, operand
-from burnjax.ops.losses import Reduction, check_targets
-from burnjax.ops.reduction import widened
+from burnjax.ops.nn.cross_entropy import Reduction, check_targets
+from burnjax.ops.tensor.reduction import widened
 
 _LEAST_BINARY_LOG = -100
 _ROUNDING = 1e-5  # A mixture of probabilities can come out just above 1.

@@ -7,12 +7,12 @@ from jax import Array
 from pydantic import NonNegativeInt
 
 from burnjax import ops
+from burnjax._utils.checks import FLOATS, check_rank, operand
 from burnjax.core import Config, Module
 from burnjax.nn.checks import lengths_of, nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
-from burnjax.ops.arguments import FLOATS, check_rank, operand
-from burnjax.ops.losses import Reduction
-from burnjax.ops.reduction import widened
+from burnjax.ops.nn.cross_entropy import Reduction
+from burnjax.ops.tensor.reduction import widened
 
 # Stands for log(0), so that sums of it stay finite, and far from any real loss.
 _IMPOSSIBLE = -1e20

@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from burnjax import ops
+from burnjax._utils.checks import FLOATS, check_choice, operand
 from burnjax.core import Module
-from burnjax.ops.arguments import FLOATS, check_choice, operand
-from burnjax.ops.losses import Reduction
-from burnjax.ops.reduction import widened
+from burnjax.ops.nn.cross_entropy import Reduction
+from burnjax.ops.tensor.reduction import widened
 
 
 def reduced(loss: Module, losses: Array, reduction: Reduction, dtype: DTypeLike) -> Array:

@@ -6,12 +6,12 @@ from jax import Array
 from pydantic import Field
 
 from burnjax import ops
+from burnjax._utils.checks import NUMBERS, check_rank, check_shape, floats, operand
 from burnjax.core import Config, Module
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
-from burnjax.ops.arguments import NUMBERS, check_rank, check_shape, floats, operand
-from burnjax.ops.losses import Reduction
-from burnjax.ops.reduction import widened
+from burnjax.ops.nn.cross_entropy import Reduction
+from burnjax.ops.tensor.reduction import widened
 
 
 class CosineEmbeddingLoss(Module):

@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.files import reading
 from burnjax.core import InputError
 from burnjax.store.formats import burn_dtypes
 from burnjax.store.formats.contents import (
@@ -19,7 +20,6 @@ from burnjax.store.formats.contents import (
     checked_sizes,
     most_expanded_bytes,
     named_leaves,
-    reading,
     too_large,
 )
 

@@ -8,10 +8,10 @@ from typing import BinaryIO, NamedTuple
 import cbor2
 import numpy as np
 
-from burnjax.core.files import write_atomically
+from burnjax._utils.files import reading, write_atomically
 from burnjax.core.records import Record
 from burnjax.store.formats import burn_dtypes
-from burnjax.store.formats.contents import Contents, check_marks, checked_sizes, marked, reading
+from burnjax.store.formats.contents import Contents, check_marks, checked_sizes, marked
 
 _HEADER = struct.Struct("<4sHI")
 _MAGIC, _VERSION, _ALIGNMENT = b"NRUB", 1, 256

@@ -1,6 +1,5 @@
 """What every reader returns, and the guards that they share."""
 
-import contextlib
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -24,23 +23,6 @@ _MOST_VALUES_IN_A_TREE = 10**6
 class Contents(NamedTuple):
     tensors: Record
     layout: str | None  # None if the file does not say.
-
-
-@contextlib.contextmanager
-def reading(path: Path, what: str) -> Iterator[None]:
-    """Turn whatever a parser makes of a damaged file into an error that names it."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError(
-            f"Cannot read {path} as {what}: {reason.rstrip('.') or type(error).__name__:.300}. "
-            "It may be damaged, cut short, or in another format."
-        ) from None
 
 
 def most_expanded_bytes(path: Path) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
-from burnjax.store.formats.contents import Contents, named_leaves, reading
+from burnjax._utils.files import reading
+from burnjax.store.formats.contents import Contents, named_leaves
 
 _COLLECTIONS = {"params", "batch_stats"}
 

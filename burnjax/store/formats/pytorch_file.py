@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.files import reading
 from burnjax.core import InputError
 from burnjax.store.formats.contents import (
     Contents,
@@ -26,7 +27,6 @@ from burnjax.store.formats.contents import (
     from_bytes,
     most_expanded_bytes,
     named_leaves,
-    reading,
     too_large,
 )
 

@@ -9,9 +9,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from burnjax.core.files import write_atomically
+from burnjax._utils.files import reading, write_atomically
 from burnjax.core.records import Record
-from burnjax.store.formats.contents import Contents, check_marks, marked, reading
+from burnjax.store.formats.contents import Contents, check_marks, marked
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:

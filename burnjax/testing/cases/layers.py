@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from burnjax.ops.arguments import Shape
-from burnjax.testing.cases.drawing import Call, Draws, case
+from burnjax._utils.checks import Shape
+from burnjax.testing.cases.strategies import Call, Draws, case
 
 
 def _spatial_dims(draws: Draws) -> int:

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from burnjax.ops.arguments import ANY_KIND, NUMBERS, Shape
-from burnjax.testing.cases.drawing import Call, Draws, case
+from burnjax._utils.checks import ANY_KIND, NUMBERS, Shape
+from burnjax.testing.cases.strategies import Call, Draws, case
 
 _DOMAINS = {
     **dict.fromkeys(["recip", "sqrt", "log", "log1p"], (0.2, 3)),

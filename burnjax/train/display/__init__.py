@@ -4,8 +4,8 @@ import rich.console
 
 from burnjax.train.callbacks import Callback
 from burnjax.train.display.dashboard import Dashboard
-from burnjax.train.display.lines import Lines
-from burnjax.train.history import Monitor
+from burnjax.train.display.plain import Lines
+from burnjax.train.early_stopping import Monitor
 
 
 def choose_display(monitor: Monitor) -> Callback:

@@ -8,8 +8,9 @@ from rich.text import Text
 
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display import plot
-from burnjax.train.display.wording import named, number, speed_and_memory, time_left
-from burnjax.train.history import Entry, Monitor, numbers_of
+from burnjax.train.display.format import named, number, speed_and_memory, time_left
+from burnjax.train.early_stopping import Monitor
+from burnjax.train.history import Entry, numbers_of
 
 _STYLES = {"train": "cyan", "valid": "yellow", "best": "green"}
 _MOST_POINTS = 256

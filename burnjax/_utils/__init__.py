@@ -1,0 +1,1 @@
+"""Plumbing that the packages share: files, argument checks, logging and threads."""

@@ -1,0 +1,71 @@
+"""What is checked when a module is made or changed, so that flattening need check nothing."""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from burnjax.core.dtypes import as_array
+from burnjax.core.fields import id_names
+from burnjax.core.flatten import Flat, Node, Path, Slot, dotted
+
+
+def settle(module: Node) -> None:
+    """Check a new module, and give it its own containers and device arrays."""
+    cls = type(module)
+    if strays := vars(module).keys() - id_names(cls).keys() - vars(Node).keys():
+        raise TypeError(
+            f"{cls.__name__} sets {', '.join(sorted(strays))}, which jax.jit would drop. "
+            "Declare each as a field, with `burnjax.field(init=False)`."
+        )
+    flat = Flat(module, on_static=lambda path, value: _check_static(cls, path, value))
+    for id, count in Counter(id for slot in flat.slots for id in slot.ids).items():
+        if count > 1:
+            raise ValueError(
+                f"{cls.__name__} has {count} arrays with the id {id!r}. Rename a field or a key."
+            )
+    rebuilt = flat.rebuild(_on_device)
+    for name in id_names(cls):
+        # A part that is a module is settled already, and keeps its identity.
+        if not isinstance(getattr(module, name), Node):
+            vars(module)[name] = getattr(rebuilt, name)
+
+
+def _on_device(slot: Slot) -> Any:
+    if isinstance(slot.content, np.ndarray):
+        return as_array(slot.content, f"The constant {slot.id!r}")
+    return slot.content
+
+
+def _check_static(cls: type, path: Path, value: Any) -> None:
+    owner = getattr(value, "__self__", None)
+    hidden = isinstance(owner, Node) or any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    )
+    if hidden or not _is_hashable(value):
+        reason = "holds arrays that would not be trained or saved" if hidden else "is not hashable"
+        raise TypeError(
+            f"{cls.__name__}.{dotted(path)} is a {type(value).__name__}, so it is static, but it "
+            f"{reason}. Keep arrays in Params, States, modules, lists, tuples or dicts, and make "
+            "other values hashable."
+        )
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def check_ties_kept(before: Node, after: Node) -> None:
+    slot_at = {path: slot for slot in Flat(after).slots for path in slot.paths}
+    for tie in Flat(before).slots:
+        if len({id(slot_at[path]) for path in tie.paths if path in slot_at}) > 1:
+            raise ValueError(
+                f"replace would untie {' and '.join(tie.ids)}. Replace all these places with one "
+                "Param, or change the whole module with with_params, map or no_grad. To untie on "
+                f"purpose, construct a new {type(before).__name__}."
+            )

@@ -1,0 +1,58 @@
+"""Encoded rows, as a dataset."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from burnjax.data.tabular.table import Codes
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """A `[rows, width]` matrix whose one-hot part is only formed for the rows asked for."""
+
+    numbers: NDArray[np.float32]  # [rows, n]: the first n inputs.
+    ones: Codes  # [rows, m]: which of the other inputs are 1. An entry of -1 sets none.
+    width: int
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        dense = np.zeros((len(rows), self.width), np.float32)
+        dense[:, : self.numbers.shape[1]] = self.numbers[rows]
+        ones = self.ones[rows]
+        dense[np.nonzero(ones >= 0)[0], ones[ones >= 0]] = 1
+        return dense
+
+
+@dataclasses.dataclass(frozen=True)
+class TableDataset:
+    """Items are `(inputs, target)`, or `(inputs,)` without targets.
+
+    Inputs are `[width]` float32 features, or a string. A target is an int32 class number or a
+    standardized float32.
+    """
+
+    inputs: Features | NDArray[np.object_]
+    targets: NDArray[Any] | None
+    all_lines: NDArray[np.int64]
+    rows: NDArray[np.intp]  # The splits of a table share its arrays.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple(array[0] for array in self.batch([index]))
+
+    def batch(self, indices: ArrayLike) -> tuple[NDArray[Any], ...]:
+        """Return those items, stacked."""
+        rows = self.rows[np.asarray(indices, np.intp)]
+        return tuple(part[rows] for part in (self.inputs, self.targets) if part is not None)
+
+    def take(self, indices: NDArray[np.intp]) -> "TableDataset":
+        return dataclasses.replace(self, rows=self.rows[indices])
+
+    @property
+    def lines(self) -> NDArray[np.int64]:
+        """The row of the file that each item came from."""
+        return self.all_lines[self.rows]

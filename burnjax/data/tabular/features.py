@@ -1,0 +1,85 @@
+"""Columns as the inputs of a model: standardized numbers, and one-hot categories."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveFloat
+
+from burnjax.core import Config, InputError
+from burnjax.data.tabular import categories
+from burnjax.data.tabular.numbers import (
+    neither_numbers_nor_placeholders,
+    not_a_number,
+    parse_numbers,
+)
+from burnjax.data.tabular.table import Codes, Column, Table
+
+MOST_CATEGORIES = 1_000
+
+
+class Scale(Config):
+    name: str
+    mean: float
+    std: PositiveFloat
+
+    def standardize(
+        self, table: Table, column: Column, numbers: NDArray[np.float64]
+    ) -> NDArray[np.float32]:
+        """Given the number of each of the column's values, return those of its rows."""
+        with np.errstate(over="ignore"):
+            scaled = ((numbers - self.mean) / self.std).astype(np.float32)
+        if np.isinf(scaled).any():
+            raise InputError(
+                f"{table.path}: {table.first_cell(column, np.isinf(scaled))}, which overflows "
+                f"when scaled: the training rows lie around {self.mean:.3g}. Correct it."
+            )
+        return scaled[column.codes]
+
+
+def mean_and_std(numbers: NDArray[np.float64]) -> tuple[float, float]:
+    known = numbers[~np.isnan(numbers)]
+    if not len(known):
+        return 0.0, 1.0
+    # The std of equal numbers may be a rounding error and not 0.
+    std = float(known.std()) if known.min() < known.max() else 0.0
+    return float(known.mean()), std or max(abs(float(known[0])), 1.0)
+
+
+class Numeric(Scale):
+    """A blank gets the mean. If training had blanks, a second input says where."""
+
+    marks_blanks: bool
+
+    @classmethod
+    def fit(cls, table: Table, column: Column, decimal: str, rows: NDArray[np.intp]) -> Self:
+        numbers = _numbers(table, column, decimal)[column.codes[rows]]
+        return cls(column.name, *mean_and_std(numbers), bool(np.isnan(numbers).any()))
+
+    def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
+        """Return each row's standardized number, or NaN for a blank."""
+        return self.standardize(table, column, _numbers(table, column, decimal))
+
+
+class Categorical(Config):
+    """One input for each category, of which the blank may be one. Any other sets none."""
+
+    name: str
+    categories: tuple[str, ...]
+
+    @classmethod
+    def fit(cls, column: Column, rows: NDArray[np.intp]) -> Self:
+        counts = categories.tally(column.take(rows))
+        commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]
+        return cls(column.name, categories.in_order(commonest))
+
+    def encode(self, column: Column) -> Codes:
+        """Return each row's place among the categories, or -1."""
+        return categories.look_up(column, self.categories)[column.codes]
+
+
+def _numbers(table: Table, column: Column, decimal: str) -> NDArray[np.float64]:
+    numbers = parse_numbers(column, decimal)
+    if (odd := neither_numbers_nor_placeholders(column, numbers)).any():
+        raise not_a_number(table, column, odd)
+    return numbers

@@ -1,0 +1,152 @@
+"""Text as windows of tokens, for language models."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnjax.core import InputError
+from burnjax.data.datasets import Indices, check_index, check_ints
+from burnjax.data.text.files import TextFiles
+from burnjax.data.text.tokenizers import (
+    ByteTokenizer,
+    CharacterTokenizer,
+    Tokenizer,
+    Tokens,
+    load_tokenizer,
+)
+
+_OVERLAP_CHARACTERS = 2048
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenWindows:
+    """Cuts `[count]` tokens into int32 windows of `[length + 1]`.
+
+    Each starts on the last token of the one before, so that no token is a target twice.
+    """
+
+    tokens: NDArray[Any]
+    length: int
+
+    def __len__(self) -> int:
+        return max(len(self.tokens) - 1, 0) // self.length
+
+    def __getitem__(self, index: int) -> Tokens:
+        return self.batch(np.array(check_index(self, index)))
+
+    def batch(self, indices: Indices) -> Tokens:
+        """Return the `[batch, length + 1]` windows at these `[batch]` indices."""
+        windows = np.lib.stride_tricks.sliding_window_view(self.tokens, self.length + 1)
+        return np.array(windows[:: self.length][indices], np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Windows of tokens, their tokenizer, the files they came from, and lines on reading them."""
+
+    train: TokenWindows
+    valid: TokenWindows | None
+    tokenizer: Tokenizer
+    paths: tuple[Path, ...]
+    notes: tuple[str, ...]
+
+
+def load_text(
+    path: str | PathLike[str],
+    length: int,
+    *,
+    tokenizer: Tokenizer | str | PathLike[str] = "byte",
+    valid_fraction: float = 0.1,
+) -> Corpus:
+    """Read a text file, or a folder of them, as int32 windows of `[length + 1]` tokens.
+
+    `tokenizer` is `"byte"`, `"character"`, a path for `load_tokenizer`, or a `Tokenizer`. The last
+    `valid_fraction` of the tokens, and at least one window, is held out. The tokens are mapped
+    from a temporary file, so they may exceed memory.
+    """
+    check_ints("load_text", 1, length=length)
+    if not 0 <= valid_fraction < 1:
+        raise InputError(
+            f"Got valid_fraction={valid_fraction}, but expected at least 0 and less than 1."
+        )
+
+    def training_part(count: int) -> int:
+        held = max(round(count * valid_fraction), length + 1) if valid_fraction else 0
+        if count - held <= length:
+            raise InputError(
+                f"{path} is too short: it has {count:,} tokens, but training needs {length + 1:,} "
+                f"for one window, after {held:,} are held out. Add text, or lower the length."
+            )
+        return count - held
+
+    files = TextFiles.find(Path(path))
+    if not isinstance(tokenizer, Tokenizer):
+        tokenizer = _make_tokenizer(tokenizer, files, training_part)
+    dtype, count, unknown = np.min_scalar_type(tokenizer.vocab_size - 1), 0, 0
+    with tempfile.TemporaryFile() as file:  # The mapping outlives it.
+        for chunk in encode_chunks(tokenizer, files):
+            file.write(chunk.astype(dtype).data)
+            count, unknown = count + len(chunk), unknown + tokenizer.count_unknown(chunk)
+        cut = training_part(count)
+        file.flush()
+        tokens = np.memmap(file, dtype, "r")
+    notes = list(files.notes)
+    if unknown:
+        notes.append(f"Tokens outside the vocabulary: {unknown:,} of {count:,}.")
+    train, valid = TokenWindows(tokens[:cut], length), TokenWindows(tokens[cut:], length)
+    return Corpus(train, valid or None, tokenizer, tuple(files.encodings), tuple(notes))
+
+
+def _make_tokenizer(
+    name: str | PathLike[str], files: TextFiles, training_part: Callable[[int], int]
+) -> Tokenizer:
+    if name == "byte":
+        return ByteTokenizer()
+    if name == "character":
+        first_seen: dict[str, int] = {}
+        count = 0
+        for chunk in files:
+            first_seen |= {new: count + chunk.index(new) for new in set(chunk) - first_seen.keys()}
+            count += len(chunk)
+        cut = training_part(count)
+        return CharacterTokenizer(each for each, place in first_seen.items() if place < cut)
+    if not Path(name).exists():
+        raise InputError(
+            f"Got the tokenizer {str(name)!r}, but expected 'byte', 'character', or the path of a "
+            "tokenizer.json or its folder."
+        )
+    return load_tokenizer(name)
+
+
+def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[Tokens]:
+    """Yield, in pieces, the tokens that the chunks would give as one text.
+
+    No cut is safe for every tokenizer: some join a line's end to the next, and some mark the start
+    of any text. So pieces overlap, and are joined in the middle of the overlap, once its tokens
+    there prove to depend on neither side. Where they do depend on one, the piece grows instead.
+    """
+    text, tokens, given = "", np.empty(0, np.int32), 0
+    for chunk in chunks:
+        overlap = text[-_OVERLAP_CHARACTERS:]
+        alone, onward = tokenizer.encode(overlap), tokenizer.encode(overlap + chunk)
+        half = len(alone) // 2
+        joint = len(tokens) - len(alone) + half
+        if text == overlap:
+            text, tokens = text + chunk, onward
+        elif (
+            half > 0
+            and joint >= given
+            and np.array_equal(alone, np.concatenate([onward[:half], tokens[joint:]]))
+        ):
+            yield tokens[given:joint]
+            text, tokens, given = overlap + chunk, onward, half
+        else:
+            text += chunk
+            tokens = tokenizer.encode(text)
+    yield tokens[given:]

@@ -1,0 +1,178 @@
+"""Pretrained ResNets and GPT-2s, from the Hugging Face Hub or from a folder laid out like it."""
+
+import json
+import re
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from burnjax import store
+from burnjax._utils.files import reading
+from burnjax.core import InputError
+from burnjax.core.records import Record
+from burnjax.models.families.gpt2 import Gpt, GptConfig
+from burnjax.models.families.resnet import ResNet, ResNetConfig
+from burnjax.store.load_plan import selected
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+_FROM_TIMM = [
+    (r"^conv1\.", "stem.conv."),
+    (r"^bn1\.", "stem.norm."),
+    (r"^layer(\d)\.", lambda match: f"stages.{int(match[1]) - 1}."),
+    (r"\.conv(\d)\.", lambda match: f".layers.{int(match[1]) - 1}.conv."),
+    (r"\.bn(\d)\.", lambda match: f".layers.{int(match[1]) - 1}.norm."),
+    (r"\.downsample\.0\.", ".shortcut.conv."),
+    (r"\.downsample\.1\.", ".shortcut.norm."),
+    (r"^fc\.", "head."),
+]
+_FROM_GPT2 = [
+    (r"^transformer\.", ""),
+    (r"^wte\.", "embedding.token."),
+    (r"^wpe\.", "embedding.position."),
+    (r"^lm_head\.", "head."),
+    (r"^h\.", "encoder.layers."),
+    (r"(ln_.)\.weight", r"\1.gamma"),
+    (r"(ln_.)\.bias", r"\1.beta"),
+    (r"^ln_f\.", "norm."),
+    (r"\.ln_1\.", ".norm_2."),
+    (r"\.ln_2\.", ".norm_1."),
+    (r"\.attn\.c_proj\.", ".mha.output."),
+    (r"\.attn\.c_attn\.", ".mha."),
+    (r"\.mlp\.c_fc\.", ".pwff.linear_inner."),
+    (r"\.mlp\.c_proj\.", ".pwff.linear_outer."),
+]
+# Options that change what GPT-2 computes, with the value that `Gpt` has.
+_GPT2_OPTIONS = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+class Pretrained(NamedTuple):
+    config: ResNetConfig | GptConfig
+    weights: Path
+    find: Callable[[str], Path]  # Another file of the model's, by name.
+
+    def load(self) -> ResNet | Gpt:
+        shapes: Any = jax.eval_shape(self.config.init, jax.random.key(0))  # Nothing is drawn.
+        if isinstance(shapes, ResNet):
+            return store.load(shapes, self.weights, layout="pytorch", rename=_FROM_TIMM)
+        try:
+            model: Gpt = store.load(shapes, _gpt2_record(self.weights), layout="burn")
+        except InputError as error:
+            raise InputError(f"{self.weights}: {error}") from None
+        return model
+
+
+def from_pretrained(
+    name_or_folder: str | PathLike[str], *, revision: str | None = None
+) -> ResNet | Gpt:
+    """Return a timm ResNet or a GPT-2, such as `"distilbert/distilgpt2"`, in inference mode.
+
+    A name is downloaded into Hugging Face's cache, and needs the extra `burnjax[hub]`. A folder
+    holds `config.json` and the weights.
+    """
+    return find_pretrained(name_or_folder, revision).load().valid()
+
+
+def find_pretrained(name_or_folder: str | PathLike[str], revision: str | None = None) -> Pretrained:
+    source = _Folder(Path(name_or_folder))
+    if not source.folder.is_dir():
+        source = _Hub(str(name_or_folder), revision)
+    path = source.first_of("config.json")
+    with reading(path, "the config of a model"):
+        config = _config(name_or_folder, json.loads(path.read_bytes()))
+    weights = source.first_of(*_WEIGHT_FILES)
+    if weights.suffix == ".json":
+        with reading(weights, "an index of safetensors shards"):
+            for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
+                source.first_of(shard)
+    return Pretrained(config, weights, source.first_of)
+
+
+class _Folder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _fetch(self, name: str) -> Path | None:
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def first_of(self, *names: str) -> Path:
+        for name in names:
+            if path := self._fetch(name):
+                return path
+        raise InputError(
+            f"{self.folder} has no {' or '.join(names)}, which a pretrained model needs."
+        )
+
+
+class _Hub(_Folder):
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__(Path(name))
+        self._name, self._revision = name, revision
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise InputError(f"{name!r} is no folder, and no name like 'timm/resnet18.a1_in1k'.")
+
+    def _fetch(self, name: str) -> Path | None:
+        try:
+            from huggingface_hub import errors, hf_hub_download
+        except ImportError:
+            raise InputError(
+                f"{self._name!r} is no folder. To download it, run `pip install 'burnjax[hub]'`."
+            ) from None
+        try:
+            return Path(hf_hub_download(self._name, name, revision=self._revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self._name!r} is no folder, and its download failed: {reason}"
+            ) from None
+
+
+def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
+    if given.get("model_type") == "gpt2":
+        for name, value in _GPT2_OPTIONS.items():
+            if given.get(name, value) != value:
+                raise InputError(
+                    f"{source} has {name}={given[name]!r}, but Gpt has only {value!r}."
+                )
+        return GptConfig(
+            vocab_size=given["vocab_size"],
+            max_length=given["n_positions"],
+            d_model=given["n_embd"],
+            d_ff=given.get("n_inner"),
+            n_heads=given["n_head"],
+            n_layers=given["n_layer"],
+            dropout=given.get("resid_pdrop", 0.1),
+        )
+    if (architecture := given.get("architecture")) in ("resnet18", "resnet34", "resnet50"):
+        shape = given.get("pretrained_cfg", {}).get("input_size", (3, 224, 224))
+        options = {"depth": int(architecture[-2:]), "stem": "imagenet", "input_shape": shape}
+        return ResNetConfig.from_dict({**options, "d_output": given["num_classes"]})
+    raise InputError(
+        f"{source} is a {given.get('model_type') or architecture!r} model, but expected a GPT-2, "
+        "or timm's resnet18, resnet34 or resnet50. Build others from layers, and use store.load."
+    )
+
+
+def _gpt2_record(path: Path) -> Record:
+    """GPT-2 keeps its dense weights as Burn does, but query, key and value side by side."""
+    record: Record = {}
+    for name, tensor in selected(store.read(path), None, _FROM_GPT2).items():
+        layer, _, field = name.rpartition(".")
+        if layer.endswith(".mha"):
+            parts = zip(("query", "key", "value"), np.array_split(tensor, 3, -1), strict=True)
+            record |= {f"{layer}.{part}.{field}": array for part, array in parts}
+        elif not layer.endswith(".attn"):  # There, old files hold the causal mask.
+            record[name] = tensor
+    return record

@@ -1,0 +1,120 @@
+"""The layers and options that several models share."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from pydantic import PositiveInt, model_validator
+
+from burnjax import nn, ops
+from burnjax._utils.checks import check_rank, operand
+from burnjax.core import Config, Module
+from burnjax.core.config import FractionBelowOne
+from burnjax.core.scope import check_key, split_key
+from burnjax.nn.checks import check_divides, check_room
+
+_SMALL_NORMAL = nn.Normal(0.0, 0.02)
+
+
+class TokenEmbedding(Module):
+    """Maps `[batch, steps]` tokens to the sum of their own embedding and their position's."""
+
+    token: nn.Embedding
+    position: nn.Embedding
+    dropout: nn.Dropout
+
+    @property
+    def max_length(self) -> int:
+        return self.position.weight.value.shape[0]
+
+    def forward(self, tokens: Array, start: Array | int = 0) -> Array:
+        tokens = operand("The model", tokens, ("int",), "tokens")
+        check_rank("The model", "tokens", tokens, "batch", "steps")
+        fix = "Shorten the input, or raise max_length."
+        check_room("The model", start, tokens.shape[1], self.max_length, fix)
+        positions = self.position(start + jnp.arange(tokens.shape[1]))
+        x: Array = self.dropout(ops.add(self.token(tokens), positions))
+        return x
+
+
+class TokenModelConfig(Config):
+    vocab_size: PositiveInt
+    max_length: PositiveInt = 256
+    d_model: PositiveInt = 128
+    d_ff: PositiveInt | None = None
+    n_heads: PositiveInt = 4
+    n_layers: PositiveInt = 2
+    dropout: FractionBelowOne = 0.1
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
+        return self
+
+    def _embedding(self, key: Array) -> TokenEmbedding:
+        token, position = (
+            nn.EmbeddingConfig(count, self.d_model, initializer=_SMALL_NORMAL).init(key)
+            for count, key in zip(
+                (self.vocab_size, self.max_length), split_key(key, 2), strict=True
+            )
+        )
+        return TokenEmbedding(token, position, nn.DropoutConfig(self.dropout).init())
+
+    def _encoder(self) -> nn.TransformerEncoderConfig:
+        sizes = self.d_model, self.d_ff or 4 * self.d_model, self.n_heads, self.n_layers
+        return nn.TransformerEncoderConfig(
+            *sizes, dropout=self.dropout, norm_first=True, initializer=_SMALL_NORMAL
+        )
+
+
+_LEAST_IMAGENET_SIDE = 64
+
+
+def keys_from(key: Array) -> Iterator[Array]:
+    check_key(key, "init")
+    while True:
+        key, fresh = jax.random.split(key)
+        yield fresh
+
+
+class ConvNorm(Module):
+    conv: nn.Conv2d
+    norm: nn.BatchNorm
+
+    def forward(self, x: Array) -> Array:
+        y: Array = self.norm(self.conv(x))
+        return y
+
+
+def conv_norm(
+    key: Array, inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> ConvNorm:
+    conv = nn.Conv2dConfig(
+        (inputs, outputs),
+        (size, size),
+        stride=(stride, stride),
+        padding=size // 2,
+        groups=groups,
+        bias=False,  # BatchNorm would subtract it again.
+        initializer=nn.KaimingNormal(math.sqrt(2), fan_out_only=True),
+    )
+    return ConvNorm(conv.init(key), nn.BatchNormConfig(outputs).init())
+
+
+def global_average(x: Array) -> Array:
+    return ops.flatten(ops.adaptive_avg_pool2d(x, 1), 1)
+
+
+class ImageModelConfig(Config):
+    input_shape: tuple[PositiveInt, PositiveInt, PositiveInt] = (3, 224, 224)
+    d_output: PositiveInt = 1000
+    stem: Literal["imagenet", "small"] | None = None
+
+    @property
+    def _has_small_stem(self) -> bool:
+        if self.stem is None:
+            return min(self.input_shape[1:]) < _LEAST_IMAGENET_SIDE
+        return self.stem == "small"

@@ -1,0 +1,119 @@
+"""Layers that resample an input or lay out its windows."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from jax import Array
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from burnjax import ops
+from burnjax.core import Config, Module
+from burnjax.nn.padding import Cells2d, Pair, for_each_of
+from burnjax.ops.nn.pooling import images
+
+Mode = Literal["nearest", "linear", "cubic", "lanczos"]
+
+_OP_MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic", "lanczos": "lanczos3"}
+
+
+class Interpolate1d(Module):
+    """Resizes the last dim of `[batch, channels, length]`, as `ops.interpolate` does."""
+
+    output_size: int | None
+    scale_factor: float | None
+    mode: Mode
+    align_corners: bool
+
+    def forward(self, x: Array) -> Array:
+        x = images("Interpolate1d", 1, x)
+        length = self.output_size or _scaled(x.shape[2:], [self.scale_factor or 1])[0]
+        return ops.squeeze_dim(_resize(self, ops.unsqueeze_dim(x, 2), [1, length]), 2)
+
+
+class Interpolate2d(Module):
+    """Resizes `[batch, channels, height, width]`, as `ops.interpolate` does."""
+
+    output_size: tuple[int, int] | None
+    scale_factor: tuple[float, float] | None
+    mode: Mode
+    align_corners: bool
+
+    def forward(self, x: Array) -> Array:
+        x = images("Interpolate2d", 2, x)
+        size = self.output_size or _scaled(x.shape[2:], self.scale_factor or (1, 1))
+        return _resize(self, x, size)
+
+
+def _scaled(size: Sequence[int], factors: Sequence[float]) -> list[int]:
+    scaled = [math.floor(length * factor) for length, factor in zip(size, factors, strict=True)]
+    if 0 in scaled:
+        raise ValueError(
+            f"Interpolate got input of size {tuple(size)}, of which the scale factor "
+            f"{tuple(factors)} leaves nothing. Use a larger input or factor."
+        )
+    return scaled
+
+
+def _resize(layer: Interpolate1d | Interpolate2d, x: Array, size: Sequence[int]) -> Array:
+    return ops.interpolate(x, size, mode=_OP_MODES[layer.mode], align_corners=layer.align_corners)
+
+
+class _InterpolateConfig(Config):
+    output_size: Any = None
+    scale_factor: Any = None
+    mode: Mode = "nearest"
+    align_corners: bool = True
+
+    @model_validator(mode="after")
+    def _check_one_size(self) -> Self:
+        if (self.output_size is None) == (self.scale_factor is None):
+            raise ValueError(
+                f"output_size is {self.output_size} and scale_factor is {self.scale_factor}, but "
+                "exactly one should be set."
+            )
+        return self
+
+
+class Interpolate1dConfig(_InterpolateConfig):
+    """Set `output_size`, or `scale_factor` for a length of `floor(length * scale_factor)`."""
+
+    output_size: PositiveInt | None = None
+    scale_factor: PositiveFloat | None = None
+
+    def init(self) -> Interpolate1d:
+        return Interpolate1d(**dict(self))
+
+
+class Interpolate2dConfig(_InterpolateConfig):
+    """Set `output_size`, or `scale_factor` for sides of `floor(side * scale_factor)`."""
+
+    output_size: Pair | None = None
+    scale_factor: Annotated[tuple[PositiveFloat, PositiveFloat], for_each_of(2)] | None = None
+
+    def init(self) -> Interpolate2d:
+        return Interpolate2d(**dict(self))
+
+
+class Unfold4d(Module):
+    """Lays out the windows of `[batch, c, h, w]` as `[batch, c * kh * kw, windows]`."""
+
+    kernel_size: Pair
+    stride: Pair
+    dilation: Pair
+    padding: Cells2d
+
+    def forward(self, x: Array) -> Array:
+        return ops.unfold4d(
+            x, self.kernel_size, stride=self.stride, padding=self.padding, dilation=self.dilation
+        )
+
+
+class Unfold4dConfig(Config):
+    kernel_size: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    padding: Cells2d = 0
+
+    def init(self) -> Unfold4d:
+        return Unfold4d(**dict(self))

@@ -1,0 +1,20 @@
+"""The KV cache of attention."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Memory(NamedTuple):
+    """What queries attend to."""
+
+    key: Array  # [batch, heads, steps, d_head], as is the value.
+    value: Array
+    mask_pad: Array | None  # [batch, steps]
+
+
+class KeyValueCache(NamedTuple):
+    """Room for a fixed number of steps, so that decoding never changes a shape."""
+
+    memory: Memory
+    position: Array  # How many steps it holds.

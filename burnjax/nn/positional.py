@@ -1,0 +1,92 @@
+"""Encodings of a step's position. Their tables are computed as needed, and never stored."""
+
+from typing import Annotated
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from burnjax import ops
+from burnjax._utils.checks import FLOATS, check_shape, operand
+from burnjax.core import Config, Module
+from burnjax.nn.checks import check_room, nan_unless
+
+_Even = Annotated[int, Field(gt=0, multiple_of=2)]
+
+
+def _sines_and_cosines(
+    layer: str, x: Array, start: ArrayLike, d_model: int, base: float, most: int
+) -> tuple[Array, Array]:
+    """Return two `[steps, d_model / 2]` tables, which are NaN if the steps do not fit."""
+    if x.ndim < 2 or x.shape[-1] != d_model:
+        raise ValueError(
+            f"{layer} got input of shape {x.shape}, but expected (..., steps, {d_model}). "
+            "Set d_model to the size of the last dim."
+        )
+    first, steps = operand(layer, start, ("int",), "start"), x.shape[-2]
+    check_shape(layer, "start", first, ())
+    fits = check_room(layer, start, steps, most, "Shorten the input, or allow a longer one.")
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    rates = jnp.asarray(base ** (-np.arange(0, d_model, 2) / d_model), wide)
+    angles = nan_unless(fits, jnp.outer((first + jnp.arange(steps)).astype(wide), rates))
+    return jnp.sin(angles).astype(x.dtype), jnp.cos(angles).astype(x.dtype)
+
+
+def _interleaved(even: Array, odd: Array) -> Array:
+    return ops.flatten(ops.stack([even, odd], -1), -2)
+
+
+class PositionalEncoding(Module):
+    """Adds sines to the even features of `[..., steps, d_model]`, and cosines to the odd ones."""
+
+    d_model: int
+    max_sequence_size: int
+    max_timescale: float
+
+    def forward(self, x: Array, start: ArrayLike = 0) -> Array:
+        """`start` is the position of the first step, and may be traced."""
+        x = operand("PositionalEncoding", x, FLOATS)
+        options = self.d_model, self.max_timescale, self.max_sequence_size
+        return ops.add(
+            x, _interleaved(*_sines_and_cosines("PositionalEncoding", x, start, *options))
+        )
+
+
+class PositionalEncodingConfig(Config):
+    d_model: _Even
+    max_sequence_size: PositiveInt = 5000
+    max_timescale: PositiveFloat = 10000.0
+
+    def init(self) -> PositionalEncoding:
+        return PositionalEncoding(**dict(self))
+
+
+class RotaryEncoding(Module):
+    """Rotates each pair of adjacent features of `[..., steps, d_model]` by its step's angle."""
+
+    max_sequence_length: int
+    d_model: int
+    theta: float
+
+    def forward(self, x: Array, start: ArrayLike = 0) -> Array:
+        """`start` is the position of the first step, and may be traced."""
+        x = operand("RotaryEncoding", x, FLOATS)
+        options = self.d_model, self.theta, self.max_sequence_length
+        sin, cos = _sines_and_cosines("RotaryEncoding", x, start, *options)
+        even, odd = x[..., ::2], x[..., 1::2]
+        return _interleaved(
+            ops.mul(even, cos) - ops.mul(odd, sin), ops.mul(even, sin) + ops.mul(odd, cos)
+        )
+
+
+class RotaryEncodingConfig(Config):
+    """`d_model` is the width of one head."""
+
+    max_sequence_length: PositiveInt
+    d_model: _Even
+    theta: PositiveFloat = 10000.0
+
+    def init(self) -> RotaryEncoding:
+        return RotaryEncoding(**dict(self))

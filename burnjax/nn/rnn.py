@@ -1,0 +1,315 @@
+"""Recurrent layers that read a sequence in one direction."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from pydantic import PositiveFloat, PositiveInt
+
+from burnjax import ops
+from burnjax.core import Config, Module, Param, field
+from burnjax.core.dtypes import describe
+from burnjax.core.scope import split_key
+from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
+from burnjax.nn.checks import lengths_of, nan_unless, sequences
+from burnjax.nn.initializers import Initializer, XavierNormal
+from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.ops.nn.lstm import lstm_steps
+
+S = TypeVar("S")
+Step = Callable[[S, Array], tuple[S, Array]]
+
+
+class LstmState(NamedTuple):
+    """Each is `[batch, d_hidden]`, or `[2, batch, d_hidden]` for a layer that runs both ways."""
+
+    cell: Array
+    hidden: Array
+
+
+class GateController(Module):
+    """One gate's weights. Its value is `input_transform(x) + hidden_transform(hidden)`."""
+
+    input_transform: Linear
+    hidden_transform: Linear
+
+
+def _side_by_side(layers: Sequence[Linear]) -> Linear:
+    """Join layers that read the same input, so that one product serves them all."""
+    matrix = ops.cat([layer.matrix for layer in layers], 1)
+    biases = [
+        jnp.zeros_like(layer.matrix[0]) if layer.bias is None else layer.bias.value
+        for layer in layers
+    ]
+    has_bias = any(layer.bias is not None for layer in layers)
+    return Linear(Param(matrix), Param(ops.cat(biases, 0)) if has_bias else None)
+
+
+class Recurrent(Module, Generic[S]):
+    """The loop that the three layers share."""
+
+    batch_first: bool = field(kw_only=True)
+    reverse: bool = field(kw_only=True)
+    clip: float | None = field(kw_only=True)
+    hidden_activation: Module = field(kw_only=True)
+
+    @abc.abstractmethod
+    def _gates(self) -> list[GateController]: ...
+
+    @abc.abstractmethod
+    def _make_step(self) -> Step[S]:
+        """Return the function from the state and the gates' input parts to `(state, hidden)`."""
+
+    def _state_like(self, hidden: Any) -> Any:
+        return hidden
+
+    def _clipped(self, x: Array) -> Array:
+        return x if self.clip is None else ops.clamp(x, -self.clip, self.clip)
+
+    def forward(
+        self, x: Array, state: S | None = None, *, lengths: Array | None = None
+    ) -> tuple[Array, S]:
+        """Map `[batch, steps, d_input]` to `[batch, steps, d_hidden]` and the last state.
+
+        A state is `[batch, d_hidden]`, and starts at zero. With `lengths`, the steps past a row's
+        length give zeros and leave its state alone. Without `batch_first`, steps come first.
+        """
+        name = type(self).__name__
+        if state is not None:
+            state = self._checked_state(name, x, state)
+        x = self._steps_first(name, x)
+        if lengths is not None:
+            lengths = lengths_of(name, "lengths", lengths, batch=x.shape[1], most=x.shape[0])
+        sequence, last = _unroll(self, x, state, lengths)
+        return ops.swap_dims(sequence, 0, 1) if self.batch_first else sequence, last
+
+    def _loop(self, x: Array, state: S, is_real: Array | None) -> tuple[Array, S]:
+        step = self._make_step()
+
+        def masked_step(old: S, inputs: tuple[Array, Array | None]) -> tuple[S, Array]:
+            (new, hidden), real = step(old, inputs[0]), inputs[1]
+            if real is None:
+                return new, hidden
+            new = jax.tree.map(lambda old, new: ops.mask_where(old, real, new), old, new)
+            return new, ops.mask_fill(hidden, ~real, 0)
+
+        projected = _side_by_side([gate.input_transform for gate in self._gates()])(x)
+        return lax.scan(masked_step, state, (projected, is_real), reverse=self.reverse)[::-1]
+
+    def _steps_first(self, name: str, x: Array) -> Array:
+        d_input = self._gates()[0].input_transform.d_input
+        x = sequences(name, "input", x, d_input, self.batch_first)
+        return ops.swap_dims(x, 0, 1) if self.batch_first else x
+
+    def _checked_state(self, name: str, x: Array, state: Any, leading: Sequence[int] = ()) -> Any:
+        """Return a user's state for the input `x`, in the layer's own structure."""
+        d_hidden = self._gates()[0].hidden_transform.d_input
+        shape = (*leading, self._steps_first(name, x).shape[1], d_hidden)
+        expected: Any = jax.tree.structure(self._state_like(0))
+        parts = list(state) if isinstance(state, tuple | list) else [state]
+        if [getattr(part, "shape", None) for part in parts] != [shape] * expected.num_leaves:
+            raise ValueError(
+                f"{name} got a state of {', '.join(map(describe, parts)):.80}, but expected "
+                f"{self._state_like(shape)}: the shapes of the state that it returns."
+            )
+        return jax.tree.unflatten(expected, parts)
+
+
+@jax.jit  # Or each eager call would compile its loop again.
+def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) -> Any:
+    """Run over `[steps, batch, d_input]`. The input is projected once, before the loop."""
+    is_real = None
+    if lengths is not None:
+        is_real = (jnp.arange(len(x))[:, None] < lengths[None])[..., None]
+        x = ops.mask_fill(x, ~is_real, 0)  # A NaN in the padding would reach the gradients.
+    first = layer._gates()[0].hidden_transform
+    if state is None:
+        state = layer._state_like(jnp.zeros_like(x, shape=(x.shape[1], first.d_input)))
+    dtype = jnp.result_type(x, first.weight.value)
+    result = layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
+    if lengths is None:
+        return result
+    fits = (lengths >= 0) & (lengths <= len(x))
+    return jax.tree.map(
+        lambda part: nan_unless(fits.reshape(*[1] * (part.ndim - 2), -1, 1), part), result
+    )
+
+
+class Rnn(Recurrent[Array]):
+    """`hidden = hidden_activation(gate)`. The state is `hidden`."""
+
+    gate: GateController
+
+    def _gates(self) -> list[GateController]:
+        return [self.gate]
+
+    def _make_step(self) -> Step[Array]:
+        def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
+            hidden = self.hidden_activation(projected + self.gate.hidden_transform(hidden))
+            hidden = self._clipped(hidden)
+            return hidden, hidden
+
+        return step
+
+
+class Lstm(Recurrent[LstmState]):
+    """Long short-term memory. The state is `(cell, hidden)`, the reverse of PyTorch's order."""
+
+    input_gate: GateController
+    forget_gate: GateController
+    output_gate: GateController
+    cell_gate: GateController
+    input_forget: bool
+    gate_activation: Module
+    cell_activation: Module
+
+    def _gates(self) -> list[GateController]:
+        return [self.input_gate, self.forget_gate, self.output_gate, self.cell_gate]
+
+    def _state_like(self, hidden: Any) -> LstmState:
+        return LstmState(hidden, hidden)
+
+    def _loop(self, x: Array, state: LstmState, is_real: Array | None) -> tuple[Array, LstmState]:
+        activations = self.gate_activation, self.cell_activation, self.hidden_activation
+        is_standard = list(map(type, activations)) == [Sigmoid, Tanh, Tanh]
+        if not is_standard or self.input_forget or self.clip is not None:
+            return super()._loop(x, state, is_real)
+        inputs = _side_by_side([gate.input_transform for gate in self._gates()])
+        recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
+        bias = sum(layer.bias.value for layer in (inputs, recur) if layer.bias is not None)
+        sequence, cell, hidden = lstm_steps(
+            ops.linear(x, inputs.matrix), recur.matrix, bias, *state, is_real, reverse=self.reverse
+        )
+        return sequence, LstmState(cell, hidden)
+
+    def _make_step(self) -> Step[LstmState]:
+        recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
+
+        def step(state: LstmState, projected: Array) -> tuple[LstmState, Array]:
+            *gates, candidate = ops.chunk(projected + recur(state.hidden), 4, 1)
+            admit, keep, emit = map(self.gate_activation, gates)
+            keep = 1 - admit if self.input_forget else keep
+            cell = self._clipped(keep * state.cell + admit * self.cell_activation(candidate))
+            hidden = emit * self.hidden_activation(cell)
+            return LstmState(cell, hidden), hidden
+
+        return step
+
+
+class Gru(Recurrent[Array]):
+    """A gated recurrent unit. The state is `hidden`."""
+
+    update_gate: GateController
+    reset_gate: GateController
+    new_gate: GateController
+    reset_after: bool
+    gate_activation: Module
+
+    def _gates(self) -> list[GateController]:
+        return [self.update_gate, self.reset_gate, self.new_gate]
+
+    def _make_step(self) -> Step[Array]:
+        joined = self._gates() if self.reset_after else self._gates()[:2]
+        recur = _side_by_side([gate.hidden_transform for gate in joined])
+
+        def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
+            inputs, memory = ops.chunk(projected, 3, 1), ops.chunk(recur(hidden), len(joined), 1)
+            update, reset = (self.gate_activation(inputs[at] + memory[at]) for at in (0, 1))
+            if self.reset_after:
+                recalled = reset * memory[2]
+            else:
+                recalled = self.new_gate.hidden_transform(reset * hidden)
+            new = self.hidden_activation(inputs[2] + recalled)
+            hidden = self._clipped((1 - update) * new + update * hidden)
+            return hidden, hidden
+
+        return step
+
+
+class RecurrentOptions(Config):
+    d_input: PositiveInt
+    d_hidden: PositiveInt
+    bias: bool
+    initializer: Initializer = XavierNormal(1.0)
+    batch_first: bool = True
+    clip: PositiveFloat | None = None
+    hidden_activation: Activation = TanhConfig()
+
+    def _draw_gates(self, key: Array, count: int) -> list[GateController]:
+        keys = iter(split_key(key, 2 * count))
+
+        def draw(width: int) -> Linear:
+            config = LinearConfig(
+                width, self.d_hidden, bias=self.bias, initializer=self.initializer
+            )
+            return config.init(next(keys))
+
+        return [GateController(draw(self.d_input), draw(self.d_hidden)) for _ in range(count)]
+
+    def _shared_fields(self, reverse: bool) -> dict[str, Any]:
+        return {
+            "batch_first": self.batch_first,
+            "reverse": reverse,
+            "clip": self.clip,
+            "hidden_activation": self.hidden_activation.init(),
+        }
+
+
+class LstmOptions(RecurrentOptions):
+    input_forget: bool = False
+    gate_activation: Activation = SigmoidConfig()
+    cell_activation: Activation = TanhConfig()
+
+
+class GruOptions(RecurrentOptions):
+    reset_after: bool = True
+    gate_activation: Activation = SigmoidConfig()
+
+
+class RnnConfig(RecurrentOptions):
+    """`clip` bounds the hidden state. With `reverse`, the last step is read first."""
+
+    reverse: bool = False
+
+    def init(self, key: Array) -> Rnn:
+        (gate,) = self._draw_gates(key, 1)
+        return Rnn(gate, **self._shared_fields(self.reverse))
+
+
+class LstmConfig(LstmOptions):
+    """`clip` bounds the cell. With `input_forget`, the forget gate is 1 minus the input gate."""
+
+    reverse: bool = False
+
+    def init(self, key: Array) -> Lstm:
+        input_gate, forget_gate, output_gate, cell_gate = self._draw_gates(key, 4)
+        return Lstm(
+            input_gate,
+            forget_gate,
+            output_gate,
+            cell_gate,
+            self.input_forget,
+            self.gate_activation.init(),
+            self.cell_activation.init(),
+            **self._shared_fields(self.reverse),
+        )
+
+
+class GruConfig(GruOptions):
+    """With `reset_after`, the reset gate acts after the hidden product, as in PyTorch."""
+
+    reverse: bool = False
+
+    def init(self, key: Array) -> Gru:
+        update_gate, reset_gate, new_gate = self._draw_gates(key, 3)
+        return Gru(
+            update_gate,
+            reset_gate,
+            new_gate,
+            self.reset_after,
+            self.gate_activation.init(),
+            **self._shared_fields(self.reverse),
+        )

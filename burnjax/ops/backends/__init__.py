@@ -1,0 +1,1 @@
+"""The backends besides the reference."""

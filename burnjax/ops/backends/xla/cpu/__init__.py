@@ -1,0 +1,1 @@
+"""Algorithms for the kernels that XLA runs slowly on a CPU."""

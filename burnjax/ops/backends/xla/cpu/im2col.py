@@ -1,0 +1,69 @@
+"""Convolution as a matrix product over patches, a few images at a time.
+
+On a CPU, XLA multiplies matrices several times as fast as it finds a convolution's gradients. The
+patches of a whole batch would leave the cache and lose that gain.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from burnjax.ops.backends.xla.cpu.patches import count_taps, overlap_add, positions, taps_of
+from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
+from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.windows import Windows
+
+_MOST_BYTES_PER_IMAGE = 64 * 2**20
+
+
+def pays(x: Array, weight: Array, windows: Windows) -> bool:
+    """Copying out the patches pays only for images, and if enough output channels share them."""
+    is_shared = len(windows) > 1 and weight.shape[0] >= weight.shape[1]
+    return is_shared and _patch_bytes(x, windows) <= _MOST_BYTES_PER_IMAGE
+
+
+def conv(x: Array, weight: Array, windows: Windows) -> Array:
+    def block(x: Array, matrix: Array) -> tuple[Array, None]:
+        y = _patches(x, windows) @ matrix.T
+        return y.reshape(len(x), *positions(x, windows), len(matrix)), None
+
+    y: Array = over_blocks(block, [x], [_as_matrix(weight)], **_sizes(x, weight, windows))[0]
+    return y
+
+
+def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
+    def block(dy: Array, x: Array, matrix: Array) -> tuple[Array, Array]:
+        rows = lax.collapse(dy, 0, -1)
+        shares = (rows @ matrix).reshape(*dy.shape[:-1], -1)
+        dx = overlap_add(jnp.split(shares, count_taps(windows), -1), windows, x.shape[1:-1])
+        return dx, rows.T @ _patches(x if count_taps(windows) == 1 else x + zero_after(dy), windows)
+
+    dx, dmatrix = over_blocks(block, [dy, x], [_as_matrix(weight)], **_sizes(x, weight, windows))
+    return dx, jnp.moveaxis(dmatrix.reshape(len(weight), *weight.shape[2:], -1), -1, 1)
+
+
+def _as_matrix(weight: Array) -> Array:
+    """`[out, in, *kernel]` to `[out, taps * in]`."""
+    return lax.collapse(jnp.moveaxis(weight, 1, -1), 1)
+
+
+def _patches(x: Array, windows: Windows) -> Array:
+    """`[batch, *size, in]` to `[batch * positions, taps * in]`."""
+    taps = taps_of(x, windows)
+    if x.shape[-1] == 1:  # Interleaving would copy one value at a time, so copy whole planes.
+        return lax.collapse(jnp.stack([tap[..., 0] for tap in taps]), 1).T
+    return lax.collapse(lax.concatenate(taps, x.ndim - 1), 0, -1)
+
+
+def _patch_bytes(x: Array, windows: Windows) -> int:
+    return math.prod(positions(x, windows)) * count_taps(windows) * x.shape[-1] * x.dtype.itemsize
+
+
+def _sizes(x: Array, weight: Array, windows: Windows) -> dict[str, Any]:
+    row = _patch_bytes(x, windows)
+    if count_taps(windows) == 1:  # Nothing is copied that blocks could keep in the cache.
+        return {"bytes_per_row": row, "block_bytes": row * len(x)}
+    # Each block reads the whole weight, so it should be the larger of the two.
+    return {"bytes_per_row": row, "block_bytes": max(BLOCK_BYTES, 2 * weight.nbytes)}

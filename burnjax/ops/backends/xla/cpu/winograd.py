@@ -1,0 +1,124 @@
+"""3x3 convolution by Winograd's minimal filtering, with as little as a quarter of the products.
+
+A tile of `m x m` outputs reads `n x n` inputs, where `n = m + 2`. Inputs and weights are each
+mapped to `n²` values, which multiply one to one, and the products are mapped back. Each map is
+one matrix product, which XLA runs faster than the few additions that it stands for.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from burnjax.ops.backends.xla.cpu.patches import positions
+from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
+from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.windows import Window, Windows, pad_dim
+
+# Where the polynomials are evaluated, besides infinity. -1/2 rounds less than the usual -2.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+# What it costs to write and read a value once, in multiply-adds.
+_COST_OF_A_COPY = 60
+
+
+def pays(x: Array, weight: Array, windows: Windows) -> bool:
+    is_dense_3x3 = [(each.size, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
+    if not is_dense_3x3 or not all(0 <= pad <= 2 for w in windows for pad in (w.before, w.after)):
+        return False
+    outputs, inputs = weight.shape[:2]
+    cells = len(x) * math.prod(positions(x, windows))
+    by_patches = 9 * inputs * (cells * outputs + (cells + outputs) * _COST_OF_A_COPY)
+    return min(_cost(x, weight, windows, m) for m in _POINTS) < 0.8 * by_patches
+
+
+def _cost(x: Array, weight: Array, windows: Windows, m: int) -> int:
+    (outputs, inputs), points = weight.shape[:2], (m + 2) ** 2
+    tiles = len(x) * math.prod(-(-count // m) for count in positions(x, windows))
+    products = tiles * (inputs * outputs + points * inputs + m * m * outputs)
+    return points * (
+        products + (tiles * (inputs + outputs) + 2 * inputs * outputs) * _COST_OF_A_COPY
+    )
+
+
+@functools.cache
+def _maps(m: int) -> tuple[Any, ...]:
+    """Return the maps of the inputs, of the weights and of the outputs, as `[n², cells]`."""
+
+    def evaluation(terms: int) -> Any:
+        return np.vstack([np.vander(_POINTS[m], terms, increasing=True), np.eye(terms)[-1]])
+
+    along_one_dim = np.linalg.inv(evaluation(m + 2)).T, evaluation(3), evaluation(m)
+    return tuple(np.kron(each, each) for each in along_one_dim)
+
+
+class _Tiling:
+    def __init__(self, x: Array, weight: Array, windows: Windows) -> None:
+        self.m = min(_POINTS, key=functools.partial(_cost, x, weight, windows))
+        self.of_inputs, self.of_weights, self.of_outputs = (
+            each.astype(x.dtype) for each in _maps(self.m)
+        )
+        per_tile = len(self.of_inputs) * max(weight.shape[:2]) * x.dtype.itemsize
+        self.block_sizes: dict[str, Any] = {
+            "bytes_per_row": per_tile * math.prod(-(-n // self.m) for n in x.shape[1:3]),
+            # Each block reads all the mapped weights, so it should be no smaller than they are.
+            "block_bytes": max(2 * BLOCK_BYTES, per_tile * min(weight.shape[:2])),
+        }
+
+    def weights(self, zero: Array, weight: Array, mirrored: bool = False) -> list[Array]:
+        """`[out, in, 3, 3]` to `[n², out, in]`."""
+        matrix = self.of_weights[:, ::-1] if mirrored else self.of_weights
+        return [((matrix + zero) @ weight.reshape(-1, 9).T).reshape(-1, *weight.shape[:2])]
+
+    def mapped(self, matrix: Any, x: Array, before: list[int], size: list[int]) -> Array:
+        """Cut `x` into the tiles for an output of `size`, and map them: `[n², tiles, channels]`."""
+        side = math.isqrt(matrix.shape[1])
+        windows = tuple(
+            Window(side, self.m, before=pad, after=(count - 1) // self.m * self.m + side - n - pad)
+            for pad, count, n in zip(before, size, x.shape[1:3], strict=True)
+        )
+        for axis, window in enumerate(windows, start=1):
+            x = pad_dim(x, axis, 0, window.before, window.after)
+        # One dim at a time: a slice for each of the n² cells would take thrice as long to compile.
+        by_column = jnp.stack(windows[1].taps(x, 2))
+        cells = jnp.stack(windows[0].taps(by_column, 2)).reshape(side * side, -1)
+        return jnp.matmul(matrix, cells).reshape(len(matrix), -1, x.shape[-1])
+
+    def image(self, products: Array, size: list[int]) -> Array:
+        """`[n², tiles, channels]` to `[batch, *size, channels]`."""
+        m, channels, (rows, columns) = self.m, products.shape[2], (-(-n // self.m) for n in size)
+        tiles = jnp.matmul(self.of_outputs.T, lax.collapse(products, 1)).reshape(
+            m, m, -1, rows, columns, channels
+        )
+        whole = tiles.transpose(2, 3, 0, 4, 1, 5).reshape(-1, rows * m, columns * m, channels)
+        return whole[:, : size[0], : size[1]]
+
+
+def conv(x: Array, weight: Array, windows: Windows) -> Array:
+    tiling, size = _Tiling(x, weight, windows), positions(x, windows)
+
+    def block(x: Array, weights: Array) -> tuple[Array, None]:
+        inputs = tiling.mapped(tiling.of_inputs, x, [window.before for window in windows], size)
+        return tiling.image(jnp.einsum("pti,poi->pto", inputs, weights), size), None
+
+    y: Array = over_blocks(block, [x], [weight], prepare=tiling.weights, **tiling.block_sizes)[0]
+    return y
+
+
+def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
+    """`dx` is a convolution of `dy` with the mirrored weight, and `x` is that one's cotangent.
+
+    So the costly map, of overlapping tiles, is made once for both gradients.
+    """
+    tiling, size = _Tiling(x, weight, windows), list(x.shape[1:3])
+
+    def block(dy: Array, x: Array, weights: Array) -> tuple[Array, Array]:
+        of_dy = tiling.mapped(tiling.of_inputs, dy, [2 - window.before for window in windows], size)
+        of_x = tiling.mapped(tiling.of_outputs, x + zero_after(dy), [0, 0], size)
+        return tiling.image(of_dy @ weights, size), jnp.einsum("pto,pti->poi", of_dy, of_x)
+
+    mirrored = functools.partial(tiling.weights, mirrored=True)
+    dx, dweights = over_blocks(block, [dy, x], [weight], prepare=mirrored, **tiling.block_sizes)
+    return dx, (lax.collapse(dweights, 1).T @ tiling.of_weights[:, ::-1]).reshape(weight.shape)

@@ -1,1 +1,0 @@
-"""Backends whose arithmetic another library does."""

@@ -1,0 +1,277 @@
+"""Activations."""
+
+import math
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from burnjax._utils.checks import FLOATS, NUMBERS, floats, operand, resolve_dim, scalar_of
+from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import widen
+from burnjax.ops.base.elementwise import elementwise
+from burnjax.ops.base.namespace import Arrays
+from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.tensor.arithmetic import add_scalar, clamp, div_scalar, mul, mul_scalar, neg
+from burnjax.ops.tensor.creation import cast
+from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.shape import with_shape
+from burnjax.ops.tensor.slicing import narrow
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _with_parameter(op: str, x: ArrayLike, name: str, value: ArrayLike) -> tuple[Array, Array]:
+    values = operand(op, x, FLOATS)
+    return values, scalar_of(op, name, value, values.dtype)
+
+
+def relu(x: ArrayLike) -> Array:
+    """Return `max(x, 0)`. The gradient at 0 is 0."""
+    return _relu(operand("relu", x, NUMBERS))
+
+
+# NaN passes through. The next layer keeps the output anyway, so that residual is free.
+_relu = elementwise(
+    "relu",
+    lambda xp, x: xp.where(x <= 0, 0, x),
+    lambda xp, dy, y: xp.where(y <= 0, 0, dy),
+    keeps="output",
+)
+
+
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
+    """Scale negative values by `negative_slope`. The gradient at 0 is 1."""
+    return _prelu(*_with_parameter("leaky_relu", x, "negative_slope", negative_slope))
+
+
+def prelu(x: ArrayLike, alpha: ArrayLike) -> Array:
+    """Scale negative values by `alpha`, which is `[1]`, or `[channels]` for dim 1."""
+    values, slopes = floats("prelu", x=x, alpha=alpha)
+    if slopes.shape == (1,):
+        return _prelu(values, with_shape(slopes))
+    if slopes.ndim != 1 or slopes.shape != values.shape[1:2]:
+        raise ValueError(
+            f"prelu got alpha of shape {slopes.shape} for input of shape {values.shape}, but "
+            "expected (1,) or one slope for each channel of dim 1."
+        )
+    return _prelu(values, with_shape(slopes, *slopes.shape, *[1] * (values.ndim - 2)))
+
+
+_prelu = elementwise(
+    "prelu",
+    lambda xp, x, slope: xp.where(x < 0, x * slope, x),
+    lambda xp, dy, x, slope: (xp.where(x < 0, dy * slope, dy), xp.where(x < 0, dy * x, 0)),
+)
+
+
+def gelu(x: ArrayLike) -> Array:
+    """Return `x * Φ(x)`, in the exact form with erf."""
+    return _gelu(operand("gelu", x, FLOATS))
+
+
+def _normal_cdf(xp: Arrays, x: Any) -> Any:
+    return 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5))
+
+
+def _gelu_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    # dx = dy (Φ(x) + x φ(x)). With Φ(x) as 1 - Φ(-x), XLA does not spot the forward pass's erf
+    # and store it, so the input is all that is kept.
+    density = xp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return dy * (1 - _normal_cdf(xp, -x) + x * density)
+
+
+_gelu = elementwise("gelu", lambda xp, x: x * _normal_cdf(xp, x), _gelu_rule)
+
+
+def gelu_approximate(x: ArrayLike) -> Array:
+    """Return `gelu` in the form with tanh, which GPT-2 uses."""
+    return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
+
+
+def _bounded(xp: Arrays, x: Any) -> Any:
+    return xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
+
+
+def _tanh_gate(xp: Arrays, x: Any) -> Any:
+    return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+
+
+def _gelu_approximate_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    x = _bounded(xp, x)
+    shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
+    return dy * (1 - shut) * (1 + shut * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * x * x))
+
+
+_gelu_approximate = elementwise(
+    "gelu_approximate", lambda xp, x: x * _tanh_gate(xp, _bounded(xp, x)), _gelu_approximate_rule
+)
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """Return `1 / (1 + exp(-x))`."""
+    return _sigmoid(operand("sigmoid", x, FLOATS))
+
+
+_sigmoid = elementwise(
+    "sigmoid", lambda xp, x: xp.sigmoid(x), lambda xp, dy, y: dy * y * (1 - y), keeps="output"
+)
+
+
+def _log_one_plus_exp(xp: Arrays, x: Any) -> Any:
+    return xp.logaddexp(x, xp.zeros_like(x))
+
+
+def softplus(x: ArrayLike, beta: ArrayLike = 1.0) -> Array:
+    """Return `log(1 + exp(beta * x)) / beta`, without overflow."""
+    values = operand("softplus", x, FLOATS)
+    return cast(div_scalar(_softplus(mul_scalar(widened(values), beta)), beta), values.dtype)
+
+
+def log_sigmoid(x: ArrayLike) -> Array:
+    """Return `log(sigmoid(x))`, without underflow."""
+    return neg(_softplus(neg(operand("log_sigmoid", x, FLOATS))))
+
+
+_softplus = elementwise("softplus", _log_one_plus_exp, lambda xp, dy, x: dy * xp.sigmoid(x))
+
+
+def silu(x: ArrayLike) -> Array:
+    """Return `x * sigmoid(x)`."""
+    return _silu(operand("silu", x, FLOATS))
+
+
+def _silu_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    gate = xp.sigmoid(x)
+    return dy * gate * (1 + x * (1 - gate))
+
+
+_silu = elementwise("silu", lambda xp, x: x * xp.sigmoid(x), _silu_rule)
+
+
+def mish(x: ArrayLike) -> Array:
+    """Return `x * tanh(softplus(x))`."""
+    return _mish(operand("mish", x, FLOATS))
+
+
+def _mish_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+    gate = xp.tanh(_log_one_plus_exp(xp, x))
+    return dy * (gate + x * (1 - gate * gate) * xp.sigmoid(x))
+
+
+_mish = elementwise("mish", lambda xp, x: x * xp.tanh(_log_one_plus_exp(xp, x)), _mish_rule)
+
+
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return _elu(*_with_parameter("elu", x, "alpha", alpha))
+
+
+def selu(x: ArrayLike) -> Array:
+    """Return `elu` with the constants that keep a mean of 0 and a variance of 1."""
+    values = operand("selu", x, FLOATS)
+    return cast(mul_scalar(elu(widened(values), _SELU_ALPHA), _SELU_SCALE), values.dtype)
+
+
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """Return `x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    values = operand("celu", x, FLOATS)
+    if isinstance(alpha, int | float) and alpha <= 0:
+        raise ValueError(f"celu got alpha={alpha}, but expected a positive number.")
+    return cast(mul_scalar(elu(div_scalar(widened(values), alpha)), alpha), values.dtype)
+
+
+def _elu_value(xp: Arrays, x: Any, alpha: Any) -> Any:
+    return xp.where(x > 0, x, alpha * xp.expm1(xp.where(x > 0, 0, x)))
+
+
+def _elu_rule(xp: Arrays, dy: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
+    negative = xp.where(x > 0, 0, x)
+    return xp.where(x > 0, dy, dy * alpha * xp.exp(negative)), dy * xp.expm1(negative)
+
+
+_elu = elementwise("elu", _elu_value, _elu_rule)
+
+
+def hard_sigmoid(x: ArrayLike, alpha: ArrayLike = 0.2, beta: ArrayLike = 0.5) -> Array:
+    """Return `alpha * x + beta`, clamped to `[0, 1]`. PyTorch's `alpha` is 1 / 6."""
+    values = operand("hard_sigmoid", x, FLOATS)
+    return cast(clamp(add_scalar(mul_scalar(widened(values), alpha), beta), 0, 1), values.dtype)
+
+
+def hard_swish(x: ArrayLike) -> Array:
+    """Return `x * hard_sigmoid(x, 1 / 6)`."""
+    values = operand("hard_swish", x, FLOATS)
+    return mul(values, hard_sigmoid(values, 1 / 6))
+
+
+def glu(x: ArrayLike, dim: int) -> Array:
+    """Return the first half of `dim` times the sigmoid of its second half."""
+    values = operand("glu", x, FLOATS)
+    half, odd = divmod(values.shape[resolve_dim("glu", dim, values.ndim)], 2)
+    if odd:
+        raise ValueError(f"glu got dim {dim} of shape {values.shape}, but expected an even size.")
+    return mul(narrow(values, dim, 0, half), sigmoid(narrow(values, dim, half, half)))
+
+
+def softmax(x: ArrayLike, dim: int) -> Array:
+    """Turn scores into probabilities along `dim`."""
+    scores = operand("softmax", x, FLOATS)
+    return _softmax(scores, dim=resolve_dim("softmax", dim, scores.ndim))
+
+
+def _below_the_top(xp: Arrays, x: Any, dim: int) -> Any:
+    """Shift scores so that their exponentials cannot overflow."""
+    return x - xp.stop_gradient(xp.max(x, axis=dim, keepdims=True)) if x.shape[dim] != 0 else x
+
+
+def _probabilities(xp: Arrays, x: Any, dim: int) -> Any:
+    weights = xp.exp(_below_the_top(xp, x, dim))
+    return weights / xp.sum(weights, axis=dim, keepdims=True)
+
+
+def _softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
+    y = evaluate(backend, _probabilities, widen(x), dim=dim).astype(x.dtype)
+    return y, y
+
+
+def softmax_rule(xp: Arrays, dy: Any, y: Any, dim: int) -> Any:
+    # dx_i = y_i (dy_i - Σ_j dy_j y_j)
+    return y * (dy - xp.sum(dy * y, axis=dim, keepdims=True))
+
+
+def _softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
+    return (evaluate(backend, softmax_rule, widen(dy), widen(y), dim=dim).astype(y.dtype),)
+
+
+_softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
+
+
+def log_softmax(x: ArrayLike, dim: int) -> Array:
+    """Turn scores into log-probabilities along `dim`."""
+    scores = operand("log_softmax", x, FLOATS)
+    return _log_softmax(scores, dim=resolve_dim("log_softmax", dim, scores.ndim))
+
+
+def log_probabilities(xp: Arrays, x: Any, dim: int) -> Any:
+    shifted = _below_the_top(xp, x, dim)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=dim, keepdims=True))
+
+
+def _log_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
+    y = evaluate(backend, log_probabilities, widen(x), dim=dim).astype(x.dtype)
+    return y, y
+
+
+def _log_softmax_rule(xp: Arrays, dy: Any, y: Any, dim: int) -> Any:
+    # dx_i = dy_i - exp(y_i) Σ_j dy_j
+    return dy - xp.exp(y) * xp.sum(dy, axis=dim, keepdims=True)
+
+
+def _log_softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
+    return (evaluate(backend, _log_softmax_rule, widen(dy), widen(y), dim=dim).astype(y.dtype),)
+
+
+_log_softmax = Primitive("log_softmax", _log_softmax_forward, _log_softmax_backward)

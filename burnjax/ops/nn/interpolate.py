@@ -1,0 +1,140 @@
+"""Adaptive pools and interpolation: each spatial dim is multiplied by a fixed, sparse matrix."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
+
+from burnjax._utils.checks import Shape, check_choice
+from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import widen
+from burnjax.core.static import Static
+from burnjax.ops.base.layout import channels_first, channels_last
+from burnjax.ops.base.namespace import Arrays
+from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.windows import PerDim, per_dim
+from burnjax.ops.nn.pooling import average_pool, images
+
+Matrix = NDArray[np.float64]  # [outputs, inputs]
+
+_BICUBIC_A = -0.75
+
+
+def _cubic(distance: Matrix) -> Matrix:
+    near = ((_BICUBIC_A + 2) * distance - (_BICUBIC_A + 3)) * distance**2 + 1
+    far = _BICUBIC_A * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance <= 1, near, far)
+
+
+def _lanczos3(distance: Matrix) -> Matrix:
+    # sinc is not quite 0 at whole numbers, and a tiny weight would still pass on a NaN.
+    return np.where(distance % 1 == 0, distance == 0, np.sinc(distance) * np.sinc(distance / 3))
+
+
+# For each mode, how many cells it reaches on either side, and their weight by distance.
+_FILTERS: dict[str, tuple[int, Callable[[Matrix], Matrix]]] = {
+    "bilinear": (1, lambda distance: 1 - distance),
+    "bicubic": (2, _cubic),
+    "lanczos3": (3, _lanczos3),
+}
+
+
+def adaptive_avg_pool1d(x: ArrayLike, output_size: PerDim) -> Array:
+    """Average `[batch, channels, length]` into bins, as `adaptive_avg_pool2d` does."""
+    return _adaptive_pool("adaptive_avg_pool1d", 1, x, output_size)
+
+
+def adaptive_avg_pool2d(x: ArrayLike, output_size: PerDim) -> Array:
+    """Average `[batch, channels, height, width]` into `output_size` bins.
+
+    Along a dim of length `n`, bin `i` runs from `floor(i * n / out)` to `ceil((i + 1) * n / out)`.
+    """
+    return _adaptive_pool("adaptive_avg_pool2d", 2, x, output_size)
+
+
+def _adaptive_pool(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> Array:
+    values, bins = _checked(op, dims, x, output_size)
+    kernel, uneven = zip(*map(divmod, values.shape[2:], bins), strict=True)
+    if any(uneven):
+        return _resample(values, size=bins, mode="average", align_corners=False)
+    return average_pool(op, dims, values, (kernel, None, 0), count_pad=True, ceil_mode=False)
+
+
+def interpolate(
+    x: ArrayLike, output_size: PerDim, *, mode: str = "nearest", align_corners: bool = True
+) -> Array:
+    """Resize `[batch, channels, height, width]`, without antialiasing.
+
+    `"nearest"` reads `floor(i * in / out)`. `"bilinear"` and `"bicubic"` repeat the edge, and
+    `"lanczos3"` leaves out the taps beyond it.
+    """
+    check_choice("interpolate", "mode", mode, ["nearest", *_FILTERS])
+    values, size = _checked("interpolate", 2, x, output_size)
+    return _resample(values, size=size, mode=mode, align_corners=bool(align_corners))
+
+
+def _checked(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> tuple[Array, Shape]:
+    values = images(op, dims, x)
+    if 0 in values.shape[2:]:
+        raise ValueError(f"{op} got input of size {values.shape[2:]}, but expected some cells.")
+    return values, per_dim(op, "output_size", output_size, dims)
+
+
+def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> Matrix:
+    index, cell = np.arange(outputs)[:, None], np.arange(inputs)
+    weights: NDArray[Any]
+    if mode == "average":
+        weights = (cell >= index * inputs // outputs) & (cell < -(-(index + 1) * inputs // outputs))
+    elif mode == "nearest":
+        weights = cell == index * inputs // outputs
+    else:
+        if align_corners:
+            source = index * (inputs - 1) / max(outputs - 1, 1)
+        else:
+            source = (index + 0.5) * inputs / outputs - 0.5
+        reach, weigh = _FILTERS[mode]
+        taps = np.floor(source).astype(int) + np.arange(1 - reach, reach + 1)
+        nearest = taps.clip(0, inputs - 1)
+        counted = taps == nearest if mode == "lanczos3" else 1
+        weights = np.zeros((outputs, inputs))
+        np.add.at(weights, (index, nearest), weigh(np.abs(taps - source)) * counted)
+    return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def _weighted_taps(xp: Arrays, x: Any, columns: Any, factors: Any, axis: int) -> Any:
+    taps = xp.take(x, xp.reshape(columns, (-1,)), axis=axis)
+    taps = xp.reshape(taps, (*x.shape[:axis], *columns.shape, *x.shape[axis + 1 :]))
+    factors = xp.reshape(factors, (*columns.shape, *[1] * (x.ndim - 1 - axis)))
+    return xp.sum(xp.where(factors != 0, taps, 0) * factors, axis=axis + 1)
+
+
+def _multiply(backend: Backend, x: Array, matrices: Sequence[Matrix]) -> Array:
+    """Use only the weights that are not 0. A dense product would spread a NaN everywhere."""
+    y = widen(channels_last(x))
+    for axis, matrix in enumerate(matrices, start=1):
+        columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix != 0).sum(1).max()]
+        factors = jnp.asarray(np.take_along_axis(matrix, columns, 1), y.dtype)
+        y = evaluate(backend, _weighted_taps, y, jnp.asarray(columns), factors, axis=axis)
+    return channels_first(y.astype(x.dtype))
+
+
+def _resample_forward(
+    backend: Backend, x: Array, size: Shape, mode: str, align_corners: bool
+) -> tuple[Array, Static[Shape]]:
+    matrices = map(functools.partial(_matrix, mode, align_corners), x.shape[2:], size)
+    return _multiply(backend, x, list(matrices)), Static(x.shape[2:])
+
+
+def _resample_backward(
+    backend: Backend, old: Static[Shape], dy: Array, size: Shape, mode: str, align_corners: bool
+) -> tuple[Array]:
+    matrices = map(functools.partial(_matrix, mode, align_corners), old.value, size)
+    return (_multiply(backend, dy, [matrix.T for matrix in matrices]),)
+
+
+_resample = Primitive("resample", _resample_forward, _resample_backward)

@@ -1,0 +1,287 @@
+"""Pools. Each is separable, so one rule along one axis serves any number of dims."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from burnjax._utils.checks import FLOATS, check_rank, operand
+from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import widen
+from burnjax.core.static import Static
+from burnjax.ops.base.layout import channels_first, channels_last
+from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.base.windows import (
+    SPATIAL_DIMS,
+    Padding,
+    PerDim,
+    Window,
+    Windows,
+    make_windows,
+    pad_dim,
+)
+from burnjax.ops.tensor.indexing import take
+from burnjax.ops.tensor.padding import window_cells
+from burnjax.ops.tensor.shape import expand, squeeze_dim
+from burnjax.ops.tensor.sort import argmax, max_dim_with_indices
+
+_Size = Static[tuple[int, ...]]
+
+
+_Sliding = tuple[PerDim, PerDim | None, Padding]  # Kernel size, stride and padding.
+
+
+def images(op: str, dims: int, x: ArrayLike) -> Array:
+    values = operand(op, x, FLOATS)
+    check_rank(op, "input", values, "batch", "channels", *SPATIAL_DIMS[dims])
+    return values
+
+
+def _windows(op: str, x: Array, sliding: _Sliding, dilation: PerDim, ceil_mode: bool) -> Windows:
+    kernel_size, stride, padding = sliding
+    stride = kernel_size if stride is None else stride
+    return make_windows(op, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
+    """Pad the end so that a last, partial window counts."""
+    overhang = -window.slack(length) % window.stride if ceil_mode else 0
+    return dataclasses.replace(window, after=window.after + overhang)
+
+
+def _reduce(
+    x: Array, axis: int, window: Window, start: float, combine: Callable[..., Any]
+) -> Array:
+    def only_here(value: Any, elsewhere: Any) -> list[Any]:
+        return [value if dim == axis else elsewhere for dim in range(x.ndim)]
+
+    padding = only_here((window.before, window.after), (0, 0))
+    sizes, strides = only_here(window.size, 1), only_here(window.stride, 1)
+    reduced: Array = lax.reduce_window(x, start, combine, sizes, strides, padding)
+    return reduced
+
+
+def _spread(shares: Array, axis: int, window: Window, length: int) -> Array:
+    """Add each tap's share of each window to the cell under that tap.
+
+    `shares` has the windows along `axis`, and their taps along the next dim.
+    """
+    count = shares.shape[axis]
+    if window.size == window.stride and window.dilation == 1:  # The windows tile the input.
+        tiled = lax.collapse(shares, axis, axis + 2)
+        return pad_dim(tiled, axis, 0, -window.before, length + window.before - count * window.size)
+    reach = (count - 1) * window.stride + 1
+    starts = range(-window.before, window.span - window.before, window.dilation)
+    placed = [
+        pad_dim(share, axis, 0, start, length - start - reach, gaps=window.stride - 1)
+        for start, share in zip(starts, jnp.unstack(shares, axis=axis + 1), strict=True)
+    ]
+    return functools.reduce(jnp.add, placed)
+
+
+def _for_each_tap(x: Array, axis: int, window: Window) -> Array:
+    return jnp.repeat(jnp.expand_dims(x, axis + 1), window.size, axis + 1)
+
+
+def max_pool1d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Take the maximum of each window of `[batch, channels, length]`, as `max_pool2d` does."""
+    values, windows = _max_operands(
+        "max_pool1d", 1, x, (kernel_size, stride, padding), dilation, ceil_mode
+    )
+    return _max_pool(values, windows=windows)
+
+
+def max_pool2d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Take the maximum of each window of `[batch, channels, height, width]`.
+
+    `stride` defaults to `kernel_size`. The gradient of a tie goes to its first cell.
+    """
+    values, windows = _max_operands(
+        "max_pool2d", 2, x, (kernel_size, stride, padding), dilation, ceil_mode
+    )
+    return _max_pool(values, windows=windows)
+
+
+def max_pool2d_with_indices(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    """Return `max_pool2d`, and where each maximum is, as `row * width + column`."""
+    sliding = kernel_size, stride, padding
+    values, windows = _max_operands("max_pool2d_with_indices", 2, x, sliding, dilation, ceil_mode)
+    height, width = values.shape[2:]
+    numbers = window_cells(
+        lax.iota(jnp.int32, height * width).reshape(1, 1, height, width), windows, -1
+    )
+    cells = window_cells(values, windows, -jnp.inf)
+    largest, winner = max_dim_with_indices(cells, 2)
+    # Where all is -inf, the first real cell must win over the padding before it.
+    winner = jnp.where(largest == -jnp.inf, argmax(numbers >= 0, 2), winner)
+    return squeeze_dim(take(cells, winner, dim=2), 2), squeeze_dim(
+        take(expand(numbers, cells.shape), winner, dim=2), 2
+    )
+
+
+def _max_operands(
+    op: str, dims: int, x: ArrayLike, sliding: _Sliding, dilation: PerDim, ceil_mode: bool
+) -> tuple[Array, Windows]:
+    values = images(op, dims, x)
+    windows = _windows(op, values, sliding, dilation, ceil_mode)
+    return values, tuple(map(_with_overhang, windows, values.shape[2:], [ceil_mode] * dims))
+
+
+@Kernel
+def window_max(backend: Backend, x: Array, axis: int, window: Window) -> Array:
+    if window.dilation == 1:
+        return _reduce(x, axis, window, -jnp.inf, lax.max)
+    return running_max(x, axis, window)  # JAX cannot differentiate a dilated reduce_window.
+
+
+def running_max(x: Array, axis: int, window: Window) -> Array:
+    taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
+    return functools.reduce(
+        lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps
+    )
+
+
+def _first_winner(x: Array, axis: int, window: Window) -> Array:
+    """XLA may compute `x` twice and round it differently, so no tap need equal the pooled value."""
+    best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
+    winner = jnp.zeros_like(best, np.min_scalar_type(window.size))
+    for index, tap in enumerate(taps, start=1):
+        stays = (best >= tap) | jnp.isnan(best)
+        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, index)
+    return winner
+
+
+def _max_pool_forward(
+    backend: Backend, x: Array, windows: Windows
+) -> tuple[Array, tuple[_Size, dict[int, Array]]]:
+    size, y, winners = x.shape[2:], channels_last(x), {}
+    # Pooling the last dim first settles ties in row-major order.
+    for axis in reversed(range(1, len(windows) + 1)):
+        winners[axis] = _first_winner(y, axis, windows[axis - 1])
+        y = window_max(backend, y, axis, windows[axis - 1])
+    return channels_first(y), (Static(size), winners)  # A byte a window, and not the input.
+
+
+def _max_pool_backward(
+    backend: Backend, saved: tuple[_Size, dict[int, Array]], dy: Array, windows: Windows
+) -> tuple[Array]:
+    size, winners = saved
+    dx = channels_last(dy)
+    for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
+        winner = _for_each_tap(winners[axis], axis, window)
+        won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
+        dx = _spread(jnp.where(won, _for_each_tap(dx, axis, window), 0), axis, window, length)
+    return (channels_first(dx),)
+
+
+_max_pool = Primitive("max_pool", _max_pool_forward, _max_pool_backward)
+
+
+def avg_pool1d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    ceil_mode: bool = False,
+) -> Array:
+    """Average each window of `[batch, channels, length]`, as `avg_pool2d` does."""
+    return average_pool(
+        "avg_pool1d", 1, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
+    )
+
+
+def avg_pool2d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    ceil_mode: bool = False,
+) -> Array:
+    """Average each window of `[batch, channels, height, width]`.
+
+    `stride` defaults to `kernel_size`. The overhang that `ceil_mode` adds is never counted.
+    """
+    return average_pool(
+        "avg_pool2d", 2, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
+    )
+
+
+def average_pool(
+    op: str, dims: int, x: ArrayLike, sliding: _Sliding, count_pad: bool, ceil_mode: bool
+) -> Array:
+    values = images(op, dims, x)
+    windows = _windows(op, values, sliding, 1, ceil_mode)
+    return _avg_pool(values, windows=windows, count_pad=bool(count_pad), ceil_mode=bool(ceil_mode))
+
+
+@Kernel
+def window_sum(backend: Backend, x: Array, axis: int, window: Window) -> Array:
+    return _reduce(x, axis, window, 0.0, lax.add)
+
+
+def _averaged(
+    backend: Backend, sums: Array, axis: int, window: Window, length: int, count_pad: bool
+) -> Array:
+    """Divide by the number of cells that count in each window."""
+    starts = jnp.arange(sums.shape[axis]) * window.stride - window.before
+    low, high = (-window.before, length + window.after) if count_pad else (0, length)
+    cells = jnp.minimum(starts + window.size, high) - jnp.maximum(starts, low)
+    cells = lax.expand_dims(jnp.maximum(cells, 1).astype(sums.dtype), range(1, sums.ndim - axis))
+    averages: Array = evaluate(backend, lambda xp, sums, cells: sums / cells, sums, cells)
+    return averages
+
+
+def _avg_pool_forward(
+    backend: Backend, x: Array, windows: Windows, count_pad: bool, ceil_mode: bool
+) -> tuple[Array, _Size]:
+    size, y = x.shape[2:], widen(channels_last(x))
+    for axis, (window, length) in enumerate(zip(windows, size, strict=True), start=1):
+        y = window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
+        y = _averaged(backend, y, axis, window, length, count_pad)
+    return channels_first(y.astype(x.dtype)), Static(size)
+
+
+def _avg_pool_backward(
+    backend: Backend, size: _Size, dy: Array, windows: Windows, count_pad: bool, ceil_mode: bool
+) -> tuple[Array]:
+    dx = widen(channels_last(dy))
+    for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
+        share = _averaged(backend, dx, axis, window, length, count_pad)
+        if window.stride == 1:  # Then the transpose of a window sum is a window sum.
+            reach = window.size - 1
+            padded = pad_dim(share, axis, 0, reach - window.before, reach - window.after)
+            dx = window_sum(backend, padded, axis, Window(window.size))
+        else:
+            dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
+    return (channels_first(dx.astype(dy.dtype)),)
+
+
+_avg_pool = Primitive("avg_pool", _avg_pool_forward, _avg_pool_backward)

@@ -1,0 +1,250 @@
+"""Reading and adding at positions that an array gives, and choosing by a mask.
+
+An index out of range raises `IndexError` where its value is known. Under jit a read gives NaN, or
+JAX's fill value for an integer or a bool, and a write is dropped. Negative indices do not wrap.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from burnjax._utils.checks import (
+    ANY_KIND,
+    NUMBERS,
+    Shape,
+    broadcast_shape,
+    check_choice,
+    check_rank,
+    check_shape,
+    integer,
+    operand,
+    promoted,
+    resolve_dim,
+    scalar_of,
+)
+from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import is_float, kind_of
+from burnjax.core.static import Static
+from burnjax.ops.base.elementwise import unbroadcast
+from burnjax.ops.base.layout import pointwise
+from burnjax.ops.base.namespace import Arrays
+from burnjax.ops.base.primitive import Primitive, evaluate, without_gradient
+from burnjax.ops.tensor.shape import with_shape
+
+
+def _indices(op: str, indices: ArrayLike, length: int) -> Array:
+    array = operand(op, indices, ("int",), "indices")
+    _check_in_range(op, array, length)
+    return array.astype(jnp.promote_types(array.dtype, jnp.int32))
+
+
+def _check_in_range(op: str, indices: Array, length: int) -> None:
+    if isinstance(indices, Tracer) or not isinstance(length, int):
+        return
+    values = np.asarray(indices).astype(np.float64)
+    if (wrong := ~((values >= 0) & (values < length) & (values == np.floor(values)))).any():
+        raise IndexError(
+            f"{op} got the index {np.asarray(indices)[wrong][0]}, but expected 0 to {length - 1}."
+        )
+
+
+def _fill_value(dtype: Any) -> float | int | bool:
+    if kind_of(dtype) != "int":
+        return float("nan") if kind_of(dtype) == "float" else True
+    return int(np.iinfo(dtype).min or np.iinfo(dtype).max)
+
+
+def _resized(shape: Shape, dim: int, length: int) -> Shape:
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
+def _positions(
+    op: str, x: Array, dim: int, indices: ArrayLike, per_cell: bool
+) -> tuple[int, Array]:
+    """Check indices that have the rank of `x`, or else are one vector for all cells."""
+    dim = resolve_dim(op, dim, x.ndim)
+    positions = _indices(op, indices, x.shape[dim])
+    if per_cell:
+        length = positions.shape[dim] if positions.ndim == x.ndim else 1
+        check_shape(op, "indices", positions, _resized(x.shape, dim, length))
+    else:
+        check_rank(op, "indices", positions, "count")
+    return dim, positions
+
+
+def gather(x: ArrayLike, dim: int, indices: ArrayLike) -> Array:
+    """Read along `dim` at `indices`, which has the sizes of `x` in every other dim."""
+    values = operand("gather", x)
+    dim, positions = _positions("gather", values, dim, indices, per_cell=True)
+    return take(values, positions, dim=dim)
+
+
+def select(x: ArrayLike, dim: int, indices: ArrayLike) -> Array:
+    """Take the slices of `dim` that the vector `indices` names."""
+    values = operand("select", x)
+    dim, positions = _positions("select", values, dim, indices, per_cell=False)
+    return take(values, positions, dim=dim)
+
+
+def embedding(weights: ArrayLike, indices: ArrayLike) -> Array:
+    """Look up rows: `[n, d]` and `[batch, seq]` give `[batch, seq, d]`."""
+    table = operand("embedding", weights, name="weights")
+    check_rank("embedding", "weights", table, "n", "d")
+    tokens = _indices("embedding", indices, table.shape[0])
+    return with_shape(take(table, tokens.ravel(), dim=0), *tokens.shape, table.shape[1])
+
+
+def _in_range(xp: Arrays, x: Any, dim: int, indices: Any) -> tuple[Any, Any]:
+    """Return a mask that broadcasts against the values, and indices that are safe to use."""
+    valid = (indices >= 0) & (indices < x.shape[dim])
+    shape = _resized((1,) * x.ndim, dim, indices.shape[0]) if indices.ndim == 1 else indices.shape
+    return xp.reshape(valid, shape), xp.where(valid, indices, 0)
+
+
+def _read(xp: Arrays, x: Any, indices: Any, dim: int, fill: Any) -> Any:
+    valid, safe = _in_range(xp, x, dim, indices)
+    if x.shape[dim] == 0:  # Every index is out of range, but position 0 must exist.
+        x = xp.zeros(_resized(x.shape, dim, 1), dtype=x.dtype)
+    taken = xp.take(x, safe, axis=dim) if safe.ndim == 1 else xp.take_along_axis(x, safe, axis=dim)
+    return xp.where(valid, taken, fill)
+
+
+def _added(xp: Arrays, x: Any, indices: Any, values: Any, dim: int) -> Any:
+    valid, safe = _in_range(xp, x, dim, indices)
+    return x if x.shape[dim] == 0 else xp.scatter_add(x, dim, safe, xp.where(valid, values, 0))
+
+
+def _add_at(backend: Backend, x: Array, indices: Array, values: Array, dim: int) -> Array:
+    # A 16-bit sum would stop growing after a few hundred repeats of one index.
+    wide = jnp.promote_types(x.dtype, jnp.float32 if is_float(x) else jnp.int32)
+    total: Array = evaluate(backend, _added, x.astype(wide), indices, values.astype(wide), dim=dim)
+    return total.astype(x.dtype)
+
+
+def _take_forward(backend: Backend, x: Array, indices: Array, dim: int) -> tuple[Array, Any]:
+    taken = evaluate(backend, _read, x, indices, dim=dim, fill=_fill_value(x.dtype))
+    return taken, (indices, Static(x.shape))
+
+
+def _take_backward(backend: Backend, saved: Any, dy: Array, dim: int) -> tuple[Array, None]:
+    indices, shape = saved
+    return _add_at(backend, jnp.zeros_like(dy, shape=shape.value), indices, dy, dim), None
+
+
+take = Primitive("gather", _take_forward, _take_backward)
+
+
+def scatter(
+    x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str = "add"
+) -> Array:
+    """Add `values` where `gather` would read them. Repeats add up, and bools combine by or."""
+    return _scatter("scatter", x, dim, indices, values, update)
+
+
+def select_assign(
+    x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str = "add"
+) -> Array:
+    """Add `values` where `select` would read them. Repeats add up, and bools combine by or."""
+    return _scatter("select_assign", x, dim, indices, values, update)
+
+
+def _scatter(
+    op: str, x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str
+) -> Array:
+    check_choice(op, "update", update, ["add"])
+    base, additions = promoted(op, ANY_KIND, x=x, values=values)
+    dim, positions = _positions(op, base, dim, indices, per_cell=op == "scatter")
+    length = positions.shape[dim if positions.ndim > 1 else 0]
+    check_shape(op, "values", additions, _resized(base.shape, dim, length))
+    return _put(base, positions, additions, dim=dim)
+
+
+def _put_forward(
+    backend: Backend, x: Array, indices: Array, values: Array, dim: int
+) -> tuple[Array, Array]:
+    return _add_at(backend, x, indices, values, dim), indices
+
+
+def _put_backward(
+    backend: Backend, indices: Array, dy: Array, dim: int
+) -> tuple[Array, None, Array]:
+    return dy, None, evaluate(backend, _read, dy, indices, dim=dim, fill=0)
+
+
+_put = Primitive("scatter", _put_forward, _put_backward)
+
+
+def one_hot(indices: ArrayLike, num_classes: int) -> Array:
+    """Add a last dim of `num_classes` that holds 1 at each index, in the dtype of `indices`."""
+    labels = operand("one_hot", indices, NUMBERS, "indices")
+    _check_in_range("one_hot", labels, integer("one_hot", "num_classes", num_classes, 1))
+    wide = labels.astype(
+        jnp.promote_types(labels.dtype, jnp.float32 if is_float(labels) else jnp.int32)
+    )
+    classes = lax.iota(wide.dtype, num_classes)
+    return _one_hot(wide, classes, fill=_fill_value(labels.dtype)).astype(labels.dtype)
+
+
+def _marked(xp: Arrays, labels: Any, classes: Any, fill: Any) -> Any:
+    hot = labels[..., None] == classes
+    return xp.where(xp.any(hot, axis=-1, keepdims=True), xp.astype(hot, labels.dtype), fill)
+
+
+_one_hot = without_gradient("one_hot", _marked)
+
+
+def mask_where(x: ArrayLike, mask: ArrayLike, values: ArrayLike) -> Array:
+    """Return `values` where `mask` is true, and `x` elsewhere. All three broadcast."""
+    base, others = promoted("mask_where", ANY_KIND, x=x, values=values)
+    return _masked("mask_where", base, mask, others)
+
+
+def mask_fill(x: ArrayLike, mask: ArrayLike, value: ArrayLike) -> Array:
+    """Return the scalar `value` where `mask` is true, and `x` elsewhere."""
+    base = operand("mask_fill", x)
+    return _masked("mask_fill", base, mask, scalar_of("mask_fill", "value", value, base.dtype))
+
+
+def _masked(op: str, x: Array, mask: ArrayLike, values: Array) -> Array:
+    chosen = operand(op, mask, ("bool",), "mask")
+    broadcast_shape(op, x, chosen, values)
+    return _where(x, chosen, values)
+
+
+def _where_forward(backend: Backend, x: Array, mask: Array, values: Array) -> tuple[Array, Any]:
+    def choose(*arrays: Array) -> Any:
+        return evaluate(backend, lambda xp, *arrays: xp.where(*arrays), *arrays)
+
+    return pointwise(choose, mask, values, x), (mask, Static((x.shape, values.shape)))
+
+
+def _where_backward(backend: Backend, saved: Any, dy: Array) -> tuple[Array, None, Array]:
+    mask, shapes = saved
+    dx, dvalues = pointwise(
+        lambda mask, dy: (jnp.where(mask, 0, dy), jnp.where(mask, dy, 0)), mask, dy
+    )
+    return unbroadcast(dx, shapes.value[0]), None, unbroadcast(dvalues, shapes.value[1])
+
+
+_where = Primitive("mask_where", _where_forward, _where_backward)
+
+
+def triu(x: ArrayLike, diagonal: int = 0) -> Array:
+    """Zero what lies below a diagonal of the last two dims. A positive one is above the main."""
+    values = operand("triu", x)
+    return mask_fill(values, _diagonals("triu", values) < integer("triu", "diagonal", diagonal), 0)
+
+
+def tril(x: ArrayLike, diagonal: int = 0) -> Array:
+    """Zero what lies above a diagonal of the last two dims. A positive one is above the main."""
+    values = operand("tril", x)
+    return mask_fill(values, _diagonals("tril", values) > integer("tril", "diagonal", diagonal), 0)
+
+
+def _diagonals(op: str, x: Array) -> Array:
+    check_rank(op, "input", x, "...", "rows", "columns")
+    return jnp.arange(x.shape[-1])[None, :] - jnp.arange(x.shape[-2])[:, None]

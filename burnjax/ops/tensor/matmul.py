@@ -1,0 +1,117 @@
+"""Matrix products."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from burnjax._utils.checks import NUMBERS, check_rank, check_vector, floats, promoted
+from burnjax.core.backend_registry import Backend
+from burnjax.ops.base.elementwise import unbroadcast
+from burnjax.ops.base.layout import channel_sum
+from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
+
+
+def _plain_product(backend: Backend, x: Array, y: Array) -> Array:
+    """`[..., m, k]` and `[..., k, n]` of one dtype give `[..., m, n]`. Leading dims broadcast."""
+    product: Array = evaluate(backend, lambda xp, x, y: xp.matmul(x, y), x, y)
+    return product
+
+
+matrix_product = Kernel(_plain_product, "matmul")
+
+
+@Kernel
+def row_products(backend: Backend, x: Array, y: Array) -> Array:
+    """`x @ y.mT`, for equal leading dims. With those, XLA would copy `y` to transpose it."""
+    return matrix_product(backend, x, y.mT)
+
+
+def matmul(x: ArrayLike, y: ArrayLike) -> Array:
+    """Multiply `[..., m, k]` by `[..., k, n]`. Leading dims and vectors are as in NumPy."""
+    left, right = promoted("matmul", NUMBERS, x=x, y=y)
+    leading = zip(left.shape[-3::-1], right.shape[-3::-1], strict=False)
+    if (
+        0 in (left.ndim, right.ndim)
+        or left.shape[-1] != right.shape[-2:][0]
+        or any(1 not in (a, b) and a != b for a, b in leading)
+    ):
+        raise ValueError(
+            f"matmul got shapes {left.shape} and {right.shape}, but expected (..., m, k) and "
+            "(..., k, n) with leading dims that broadcast."
+        )
+    if right.ndim == 1:
+        return squeeze_dim(matmul(left, unsqueeze_dim(right, 1)), -1)
+    if left.ndim == 1:
+        return squeeze_dim(matmul(unsqueeze_dim(left, 0), right), -2)
+    return _matmul(left, right)
+
+
+def _matmul_forward(backend: Backend, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
+    return matrix_product(backend, x, y), (x, y)
+
+
+def _matmul_backward(
+    backend: Backend, saved: tuple[Array, Array], dz: Array
+) -> tuple[Array, Array]:
+    x, y = saved
+    dx = unbroadcast(matrix_product(backend, dz, y.mT), x.shape)
+    if y.ndim == 2:  # One product sums over the batch, without a copy of dy for each item.
+        x, dz = as_matrix(x), as_matrix(dz)
+    return dx, unbroadcast(matrix_product(backend, x.mT, dz), y.shape)
+
+
+def as_matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+_matmul = Primitive("matmul", _matmul_forward, _matmul_backward)
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """Return `x @ weight + bias`: `[..., in]`, `[in, out]` and `[out]` give `[..., out]`."""
+    return _linear(*linear_operands("linear", x, weight, bias))
+
+
+def linear_operands(
+    op: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None
+) -> list[Array]:
+    inputs, matrix, offsets = floats(op, x=x, weight=weight, bias=bias)
+    check_rank(op, "weight", matrix, "in", "out")
+    check_vector(op, "bias", offsets, matrix.shape[1], "an output")
+    if inputs.shape[-1:] != matrix.shape[:1]:
+        raise ValueError(
+            f"{op} got input of shape {inputs.shape}, but expected (..., {matrix.shape[0]}) to "
+            f"match the weight of shape {matrix.shape}, which is (in, out). Flatten the input, or "
+            "size the weight for its last dim."
+        )
+    return [inputs, matrix, offsets]
+
+
+def plus_bias(backend: Backend, y: Array, bias: Array | None) -> Array:
+    return y if bias is None else evaluate(backend, lambda xp, y, bias: y + bias, y, bias)
+
+
+def bias_grad(dy: Array, bias: Array | None) -> Array | None:
+    return None if bias is None else channel_sum(dy)
+
+
+_Saved = tuple[Array, Array, Array | None]
+
+
+def _linear_forward(
+    backend: Backend, x: Array, weight: Array, bias: Array | None
+) -> tuple[Array, _Saved]:
+    y = plus_bias(backend, matrix_product(backend, as_matrix(x), weight), bias)
+    return jnp.reshape(y, (*x.shape[:-1], weight.shape[1])), (x, weight, bias)
+
+
+def _linear_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
+    x, weight, bias = saved
+    dx, dweight = _matmul_backward(backend, (as_matrix(x), weight), as_matrix(dy))
+    return dx.reshape(x.shape), dweight, bias_grad(dy, bias)
+
+
+_linear = Primitive("linear", _linear_forward, _linear_backward)

@@ -1,0 +1,60 @@
+"""RMSProp."""
+
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+from pydantic import PositiveFloat
+
+from burnjax.core.config import FractionBelowOne
+from burnjax.optim.base import (
+    OptimizerConfig,
+    Steps,
+    Transformation,
+    WeightDecay,
+    clip,
+    decay,
+    over_root,
+)
+from burnjax.optim.clipping import Clipping
+
+
+class RmsPropConfig(OptimizerConfig):
+    """`b = momentum * b + g / (sqrt(s) + epsilon)`, and then `p -= lr * b`.
+
+    `s` averages `g²` with the decay `alpha`. If `centered`, it is the variance of `g` instead.
+    """
+
+    alpha: FractionBelowOne = 0.99
+    momentum: FractionBelowOne = 0.9
+    epsilon: PositiveFloat = 1e-5
+    centered: bool = False
+    weight_decay: WeightDecay | None = None
+    grad_clipping: Clipping | None = None
+
+    def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
+        return [
+            *clip(self.grad_clipping),
+            *decay(self.weight_decay),
+            self._centered()
+            if self.centered
+            else optax.scale_by_rms(self.alpha, self.epsilon, eps_in_sqrt=False),
+            *([optax.trace(self.momentum)] if self.momentum else []),
+            optax.scale_by_learning_rate(lr),
+        ]
+
+    def _centered(self) -> Transformation:
+        # The variance is averaged directly: under a steady gradient, rounding makes
+        # mean(g²) - mean(g)² negative, and its root NaN.
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            def spread(g: Array, mean: Array, variance: Array) -> Array:
+                return self.alpha * (variance + (1 - self.alpha) * (g - mean) ** 2)
+
+            variances = jax.tree.map(spread, grads, *state)
+            scaled = over_root(grads, variances, self.epsilon)
+            return scaled, (optax.tree.update_moment(grads, state[0], self.alpha, 1), variances)
+
+        return Transformation(
+            lambda params: (optax.tree.zeros_like(params), optax.tree.zeros_like(params)), update
+        )

@@ -1,0 +1,51 @@
+"""`burnjax evaluate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import optax
+
+from burnjax import train
+from burnjax.core import InputError
+from burnjax.run import provenance, run_dir, tasks
+from burnjax.run.commands.predict import _say
+from burnjax.run.config.loader import Table
+from burnjax.run.trained import Trained, load_run
+from burnjax.train.history import for_json
+
+
+def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Table:
+    """Score the data at `path`, or else the run's own test or validation split."""
+    trained = load_run(run, overrides)
+    known, section, options = trained.known, trained.config.data, trained.config.train
+    if path is None:
+        if any(override.lstrip().startswith("data.") for override in overrides):
+            raise InputError("--set data.* says how to read --data, so it needs that too.")
+        split, dataset = _held_out(run, trained)
+    else:
+        dataset, notes = section.read_labelled(path, known, trained.data_keys_set)
+        _say(notes)
+    loader = section.loader(dataset, known, options.batch_size)
+    loss, chosen = tasks.choose(options, known, trained.model, loader)
+    learner = train.Learner(loss, optax.identity(), metrics=chosen, precision=options.precision)
+    figures = learner.evaluate(trained.model, loader)
+    return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(figures)}
+
+
+def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
+    config = trained.config
+    try:
+        prepared = config.data.prepare(config.model.needs(config.top.seed))
+    except InputError as error:
+        raise InputError(f"{error}\nTo score other data, give --data.") from None
+    stored = run_dir.read_json(run / run_dir.PROVENANCE)["data"]
+    if provenance.fingerprint(prepared.contents) != stored:
+        raise InputError(
+            f"The data has changed since {run} was trained, so its held-out rows are not known. "
+            "Give the rows to score as --data."
+        )
+    split = list(prepared.splits)[-1]
+    if split == "train":
+        raise InputError(f"{run} held out no rows. Give some as --data.")
+    return split, prepared.splits[split]

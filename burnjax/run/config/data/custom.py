@@ -1,0 +1,101 @@
+"""Data from a function of the user's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+from pydantic import Field
+
+from burnjax import data
+from burnjax.core import InputError
+from burnjax.run import plugins
+from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.config.data.npz import classes_of, describe_targets, read_array, task_note
+from burnjax.run.preprocessing import Preprocessing
+
+_SPLITS = ("train", "valid", "test")
+
+
+class Custom(DataSection):
+    """A function that returns a dataset, or a dict of `train`, `valid` and `test`.
+
+    It gets any other keys of the table, and `seed` if it names that. Its inputs are not scaled.
+    """
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    kind: str = Field(kw_only=True, description="The function, as `package.module:function`.")
+    task: Literal["classification", "regression", "custom"] | None = Field(
+        default=None,
+        description="By default, items `(inputs, target)` with an integer target are classes, and "
+        "other pairs a regression. With `custom`, batches reach `train.loss` as they are.",
+    )
+
+    def prepare(self, needs: Needs) -> Prepared:
+        sets, names = self._load(self.model_extra or {}, needs.seed)
+        first, strata = sets["train"][0], np.zeros(len(sets["train"]), int)
+        is_pair = isinstance(first, tuple) and len(first) == 2 and hasattr(first[0], "shape")
+        if needs.predicts_tokens or self.task == "custom" or not is_pair:
+            known = Preprocessing("language_modelling" if needs.predicts_tokens else "custom")
+            splits = self._with_validation(sets, strata, needs.seed)
+            return Prepared(splits, known, [np.array(list(map(len, sets.values())))])
+        targets = {name: self._targets(dataset) for name, dataset in sets.items()}
+        classes = self._classes(np.concatenate(list(targets.values())), names)
+        splits = self._with_validation(sets, targets["train"] if classes else strata, needs.seed)
+        y = targets["train"] if classes else self._targets(splits["train"])
+        facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
+        known = Preprocessing.from_dict(facts)
+        # The inputs stay out of the fingerprint, since a dataset may draw them anew.
+        return Prepared(splits, known, list(targets.values()), [task_note(known)])
+
+    def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
+        found = plugins.call("data.kind", self.kind, options, {"seed": seed})
+        sets: dict[str, Any]
+        if isinstance(found, data.Splits | data.LabelledImages):
+            sets = {name: getattr(found, name, None) for name in _SPLITS}
+        else:
+            sets = dict(found) if isinstance(found, Mapping) else {"train": found}
+        sets = {name: dataset for name, dataset in sets.items() if dataset is not None}
+        are_datasets = all(
+            hasattr(x, "__len__") and not isinstance(x, tuple) for x in sets.values()
+        )
+        if not (are_datasets and sets.keys() <= {*_SPLITS} and len(sets.get("train", ()))):
+            raise InputError(
+                f"{self.kind} returned {found!r:.80}, but expected a dataset with items, such as "
+                "data.ArrayDataset(inputs, targets), or a dict of them: train, valid and test."
+            )
+        names = getattr(found, "classes", None) or getattr(sets["train"], "classes", ())
+        return sets, [str(name) for name in names]
+
+    def _targets(self, dataset: Any) -> Any:
+        if isinstance(known := getattr(dataset, "targets", None), list | np.ndarray):
+            return np.asarray(known)  # As torchvision's have it, which spares reading the inputs.
+        loader = data.DataLoader(dataset, 256, workers=self.workers)
+        return np.concatenate([targets for _, targets in loader])
+
+    def _classes(self, targets: Any, names: Sequence[str]) -> Sequence[str]:
+        are_labels = targets.dtype.kind in "iu" and targets.ndim == 1
+        if self.task == "regression" or not (are_labels or self.task):
+            return ()
+        classes_of(targets, "classification")
+        if not are_labels or targets.min() < 0 or targets.max() >= (len(names) or len(targets)):
+            raise InputError(
+                f"{self.kind} gave targets of {targets.dtype} from {targets.min()} to "
+                f"{targets.max()}, but expected class numbers from 0. If they are quantities, set "
+                'data.task = "regression".'
+            )
+        return names or [str(number) for number in range(targets.max() + 1)]
+
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        sets, _ = self._load({**(self.model_extra or {}), "path": str(path)}, seed=0)
+        name = next(name for name in reversed(_SPLITS) if name in sets)
+        return sets[name], [f"Of the splits in {path}, read only {name}."] * (len(sets) > 1)
+
+    def read_unlabelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        return read_array(path, known)

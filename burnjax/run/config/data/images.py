@@ -1,0 +1,130 @@
+"""Images: well-known sets, IDX files, and folders of image files."""
+
+import abc
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from burnjax import data
+from burnjax.core import InputError
+from burnjax.data.vision.image_folder import load_labelled_images
+from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.config.data.npz import read_array
+from burnjax.run.preprocessing import Preprocessing, measure
+
+_IMAGES_MEASURED = 1024
+
+
+class Images(DataSection):
+    augment: data.Augmentation | None = Field(default=None, description="Random changes to images.")
+
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        shape: Any = known.input_shape
+        return load_labelled_images(path, known.classes, shape)
+
+    def read_unlabelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        if path.suffix.lower() in (".npy", ".npz"):
+            return read_array(path, known)
+        shape: Any = known.input_shape
+        images, notes = data.load_images([path], shape)
+        return Unlabelled(images, {"input": list(map(str, images.paths))}, notes)
+
+
+def _known(images: Any, classes: Sequence[str]) -> Preprocessing:
+    mean, std = measure(images)
+    return Preprocessing(
+        "classification", input_shape=images.shape[1:], mean=mean, std=std, classes=tuple(classes)
+    )
+
+
+class InMemory(Images):
+    @abc.abstractmethod
+    def load(self) -> data.LabelledImages: ...
+
+    def prepare(self, needs: Needs) -> Prepared:
+        images = self.load()
+        sets = {"train": images.train, "test": images.test}
+        splits = self._with_validation(sets, images.train.arrays[1], needs.seed)
+        contents = [array for each in sets.values() if each for array in each.arrays]
+        return Prepared(splits, _known(splits["train"].arrays[0], images.classes), contents)
+
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        if not any(path.glob("*idx3*")):
+            return super().read_labelled(path, known, given)
+        found = data.load_idx(path)
+        dataset = found.test or found.train
+        shape = dataset.arrays[0].shape[1:]
+        if shape != known.input_shape or len(found.classes) > len(known.classes):
+            raise InputError(
+                f"{path} holds images of {shape} in {len(found.classes)} classes, but the model "
+                f"has {known.input_shape} and {len(known.classes)}."
+            )
+        return dataset, [f"Of the splits in {path}, read only test."] * (found.test is not None)
+
+
+class Digits(InMemory):
+    """1,797 images of 8x8 that ship with burnjax. A fixed fifth of each class is the test set."""
+
+    def load(self) -> data.LabelledImages:
+        return data.load_digits()
+
+
+class Idx(InMemory):
+    """A folder with `train-images-idx3-ubyte` and `train-labels-idx1-ubyte`, gzipped or not.
+
+    The same for `t10k` or `test` are the test set. Labels run from 0 to at most 99,999.
+    """
+
+    path: str = Field(kw_only=True, description="The folder.")
+
+    def load(self) -> data.LabelledImages:
+        return data.load_idx(self.path)
+
+
+class Mnist(InMemory):
+    """By default a download, checked by SHA-256, into the user's cache or `$BURNJAX_CACHE`."""
+
+    path: str | None = Field(default=None, description="A folder with the four IDX files.")
+
+    def load(self) -> data.LabelledImages:
+        return data.load_mnist(self.path)
+
+
+class FashionMnist(Mnist):
+    """Like `mnist`, but Debian's `dataset-fashion-mnist` is used where it is installed."""
+
+    def load(self) -> data.LabelledImages:
+        return data.load_fashion_mnist(self.path)
+
+
+class ImageFolder(Images):
+    """A folder for each class, with or without `train`, `valid` and `test` folders above."""
+
+    path: str = Field(kw_only=True, description="The top folder.")
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
+        default=None,
+        description="A side, or height and width. By default, the commonest, up to 224.",
+    )
+    channels: Literal[1, 3] | None = Field(
+        default=None, description="By default, 1 if all are grey."
+    )
+
+    def prepare(self, needs: Needs) -> Prepared:
+        found = data.load_image_folder(self.path, size=self.size, channels=self.channels)
+        sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
+        splits = self._with_validation(sets, found.train.labels, needs.seed)
+        train = splits["train"]
+        chosen = np.unique(np.linspace(0, len(train) - 1, _IMAGES_MEASURED).astype(int))
+        known = _known(np.array([train[index][0] for index in chosen]), found.classes)
+        contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
+        note = f"{len(found.classes):,} classes, in images of shape {known.input_shape}."
+        return Prepared(splits, known, contents, [*found.notes, note])

@@ -1,0 +1,96 @@
+"""Tables, as features or as a column of text."""
+
+import itertools
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from burnjax import data
+from burnjax.core.config import FractionBelowOne
+from burnjax.data.tabular import FileOptions, TableOptions, prepare_table
+from burnjax.data.tabular.targets import Quantity
+from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.preprocessing import Preprocessing
+
+_LONGEST_TEXT, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
+
+
+class Csv(TableOptions, DataSection):
+    """A table in CSV, TSV, Parquet or SQLite. What is not set is [inferred](tables.md)."""
+
+    path: str = Field(kw_only=True, description="The file.")
+    test_fraction: FractionBelowOne = Field(
+        default=0.0, description="The share held out as a test set."
+    )
+    tokenizer: str = Field(
+        default="word",
+        description="For a text column: `word`, `byte`, `character`, or the path of a "
+        "`tokenizer.json`.",
+    )
+
+    def prepare(self, needs: Needs) -> Prepared:
+        fractions = {"valid_fraction": self.valid_fraction, "test_fraction": self.test_fraction}
+        wants_text = needs.tokens
+        table = prepare_table(self.path, self, wants_text=wants_text, seed=needs.seed, **fractions)
+        encoder, notes = table.encoder, list(table.notes)
+        facts: dict[str, Any] = {"table": encoder, "input_shape": (encoder.width,)}
+        if isinstance(target := encoder.target, Quantity):
+            facts |= {"task": "regression", "target_mean": target.mean, "target_std": target.std}
+        else:
+            facts |= {"task": "classification", "classes": target.classes}
+        if wants_text:
+            texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
+            facts |= self._text_facts(texts, needs, notes)
+        return Prepared(table.splits, Preprocessing.from_dict(facts), [Path(self.path)], notes)
+
+    def _text_facts(self, texts: dict[str, Any], needs: Needs, notes: list[str]) -> dict[str, Any]:
+        tokenizer = self._fit_tokenizer(texts["train"])
+        # From all the rows, so that the seed does not change the model's size.
+        every = sorted(itertools.chain(*texts.values()))
+        some = every[:: -(-len(every) // _TEXTS_MEASURED)]
+        lengths = np.array([len(tokenizer.encode(text)) for text in some])
+        usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
+        length = needs.max_length or min(usual + -usual % 8, _LONGEST_TEXT)
+        notes.append(
+            f"{tokenizer.vocab_size:,} kinds of token. Texts are cut to model.max_length, "
+            f"{length} tokens, which {np.mean(lengths > length):.1%} of them exceed."
+        )
+        return {
+            "input_shape": (length,),
+            "vocab_size": tokenizer.padded_vocab_size,
+            "pad_token": tokenizer.pad_token,
+            "tokenizer": json.loads(tokenizer.to_json()),
+        }
+
+    def _fit_tokenizer(self, texts: Any) -> data.Tokenizer:
+        match self.tokenizer:
+            case "word":
+                # Words seen once become the unknown token, which so gets trained as well.
+                return data.WordTokenizer.fit(texts, min_count=2)
+            case "character":
+                return data.CharacterTokenizer(texts)
+            case "byte":
+                return data.ByteTokenizer()
+        return data.load_tokenizer(self.tokenizer)
+
+    def _read(self, path: Path, known: Preprocessing, given: Collection[str], labels: bool) -> Any:
+        options = {key: getattr(self, key) for key in given if key in FileOptions.model_fields}
+        encoder: Any = known.table
+        return encoder.read(path, labels, FileOptions.from_dict(options))
+
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        dataset, notes = self._read(path, known, given, labels=True)
+        return dataset, notes
+
+    def read_unlabelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        dataset, notes = self._read(path, known, given, labels=False)
+        origins = {"input": [str(path)] * len(dataset), "row": dataset.lines.tolist()}
+        return Unlabelled(dataset, origins, notes)

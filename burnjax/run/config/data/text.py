@@ -1,0 +1,61 @@
+"""Text for a language model."""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt
+
+from burnjax import data
+from burnjax.core import InputError
+from burnjax.run.config.data.base import DataSection, Needs, Prepared
+from burnjax.run.preprocessing import Preprocessing
+
+_USUAL_LENGTH = 128
+
+
+class Text(DataSection):
+    """A text file, or a folder of them. Its end is held out for validation."""
+
+    path: str = Field(kw_only=True, description="The file or folder.")
+    tokenizer: str | None = Field(
+        default=None,
+        description="`byte`, `character`, or the path of a `tokenizer.json`. By default, that of "
+        "a pretrained model, or else `byte`.",
+    )
+    length: PositiveInt | None = Field(
+        default=None,
+        description="The tokens in a row. By default, `model.max_length` if set, or 128.",
+    )
+
+    def prepare(self, needs: Needs) -> Prepared:
+        length = self.length or needs.max_length or _USUAL_LENGTH
+        if needs.tokenizer and self.tokenizer in ("byte", "character"):
+            raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
+        tokenizer = self.tokenizer or needs.tokenizer or "byte"
+        corpus = data.load_text(
+            self.path, length, tokenizer=tokenizer, valid_fraction=self.valid_fraction
+        )
+        known = Preprocessing(
+            "language_modelling",
+            input_shape=(length,),
+            vocab_size=corpus.tokenizer.vocab_size,
+            tokenizer=json.loads(corpus.tokenizer.to_json()),
+        )
+        splits = {"train": corpus.train, **({"valid": corpus.valid} if corpus.valid else {})}
+        tokens = [each.tokens for each in splits.values()]
+        note = (
+            f"{sum(map(len, tokens)):,} tokens of {known.vocab_size:,} kinds, in rows of {length}."
+        )
+        return Prepared(splits, known, tokens, [*corpus.notes, note])
+
+    def resolved(self, known: Preprocessing) -> Self:
+        return self.replace(length=known.input_shape[0])
+
+    def read_labelled(
+        self, path: Path, known: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        length, tokenizer = known.input_shape[0], known.text_tokenizer
+        corpus = data.load_text(path, length, tokenizer=tokenizer, valid_fraction=0)
+        return corpus.train, corpus.notes

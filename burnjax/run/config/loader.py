@@ -1,0 +1,136 @@
+"""Reading a config file, and the `--set` overrides on top of it, into plain tables."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnjax._utils.encoding import wide_encoding
+from burnjax.core import InputError
+
+Table = dict[str, Any]
+
+MOST_LEVELS = 32
+_MOST_BYTES = 2**20
+_ALWAYS_TEXT = ("data.path", "data.target", "data.text", "data.table")  # Even if it is 2024.
+_LONG_DOTTED_KEY = re.compile(r"(?:\.[^.=,\n]++){500}")  # tomllib would take quadratic time.
+
+
+def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
+    """A path in the file is relative to the file, and one in an override to the shell."""
+    tables = _parse_file(path)
+    anchor_paths(tables, path.parent)
+    for override in overrides:
+        _override(tables, override)
+    anchor_paths(tables, Path.cwd())
+    _check_depth(path, tables)
+    return tables
+
+
+def _parse_file(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{path} is over {_MOST_BYTES:,} bytes, but expected a short TOML config.")
+    try:
+        text = content.decode(wide_encoding(content) or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None
+    if _LONG_DOTTED_KEY.search(text):
+        raise _too_deep(path)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError:
+        raise InputError(f"{path} holds too long a number.") from None
+
+
+def _check_depth(path: Path, tables: Table) -> None:
+    level: list[Any] = [tables]
+    for _ in range(MOST_LEVELS + 1):
+        nests = [each for each in level if isinstance(each, dict | list)]
+        level = [x for each in nests for x in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise _too_deep(path)
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} nests too deeply. The limit is {MOST_LEVELS} levels.")
+
+
+def anchor_paths(tables: Table, base: Path) -> None:
+    data, model = (
+        x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model")
+    )
+    if isinstance(data.get("path"), str):
+        data["path"] = _anchored("data.path", data["path"], base)
+    name = data.get("tokenizer") if data.get("kind") in ("text", "csv") else None
+    if isinstance(name, str) and name not in ("word", "byte", "character"):
+        data["tokenizer"] = _anchored("data.tokenizer", name, base)
+    if isinstance(folders := tables.get("python_path"), list):
+        tables["python_path"] = [_anchored("python_path", str(each), base) for each in folders]
+    # What is not a folder stays as it is, as the name of a model to download.
+    if isinstance(name := model.get("pretrained"), str) and name:
+        folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
+        if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
+            model["pretrained"] = str(Path(folder).resolve())
+
+
+def _anchored(key: str, path: str, base: Path) -> str:
+    if not path or re.search(r"[\x00-\x1f]", path):
+        raise InputError(
+            f"{key} is {path!r}, but expected a path. In TOML, put a path with backslashes in "
+            "'single quotes'."
+        )
+    try:
+        return str((base / Path(path).expanduser()).resolve())
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"{key} is {path!r}, which leads nowhere: {error}") from None
+
+
+def _override(tables: Table, override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not all(key.split(".")):
+        raise InputError(f"Got --set {override!r}, but expected KEY=VALUE, as in train.epochs=4.")
+    value = _parse_value(text)
+    if key.startswith("sweep.vary.") and not isinstance(value, list | dict):
+        listed = _parse_value(f"[{text}]")
+        value = listed if isinstance(listed, list) else [*map(_parse_value, text.split(","))]
+    set_key(tables, key, text if key in _ALWAYS_TEXT and not isinstance(value, str) else value)
+
+
+def set_key(tables: Table, key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"Cannot set {key}, because {parent} is {tables!r} and not a table.")
+    tables[name] = value
+
+
+def flattened(tables: Table, is_leaf: Callable[[Table], bool] = lambda _: False) -> Table:
+    """Return each value under its dotted key."""
+    flat: Table = {}
+    for key, value in tables.items():
+        if isinstance(value, dict) and not is_leaf(value):
+            flat |= {f"{key}.{rest}": each for rest, each in flattened(value, is_leaf).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _parse_value(text: str) -> Any:
+    """Read a TOML value. Anything else is a string whose quotes the shell has taken."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"] if "\n" not in text else text
+    except (ValueError, RecursionError):
+        return text

@@ -1,0 +1,198 @@
+"""The `[model]` table: its options, its pretrained weights and its frozen parts."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field, PositiveInt
+
+from burnjax import models, nn
+from burnjax.core import Config, InputError, Module, Param
+from burnjax.core.config import FractionBelowOne
+from burnjax.core.flatten import Flat
+from burnjax.models.hub import Pretrained, find_pretrained
+from burnjax.run import plugins
+from burnjax.run.config.data.base import Needs
+from burnjax.run.config.loader import Table
+from burnjax.run.preprocessing import Preprocessing
+
+_FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig)
+_FIXED_BY_WEIGHTS = {
+    models.ResNetConfig: ("depth", "width", "stem"),
+    models.GptConfig: ("vocab_size", "max_length", "d_model", "d_ff", "n_heads", "n_layers"),
+}
+
+
+class SmallGpt(models.GptConfig):
+    """GPT-2's architecture, by default at a size that a CPU can train.
+
+    `d_ff` defaults to four times `d_model`.
+    """
+
+    d_model: PositiveInt = 128
+    n_heads: PositiveInt = 4
+    n_layers: PositiveInt = 4
+    dropout: FractionBelowOne = 0.0
+
+
+class Start(Config):
+    """The keys that every kind of model has."""
+
+    pretrained: str | None = Field(
+        default=None,
+        description="For `resnet` and `gpt`: a folder, or a name on the Hugging Face Hub.",
+    )
+    freeze: bool | str | tuple[str, ...] = Field(
+        default=False, description="Globs over the ids not to train, or true for all but the head."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSection:
+    name: str
+    kind: type[Config] | None  # None for a function of the user's.
+    options: Table  # May lack the sizes that the data decides.
+    start: Start
+
+    def needs(self, seed: int) -> Needs:
+        maker: Any = self.kind or plugins.load_function("model.kind", self.name)
+        names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
+        is_gpt = self.kind is SmallGpt
+        source = self._pretrained if is_gpt else None
+        return Needs(
+            seed,
+            images=self.kind in _FOR_IMAGES,
+            tokens="vocab_size" in names,
+            predicts_tokens=is_gpt,
+            max_length=self.options.get("max_length"),
+            tokenizer=source.find("tokenizer.json") if source else None,
+        )
+
+    def resolved(self, known: Preprocessing) -> Table:
+        if self.kind is None:
+            return self.options
+        return self._config(self.kind, known).model_dump(mode="json", exclude_none=True)
+
+    def _config(self, kind: type[Config], known: Preprocessing) -> Config:
+        """Complete the options with what the data and the pretrained weights decide."""
+        self._check_fits(known)
+        sizes = {name: x for name, x in _sizes(known).items() if name in kind.model_fields}
+        fixed = {}
+        if source := self._pretrained:
+            fixed = {
+                name: getattr(source.config, name)
+                for name in _FIXED_BY_WEIGHTS[type(source.config)]
+            }
+        config = kind.from_dict(sizes | fixed | self.options)
+        for decider, needed in ((self.start.pretrained, fixed), ("the data", sizes)):
+            for name, value in needed.items():
+                given = getattr(config, name)
+                may_exceed = needed is sizes and name in ("vocab_size", "max_length")
+                if given < value if may_exceed else given != value:
+                    raise InputError(
+                        f"model.{name} is {given}, but {decider} needs {value}. "
+                        "Leave it out, and it is filled in."
+                    )
+        return config
+
+    def _check_fits(self, known: Preprocessing) -> None:
+        if known.task == "language_modelling":
+            what, fitting = "text to continue", ["gpt"]
+        elif known.vocab_size is not None or ("vocab_size" in self.options and known.input_shape):
+            what, fitting = "tokens with a target", ["transformer_classifier"]
+        elif known.task == "custom":
+            return
+        else:
+            rank = len(known.input_shape)
+            what = f"numbers in rows of shape {known.input_shape}"
+            fitting = [
+                "mlp",
+                *["lstm"] * (rank > 1),
+                *["convnet", "resnet", "mobilenet"] * (rank == 3),
+            ]
+        if self.name not in fitting:
+            raise InputError(
+                f"model.kind is {self.name!r}, but the data is {what}, which needs "
+                f"{' or '.join(fitting)}."
+            )
+
+    def blank(self, known: Preprocessing, key: jax.Array) -> Module:
+        """Return the model with new weights."""
+        if self.kind is not None:
+            made: Any = self._config(self.kind, known)
+        else:
+            made = plugins.call(
+                "model.kind", self.name, self.options, {"key": key, **_sizes(known)}
+            )
+        model = made.init(key) if isinstance(made, Config) and hasattr(made, "init") else made
+        if not isinstance(model, Module):
+            raise InputError(f"{self.name} returned {made!r:.60}, but expected a burnjax.Module.")
+        return model
+
+    def build(self, known: Preprocessing, key: jax.Array) -> Module:
+        if (source := self._pretrained) is None:
+            return self._frozen(self.blank(known, key))
+        model: Module = source.load()
+        if self.kind is SmallGpt:  # Its own dropout rate gives way to the config's.
+            model = jax.eval_shape(lambda: self.blank(known, key)).load_record(model.into_record())
+        else:
+            model = _with_new_ends(model, self.resolved(known), key)
+        return self._frozen(model)
+
+    @functools.cached_property  # Finding it asks the Hub.
+    def _pretrained(self) -> Pretrained | None:
+        if self.start.pretrained is None:
+            return None
+        if self.name not in ("resnet", "gpt"):
+            raise InputError("model.pretrained needs model.kind to be resnet or gpt.")
+        source = find_pretrained(self.start.pretrained)
+        if isinstance(source.config, models.GptConfig) != (self.name == "gpt"):
+            raise InputError(f"model.pretrained is {self.start.pretrained!r}, but no {self.name}.")
+        return source
+
+    def _frozen(self, model: Module) -> Module:
+        freeze = self.start.freeze
+        try:
+            if freeze is True:
+                return model.no_grad().require_grad(f"{_head_of(model)}.*")
+            for pattern in [freeze] if isinstance(freeze, str) else freeze or ():
+                model = model.no_grad(pattern)
+        except ValueError as error:
+            raise InputError(f"model.freeze: {error}") from None
+        if not model.params():
+            raise InputError(f"model.freeze is {freeze!r}, which leaves nothing to train.")
+        return model
+
+
+def _head_of(model: Module) -> str:
+    """A tied head has no ids of its own, so it is not always the last of them."""
+    if isinstance(getattr(model, "head", None), Module):
+        return "head"
+    return Flat(model).boxes()[-1].id.partition(".")[0]
+
+
+def _sizes(known: Preprocessing) -> Table:
+    """The options of a model that the data decides."""
+    sizes: Table = {}
+    if known.task in ("classification", "regression"):
+        sizes["d_output"] = len(known.classes) or math.prod(known.target_shape)
+    if known.vocab_size is not None:
+        tokens = {"vocab_size": known.vocab_size, "pad_token": known.pad_token}
+        return sizes | tokens | {"max_length": known.input_shape[0]}
+    return sizes | ({"input_shape": known.input_shape} if known.input_shape else {})
+
+
+def _with_new_ends(model: Any, options: Table, key: jax.Array) -> Module:
+    """Give a pretrained ResNet a new head, and a stem for the data's channels."""
+    conv, channels = model.stem.conv, options["input_shape"][0]
+    if channels != conv.weight.value.shape[1]:
+        # A grey image then gives what it would as three equal colours.
+        grey = conv.weight.value.sum(1, keepdims=True) / channels
+        conv = conv.replace(weight=Param(jnp.repeat(grey, channels, 1)))
+    head = nn.LinearConfig(model.head.d_input, options["d_output"]).init(key)
+    changed: Module = model.replace(stem=model.stem.replace(conv=conv), head=head)
+    return changed

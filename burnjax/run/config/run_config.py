@@ -1,0 +1,183 @@
+"""A run's config: checked as a whole before anything happens, and written back in full."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+from burnjax.core import Config, InputError
+from burnjax.core.config import explain
+from burnjax.core.errors import suggest
+from burnjax.run import plugins
+from burnjax.run.config import schema
+from burnjax.run.config.data.base import DataSection
+from burnjax.run.config.data.custom import Custom
+from burnjax.run.config.loader import Table
+from burnjax.run.config.model import ModelSection, Start
+from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
+from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
+from burnjax.run.preprocessing import Preprocessing
+
+_SECTIONS = (*KINDS, "train")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    kinds: dict[str, str]
+    top: schema.TopLevel
+    data: DataSection
+    model: ModelSection
+    optimizer: OptimizerSection
+    schedule: ScheduleSection
+    train: schema.Train
+
+    @classmethod
+    def from_tables(cls, tables: Table, source: str, home: Path | None = None) -> Self:
+        """Raise an `InputError` that lists every problem, or return the config.
+
+        `home` is where the user's own code is, unless the config says.
+        """
+        checker = _Checker()
+        top = checker.top_level(tables)
+        start, tables = checker.start(tables)
+        built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
+        lr, min_lr = (
+            getattr(built["optimizer"], "lr", None),
+            getattr(built["schedule"], "min_lr", 0),
+        )
+        if lr is not None and min_lr > lr:
+            checker.problems.append(f"schedule.min_lr is {min_lr}, but optimizer.lr is only {lr}.")
+        if checker.problems:
+            raise InputError(
+                "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
+            )
+        options = {key: value for key, value in tables["model"].items() if key != "kind"}
+        built["model"] = ModelSection(
+            name := checker.kinds["model"], KINDS["model"].get(name), options, start
+        )
+        names = [*checker.kinds.values(), built["train"].loss, *built["train"].metrics]
+        if any(map(plugins.is_plugin, names)):
+            if top.python_path is None and home is not None:
+                top = top.replace(python_path=[str(home.resolve())])
+            plugins.extend_path(top.python_path or ())
+        else:
+            top = top.replace(python_path=None)
+        return cls(checker.kinds, top, **built)
+
+    def resolved(self, known: Preprocessing) -> Table:
+        """Return tables that hold every default, and so reproduce the run."""
+        start = self.model.start.model_dump(mode="json", exclude_defaults=True)
+        options = {
+            "data": _dump(self.data.resolved(known)),
+            "model": self.model.resolved(known) | start,
+            "optimizer": _dump(self.optimizer),
+            "schedule": _dump(self.schedule),
+        }
+        tables = {name: {"kind": self.kinds[name]} | table for name, table in options.items()}
+        return _dump(self.top) | tables | {"train": _dump(self.train)}
+
+
+def with_defaults(resolved: Table) -> Table:
+    """Pass a stored config through today's schema, which fills in the keys added since."""
+    tables = _completed(schema.TopLevel, resolved)
+    for name in _SECTIONS:
+        table = tables.get(name, {})
+        for cls in _schemas_of(name, table.get("kind")):
+            table = _completed(cls, table)
+        tables[name] = table
+    return tables
+
+
+def _schemas_of(name: str, kind: Any) -> list[type[Config]]:
+    if name == "train":
+        return [schema.Train]
+    own = KINDS[name].get(kind, Custom if name == "data" else None)
+    return [cls for cls in (own, Start if name == "model" else None) if cls]
+
+
+def _completed(cls: type[Config], table: Table) -> Table:
+    try:
+        return table | _dump(
+            cls.from_dict({k: x for k, x in table.items() if k in cls.model_fields})
+        )
+    except InputError:  # The comparison will name the key that differs.
+        return dict(table)
+
+
+def _dump(config: Config) -> Table:
+    return config.model_dump(mode="json", exclude_none=True)
+
+
+class _Checker:
+    """Builds each part of a config that it can, and collects the problems of the others."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.kinds: dict[str, str] = {}
+
+    def top_level(self, tables: Table) -> Any:
+        options = {key: value for key, value in tables.items() if key not in (*_SECTIONS, "sweep")}
+        return self._build(schema.TopLevel, options, "", _SECTIONS)
+
+    def start(self, tables: Table) -> tuple[Any, Table]:
+        """Take the keys that every model has out of its table."""
+        if not isinstance(table := tables.get("model"), dict):
+            return None, tables
+        common = {key: table[key] for key in Start.model_fields if key in table}
+        own = {key: value for key, value in table.items() if key not in common}
+        return self._build(Start, common, "model.", ()), {**tables, "model": own}
+
+    def section(self, name: str, table: Any) -> Any:
+        if not isinstance(table, dict):
+            self.problems.append(f"{name} is {table!r:.60}, but it should be a table: [{name}].")
+            return None
+        if name not in KINDS:
+            return self._build(schema.Train, table, f"{name}.", ())
+        options = dict(table)
+        kind = options.pop("kind", DEFAULT_KINDS.get(name))
+        if kind is None:
+            given = f", and [{name}] has only {', '.join(options)}" if options else ""
+            self.problems.append(f"{name}.kind is required{given}. {suggest('', KINDS[name])}")
+        elif name in ("data", "model") and plugins.is_plugin(kind):
+            self.kinds[name] = kind
+            return self._build(Custom, table, "data.", ()) if name == "data" else None
+        elif not isinstance(kind, str) or kind not in KINDS[name]:
+            self.problems.append(f"{name}.kind cannot be {kind!r}. {suggest(kind, KINDS[name])}")
+        else:
+            self.kinds[name] = kind
+            return self._build(
+                KINDS[name][kind],
+                options,
+                f"{name}.",
+                ("kind", *(Start.model_fields if name == "model" else ())),
+            )
+        return None
+
+    def _build(
+        self, cls: type[Config], options: Table, prefix: str, others: tuple[str, ...]
+    ) -> Any:
+        known = {key: x for key, x in options.items() if key in cls.model_fields or cls is Custom}
+        for key in options:
+            if key not in known:
+                advice = _home_of(key, prefix) or suggest(key, [*cls.model_fields, *others])
+                self.problems.append(f"{prefix}{key} is not a known key. {advice}")
+        try:
+            return cls.model_validate(known)
+        except pydantic.ValidationError as error:
+            self.problems += explain(cls, error, prefix, may_lack=DECIDED_BY_DATA)
+            return None
+
+
+def _home_of(key: str, prefix: str) -> str | None:
+    """Say where a key belongs that is spelt right, but stands under the wrong table or kind."""
+    if key in schema.TopLevel.model_fields:
+        return f"Put {key} at the top of the file, above the first table."
+    if key in schema.Train.model_fields:
+        return f"Did you mean 'train.{key}'?"
+    for name, kinds in sorted(KINDS.items(), key=lambda item: prefix != f"{item[0]}."):
+        if owners := [kind for kind, cls in kinds.items() if key in cls.model_fields]:
+            if prefix == f"{name}.":
+                return f"It needs {name}.kind to be {' or '.join(owners)}."
+            return f"Did you mean '{name}.{key}'?"
+    return None

@@ -1,0 +1,93 @@
+"""The tables of a run's config, and what each kind builds."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveInt, field_validator
+
+from burnjax import models
+from burnjax.core import Config
+from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
+from burnjax.run.config import optimizer
+from burnjax.run.config.data import images, npz, tabular, text
+from burnjax.run.config.model import SmallGpt
+from burnjax.run.plugins import is_plugin
+from burnjax.train.options import LearnerOptions
+
+
+class TopLevel(Config):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
+        default=0,
+        description="Decides the weights, the validation rows, the shuffling and dropout.",
+    )
+    backend: str = Field(default=DEFAULT_BACKEND, description="See [Ops](ops.md#backends).")
+    python_path: tuple[str, ...] | None = Field(
+        default=None, description="Folders to look in for your own code. By default, the config's."
+    )
+
+    _check_backend = field_validator("backend")(check_backend_name)
+
+
+class Train(LearnerOptions):
+    batch_size: PositiveInt = Field(
+        default=64, description="Rows in a batch, over all devices together."
+    )
+    loss: str | None = Field(
+        default=None, description="Your own, as `package.module:function`. By default, the task's."
+    )
+    metrics: tuple[str, ...] = Field(
+        default=(),
+        description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
+        "`f1` (or any beta), `auroc`, `confusion_matrix`, or `package.module:Metric`.",
+    )
+    tensorboard: bool = Field(
+        default=False, description="Write logs. Needs `burnjax[tensorboard]`."
+    )
+
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, name: str | None) -> str | None:
+        if name is not None and not is_plugin(name):
+            raise ValueError(f"got {name!r}, but expected 'package.module:function'.")
+        return name
+
+
+KINDS: dict[str, dict[str, type[Config]]] = {
+    "data": {
+        "csv": tabular.Csv,
+        "image_folder": images.ImageFolder,
+        "text": text.Text,
+        "npz": npz.Npz,
+        "digits": images.Digits,
+        "idx": images.Idx,
+        "mnist": images.Mnist,
+        "fashion_mnist": images.FashionMnist,
+    },
+    "model": {
+        "mlp": models.MlpConfig,
+        "convnet": models.ConvNetConfig,
+        "resnet": models.ResNetConfig,
+        "mobilenet": models.MobileNetConfig,
+        "lstm": models.LstmNetConfig,
+        "transformer_classifier": models.TransformerClassifierConfig,
+        "gpt": SmallGpt,
+    },
+    "optimizer": {
+        "adamw": optimizer.AdamW,
+        "adam": optimizer.Adam,
+        "sgd": optimizer.Sgd,
+        "adagrad": optimizer.AdaGrad,
+        "rmsprop": optimizer.RmsProp,
+        "adan": optimizer.Adan,
+        "muon": optimizer.Muon,
+    },
+    "schedule": {
+        "cosine": optimizer.Cosine,
+        "constant": optimizer.Constant,
+        "linear": optimizer.Linear,
+        "exponential": optimizer.Exponential,
+        "step": optimizer.Step,
+        "noam": optimizer.Noam,
+    },
+}
+DEFAULT_KINDS = {"optimizer": "adamw", "schedule": "cosine"}
+DECIDED_BY_DATA = ("input_shape", "d_output", "vocab_size")

@@ -1,0 +1,153 @@
+"""A run's folder."""
+
+import itertools
+import json
+import math
+import time
+from pathlib import Path
+
+import tomli_w
+
+from burnjax._utils.files import reading, write_atomically
+from burnjax.core import InputError
+from burnjax.run.config.loader import Table, flattened, read_tables
+from burnjax.run.config.run_config import with_defaults
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.provenance import environment
+from burnjax.train.checkpoint.directory import CHECKPOINTS_FOLDER
+from burnjax.train.history import METRICS_FILE
+from burnjax.train.options import FREE_ON_RESUME
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.toml"
+SUMMARY = "summary.json"
+PREPROCESSING = "preprocessing.json"
+MODEL = "model.safetensors"
+CURVES = "curves.png"
+CONFUSION = "confusion.png"
+PROVENANCE = "provenance.json"
+TENSORBOARD = "tensorboard"
+_CONTENTS = (
+    CONFIG,
+    SUMMARY,
+    PREPROCESSING,
+    PROVENANCE,
+    MODEL,
+    CURVES,
+    CONFUSION,
+    METRICS_FILE,
+    CHECKPOINTS_FOLDER,
+)
+
+_MAY_CHANGE_ON_RESUME = (
+    *(f"train.{key}" for key in FREE_ON_RESUME),
+    "train.tensorboard",
+    "data.workers",
+    "python_path",
+)
+
+
+def check_usable(folder: Path, resume: bool) -> None:
+    """Refuse a folder in which a run would overwrite something."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, but --out expects a folder.")
+    found = [name for name in _CONTENTS if (folder / name).exists()]
+    if found and SUMMARY not in found:
+        raise InputError(
+            f"{folder} holds {', '.join(found)}, which a run would overwrite, but no {SUMMARY} "
+            "of a run to resume. Choose another --out."
+        )
+    if found and not resume:
+        raise InputError(
+            f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
+        )
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() and (folder / CONFIG).is_file()
+
+
+def check_same_run(folder: Path, resolved: Table, fingerprint: str) -> bool:
+    """Refuse a resume that changes the run. Return whether it makes the run longer."""
+    if not (folder / CONFIG).exists():
+        return False
+    # Both sides, since a file cannot tell a key that is None from one that is absent.
+    old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
+    is_longer: bool = new["train.epochs"] > old.get("train.epochs", math.inf)
+    free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
+    changes = [
+        f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}."
+        for key in old | new
+        if key not in free and old.get(key) != new.get(key)
+    ]
+    if (folder / PROVENANCE).exists() and read_json(folder / PROVENANCE)["data"] != fingerprint:
+        changes.append("The data is not what the run began with.")
+    if changes:
+        advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
+        raise InputError(
+            "\n  ".join([f"Cannot resume {folder} with another config:", *changes, advice])
+        )
+    return is_longer
+
+
+def create(folder: Path | None, name: str) -> Path:
+    """Make `folder`, or else a new one under `runs/`."""
+    try:
+        if folder is None:
+            return _create_new(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out."
+        ) from None
+    return folder
+
+
+def _create_new(stem: str) -> Path:
+    Path(stem).parent.mkdir(exist_ok=True)
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    while True:
+        folder = Path(stem + next(suffixes))
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+
+
+def begin(folder: Path, resolved: Table, known: Preprocessing, fingerprint: str) -> None:
+    write_json(folder / SUMMARY, {"status": "running"})  # First, since it marks a run.
+    write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
+    write_json(folder / PREPROCESSING, known.model_dump(mode="json", exclude_defaults=True))
+    earlier = read_json(folder / PROVENANCE) if (folder / PROVENANCE).exists() else {}
+    environments = earlier.get("environments", [])
+    if (now := environment()) not in environments[-1:]:
+        environments.append(now)
+    write_json(folder / PROVENANCE, {"data": fingerprint, "environments": environments})
+
+
+def write_json(path: Path, content: Table) -> Table:
+    """Write `content` with the format's version, and return what was written."""
+    versioned = {**content, "format_version": FORMAT_VERSION}
+    write_atomically(path, json.dumps(versioned, indent=2) + "\n")
+    return versioned
+
+
+def read_json(path: Path) -> Table:
+    """Return what `write_json` was given."""
+    with reading(path, "a run's JSON"):
+        content: Table = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or content.pop("format_version", None) != FORMAT_VERSION:
+        raise InputError(
+            f"{path} is not of format version {FORMAT_VERSION}: it is damaged, or from another "
+            "program or a later burnjax. Upgrade, or choose another folder."
+        )
+    return content
+
+
+def read_summary(folder: Path) -> Table:
+    """Return the run's summary, which is empty if the run has not begun."""
+    if not (folder / SUMMARY).exists():
+        return {}
+    return read_json(folder / SUMMARY) | {"format_version": FORMAT_VERSION}

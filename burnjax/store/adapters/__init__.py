@@ -1,0 +1,1 @@
+"""What each framework calls a module's arrays, and how it lays them out."""

@@ -1,0 +1,111 @@
+"""Saving a module to a file, and loading one."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from burnjax.core import InputError, Module
+from burnjax.core.devices import place_like
+from burnjax.core.errors import suggest
+from burnjax.core.flatten import Flat
+from burnjax.core.records import Precision, Record, fitted
+from burnjax.store.adapters.burn import LAYOUTS, entries_of
+from burnjax.store.files import read_file, writer_for
+from burnjax.store.formats.contents import Contents, Layout
+from burnjax.store.formats.flax_file import from_tree
+from burnjax.store.load_plan import LoadReport, Plan, Renames, make_plan, selected
+
+M = TypeVar("M", bound=Module)
+
+
+def save(
+    model: Module,
+    path: str | PathLike[str],
+    *,
+    precision: Precision = "full",
+    layout: Layout = "burn",
+) -> None:
+    """Write a `.safetensors` or `.bpk` file. A failed save leaves the old file whole.
+
+    `layout` gives the arrays the names and the order of dims that that framework expects.
+    """
+    _check_arguments("save", model, layout)
+    path, write = Path(path), writer_for(Path(path))
+    tensors = record = model.into_record(precision)
+    if layout != "burn" or path.suffix.lower() == ".bpk":  # Their readers know nothing of ties.
+        by_id = {id: record[slot.id] for slot in Flat(model).boxes() for id in slot.ids}
+        entries = entries_of(model, layout)
+        tensors = {entry.name: entry.join([by_id[id] for id in entry.ids]) for entry in entries}
+    write(path, Contents(tensors, layout))
+
+
+def load(
+    model: M,
+    path: str | PathLike[str] | Mapping[str, Any],
+    *,
+    layout: Layout | None = None,
+    top_level_key: str | None = None,
+    rename: Renames = (),
+    skip: Sequence[str] = (),
+    partial: bool = False,
+    on_report: Callable[[LoadReport], object] | None = None,
+) -> M:
+    """Return `model` with the values in a file, or in a tree of arrays such as Flax's parameters.
+
+    `layout` defaults to what the file says of itself. `top_level_key` picks a part of the file,
+    `rename` holds `(regex, replacement)` pairs for its names, and `skip` holds globs over the ids
+    to leave as they are. Everything else must match, unless `partial` is set. A partial load gives
+    its report to `on_report`, or else warns. The model keeps its dtypes and its devices.
+    """
+    _check_arguments("load", model, layout or "burn")
+    source = "the tree" if isinstance(path, Mapping) else str(path)
+    tensors, stated = from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
+    try:
+        tensors = selected(tensors, top_level_key, rename)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        patterns = [skip] if isinstance(skip, str) else skip
+        plan = make_plan(model, shapes, layout or (stated if stated in LAYOUTS else None), patterns)
+        if on_report is not None:
+            on_report(plan.report)
+        if plan.report.problems and not (partial and plan.report.loaded):
+            raise InputError(
+                f"in the layout {plan.layout!r}, {plan.report}\n"
+                "Pass another layout, rename, skip, or partial=True."
+            )
+        loaded = _filled(model, plan, tensors)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot load {source} into this {type(model).__name__}: {error}"
+        ) from None
+    if plan.report.problems and on_report is None:
+        warnings.warn(f"Loaded only a part of {source}: {plan.report}", stacklevel=2)
+    return loaded
+
+
+def _filled(model: M, plan: Plan, tensors: Record) -> M:
+    """Empty `tensors` as the model fills, so that the weights are held about once."""
+    found: Record = {}
+    flat, arrays = Flat(model), {}
+    for entry in plan.entries:
+        found |= dict(zip(entry.ids, entry.split(tensors[entry.name]), strict=True))
+    tensors.clear()
+    wanted = set(plan.report.loaded)
+    for slot in flat.boxes():
+        if slot.id in wanted:
+            values = fitted({id: found.pop(id) for id in slot.ids if id in found}, slot.array)
+            arrays[slot.id] = place_like(values, slot.array).block_until_ready()
+    return flat.with_arrays(arrays)
+
+
+def read(path: str | PathLike[str]) -> Record:
+    """Return a file's tensors as NumPy arrays, under its own names and in its own layout."""
+    return read_file(Path(path)).tensors
+
+
+def _check_arguments(caller: str, model: object, layout: str) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"{caller} got a {type(model).__name__} first, but expected (model, path).")
+    if layout not in LAYOUTS:
+        raise ValueError(f"There is no layout {layout!r}. {suggest(layout, LAYOUTS)}")

@@ -1,0 +1,139 @@
+"""Matching the tensors of a file to the arrays of a model, by name."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from burnjax.core import InputError, Module
+from burnjax.core.errors import suggest
+from burnjax.core.flatten import Flat
+from burnjax.core.records import Record
+from burnjax.store.adapters.burn import LAYOUTS, Entry, entries_of
+
+Shape = tuple[int, ...]
+Renames = Sequence[tuple[str, Any]]
+
+_MOST_SHOWN = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """What a load did. Ids are the model's, and names the file's after renaming."""
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    wrong_shape: tuple[str, ...]
+    skipped: tuple[str, ...]
+    problems: tuple[str, ...]  # One sentence for each that is missing, unexpected or wrong.
+
+    def __str__(self) -> str:
+        more = len(self.problems) - _MOST_SHOWN
+        lines = [*self.problems[:_MOST_SHOWN], *([f"And {more} more."] if more > 0 else [])]
+        return "\n  ".join([f"{len(self.loaded)} arrays fit.", *lines])
+
+
+def selected(tensors: Record, top_level_key: str | None, renames: Renames) -> Record:
+    """Keep what is under the key, and apply each rename in turn."""
+    if top_level_key is not None:
+        prefix, tops = f"{top_level_key}.", dict.fromkeys(name.split(".")[0] for name in tensors)
+        tensors = {x.removeprefix(prefix): tensors[x] for x in tensors if x.startswith(prefix)}
+        if not tensors:
+            raise InputError(
+                f"no tensor is under {top_level_key!r}. {suggest(top_level_key, tops)}"
+            )
+    sources: dict[str, str] = {}
+    for old in tensors:
+        new = old
+        for pair in renames:
+            if isinstance(pair, str) or len(pair) != 2:
+                raise TypeError(f"rename holds {pair!r}, but expected (regex, replacement) pairs.")
+            try:
+                new = re.sub(pair[0], pair[1], new)
+            except re.error as error:
+                raise InputError(f"cannot rename by {pair!r}: {error}.") from None
+        if sources.setdefault(new, old) != old:
+            raise InputError(f"rename turns both {sources[new]!r} and {old!r} into {new!r}.")
+    return {new: tensors[old] for new, old in sources.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    layout: str
+    entries: list[Entry]  # Those to read.
+    report: LoadReport
+
+
+def make_plan(
+    model: Module, shapes: dict[str, Shape], layout: str | None, skip: Sequence[str]
+) -> Plan:
+    """Without a layout, take the best fit, unless an equal one reads the file otherwise."""
+    if layout is not None:
+        return _plan(model, shapes, layout, skip)
+    plans = [_plan(model, shapes, each, skip) for each in LAYOUTS]
+
+    def fit(plan: Plan) -> tuple[int, int]:
+        return len(plan.report.loaded), -len(plan.report.problems)
+
+    best = max(plans, key=fit)
+    for plan in plans:
+        if fit(plan) == fit(best) and plan.entries != best.entries:
+            name = next(entry.name for entry in best.entries if entry not in plan.entries)
+            raise InputError(
+                f"it does not say how its weights are laid out, and {name!r} could be read both "
+                f"ways. Pass layout={best.layout!r} or layout={plan.layout!r}."
+            )
+    return best
+
+
+def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[str]) -> Plan:
+    def is_skipped(*names: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in names for pattern in skip)
+
+    slots, entries = Flat(model).boxes(), entries_of(model, layout, shapes)
+    first_id = {id: slot.id for slot in slots for id in slot.ids}
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in (*first_id, *shapes)):
+            raise InputError(
+                f"skip has {pattern!r}, which matches nothing. {suggest(pattern, first_id)}"
+            )
+    skipped = {slot.id for slot in slots if is_skipped(*slot.ids)}
+    wanted = [x for x in entries if not {first_id[id] for id in x.ids} <= skipped]
+    fitting = [entry for entry in wanted if shapes.get(entry.name) == entry.shape]
+    misfits = [entry for entry in wanted if shapes.get(entry.name, entry.shape) != entry.shape]
+    loaded, wrong = (
+        {first_id[id] for x in some for id in x.ids} - skipped for some in (fitting, misfits)
+    )
+    name_of = {id: entry.name for entry in entries for id in entry.ids}
+    missing = [slot.id for slot in slots if slot.id not in loaded | wrong | skipped]
+    known = {entry.name for entry in entries}
+    unexpected = [name for name in shapes if name not in known and not is_skipped(name)]
+
+    problems = [_top_level_hint([name_of[id] for id in missing], unexpected)]
+    problems += [
+        f"{x.name!r} has shape {shapes[x.name]}, but the model needs {x.shape}." for x in misfits
+    ]
+    for number, id in enumerate(missing):
+        near = difflib.get_close_matches(name_of[id], unexpected, 1) if number < _MOST_SHOWN else []
+        sought = f" (as {name_of[id]!r})" * (name_of[id] != id)
+        problems.append(f"{id!r} is missing{sought}." + "".join(f" Is it {x!r}?" for x in near))
+    problems += [f"{name!r} is unexpected." for name in unexpected]
+
+    def in_order(ids: set[str]) -> tuple[str, ...]:
+        return tuple(slot.id for slot in slots if slot.id in ids)
+
+    found = in_order(loaded - wrong), tuple(missing), tuple(unexpected), in_order(wrong)
+    return Plan(
+        layout, fitting, LoadReport(*found, in_order(skipped), tuple(filter(None, problems)))
+    )
+
+
+def _top_level_hint(missing: list[str], unexpected: list[str]) -> str:
+    for name in unexpected if missing else ():
+        prefix = name.removesuffix(missing[0])
+        if prefix.endswith(".") and {prefix + each for each in missing} <= set(unexpected):
+            return f"All that is missing is under {prefix[:-1]!r}: pass that as top_level_key."
+    return ""

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their manager, and resuming from them."""

@@ -1,0 +1,152 @@
+"""A checkpoint: a safetensors file of the training state, and of how far the run has come."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from burnjax._utils.files import reading
+from burnjax.core import InputError
+from burnjax.core.devices import place_like
+from burnjax.core.dtypes import as_plain, describe
+from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
+from burnjax.train.distributed import Placement
+from burnjax.train.history import Entry
+from burnjax.train.step import TrainState
+
+_POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
+
+# Format version 1. On the left is the name in the code, and on the right the one in the file,
+# which never changes. A key that is added later needs a default.
+_STORED_STATE = {
+    "optimizer_state": "optimizer_state",
+    "step": "step",
+    "batches": "batches",
+    "key_data": "key_data",
+    "totals.rounded": "totals/rounded",
+    "totals.dropped": "totals/dropped",
+    "average": "average",
+    "loss_scale.factor": "loss_scale/factor",
+    "loss_scale.calm_steps": "loss_scale/calm_steps",
+    "loss_scale.skipped_steps": "loss_scale/skipped_steps",
+    "model": "model",
+}
+_STORED_POSITION = {
+    "settings": "settings",
+    "steps": "steps",
+    "epochs": "epochs",
+    "epoch_start": "epoch_start",
+    "batches": "batches",
+    "checksum": "checksum",
+    "owes_validation": "owes_validation",
+    "unlogged": "unlogged",
+    "history": "history",
+}
+_STORED_SETTINGS = {
+    "loader.items": "the number of training items",
+    "loader.lengths": "the loader's use of lengths",
+    "loader.batch_size": "the loader's batch_size",
+    "loader.shuffle": "the loader's shuffle",
+    "loader.seed": "the loader's seed",
+    "loader.drop_last": "the loader's drop_last",
+}
+
+
+@dataclasses.dataclass
+class Position:
+    """How far a run has come, as the host counts it."""
+
+    settings: dict[str, Any]  # What a resume may not change.
+    steps: int = 0
+    epochs: int = 0  # Finished ones.
+    epoch_start: int = 0  # The step with which the last of those ended.
+    batches: int = 0  # Taken in the epoch under way.
+    checksum: int = 0  # Of those batches.
+    owes_validation: bool = False
+    # The weighted loss, weight, gradient norm and number of the steps since the last logged one.
+    unlogged: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
+    history: list[Entry] = dataclasses.field(default_factory=list)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, counted from 1, of the latest step."""
+        return self.epochs + (self.batches > 0)
+
+    def to_json(self) -> str:
+        settings = {_STORED_SETTINGS.get(name, name): x for name, x in self.settings.items()}
+        fields = vars(self) | {"settings": settings}
+        return json.dumps({_STORED_POSITION[name]: x for name, x in fields.items()})
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        fields = _with_names_in_code(json.loads(text), _STORED_POSITION)
+        fields["settings"] = _with_names_in_code(fields["settings"], _STORED_SETTINGS)
+        return cls(**fields)
+
+
+def _with_names_in_code(stored: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    in_code = {in_file: name for name, in_file in names.items()}
+    return {in_code.get(key, key): value for key, value in stored.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    arrays: dict[str, Any]
+    position: Position
+
+    @classmethod
+    def take(cls, state: TrainState, position: Position, placement: Placement) -> Self:
+        """Copy what training is about to change."""
+        lists: Any = {"history": list(position.history), "unlogged": list(position.unlogged)}
+        return cls(placement.to_host(_by_name(state)), dataclasses.replace(position, **lists))
+
+    def write(self, path: Path) -> None:
+        text = self.position.to_json().encode()
+        write_tensors(path, {**self.arrays, _POSITION: np.frombuffer(text, np.uint8)}, {})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        arrays, _ = read_tensors(path)
+        with reading(path, "a checkpoint"):
+            return cls(arrays, Position.from_json(arrays.pop(_POSITION).tobytes()))
+
+    def restore(self, template: TrainState, placement: Placement) -> TrainState:
+        expected = _by_name(template)
+        shapes = jax.eval_shape(lambda: jax.tree.map(as_plain, expected))
+        for name in sorted(self.arrays.keys() | expected.keys()):
+            found, wanted = describe(self.arrays.get(name)), describe(shapes.get(name))
+            if found != wanted:
+                raise InputError(
+                    f"The checkpoint of step {self.position.steps} holds {found} for {name}, but "
+                    f"this run has {wanted}. Resume with the model, optimizer and metrics that "
+                    "wrote it."
+                )
+
+        def placed(values: Any, like: Any) -> Any:
+            array = (
+                placement.put(values, like.sharding)
+                if placement.devices
+                else place_like(values, like)
+            )
+            if array.dtype == like.dtype:
+                return array
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+
+        leaves = [placed(self.arrays[name], like) for name, like in expected.items()]
+        state: TrainState = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        return state
+
+
+def _by_name(state: TrainState) -> dict[str, Any]:
+    return {_stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _stored_name(path: tuple[Any, ...]) -> str:
+    keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    depth = 1 if keys[0] in _STORED_STATE else 2
+    part, rest = _STORED_STATE[".".join(keys[:depth])], keys[depth:]
+    # A model's arrays go by their dotted ids, as in a record.
+    return "/".join([part, ".".join(rest)] if part == "model" else [part, *rest])

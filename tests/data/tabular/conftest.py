@@ -1,0 +1,38 @@
+import itertools
+
+import pytest
+
+from burnjax.data.tabular import TableOptions, prepare_table
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write text or bytes to a new file."""
+    numbers = itertools.count()
+
+    def save(content, suffix=".csv"):
+        path = tmp_path / f"table{next(numbers)}{suffix}"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def prepare(save):
+    """Prepare a table whose target is `y`, by default with every row in training."""
+
+    def prepare(content, wants_text=False, valid_fraction=0, test_fraction=0, seed=0, **options):
+        if isinstance(content, dict):
+            rows = [content, *zip(*content.values(), strict=True)]
+            content = "".join("\t".join(map(str, row)) + "\n" for row in rows)
+        return prepare_table(
+            save(content) if isinstance(content, str | bytes) else content,
+            TableOptions(**{"target": "y", **options}),
+            wants_text=wants_text,
+            valid_fraction=valid_fraction,
+            test_fraction=test_fraction,
+            seed=seed,
+        )
+
+    return prepare

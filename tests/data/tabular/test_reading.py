@@ -1,0 +1,215 @@
+import contextlib
+import csv
+import gzip
+import io
+import sqlite3
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnjax import InputError
+from burnjax.data.tabular import FileOptions, delimited, read_table, table
+
+CLEAN = "city,size,y\nZürich,1.5,a\nRome,,b\nOslo,-3,a\n"
+CELLS = {"city": ["Zürich", "Rome", "Oslo"], "size": ["1.5", "", "-3"], "y": ["a", "b", "a"]}
+
+
+def cells(path, known=("y",), **options):
+    columns = read_table(path, FileOptions(**options), known).columns
+    return {name: column.values[column.codes].tolist() for name, column in columns.items()}
+
+
+SAVED = {
+    "clean": CLEAN,
+    "mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "decomposed": CLEAN.replace("ü", "u\u0308"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.strip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "pipes": CLEAN.replace(",", "|"),
+    "sep line": "sep=:\n" + CLEAN.replace(",", ":"),
+    "quoted": '"' + CLEAN.strip().replace(",", '", "').replace("\n", '"\n"') + '"',
+    "spaces": CLEAN.replace(",", " , "),
+    "title": "Cities, by size\n\n" + CLEAN,
+    "padded title": "Cities,,\n,,\n" + CLEAN,
+    "title that is the target": "y\n" + CLEAN,
+    "details": "Rows,3\nTarget,y\n" + CLEAN.replace("city,size,y", "city,size,y,"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
+    "underlined header": CLEAN.replace("y\n", "y\n----,----,=\n"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "trailing delimiters below the header": CLEAN.replace("\n", ",\n").replace("y,\n", "y\n"),
+    **{marker: CLEAN.replace(",,", f",{marker},") for marker in ("NA", "n/a", "NULL", "nan", "?")},
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_a_file_is_read_however_it_was_saved(save, content):
+    assert cells(save(content)) == CELLS
+
+
+def test_dashes_are_skipped_with_a_note_only_under_the_header(save):
+    found = read_table(save("x,y\n-,\n1,a\n-,-\n"), FileOptions())
+    assert found.lines.tolist() == [3, 4]
+    assert found.notes == ("Skipped row 2, which holds only dashes.",)
+    assert cells(save("y\n-\n+\n")) == {"y": ["-", "+"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
+        (CLEAN.encode("mac_roman"), {"encoding": "mac_roman"}),
+        (CLEAN, {"encoding": "mac_roman"}),
+        (CLEAN.replace(",", "~"), {"delimiter": "~"}),
+        (CLEAN.replace(",", "\t"), {"delimiter": "\\t"}),
+        ("x,1,y\n" * 200 + CLEAN, {"header_row": 201}),
+        (CLEAN + "Source: a census\n", {"last_row": 4}),
+        (CLEAN.replace(",,", ",-999.0,"), {"missing": ["-999"]}),
+    ],
+)
+def test_options_settle_the_rest(save, content, options):
+    assert cells(save(content), **options) == CELLS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("x,y\n\n", "no rows of data"),
+        ("x,y\n1,a\n\n2\n", r"row 4 has 1 field, but expected 2\. The column 'y'.*data\.last_row"),
+        ('x,y\n"1\n",a\n2,5,b\n3,c\n', "row 4 has 3 fields, but expected 2.*quotes"),
+        ("y,x,z\na,1,2\nb,1,5,\na,3,4\n", "row 3 has 4 fields"),
+        ('x,y\n1,a\n"2,b\n3,c\n', r"row 3 has a quote that is not closed.*data\.quotes"),
+        ('x\ty\n"Good" film\ta\n', "row 2 has a quote"),
+        ("x,y, x\n1,2,3\n", "columns 1 and 3 are both named 'x'"),
+        ("x,y\n1,a\nx,y\n2,b\n", "row 3 repeats the header"),
+        ("5.1,3.5,a\n4.9,3.0,b\n", r"row 1 holds '5.1'.*data\.header_row = 0"),
+        ("1,2,a\nx,z,y\n3,4,b\n", r"row 1 above them looks like data.*data\.header_row"),
+        ("x,y\né,a\n".encode() + b"\xe9,b\n", r"row 3 is not UTF-8 text.*data\.encoding"),
+        (b"x,y\n\x81,a\n", "row 2 is not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "utf-16-le"),
+        (CLEAN.encode("utf-16")[:-1], "not utf-16 text"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
+        (b"PK\x03\x04 a workbook", "Save its table as CSV"),
+        (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
+    ],
+)
+def test_a_faulty_file_is_named_with_the_cause(save, content, message):
+    path = save(content)
+    with pytest.raises(InputError, match=message) as error:
+        cells(path)
+    assert str(path) in str(error.value)
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        cells(tmp_path / "none.csv")
+    with pytest.raises(InputError, match="is a folder"):
+        cells(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"delimiter": ";;"}, {"encoding": "zip"}, {"encoding": "x"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(InputError, match="but expected"):
+        FileOptions(**options)
+
+
+def test_limits(save):
+    limit_before = csv.field_size_limit()
+    longest = "a" * delimited.MOST_CHARACTERS_IN_A_FIELD
+    assert cells(save(f"x,y\n{longest},b\n"))["x"] == [longest]
+    with pytest.raises(InputError, match="row 2 has a field over the limit of 1,048,576"):
+        cells(save(f"x,y\n{longest}a,b\n"))
+    with pytest.raises(InputError, match="row 2 is over the limit of 16,777,216"):
+        cells(save(gzip.compress(b"x,y\n" + b"a" * (2**24 + 1), 1)))
+    with pytest.raises(InputError, match="50,001 columns, but the limit is 50,000"):
+        cells(save("x," * table.MOST_COLUMNS + "y\n"))
+    assert csv.field_size_limit() == limit_before
+
+
+def test_columns_without_names_are_numbered(save):
+    assert list(cells(save(",x,y\n0,1,a\n"))) == ["unnamed_1", "x", "y"]
+    assert list(cells(save("0,1,2\n5,6,7\n"), known=["2"])) == ["0", "1", "2"]
+    expected = {"column_1": ["1,5", "3,5"], "column_2": ["2,5", "4,5"]}
+    assert cells(save("1,5;2,5\n3,5;4,5\n"), header_row=0) == expected
+
+
+def test_guesses_are_noted_and_rows_keep_their_lines(save):
+    content = 'Title\nx,y\n"é,a\nb",c\n\nd,e\n'.encode("cp1252")
+    read = read_table(save(content), FileOptions(), ["y"])
+    assert read.lines.tolist() == [3, 6]
+    for note, words in zip(read.notes, ["Windows-1252", "row 2", "first in row 3"], strict=True):
+        assert words in note
+
+
+def test_quotes_may_be_plain_text(save):
+    assert cells(save('x\ty\n"Good" film\ta\n'), quotes=False)["x"] == ['"Good" film']
+
+
+def test_chunks_share_their_values(save, monkeypatch):
+    monkeypatch.setattr(table, "_CELLS_IN_A_CHUNK", 1)
+    path = save("x,y\n" + "".join(f"{' ' * (i % 2)}{i % 7} ,{i}\n" for i in range(200)))
+    assert read_table(path, FileOptions(), ["y"]).columns["x"].distinct == 7
+    assert cells(path) == {"x": [str(i % 7) for i in range(200)], "y": list(map(str, range(200)))}
+
+
+@given(
+    texts=st.lists(st.text('ab1 ,;|\t"\né').map(str.strip), min_size=1, max_size=8),
+    delimiter=st.sampled_from(",;|\t"),
+)
+def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, delimiter):
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter).writerows([["x", "y"], *([t, "k"] for t in texts)])
+    path = tmp_path_factory.mktemp("written") / "table.csv"
+    path.write_bytes(content.getvalue().encode())
+    assert cells(path)["x"] == texts
+
+
+def test_sqlite_is_read_and_left_as_it_was(tmp_path):
+    path = tmp_path / "odd ?#% name.db"
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute('CREATE TABLE "my ""towns""" (city, size, y)')
+        rows = [("Zürich", 1.5, "a"), ("Rome", None, "b"), ("Oslo", -3, "a")]
+        database.executemany('INSERT INTO "my ""towns""" VALUES (?, ?, ?)', rows)
+        before = path.read_bytes()
+        assert cells(path) == CELLS
+        assert cells(path, last_row=2)["y"] == ["a", "b"]
+        assert path.read_bytes() == before
+        database.execute("CREATE TABLE photos AS SELECT x'00ff' AS photo")
+    with pytest.raises(InputError, match=r"2 tables\. Set data\.table.*photos"):
+        cells(path)
+    with pytest.raises(InputError, match="Did you mean 'photos'"):
+        cells(path, table="photo")
+    assert "'photo'" in read_table(path, FileOptions(table="photos")).notes[0]
+
+
+def test_parquet_is_read(tmp_path, save):
+    arrow = pytest.importorskip("pyarrow", reason="Needs the extra 'parquet'.")
+    parquet = pytest.importorskip("pyarrow.parquet", reason="Needs the extra 'parquet'.")
+    columns = {
+        "city": arrow.array(CELLS["city"]).dictionary_encode(),
+        "size": [1.5, float("nan"), -3.0],
+        "y": CELLS["y"],
+        "narrow": arrow.array([0.1, None, 2], arrow.float32()),
+        "nested": [[1], [], None],
+    }
+    parquet.write_table(arrow.table(columns), path := tmp_path / "table.pq")
+    assert cells(path) == CELLS | {"narrow": ["0.1", "", "2"], "nested": [""] * 3}
+    assert cells(path, decimal=",")["size"] == ["1,5", "", "-3"]
+    with pytest.raises(InputError, match="not a readable Parquet file"):
+        cells(save(path.read_bytes()[:-20]))
+
+
+def test_parquet_without_pyarrow_names_the_extra(save, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match=r"burnjax\[parquet\]"):
+        cells(save(b"PAR1", ".parquet"))
