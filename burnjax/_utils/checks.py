@@ -107,19 +107,19 @@ def check_choice(op: str, name: str, value: object, choices: Sequence[str]) -> N
         raise ValueError(f"{op} has no {name} {value!r}. {suggest(value, choices)}")
 
 
-def integer(op: str, name: str, value: Any, least: float = -math.inf) -> int:
+def integer(op: str, name: str, value: Any, minimum: float = -math.inf) -> int:
     if isinstance(value, bool | Tracer) or not hasattr(value, "__index__"):
         raise TypeError(f"{op} got {name}={value!r}, but expected a static integer.")
-    if value < least:
-        raise ValueError(f"{op} got {name}={value}, but expected at least {least}.")
+    if value < minimum:
+        raise ValueError(f"{op} got {name}={value}, but expected at least {minimum}.")
     return operator.index(value)
 
 
-def sizes(op: str, shape: int | Sequence[int], least: int = 0) -> Shape:
+def sizes(op: str, shape: int | Sequence[int], minimum: int = 0) -> Shape:
     """Check a shape, in which symbolic sizes pass as they are."""
     given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
     return tuple(
-        size if hasattr(size, "dimension_as_value") else integer(op, "a size", size, least)
+        size if hasattr(size, "dimension_as_value") else integer(op, "a size", size, minimum)
         for size in given
     )
 

@@ -49,7 +49,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path, what: str) -> Iterator[None]:
+def parse_errors(path: Path, what: str) -> Iterator[None]:
     """Turn whatever a parser makes of a damaged file into an error that names it."""
     try:
         yield

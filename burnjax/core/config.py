@@ -117,16 +117,16 @@ def explain(
 
 
 def _explain_one(cls: type[Config], details: ErrorDetails, prefix: str) -> str:
-    location, sort = details["loc"], details["type"]
+    location, kind = details["loc"], details["type"]
     name = prefix + "".join(
         f"[{part}]" if isinstance(part, int) else f".{part}" for part in location
     ).lstrip(".")
-    if sort == "extra_forbidden":
+    if kind == "extra_forbidden":
         known = cls.model_fields if len(location) == 1 else ()
         return f"{name} is not a known key. {suggest(location[-1], known) if known else ''}".strip()
-    if sort == "missing":
+    if kind == "missing":
         return f"{name} is required."
-    if sort == "value_error":
+    if kind == "value_error":
         return f"{name.rstrip('.')}: {details['ctx']['error']}".lstrip(": ")
     expected = details["msg"].replace("Input ", "it ", 1)
     for python_name, name_in_files in _NAMES_IN_FILES.items():

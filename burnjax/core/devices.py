@@ -13,7 +13,7 @@ from burnjax.core.backend_registry import Autodiff, current_backend
 from burnjax.core.static import Static
 
 Device = Any  # jax.Device, which type checkers cannot see.
-Placement = Device | Sharding | str
+DeviceLike = Device | Sharding | str
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -53,7 +53,7 @@ def devices_of(x: Array) -> list[Device]:
     return sorted(sharding.device_set, key=lambda found: found.id)
 
 
-def transfer(x: Array, target: Placement) -> Array:
+def transfer(x: Array, target: DeviceLike) -> Array:
     """Move `x`. Its gradient returns to where `x` was."""
     if isinstance(target, str):
         target = device(target)
@@ -72,15 +72,15 @@ def transfer(x: Array, target: Placement) -> Array:
 
 # Not jitted: a compiled function cannot span two devices, and would hide the source.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _transfer(x: Array, target: Placement) -> Array:
+def _transfer(x: Array, target: DeviceLike) -> Array:
     return _transfer_forward(x, target)[0]
 
 
-def _transfer_forward(x: Array, target: Placement) -> tuple[Array, Static[Sharding | None]]:
+def _transfer_forward(x: Array, target: DeviceLike) -> tuple[Array, Static[Sharding | None]]:
     return jax.device_put(x, target), Static(sharding_of(x))
 
 
-def _transfer_backward(_: Placement, source: Static[Sharding | None], dy: Array) -> tuple[Array]:
+def _transfer_backward(_: DeviceLike, source: Static[Sharding | None], dy: Array) -> tuple[Array]:
     return (dy if source.value is None else jax.device_put(dy, source.value),)
 
 

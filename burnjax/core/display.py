@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnjax.core.dtypes import describe
-from burnjax.core.flatten import Flat, Node, Path, Slot, children, count_params
-from burnjax.core.param import Box, Param
+from burnjax.core.flatten import FlatModule, KeyPath, Leaf, Node, children, count_params
+from burnjax.core.param import Param, Variable
 
 
 def outline(module: Node) -> str:
     """One line a part. Equal neighbours in a list share theirs."""
-    ties = {path: slot.id for slot in Flat(module).slots for path in slot.paths[1:]}
+    ties = {path: leaf.id for leaf in FlatModule(module).leaves for path in leaf.paths[1:]}
     return "\n".join(_lines(module, (), ties))
 
 
@@ -20,15 +20,15 @@ def _holds_parts(value: Any) -> bool:
     return isinstance(value, Node) or any(_holds_parts(child) for _, child in children(value))
 
 
-def _inline(value: Any, path: Path, ties: dict[Path, str]) -> str:
+def _inline(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> str:
     if path in ties:
         return f"tied to {ties[path]}"
-    if isinstance(value, Box):
+    if isinstance(value, Variable):
         return describe(value.array) + (" frozen" if value.frozen else "")
     return getattr(value, "__name__", None) or describe(value)
 
 
-def _lines(value: Any, path: Path, ties: dict[Path, str]) -> Iterator[str]:
+def _lines(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> Iterator[str]:
     if not _holds_parts(value):
         yield _inline(value, path, ties)
         return
@@ -59,35 +59,35 @@ def summary(module: Node) -> str:
     """Return a table of each array's id, kind, shape, dtype, frozen flag and bytes."""
     if not isinstance(module, Node):
         raise TypeError(f"summary got a {type(module).__name__}, but expected a module.")
-    slots = Flat(module).slots
-    rows = [("id", "kind", "shape", "dtype", "frozen", "bytes"), *map(_row, slots)]
+    leaves = FlatModule(module).leaves
+    rows = [("id", "kind", "shape", "dtype", "frozen", "bytes"), *map(_row, leaves)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
     ]
     trainable = sum(
-        slot.array.size
-        for slot in slots
-        if isinstance(slot.content, Param) and slot.content.trainable
+        leaf.array.size
+        for leaf in leaves
+        if isinstance(leaf.content, Param) and leaf.content.trainable
     )
     totals = (
         f"{count_params(module):,} parameters, {trainable:,} of them trainable; "
-        f"{sum(map(_bytes, slots)):,} bytes in all"
+        f"{sum(map(_bytes, leaves)):,} bytes in all"
     )
     return "\n".join([*lines, totals])
 
 
-def _bytes(slot: Slot) -> int:
-    return int(math.prod(slot.array.shape) * slot.array.dtype.itemsize)
+def _bytes(leaf: Leaf) -> int:
+    return int(math.prod(leaf.array.shape) * leaf.array.dtype.itemsize)
 
 
-def _row(slot: Slot) -> tuple[str, ...]:
-    box = slot.content if isinstance(slot.content, Box) else None
+def _row(leaf: Leaf) -> tuple[str, ...]:
+    variable = leaf.content if isinstance(leaf.content, Variable) else None
     return (
-        " = ".join(slot.ids),
-        "constant" if box is None else type(box).__name__,
-        str(list(slot.array.shape)),
-        str(slot.array.dtype),
-        "" if box is None else "yes" if box.frozen else "no",
-        f"{_bytes(slot):,}",
+        " = ".join(leaf.ids),
+        "constant" if variable is None else type(variable).__name__,
+        str(list(leaf.array.shape)),
+        str(leaf.array.dtype),
+        "" if variable is None else "yes" if variable.frozen else "no",
+        f"{_bytes(leaf):,}",
     )

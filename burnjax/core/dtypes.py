@@ -43,7 +43,7 @@ def largest_float(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
-def widen(x: jax.Array) -> jax.Array:
+def upcast(x: jax.Array) -> jax.Array:
     """Raise 16-bit floats to float32, in which sums and exponentials are safe."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 

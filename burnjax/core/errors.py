@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_MOST_CHOICES_SHOWN = 12
+_MAX_CHOICES_SHOWN = 12
 
 
 class InputError(ValueError):
@@ -17,5 +17,5 @@ def suggest(given: object, choices: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     if not names:
         return "There is none to choose from."
-    rest = ", ..." if len(names) > _MOST_CHOICES_SHOWN else "."
-    return f"Choose from {', '.join(names[:_MOST_CHOICES_SHOWN])}{rest}"
+    rest = ", ..." if len(names) > _MAX_CHOICES_SHOWN else "."
+    return f"Choose from {', '.join(names[:_MAX_CHOICES_SHOWN])}{rest}"

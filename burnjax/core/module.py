@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.core import Tracer
 
 from burnjax.core import display, pytree, records, transforms, validation
-from burnjax.core.devices import Device, Placement, devices_of, transfer
+from burnjax.core.devices import Device, DeviceLike, devices_of, transfer
 from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
-from burnjax.core.flatten import Flat, Node, Slot, count_params
-from burnjax.core.param import Box, Param
+from burnjax.core.flatten import FlatModule, Leaf, Node, count_params
+from burnjax.core.param import Param, Variable
 from burnjax.core.scope import current_scope
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
 
@@ -28,7 +28,7 @@ class _ModuleMeta(abc.ABCMeta):
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             module = super().__call__(*args, **kwargs)
-            validation.settle(module)
+            validation.validate(module)
             return module
 
 
@@ -73,7 +73,7 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def params(self) -> dict[str, Array]:
         """Return the trainable arrays by id: what `jax.grad` and optax should see."""
-        return _trainable(Flat(self))
+        return _trainable(FlatModule(self))
 
     def with_params(self, params: Mapping[str, Array]) -> Self:
         """Return a copy with new values for all or some of `params()`."""
@@ -81,7 +81,7 @@ class Module(Node, metaclass=_ModuleMeta):
             raise TypeError(
                 f"with_params got a {type(params).__name__}, but expected a dict like params()."
             )
-        flat = Flat(self)
+        flat = FlatModule(self)
         current = _trainable(flat)
         for id, array in params.items():
             if id not in current:
@@ -107,42 +107,42 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def valid(self) -> Self:
         """Return the inference module, which can be called with no `apply` and no key."""
-        return Flat(self).rebuild(lambda slot: slot.content, training=False)
+        return FlatModule(self).rebuild(lambda leaf: leaf.content, training=False)
 
     def train(self) -> Self:
         """Undo `valid()`."""
-        return Flat(self).rebuild(lambda slot: slot.content, training=True)
+        return FlatModule(self).rebuild(lambda leaf: leaf.content, training=True)
 
     def visit(self, visitor: ModuleVisitor | Callable[[str, Array], object]) -> None:
         """Show each Param and State to `visitor`, once each, in field order."""
         see = as_function(visitor, ModuleVisitor, "visit")
-        for slot in Flat(self).boxes():
-            see(slot.id, slot.array)
+        for leaf in FlatModule(self).variables():
+            see(leaf.id, leaf.array)
 
     def map(self, mapper: ModuleMapper | Callable[[str, Array], Array]) -> Self:
         """Return a copy with each Param and State passed through `mapper`, in field order."""
         change = as_function(mapper, ModuleMapper, "map")
-        flat = Flat(self)
+        flat = FlatModule(self)
         return flat.with_arrays(
             {
-                slot.id: as_array(change(slot.id, slot.array), f"What map made of {slot.id!r}")
-                for slot in flat.boxes()
+                leaf.id: as_array(change(leaf.id, leaf.array), f"What map made of {leaf.id!r}")
+                for leaf in flat.variables()
             }
         )
 
     def devices(self) -> list[Device]:
         """List the devices that hold the module's arrays, in field order, without duplicates."""
-        found = (device for slot in Flat(self).slots for device in devices_of(slot.array))
+        found = (device for leaf in FlatModule(self).leaves for device in devices_of(leaf.array))
         return list(dict.fromkeys(found))
 
-    def to_device(self, device: Placement) -> Self:
+    def to_device(self, device: DeviceLike) -> Self:
         """Move every array. Gradients flow back to the original."""
-        return Flat(self).rebuild(lambda slot: slot.holding(transfer(slot.array, device)))
+        return FlatModule(self).rebuild(lambda leaf: leaf.with_array(transfer(leaf.array, device)))
 
-    def fork(self, device: Placement | None = None) -> Self:
+    def fork(self, device: DeviceLike | None = None) -> Self:
         """Return a copy with its own buffers, tied to nothing outside and passing no gradient."""
-        forked = Flat(self).rebuild(
-            lambda slot: slot.holding(jnp.copy(lax.stop_gradient(slot.array)))
+        forked = FlatModule(self).rebuild(
+            lambda leaf: leaf.with_array(jnp.copy(lax.stop_gradient(leaf.array)))
         )
         return forked if device is None else forked.to_device(device)
 
@@ -155,8 +155,8 @@ class Module(Node, metaclass=_ModuleMeta):
         return self._with_frozen(pattern, frozen=False)
 
     def _with_frozen(self, pattern: str, frozen: bool) -> Self:
-        flat = Flat(self)
-        ids = [id for slot in flat.boxes() for id in slot.ids]
+        flat = FlatModule(self)
+        ids = [id for leaf in flat.variables() for id in leaf.ids]
         matches = {id for id in ids if fnmatchcase(id, pattern)}
         if not matches and pattern != "*":
             is_prefix = any(id.startswith(f"{pattern}.") for id in ids)
@@ -165,12 +165,18 @@ class Module(Node, metaclass=_ModuleMeta):
                 + (f"Did you mean '{pattern}.*'?" if is_prefix else suggest(pattern, ids))
             )
 
-        def change(slot: Slot) -> Any:
-            box = slot.content
-            if not isinstance(box, Box) or box.frozen == frozen or matches.isdisjoint(slot.ids):
-                return box
-            detach = frozen and isinstance(box.array, Tracer)
-            return box.around(lax.stop_gradient(box.array) if detach else box.array, frozen)
+        def change(leaf: Leaf) -> Any:
+            variable = leaf.content
+            if (
+                not isinstance(variable, Variable)
+                or variable.frozen == frozen
+                or matches.isdisjoint(leaf.ids)
+            ):
+                return variable
+            detach = frozen and isinstance(variable.array, Tracer)
+            return variable.wrap(
+                lax.stop_gradient(variable.array) if detach else variable.array, frozen
+            )
 
         return flat.rebuild(change)
 
@@ -193,10 +199,10 @@ class Module(Node, metaclass=_ModuleMeta):
             raise TypeError(f"{type(self).__name__} has no field {name!r}. {suggest(name, names)}")
         changed = copy.copy(self)
         vars(changed).update(fields)
-        validation.settle(changed)
+        validation.validate(changed)
         validation.check_ties_kept(self, changed)
         return changed
 
 
-def _trainable(flat: Flat[Any]) -> dict[str, Array]:
-    return {slot.id: slot.array for slot in flat.boxes(Param) if slot.content.trainable}
+def _trainable(flat: FlatModule[Any]) -> dict[str, Array]:
+    return {leaf.id: leaf.array for leaf in flat.variables(Param) if leaf.content.trainable}

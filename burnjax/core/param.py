@@ -13,7 +13,7 @@ from burnjax.core.scope import current_scope, require_scope
 _HOST_DATA = (np.ndarray, np.generic, list, tuple, int, float, str)
 
 
-class Box(struct.PyTreeNode):
+class Variable(struct.PyTreeNode):
     """An array with an identity: one box in two places of a module is a tie."""
 
     array: Array
@@ -21,7 +21,7 @@ class Box(struct.PyTreeNode):
 
     def __post_init__(self) -> None:
         name = type(self).__name__
-        if isinstance(self.array, Box):
+        if isinstance(self.array, Variable):
             raise TypeError(f"{name} got {self.array!r}, but expected an array. Pass its .value.")
         if isinstance(self.array, _HOST_DATA):
             object.__setattr__(self, "array", as_array(self.array, f"The value of a {name}"))
@@ -29,22 +29,25 @@ class Box(struct.PyTreeNode):
             kind_of(self.array.dtype)
 
     @classmethod
-    def around(cls, leaf: Any, frozen: bool) -> Self:
+    def wrap(cls, leaf: Any, frozen: bool) -> Self:
         """Box a leaf as it is: tree maps put anything there, from a sharding to None."""
-        box = object.__new__(cls)
-        box.__dict__.update(array=leaf, frozen=frozen)
-        return box
+        variable = object.__new__(cls)
+        variable.__dict__.update(array=leaf, frozen=frozen)
+        return variable
+
+    around = wrap  # Its name in the first release.
 
     @property
     def value(self) -> Array:
         return self.array
 
 
-def _show(box: Box) -> str:
-    return f"{type(box).__name__}({describe(box.array)}{', frozen' if box.frozen else ''})"
+def _show(variable: Variable) -> str:
+    frozen = ", frozen" if variable.frozen else ""
+    return f"{type(variable).__name__}({describe(variable.array)}{frozen})"
 
 
-class Param(Box):
+class Param(Variable):
     """A float, int or bool parameter. Read it with `.value`. Only floats are trained."""
 
     __repr__ = _show
@@ -58,7 +61,7 @@ def value_of(param: Param | None) -> Array | None:
     return None if param is None else param.value
 
 
-class State(Box):
+class State(Variable):
     """An array that the forward pass updates, such as a running mean."""
 
     __repr__ = _show

@@ -9,43 +9,43 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
 from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import Flat, Layout, Node, build
+from burnjax.core.flatten import FlatModule, Node, Structure, build
 from burnjax.core.param import Param
 
 # The layout, and the positions of the leaves that must not be differentiated.
-_Treedef = tuple[Layout, tuple[int, ...]]
+_Treedef = tuple[Structure, tuple[int, ...]]
 
 
 def register(cls: type[Node]) -> None:
     jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, _unflatten, _flatten)
 
 
-def _treedef(flat: Flat[Node]) -> _Treedef:
+def _treedef(flat: FlatModule[Node]) -> _Treedef:
     untrained = [
         index
-        for index, slot in enumerate(flat.slots)
-        if not isinstance(slot.content, Param) or slot.content.frozen
+        for index, leaf in enumerate(flat.leaves)
+        if not isinstance(leaf.content, Param) or leaf.content.frozen
     ]
-    return flat.layout, tuple(untrained)
+    return flat.structure, tuple(untrained)
 
 
 def _flatten(module: Node) -> tuple[list[Any], _Treedef]:
-    flat = Flat(module)
-    return [slot.array for slot in flat.slots], _treedef(flat)
+    flat = FlatModule(module)
+    return [leaf.array for leaf in flat.leaves], _treedef(flat)
 
 
 def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], _Treedef]:
-    flat = Flat(module)
-    return [(jax.tree_util.GetAttrKey(slot.id), slot.array) for slot in flat.slots], _treedef(flat)
+    flat = FlatModule(module)
+    return [(jax.tree_util.GetAttrKey(leaf.id), leaf.array) for leaf in flat.leaves], _treedef(flat)
 
 
 def _unflatten(treedef: _Treedef, children: Iterable[Any]) -> Any:
-    layout, untrained = treedef
+    structure, untrained = treedef
     leaves = list(children)
     # Checked here and not on use, because an optimizer also decays what the loss never read.
     if traced := [leaves[index] for index in untrained if _is_traced_float(leaves[index])]:
         _refuse_gradient(traced)
-    return build(layout, leaves)
+    return build(structure, leaves)
 
 
 def _is_traced_float(leaf: Any) -> bool:

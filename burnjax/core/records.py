@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
-from burnjax.core.flatten import Flat
+from burnjax.core.flatten import FlatModule
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]
@@ -24,7 +24,10 @@ def into_record(module: object, precision: Precision) -> Record:
         choices = ["full", *_FLOAT_AND_INT]
         raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
     # Copies, so that the record outlives a donated buffer.
-    return {x.id: in_precision(x.id, np.array(x.array), precision) for x in Flat(module).boxes()}
+    return {
+        x.id: in_precision(x.id, np.array(x.array), precision)
+        for x in FlatModule(module).variables()
+    }
 
 
 def in_precision(id: str, values: NDArray[Any], precision: Precision) -> NDArray[Any]:
@@ -38,19 +41,19 @@ def in_precision(id: str, values: NDArray[Any], precision: Precision) -> NDArray
 
 def load_record(module: T, record: Mapping[str, Any]) -> T:
     """Load every array or none, and list all that is wrong at once."""
-    flat = Flat(module)
-    known = {id for slot in flat.boxes() for id in slot.ids}
-    missing = [slot.id for slot in flat.boxes() if not any(id in record for id in slot.ids)]
+    flat = FlatModule(module)
+    known = {id for leaf in flat.variables() for id in leaf.ids}
+    missing = [leaf.id for leaf in flat.variables() if not any(id in record for id in leaf.ids)]
     problems = [f"{id!r} is missing." for id in missing]
     for name in record:
         if name not in known:
             problems.append(f"{name!r} is unexpected. {suggest(name, missing) if missing else ''}")
 
     arrays = {}
-    for slot in flat.boxes():
-        if found := {id: np.asarray(record[id]) for id in slot.ids if id in record}:
+    for leaf in flat.variables():
+        if found := {id: np.asarray(record[id]) for id in leaf.ids if id in record}:
             try:
-                arrays[slot.id] = place_like(fitted(found, slot.array), slot.array)
+                arrays[leaf.id] = place_like(fitted(found, leaf.array), leaf.array)
             except ValueError as error:
                 problems.append(str(error))
     if problems:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.dtypes import as_array, describe
-from burnjax.core.flatten import Flat, Slot, build
-from burnjax.core.param import Box, State
+from burnjax.core.flatten import FlatModule, Leaf, build
+from burnjax.core.param import State, Variable
 from burnjax.core.scope import Scope, check_key, current_scope, require_scope
 
 M = TypeVar("M")
@@ -35,14 +35,14 @@ def apply(
         rows = as_array(rows, "rows")
         if rows.dtype != bool or rows.ndim != 1:
             raise ValueError(f"apply got rows of {describe(rows)}, but expected bool[batch].")
-    flat = Flat(module)
-    states = flat.boxes(State)
-    scope = Scope(key, rows, state_ids={id(slot.content): slot.id for slot in states})
+    flat = FlatModule(module)
+    states = flat.variables(State)
+    scope = Scope(key, rows, state_ids={id(leaf.content): leaf.id for leaf in states})
     if outer := current_scope():
         scope.updates.update(outer.updates)  # A nested apply reads the latest values.
     with scope.opened():
         output = fn(module, *args, **kwargs)
-        new = {slot.id: slot.content.value for slot in states if id(slot.content) in scope.updates}
+        new = {leaf.id: leaf.content.value for leaf in states if id(leaf.content) in scope.updates}
     return output, flat.with_arrays(new)
 
 
@@ -82,7 +82,11 @@ def lift(
 
 
 def _new_updates(inner: Scope, outer: Scope) -> dict[int, Array]:
-    return {box: new for box, new in inner.updates.items() if new is not outer.updates.get(box)}
+    return {
+        variable: new
+        for variable, new in inner.updates.items()
+        if new is not outer.updates.get(variable)
+    }
 
 
 def scan(stacked: Callable[..., T], x: T, /, *args: Any, **kwargs: Any) -> T:
@@ -91,15 +95,16 @@ def scan(stacked: Callable[..., T], x: T, /, *args: Any, **kwargs: Any) -> T:
     Every array of `stacked` has a leading dim of layers, as `jax.vmap(config.init)(keys)` gives.
     Each layer also gets `args` and `kwargs`. Keys and State are those of a Python loop.
     """
-    flat = Flat(stacked)
-    length = _count_layers(flat.slots)
+    flat = FlatModule(stacked)
+    length = _count_layers(flat.leaves)
     arrays = [
-        slot.content.value if isinstance(slot.content, Box) else slot.array for slot in flat.slots
+        leaf.content.value if isinstance(leaf.content, Variable) else leaf.array
+        for leaf in flat.leaves
     ]
     if current_scope() is None:
 
         def call(x: T, arrays: list[Array]) -> tuple[T, None]:
-            return build(flat.layout, arrays)(x, *args, **kwargs), None
+            return build(flat.structure, arrays)(x, *args, **kwargs), None
 
         return lax.scan(call, x, arrays)[0]
 
@@ -109,35 +114,37 @@ def scan(stacked: Callable[..., T], x: T, /, *args: Any, **kwargs: Any) -> T:
     def step(carry: tuple[T, Any], arrays: list[Array]) -> tuple[tuple[T, Any], dict[int, Array]]:
         nonlocal draws_per_layer
         x, earlier_draws = carry
-        contents = [slot.holding(array) for slot, array in zip(flat.slots, arrays, strict=True)]
+        contents = [leaf.with_array(array) for leaf, array in zip(flat.leaves, arrays, strict=True)]
         inner = outer.branch()
         inner.draw_offset += earlier_draws
         # Only the layer's own States may change: another's update could not leave the loop.
         inner.state_ids = {
-            id(content): slot.id
-            for slot, content in zip(flat.slots, contents, strict=True)
+            id(content): leaf.id
+            for leaf, content in zip(flat.leaves, contents, strict=True)
             if isinstance(content, State)
         }
         with inner.opened():
-            x = build(flat.layout, contents)(x, *args, **kwargs)
+            x = build(flat.structure, contents)(x, *args, **kwargs)
         draws_per_layer = inner.draws - outer.draws
         new = _new_updates(inner, outer)
-        updates = {at: new[id(box)] for at, box in enumerate(contents) if id(box) in new}
+        updates = {
+            at: new[id(variable)] for at, variable in enumerate(contents) if id(variable) in new
+        }
         return (x, earlier_draws + draws_per_layer), updates
 
     (x, _), updates = lax.scan(step, (x, jnp.int32(0)), arrays)
     outer.draws += length * draws_per_layer
     for at, layers in updates.items():
-        flat.slots[at].content.update(layers)
+        flat.leaves[at].content.update(layers)
     return x
 
 
-def _count_layers(slots: list[Slot]) -> int:
-    leading = {slot.array.shape[:1]: slot for slot in slots}
+def _count_layers(leaves: list[Leaf]) -> int:
+    leading = {leaf.array.shape[:1]: leaf for leaf in leaves}
     if len(leading) != 1 or () in leading:
-        found = ", ".join(f"{slot.id} of shape {slot.array.shape}" for slot in leading.values())
+        found = ", ".join(f"{leaf.id} of shape {leaf.array.shape}" for leaf in leading.values())
         raise ValueError(
             f"scan got {found or 'no arrays'}, but expected arrays that share a leading dim of "
             "layers. Stack them with `jax.tree.map(lambda *xs: jnp.stack(xs), *layers)`."
         )
-    return int(slots[0].array.shape[0])
+    return int(leaves[0].array.shape[0])

@@ -8,10 +8,10 @@ import numpy as np
 
 from burnjax.core.dtypes import as_array
 from burnjax.core.fields import id_names
-from burnjax.core.flatten import Flat, Node, Path, Slot, dotted
+from burnjax.core.flatten import FlatModule, KeyPath, Leaf, Node, dotted
 
 
-def settle(module: Node) -> None:
+def validate(module: Node) -> None:
     """Check a new module, and give it its own containers and device arrays."""
     cls = type(module)
     if strays := vars(module).keys() - id_names(cls).keys() - vars(Node).keys():
@@ -19,8 +19,8 @@ def settle(module: Node) -> None:
             f"{cls.__name__} sets {', '.join(sorted(strays))}, which jax.jit would drop. "
             "Declare each as a field, with `burnjax.field(init=False)`."
         )
-    flat = Flat(module, on_static=lambda path, value: _check_static(cls, path, value))
-    for id, count in Counter(id for slot in flat.slots for id in slot.ids).items():
+    flat = FlatModule(module, on_static=lambda path, value: _check_static(cls, path, value))
+    for id, count in Counter(id for leaf in flat.leaves for id in leaf.ids).items():
         if count > 1:
             raise ValueError(
                 f"{cls.__name__} has {count} arrays with the id {id!r}. Rename a field or a key."
@@ -32,13 +32,13 @@ def settle(module: Node) -> None:
             vars(module)[name] = getattr(rebuilt, name)
 
 
-def _on_device(slot: Slot) -> Any:
-    if isinstance(slot.content, np.ndarray):
-        return as_array(slot.content, f"The constant {slot.id!r}")
-    return slot.content
+def _on_device(leaf: Leaf) -> Any:
+    if isinstance(leaf.content, np.ndarray):
+        return as_array(leaf.content, f"The constant {leaf.id!r}")
+    return leaf.content
 
 
-def _check_static(cls: type, path: Path, value: Any) -> None:
+def _check_static(cls: type, path: KeyPath, value: Any) -> None:
     owner = getattr(value, "__self__", None)
     hidden = isinstance(owner, Node) or any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
@@ -61,9 +61,9 @@ def _is_hashable(value: Any) -> bool:
 
 
 def check_ties_kept(before: Node, after: Node) -> None:
-    slot_at = {path: slot for slot in Flat(after).slots for path in slot.paths}
-    for tie in Flat(before).slots:
-        if len({id(slot_at[path]) for path in tie.paths if path in slot_at}) > 1:
+    leaf_at = {path: leaf for leaf in FlatModule(after).leaves for path in leaf.paths}
+    for tie in FlatModule(before).leaves:
+        if len({id(leaf_at[path]) for path in tie.paths if path in leaf_at}) > 1:
             raise ValueError(
                 f"replace would untie {' and '.join(tie.ids)}. Replace all these places with one "
                 "Param, or change the whole module with with_params, map or no_grad. To untie on "

@@ -14,7 +14,7 @@ from burnjax._utils.files import write_atomically
 from burnjax.core import InputError
 
 _TIMEOUT_SECONDS = 30
-_MOST_BYTES = 2**27
+_MAX_BYTES = 2**27
 
 
 def cache_folder() -> Path:
@@ -31,7 +31,7 @@ def fetch(target: Path, sha256: str, mirrors: Sequence[str]) -> None:
         print(f"Downloading {url}", file=sys.stderr)
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                content = response.read(_MOST_BYTES)
+                content = response.read(_MAX_BYTES)
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"{url}: {error}")
             continue

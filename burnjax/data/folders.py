@@ -7,7 +7,7 @@ from pathlib import Path
 
 from burnjax.core import InputError
 
-_MOST_NAMES_SHOWN = 3
+_MAX_NAMES_SHOWN = 3
 
 
 def walk(folder: Path, skipped: list[Path], _above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -37,6 +37,6 @@ def plain_name(name: str) -> str:
 
 def note_of(what: str, paths: Sequence[Path]) -> list[str]:
     """Return a line that counts `paths` and names the first few, or no line if there are none."""
-    names = [str(path) for path in paths[:_MOST_NAMES_SHOWN]]
+    names = [str(path) for path in paths[:_MAX_NAMES_SHOWN]]
     rest = ", ..." if len(paths) > len(names) else ""
     return [f"{what} ({len(paths):,}): {', '.join(names)}{rest}"] if paths else []

@@ -14,9 +14,9 @@ from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.data.datasets import SPLIT_NAMES, ArrayDataset, Splits
 
-_USUAL_NAMES = {"inputs": ("x", "inputs", "images"), "targets": ("y", "targets", "labels")}
+_DEFAULT_NAMES = {"inputs": ("x", "inputs", "images"), "targets": ("y", "targets", "labels")}
 
-Arrays = Mapping[str, NDArray[Any]]
+NamedArrays = Mapping[str, NDArray[Any]]
 
 
 def load_npz(
@@ -70,7 +70,7 @@ def load_npz_inputs(path: str | PathLike[str], *, inputs: str | None = None) -> 
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Arrays]:
+def _opened(path: Path) -> Iterator[NamedArrays]:
     try:
         with path.open("rb") as file:
             if not file.peek(6).startswith((b"PK", b"\x93NUMPY")):
@@ -92,9 +92,9 @@ def _opened(path: Path) -> Iterator[Arrays]:
         ) from None
 
 
-def _find(path: object, arrays: Arrays, role: str, given: str | None) -> dict[str, str]:
+def _find(path: object, arrays: NamedArrays, role: str, given: str | None) -> dict[str, str]:
     """Return the name of each split's array."""
-    stems = [given] if given else _USUAL_NAMES[role]
+    stems = [given] if given else _DEFAULT_NAMES[role]
     splits = dict.fromkeys(stems, "train")
     for word, split in SPLIT_NAMES.items():
         splits |= {name: split for stem in stems for name in (f"{stem}_{word}", f"{word}_{stem}")}
@@ -114,7 +114,9 @@ def _find(path: object, arrays: Arrays, role: str, given: str | None) -> dict[st
     return found
 
 
-def _read_splits(path: object, arrays: Arrays, names: dict[str, str], kinds: str) -> Arrays:
+def _read_splits(
+    path: object, arrays: NamedArrays, names: dict[str, str], kinds: str
+) -> NamedArrays:
     splits = {split: _read(path, arrays, name, kinds) for split, name in names.items()}
     train = splits["train"]
     for split, array in splits.items():
@@ -127,7 +129,7 @@ def _read_splits(path: object, arrays: Arrays, names: dict[str, str], kinds: str
     return splits
 
 
-def _read(path: object, arrays: Arrays, name: str, kinds: str) -> NDArray[Any]:
+def _read(path: object, arrays: NamedArrays, name: str, kinds: str) -> NDArray[Any]:
     array = np.asarray(arrays[name])
     if array.dtype.kind not in kinds or array.ndim == 0 or array.size == 0:
         raise InputError(

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
-from burnjax.core.dtypes import describe, is_float, widen
+from burnjax.core.dtypes import describe, is_float, upcast
 from burnjax.metrics.base import Metric
 
 Average = Literal["macro", "micro", "weighted", "binary"]
 
-_MOST_BINS, _LEAST_BINS, _BINS_OF_ALL_CLASSES = 2**16, 2**11, 2**18
+_MAX_BINS, _MIN_BINS, _BINS_OF_ALL_CLASSES = 2**16, 2**11, 2**18
 _WIDEST_BIN_EDGE = 9.0  # The arcsinh of four times a log-odds of 1,000.
 
 
@@ -27,7 +27,9 @@ class _OfClasses(Metric):
     higher_is_better: bool | None = True
 
     def __init__(self, classes: int | None, pad_token: int | None) -> None:
-        self.classes = None if classes is None else integer(self.name, "classes", classes, least=2)
+        self.classes = (
+            None if classes is None else integer(self.name, "classes", classes, minimum=2)
+        )
         self.pad_token = pad_token
 
     def measure(self, predictions: Array, targets: Array, rows: Array) -> Any:
@@ -47,7 +49,7 @@ class _OfClasses(Metric):
         counted = lax.broadcast_in_dim(rows, targets.shape, (0,)).ravel()
         if self.pad_token is not None:
             counted &= labels != self.pad_token
-        return self._count(widen(predictions).reshape(-1, classes), labels, counted)
+        return self._count(upcast(predictions).reshape(-1, classes), labels, counted)
 
     @abc.abstractmethod
     def _count(self, logits: Array, labels: Array, counted: Array) -> Any: ...
@@ -70,7 +72,7 @@ class TopKAccuracy(_OfClasses):
     """
 
     def __init__(self, k: int = 5, *, pad_token: int | None = None) -> None:
-        self.k = integer("TopKAccuracy", "k", k, least=1)
+        self.k = integer("TopKAccuracy", "k", k, minimum=1)
         self.name = "accuracy" if k == 1 else f"top_{k}_accuracy"
         super().__init__(None, pad_token)
 
@@ -206,7 +208,7 @@ class Auroc(_OfClasses):
 
     def __init__(self, classes: int, *, pad_token: int | None = None) -> None:
         super().__init__(classes, pad_token)
-        self._bins = min(max(_BINS_OF_ALL_CLASSES // classes, _LEAST_BINS), _MOST_BINS)
+        self._bins = min(max(_BINS_OF_ALL_CLASSES // classes, _MIN_BINS), _MAX_BINS)
 
     def zeros(self) -> Array:
         return jnp.zeros((self.classes, 2, self._bins), jnp.int32)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax._utils.checks import integer
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.metrics.base import Metric
 
 
@@ -20,7 +20,7 @@ def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> 
             f"shape {targets.shape}, but expected the same shape."
         )
     counted = lax.broadcast_in_dim(rows, targets.shape, (0,))
-    return jnp.where(counted, widen(predictions) - widen(targets), 0), counted
+    return jnp.where(counted, upcast(predictions) - upcast(targets), 0), counted
 
 
 class Mae(Metric):
@@ -61,7 +61,7 @@ class R2(Metric):
     name, higher_is_better = "r2", True
 
     def __init__(self, outputs: int = 1) -> None:
-        self.outputs = integer("R2", "outputs", outputs, least=1)
+        self.outputs = integer("R2", "outputs", outputs, minimum=1)
 
     def zeros(self) -> _Moments:
         return _Moments._make(jnp.zeros(self.outputs) for _ in _Moments._fields)
@@ -75,7 +75,7 @@ class R2(Metric):
                 f"dim. Use R2(outputs={columns})."
             )
         errors, counted, values = (
-            x.reshape(-1, columns) for x in (errors, counted, widen(targets))
+            x.reshape(-1, columns) for x in (errors, counted, upcast(targets))
         )
         count, origin = counted.sum(0), jnp.nan_to_num(jnp.where(counted, values, -jnp.inf).max(0))
         offsets = jnp.where(counted, values - origin[None], 0)

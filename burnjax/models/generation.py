@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import integer, operand, scalar
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
 from burnjax.nn.checks import require
 
@@ -34,7 +34,7 @@ class Sampler(struct.PyTreeNode):
             key = None
         else:
             check_key(key, "generate with a temperature above 0")
-        top_k = None if top_k is None else integer("generate", "top_k", top_k, least=1)
+        top_k = None if top_k is None else integer("generate", "top_k", top_k, minimum=1)
         return cls(key, heat, None if isinstance(share, float) and share == 1 else share, top_k)
 
     def draw(self, logits: Array, position: Array) -> Array:
@@ -42,7 +42,7 @@ class Sampler(struct.PyTreeNode):
         if self.key is None:
             tokens = logits.argmax(1)
         else:
-            scores = widen(logits) - logits.max(1, keepdims=True)
+            scores = upcast(logits) - logits.max(1, keepdims=True)
             scores = self._truncated(scores / jnp.maximum(self.temperature, 1e-30))
             tokens = jax.random.categorical(jax.random.fold_in(self.key, position), scores)
         return jnp.where(jnp.isnan(logits).any(1), -1, tokens).astype(jnp.int32)
@@ -68,7 +68,7 @@ def generate(model: Any, prompt: ArrayLike, steps: int, sampler: Sampler, contex
     tokens = tokens.astype(jnp.int32)
     is_known = (tokens >= 0) & (tokens < vocabulary)
     require("generate", "the prompt", tokens, is_known, f"tokens from 0 to {vocabulary - 1}")
-    end, kept = tokens.shape[1] + integer("generate", "steps", steps, least=0), context
+    end, kept = tokens.shape[1] + integer("generate", "steps", steps, minimum=0), context
     while (length := tokens.shape[1]) < end:
         window = tokens[:, -kept:]
         room = context + 1 - window.shape[1]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from burnjax import store
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.core.records import Record
 from burnjax.models.families.gpt2 import Gpt, GptConfig
@@ -88,11 +88,11 @@ def find_pretrained(name_or_folder: str | PathLike[str], revision: str | None = 
     if not source.folder.is_dir():
         source = _Hub(str(name_or_folder), revision)
     path = source.first_of("config.json")
-    with reading(path, "the config of a model"):
+    with parse_errors(path, "the config of a model"):
         config = _config(name_or_folder, json.loads(path.read_bytes()))
     weights = source.first_of(*_WEIGHT_FILES)
     if weights.suffix == ".json":
-        with reading(weights, "an index of safetensors shards"):
+        with parse_errors(weights, "an index of safetensors shards"):
             for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
                 source.first_of(shard)
     return Pretrained(config, weights, source.first_of)

@@ -70,7 +70,7 @@ class TokenModelConfig(Config):
         )
 
 
-_LEAST_IMAGENET_SIDE = 64
+_MIN_IMAGENET_SIDE = 64
 
 
 def keys_from(key: Array) -> Iterator[Array]:
@@ -116,5 +116,5 @@ class ImageModelConfig(Config):
     @property
     def _has_small_stem(self) -> bool:
         if self.stem is None:
-            return min(self.input_shape[1:]) < _LEAST_IMAGENET_SIDE
+            return min(self.input_shape[1:]) < _MIN_IMAGENET_SIDE
         return self.stem == "small"

@@ -12,7 +12,7 @@ from burnjax.core import Config, Module, Param
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.scope import split_key
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
-from burnjax.nn.linear import Layout, Linear, LinearConfig
+from burnjax.nn.linear import Linear, LinearConfig, WeightLayout
 
 
 class Gelu(Module):
@@ -386,7 +386,7 @@ class SwiGluConfig(Config):
     d_output: PositiveInt
     bias: bool = False
     initializer: Initializer = DEFAULT_INITIALIZER
-    layout: Layout = "row"
+    layout: WeightLayout = "row"
 
     def init(self, key: Array) -> SwiGlu:
         return SwiGlu(*map(LinearConfig(**dict(self)).init, split_key(key, 2)))

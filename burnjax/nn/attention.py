@@ -16,7 +16,7 @@ from burnjax.core.scope import split_key
 from burnjax.nn.checks import check_divides, check_room, nan_unless, sequences
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
-from burnjax.nn.kv_cache import KeyValueCache, Memory
+from burnjax.nn.kv_cache import KeyValue, KeyValueCache
 from burnjax.nn.linear import Linear, LinearConfig
 
 
@@ -35,11 +35,11 @@ class _Attention(Module):
         y = layer(sequences(type(self).__name__, name, x, layer.d_input))
         return ops.swap_dims(y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head), 1, 2)
 
-    def _remember(self, key: Array, value: Array, mask_pad: Array | None) -> Memory:
+    def _project_kv(self, key: Array, value: Array, mask_pad: Array | None) -> KeyValue:
         keys, values = self._heads("key", key), self._heads("value", value)
         if mask_pad is not None:
             mask_pad = self._mask("mask_pad", mask_pad, (keys.shape[0], keys.shape[2]))
-        return Memory(keys, values, mask_pad)
+        return KeyValue(keys, values, mask_pad)
 
     def _mask(self, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
         layer = type(self).__name__
@@ -52,7 +52,9 @@ class _Attention(Module):
             )
         return mask
 
-    def _hidden(self, queries: Array, memory: Memory, mask_attn: Array | None) -> Array | None:
+    def _combined_mask(
+        self, queries: Array, memory: KeyValue, mask_attn: Array | None
+    ) -> Array | None:
         """Join the masks into one that broadcasts to `[batch, heads, queries, keys]`."""
         padded = None if memory.mask_pad is None else memory.mask_pad[:, None, None]
         if mask_attn is None:
@@ -63,14 +65,18 @@ class _Attention(Module):
         return mask if padded is None else mask | padded
 
     def _attend(
-        self, query: Array, memory: Memory, mask_attn: Array | None = None, is_causal: bool = False
+        self,
+        query: Array,
+        memory: KeyValue,
+        mask_attn: Array | None = None,
+        is_causal: bool = False,
     ) -> Array:
         queries, drops = self._heads("query", query), self.dropout.is_active
         context = ops.attention(
             queries,
             memory.key,
             memory.value,
-            self._hidden(queries, memory, mask_attn),
+            self._combined_mask(queries, memory, mask_attn),
             is_causal=is_causal,
             quiet_softmax=self.quiet_softmax,
             dropout=self.dropout.prob if drops else 0.0,
@@ -99,7 +105,7 @@ class MultiHeadAttention(_Attention):
         `[queries, keys]`. Give `key` by position to `apply`, whose own `key` is the random one.
         """
         key = query if key is None else key
-        memory = self._remember(key, key if value is None else value, mask_pad)
+        memory = self._project_kv(key, key if value is None else value, mask_pad)
         return self._attend(query, memory, mask_attn, is_causal)
 
     def attention_weights(
@@ -113,10 +119,10 @@ class MultiHeadAttention(_Attention):
     ) -> Array:
         """Return the `[batch, heads, queries, keys]` weights of `forward`, before dropout."""
         key = query if key is None else key
-        queries, memory = self._heads("query", query), self._remember(key, key, mask_pad)
+        queries, memory = self._heads("query", query), self._project_kv(key, key, mask_pad)
         scores = ops.matmul(queries, ops.transpose(memory.key)) / math.sqrt(queries.shape[3])
         rows, columns = scores.shape[2:]
-        if (hidden := self._hidden(queries, memory, mask_attn)) is not None:
+        if (hidden := self._combined_mask(queries, memory, mask_attn)) is not None:
             scores = ops.mask_fill(scores, hidden, -math.inf)
         if is_causal:
             scores = ops.mask_fill(scores, ~jnp.tri(rows, columns, columns - rows, bool), -math.inf)
@@ -134,7 +140,7 @@ class MultiHeadAttention(_Attention):
         keys, values = (
             jnp.zeros(shape, each.weight.value.dtype) for each in (self.key, self.value)
         )
-        return KeyValueCache(Memory(keys, values, jnp.zeros((batch, length), bool)), jnp.int32(0))
+        return KeyValueCache(KeyValue(keys, values, jnp.zeros((batch, length), bool)), jnp.int32(0))
 
     def decode(
         self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
@@ -143,7 +149,7 @@ class MultiHeadAttention(_Attention):
 
         Going past the cache's length raises, or gives NaN under jit.
         """
-        new, (old, position) = self._remember(x, x, mask_pad), cache
+        new, (old, position) = self._project_kv(x, x, mask_pad), cache
         batch, _, steps, _ = new.key.shape
         length, advice = old.key.shape[2], "Make a longer cache with init_cache."
         if old.key.shape[0] != batch or steps > length:
@@ -158,7 +164,7 @@ class MultiHeadAttention(_Attention):
             new = jnp.zeros((batch, steps), bool) if new is None else new
             return lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), position, axis)
 
-        memory = Memory(*map(written, old, new, (2, 2, 1)))
+        memory = KeyValue(*map(written, old, new, (2, 2, 1)))
         later = jnp.arange(length)[None] > position + jnp.arange(steps)[:, None]
         context = nan_unless(fits, self._attend(x, memory, later))
         return context, KeyValueCache(memory, position + steps)
@@ -199,7 +205,7 @@ class CrossAttention(_Attention):
 
     def forward(self, query: Array, context: Array, *, mask_pad: Array | None = None) -> Array:
         """Attend from `[batch, queries, d_model]` to `[batch, keys, d_context]`."""
-        return self._attend(query, self._remember(context, context, mask_pad))
+        return self._attend(query, self._project_kv(context, context, mask_pad))
 
 
 class CrossAttentionConfig(Config):

@@ -25,10 +25,12 @@ def sequences(layer: str, name: str, x: ArrayLike, width: int, batch_first: bool
     )
 
 
-def lengths_of(layer: str, name: str, lengths: ArrayLike, *, batch: int, most: int) -> Array:
+def lengths_of(layer: str, name: str, lengths: ArrayLike, *, batch: int, maximum: int) -> Array:
     array = operand(layer, lengths, ("int",), name)
     check_vector(layer, name, array, batch, "a row")
-    require(layer, name, array, (array >= 0) & (array <= most), f"0 to {most}, the padded length")
+    require(
+        layer, name, array, (array >= 0) & (array <= maximum), f"0 to {maximum}, the padded length"
+    )
     return array
 
 
@@ -44,15 +46,16 @@ def nan_unless(is_valid: ArrayLike, result: Array) -> Array:
     return ops.mask_fill(result, ~jnp.asarray(is_valid), jnp.nan)
 
 
-def check_room(layer: str, start: ArrayLike, steps: int, most: int, fix: str) -> Array:
-    """Check that `steps` positions from `start` are below `most`, and return whether they are."""
+def check_room(layer: str, start: ArrayLike, steps: int, maximum: int, fix: str) -> Array:
+    """Check that `steps` positions from `start` stay below `maximum`, and say if they do."""
     if not isinstance(start, Tracer) and isinstance(steps, int):
         first = int(np.max(start))
-        if np.min(start) < 0 or first + steps > most:
+        if np.min(start) < 0 or first + steps > maximum:
             raise ValueError(
-                f"{layer} got {steps} steps from position {start}, but has room for {most}. {fix}"
+                f"{layer} got {steps} steps from position {start}, but has room for {maximum}. "
+                + fix
             )
-    return (jnp.asarray(start) >= 0) & (jnp.asarray(start) + steps <= most)
+    return (jnp.asarray(start) >= 0) & (jnp.asarray(start) + steps <= maximum)
 
 
 def check_divides(part: str, parts: int, whole: str, size: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 
 
-class Memory(NamedTuple):
+class KeyValue(NamedTuple):
     """What queries attend to."""
 
     key: Array  # [batch, heads, steps, d_head], as is the value.
@@ -16,5 +16,5 @@ class Memory(NamedTuple):
 class KeyValueCache(NamedTuple):
     """Room for a fixed number of steps, so that decoding never changes a shape."""
 
-    memory: Memory
+    memory: KeyValue
     position: Array  # How many steps it holds.

@@ -10,7 +10,7 @@ from burnjax.core import Config, Module, Param
 from burnjax.core.param import value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 
-Layout = Literal["row", "col"]
+WeightLayout = Literal["row", "col"]
 
 
 class Linear(Module):
@@ -22,7 +22,7 @@ class Linear(Module):
 
     weight: Param
     bias: Param | None = None
-    layout: Layout = "row"
+    layout: WeightLayout = "row"
 
     @property
     def matrix(self) -> Array:
@@ -42,7 +42,7 @@ class LinearConfig(Config):
     d_output: PositiveInt
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
-    layout: Layout = "row"
+    layout: WeightLayout = "row"
 
     def init(self, key: Array) -> Linear:
         fans = Fans(self.d_input, self.d_output)

@@ -18,8 +18,8 @@ class PaddedTokens(NamedTuple):
 
 def generate_autoregressive_mask(batch_size: int, seq_length: int) -> Array:
     """Return a `[batch, seq, seq]` mask that hides later steps. `is_causal=True` is cheaper."""
-    batch = integer("generate_autoregressive_mask", "batch_size", batch_size, least=0)
-    steps = integer("generate_autoregressive_mask", "seq_length", seq_length, least=0)
+    batch = integer("generate_autoregressive_mask", "batch_size", batch_size, minimum=0)
+    steps = integer("generate_autoregressive_mask", "seq_length", seq_length, minimum=0)
     return jnp.broadcast_to(~jnp.tri(steps, dtype=bool), (batch, steps, steps))
 
 
@@ -32,7 +32,7 @@ def generate_padding_mask(
     """
     caller = "generate_padding_mask"
     if max_seq_length is not None:
-        integer(caller, "max_seq_length", max_seq_length, least=1)
+        integer(caller, "max_seq_length", max_seq_length, minimum=1)
     rows = [np.asarray(tokens)[:max_seq_length] for tokens in tokens_list]
     shape = (len(rows), max(map(len, rows), default=0))
     padded = np.full(shape, integer(caller, "pad_token", pad_token))

@@ -15,7 +15,7 @@ from burnjax.core.param import value_of
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
 from burnjax.ops.nn.normalization import batch_norm_inference
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 
 
 def _filled(size: int, value: float) -> Array:
@@ -208,7 +208,7 @@ class LocalResponseNorm(Module):
 
     def forward(self, x: Array) -> Array:
         x = _channels(self, x)
-        wide, shape = widened(x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
+        wide, shape = upcast_op(x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
         padding = [((self.size - 1) // 2, self.size // 2), (0, 0)]
         mean = ops.avg_pool2d((wide * wide).reshape(shape), (self.size, 1), 1, padding)
         scale = ops.powf_scalar(self.k + self.alpha * mean, -self.beta)

@@ -17,7 +17,7 @@ _Even = Annotated[int, Field(gt=0, multiple_of=2)]
 
 
 def _sines_and_cosines(
-    layer: str, x: Array, start: ArrayLike, d_model: int, base: float, most: int
+    layer: str, x: Array, start: ArrayLike, d_model: int, base: float, maximum: int
 ) -> tuple[Array, Array]:
     """Return two `[steps, d_model / 2]` tables, which are NaN if the steps do not fit."""
     if x.ndim < 2 or x.shape[-1] != d_model:
@@ -27,7 +27,7 @@ def _sines_and_cosines(
         )
     first, steps = operand(layer, start, ("int",), "start"), x.shape[-2]
     check_shape(layer, "start", first, ())
-    fits = check_room(layer, start, steps, most, "Shorten the input, or allow a longer one.")
+    fits = check_room(layer, start, steps, maximum, "Shorten the input, or allow a longer one.")
     wide = jnp.promote_types(x.dtype, jnp.float32)
     rates = jnp.asarray(base ** (-np.arange(0, d_model, 2) / d_model), wide)
     angles = nan_unless(fits, jnp.outer((first + jnp.arange(steps)).astype(wide), rates))

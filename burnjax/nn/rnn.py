@@ -20,7 +20,7 @@ from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.ops.nn.lstm import lstm_steps
 
 S = TypeVar("S")
-Step = Callable[[S, Array], tuple[S, Array]]
+Cell = Callable[[S, Array], tuple[S, Array]]
 
 
 class LstmState(NamedTuple):
@@ -60,7 +60,7 @@ class Recurrent(Module, Generic[S]):
     def _gates(self) -> list[GateController]: ...
 
     @abc.abstractmethod
-    def _make_step(self) -> Step[S]:
+    def _make_cell(self) -> Cell[S]:
         """Return the function from the state and the gates' input parts to `(state, hidden)`."""
 
     def _state_like(self, hidden: Any) -> Any:
@@ -82,12 +82,12 @@ class Recurrent(Module, Generic[S]):
             state = self._checked_state(name, x, state)
         x = self._steps_first(name, x)
         if lengths is not None:
-            lengths = lengths_of(name, "lengths", lengths, batch=x.shape[1], most=x.shape[0])
+            lengths = lengths_of(name, "lengths", lengths, batch=x.shape[1], maximum=x.shape[0])
         sequence, last = _unroll(self, x, state, lengths)
         return ops.swap_dims(sequence, 0, 1) if self.batch_first else sequence, last
 
     def _loop(self, x: Array, state: S, is_real: Array | None) -> tuple[Array, S]:
-        step = self._make_step()
+        step = self._make_cell()
 
         def masked_step(old: S, inputs: tuple[Array, Array | None]) -> tuple[S, Array]:
             (new, hidden), real = step(old, inputs[0]), inputs[1]
@@ -146,7 +146,7 @@ class Rnn(Recurrent[Array]):
     def _gates(self) -> list[GateController]:
         return [self.gate]
 
-    def _make_step(self) -> Step[Array]:
+    def _make_cell(self) -> Cell[Array]:
         def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
             hidden = self.hidden_activation(projected + self.gate.hidden_transform(hidden))
             hidden = self._clipped(hidden)
@@ -185,15 +185,15 @@ class Lstm(Recurrent[LstmState]):
         )
         return sequence, LstmState(cell, hidden)
 
-    def _make_step(self) -> Step[LstmState]:
+    def _make_cell(self) -> Cell[LstmState]:
         recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
 
         def step(state: LstmState, projected: Array) -> tuple[LstmState, Array]:
             *gates, candidate = ops.chunk(projected + recur(state.hidden), 4, 1)
-            admit, keep, emit = map(self.gate_activation, gates)
-            keep = 1 - admit if self.input_forget else keep
-            cell = self._clipped(keep * state.cell + admit * self.cell_activation(candidate))
-            hidden = emit * self.hidden_activation(cell)
+            i, f, o = map(self.gate_activation, gates)
+            f = 1 - i if self.input_forget else f
+            cell = self._clipped(f * state.cell + i * self.cell_activation(candidate))
+            hidden = o * self.hidden_activation(cell)
             return LstmState(cell, hidden), hidden
 
         return step
@@ -211,7 +211,7 @@ class Gru(Recurrent[Array]):
     def _gates(self) -> list[GateController]:
         return [self.update_gate, self.reset_gate, self.new_gate]
 
-    def _make_step(self) -> Step[Array]:
+    def _make_cell(self) -> Cell[Array]:
         joined = self._gates() if self.reset_after else self._gates()[:2]
         recur = _side_by_side([gate.hidden_transform for gate in joined])
 

@@ -19,7 +19,7 @@ from burnjax.nn.attention import MultiHeadAttention, MultiHeadAttentionConfig
 from burnjax.nn.checks import check_divides, sequences
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
-from burnjax.nn.kv_cache import KeyValueCache, Memory
+from burnjax.nn.kv_cache import KeyValue, KeyValueCache
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.normalization import LayerNorm, LayerNormConfig
 
@@ -126,7 +126,7 @@ class TransformerEncoderLayer(Module):
 
 class DecoderCache(NamedTuple):
     own: KeyValueCache
-    memory: Memory | None  # The encoder's output, projected once.
+    memory: KeyValue | None  # The encoder's output, projected once.
 
 
 class TransformerDecoderLayer(Module):
@@ -193,10 +193,10 @@ class TransformerDecoderLayer(Module):
         y = self._run(x, attend, lambda x: self.cross_attn._attend(x, recalled))
         return y, cache._replace(own=attend.cache)
 
-    def _projected(self, memory: Array | None, mask_pad: Array | None) -> Memory | None:
+    def _projected(self, memory: Array | None, mask_pad: Array | None) -> KeyValue | None:
         if memory is None and mask_pad is not None:
             raise ValueError("Got memory_mask_pad without the memory. Pass them together.")
-        return None if memory is None else self.cross_attn._remember(memory, memory, mask_pad)
+        return None if memory is None else self.cross_attn._project_kv(memory, memory, mask_pad)
 
     def _run(self, x: Array, attend: Sublayer, recall: Sublayer) -> Array:
         norms = [self.norm_1, self.norm_2, self.norm_3]

@@ -12,7 +12,7 @@ from jax.core import Tracer
 from pydantic import BeforeValidator, NonNegativeFloat
 
 from burnjax.core import Config
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.optim.clipping import Clipping
 
 Transformation: TypeAlias = optax.GradientTransformation
@@ -53,9 +53,9 @@ class OptimizerConfig(Config):
         chain = optax.chain(*self._steps(lr))
 
         def update(grads: Any, state: Any, params: Any = None) -> Any:
-            return chain.update(jax.tree.map(widen, grads), state, jax.tree.map(widen, params))
+            return chain.update(jax.tree.map(upcast, grads), state, jax.tree.map(upcast, params))
 
-        return Transformation(lambda params: chain.init(jax.tree.map(widen, params)), update)
+        return Transformation(lambda params: chain.init(jax.tree.map(upcast, params)), update)
 
 
 def clip(clipping: Clipping | None) -> Steps:

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from burnjax.core import Config
 from burnjax.core.config import chosen_by_kind
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 
 
 class ClipByValue(Config):
@@ -43,7 +43,7 @@ class ClipByGlobalNorm(Config):
 
 def _shortened(grads: optax.Updates, threshold: float) -> optax.Updates:
     # In 16 bits the sum of squares would overflow, and turn every gradient into 0.
-    wide, _ = optax.clip_by_global_norm(threshold).update(jax.tree.map(widen, grads), ())
+    wide, _ = optax.clip_by_global_norm(threshold).update(jax.tree.map(upcast, grads), ())
     return jax.tree.map(lambda new, old: new.astype(old.dtype), wide, grads)
 
 

@@ -54,7 +54,7 @@ def is_first() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
-def meet(purpose: str) -> None:
+def barrier(purpose: str) -> None:
     """Wait for the other processes, if there are any, which must give the same `purpose`."""
     if jax.distributed.is_initialized():
         try:

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from burnjax.train.history import Entry, numbers_of
+from burnjax.train.history import HistoryEntry, scalar_metrics
 
-_PANELS_A_ROW, _MOST_MARKERS = 3, 40
-_MOST_CLASSES_NAMED, _MOST_CLASSES_COUNTED, _LONGEST_NAME = 60, 25, 40
+_PANELS_A_ROW, _MAX_MARKERS = 3, 40
+_MAX_CLASSES_NAMED, _MAX_CLASSES_COUNTED, _MAX_NAME_LENGTH = 60, 25, 40
 
 
 @contextlib.contextmanager
@@ -29,7 +29,9 @@ def _drawing(png: io.BytesIO, width: float, height: float) -> Iterator[Figure]:
         figure.savefig(png, format="png", dpi=120)
 
 
-def draw_curves(lines: Mapping[str, Sequence[Sequence[Entry]]], names: Sequence[str]) -> bytes:
+def draw_curves(
+    lines: Mapping[str, Sequence[Sequence[HistoryEntry]]], names: Sequence[str]
+) -> bytes:
     """Draw a panel for each figure. Each label has a colour, and one curve for each history."""
     rows, columns = -(-len(names) // _PANELS_A_ROW), min(len(names), _PANELS_A_ROW)
     looks: dict[str, Any] = {
@@ -44,8 +46,8 @@ def draw_curves(lines: Mapping[str, Sequence[Sequence[Entry]]], names: Sequence[
             axes.grid(alpha=0.3)
             for label, histories in lines.items():
                 for history in histories:
-                    points = [(e["step"], e[name]) for e in history if name in numbers_of(e)]
-                    marker = "o" if len(points) <= _MOST_MARKERS else ""
+                    points = [(e["step"], e[name]) for e in history if name in scalar_metrics(e)]
+                    marker = "o" if len(points) <= _MAX_MARKERS else ""
                     axes.plot(*zip(*points, strict=True), marker=marker, ms=4, **looks[label])
         handles = [Line2D([], [], **look) for look in looks.values()]
         labels = [textwrap.shorten(label, 120) for label in lines]
@@ -53,10 +55,10 @@ def draw_curves(lines: Mapping[str, Sequence[Sequence[Entry]]], names: Sequence[
     return png.getvalue()
 
 
-def draw_history(history: Sequence[Entry]) -> bytes:
+def draw_history(history: Sequence[HistoryEntry]) -> bytes:
     splits = dict.fromkeys(entry["split"] for entry in history)
     lines = {split: [[entry for entry in history if entry["split"] == split]] for split in splits}
-    return draw_curves(lines, [*dict.fromkeys(name for e in history for name in numbers_of(e))])
+    return draw_curves(lines, [*dict.fromkeys(name for e in history for name in scalar_metrics(e))])
 
 
 def draw_confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], split: str) -> bytes:
@@ -64,18 +66,19 @@ def draw_confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], spli
     matrix, png = np.array(counts), io.BytesIO()
     shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
     names = [
-        name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in classes
+        name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
+        for name in classes
     ]
     side = min(3 + 0.4 * len(classes), 13) + 0.08 * max(map(len, names))
     with _drawing(png, side, side) as figure:
         axes = figure.add_subplot(xlabel="predicted", ylabel="true", title=f"{split} rows")
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        if len(classes) <= _MOST_CLASSES_NAMED:
+        if len(classes) <= _MAX_CLASSES_NAMED:
             axes.set_xticks(
                 range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor"
             )
             axes.set_yticks(range(len(names)), names)
-        if len(classes) <= _MOST_CLASSES_COUNTED:
+        if len(classes) <= _MAX_CLASSES_COUNTED:
             for row, column in np.argwhere(matrix):
                 colour = "white" if shares[row, column] > 0.5 else "black"
                 axes.text(

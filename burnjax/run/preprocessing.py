@@ -12,7 +12,7 @@ from burnjax.data import Tokenizer
 from burnjax.data.tabular import Encoder
 
 Task = Literal["classification", "regression", "language_modelling", "custom"]
-Scale = float | tuple[float, ...]  # For all values, or for each place on the last dim.
+Statistic = float | tuple[float, ...]  # For all values, or for each place on the last dim.
 
 _VALUES_AT_A_TIME = 2**22
 
@@ -22,12 +22,12 @@ class Preprocessing(Config):
 
     task: Task
     input_shape: tuple[int, ...] = ()
-    mean: Scale | None = None
-    std: Scale | None = None
+    mean: Statistic | None = None
+    std: Statistic | None = None
     classes: tuple[str, ...] = ()
     target_shape: tuple[int, ...] = ()
-    target_mean: Scale = 0.0
-    target_std: Scale = 1.0
+    target_mean: Statistic = 0.0
+    target_std: Statistic = 1.0
     vocab_size: int | None = None
     pad_token: int | None = None
     tokenizer: dict[str, Any] | None = None
@@ -71,7 +71,7 @@ def _along_last(scale: Any, rank: int, dtype: Any) -> NDArray[Any]:
     return np.array(scale, dtype, ndmin=rank)
 
 
-def measure(values: NDArray[Any], by_column: bool = False) -> tuple[Scale, Scale]:
+def measure(values: NDArray[Any], by_column: bool = False) -> tuple[Statistic, Statistic]:
     """Return the mean and the standard deviation, which is 1 for a constant."""
     rows = values.reshape(-1, values.shape[-1] if by_column else 1)
     mean = rows.mean(0, dtype=np.float64)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import tomli_w
 
-from burnjax._utils.files import reading, write_atomically
+from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core import InputError
-from burnjax.run.config.loader import Table, flattened, read_tables
+from burnjax.run.config.loader import Toml, flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import environment
@@ -68,7 +68,7 @@ def holds_run(folder: Path) -> bool:
     return (folder / SUMMARY).is_file() and (folder / CONFIG).is_file()
 
 
-def check_same_run(folder: Path, resolved: Table, fingerprint: str) -> bool:
+def check_same_run(folder: Path, resolved: Toml, fingerprint: str) -> bool:
     """Refuse a resume that changes the run. Return whether it makes the run longer."""
     if not (folder / CONFIG).exists():
         return False
@@ -116,10 +116,10 @@ def _create_new(stem: str) -> Path:
         return folder
 
 
-def begin(folder: Path, resolved: Table, known: Preprocessing, fingerprint: str) -> None:
+def begin(folder: Path, resolved: Toml, preprocessing: Preprocessing, fingerprint: str) -> None:
     write_json(folder / SUMMARY, {"status": "running"})  # First, since it marks a run.
     write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
-    write_json(folder / PREPROCESSING, known.model_dump(mode="json", exclude_defaults=True))
+    write_json(folder / PREPROCESSING, preprocessing.model_dump(mode="json", exclude_defaults=True))
     earlier = read_json(folder / PROVENANCE) if (folder / PROVENANCE).exists() else {}
     environments = earlier.get("environments", [])
     if (now := environment()) not in environments[-1:]:
@@ -127,17 +127,17 @@ def begin(folder: Path, resolved: Table, known: Preprocessing, fingerprint: str)
     write_json(folder / PROVENANCE, {"data": fingerprint, "environments": environments})
 
 
-def write_json(path: Path, content: Table) -> Table:
+def write_json(path: Path, content: Toml) -> Toml:
     """Write `content` with the format's version, and return what was written."""
     versioned = {**content, "format_version": FORMAT_VERSION}
     write_atomically(path, json.dumps(versioned, indent=2) + "\n")
     return versioned
 
 
-def read_json(path: Path) -> Table:
+def read_json(path: Path) -> Toml:
     """Return what `write_json` was given."""
-    with reading(path, "a run's JSON"):
-        content: Table = json.loads(path.read_bytes())
+    with parse_errors(path, "a run's JSON"):
+        content: Toml = json.loads(path.read_bytes())
     if not isinstance(content, dict) or content.pop("format_version", None) != FORMAT_VERSION:
         raise InputError(
             f"{path} is not of format version {FORMAT_VERSION}: it is damaged, or from another "
@@ -146,7 +146,7 @@ def read_json(path: Path) -> Table:
     return content
 
 
-def read_summary(folder: Path) -> Table:
+def read_summary(folder: Path) -> Toml:
     """Return the run's summary, which is empty if the run has not begun."""
     if not (folder / SUMMARY).exists():
         return {}

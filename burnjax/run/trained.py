@@ -10,7 +10,7 @@ from burnjax import store
 from burnjax.core import InputError, Module
 from burnjax.run import run_dir
 from burnjax.run.config.loader import read_tables
-from burnjax.run.config.model import Start
+from burnjax.run.config.model import PretrainedOptions
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
 
@@ -18,7 +18,7 @@ from burnjax.run.preprocessing import Preprocessing
 @dataclasses.dataclass(frozen=True)
 class Trained:
     model: Module  # In inference mode.
-    known: Preprocessing
+    preprocessing: Preprocessing
     config: RunConfig
     data_keys_set: frozenset[str]  # By the overrides.
 
@@ -32,15 +32,19 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     for name in keys:
         if not name.startswith(("data.", "train.")) and name != "python_path":
             raise InputError(f"Got --set {name}, but a trained run takes only data.* and train.*.")
-    known = Preprocessing.from_dict(run_dir.read_json(run / run_dir.PREPROCESSING))
+    preprocessing = Preprocessing.from_dict(run_dir.read_json(run / run_dir.PREPROCESSING))
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}
     config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
-    section = dataclasses.replace(config.model, start=Start())  # Its weights are in the folder.
+    section = dataclasses.replace(
+        config.model, start=PretrainedOptions()
+    )  # Its weights are in the folder.
     key = jax.random.key(config.top.seed)
     if section.kind is None:
-        blank = section.blank(known, key)  # It may hold constants, which no record does.
+        blank = section.blank(preprocessing, key)  # It may hold constants, which no record does.
     else:
-        blank = jax.eval_shape(lambda: section.blank(known, key))
+        blank = jax.eval_shape(lambda: section.blank(preprocessing, key))
     model = store.load(blank, run / run_dir.MODEL).valid()
-    return Trained(model, known, config, frozenset(name.removeprefix("data.") for name in keys))
+    return Trained(
+        model, preprocessing, config, frozenset(name.removeprefix("data.") for name in keys)
+    )

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from burnjax.core import InputError, Module
 from burnjax.core.devices import place_like
 from burnjax.core.errors import suggest
-from burnjax.core.flatten import Flat
+from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Precision, Record, fitted
 from burnjax.store.adapters.burn import LAYOUTS, entries_of
 from burnjax.store.files import read_file, writer_for
@@ -35,7 +35,7 @@ def save(
     path, write = Path(path), writer_for(Path(path))
     tensors = record = model.into_record(precision)
     if layout != "burn" or path.suffix.lower() == ".bpk":  # Their readers know nothing of ties.
-        by_id = {id: record[slot.id] for slot in Flat(model).boxes() for id in slot.ids}
+        by_id = {id: record[leaf.id] for leaf in FlatModule(model).variables() for id in leaf.ids}
         entries = entries_of(model, layout)
         tensors = {entry.name: entry.join([by_id[id] for id in entry.ids]) for entry in entries}
     write(path, Contents(tensors, layout))
@@ -87,15 +87,15 @@ def load(
 def _filled(model: M, plan: Plan, tensors: Record) -> M:
     """Empty `tensors` as the model fills, so that the weights are held about once."""
     found: Record = {}
-    flat, arrays = Flat(model), {}
+    flat, arrays = FlatModule(model), {}
     for entry in plan.entries:
         found |= dict(zip(entry.ids, entry.split(tensors[entry.name]), strict=True))
     tensors.clear()
     wanted = set(plan.report.loaded)
-    for slot in flat.boxes():
-        if slot.id in wanted:
-            values = fitted({id: found.pop(id) for id in slot.ids if id in found}, slot.array)
-            arrays[slot.id] = place_like(values, slot.array).block_until_ready()
+    for leaf in flat.variables():
+        if leaf.id in wanted:
+            values = fitted({id: found.pop(id) for id in leaf.ids if id in found}, leaf.array)
+            arrays[leaf.id] = place_like(values, leaf.array).block_until_ready()
     return flat.with_arrays(arrays)
 
 

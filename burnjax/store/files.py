@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.store.formats import burn_record, burnpack, flax_file, pytorch_file, safetensors_file
 from burnjax.store.formats.contents import Contents
@@ -11,7 +11,7 @@ from burnjax.store.formats.contents import Contents
 
 def _read_bin(path: Path) -> Contents:
     """Both Burn and Hugging Face call their files `.bin`."""
-    with reading(path, "a .bin file"), path.open("rb") as file:
+    with parse_errors(path, "a .bin file"), path.open("rb") as file:
         is_pytorch = file.read(2).startswith((b"PK", b"\x80"))
     return (
         pytorch_file.read(path)

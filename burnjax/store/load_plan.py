@@ -9,14 +9,14 @@ from typing import Any
 
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
-from burnjax.core.flatten import Flat
+from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
-from burnjax.store.adapters.burn import LAYOUTS, Entry, entries_of
+from burnjax.store.adapters.burn import LAYOUTS, TensorSpec, entries_of
 
 Shape = tuple[int, ...]
 Renames = Sequence[tuple[str, Any]]
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,8 @@ class LoadReport:
     problems: tuple[str, ...]  # One sentence for each that is missing, unexpected or wrong.
 
     def __str__(self) -> str:
-        more = len(self.problems) - _MOST_SHOWN
-        lines = [*self.problems[:_MOST_SHOWN], *([f"And {more} more."] if more > 0 else [])]
+        more = len(self.problems) - _MAX_SHOWN
+        lines = [*self.problems[:_MAX_SHOWN], *([f"And {more} more."] if more > 0 else [])]
         return "\n  ".join([f"{len(self.loaded)} arrays fit.", *lines])
 
 
@@ -63,7 +63,7 @@ def selected(tensors: Record, top_level_key: str | None, renames: Renames) -> Re
 @dataclasses.dataclass(frozen=True)
 class Plan:
     layout: str
-    entries: list[Entry]  # Those to read.
+    entries: list[TensorSpec]  # Those to read.
     report: LoadReport
 
 
@@ -93,14 +93,14 @@ def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[s
     def is_skipped(*names: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in skip)
 
-    slots, entries = Flat(model).boxes(), entries_of(model, layout, shapes)
-    first_id = {id: slot.id for slot in slots for id in slot.ids}
+    leaves, entries = FlatModule(model).variables(), entries_of(model, layout, shapes)
+    first_id = {id: leaf.id for leaf in leaves for id in leaf.ids}
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in (*first_id, *shapes)):
             raise InputError(
                 f"skip has {pattern!r}, which matches nothing. {suggest(pattern, first_id)}"
             )
-    skipped = {slot.id for slot in slots if is_skipped(*slot.ids)}
+    skipped = {leaf.id for leaf in leaves if is_skipped(*leaf.ids)}
     wanted = [x for x in entries if not {first_id[id] for id in x.ids} <= skipped]
     fitting = [entry for entry in wanted if shapes.get(entry.name) == entry.shape]
     misfits = [entry for entry in wanted if shapes.get(entry.name, entry.shape) != entry.shape]
@@ -108,7 +108,7 @@ def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[s
         {first_id[id] for x in some for id in x.ids} - skipped for some in (fitting, misfits)
     )
     name_of = {id: entry.name for entry in entries for id in entry.ids}
-    missing = [slot.id for slot in slots if slot.id not in loaded | wrong | skipped]
+    missing = [leaf.id for leaf in leaves if leaf.id not in loaded | wrong | skipped]
     known = {entry.name for entry in entries}
     unexpected = [name for name in shapes if name not in known and not is_skipped(name)]
 
@@ -117,13 +117,13 @@ def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[s
         f"{x.name!r} has shape {shapes[x.name]}, but the model needs {x.shape}." for x in misfits
     ]
     for number, id in enumerate(missing):
-        near = difflib.get_close_matches(name_of[id], unexpected, 1) if number < _MOST_SHOWN else []
+        near = difflib.get_close_matches(name_of[id], unexpected, 1) if number < _MAX_SHOWN else []
         sought = f" (as {name_of[id]!r})" * (name_of[id] != id)
         problems.append(f"{id!r} is missing{sought}." + "".join(f" Is it {x!r}?" for x in near))
     problems += [f"{name!r} is unexpected." for name in unexpected]
 
     def in_order(ids: set[str]) -> tuple[str, ...]:
-        return tuple(slot.id for slot in slots if slot.id in ids)
+        return tuple(leaf.id for leaf in leaves if leaf.id in ids)
 
     found = in_order(loaded - wrong), tuple(missing), tuple(unexpected), in_order(wrong)
     return Plan(

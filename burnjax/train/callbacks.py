@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import psutil
 
 from burnjax.core.devices import Device
-from burnjax.train.history import Entry
+from burnjax.train.history import HistoryEntry
 from burnjax.train.step import StepReport, TrainState
 
 _STEPS_TIMED = 100
@@ -19,7 +19,7 @@ class Progress:
     """A run as it stands. The next step takes the buffers of `state`, so copy what you keep."""
 
     state: TrainState
-    history: Sequence[Entry]
+    history: Sequence[HistoryEntry]
     epochs: int
     batches: int | None  # In an epoch, if the loader has a length.
     step: int
@@ -80,7 +80,7 @@ class Callback:
     def on_step(self, progress: Progress) -> None:
         """After each update has been sent to the device."""
 
-    def on_entry(self, progress: Progress, entry: Entry) -> None:
+    def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         """After each new line of the history."""
 
     def on_end(self, progress: Progress) -> None:

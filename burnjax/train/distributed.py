@@ -42,7 +42,7 @@ def chosen_devices(count: int | str | None) -> list[Device]:
     return [device for devices in by_process for device in devices[:wanted]]
 
 
-class Placement:
+class DeviceMesh:
     """`whole` holds an array on every device, and `by_row` splits it. None leaves it to JAX."""
 
     def __init__(self, devices: list[Device], splits_state: bool = False) -> None:
@@ -68,7 +68,7 @@ class Placement:
         return self.whole, self._splits_state
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Placement) and self._key() == other._key()
+        return isinstance(other, DeviceMesh) and self._key() == other._key()
 
     def __hash__(self) -> int:
         return hash(self._key())
@@ -155,15 +155,15 @@ def _moved(array: Array, sharding: Any) -> Array:
 class Ballot:
     """Lets the processes act together on a number that any one of them has."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
         self._counting: Array | int = 0
 
     def cast(self, vote: int) -> int:
         """Return the highest vote. Several processes get it a call late, and so need not wait."""
-        placement = self._placement
-        if placement.processes == 1:
+        mesh = self._mesh
+        if mesh.processes == 1:
             return vote
-        votes = np.full(len(placement.devices) // placement.processes, vote, np.int32)
-        earlier, self._counting = self._counting, jnp.max(placement.put_rows(votes))
+        votes = np.full(len(mesh.devices) // mesh.processes, vote, np.int32)
+        earlier, self._counting = self._counting, jnp.max(mesh.put_rows(votes))
         return int(earlier)

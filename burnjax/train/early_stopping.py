@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from burnjax.train.history import Entry
+from burnjax.train.history import HistoryEntry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Monitor:
     min_delta: float
     patience: int | None
 
-    def best(self, history: Sequence[Entry]) -> Entry | None:
+    def best(self, history: Sequence[HistoryEntry]) -> HistoryEntry | None:
         best, sign = None, 1 if self.higher_is_better else -1
         for entry in history:
             if entry["split"] == self.split and (value := entry.get(self.name)) is not None:
@@ -24,11 +24,11 @@ class Monitor:
                 best = entry if is_better else best
         return best
 
-    def best_step(self, history: Sequence[Entry]) -> int:
+    def best_step(self, history: Sequence[HistoryEntry]) -> int:
         best = self.best(history)
         return 0 if best is None else int(best["step"])
 
-    def is_out_of_patience(self, history: Sequence[Entry]) -> bool:
+    def is_out_of_patience(self, history: Sequence[HistoryEntry]) -> bool:
         step = self.best_step(history)
         waited = sum(entry["split"] == self.split and entry["step"] > step for entry in history)
         return self.patience is not None and waited >= self.patience

@@ -10,7 +10,7 @@ from jax import Array
 
 from burnjax.core import Module
 from burnjax.train.divergence import check_indices
-from burnjax.train.prefetch import Batch, Feed
+from burnjax.train.prefetch import Batch, Prefetcher
 from burnjax.train.programs import Programs
 
 # The host reads each result this many steps late, so that the device always has work.
@@ -18,7 +18,10 @@ READING_LAG = 2
 
 
 def evaluate(
-    programs: Programs, model: Module, feed: Feed, between_batches: Callable[[], None] | None = None
+    programs: Programs,
+    model: Module,
+    feed: Prefetcher,
+    between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
     totals, count = programs.no_totals(), 0
     unread: deque[tuple[int, Array, Batch]] = deque()

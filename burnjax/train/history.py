@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnjax._utils.files import append, reading, write_atomically
+from burnjax._utils.files import append, parse_errors, write_atomically
 
-Entry = dict[str, Any]
+HistoryEntry = dict[str, Any]
 
 METRICS_FILE = "metrics.jsonl"
 LABELS = ("step", "epoch", "split")
 
 
-def make_entry(step: int, epoch: int, split: str, figures: Mapping[str, Any]) -> Entry:
+def make_entry(step: int, epoch: int, split: str, figures: Mapping[str, Any]) -> HistoryEntry:
     return {"step": step, "epoch": epoch, "split": split, **for_json(figures)}
 
 
@@ -29,30 +29,30 @@ def for_json(figures: Mapping[str, Any]) -> dict[str, Any]:
     return {name: finite(value) for name, value in figures.items()}
 
 
-def figures_of(entry: Entry) -> dict[str, Any]:
+def metrics_of(entry: HistoryEntry) -> dict[str, Any]:
     return {name: value for name, value in entry.items() if name not in LABELS}
 
 
-def numbers_of(entry: Entry) -> dict[str, float]:
+def scalar_metrics(entry: HistoryEntry) -> dict[str, float]:
     """Leave out the figures that are tables, or missing."""
-    return {name: value for name, value in figures_of(entry).items() if isinstance(value, float)}
+    return {name: value for name, value in metrics_of(entry).items() if isinstance(value, float)}
 
 
-def write_history(directory: Path, history: Sequence[Entry]) -> None:
+def write_history(directory: Path, history: Sequence[HistoryEntry]) -> None:
     write_atomically(directory / METRICS_FILE, "".join(map(_line, history)))
 
 
-def read_history(directory: Path) -> list[Entry]:
+def read_history(directory: Path) -> list[HistoryEntry]:
     """A last line that a running or killed run has not finished is left out."""
     path = directory / METRICS_FILE
-    with reading(path, "a run's history"):
+    with parse_errors(path, "a run's history"):
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
 
-def append_entry(directory: Path, entry: Entry) -> None:
+def append_entry(directory: Path, entry: HistoryEntry) -> None:
     append(directory / METRICS_FILE, _line(entry))
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: HistoryEntry) -> str:
     return f"{json.dumps(entry)}\n"

@@ -19,13 +19,19 @@ from burnjax.train.callbacks import Callback
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import Saver
 from burnjax.train.display import choose_display
-from burnjax.train.distributed import Placement, make_cpu_devices
+from burnjax.train.distributed import DeviceMesh, make_cpu_devices
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import evaluate
-from burnjax.train.history import Entry
+from burnjax.train.history import HistoryEntry
 from burnjax.train.loop import Loop
-from burnjax.train.options import FREE_ON_RESUME, LearnerOptions, Precision, Sharding, StepOptions
-from burnjax.train.prefetch import Feed
+from burnjax.train.options import (
+    FREE_ON_RESUME,
+    ComputePrecision,
+    LearnerOptions,
+    Sharding,
+    StepOptions,
+)
+from burnjax.train.prefetch import Prefetcher
 from burnjax.train.programs import Programs
 from burnjax.train.scoring import Loss, Scorer
 from burnjax.train.signals import noting_signals
@@ -39,7 +45,9 @@ class Result(Generic[M]):
     """What `fit` returns."""
 
     model: M
-    history: list[Entry]  # The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the figures.
+    history: list[
+        HistoryEntry
+    ]  # The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the figures.
     step: int  # The one after which `model` was taken: the last, or the best.
 
 
@@ -76,7 +84,7 @@ class Learner:
         patience: int | None = None,
         restore_best: bool | None = None,
         ema_decay: float | None = None,
-        precision: Precision = "float32",
+        precision: ComputePrecision = "float32",
         activation_checkpointing: bool = False,
         devices: int | Literal["all"] | None = None,
         sharding: Sharding = "data",
@@ -114,17 +122,17 @@ class Learner:
         """
         self._check_call(train_loader, valid_loader, resume)
         options, programs = self._options, self._programs_for(model)
-        placement = programs.placement
-        train_feed = Feed(train_loader, placement, checks_order=self._directory is not None)
-        valid_feed = None if valid_loader is None else Feed(valid_loader, placement)
+        mesh = programs.mesh
+        train_feed = Prefetcher(train_loader, mesh, checks_order=self._directory is not None)
+        valid_feed = None if valid_loader is None else Prefetcher(valid_loader, mesh)
         split = "train" if valid_feed is None else "valid"
         monitor = Monitor(
             split, options.monitor, self._higher_is_better, options.min_delta, options.patience
         )
         settings = options.model_dump(exclude={"epochs", *FREE_ON_RESUME}) | {"seed": self._seed}
-        say = functools.partial(_say, placement)
-        saver = Saver(self._directory, options, monitor, placement, say)
-        shows = self._shows_progress and placement.is_first
+        say = functools.partial(_say, mesh)
+        saver = Saver(self._directory, options, monitor, mesh, say)
+        shows = self._shows_progress and mesh.is_first
 
         with (
             train_feed,
@@ -153,19 +161,19 @@ class Learner:
         if shows and monitor.is_out_of_patience(loop.position.history):
             best = monitor.best_step(loop.position.history)
             say(f"Stopped early: the {split} {monitor.name} has not improved since step {best}.")
-        trained = placement.for_user(trained if model.training else trained.valid())
+        trained = mesh.for_user(trained if model.training else trained.valid())
         return Result(cast(M, trained), loop.position.history, step)
 
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
         programs = self._programs_for(model)
-        placed = programs.placement.put_weights(model.train())  # As `fit` has it, to compile once.
-        with Feed(loader, programs.placement) as feed:
+        placed = programs.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
+        with Prefetcher(loader, programs.mesh) as feed:
             return evaluate(programs, placed, feed)
 
     def _programs_for(self, model: Module) -> Programs:
         options = self._options
-        return self._programs(Placement.choose(model, options.devices, options.sharding))
+        return self._programs(DeviceMesh.choose(model, options.devices, options.sharding))
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options
@@ -192,6 +200,6 @@ def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
     return directions[monitor]
 
 
-def _say(placement: Placement, line: str) -> None:
-    if placement.is_first:
+def _say(mesh: DeviceMesh, line: str) -> None:
+    if mesh.is_first:
         print(line, file=sys.stderr, flush=True)

@@ -19,10 +19,10 @@ from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import READING_LAG, evaluate
 from burnjax.train.history import make_entry
 from burnjax.train.options import LearnerOptions
-from burnjax.train.prefetch import Batch, Feed
+from burnjax.train.prefetch import Batch, Prefetcher
 from burnjax.train.programs import Programs
 from burnjax.train.signals import Interrupted
-from burnjax.train.step import Pending, StepReport, TrainState
+from burnjax.train.step import GradAccumulator, StepReport, TrainState
 
 _ASKED_TO_STOP = 1  # As a vote, it yields to the number of either signal.
 
@@ -41,17 +41,17 @@ class Loop:
     monitor: Monitor
     saver: Saver
     callbacks: Sequence[Callback]
-    train_feed: Feed
-    valid_feed: Feed | None
+    train_feed: Prefetcher
+    valid_feed: Prefetcher | None
     signal_received: Callable[[], int]
     state: TrainState
     position: Position
 
     def __post_init__(self) -> None:
-        placement, position = self.programs.placement, self.position
-        self._ballot, self._unread = Ballot(placement), deque[_Unread]()
+        mesh, position = self.programs.mesh, self.position
+        self._ballot, self._unread = Ballot(mesh), deque[_Unread]()
         self._stops = self._is_out_of_patience()
-        self._zeros: Pending | None = None
+        self._zeros: GradAccumulator | None = None
         self._progress = Progress(
             self.state,
             position.history,
@@ -60,7 +60,7 @@ class Loop:
             position.steps,
             min(position.epochs + 1, self.options.epochs),
             position.batches,
-            placement.own_device,
+            mesh.own_device,
         )
 
     def run(self) -> None:

@@ -8,7 +8,7 @@ from jax import Array
 
 from burnjax import nn, ops
 from burnjax.core import Module
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.core.param import value_of
 from burnjax.ops.nn.linear_cross_entropy import blocked_loss
 
@@ -38,7 +38,7 @@ def classification(model: Module, batch: Any) -> Output:
     """
     inputs, targets = _pair("classification", batch)
     logits = model(inputs)
-    losses = ops.cross_entropy(widen(logits), targets, reduction="none")
+    losses = ops.cross_entropy(upcast(logits), targets, reduction="none")
     return Output(losses.mean(range(1, losses.ndim)), logits, targets)
 
 
@@ -48,7 +48,7 @@ def regression(model: Module, batch: Any) -> Output:
     predictions = model(inputs)
     if predictions.shape == (*targets.shape, 1):
         predictions = predictions[..., 0]
-    losses = nn.MseLoss()(widen(predictions), targets, "none")
+    losses = nn.MseLoss()(upcast(predictions), targets, "none")
     return Output(losses.mean(range(1, losses.ndim)), predictions, targets)
 
 

@@ -10,7 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from burnjax.core import Module, Param, lift
 from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import Flat, children
+from burnjax.core.flatten import FlatModule, children
 from burnjax.core.scope import require_scope
 from burnjax.nn.rnn import Recurrent
 from burnjax.train.options import StepOptions
@@ -23,9 +23,9 @@ def as_configured(model: Module, options: StepOptions) -> Module:
     if dtype is None and not options.activation_checkpointing:
         return model
     if dtype is not None:
-        flat = Flat(model)
-        floats = [slot for slot in flat.boxes(Param) if is_float(slot.array)]
-        model = flat.with_arrays({slot.id: slot.array.astype(dtype) for slot in floats})
+        flat = FlatModule(model)
+        floats = [leaf for leaf in flat.variables(Param) if is_float(leaf.array)]
+        model = flat.with_arrays({leaf.id: leaf.array.astype(dtype) for leaf in floats})
     recomputed = list(blocks_of(model)) if options.activation_checkpointing else []
     scope = require_scope("choose its precision")
     scope.interceptor = functools.partial(_call, dtype, recomputed, scope.trace)
@@ -54,7 +54,7 @@ def _call(
     return forward()
 
 
-_FIRST_FACTOR, _LARGEST_FACTOR = 2.0**15, 2.0**24
+_FIRST_FACTOR, _MAX_FACTOR = 2.0**15, 2.0**24
 _STEPS_BEFORE_GROWING = 2000
 
 
@@ -67,7 +67,7 @@ class LossScale(struct.PyTreeNode):
     def start(cls) -> Self:
         return cls(jnp.float32(_FIRST_FACTOR), jnp.int32(0), jnp.int32(0))
 
-    def excuses(self, is_finite: Array) -> Array:
+    def should_skip(self, is_finite: Array) -> Array:
         """Whether the factor may be to blame for the gradient, so that its step is just skipped."""
         return ~is_finite & (self.factor > 1)
 
@@ -75,7 +75,7 @@ class LossScale(struct.PyTreeNode):
         grows = self.calm_steps + 1 >= _STEPS_BEFORE_GROWING
         factor = self.factor * jnp.where(skips, 0.5, jnp.where(grows, 2, 1))
         return self.replace(
-            factor=jnp.minimum(factor, _LARGEST_FACTOR).astype(jnp.float32),
+            factor=jnp.minimum(factor, _MAX_FACTOR).astype(jnp.float32),
             calm_steps=jnp.where(skips | grows, 0, self.calm_steps + 1),
             skipped_steps=self.skipped_steps + skips,
         )

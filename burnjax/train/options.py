@@ -6,12 +6,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from burnjax.core import Config
 
-Precision = Literal["float32", "bfloat16", "float16"]
+ComputePrecision = Literal["float32", "bfloat16", "float16"]
 Sharding = Literal["data", "fsdp"]
 
 
 class StepOptions(Config):
-    precision: Precision = Field(
+    precision: ComputePrecision = Field(
         default="float32",
         description="The dtype that layers compute in. The weights keep their own.",
     )

@@ -14,7 +14,7 @@ from jax import Array
 
 from burnjax.core.dtypes import narrow
 from burnjax.data import DataLoader
-from burnjax.train.distributed import Placement
+from burnjax.train.distributed import DeviceMesh
 
 T = TypeVar("T")
 
@@ -30,17 +30,15 @@ class Batch(NamedTuple):
     is_last: bool = False
 
 
-class Feed:
+class Prefetcher:
     """A loader's batches on the devices.
 
     Only a `DataLoader` promises the same order after a resume. For any other, `checks_order`
     keeps a checksum by which `can_resume` finds out.
     """
 
-    def __init__(
-        self, loader: Iterable[Any], placement: Placement, checks_order: bool = False
-    ) -> None:
-        self.loader, self._placement = loader, placement
+    def __init__(self, loader: Iterable[Any], mesh: DeviceMesh, checks_order: bool = False) -> None:
+        self.loader, self._mesh = loader, mesh
         self.checks_order = checks_order and not isinstance(loader, DataLoader)
         self.batches = len(loader) if isinstance(loader, Sized) else None
         self._resumed: Iterator[Batch] | None = None
@@ -86,7 +84,7 @@ class Feed:
             with jax.enable_x64(x64):
                 if (batch := next(batches, None)) is None:
                     return None
-                arrays, rows = self._placement.put_rows((batch.on_host, batch.rows))
+                arrays, rows = self._mesh.put_rows((batch.on_host, batch.rows))
                 return batch._replace(arrays=arrays, rows=rows)
 
         with contextlib.closing(_prefetch(iter(prepare, None), self._thread)) as ready:
@@ -94,15 +92,15 @@ class Feed:
                 yield batch._replace(is_last=following is None)  # type: ignore[union-attr]
 
     def _padded(self, index: int, skip: int) -> Iterator[Batch]:
-        loader, placement = self.loader, self._placement
+        loader, mesh = self.loader, self._mesh
         if not isinstance(loader, DataLoader):
             for owner in (loader, getattr(loader, "sampler", None)):
                 if hasattr(owner, "set_epoch"):
                     owner.set_epoch(index)  # type: ignore[union-attr]
             return self._cut(iter(loader), 0)
-        size = placement.padded_size(min(loader.batch_size, len(loader.dataset)))
+        size = mesh.padded_size(min(loader.batch_size, len(loader.dataset)))
         # A batcher may pad to the longest item, which all processes must then see.
-        if placement.processes == 1 or loader.batcher is not None:
+        if mesh.processes == 1 or loader.batcher is not None:
             return self._cut(loader.epoch(index, skip), size)
         return self._read_share(loader, index, skip, size)
 
@@ -114,15 +112,15 @@ class Feed:
             if self.checks_order:
                 for array in arrays:
                     checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
-            size = max(size, self._placement.padded_size(count))
-            places = np.arange(size)[self._placement.own_rows(size)]
+            size = max(size, self._mesh.padded_size(count))
+            places = np.arange(size)[self._mesh.own_rows(size)]
             if count < size or len(places) < size:
                 # Copies of real rows are valid input. Zeros might give a NaN, which no mask undoes.
                 arrays = [array[places % count] for array in arrays]
             yield Batch(None, places < count, structure.unflatten(arrays), count, checksum)
 
     def _read_share(self, loader: DataLoader, index: int, skip: int, size: int) -> Iterator[Batch]:
-        order, places = loader.order(index)[skip:], np.arange(size)[self._placement.own_rows(size)]
+        order, places = loader.order(index)[skip:], np.arange(size)[self._mesh.own_rows(size)]
         shares = loader.read((indices[places % len(indices)] for indices in order), index)
         for indices, share in zip(order, shares, strict=True):
             arrays, structure, count = _checked(share)

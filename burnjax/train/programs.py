@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 
 from burnjax.core import Module
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.metrics.accumulator import Totals
-from burnjax.train.distributed import Placement
+from burnjax.train.distributed import DeviceMesh
 from burnjax.train.scoring import Scorer
-from burnjax.train.step import Pending, Step, StepReport, TrainState
+from burnjax.train.step import GradAccumulator, Step, StepReport, TrainState
 
 
 class Programs:
-    def __init__(self, step: Step, scorer: Scorer, placement: Placement) -> None:
-        self.step, self.scorer, self.placement = step, scorer, placement
+    def __init__(self, step: Step, scorer: Scorer, mesh: DeviceMesh) -> None:
+        self.step, self.scorer, self.mesh = step, scorer, mesh
         donating: Callable[..., Any] = functools.partial(jax.jit, donate_argnums=0)
         self._compiled_init = jax.jit(self._init)
         self.train, self.accumulate = donating(self._train), donating(self._accumulate)
@@ -27,25 +27,25 @@ class Programs:
         self.zero_pending = jax.jit(self._zero_pending, keep_unused=True)
 
     def start(self, model: Module, seed: int) -> TrainState:
-        placed = self.placement.put_weights(self.placement.from_first(model))
+        placed = self.mesh.put_weights(self.mesh.from_first(model))
         state: TrainState = self._compiled_init(placed, np.uint32(seed))
         return state
 
     def reset(self, state: TrainState) -> TrainState:
-        return state.replace(totals=self.placement.put_whole(self.step.reset(state).totals))
+        return state.replace(totals=self.mesh.put_whole(self.step.reset(state).totals))
 
     def no_totals(self) -> Totals:
-        return self.placement.put_whole(Totals.start(self.scorer.metrics))
+        return self.mesh.put_whole(Totals.start(self.scorer.metrics))
 
     def _settled(self, state: TrainState) -> TrainState:
         """Keep each part where it belongs, so that the next step reuses the program."""
         small = {"key_data": state.key_data, "totals": state.totals}
-        large = self.placement.split(state.replace(**dict.fromkeys(small)))
-        return large.replace(**self.placement.gathered(small))
+        large = self.mesh.split(state.replace(**dict.fromkeys(small)))
+        return large.replace(**self.mesh.gathered(small))
 
     def _joined(self, state: TrainState) -> TrainState:
         """Left with split weights, XLA may gather the activations instead."""
-        return state.replace(model=self.placement.gathered(state.model))
+        return state.replace(model=self.mesh.gathered(state.model))
 
     def _init(self, model: Module, seed: Any) -> TrainState:
         return self._settled(self.step.init(model, seed))
@@ -57,16 +57,16 @@ class Programs:
     def _accumulate(self, state: TrainState, batch: Any, rows: Array) -> TrainState:
         return self._settled(self.step.accumulate(self._joined(state), batch, rows))
 
-    def _update(self, state: TrainState) -> tuple[TrainState, StepReport, Pending]:
+    def _update(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
         """The next step's zeros take over the buffers of this one's gradient."""
         state, report = self.step.update(state)
         return self._settled(state), report, self._zero_pending(state.model)
 
-    def _zero_pending(self, model: Module) -> Pending:
+    def _zero_pending(self, model: Module) -> GradAccumulator:
         """Starting from zeros lets a step's first batch share the program of the others."""
-        grads = {id: jnp.zeros_like(widen(x)) for id, x in model.params().items()}
-        return self.placement.split(Pending(grads, jnp.zeros(()), jnp.zeros(())))
+        grads = {id: jnp.zeros_like(upcast(x)) for id, x in model.params().items()}
+        return self.mesh.split(GradAccumulator(grads, jnp.zeros(()), jnp.zeros(())))
 
     def _evaluate(self, totals: Totals, model: Module, *batch: Any) -> tuple[Totals, Array]:
-        model = self.placement.gathered(model)
-        return self.placement.gathered(self.scorer.evaluate(totals, model, *batch))
+        model = self.mesh.gathered(model)
+        return self.mesh.gathered(self.scorer.evaluate(totals, model, *batch))

@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from burnjax.core import Module
 from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import Flat, children
-from burnjax.ops.base.barrier import zero_after
+from burnjax.core.flatten import FlatModule, children
+from burnjax.ops.base.barrier import dependent_zero
 
 
 def recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]:
@@ -17,7 +17,7 @@ def recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]
     pure, inputs = jax.closure_convert(function)
     # A module refuses a gradient for its constants, statistics and frozen weights.
     trained = {id(array) for array in block.params().values()}
-    untrained = {id(slot.array) for slot in Flat(block).slots} - trained
+    untrained = {id(leaf.array) for leaf in FlatModule(block).leaves} - trained
     are_fixed = [id(x) in untrained for x in inputs]
 
     def again(*inputs: Array) -> Any:
@@ -25,7 +25,7 @@ def recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]
         return pure(*(lax.stop_gradient(x) if is_fixed else x for x, is_fixed in pairs))
 
     def backward(inputs: tuple[Array, ...], cotangents: Any) -> Any:
-        zero = zero_after(next(filter(is_float, jax.tree.leaves(cotangents))))
+        zero = dependent_zero(next(filter(is_float, jax.tree.leaves(cotangents))))
         return jax.vjp(again, *(x + zero.astype(x.dtype) for x in inputs))[1](cotangents)
 
     call = jax.custom_vjp(pure)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from burnjax.core import Module, apply
-from burnjax.core.dtypes import describe, widen
+from burnjax.core.dtypes import describe, upcast
 from burnjax.metrics import Metric
 from burnjax.metrics.accumulator import Totals
 from burnjax.metrics.loss import Mean
@@ -51,8 +51,8 @@ class Scorer:
 
 def _read_by(metric: Metric, output: Output) -> tuple[Array, Array]:
     if metric.reads_loss:
-        loss = widen(output.loss)
-        return loss, jnp.ones_like(loss) if output.weight is None else widen(output.weight)
+        loss = upcast(output.loss)
+        return loss, jnp.ones_like(loss) if output.weight is None else upcast(output.weight)
     if output.predictions is None or output.targets is None:
         raise ValueError(
             f"The metric {metric.name!r} needs predictions and targets, but the loss gave "

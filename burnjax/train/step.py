@@ -10,12 +10,12 @@ from flax import struct
 from jax import Array
 
 from burnjax.core import InputError, Module, State
-from burnjax.core.dtypes import is_float, widen
-from burnjax.core.flatten import Flat
+from burnjax.core.dtypes import is_float, upcast
+from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.metrics.accumulator import Totals
 from burnjax.train.mixed_precision import LossScale
-from burnjax.train.options import Precision, StepOptions
+from burnjax.train.options import ComputePrecision, StepOptions
 from burnjax.train.remat import blocks_of
 from burnjax.train.scoring import GRADIENT_NORM, LOSS, Loss, Scorer
 
@@ -25,7 +25,7 @@ Arrays = dict[str, Array]
 _TRAINING_STREAM = 2**31 - 1
 
 
-class Pending(NamedTuple):
+class GradAccumulator(NamedTuple):
     """The weighted means over the batches since the last update, and their whole weight."""
 
     grads: Arrays
@@ -44,12 +44,12 @@ class TrainState(struct.PyTreeNode):
     totals: Totals
     average: Arrays | None = None
     loss_scale: LossScale | None = None
-    pending: Pending | None = None
+    pending: GradAccumulator | None = None
 
     def averaged_model(self) -> Module:
         """Return the model with the moving average of its weights, if one is kept."""
-        flat = Flat(self.model)
-        dtypes = {slot.id: slot.array.dtype for slot in flat.slots}
+        flat = FlatModule(self.model)
+        dtypes = {leaf.id: leaf.array.dtype for leaf in flat.leaves}
         return flat.with_arrays(
             {id: x.astype(dtypes[id]) for id, x in (self.average or {}).items()}
         )
@@ -78,7 +78,7 @@ class Step:
         *,
         metrics: Sequence[Metric] = (),
         schedule: optax.Schedule | None = None,
-        precision: Precision = "float32",
+        precision: ComputePrecision = "float32",
         ema_decay: float | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
@@ -141,7 +141,7 @@ class Step:
         grads, (loss, model, sums) = differentiate(state.model.params(), state, batch, rows)
         if state.loss_scale is not None:
             grads = {id: x / state.loss_scale.factor for id, x in grads.items()}
-        pending = Pending(jax.tree.map(widen, grads), loss, sums[LOSS.name][1])
+        pending = GradAccumulator(jax.tree.map(upcast, grads), loss, sums[LOSS.name][1])
         if state.pending is not None:
             weight = state.pending.weight + pending.weight
             share = pending.weight / jnp.where(weight == 0, 1, weight)
@@ -181,7 +181,10 @@ class Step:
         new, skips = (optax.apply_updates(params, updates), optimizer_state), jnp.bool(False)
         updates_done, scale = state.step, state.loss_scale
         if scale is not None:
-            updates_done, skips = state.step - scale.skipped_steps, scale.excuses(is_finite.all())
+            updates_done, skips = (
+                state.step - scale.skipped_steps,
+                scale.should_skip(is_finite.all()),
+            )
             new = optax.tree.where(skips, (params, state.optimizer_state), new)
             scale = scale.after(skips)
         model, average = state.model.with_params(new[0]), state.average
@@ -212,6 +215,6 @@ def _toward(share: Array) -> Callable[[Array, Array], Array]:
 
 
 def _changing_floats(model: Module) -> Arrays:
-    states = [slot for slot in Flat(model).boxes(State) if not slot.content.frozen]
-    arrays = model.params() | {slot.id: slot.array for slot in states if is_float(slot.array)}
-    return {id: widen(array) for id, array in arrays.items()}
+    states = [leaf for leaf in FlatModule(model).variables(State) if not leaf.content.frozen]
+    arrays = model.params() | {leaf.id: leaf.array for leaf in states if is_float(leaf.array)}
+    return {id: upcast(array) for id, array in arrays.items()}

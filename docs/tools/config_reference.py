@@ -11,7 +11,7 @@ from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.model import Start
+from burnjax.run.config.model import PretrainedOptions
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, TopLevel, Train
 
 _INTRODUCTION = """# Config keys
@@ -28,7 +28,7 @@ _ABOUT = {
     "optimizer": "`lr` is the schedule's peak. [Optimizers](optimizers.md) compares the kinds.",
     "schedule": "Each climbs to `optimizer.lr` over `warmup_fraction` of the steps.",
 }
-_COMMON: dict[str, type[Config]] = {"data": DataSection, "model": Start}
+_COMMON: dict[str, type[Config]] = {"data": DataSection, "model": PretrainedOptions}
 _INNER_TABLES: dict[type[Config], str] = {
     data.Augmentation: "augment",
     optimizer.Group: "group",

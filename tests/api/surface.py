@@ -108,7 +108,7 @@ def config_keys():
         "config train": schema.Train,
         "config sweep": sweep.Sweep,
         "config sweep.vary range": sweep.Range,
-        "config model": model.Start,
+        "config model": model.PretrainedOptions,
         "config optimizer.groups": optimizer.Group,
         "config data function": custom.Custom,
         "stored preprocessing": preprocessing.Preprocessing,
@@ -116,7 +116,7 @@ def config_keys():
         "stored preprocessing.table.numeric": features.Numeric,
         "stored preprocessing.table.categorical": features.Categorical,
         "stored preprocessing.table.target classes": targets.Classes,
-        "stored preprocessing.table.target quantity": targets.Quantity,
+        "stored preprocessing.table.target quantity": targets.RegressionTarget,
     }
     for table, kinds in schema.KINDS.items():
         tables |= {f"config {table} {kind}": cls for kind, cls in kinds.items()}

@@ -97,7 +97,7 @@ def test_the_shape_comes_from_the_images_unless_given(tmp_path):
 
 @pytest.mark.parametrize("room", [0, 100])
 def test_a_set_is_kept_in_memory_only_if_it_fits(tmp_path, monkeypatch, room):
-    monkeypatch.setattr(images, "MOST_BYTES_KEPT", room)
+    monkeypatch.setattr(images, "MAX_BYTES_KEPT", room)
     write(write(tmp_path, "a/1.png"), "b/1.png", colour=3)
     loader = data.DataLoader(data.load_image_folder(tmp_path).train, 2)
     ((pixels, labels),) = loader

@@ -23,7 +23,7 @@ def test_cummax_finds_the_winner_of_a_maximum_that_was_rounded_otherwise(monkeyp
     def rounded_up(self, x, axis):
         return jax.lax.cummax(x, axis) * (1 + 2e-7 if x.dtype == np.float32 else 1)
 
-    monkeypatch.setattr(namespace.JaxArrays, "cumulative_max", rounded_up)
+    monkeypatch.setattr(namespace.JaxNamespace, "cumulative_max", rounded_up)
     with jax.disable_jit():
         assert ops.cummax(np.float32([1, 3, 2, 4]), 0).tolist() == [1, 3, 3, 4]
 

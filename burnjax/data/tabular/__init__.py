@@ -7,14 +7,14 @@ columns are, and an `Encoder`, fitted on the training rows, turns any such table
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.options import FileOptions, TableOptions
-from burnjax.data.tabular.prepare import Prepared, prepare_table
+from burnjax.data.tabular.prepare import PreparedTable, prepare_table
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.writing import write_csv
 
 __all__ = [
     "Encoder",
     "FileOptions",
-    "Prepared",
+    "PreparedTable",
     "TableDataset",
     "TableOptions",
     "prepare_table",

@@ -10,7 +10,7 @@ from pathlib import Path
 from burnjax._utils.encoding import wide_encoding
 from burnjax.core import InputError
 
-MOST_CHARACTERS_IN_A_LINE = 2**24
+MAX_CHARACTERS_IN_A_LINE = 2**24
 
 _VALID_BEYOND_ASCII = re.compile("[^\0-\x7f\ufffd]")
 
@@ -35,11 +35,11 @@ def declared_encoding(path: Path, option: str | None) -> str | None:
 def read_lines(path: Path, encoding: str, errors: str = "strict") -> Generator[str]:
     with io.TextIOWrapper(_open(path), encoding, errors, newline="") as text:
         number = 0
-        while line := text.readline(MOST_CHARACTERS_IN_A_LINE + 1):
+        while line := text.readline(MAX_CHARACTERS_IN_A_LINE + 1):
             number += 1
-            if len(line) > MOST_CHARACTERS_IN_A_LINE:
+            if len(line) > MAX_CHARACTERS_IN_A_LINE:
                 raise InputError(
-                    f"{path}: row {number} is over the limit of {MOST_CHARACTERS_IN_A_LINE:,} "
+                    f"{path}: row {number} is over the limit of {MAX_CHARACTERS_IN_A_LINE:,} "
                     "characters. Expected a table, with a row on each line."
                 )
             yield line

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from burnjax.core import InputError
 from burnjax.data.tabular import decoding
-from burnjax.data.tabular.dialect import LINES_SEARCHED, Layout, find_layout, split_fields
+from burnjax.data.tabular.dialect import LINES_SEARCHED, Dialect, find_dialect, split_fields
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.table import Chunk, Table, counted, gather, rows_in_a_chunk
 
-MOST_CHARACTERS_IN_A_FIELD = 2**20
+MAX_CHARACTERS_IN_A_FIELD = 2**20
 
 _DASHES = re.compile(r"[-=\s\N{EN DASH}\N{EM DASH}]*")
 
@@ -23,7 +23,7 @@ _Row = tuple[int, list[str]]
 
 def read_delimited(path: Path, options: FileOptions, known_names: Collection[str]) -> Table:
     declared = decoding.declared_encoding(path, options.encoding)
-    limit_before = csv.field_size_limit(MOST_CHARACTERS_IN_A_FIELD)  # The limit is global.
+    limit_before = csv.field_size_limit(MAX_CHARACTERS_IN_A_FIELD)  # The limit is global.
     try:
         with contextlib.suppress(UnicodeError):
             return _read(path, declared or "utf-8", options, known_names, [])
@@ -43,13 +43,13 @@ def _read(
     with contextlib.closing(decoding.read_lines(path, encoding)) as stream:
         lines = itertools.islice(stream, options.last_row)
         first = list(itertools.islice(lines, (options.header_row or 0) + LINES_SEARCHED))
-        layout = find_layout(path, first, options, known_names)
-        if layout.has_title:
-            notes.append(f"Took row {layout.header_row} as the header, and skipped what is above.")
-        rows = _rows(path, itertools.chain(first, lines), layout, options.quotes, notes)
+        dialect = find_dialect(path, first, options, known_names)
+        if dialect.has_title:
+            notes.append(f"Took row {dialect.header_row} as the header, and skipped what is above.")
+        rows = _rows(path, itertools.chain(first, lines), dialect, options.quotes, notes)
         rows = _without_rule(rows, notes)
-        table = gather(path, layout.names, _chunks(rows, len(layout.names)), options.missing)
-    return dataclasses.replace(table, delimiter=layout.delimiter, notes=tuple(notes))
+        table = gather(path, dialect.names, _chunks(rows, len(dialect.names)), options.missing)
+    return dataclasses.replace(table, delimiter=dialect.delimiter, notes=tuple(notes))
 
 
 def _without_rule(rows: Iterator[_Row], notes: list[str]) -> Iterator[_Row]:
@@ -69,11 +69,11 @@ def _chunks(rows: Iterator[_Row], width: int) -> Iterator[Chunk]:
 
 
 def _rows(
-    path: Path, lines: Iterator[str], layout: Layout, quotes: bool, notes: list[str]
+    path: Path, lines: Iterator[str], dialect: Dialect, quotes: bool, notes: list[str]
 ) -> Iterator[_Row]:
-    above = layout.header_row + max(layout.header_height - 1, 0)
-    reader = split_fields(itertools.islice(lines, above, None), layout.delimiter, quotes)
-    names, width = layout.names, len(layout.names)
+    above = dialect.header_row + max(dialect.header_height - 1, 0)
+    reader = split_fields(itertools.islice(lines, above, None), dialect.delimiter, quotes)
+    names, width = dialect.names, len(dialect.names)
     line = next_blank = above + 1
     tall: list[int] = []
     try:
@@ -84,7 +84,7 @@ def _rows(
                     yield from ((number, [""]) for number in range(next_blank, line))
                     next_blank = end + 1
                 if len(cells) != width:
-                    cells = _without_trailing_delimiters(path, line, cells, layout)
+                    cells = _without_trailing_delimiters(path, line, cells, dialect)
                 if cells == names and width > 1:
                     raise InputError(f"{path}: row {line} repeats the header. Delete that row.")
                 if end > line:
@@ -101,16 +101,16 @@ def _rows(
 
 
 def _without_trailing_delimiters(
-    path: Path, line: int, cells: list[str], layout: Layout
+    path: Path, line: int, cells: list[str], dialect: Dialect
 ) -> list[str]:
-    width = len(layout.names)
+    width = len(dialect.names)
     # In one row alone, an extra blank is likelier to be a last cell that was pushed along.
-    if len(cells) == layout.fields > width and not any(map(str.strip, cells[width:])):
+    if len(cells) == dialect.fields > width and not any(map(str.strip, cells[width:])):
         return cells[:width]
     if len(cells) > width:
-        fix = f"Name every column, and put quotes around a cell that holds {layout.delimiter!r}"
+        fix = f"Name every column, and put quotes around a cell that holds {dialect.delimiter!r}"
     else:
-        fix = f"The column {layout.names[len(cells)]!r} has none. Complete the row"
+        fix = f"The column {dialect.names[len(cells)]!r} has none. Complete the row"
     raise InputError(
         f"{path}: row {line} has {counted(len(cells), 'field')}, but expected {width}. {fix}, or "
         "set data.delimiter, data.header_row or data.last_row if the table lies otherwise."
@@ -120,7 +120,7 @@ def _without_trailing_delimiters(
 def _unreadable(path: Path, line: int, error: csv.Error) -> InputError:
     cause = "a quote that is not closed at the end of its field"
     if "limit" in str(error):
-        cause = f"a field over the limit of {MOST_CHARACTERS_IN_A_FIELD:,} characters, or {cause}"
+        cause = f"a field over the limit of {MAX_CHARACTERS_IN_A_FIELD:,} characters, or {cause}"
     return InputError(
         f'{path}: row {line} has {cause}. Inside quotes, write a quote as "". If quotes are '
         "plain text here, set data.quotes = false."

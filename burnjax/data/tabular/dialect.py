@@ -22,7 +22,7 @@ _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Dialect:
     delimiter: str  # "" if there is one column.
     names: list[str]
     header_row: int  # Data starts below it. Without a header it is 0, or the `sep=` line.
@@ -59,9 +59,9 @@ def split_fields(lines: Iterable[str], delimiter: str, quotes: bool, strict: boo
     )
 
 
-def find_layout(
+def find_dialect(
     path: Path, lines: Sequence[str], options: FileOptions, known_names: Collection[str]
-) -> Layout:
+) -> Dialect:
     declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
     skipped = max(bool(declared), (options.header_row or 1) - 1)
     delimiters = options.delimiter or (declared[1] if declared else _DELIMITERS)
@@ -69,13 +69,13 @@ def find_layout(
     if not (readings := [records for records in readings if records]):
         below = f" from row {options.header_row} on" if options.header_row else ""
         if any(line.strip() for line in lines[skipped:]):  # Reading it will name the fault.
-            return Layout(delimiters[-1], [""], skipped, 0, 1)
+            return Dialect(delimiters[-1], [""], skipped, 0, 1)
         raise InputError(f"{path} is empty{below}, but expected a table.")
     if options.header_row == 0:
         records = max(readings, key=_regularity)
         width = _usual_width(records)
         names = [f"column_{place}" for place in range(1, width + 1)]
-        return Layout(records[0].delimiter, names, skipped, 0, width)
+        return Dialect(records[0].delimiter, names, skipped, 0, width)
 
     known = set(map(fold, known_names))
     header, records = _find_header(readings, known, is_first=options.header_row is not None)
@@ -85,7 +85,7 @@ def find_layout(
     names = header.cells[: header.extent]
     fields = _usual_width([record for record in records if record.line > header.line] or [header])
     delimiter = header.delimiter if len(header.cells) > 1 else ""
-    return Layout(delimiter, names, header.line, header.height, fields, has_title=bool(above))
+    return Dialect(delimiter, names, header.line, header.height, fields, has_title=bool(above))
 
 
 def _records(lines: Sequence[str], skipped: int, delimiter: str, quotes: bool) -> Iterator[_Record]:

@@ -10,19 +10,19 @@ from pydantic import Field, model_validator
 
 from burnjax.core import Config, InputError
 from burnjax.data.tabular.dataset import Features, TableDataset
-from burnjax.data.tabular.features import MOST_CATEGORIES, Categorical, Numeric
+from burnjax.data.tabular.features import MAX_CATEGORIES, Categorical, Numeric
 from burnjax.data.tabular.numbers import find_decimal
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.table import Column, Table, counted, listed, show
-from burnjax.data.tabular.targets import Classes, Quantity, with_targets_only
+from burnjax.data.tabular.targets import Classes, RegressionTarget, with_targets_only
 from burnjax.data.tabular.totals import refuse_totals
 
 
 class Encoder(Config):
     """Turns a table into a dataset. The inputs are the numbers, blank marks, then categories."""
 
-    target: Classes | Quantity
+    target: Classes | RegressionTarget
     file: FileOptions  # How the training file was read, with its delimiter and decimal mark.
     numeric: tuple[Numeric, ...] = ()
     categorical: tuple[Categorical, ...] = ()
@@ -162,8 +162,8 @@ def _category_notes(feature: Categorical, column: Column, unknown: Column) -> li
         notes.append(f"Read {counted(column.counts[0], 'blank')} in {column.name!r} as a category.")
     if len(unknown.codes):
         cells = unknown.values[unknown.counts > 0].tolist()
-        is_capped = len(feature.categories) == MOST_CATEGORIES
-        why = f"not among the {MOST_CATEGORIES:,} commonest" if is_capped else "unseen"
+        is_capped = len(feature.categories) == MAX_CATEGORIES
+        why = f"not among the {MAX_CATEGORIES:,} commonest" if is_capped else "unseen"
         notes.append(
             f"In {column.name!r}, {counted(len(unknown.codes), 'row')} got no category, being "
             f"{why} in the training rows: {listed(map(show, cells), 5)}."

@@ -15,7 +15,7 @@ from burnjax.data.tabular.numbers import (
 )
 from burnjax.data.tabular.table import Codes, Column, Table
 
-MOST_CATEGORIES = 1_000
+MAX_CATEGORIES = 1_000
 
 
 class Scale(Config):
@@ -70,7 +70,7 @@ class Categorical(Config):
     @classmethod
     def fit(cls, column: Column, rows: NDArray[np.intp]) -> Self:
         counts = categories.tally(column.take(rows))
-        commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]
+        commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
         return cls(column.name, categories.in_order(commonest))
 
     def encode(self, column: Column) -> Codes:

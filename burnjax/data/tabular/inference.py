@@ -19,13 +19,13 @@ from burnjax.data.tabular.numbers import (
 from burnjax.data.tabular.options import TableOptions
 from burnjax.data.tabular.table import Column, Mask, Table, listed, show
 
-Kind = Literal[
+ColumnKind = Literal[
     "numeric", "categorical", "text", "identifier", "date", "constant", "empty", "ignore"
 ]
 
 FEW = 20  # So many distinct values are categories, however short the table.
 
-_HEADINGS: dict[Kind, str] = {
+_HEADINGS: dict[ColumnKind, str] = {
     "numeric": "Numeric",
     "categorical": "Categorical",
     "text": "Ignored as free text, which transformer_classifier reads",
@@ -47,20 +47,20 @@ _VALUES_SAMPLED = 1000
 
 
 class Inferred(NamedTuple):
-    kinds: dict[str, Kind]
+    kinds: dict[str, ColumnKind]
     notes: list[str]
 
 
-def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, Kind]:
+def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, ColumnKind]:
     """Return the kinds that the options give, by the names that the table has."""
     keys = {table.column(options.target, "data.target names").name: "target"}
-    asked: dict[Kind, Iterable[str]] = {
+    asked: dict[ColumnKind, Iterable[str]] = {
         "numeric": options.numeric,
         "categorical": options.categorical,
         "ignore": options.ignore,
         "text": () if options.text is None else (options.text,),
     }
-    kinds: dict[str, Kind] = {}
+    kinds: dict[str, ColumnKind] = {}
     for kind, names in asked.items():
         for given in names:
             name = table.column(given, f"data.{kind} names").name
@@ -75,7 +75,7 @@ def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, Kind]:
 
 
 def infer_kinds(
-    table: Table, columns: list[Column], asked: dict[str, Kind], decimal: str
+    table: Table, columns: list[Column], asked: dict[str, ColumnKind], decimal: str
 ) -> Inferred:
     remarks: list[str] = []
     kinds = {c.name: asked.get(c.name) or _infer(table, c, decimal, remarks) for c in columns}
@@ -89,7 +89,7 @@ def infer_kinds(
     return Inferred(kinds, notes + remarks)
 
 
-def find_text(table: Table, columns: list[Column], asked: dict[str, Kind]) -> Column:
+def find_text(table: Table, columns: list[Column], asked: dict[str, ColumnKind]) -> Column:
     """Return the column for a text model: the only one of prose, or else the only one of words."""
     for column in columns:
         if asked.get(column.name) == "text":
@@ -117,7 +117,7 @@ def is_mostly_distinct(column: Column) -> bool:
     return is_unique or column.distinct > max(FEW, column.counts[1:].sum() / 2)
 
 
-def are_slips(column: Column, numbers: NDArray[np.float64], odd: Mask) -> bool:
+def are_typos(column: Column, numbers: NDArray[np.float64], odd: Mask) -> bool:
     """Tell faults in a column of numbers from levels such as `3+` and codes such as `A/5 21`."""
     is_value = ~np.isnan(numbers)
     good, bad = column.counts[is_value].sum(), column.counts[odd].sum()
@@ -126,7 +126,7 @@ def are_slips(column: Column, numbers: NDArray[np.float64], odd: Mask) -> bool:
     return bool(good > 2 * bad and column.counts[odd].min() <= 2)
 
 
-def _infer(table: Table, column: Column, decimal: str, remarks: list[str]) -> Kind:
+def _infer(table: Table, column: Column, decimal: str, remarks: list[str]) -> ColumnKind:
     if column.distinct == 0:
         return "empty"
     if column.counts.max() == len(table):
@@ -136,7 +136,7 @@ def _infer(table: Table, column: Column, decimal: str, remarks: list[str]) -> Ki
     if not np.isnan(numbers).all():
         if not odd.any():
             return _kind_of_numbers(column, numbers[column.codes], remarks)
-        if are_slips(column, numbers, odd):
+        if are_typos(column, numbers, odd):
             otherwise = (
                 "If these are not numbers, list the column in data.categorical or data.ignore."
             )
@@ -150,7 +150,9 @@ def _infer(table: Table, column: Column, decimal: str, remarks: list[str]) -> Ki
     return "categorical"
 
 
-def _kind_of_numbers(column: Column, numbers: NDArray[np.float64], remarks: list[str]) -> Kind:
+def _kind_of_numbers(
+    column: Column, numbers: NDArray[np.float64], remarks: list[str]
+) -> ColumnKind:
     if (numbers % 1 > 0).any():
         return "numeric"
     if _ID_NAME.fullmatch(column.name) and column.distinct > 0.9 * len(numbers):
@@ -179,7 +181,7 @@ def _sample(column: Column) -> list[str]:
     return list(column.values[1 :: column.distinct // _VALUES_SAMPLED + 1].tolist())
 
 
-def _describe(column: Column, kind: Kind) -> str:
+def _describe(column: Column, kind: ColumnKind) -> str:
     if kind == "categorical":
         return f"{show(column.name)} ({column.distinct:,})"
     example = f" (such as {show(column.values[1])})" if kind == "identifier" else ""

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax.core import InputError
-from burnjax.data.tabular.options import USUAL_MISSING
+from burnjax.data.tabular.options import DEFAULT_MISSING
 from burnjax.data.tabular.table import Column, Mask, Table
 
 LARGEST = 1e100  # So that a variance cannot overflow.
 
 # These may be real categories, so they are blanks only among numbers.
 _PLACEHOLDERS = {"none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
-_PLACEHOLDERS |= {marker.casefold() for marker in USUAL_MISSING}
+_PLACEHOLDERS |= {marker.casefold() for marker in DEFAULT_MISSING}
 _ONLY_PLAIN = re.compile(r"[-+0-9.eE]*")
 _VALUES_SAMPLED = 100
 

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from burnjax.core import Config
 
-USUAL_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
 
 
 class FileOptions(Config):
@@ -36,7 +36,7 @@ class FileOptions(Config):
         default=None, description="The table or view of a SQLite file, if it has several."
     )
     missing: tuple[str, ...] = Field(
-        default=USUAL_MISSING, description="The cells that count as blank, in any letter case."
+        default=DEFAULT_MISSING, description="The cells that count as blank, in any letter case."
     )
 
     @field_validator("delimiter")

@@ -19,7 +19,7 @@ from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.table import Column, Table, listed, show
 from burnjax.data.tabular.totals import refuse_totals
 
-MOST_FEATURES = 200_000
+MAX_FEATURES = 200_000
 
 _QUANTILES = 10
 
@@ -27,7 +27,7 @@ _Splits = dict[str, NDArray[np.intp]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class PreparedTable:
     splits: dict[str, TableDataset]  # Those of train, valid and test that have rows.
     encoder: Encoder
     notes: list[str]
@@ -41,7 +41,7 @@ def prepare_table(
     valid_fraction: float = 0.1,
     test_fraction: float = 0.0,
     seed: int = 0,
-) -> Prepared:
+) -> PreparedTable:
     """Read a table, infer its columns, split it, and fit an encoder on the training rows.
 
     Both fractions are of the whole table. `notes` tell what was inferred, dropped and filled.
@@ -88,14 +88,14 @@ def prepare_table(
         unnamed_columns=len(table.columns) if options.header_row == 0 and table.delimiter else 0,
         **inputs,
     )
-    if encoder.width > MOST_FEATURES:
+    if encoder.width > MAX_FEATURES:
         raise InputError(
-            f"{table.path} makes {encoder.width:,} features, but the limit is {MOST_FEATURES:,}. "
+            f"{table.path} makes {encoder.width:,} features, but the limit is {MAX_FEATURES:,}. "
             "List the columns with the most categories in data.ignore."
         )
     dataset, remarks = encoder.encode(table, decimal, with_targets=True)
     datasets = {split: dataset.take(rows) for split, rows in splits.items() if len(rows)}
-    return Prepared(datasets, encoder, notes + remarks)
+    return PreparedTable(datasets, encoder, notes + remarks)
 
 
 def _fit_target(
@@ -105,7 +105,7 @@ def _fit_target(
     decimal: str,
     fractions: tuple[float, float],
     seed: int,
-) -> tuple[targets.Classes | targets.Quantity, _Splits]:
+) -> tuple[targets.Classes | targets.RegressionTarget, _Splits]:
     if len(set(map(categories.identity, column.values[1:100].tolist()))) == 1:
         raise InputError(
             f"{table.path}: the target {column.name!r} is {show(column.values[1])} in every row, "
@@ -120,7 +120,7 @@ def _fit_target(
     # Each stratum keeps a row for training, so it needs several rows.
     edges = np.linspace(0, 1, min(_QUANTILES, len(numbers) // 5), endpoint=False)[1:]
     splits = _split(np.searchsorted(np.quantile(numbers, edges), numbers), *fractions, seed)
-    return targets.Quantity(column.name, *mean_and_std(numbers[splits["train"]])), splits
+    return targets.RegressionTarget(column.name, *mean_and_std(numbers[splits["train"]])), splits
 
 
 def _split(strata: NDArray[Any], valid_fraction: float, test_fraction: float, seed: int) -> _Splits:
@@ -130,10 +130,10 @@ def _split(strata: NDArray[Any], valid_fraction: float, test_fraction: float, se
 
 
 def _target_notes(
-    target: targets.Classes | targets.Quantity, column: Column, is_inferred: bool
+    target: targets.Classes | targets.RegressionTarget, column: Column, is_inferred: bool
 ) -> list[str]:
     overrule = " data.task overrules this." if is_inferred else ""
-    if isinstance(target, targets.Quantity):
+    if isinstance(target, targets.RegressionTarget):
         scale = f"mean {target.mean:.4g} and standard deviation {target.std:.4g}"
         return [f"Regression of {target.name!r}, with {scale}.{overrule}"]
     counts = categories.tally(column)
@@ -146,7 +146,7 @@ def _target_notes(
 
 def _fit_features(
     table: Table,
-    kinds: dict[str, inference.Kind],
+    kinds: dict[str, inference.ColumnKind],
     remarks: list[str],
     decimal: str,
     rows: NDArray[np.intp],

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from burnjax.core.errors import InputError, suggest
 
-MOST_COLUMNS = 50_000
+MAX_COLUMNS = 50_000
 
 _CELLS_IN_A_CHUNK = 2**17
 _STRINGS = np.dtypes.StringDType()
@@ -138,8 +138,8 @@ def gather(
 
 
 def _checked_names(path: Path, names: Sequence[str]) -> list[str]:
-    if len(names) > MOST_COLUMNS:
-        raise InputError(f"{path} has {len(names):,} columns, but the limit is {MOST_COLUMNS:,}.")
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{path} has {len(names):,} columns, but the limit is {MAX_COLUMNS:,}.")
     places: dict[str, int] = {}
     for place, given in enumerate(names, 1):
         name = clean(given) or f"unnamed_{place}"

@@ -10,13 +10,13 @@ from burnjax.core.config import Config
 from burnjax.core.errors import InputError
 from burnjax.data.tabular import categories
 from burnjax.data.tabular.features import Scale
-from burnjax.data.tabular.inference import FEW, are_slips, is_mostly_distinct
+from burnjax.data.tabular.inference import FEW, are_typos, is_mostly_distinct
 from burnjax.data.tabular.numbers import not_a_number, not_numbers, parse_numbers
 from burnjax.data.tabular.table import Column, Table, counted, listed, show
 
-MOST_CLASSES = 10_000
+MAX_CLASSES = 10_000
 
-_LARGEST_CLASS_NUMBER = 100
+_MAX_CLASS_NUMBER = 100
 
 
 class Classes(Config):
@@ -27,10 +27,10 @@ class Classes(Config):
 
     @classmethod
     def fit(cls, table: Table, column: Column) -> Self:
-        if column.distinct > MOST_CLASSES:
+        if column.distinct > MAX_CLASSES:
             raise InputError(
                 f"{table.path}: the target {column.name!r} has {column.distinct:,} classes, but "
-                f"the limit is {MOST_CLASSES:,}. Check data.target and data.task."
+                f"the limit is {MAX_CLASSES:,}. Check data.target and data.task."
             )
         return cls(column.name, categories.in_order(list(categories.tally(column))))
 
@@ -44,7 +44,7 @@ class Classes(Config):
         return places[column.codes]
 
 
-class Quantity(Scale):
+class RegressionTarget(Scale):
     """A model predicts `(value - mean) / std`."""
 
     def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
@@ -79,7 +79,7 @@ def with_targets_only(table: Table, name: str) -> tuple[Table, list[str]]:
 def is_classification(table: Table, column: Column, decimal: str) -> bool:
     numbers = parse_numbers(column, decimal)
     if (odd := not_numbers(numbers)).any():
-        if are_slips(column, numbers, odd):
+        if are_typos(column, numbers, odd):
             otherwise = 'If these are classes, set data.task = "classification".'
             raise not_a_number(table, column, odd, otherwise)
         if column.distinct > FEW and is_mostly_distinct(column):
@@ -90,5 +90,5 @@ def is_classification(table: Table, column: Column, decimal: str) -> bool:
             )
         return True
     levels = np.unique(numbers[1:])
-    are_small = (levels % 1 == 0).all() and np.abs(levels).max() <= _LARGEST_CLASS_NUMBER
+    are_small = (levels % 1 == 0).all() and np.abs(levels).max() <= _MAX_CLASS_NUMBER
     return len(levels) <= 2 or bool(are_small and len(levels) <= min(FEW, len(table) / 2))

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from burnjax.core import InputError
 from burnjax.data.datasets import ArrayDataset, LabelledImages
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NAME = re.compile(
@@ -94,10 +94,10 @@ def _read_set(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Ar
         )
     if images.dtype.kind == "f" and not np.isfinite(images).all():
         raise InputError(f"{image_file} holds NaN or infinite pixels, but expected finite ones.")
-    if (wrong := ~np.isin(labels, np.arange(MOST_CLASSES))).any():
+    if (wrong := ~np.isin(labels, np.arange(MAX_CLASSES))).any():
         raise InputError(
             f"{label_file} holds the label {labels[wrong][0]}, but expected whole numbers from 0 "
-            f"to {MOST_CLASSES - 1}."
+            f"to {MAX_CLASSES - 1}."
         )
     return ArrayDataset(images[:, None], labels.astype(np.int32))
 

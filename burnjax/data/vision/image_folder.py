@@ -13,9 +13,9 @@ from burnjax.core import InputError
 from burnjax.core.errors import suggest
 from burnjax.data.datasets import SPLIT_NAMES, Splits
 from burnjax.data.folders import note_of, plain_name, walk
-from burnjax.data.vision.images import MOST_PIXELS, SUFFIXES, ImageDataset, Look, Shape, survey
+from burnjax.data.vision.images import MAX_PIXELS, SUFFIXES, ImageDataset, Look, Shape, survey
 
-LONGEST_SIDE = 224
+MAX_SIDE = 224
 
 _LAYOUT = "Expected a folder for each class, as in cat/1.png or train/cat/1.png."
 _SKIPPED = "Skipped as hidden, empty, stray or not an image"
@@ -95,10 +95,10 @@ def _check_shape(shape: Shape) -> None:
     channels, *size = shape
     if channels not in (1, 3):
         raise InputError(f"Got {channels} channels for images, but expected 1 or 3.")
-    if len(size) != 2 or min(size) < 1 or size[0] * size[1] > MOST_PIXELS:
+    if len(size) != 2 or min(size) < 1 or size[0] * size[1] > MAX_PIXELS:
         raise InputError(
             f"Got the image size {size}, but expected a height and a width of at least 1, and at "
-            f"most {MOST_PIXELS:,} pixels."
+            f"most {MAX_PIXELS:,} pixels."
         )
 
 
@@ -166,7 +166,7 @@ def _usual_size(looks: list[Look]) -> tuple[int, int]:
     # Where all sizes differ they all tie, and the middle one is the most typical.
     sizes = sorted(statistics.multimode(look.size for look in looks), key=math.prod)
     height, width = sizes[len(sizes) // 2]
-    scale = min(1, LONGEST_SIDE / max(height, width))
+    scale = min(1, MAX_SIDE / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 

@@ -16,8 +16,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index
 
-MOST_PIXELS = 80_000_000
-MOST_BYTES_KEPT = 2**29
+MAX_PIXELS = 80_000_000
+MAX_BYTES_KEPT = 2**29
 
 # Only these decoders see a file, whatever it holds. Some others start outside programs.
 _SUFFIXES = {
@@ -31,7 +31,7 @@ _SUFFIXES = {
     "AVIF": ".avif",
 }
 SUFFIXES = tuple(" ".join(_SUFFIXES.values()).split())
-_TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
+_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels, which is the limit"
 _FILES_PER_TASK = 256
 
 Shape = tuple[int, int, int]
@@ -48,7 +48,7 @@ class ImageDataset:
         self, paths: Sequence[Path], shape: Shape, labels: NDArray[np.int32] | None = None
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
-        room = len(paths) if len(paths) * math.prod(shape) <= MOST_BYTES_KEPT else 0
+        room = len(paths) if len(paths) * math.prod(shape) <= MAX_BYTES_KEPT else 0
         self._kept, self._is_kept = np.empty((room, *shape), np.uint8), np.zeros(room, bool)
 
     def __len__(self) -> int:
@@ -123,7 +123,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         if not path.is_file():
             raise ValueError("there is no such file")
         with path.open("rb") as file, Image.open(file, formats=list(_SUFFIXES)) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise ValueError(_TOO_LARGE)
             yield image
     except Image.DecompressionBombError:

@@ -15,9 +15,9 @@ from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 
-_LEAST_BINARY_LOG = -100
+_MIN_BINARY_LOG = -100
 _ROUNDING = 1e-5  # A mixture of probabilities can come out just above 1.
 
 
@@ -57,14 +57,14 @@ class CrossEntropyLoss(Module):
         labels, counted, weights, share = check_targets(
             name, output.shape, output.dtype, targets, self.weights, self.smoothing, self.pad_tokens
         )
-        probs = ops.mask_fill(widened(output), ~counted[..., None], 1)
+        probs = ops.mask_fill(upcast_op(output), ~counted[..., None], 1)
         probs = _probabilities(name, "output", probs, ". For scores, set logits=True")
-        surprise = -ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
+        nll = -ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
         classes = probs.shape[-1]
         hot = ops.equal(labels[..., None], jnp.arange(classes)).astype(probs.dtype)
         hot = nan_unless(hot.any(-1, keepdims=True) | ~counted[..., None], hot)
         scale = ops.mul(counted[..., None].astype(probs.dtype), 1 if weights is None else weights)
-        losses = (scale * ((1 - share) * hot + share / classes) * surprise).sum(-1)
+        losses = (scale * ((1 - share) * hot + share / classes) * nll).sum(-1)
         if reduction == "mean":
             mass = (scale * hot).sum()
             return ops.cast(losses.sum() / jnp.where(mass == 0, 1, mass), output.dtype)
@@ -120,7 +120,7 @@ class BinaryCrossEntropyLoss(PointwiseLoss):
 
 def _floored_log(probs: Array) -> Array:
     log = ops.mask_fill(ops.log(ops.mask_fill(probs, probs == 0, 1)), probs == 0, -math.inf)
-    return ops.clamp_min(log, _LEAST_BINARY_LOG)
+    return ops.clamp_min(log, _MIN_BINARY_LOG)
 
 
 def _weighted_log(mass: Array, log: Array) -> Array:
@@ -158,7 +158,7 @@ class KLDivLoss(PointwiseLoss):
         if reduction != "batch_mean":
             return super().forward(output, targets, reduction)
         output = operand("KLDivLoss", output, FLOATS, "output")
-        losses = super().forward(widened(output), targets, "none")
+        losses = super().forward(upcast_op(output), targets, "none")
         return reduced(self, losses.sum(range(1, losses.ndim)), "mean", output.dtype)
 
     def _losses(self, output: Array, targets: Array) -> Array:

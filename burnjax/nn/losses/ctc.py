@@ -12,7 +12,7 @@ from burnjax.core import Config, Module
 from burnjax.nn.checks import lengths_of, nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
 from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 
 # Stands for log(0), so that sums of it stay finite, and far from any real loss.
 _IMPOSSIBLE = -1e20
@@ -47,15 +47,15 @@ class CTCLoss(Module):
                 f"{labels.shape}, but expected (steps, batch, classes) and (batch, labels), with a "
                 f"step or more and a class for the blank, {self.blank}. Steps come first here."
             )
-        frames = lengths_of(name, "input_lengths", input_lengths, batch=batch, most=steps)
+        frames = lengths_of(name, "input_lengths", input_lengths, batch=batch, maximum=steps)
         counts = lengths_of(
-            name, "target_lengths", target_lengths, batch=batch, most=labels.shape[1]
+            name, "target_lengths", target_lengths, batch=batch, maximum=labels.shape[1]
         )
         is_padding = jnp.arange(labels.shape[1])[None] >= counts[:, None]
         is_valid = is_padding | ((labels >= 0) & (labels < classes) & (labels != self.blank))
         require(name, "targets", labels, is_valid, f"0 to {classes - 1}, but not {self.blank}")
 
-        losses = _row_losses(self, widened(scores), frames, labels, is_padding)
+        losses = _row_losses(self, upcast_op(scores), frames, labels, is_padding)
         fits = (frames >= 0) & (frames <= steps) & (counts >= 0) & (counts <= labels.shape[1])
         losses = nan_unless(is_valid.all(1) & fits, losses)
         if reduction == "mean":

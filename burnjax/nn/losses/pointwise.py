@@ -10,7 +10,7 @@ from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_choice, operand
 from burnjax.core import Module
 from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 
 
 def reduced(loss: Module, losses: Array, reduction: Reduction, dtype: DTypeLike) -> Array:
@@ -33,6 +33,6 @@ class PointwiseLoss(Module):
                 f"{name} got output of shape {output.shape} and targets of shape {targets.shape}, "
                 "but expected the same shape. Reshape one, so that they do not broadcast."
             )
-        wide = widened(output)
+        wide = upcast_op(output)
         losses = self._losses(wide, ops.cast(targets, wide.dtype))
         return reduced(self, losses, reduction, output.dtype)

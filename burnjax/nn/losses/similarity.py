@@ -11,7 +11,7 @@ from burnjax.core import Config, Module
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
 from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 
 
 class CosineEmbeddingLoss(Module):
@@ -32,7 +32,7 @@ class CosineEmbeddingLoss(Module):
         check_shape(name, "targets", targets, first.shape[:-1])
         is_valid = abs(targets) == 1
         require(name, "targets", targets, is_valid, "1 or -1. For 1 or 0, pass 2 * targets - 1")
-        cosine = ops.cosine_similarity(widened(first), widened(second), -1)[..., 0]
+        cosine = ops.cosine_similarity(upcast_op(first), upcast_op(second), -1)[..., 0]
         losses = ops.mask_where(ops.relu(cosine - self.margin), targets == 1, 1 - cosine)
         return reduced(self, nan_unless(is_valid, losses), reduction or self.reduction, first.dtype)
 

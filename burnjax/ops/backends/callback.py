@@ -15,9 +15,9 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import is_float, widen
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Formula, Kernel, evaluate
+from burnjax.core.dtypes import is_float, upcast
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Formula, Kernel, run_formula
 from burnjax.ops.base.windows import Window, Windows, pad_dim
 from burnjax.ops.nn import conv, pooling
 
@@ -28,7 +28,7 @@ class Foreign(Backend, abc.ABC):
     JAX still moves the data around each call: it pads, transposes, and widens 16-bit floats.
     """
 
-    xp: Arrays
+    xp: Namespace
 
     @abc.abstractmethod
     def view(self, buffer: Any) -> Any:
@@ -47,8 +47,8 @@ class Foreign(Backend, abc.ABC):
         """Set the library up for one call on the device that holds `buffer`."""
         yield
 
-    def evaluate(self, formula: Formula, *arrays: Array | None, **options: Any) -> Any:
-        plain = functools.partial(evaluate.plain, self, formula, **options)
+    def run_formula(self, formula: Formula, *arrays: Array | None, **options: Any) -> Any:
+        plain = functools.partial(run_formula.plain, self, formula, **options)
         return self._call(functools.partial(formula, self.xp, **options), plain, *arrays)
 
     def conv(self, x: Array, weight: Array, windows: Windows, groups: int) -> Any:
@@ -101,4 +101,4 @@ def _unpadded(window: Window) -> Window:
 
 
 def _widen_floats(tree: Any) -> Any:
-    return jax.tree.map(lambda x: widen(x) if is_float(x) else x, tree)
+    return jax.tree.map(lambda x: upcast(x) if is_float(x) else x, tree)

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Arrays, full_index
+from burnjax.ops.base.namespace import Namespace, full_index
 from burnjax.ops.base.windows import Window, Windows
 
 
@@ -19,7 +19,7 @@ def create_backend() -> Backend:
     return Autodiff(NdArray())
 
 
-class NumpyArrays(Arrays):
+class NumpyNamespace(Namespace):
     library = np
 
     def erf(self, x: Any) -> Any:
@@ -43,7 +43,7 @@ class NumpyArrays(Arrays):
 
 
 class NdArray(Foreign):
-    xp = NumpyArrays()
+    xp = NumpyNamespace()
 
     def view(self, buffer: Any) -> Any:
         return np.asarray(buffer)

@@ -7,7 +7,7 @@ from typing import Any
 from burnjax.core import InputError
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Arrays
+from burnjax.ops.base.namespace import Namespace
 from burnjax.ops.base.windows import Window, Windows
 
 try:
@@ -24,7 +24,7 @@ def create_backend() -> Backend:
     return Autodiff(Tch())
 
 
-class TorchArrays(Arrays):
+class TorchNamespace(Namespace):
     library = array_api_compat.torch
 
     def erf(self, x: Any) -> Any:
@@ -53,7 +53,7 @@ class TorchArrays(Arrays):
 
 
 class Tch(Foreign):
-    xp = TorchArrays()
+    xp = TorchNamespace()
 
     def view(self, buffer: Any) -> Any:
         return torch.from_dlpack(buffer)

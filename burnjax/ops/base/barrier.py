@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def zero_after(x: Array) -> Array:
+def dependent_zero(x: Array) -> Array:
     """Return a zero that XLA cannot know before it has `x`, whatever `x` holds."""
     first = lax.stop_gradient(x[(slice(1),) * x.ndim]).sum()
     return jnp.where(first > first + 1, 1, 0).astype(x.dtype)

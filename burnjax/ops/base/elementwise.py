@@ -6,10 +6,10 @@ import jax
 from jax import Array
 
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import is_float, widen
+from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.static import Static
 from burnjax.ops.base.layout import pointwise
-from burnjax.ops.base.primitive import Formula, Primitive, evaluate
+from burnjax.ops.base.primitive import Formula, Primitive, run_formula
 
 Keeps = Literal["inputs", "output", "nothing"]
 
@@ -40,7 +40,7 @@ def elementwise(
 
 def _compute(backend: Backend, formula: Formula, arrays: tuple[Array, ...], dtype: Any) -> Any:
     def in_float32(*arrays: Array) -> Any:
-        result = evaluate(backend, formula, *(widen(x) if is_float(x) else x for x in arrays))
+        result = run_formula(backend, formula, *(upcast(x) if is_float(x) else x for x in arrays))
         return jax.tree.map(lambda y: y.astype(dtype), result)
 
     return pointwise(in_float32, *arrays)

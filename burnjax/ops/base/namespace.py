@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-class Arrays(abc.ABC):
+class Namespace(abc.ABC):
     """A library that follows the array API standard, with what the standard lacks."""
 
     library: Any
@@ -49,7 +49,7 @@ def full_index(library: Any, axis: int, indices: Any) -> tuple[Any, ...]:
     return (*grid[:axis], indices, *grid[axis + 1 :])
 
 
-class JaxArrays(Arrays):
+class JaxNamespace(Namespace):
     library = jnp
 
     def erf(self, x: Any) -> Any:
@@ -71,4 +71,4 @@ class JaxArrays(Arrays):
         return lax.stop_gradient(x)
 
 
-JAX_ARRAYS = JaxArrays()
+JAX_NAMESPACE = JaxNamespace()

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from burnjax.core.backend_registry import Autodiff, Backend, current_backend, kernels_of
 from burnjax.core.dtypes import is_float
-from burnjax.ops.base.namespace import JAX_ARRAYS
+from burnjax.ops.base.namespace import JAX_NAMESPACE
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,9 +34,11 @@ class Kernel(Generic[P, T]):
 
 
 @Kernel
-def evaluate(backend: Backend, formula: Formula, /, *arrays: Array | None, **options: Any) -> Any:
+def run_formula(
+    backend: Backend, formula: Formula, /, *arrays: Array | None, **options: Any
+) -> Any:
     """Return `formula(xp, *arrays, **options)`. A foreign backend passes its own `xp`."""
-    return formula(JAX_ARRAYS, *arrays, **options)
+    return formula(JAX_NAMESPACE, *arrays, **options)
 
 
 class Primitive(Generic[T]):
@@ -65,13 +67,13 @@ def without_gradient(name: str, formula: Formula) -> Primitive[Array]:
     """Make an op whose result is an integer, a bool, or otherwise flat in its inputs."""
 
     def forward(backend: Backend, *arrays: Array, **options: Any) -> tuple[Array, None]:
-        return evaluate(backend, formula, *lax.stop_gradient(arrays), **options), None
+        return run_formula(backend, formula, *lax.stop_gradient(arrays), **options), None
 
     return Primitive(name, forward, None)
 
 
 @contextlib.contextmanager
-def promoting() -> Iterator[None]:
+def allow_promotion() -> Iterator[None]:
     """Rules broadcast on purpose, whatever the user's own code is held to."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
@@ -82,7 +84,7 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
     kernels = kernels_of(backend)
 
     def run(rule: Any, options: _Options, *args: Any) -> Any:
-        with promoting():
+        with allow_promotion():
             return rule(kernels, *args, **dict(options))
 
     def plain(options: _Options, *arrays: Any) -> Any:
@@ -90,7 +92,7 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
 
     def forward(options: _Options, *arrays: Any) -> tuple[Any, Any]:
         output, residuals = run(primitive.forward, options, *arrays)
-        return output, (residuals, _anchor(arrays[0]))
+        return output, (residuals, _device_token(arrays[0]))
 
     def backward(options: _Options, saved: Any, cotangent: Any) -> Any:
         return run(primitive.backward, options, saved[0], cotangent)
@@ -111,7 +113,7 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
     return jax.jit(op, static_argnums=0, keep_unused=True)
 
 
-def _anchor(x: Array) -> Array:
+def _device_token(x: Array) -> Array:
     """An empty residual, which draws an eager backward pass to the device of `x`.
 
     Without it, a gradient that needs only the input's shape lands on the default device.
@@ -126,7 +128,9 @@ def _anchored(x: Array) -> Array:
 
 @_anchored.defjvp
 def _anchored_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return primals[0], tangents[0] * (1 + _anchor(primals[0]).sum())  # XLA folds the factor away.
+    return primals[0], tangents[0] * (
+        1 + _device_token(primals[0]).sum()
+    )  # XLA folds the factor away.
 
 
 def _vary_alike(arrays: tuple[Any, ...]) -> Any:

@@ -55,8 +55,8 @@ def pad_dim(x: Array, axis: int, fill: float, before: int, after: int, gaps: int
     return lax.pad(x, x.dtype.type(fill), amounts) if before or after or gaps else x
 
 
-def per_dim(op: str, name: str, value: PerDim, dims: int, least: int = 1) -> tuple[int, ...]:
-    return tuple(integer(op, name, each, least) for each in _one_a_dim(op, name, value, dims))
+def per_dim(op: str, name: str, value: PerDim, dims: int, minimum: int = 1) -> tuple[int, ...]:
+    return tuple(integer(op, name, each, minimum) for each in _one_a_dim(op, name, value, dims))
 
 
 def _one_a_dim(op: str, name: str, value: Any, dims: int) -> Sequence[Any]:
@@ -70,7 +70,7 @@ def parse_windows(
     op: str, dims: int, kernel_size: PerDim, stride: PerDim, padding: Padding, dilation: PerDim
 ) -> Windows:
     return tuple(
-        Window(size, step, spread, *per_dim(op, "padding", sides, 2, least=0))
+        Window(size, step, spread, *per_dim(op, "padding", sides, 2, minimum=0))
         for size, step, spread, sides in zip(
             per_dim(op, "kernel_size", kernel_size, dims),
             per_dim(op, "stride", stride, dims),

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, NUMBERS, floats, operand, resolve_dim, scalar_of
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.ops.base.elementwise import elementwise
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.tensor.arithmetic import add_scalar, clamp, div_scalar, mul, mul_scalar, neg
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 from burnjax.ops.tensor.slicing import narrow
 
@@ -72,11 +72,11 @@ def gelu(x: ArrayLike) -> Array:
     return _gelu(operand("gelu", x, FLOATS))
 
 
-def _normal_cdf(xp: Arrays, x: Any) -> Any:
+def _normal_cdf(xp: Namespace, x: Any) -> Any:
     return 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5))
 
 
-def _gelu_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+def _gelu_rule(xp: Namespace, dy: Any, x: Any) -> Any:
     # dx = dy (Φ(x) + x φ(x)). With Φ(x) as 1 - Φ(-x), XLA does not spot the forward pass's erf
     # and store it, so the input is all that is kept.
     density = xp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
@@ -91,15 +91,15 @@ def gelu_approximate(x: ArrayLike) -> Array:
     return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
 
 
-def _bounded(xp: Arrays, x: Any) -> Any:
+def _bounded(xp: Namespace, x: Any) -> Any:
     return xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
 
 
-def _tanh_gate(xp: Arrays, x: Any) -> Any:
+def _tanh_gate(xp: Namespace, x: Any) -> Any:
     return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 
-def _gelu_approximate_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+def _gelu_approximate_rule(xp: Namespace, dy: Any, x: Any) -> Any:
     x = _bounded(xp, x)
     shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
     return dy * (1 - shut) * (1 + shut * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * x * x))
@@ -120,14 +120,14 @@ _sigmoid = elementwise(
 )
 
 
-def _log_one_plus_exp(xp: Arrays, x: Any) -> Any:
+def _log_one_plus_exp(xp: Namespace, x: Any) -> Any:
     return xp.logaddexp(x, xp.zeros_like(x))
 
 
 def softplus(x: ArrayLike, beta: ArrayLike = 1.0) -> Array:
     """Return `log(1 + exp(beta * x)) / beta`, without overflow."""
     values = operand("softplus", x, FLOATS)
-    return cast(div_scalar(_softplus(mul_scalar(widened(values), beta)), beta), values.dtype)
+    return cast(div_scalar(_softplus(mul_scalar(upcast_op(values), beta)), beta), values.dtype)
 
 
 def log_sigmoid(x: ArrayLike) -> Array:
@@ -143,7 +143,7 @@ def silu(x: ArrayLike) -> Array:
     return _silu(operand("silu", x, FLOATS))
 
 
-def _silu_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+def _silu_rule(xp: Namespace, dy: Any, x: Any) -> Any:
     gate = xp.sigmoid(x)
     return dy * gate * (1 + x * (1 - gate))
 
@@ -156,7 +156,7 @@ def mish(x: ArrayLike) -> Array:
     return _mish(operand("mish", x, FLOATS))
 
 
-def _mish_rule(xp: Arrays, dy: Any, x: Any) -> Any:
+def _mish_rule(xp: Namespace, dy: Any, x: Any) -> Any:
     gate = xp.tanh(_log_one_plus_exp(xp, x))
     return dy * (gate + x * (1 - gate * gate) * xp.sigmoid(x))
 
@@ -172,7 +172,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 def selu(x: ArrayLike) -> Array:
     """Return `elu` with the constants that keep a mean of 0 and a variance of 1."""
     values = operand("selu", x, FLOATS)
-    return cast(mul_scalar(elu(widened(values), _SELU_ALPHA), _SELU_SCALE), values.dtype)
+    return cast(mul_scalar(elu(upcast_op(values), _SELU_ALPHA), _SELU_SCALE), values.dtype)
 
 
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
@@ -180,14 +180,14 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     values = operand("celu", x, FLOATS)
     if isinstance(alpha, int | float) and alpha <= 0:
         raise ValueError(f"celu got alpha={alpha}, but expected a positive number.")
-    return cast(mul_scalar(elu(div_scalar(widened(values), alpha)), alpha), values.dtype)
+    return cast(mul_scalar(elu(div_scalar(upcast_op(values), alpha)), alpha), values.dtype)
 
 
-def _elu_value(xp: Arrays, x: Any, alpha: Any) -> Any:
+def _elu_value(xp: Namespace, x: Any, alpha: Any) -> Any:
     return xp.where(x > 0, x, alpha * xp.expm1(xp.where(x > 0, 0, x)))
 
 
-def _elu_rule(xp: Arrays, dy: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
+def _elu_rule(xp: Namespace, dy: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
     negative = xp.where(x > 0, 0, x)
     return xp.where(x > 0, dy, dy * alpha * xp.exp(negative)), dy * xp.expm1(negative)
 
@@ -198,7 +198,7 @@ _elu = elementwise("elu", _elu_value, _elu_rule)
 def hard_sigmoid(x: ArrayLike, alpha: ArrayLike = 0.2, beta: ArrayLike = 0.5) -> Array:
     """Return `alpha * x + beta`, clamped to `[0, 1]`. PyTorch's `alpha` is 1 / 6."""
     values = operand("hard_sigmoid", x, FLOATS)
-    return cast(clamp(add_scalar(mul_scalar(widened(values), alpha), beta), 0, 1), values.dtype)
+    return cast(clamp(add_scalar(mul_scalar(upcast_op(values), alpha), beta), 0, 1), values.dtype)
 
 
 def hard_swish(x: ArrayLike) -> Array:
@@ -222,28 +222,28 @@ def softmax(x: ArrayLike, dim: int) -> Array:
     return _softmax(scores, dim=resolve_dim("softmax", dim, scores.ndim))
 
 
-def _below_the_top(xp: Arrays, x: Any, dim: int) -> Any:
+def _subtract_max(xp: Namespace, x: Any, dim: int) -> Any:
     """Shift scores so that their exponentials cannot overflow."""
     return x - xp.stop_gradient(xp.max(x, axis=dim, keepdims=True)) if x.shape[dim] != 0 else x
 
 
-def _probabilities(xp: Arrays, x: Any, dim: int) -> Any:
-    weights = xp.exp(_below_the_top(xp, x, dim))
+def _probabilities(xp: Namespace, x: Any, dim: int) -> Any:
+    weights = xp.exp(_subtract_max(xp, x, dim))
     return weights / xp.sum(weights, axis=dim, keepdims=True)
 
 
 def _softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
-    y = evaluate(backend, _probabilities, widen(x), dim=dim).astype(x.dtype)
+    y = run_formula(backend, _probabilities, upcast(x), dim=dim).astype(x.dtype)
     return y, y
 
 
-def softmax_rule(xp: Arrays, dy: Any, y: Any, dim: int) -> Any:
+def softmax_rule(xp: Namespace, dy: Any, y: Any, dim: int) -> Any:
     # dx_i = y_i (dy_i - Σ_j dy_j y_j)
     return y * (dy - xp.sum(dy * y, axis=dim, keepdims=True))
 
 
 def _softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
-    return (evaluate(backend, softmax_rule, widen(dy), widen(y), dim=dim).astype(y.dtype),)
+    return (run_formula(backend, softmax_rule, upcast(dy), upcast(y), dim=dim).astype(y.dtype),)
 
 
 _softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
@@ -255,23 +255,25 @@ def log_softmax(x: ArrayLike, dim: int) -> Array:
     return _log_softmax(scores, dim=resolve_dim("log_softmax", dim, scores.ndim))
 
 
-def log_probabilities(xp: Arrays, x: Any, dim: int) -> Any:
-    shifted = _below_the_top(xp, x, dim)
+def log_probabilities(xp: Namespace, x: Any, dim: int) -> Any:
+    shifted = _subtract_max(xp, x, dim)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=dim, keepdims=True))
 
 
 def _log_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
-    y = evaluate(backend, log_probabilities, widen(x), dim=dim).astype(x.dtype)
+    y = run_formula(backend, log_probabilities, upcast(x), dim=dim).astype(x.dtype)
     return y, y
 
 
-def _log_softmax_rule(xp: Arrays, dy: Any, y: Any, dim: int) -> Any:
+def _log_softmax_rule(xp: Namespace, dy: Any, y: Any, dim: int) -> Any:
     # dx_i = dy_i - exp(y_i) Σ_j dy_j
     return dy - xp.exp(y) * xp.sum(dy, axis=dim, keepdims=True)
 
 
 def _log_softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
-    return (evaluate(backend, _log_softmax_rule, widen(dy), widen(y), dim=dim).astype(y.dtype),)
+    return (
+        run_formula(backend, _log_softmax_rule, upcast(dy), upcast(y), dim=dim).astype(y.dtype),
+    )
 
 
 _log_softmax = Primitive("log_softmax", _log_softmax_forward, _log_softmax_backward)

@@ -12,13 +12,13 @@ from burnjax._utils.checks import FLOATS, Shape, check_rank, floats, operand, sc
 from burnjax.core.backend_registry import Backend, current_backend, kernels_of
 from burnjax.core.scope import check_key
 from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
 from burnjax.ops.nn.dropout import drop_by_row
 from burnjax.ops.tensor.arithmetic import mul_scalar
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.matmul import matrix_product, row_products
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.matmul import matmul_nt, matrix_product
+from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
 
@@ -66,18 +66,18 @@ def attention(
     extras = attn_bias, softcap, mask, dropout_key
 
     def general(query: Array, key: Array, value: Array) -> Array:
-        operands = mul_scalar(widened(query), scale), widened(key), widened(value)
+        operands = mul_scalar(upcast_op(query), scale), upcast_op(key), upcast_op(value)
         options = {"causal": bool(is_causal), "quiet": bool(quiet_softmax)}
         return cast(_attention(*operands, *extras, jnp.asarray(prob), **options), query.dtype)
 
     if quiet_softmax or not isinstance(scale, float) or any(each is not None for each in extras):
         return general(queries, keys, values)
     kernels = kernels_of(current_backend())
-    return simple_attention(kernels, general, (queries, keys, values), scale, is_causal)
+    return fused_attention(kernels, general, (queries, keys, values), scale, is_causal)
 
 
 @Kernel
-def simple_attention(
+def fused_attention(
     backend: Backend,
     general: Callable[..., Array],
     operands: tuple[Array, Array, Array],
@@ -116,7 +116,7 @@ def _fitting(name: str, array: Array, shape: Shape) -> Array:
     return with_shape(array, *[1] * (4 - array.ndim), *array.shape)
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
     """All arrays but the scalars have four dims, so a backend can cut them into blocks."""
 
     query: Array
@@ -147,22 +147,22 @@ class Inputs(NamedTuple):
 
     def scores(self, backend: Backend) -> tuple[Array | None, ...]:
         """Return the arguments of `_adjusted`."""
-        scores, hidden = self.by_head(backend, row_products, self.query, self.key), self.mask
+        scores, hidden = self.by_head(backend, matmul_nt, self.query, self.key), self.mask
         if self.last_key is not None:
             future = jnp.arange(self.key.shape[2]) > self.last_key
             hidden = future if hidden is None else hidden | future
         return scores, self.softcap, hidden, self.bias
 
 
-class Attended(NamedTuple):
-    """The backward pass makes the weights again from these, as `exp(score - top) / total`."""
+class AttentionOutputs(NamedTuple):
+    """The backward pass makes the weights again from these, as `exp(score - row_max) / row_sum`."""
 
     y: Array
-    top: Array
-    total: Array
+    row_max: Array
+    row_sum: Array
 
 
-class Gradients(NamedTuple):
+class AttentionGrads(NamedTuple):
     query: Array
     key: Array
     value: Array
@@ -170,7 +170,7 @@ class Gradients(NamedTuple):
     softcap: Array | None
 
 
-def _adjusted(xp: Arrays, scores: Any, softcap: Any, hidden: Any, bias: Any) -> Any:
+def _adjusted(xp: Namespace, scores: Any, softcap: Any, hidden: Any, bias: Any) -> Any:
     if softcap is not None:
         scores = softcap * xp.tanh(scores / softcap)
     if bias is not None:
@@ -178,30 +178,36 @@ def _adjusted(xp: Arrays, scores: Any, softcap: Any, hidden: Any, bias: Any) -> 
     return scores if hidden is None else xp.where(hidden, -math.inf, scores)
 
 
-def _exponentials(xp: Arrays, *adjusting: Any, quiet: bool) -> tuple[Any, Any, Any]:
+def _exponentials(xp: Namespace, *adjusting: Any, quiet: bool) -> tuple[Any, Any, Any]:
     scores = _adjusted(xp, *adjusting)
     if scores.shape[-1] == 0:
-        top = xp.sum(scores, axis=-1, keepdims=True)
+        row_max = xp.sum(scores, axis=-1, keepdims=True)
     else:
-        top = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
-    top = xp.where(top < 0 if quiet else top == -math.inf, 0, top)
-    weights = xp.exp(scores - top)
-    total = xp.sum(weights, axis=-1, keepdims=True)
-    return weights, top, total + xp.exp(-top) if quiet else xp.where(total == 0, 1, total)
+        row_max = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
+    row_max = xp.where(row_max < 0 if quiet else row_max == -math.inf, 0, row_max)
+    weights = xp.exp(scores - row_max)
+    row_sum = xp.sum(weights, axis=-1, keepdims=True)
+    return (
+        weights,
+        row_max,
+        row_sum + xp.exp(-row_max) if quiet else xp.where(row_sum == 0, 1, row_sum),
+    )
 
 
 @Kernel
-def attend(backend: Backend, inputs: Inputs, quiet: bool) -> Attended:
-    weights, top, total = evaluate(backend, _exponentials, *inputs.scores(backend), quiet=quiet)
+def attention_fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
+    weights, row_max, row_sum = run_formula(
+        backend, _exponentials, *inputs.scores(backend), quiet=quiet
+    )
     # Dividing the context costs less than dividing the weights.
     y = inputs.by_head(backend, matrix_product, inputs.dropped(backend, weights), inputs.value)
-    return Attended(y / total, top, total)
+    return AttentionOutputs(y / row_sum, row_max, row_sum)
 
 
-def _softcap_rule(xp: Arrays, dcapped: Any, scores: Any, softcap: Any) -> tuple[Any, Any]:
-    squashed = xp.tanh(scores / softcap)
-    slope = 1 - squashed * squashed
-    return dcapped * slope, xp.sum(dcapped * (squashed - slope * scores / softcap))
+def _softcap_rule(xp: Namespace, dcapped: Any, scores: Any, softcap: Any) -> tuple[Any, Any]:
+    tanh = xp.tanh(scores / softcap)
+    slope = 1 - tanh * tanh
+    return dcapped * slope, xp.sum(dcapped * (tanh - slope * scores / softcap))
 
 
 def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
@@ -210,29 +216,34 @@ def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
 
 
 @Kernel
-def attend_grads(backend: Backend, inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
-    adjusting, dy = inputs.scores(backend), dy / saved.total
-    weights = evaluate(
-        backend, lambda xp, top, *rest: xp.exp(_adjusted(xp, *rest) - top), saved.top, *adjusting
+def attention_bwd(
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
+) -> AttentionGrads:
+    adjusting, dy = inputs.scores(backend), dy / saved.row_sum
+    weights = run_formula(
+        backend,
+        lambda xp, row_max, *rest: xp.exp(_adjusted(xp, *rest) - row_max),
+        saved.row_max,
+        *adjusting,
     )
     used = inputs.grouped(inputs.dropped(backend, weights))
     dvalue = _column_products(backend, used, inputs.grouped(dy))
-    dweights = inputs.dropped(backend, inputs.by_head(backend, row_products, dy, inputs.value))
+    dweights = inputs.dropped(backend, inputs.by_head(backend, matmul_nt, dy, inputs.value))
     # The softmax's rule, in which Σ_j dweight_j weight_j equals dy · y. The quiet one has the same.
     dscores = weights * (dweights - (dy * saved.y).sum(-1, keepdims=True))
     dbias = None if inputs.bias is None else unbroadcast(dscores, inputs.bias.shape)
     dsoftcap = None
     if inputs.softcap is not None:
-        dscores, dsoftcap = evaluate(backend, _softcap_rule, dscores, *adjusting[:2])
+        dscores, dsoftcap = run_formula(backend, _softcap_rule, dscores, *adjusting[:2])
     dquery = inputs.by_head(backend, matrix_product, dscores, inputs.key)
     dkey = _column_products(backend, inputs.grouped(dscores), inputs.grouped(inputs.query))
-    return Gradients(dquery, dkey, dvalue, dbias, dsoftcap)
+    return AttentionGrads(dquery, dkey, dvalue, dbias, dsoftcap)
 
 
 def _attention_forward(
     backend: Backend, *arrays: Any, causal: bool, quiet: bool
-) -> tuple[Array, tuple[Inputs, Attended]]:
-    inputs = Inputs._make([*arrays, None, None])
+) -> tuple[Array, tuple[AttentionInputs, AttentionOutputs]]:
+    inputs = AttentionInputs._make([*arrays, None, None])
     rows, keys = inputs.query.shape[:3], inputs.key.shape[2]
     if causal:
         inputs = inputs._replace(
@@ -240,14 +251,18 @@ def _attention_forward(
         )
     if inputs.dropout_key is not None:
         inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
-    attended = attend(backend, inputs, quiet)
+    attended = attention_fwd(backend, inputs, quiet)
     return attended.y, (inputs, attended)
 
 
 def _attention_backward(
-    backend: Backend, saved: tuple[Inputs, Attended], dy: Array, causal: bool, quiet: bool
+    backend: Backend,
+    saved: tuple[AttentionInputs, AttentionOutputs],
+    dy: Array,
+    causal: bool,
+    quiet: bool,
 ) -> tuple[Array | None, ...]:
-    return *attend_grads(backend, *saved, dy), None, None, None
+    return *attention_bwd(backend, *saved, dy), None, None, None
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

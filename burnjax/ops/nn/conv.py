@@ -23,7 +23,7 @@ from burnjax.ops.base.windows import (
     parse_windows,
     per_dim,
 )
-from burnjax.ops.tensor.matmul import bias_grad, plus_bias
+from burnjax.ops.tensor.matmul import add_bias, bias_grad
 
 
 def conv1d(
@@ -123,7 +123,7 @@ def _checked(op: str, dims: int, operands: _Operands, groups: int, transposed: b
     whole, split = ("in", "out") if transposed else ("out", "in")
     check_rank(op, "input", x, "batch", "channels", *SPATIAL_DIMS[dims])
     check_rank(op, "weight", weight, whole, f"{split} / groups", *SPATIAL_DIMS[dims])
-    if weight.shape[0] % integer(op, "groups", groups, least=1):
+    if weight.shape[0] % integer(op, "groups", groups, minimum=1):
         raise ValueError(
             f"{op} got groups={groups}, but expected a divisor of the weight's "
             f"{weight.shape[0]} {whole}put channels."
@@ -153,7 +153,7 @@ def _deconvolve(
         dataclasses.replace(window, after=window.after - extra)
         for window, extra in zip(
             parse_windows(op, dims, weight.shape[2:], *sliding),
-            per_dim(op, "padding_out", padding_out, dims, least=0),
+            per_dim(op, "padding_out", padding_out, dims, minimum=0),
             strict=True,
         )
     )
@@ -242,7 +242,7 @@ def _conv_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int
 ) -> tuple[Array, _Saved]:
     y = conv(backend, channels_last(x), weight, windows, groups)
-    return channels_first(plus_bias(backend, y, bias)), (x, weight, bias)
+    return channels_first(add_bias(backend, y, bias)), (x, weight, bias)
 
 
 def _conv_backward(
@@ -263,7 +263,7 @@ def _conv_transpose_forward(
     shape = (x.shape[0], *_transposed_size(x, windows), weight.shape[1] * groups)
     unused = jnp.zeros_like(x, shape=shape)  # The input's gradient does not depend on the input.
     y, _ = conv_grads(backend, unused, weight, channels_last(x), windows, groups)
-    return channels_first(plus_bias(backend, y, bias)), (x, weight, bias)
+    return channels_first(add_bias(backend, y, bias)), (x, weight, bias)
 
 
 def _conv_transpose_backward(

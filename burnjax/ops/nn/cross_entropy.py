@@ -23,14 +23,14 @@ from burnjax._utils.checks import (
     scalar,
 )
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import as_array, describe, widen
+from burnjax.core.dtypes import as_array, describe, upcast
 from burnjax.ops.base.elementwise import elementwise
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.nn.activation import log_probabilities, log_softmax
 from burnjax.ops.tensor.arithmetic import div_scalar
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.reduction import sum, widened
+from burnjax.ops.tensor.reduction import sum, upcast_op
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -104,7 +104,7 @@ def check_targets(
     return Targets(labels, ~jnp.isin(labels, jnp.array(pads, labels.dtype)), class_weights, share)
 
 
-def _spread(xp: Arrays, labels: Any, counted: Any, like: Any) -> tuple[Any, Any]:
+def _spread(xp: Namespace, labels: Any, counted: Any, like: Any) -> tuple[Any, Any]:
     """Return the one-hot and the uniform distribution of each row, or zeros for padding.
 
     XLA fuses these into their consumers. A label out of range gives a row of NaN.
@@ -119,13 +119,13 @@ def _weighted(x: Any, weights: Any) -> Any:
     return x if weights is None else x * weights
 
 
-def _surprise(xp: Arrays, mass: Any, log_probs: Any) -> Any:
+def _nll(xp: Namespace, mass: Any, log_probs: Any) -> Any:
     """Return `-mass * log_probs`, in which a class with no mass may be impossible."""
     return -mass * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs)
 
 
 def _loss(
-    xp: Arrays,
+    xp: Namespace,
     logits: Any,
     labels: Any,
     counted: Any,
@@ -137,14 +137,14 @@ def _loss(
     log_probs = log_probabilities(xp, xp.where(counted[..., None], logits, 0), -1)
     hot, uniform = _spread(xp, labels, counted, log_probs)
     mass = _weighted((1 - smoothing) * hot + smoothing * uniform, weights)
-    loss = xp.sum(_surprise(xp, mass, log_probs), axis=-1)
+    loss = xp.sum(_nll(xp, mass, log_probs), axis=-1)
     divisor = xp.sum(_weighted(hot, weights)) if reduction == "mean" else xp.ones_like(smoothing)
     divisor = xp.where(divisor == 0, 1, divisor)  # Nothing but padding gives 0, not NaN.
     return loss if reduction == "none" else xp.sum(loss) / divisor, log_probs, divisor
 
 
 def _loss_rule(
-    xp: Arrays,
+    xp: Namespace,
     dy: Any,
     loss: Any,
     log_probs: Any,
@@ -159,10 +159,10 @@ def _loss_rule(
 
     # Without weights a row's mass is 1, and this is the familiar softmax minus target.
     dlogits = drow * (xp.sum(mass, axis=-1, keepdims=True) * xp.exp(log_probs) - mass)
-    dsmoothing = xp.sum(drow * _surprise(xp, _weighted(uniform - hot, weights), log_probs))
+    dsmoothing = xp.sum(drow * _nll(xp, _weighted(uniform - hot, weights), log_probs))
     if weights is None:
         return dlogits, None, dsmoothing
-    dweights = drow * _surprise(xp, shares, log_probs)
+    dweights = drow * _nll(xp, shares, log_probs)
     if reduction == "mean":
         dweights = dweights - drow * loss * hot  # Through the divisor.
     return dlogits, xp.sum(dweights[None], axis=tuple(range(dweights.ndim))), dsmoothing
@@ -171,14 +171,14 @@ def _loss_rule(
 def _cross_entropy_forward(
     backend: Backend, logits: Array, *targets: Array, reduction: Reduction
 ) -> tuple[Array, tuple[Array, ...]]:
-    loss, *kept = evaluate(backend, _loss, widen(logits), *targets, reduction=reduction)
+    loss, *kept = run_formula(backend, _loss, upcast(logits), *targets, reduction=reduction)
     return loss.astype(logits.dtype), (loss, *kept, *targets)
 
 
 def _cross_entropy_backward(
     backend: Backend, saved: tuple[Array, ...], dy: Array, reduction: Reduction
 ) -> tuple[Any, ...]:
-    dlogits, *others = evaluate(backend, _loss_rule, widen(dy), *saved, reduction=reduction)
+    dlogits, *others = run_formula(backend, _loss_rule, upcast(dy), *saved, reduction=reduction)
     return dlogits.astype(dy.dtype), None, None, *others
 
 
@@ -191,12 +191,12 @@ def cross_entropy_with_logits(logits: ArrayLike, target_probs: ArrayLike) -> Arr
     scores, probs = floats(op, logits=logits, target_probs=target_probs)
     check_rank(op, "logits", scores, "...", "classes")
     check_shape(op, "target_probs", probs, scores.shape)
-    total = sum(_surprisal(widened(probs), log_softmax(widened(scores), -1)))
+    total = sum(_nll_op(upcast_op(probs), log_softmax(upcast_op(scores), -1)))
     return cast(div_scalar(total, jnp.maximum(math.prod(scores.shape[:-1]), 1)), scores.dtype)
 
 
-def _surprisal_rule(xp: Arrays, dy: Any, mass: Any, log_probs: Any) -> tuple[Any, Any]:
+def _nll_rule(xp: Namespace, dy: Any, mass: Any, log_probs: Any) -> tuple[Any, Any]:
     return -dy * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs), -dy * mass
 
 
-_surprisal = elementwise("surprisal", _surprise, _surprisal_rule)
+_nll_op = elementwise("surprisal", _nll, _nll_rule)

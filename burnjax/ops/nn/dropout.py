@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import floats, scalar
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
 from burnjax.ops.base.layout import pointwise
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 
 
 def dropout(key: Array, x: ArrayLike, prob: ArrayLike) -> Array:
@@ -54,13 +54,13 @@ def _as_fraction(bits: Array) -> Array:
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
-def _thinned(xp: Arrays, x: Any, kept: Any, scale: Any) -> Any:
+def _apply_mask(xp: Namespace, x: Any, kept: Any, scale: Any) -> Any:
     return xp.where(kept, x * scale, 0)
 
 
 def drop(backend: Backend, x: Array, key: Array, prob: Array) -> Array:
-    thin = functools.partial(evaluate, backend, _thinned)
-    y: Array = pointwise(thin, widen(x), *_kept_and_scale(x, _uniform(key, x.shape), prob))
+    thin = functools.partial(run_formula, backend, _apply_mask)
+    y: Array = pointwise(thin, upcast(x), *_kept_and_scale(x, _uniform(key, x.shape), prob))
     return y.astype(x.dtype)
 
 
@@ -68,12 +68,12 @@ def drop_by_row(backend: Backend, x: Array, key: Array, prob: Array, row: Array)
     """Draw by each row's number and the column, so that any block of rows gets its own mask."""
     words, column = jax.random.bits(key, (2,), jnp.uint32), lax.iota(jnp.uint32, x.shape[-1])
     draws = _as_fraction(_mixed(_mixed(row ^ words[0]) + _mixed(column ^ words[1])))
-    y: Array = evaluate(backend, _thinned, x, *_kept_and_scale(x, draws, prob))
+    y: Array = run_formula(backend, _apply_mask, x, *_kept_and_scale(x, draws, prob))
     return y
 
 
 def _kept_and_scale(x: Array, draws: Array, prob: Array) -> tuple[Array, Array]:
-    prob = lax.stop_gradient(prob).astype(widen(x).dtype)
+    prob = lax.stop_gradient(prob).astype(upcast(x).dtype)
     return draws >= prob, 1 / jnp.where(prob < 1, 1 - prob, 1)
 
 

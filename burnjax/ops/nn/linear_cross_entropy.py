@@ -11,16 +11,16 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import check_choice
 from burnjax.core.backend_registry import Autodiff, Backend, current_backend
-from burnjax.core.dtypes import widen
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.core.dtypes import upcast
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
 from burnjax.ops.nn.cross_entropy import Reduction, Targets, check_targets, cross_entropy
 from burnjax.ops.tensor.arithmetic import add, div, mul, sub
 from burnjax.ops.tensor.comparison import equal_elem
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.indexing import mask_fill, take
-from burnjax.ops.tensor.matmul import linear, linear_operands, matmul, matrix_product, plus_bias
-from burnjax.ops.tensor.reduction import sum, widened
+from burnjax.ops.tensor.matmul import add_bias, linear, linear_operands, matmul, matrix_product
+from burnjax.ops.tensor.reduction import sum, upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
 CLASSES_PER_BLOCK = 512
@@ -73,7 +73,7 @@ def blocked_loss(
     features = mask_fill(features, ~checked.counted[..., None], 0)  # Padding may hold a NaN.
     if not isinstance(current_backend(), Autodiff):
         options: Any = {"weights": weights, "smoothing": smoothing, "pad_tokens": pad_tokens}
-        logits = widened(linear(features, matrix, offsets))
+        logits = upcast_op(linear(features, matrix, offsets))
         return cross_entropy(logits, targets, reduction=reduction, **options), features.dtype
 
     rows = with_shape(features, math.prod(shape[:-1]), matrix.shape[0])
@@ -102,15 +102,17 @@ def _row_losses(
     labels = jnp.where(targets.counted, targets.labels, 0)
     mass = mask_fill(take(weights, labels, dim=0), ~targets.counted, 0)  # NaN if out of range.
     # What a sum of the losses makes the cotangent of each `log_total`.
-    guess = mass * (1 - share) + targets.counted * (share / classes * weights.sum())
-    guess = lax.stop_gradient(guess)
-    log_total, target_logit = _summarize(rows, matrix, bias, labels, guess if is_summed else None)
+    expected_cotangent = mass * (1 - share) + targets.counted * (share / classes * weights.sum())
+    expected_cotangent = lax.stop_gradient(expected_cotangent)
+    log_total, target_logit = _summarize(
+        rows, matrix, bias, labels, expected_cotangent if is_summed else None
+    )
     losses = mul(mass, mask_fill(sub(log_total, target_logit), ~targets.counted, 0))
     if is_smoothed:
         # The weighted sum of a row's logits is linear in the row, so it needs no logits.
-        logit_sum = matmul(widened(rows), matmul(widened(matrix), weights))
+        logit_sum = matmul(upcast_op(rows), matmul(upcast_op(matrix), weights))
         if bias is not None:
-            logit_sum = add(logit_sum, matmul(widened(bias), weights))
+            logit_sum = add(logit_sum, matmul(upcast_op(bias), weights))
         spread = mask_fill(sub(mul(log_total, sum(weights)), logit_sum), ~targets.counted, 0)
         # A bias of -inf makes the spread infinite, which a traced share of 0 must not pass on.
         spread = mask_fill(spread, (share == 0) & jnp.isinf(spread), 0)
@@ -125,10 +127,10 @@ class Head(NamedTuple):
     labels: Array
 
 
-class Summary(NamedTuple):
-    """For each row: its largest logit, its sum of `exp(logit - top)`, and its target's logit."""
+class LogSumExpStats(NamedTuple):
+    """For each row: its largest logit, its sum of `exp(logit - row_max)`, and the target's."""
 
-    top: Array
+    row_max: Array
     total: Array
     picked: Array
 
@@ -160,56 +162,62 @@ class _Blocks:
 
     def logits(self, start: Array) -> tuple[Array, Array]:
         """Return a block's logits, and their class numbers, which are -1 in the overlap."""
-        bias = None if self._bias is None else widen(self.part(self._bias, start))
+        bias = None if self._bias is None else upcast(self.part(self._bias, start))
         product = matrix_product(self._backend, self._rows, self.part(self._table, start).T)
         classes = self.part(lax.iota(jnp.int32, len(self._table)), start)
-        return plus_bias(self._backend, widen(product), bias), jnp.where(
+        return add_bias(self._backend, upcast(product), bias), jnp.where(
             classes < start, -1, classes
         )
 
 
 def _absorb(
-    xp: Arrays, top: Any, total: Any, picked: Any, logits: Any, classes: Any, labels: Any
+    xp: Namespace, row_max: Any, total: Any, picked: Any, logits: Any, classes: Any, labels: Any
 ) -> tuple[Any, Any, Any]:
-    """Take a block into each row's `Summary`."""
-    new_top = xp.maximum(top, xp.stop_gradient(xp.max(logits, axis=-1)))
+    """Take a block into each row's `LogSumExpStats`."""
+    new_top = xp.maximum(row_max, xp.stop_gradient(xp.max(logits, axis=-1)))
     weights = xp.where(classes < 0, 0, xp.exp(logits - new_top[:, None]))
     column = labels - (classes[-1] + 1 - classes.shape[0])
     is_here = (column >= 0) & (labels <= classes[-1])
     found = xp.take_along_axis(logits, xp.where(is_here, column, 0)[:, None], axis=1)[:, 0]
-    total = total * xp.exp(top - new_top) + xp.sum(weights, axis=-1)
+    total = total * xp.exp(row_max - new_top) + xp.sum(weights, axis=-1)
     return new_top, total, xp.where(is_here, found, picked)
 
 
 @Kernel
-def summarize_logits(backend: Backend, head: Head, guess: Array | None) -> tuple[Summary, Any]:
-    """A backend may also return work done early, which `summary_grads` gets back."""
+def linear_logsumexp_fwd(
+    backend: Backend, head: Head, expected_cotangent: Array | None
+) -> tuple[LogSumExpStats, Any]:
+    """A backend may also return work done early, which `linear_logsumexp_bwd` gets back."""
     blocks = _Blocks(backend, head)
 
     def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
-        return evaluate(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
+        return run_formula(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
 
-    zeros = jnp.zeros_like(head.labels, widen(head.rows).dtype)
+    zeros = jnp.zeros_like(head.labels, upcast(head.rows).dtype)
     lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
-    return Summary(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0]), None
+    return LogSumExpStats(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0]), None
 
 
-def _logit_grads(xp: Arrays, logits: Any, classes: Any, *per_row: Any) -> Any:
-    labels, top, total, dlog_total, dpicked = (each[:, None] for each in per_row)
-    weights = xp.where(classes < 0, 0, xp.exp(logits - top))
+def _logit_grads(xp: Namespace, logits: Any, classes: Any, *per_row: Any) -> Any:
+    labels, row_max, total, dlog_total, dpicked = (each[:, None] for each in per_row)
+    weights = xp.where(classes < 0, 0, xp.exp(logits - row_max))
     return dlog_total / total * weights + xp.where(classes == labels, dpicked, 0)
 
 
 @Kernel
-def summary_grads(
-    backend: Backend, early: Any, head: Head, summary: Summary, cotangents: tuple[Array, Array]
+def linear_logsumexp_bwd(
+    backend: Backend,
+    early: Any,
+    head: Head,
+    summary: LogSumExpStats,
+    cotangents: tuple[Array, Array],
 ) -> Gradients:
     rows, table, bias, labels = head
-    blocks, per_row = _Blocks(backend, head), (labels, summary.top, summary.total)
+    blocks, per_row = _Blocks(backend, head), (labels, summary.row_max, summary.total)
 
     def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
         drows, dtable, dbias = grads
-        dlogits = evaluate(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
+        dlogits = run_formula(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
         dbias = None if dbias is None else blocks.add(dbias, start, dlogits.sum(0))
         dlogits = dlogits.astype(rows.dtype)
         drows += matrix_product(backend, dlogits, blocks.part(table, start))
@@ -220,7 +228,7 @@ def summary_grads(
         ), None
 
     zeros = (
-        jnp.zeros_like(widen(rows)),
+        jnp.zeros_like(upcast(rows)),
         jnp.zeros_like(table),
         None if bias is None else jnp.zeros_like(bias),
     )
@@ -234,19 +242,19 @@ def _summarize_forward(
     weight: Array,
     bias: Array | None,
     labels: Array,
-    guess: Array | None,
+    expected_cotangent: Array | None,
 ) -> tuple[tuple[Array, Array], Any]:
     """Return the log-sum-exp of each row's logits, and its target's logit."""
     # The transpose is free for a tied embedding, and each block is then one run of memory.
     head = Head(rows, weight.T, bias, labels)
-    summary, early = summarize_logits(backend, head, guess)
-    return (summary.top + jnp.log(summary.total), summary.picked), (early, head, summary)
+    summary, early = linear_logsumexp_fwd(backend, head, expected_cotangent)
+    return (summary.row_max + jnp.log(summary.total), summary.picked), (early, head, summary)
 
 
 def _summarize_backward(
-    backend: Backend, saved: tuple[Any, Head, Summary], cotangents: tuple[Array, Array]
+    backend: Backend, saved: tuple[Any, Head, LogSumExpStats], cotangents: tuple[Array, Array]
 ) -> tuple[Any, ...]:
-    drows, dtable, dbias = summary_grads(backend, *saved, cotangents)
+    drows, dtable, dbias = linear_logsumexp_bwd(backend, *saved, cotangents)
     return drows, dtable.T, dbias, None, None
 
 

@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from burnjax.core.backend_registry import Backend
-from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.layout import channel_sum
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.matmul import as_matrix, matrix_product
 
@@ -36,32 +36,32 @@ def lstm_steps(
     return _lstm(*arrays, is_real, reverse=reverse)
 
 
-def _activated(xp: Arrays, z: Any) -> Any:
+def _activated(xp: Namespace, z: Any) -> Any:
     # sigmoid(z) = (1 + tanh(z / 2)) / 2, so one loop serves the three gates and the candidate.
     half = xp.astype(xp.where(xp.arange(z.shape[1]) < 3 * (z.shape[1] // 4), 0.5, 1.0), z.dtype)
     return 1 - half + half * xp.tanh(half * z)
 
 
-def _advanced(xp: Arrays, gates: Any, old_cell: Any) -> tuple[Any, Any, Any]:
+def _lstm_cell(xp: Namespace, gates: Any, old_cell: Any) -> tuple[Any, Any, Any]:
     """Return the cell, the hidden state, and all that the backward pass will multiply by."""
     width = old_cell.shape[1]
-    admit, keep, emit, candidate = (gates[:, at * width : (at + 1) * width] for at in range(4))
-    cell = keep * old_cell + admit * candidate
-    squashed = xp.tanh(cell)
+    i, f, o, g = (gates[:, at * width : (at + 1) * width] for at in range(4))
+    cell = f * old_cell + i * g
+    tanh_c = xp.tanh(cell)
     by_gate = [
-        candidate * admit * (1 - admit),
-        old_cell * keep * (1 - keep),
-        squashed * emit * (1 - emit),  # Of the hidden state. The other three are of the cell.
-        admit * (1 - candidate * candidate),
+        g * i * (1 - i),
+        old_cell * f * (1 - f),
+        tanh_c * o * (1 - o),  # Of the hidden state. The other three are of the cell.
+        i * (1 - g * g),
     ]
     return (
         cell,
-        emit * squashed,
-        (xp.stack(by_gate, axis=1), emit * (1 - squashed * squashed), keep),
+        o * tanh_c,
+        (xp.stack(by_gate, axis=1), o * (1 - tanh_c * tanh_c), f),
     )
 
 
-def _advanced_rule(xp: Arrays, dcell: Any, dhidden: Any, *slopes: Any) -> tuple[Any, Any]:
+def _lstm_cell_rule(xp: Namespace, dcell: Any, dhidden: Any, *slopes: Any) -> tuple[Any, Any]:
     """Return the cotangents of the gates before their activation, and of the old cell."""
     by_gate, by_cell, by_old_cell = slopes
     dcell = dcell + dhidden * by_cell
@@ -78,8 +78,8 @@ def _lstm_forward(backend: Backend, *arrays: Any, reverse: bool) -> tuple[Any, A
 
     def step(old: list[Array], inputs: Any) -> tuple[Any, Any]:
         z, real = inputs
-        gates = evaluate(backend, _activated, z + bias + matrix_product(backend, old[1], weight))
-        *new, slopes = evaluate(backend, _advanced, gates, old[0])
+        gates = run_formula(backend, _activated, z + bias + matrix_product(backend, old[1], weight))
+        *new, slopes = run_formula(backend, _lstm_cell, gates, old[0])
         return _if_real(real, new, old), (_if_real(real, new[1], 0), old[1], slopes)
 
     last, (sequence, *kept) = lax.scan(step, first, (projected, is_real), reverse=reverse)
@@ -88,11 +88,11 @@ def _lstm_forward(backend: Backend, *arrays: Any, reverse: bool) -> tuple[Any, A
 
 def _lstm_backward(backend: Backend, saved: Any, cotangents: Any, reverse: bool) -> Any:
     (weight, is_real, old_hiddens, slopes), (dsequence, *dlast) = saved, cotangents
-    turned = weight.T + zero_after(dsequence)  # A real copy, which the product reads faster.
+    turned = weight.T + dependent_zero(dsequence)  # A real copy, which the product reads faster.
 
     def step(dnew: list[Array], inputs: Any) -> tuple[Any, Array]:
         dy, real, slopes = inputs
-        dz, dcell = evaluate(backend, _advanced_rule, dnew[0], dnew[1] + dy, *slopes)
+        dz, dcell = run_formula(backend, _lstm_cell_rule, dnew[0], dnew[1] + dy, *slopes)
         dold = [dcell, matrix_product(backend, dz, turned)]
         return _if_real(real, dold, dnew), _if_real(real, dz, 0)
 

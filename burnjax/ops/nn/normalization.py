@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import check_channels, check_rank, check_vector, floats, integer, scalar
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import as_array, describe, widen
-from burnjax.ops.base.barrier import zero_after
+from burnjax.core.dtypes import as_array, describe, upcast
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.layout import channel_sum, channels_first, channels_last
-from burnjax.ops.base.namespace import JAX_ARRAYS, Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import JAX_NAMESPACE, Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.tensor.arithmetic import add, mul
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.reduction import widened
+from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
 
@@ -48,7 +48,7 @@ def _over_last_dim(
     check_rank(op, "input", values, "...", "features")
     for name, vector in (("gamma", scale), ("beta", shift)):
         check_vector(op, name, vector, values.shape[-1], "for each position of the last dim")
-    y = _standardize(widened(values), _epsilon(op, epsilon, values), centre=centre)
+    y = _standardize(upcast_op(values), _epsilon(op, epsilon, values), centre=centre)
     return cast(_affine(y, scale, shift), values.dtype)
 
 
@@ -64,7 +64,7 @@ def group_norm(
     values, *vectors = floats(op, x=x, gamma=gamma, beta=beta)
     check_rank(op, "input", values, "batch", "channels", "...")
     batch, channels, *rest = values.shape
-    if channels % integer(op, "num_groups", num_groups, least=1):
+    if channels % integer(op, "num_groups", num_groups, minimum=1):
         raise ValueError(
             f"{op} got num_groups={num_groups}, but expected a divisor of the {channels} channels "
             f"on dim 1 of {values.shape}."
@@ -72,7 +72,7 @@ def group_norm(
     for name, vector in zip(("gamma", "beta"), vectors, strict=True):
         check_vector(op, name, vector, channels, "a channel")
     grouped = with_shape(
-        widened(values), batch, num_groups, channels // num_groups * math.prod(rest)
+        upcast_op(values), batch, num_groups, channels // num_groups * math.prod(rest)
     )
     y = with_shape(_standardize(grouped, _epsilon(op, epsilon, values), centre=True), *values.shape)
     columns = (
@@ -82,11 +82,11 @@ def group_norm(
 
 
 def _affine(y: Array, scale: Array | None, shift: Array | None) -> Array:
-    y = y if scale is None else mul(y, widened(scale))
-    return y if shift is None else add(y, widened(shift))
+    y = y if scale is None else mul(y, upcast_op(scale))
+    return y if shift is None else add(y, upcast_op(shift))
 
 
-def _standardized(xp: Arrays, x: Any, epsilon: Any, centre: bool) -> tuple[Any, Any]:
+def _standardized(xp: Namespace, x: Any, epsilon: Any, centre: bool) -> tuple[Any, Any]:
     # Two passes: E[x²] - E[x]² loses every digit when the mean is large.
     x = x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1] if centre else x
     inverse_std = 1 / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1] + epsilon)
@@ -94,7 +94,7 @@ def _standardized(xp: Arrays, x: Any, epsilon: Any, centre: bool) -> tuple[Any, 
 
 
 def _standardized_rule(
-    xp: Arrays, dy: Any, y: Any, inverse_std: Any, centre: bool
+    xp: Namespace, dy: Any, y: Any, inverse_std: Any, centre: bool
 ) -> tuple[Any, Any]:
     # dx = (dy - mean(dy) - y mean(dy y)) / std
     along = xp.sum(dy * y, axis=-1, keepdims=True)
@@ -106,12 +106,12 @@ def _standardized_rule(
 def _standardize_forward(
     backend: Backend, x: Array, epsilon: Array, centre: bool
 ) -> tuple[Array, Any]:
-    y, inverse_std = evaluate(backend, _standardized, x, epsilon, centre=centre)
+    y, inverse_std = run_formula(backend, _standardized, x, epsilon, centre=centre)
     return y, (y, inverse_std)  # The gradient of gamma keeps y anyway.
 
 
 def _standardize_backward(backend: Backend, saved: Any, dy: Array, centre: bool) -> Any:
-    return evaluate(backend, _standardized_rule, dy, *saved, centre=centre)
+    return run_formula(backend, _standardized_rule, dy, *saved, centre=centre)
 
 
 _standardize = Primitive("standardize", _standardize_forward, _standardize_backward)
@@ -146,11 +146,11 @@ def batch_norm_inference(
 ) -> Array:
     """Normalize `[batch, channels, ...]` by statistics that are given."""
     inputs, scale, shift = _batch_operands(x, gamma, beta)
-    scale = widen(scale) / jnp.sqrt(widen(variance) + epsilon)
+    scale = upcast(scale) / jnp.sqrt(upcast(variance) + epsilon)
     mean, scale, shift = (
         each.reshape(-1, *[1] * (inputs.ndim - 2)) for each in (mean, scale, shift)
     )
-    return cast(_affine(add(widened(inputs), -mean), scale, shift), inputs.dtype)
+    return cast(_affine(add(upcast_op(inputs), -mean), scale, shift), inputs.dtype)
 
 
 def _batch_operands(x: ArrayLike, gamma: ArrayLike, beta: ArrayLike) -> list[Any]:
@@ -162,7 +162,7 @@ def _batch_operands(x: ArrayLike, gamma: ArrayLike, beta: ArrayLike) -> list[Any
     return [inputs, scale, shift]
 
 
-def _real_rows(xp: Arrays, x: Any, rows: Any) -> Any:
+def _real_rows(xp: Namespace, x: Any, rows: Any) -> Any:
     """Zero the padding. Multiplying by the mask would let a NaN there through."""
     return (
         x if rows is None else xp.where(xp.reshape(rows, (x.shape[0], *[1] * (x.ndim - 1))), x, 0)
@@ -170,7 +170,7 @@ def _real_rows(xp: Arrays, x: Any, rows: Any) -> Any:
 
 
 def _normalized_batch(
-    xp: Arrays, x: Any, gamma: Any, beta: Any, epsilon: Any, cells: Any, rows: Any
+    xp: Namespace, x: Any, gamma: Any, beta: Any, epsilon: Any, cells: Any, rows: Any
 ) -> tuple[Any, Any, Any]:
     others = tuple(range(x.ndim - 1))
     mean = xp.sum(_real_rows(xp, x, rows), axis=others) / cells
@@ -194,8 +194,8 @@ def _batch_norm_forward(
 ) -> tuple[tuple[Array, Array, Array], _Saved]:
     real_rows = jnp.asarray(x.shape[0] if rows is None else rows.sum(), epsilon.dtype)
     cells = jnp.maximum(real_rows * math.prod(x.shape[2:]), 1)
-    wide = map(widen, (channels_last(x), gamma, beta))
-    y, mean, variance = evaluate(backend, _normalized_batch, *wide, epsilon, cells, rows)
+    wide = map(upcast, (channels_last(x), gamma, beta))
+    y, mean, variance = run_formula(backend, _normalized_batch, *wide, epsilon, cells, rows)
     saved = _Saved(x, gamma, mean, 1 / jnp.sqrt(variance + epsilon), cells, rows)
     return (channels_first(y.astype(x.dtype)), mean, variance), saved
 
@@ -205,15 +205,15 @@ def _batch_norm_backward(
 ) -> tuple[Array | None, ...]:
     x, gamma, mean, inverse_std, cells, rows = saved
     dy, dmean, dvariance = cotangents
-    dy, scale = widen(channels_last(dy)), gamma * inverse_std
+    dy, scale = upcast(channels_last(dy)), gamma * inverse_std
 
     dbeta = channel_sum(dy)
-    centred = channels_last(x) - (mean + zero_after(dbeta))
+    centred = channels_last(x) - (mean + dependent_zero(dbeta))
     dgamma = channel_sum(dy * centred) * inverse_std
     dspread = -0.5 * dgamma * scale * inverse_std  # With respect to variance + epsilon.
     # A real row also acts through the mean (by 1 / n) and the variance (by 2 (x - mean) / n).
     indirect = (dmean - dbeta * scale) / cells + centred * (2 * (dvariance + dspread) / cells)
-    dx = channels_first((dy * scale + _real_rows(JAX_ARRAYS, indirect, rows)).astype(x.dtype))
+    dx = channels_first((dy * scale + _real_rows(JAX_NAMESPACE, indirect, rows)).astype(x.dtype))
     return dx, dgamma.astype(x.dtype), dbeta.astype(x.dtype), dspread.sum(), None
 
 

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, check_rank, operand
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import widen
+from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
 from burnjax.ops.base.layout import channels_first, channels_last
-from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
 from burnjax.ops.base.windows import (
     SPATIAL_DIMS,
     Padding,
@@ -255,14 +255,14 @@ def _averaged(
     low, high = (-window.before, length + window.after) if count_pad else (0, length)
     cells = jnp.minimum(starts + window.size, high) - jnp.maximum(starts, low)
     cells = lax.expand_dims(jnp.maximum(cells, 1).astype(sums.dtype), range(1, sums.ndim - axis))
-    averages: Array = evaluate(backend, lambda xp, sums, cells: sums / cells, sums, cells)
+    averages: Array = run_formula(backend, lambda xp, sums, cells: sums / cells, sums, cells)
     return averages
 
 
 def _avg_pool_forward(
     backend: Backend, x: Array, windows: Windows, count_pad: bool, ceil_mode: bool
 ) -> tuple[Array, _Size]:
-    size, y = x.shape[2:], widen(channels_last(x))
+    size, y = x.shape[2:], upcast(channels_last(x))
     for axis, (window, length) in enumerate(zip(windows, size, strict=True), start=1):
         y = window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
         y = _averaged(backend, y, axis, window, length, count_pad)
@@ -272,7 +272,7 @@ def _avg_pool_forward(
 def _avg_pool_backward(
     backend: Backend, size: _Size, dy: Array, windows: Windows, count_pad: bool, ceil_mode: bool
 ) -> tuple[Array]:
-    dx = widen(channels_last(dy))
+    dx = upcast(channels_last(dy))
     for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
         share = _averaged(backend, dx, axis, window, length, count_pad)
         if window.stride == 1:  # Then the transpose of a window sum is a window sum.

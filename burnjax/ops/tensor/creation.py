@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from burnjax._utils.checks import check_choice, integer, operand, scalar, scalar_of, sizes
 from burnjax.core.backend_registry import Backend
-from burnjax.core.devices import Placement, transfer
+from burnjax.core.devices import DeviceLike, transfer
 from burnjax.core.dtypes import is_float, kind_of, resolve_dtype
 from burnjax.core.scope import check_key
 from burnjax.core.static import Static
@@ -23,7 +23,7 @@ Distribution = tuple[Any, ...]
 _PARAMETERS = {"uniform": ("low", "high"), "normal": ("mean", "std"), "bernoulli": ("p",)}
 
 
-def _placed(x: Array, device: Placement | None) -> Array:
+def _placed(x: Array, device: DeviceLike | None) -> Array:
     return x if device is None else transfer(x, device)
 
 
@@ -32,19 +32,19 @@ def full(
     fill_value: ArrayLike,
     dtype: DTypeLike = "float32",
     *,
-    device: Placement | None = None,
+    device: DeviceLike | None = None,
 ) -> Array:
     """Return an array that holds `fill_value` everywhere."""
     fill = scalar_of("full", "fill_value", fill_value, resolve_dtype(dtype))
     return expand(_placed(fill, device), sizes("full", shape))
 
 
-def zeros(shape: Size, dtype: DTypeLike = "float32", *, device: Placement | None = None) -> Array:
+def zeros(shape: Size, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None) -> Array:
     """Return an array of zeros."""
     return full(sizes("zeros", shape), 0, dtype, device=device)
 
 
-def ones(shape: Size, dtype: DTypeLike = "float32", *, device: Placement | None = None) -> Array:
+def ones(shape: Size, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None) -> Array:
     """Return an array of ones."""
     return full(sizes("ones", shape), 1, dtype, device=device)
 
@@ -69,14 +69,14 @@ def full_like(x: ArrayLike, fill_value: ArrayLike) -> Array:
 
 
 def arange(
-    start: int, end: int, dtype: DTypeLike = "int32", *, device: Placement | None = None
+    start: int, end: int, dtype: DTypeLike = "int32", *, device: DeviceLike | None = None
 ) -> Array:
     """Count from `start` up to, and not including, `end`."""
     return arange_step(start, end, 1, dtype, device=device)
 
 
 def arange_step(
-    start: int, end: int, step: int, dtype: DTypeLike = "int32", *, device: Placement | None = None
+    start: int, end: int, step: int, dtype: DTypeLike = "int32", *, device: DeviceLike | None = None
 ) -> Array:
     """Return the numbers of Python's `range(start, end, step)`."""
     op, dtype = "arange", resolve_dtype(dtype)
@@ -91,7 +91,7 @@ def arange_step(
     return _placed(counted.astype(dtype), device)
 
 
-def eye(size: int, dtype: DTypeLike = "float32", *, device: Placement | None = None) -> Array:
+def eye(size: int, dtype: DTypeLike = "float32", *, device: DeviceLike | None = None) -> Array:
     """Return the `[size, size]` identity matrix."""
     return _placed(jnp.eye(integer("eye", "size", size, 0), dtype=resolve_dtype(dtype)), device)
 
@@ -102,7 +102,7 @@ def random(
     distribution: Distribution = ("uniform", 0.0, 1.0),
     dtype: DTypeLike = "float32",
     *,
-    device: Placement | None = None,
+    device: DeviceLike | None = None,
 ) -> Array:
     """Draw from `("uniform", low, high)`, `("normal", mean, std)` or `("bernoulli", p)`.
 

@@ -3,11 +3,11 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from burnjax.core.devices import Device, Placement, devices_of, transfer
+from burnjax.core.devices import Device, DeviceLike, devices_of, transfer
 from burnjax.core.dtypes import as_array
 
 
-def to_device(x: ArrayLike, device: Placement) -> Array:
+def to_device(x: ArrayLike, device: DeviceLike) -> Array:
     """Move `x` to a device, a named device or a sharding. The gradient returns to its source.
 
     Under `jax.jit` the arguments decide the placement, so move them first.

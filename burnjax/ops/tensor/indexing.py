@@ -31,8 +31,8 @@ from burnjax.core.dtypes import is_float, kind_of
 from burnjax.core.static import Static
 from burnjax.ops.base.elementwise import unbroadcast
 from burnjax.ops.base.layout import pointwise
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate, without_gradient
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula, without_gradient
 from burnjax.ops.tensor.shape import with_shape
 
 
@@ -98,14 +98,14 @@ def embedding(weights: ArrayLike, indices: ArrayLike) -> Array:
     return with_shape(take(table, tokens.ravel(), dim=0), *tokens.shape, table.shape[1])
 
 
-def _in_range(xp: Arrays, x: Any, dim: int, indices: Any) -> tuple[Any, Any]:
+def _in_range(xp: Namespace, x: Any, dim: int, indices: Any) -> tuple[Any, Any]:
     """Return a mask that broadcasts against the values, and indices that are safe to use."""
     valid = (indices >= 0) & (indices < x.shape[dim])
     shape = _resized((1,) * x.ndim, dim, indices.shape[0]) if indices.ndim == 1 else indices.shape
     return xp.reshape(valid, shape), xp.where(valid, indices, 0)
 
 
-def _read(xp: Arrays, x: Any, indices: Any, dim: int, fill: Any) -> Any:
+def _read(xp: Namespace, x: Any, indices: Any, dim: int, fill: Any) -> Any:
     valid, safe = _in_range(xp, x, dim, indices)
     if x.shape[dim] == 0:  # Every index is out of range, but position 0 must exist.
         x = xp.zeros(_resized(x.shape, dim, 1), dtype=x.dtype)
@@ -113,7 +113,7 @@ def _read(xp: Arrays, x: Any, indices: Any, dim: int, fill: Any) -> Any:
     return xp.where(valid, taken, fill)
 
 
-def _added(xp: Arrays, x: Any, indices: Any, values: Any, dim: int) -> Any:
+def _added(xp: Namespace, x: Any, indices: Any, values: Any, dim: int) -> Any:
     valid, safe = _in_range(xp, x, dim, indices)
     return x if x.shape[dim] == 0 else xp.scatter_add(x, dim, safe, xp.where(valid, values, 0))
 
@@ -121,12 +121,14 @@ def _added(xp: Arrays, x: Any, indices: Any, values: Any, dim: int) -> Any:
 def _add_at(backend: Backend, x: Array, indices: Array, values: Array, dim: int) -> Array:
     # A 16-bit sum would stop growing after a few hundred repeats of one index.
     wide = jnp.promote_types(x.dtype, jnp.float32 if is_float(x) else jnp.int32)
-    total: Array = evaluate(backend, _added, x.astype(wide), indices, values.astype(wide), dim=dim)
+    total: Array = run_formula(
+        backend, _added, x.astype(wide), indices, values.astype(wide), dim=dim
+    )
     return total.astype(x.dtype)
 
 
 def _take_forward(backend: Backend, x: Array, indices: Array, dim: int) -> tuple[Array, Any]:
-    taken = evaluate(backend, _read, x, indices, dim=dim, fill=_fill_value(x.dtype))
+    taken = run_formula(backend, _read, x, indices, dim=dim, fill=_fill_value(x.dtype))
     return taken, (indices, Static(x.shape))
 
 
@@ -172,7 +174,7 @@ def _put_forward(
 def _put_backward(
     backend: Backend, indices: Array, dy: Array, dim: int
 ) -> tuple[Array, None, Array]:
-    return dy, None, evaluate(backend, _read, dy, indices, dim=dim, fill=0)
+    return dy, None, run_formula(backend, _read, dy, indices, dim=dim, fill=0)
 
 
 _put = Primitive("scatter", _put_forward, _put_backward)
@@ -189,7 +191,7 @@ def one_hot(indices: ArrayLike, num_classes: int) -> Array:
     return _one_hot(wide, classes, fill=_fill_value(labels.dtype)).astype(labels.dtype)
 
 
-def _marked(xp: Arrays, labels: Any, classes: Any, fill: Any) -> Any:
+def _marked(xp: Namespace, labels: Any, classes: Any, fill: Any) -> Any:
     hot = labels[..., None] == classes
     return xp.where(xp.any(hot, axis=-1, keepdims=True), xp.astype(hot, labels.dtype), fill)
 
@@ -217,7 +219,7 @@ def _masked(op: str, x: Array, mask: ArrayLike, values: Array) -> Array:
 
 def _where_forward(backend: Backend, x: Array, mask: Array, values: Array) -> tuple[Array, Any]:
     def choose(*arrays: Array) -> Any:
-        return evaluate(backend, lambda xp, *arrays: xp.where(*arrays), *arrays)
+        return run_formula(backend, lambda xp, *arrays: xp.where(*arrays), *arrays)
 
     return pointwise(choose, mask, values, x), (mask, Static((x.shape, values.shape)))
 

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, broadcast_shape, floats, operand, resolve_dim, scalar
 from burnjax.core.backend_registry import Backend
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.tensor import unary
 from burnjax.ops.tensor.arithmetic import clamp_min, div, mul
 from burnjax.ops.tensor.comparison import not_equal_elem
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.reduction import sum_dim, widened
+from burnjax.ops.tensor.reduction import sum_dim, upcast_op
 from burnjax.ops.tensor.shape import expand
 from burnjax.ops.tensor.sort import max_dim, min_dim
 
@@ -35,7 +35,7 @@ def vector_norm(x: ArrayLike, p: float, dim: int) -> Array:
         return sum_dim(cast(not_equal_elem(values, 0), values.dtype), dim)
     if p == 1 or values.shape[dim] == 0:
         return sum_dim(unary.abs(values), dim)
-    return cast(_norm(widened(values), p=p, dim=dim), values.dtype)
+    return cast(_norm(upcast_op(values), p=p, dim=dim), values.dtype)
 
 
 def l1_norm(x: ArrayLike, dim: int) -> Array:
@@ -48,12 +48,12 @@ def l2_norm(x: ArrayLike, dim: int) -> Array:
     return vector_norm(x, 2, dim)
 
 
-def _power_of_magnitude(xp: Arrays, x: Any, exponent: float) -> Any:
+def _power_of_magnitude(xp: Namespace, x: Any, exponent: float) -> Any:
     """0 gives 0 for any exponent, and JAX's own gradient there stays finite."""
     return xp.where(x == 0, 0, xp.abs(xp.where(x == 0, 1, x)) ** exponent)
 
 
-def _length(xp: Arrays, x: Any, p: float, dim: int) -> Any:
+def _length(xp: Namespace, x: Any, p: float, dim: int) -> Any:
     # Scaled by the largest magnitude, so that the powers neither overflow nor vanish.
     scale = xp.stop_gradient(xp.max(xp.abs(x), axis=dim, keepdims=True))
     scale = xp.where((scale > 0) & xp.isfinite(scale), scale, 1)
@@ -61,19 +61,19 @@ def _length(xp: Arrays, x: Any, p: float, dim: int) -> Any:
     return scale * _power_of_magnitude(xp, total, 1 / p)
 
 
-def _length_rule(xp: Arrays, dy: Any, x: Any, y: Any, p: float) -> Any:
+def _length_rule(xp: Namespace, dy: Any, x: Any, y: Any, p: float) -> Any:
     # dx = dy sign(x) (|x| / y)^(p - 1)
     unit = x / xp.where(y == 0, 1, y)
     return dy * (unit if p == 2 else xp.sign(x) * _power_of_magnitude(xp, unit, p - 1))
 
 
 def _norm_forward(backend: Backend, x: Array, p: float, dim: int) -> tuple[Array, Any]:
-    y = evaluate(backend, _length, x, p=p, dim=dim)
+    y = run_formula(backend, _length, x, p=p, dim=dim)
     return y, (x, y)
 
 
 def _norm_backward(backend: Backend, saved: Any, dy: Array, p: float, dim: int) -> tuple[Array]:
-    return (evaluate(backend, _length_rule, dy, *saved, p=p),)
+    return (run_formula(backend, _length_rule, dy, *saved, p=p),)
 
 
 _norm = Primitive("vector_norm", _norm_forward, _norm_backward)
@@ -83,7 +83,7 @@ def vector_normalize(x: ArrayLike, p: float, dim: int, epsilon: ArrayLike = 1e-1
     """Divide `x` by its `vector_norm`, or by `epsilon` if that is larger."""
     values = operand("vector_normalize", x, FLOATS)
     floor = scalar("vector_normalize", "epsilon", epsilon, 0)
-    wide = widened(values)
+    wide = upcast_op(values)
     return cast(div(wide, clamp_min(vector_norm(wide, p, dim), floor)), values.dtype)
 
 
@@ -95,5 +95,5 @@ def cosine_similarity(x: ArrayLike, y: ArrayLike, dim: int, epsilon: ArrayLike =
     pair = floats("cosine_similarity", x=x, y=y)
     shape = broadcast_shape("cosine_similarity", *pair)
     dim = resolve_dim("cosine_similarity", dim, len(shape))
-    units = (vector_normalize(expand(widened(each), shape), 2, dim, epsilon) for each in pair)
+    units = (vector_normalize(expand(upcast_op(each), shape), 2, dim, epsilon) for each in pair)
     return cast(sum_dim(mul(*units), dim), pair[0].dtype)

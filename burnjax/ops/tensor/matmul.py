@@ -10,13 +10,13 @@ from burnjax._utils.checks import NUMBERS, check_rank, check_vector, floats, pro
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.base.elementwise import unbroadcast
 from burnjax.ops.base.layout import channel_sum
-from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
 from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
 
 
 def _plain_product(backend: Backend, x: Array, y: Array) -> Array:
     """`[..., m, k]` and `[..., k, n]` of one dtype give `[..., m, n]`. Leading dims broadcast."""
-    product: Array = evaluate(backend, lambda xp, x, y: xp.matmul(x, y), x, y)
+    product: Array = run_formula(backend, lambda xp, x, y: xp.matmul(x, y), x, y)
     return product
 
 
@@ -24,7 +24,7 @@ matrix_product = Kernel(_plain_product, "matmul")
 
 
 @Kernel
-def row_products(backend: Backend, x: Array, y: Array) -> Array:
+def matmul_nt(backend: Backend, x: Array, y: Array) -> Array:
     """`x @ y.mT`, for equal leading dims. With those, XLA would copy `y` to transpose it."""
     return matrix_product(backend, x, y.mT)
 
@@ -90,8 +90,8 @@ def linear_operands(
     return [inputs, matrix, offsets]
 
 
-def plus_bias(backend: Backend, y: Array, bias: Array | None) -> Array:
-    return y if bias is None else evaluate(backend, lambda xp, y, bias: y + bias, y, bias)
+def add_bias(backend: Backend, y: Array, bias: Array | None) -> Array:
+    return y if bias is None else run_formula(backend, lambda xp, y, bias: y + bias, y, bias)
 
 
 def bias_grad(dy: Array, bias: Array | None) -> Array | None:
@@ -104,7 +104,7 @@ _Saved = tuple[Array, Array, Array | None]
 def _linear_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None
 ) -> tuple[Array, _Saved]:
-    y = plus_bias(backend, matrix_product(backend, as_matrix(x), weight), bias)
+    y = add_bias(backend, matrix_product(backend, as_matrix(x), weight), bias)
     return jnp.reshape(y, (*x.shape[:-1], weight.shape[1])), (x, weight, bias)
 
 

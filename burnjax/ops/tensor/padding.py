@@ -16,7 +16,7 @@ from burnjax.ops.tensor.shape import cat, expand, permute, with_shape
 def pad(
     x: ArrayLike, padding: Sequence[Any], mode: str = "constant", value: ArrayLike = 0
 ) -> Array:
-    """Pad by `(before, after)` pairs for the trailing dims, or by `(left, right, top, bottom)`.
+    """Pad by `(before, after)` pairs for the trailing dims, or by `(left, right, row_max, bottom)`.
 
     `mode` is `"constant"`, `"reflect"` (which does not repeat the edge) or `"edge"`.
     """
@@ -54,7 +54,7 @@ def _pairs(padding: Any, shape: Shape) -> list[tuple[int, ...]]:
             f"pad got {padding!r} for shape {shape}, but expected (before, after) pairs for some "
             "trailing dims, or (left, right, top, bottom) for the last two."
         )
-    return [per_dim("pad", "padding", entry, 2, least=0) for entry in entries]
+    return [per_dim("pad", "padding", entry, 2, minimum=0) for entry in entries]
 
 
 def unfold4d(

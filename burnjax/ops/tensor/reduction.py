@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, NUMBERS, Shape, operand, resolve_dim
 from burnjax.core.backend_registry import Backend
-from burnjax.core.dtypes import is_float, widen
+from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.static import Static
-from burnjax.ops.base.namespace import Arrays
-from burnjax.ops.base.primitive import Formula, Primitive, evaluate, without_gradient
+from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.primitive import Formula, Primitive, run_formula, without_gradient
 from burnjax.ops.tensor.arithmetic import div_scalar, mul, sub
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.shape import flatten, with_shape
@@ -26,11 +26,11 @@ def _along(op: str, x: ArrayLike, dim: int, primitive: Primitive[Array]) -> Arra
 
 
 def _accumulate(backend: Backend, formula: Formula, x: Array) -> Array:
-    result: Array = evaluate(backend, formula, widen(x) if is_float(x) else x)
+    result: Array = run_formula(backend, formula, upcast(x) if is_float(x) else x)
     return result.astype(x.dtype)
 
 
-def widened(x: Array) -> Array:
+def upcast_op(x: Array) -> Array:
     return cast(x, jnp.promote_types(x.dtype, jnp.float32))
 
 
@@ -62,7 +62,7 @@ def mean(x: ArrayLike) -> Array:
     """Average all values, to shape `()`. The mean of integers is truncated towards zero."""
     values = operand("mean", x, NUMBERS)
     if is_float(values):
-        return cast(div_scalar(sum(widened(values)), _as_number(values.size)), values.dtype)
+        return cast(div_scalar(sum(upcast_op(values)), _as_number(values.size)), values.dtype)
     return with_shape(mean_dim(flatten(values), 0))
 
 
@@ -71,7 +71,7 @@ def mean_dim(x: ArrayLike, dim: int) -> Array:
     values = operand("mean_dim", x, NUMBERS)
     dim = resolve_dim("mean_dim", dim, values.ndim)
     if is_float(values):
-        total = sum_dim(widened(values), dim)
+        total = sum_dim(upcast_op(values), dim)
         return cast(div_scalar(total, _as_number(values.shape[dim])), values.dtype)
     if values.shape[dim] == 0:
         raise ValueError(
@@ -86,7 +86,7 @@ def _as_number(size: Any) -> Any:
     return size if isinstance(size, int) else jnp.asarray(size)  # A symbolic size is traced.
 
 
-def _truncated_mean(xp: Arrays, x: Any, dim: int) -> Any:
+def _truncated_mean(xp: Namespace, x: Any, dim: int) -> Any:
     """Add quotients and remainders apart, because the plain sum may overflow."""
     count = x.shape[dim]
     quotients, remainders = x // count, x % count
@@ -114,7 +114,7 @@ def var_bias(x: ArrayLike, dim: int) -> Array:
 def _variance(op: str, x: ArrayLike, dim: int, correction: int) -> Array:
     values = operand(op, x, FLOATS)
     count = values.shape[resolve_dim(op, dim, values.ndim)]
-    centred = sub(widened(values), mean_dim(widened(values), dim))
+    centred = sub(upcast_op(values), mean_dim(upcast_op(values), dim))
     divisor = _as_number(count - correction if count != 0 else 0)
     return cast(div_scalar(sum_dim(mul(centred, centred), dim), divisor), values.dtype)
 
@@ -160,8 +160,8 @@ def _prod_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
 
 
 def _prod_backward(backend: Backend, x: Array, dy: Array, dim: int) -> tuple[Array]:
-    before = _product_before(backend, widen(x), dim)
-    after = jnp.flip(_product_before(backend, jnp.flip(widen(x), dim), dim), dim)
+    before = _product_before(backend, upcast(x), dim)
+    after = jnp.flip(_product_before(backend, jnp.flip(upcast(x), dim), dim), dim)
     return ((dy * before * after).astype(x.dtype),)
 
 
@@ -182,9 +182,9 @@ def _cumprod_backward(backend: Backend, x: Array, dy: Array, dim: int) -> tuple[
     def compose(later: tuple[Array, Array], earlier: tuple[Array, Array]) -> tuple[Array, Array]:
         return later[0] * earlier[0], later[1] * earlier[0] + earlier[1]
 
-    steps = _shifted(widen(x), dim, by=-1), widen(dy)
+    steps = _shifted(upcast(x), dim, by=-1), upcast(dy)
     _, tails = lax.associative_scan(compose, steps, reverse=True, axis=dim)
-    return ((_product_before(backend, widen(x), dim) * tails).astype(x.dtype),)
+    return ((_product_before(backend, upcast(x), dim) * tails).astype(x.dtype),)
 
 
 _cumprod = Primitive("cumprod", _cumprod_forward, _cumprod_backward)

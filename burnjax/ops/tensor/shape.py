@@ -23,12 +23,12 @@ from burnjax._utils.checks import (
 from burnjax.core.backend_registry import Backend
 from burnjax.core.static import Static
 from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.primitive import Kernel, Primitive, evaluate
+from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
 
 
 def reshape(x: ArrayLike, shape: Sequence[int]) -> Array:
     """Give `x` a new shape, in which `-1` is inferred and `0` copies that dim of `x`."""
-    values, shape = operand("reshape", x), sizes("reshape", shape, least=-1)
+    values, shape = operand("reshape", x), sizes("reshape", shape, minimum=-1)
     new = [
         values.shape[dim] if size == 0 and dim < values.ndim else size
         for dim, size in enumerate(shape)
@@ -51,7 +51,7 @@ def with_shape(x: Array, *shape: int) -> Array:
 
 @Kernel
 def reshaped(backend: Backend, x: Array, shape: Shape) -> Array:
-    result: Array = evaluate(backend, lambda xp, x: xp.reshape(x, shape), x)
+    result: Array = run_formula(backend, lambda xp, x: xp.reshape(x, shape), x)
     return result
 
 
@@ -102,13 +102,13 @@ def unsqueeze_dim(x: ArrayLike, dim: int) -> Array:
 def unsqueeze(x: ArrayLike, rank: int) -> Array:
     """Add leading dims of size 1 until the rank is `rank`."""
     values = operand("unsqueeze", x)
-    added = integer("unsqueeze", "rank", rank, least=values.ndim) - values.ndim
+    added = integer("unsqueeze", "rank", rank, minimum=values.ndim) - values.ndim
     return with_shape(values, *[1] * added, *values.shape)
 
 
 def expand(x: ArrayLike, shape: Sequence[int]) -> Array:
     """Broadcast `x` to `shape`, in which `-1` copies that dim of `x`, counted from the end."""
-    values, shape = operand("expand", x), sizes("expand", shape, least=-1)
+    values, shape = operand("expand", x), sizes("expand", shape, minimum=-1)
     added = len(shape) - values.ndim
     old = [1] * added + list(values.shape)
     new = [had if size == -1 else size for had, size in zip(old, shape, strict=False)]
@@ -125,7 +125,7 @@ def expand(x: ArrayLike, shape: Sequence[int]) -> Array:
 
 
 def _expand_forward(backend: Backend, x: Array, shape: Shape) -> tuple[Array, Static[Shape]]:
-    return evaluate(backend, lambda xp, x: xp.broadcast_to(x, shape), x), Static(x.shape)
+    return run_formula(backend, lambda xp, x: xp.broadcast_to(x, shape), x), Static(x.shape)
 
 
 def _expand_backward(backend: Backend, old: Static[Shape], dy: Array, shape: Shape) -> tuple[Array]:
@@ -158,14 +158,14 @@ def permute(x: ArrayLike, axes: Sequence[int]) -> Array:
 
 
 def _distinct_dims(op: str, axes: Sequence[int], rank: int) -> Shape:
-    dims = tuple(resolve_dim(op, dim, rank) for dim in sizes(op, axes, least=-(2**31)))
+    dims = tuple(resolve_dim(op, dim, rank) for dim in sizes(op, axes, minimum=-(2**31)))
     if len(set(dims)) != len(dims):
         raise ValueError(f"{op} got axes {axes}, but expected each dim at most once.")
     return dims
 
 
 def _permute_forward(backend: Backend, x: Array, axes: Shape) -> tuple[Array, None]:
-    return evaluate(backend, lambda xp, x: xp.permute_dims(x, axes), x), None
+    return run_formula(backend, lambda xp, x: xp.permute_dims(x, axes), x), None
 
 
 def _permute_backward(backend: Backend, _: None, dy: Array, axes: Shape) -> tuple[Array]:
@@ -197,7 +197,7 @@ def flip(x: ArrayLike, axes: Sequence[int]) -> Array:
 
 
 def _flip_forward(backend: Backend, x: Array, axes: Shape) -> tuple[Array, None]:
-    return evaluate(backend, lambda xp, x: xp.flip(x, axis=axes), x), None
+    return run_formula(backend, lambda xp, x: xp.flip(x, axis=axes), x), None
 
 
 def _flip_backward(backend: Backend, _: None, dy: Array, axes: Shape) -> tuple[Array]:
@@ -233,7 +233,7 @@ def _pieces(op: str, tensors: Sequence[ArrayLike]) -> list[Array]:
 
 
 def _cat_forward(backend: Backend, *pieces: Array, dim: int) -> tuple[Array, Static[Shape]]:
-    joined = evaluate(backend, lambda xp, *pieces: xp.concat(pieces, axis=dim), *pieces)
+    joined = run_formula(backend, lambda xp, *pieces: xp.concat(pieces, axis=dim), *pieces)
     return joined, Static(tuple(piece.shape[dim] for piece in pieces))
 
 

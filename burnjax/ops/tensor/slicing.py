@@ -19,7 +19,7 @@ from burnjax._utils.checks import (
 )
 from burnjax.core.backend_registry import Backend
 from burnjax.core.static import Static
-from burnjax.ops.base.primitive import Primitive, evaluate
+from burnjax.ops.base.primitive import Primitive, run_formula
 from burnjax.ops.tensor.shape import cat, flip
 
 Ranges = Sequence[Sequence[int | None] | builtins.slice]
@@ -83,7 +83,7 @@ def _as_slices(picks: _Picks) -> tuple[builtins.slice, ...]:
 
 
 def _slice_forward(backend: Backend, x: Array, picks: _Picks) -> tuple[Array, Static[Shape]]:
-    return evaluate(backend, lambda xp, x: x[_as_slices(picks)], x), Static(x.shape)
+    return run_formula(backend, lambda xp, x: x[_as_slices(picks)], x), Static(x.shape)
 
 
 def _slice_backward(
@@ -101,7 +101,7 @@ _slice = Primitive("slice", _slice_forward, _slice_backward)
 
 
 def _assign_forward(backend: Backend, x: Array, values: Array, picks: _Picks) -> tuple[Array, None]:
-    return evaluate(
+    return run_formula(
         backend, lambda xp, x, new: xp.assign(x, _as_slices(picks), new), x, values
     ), None
 
@@ -147,7 +147,7 @@ def roll(x: ArrayLike, shifts: int | Sequence[int], dims: int | Sequence[int]) -
     This is Burn's direction, and the opposite of NumPy's and PyTorch's.
     """
     values = operand("roll", x)
-    shifts, dims = (sizes("roll", each, least=-(2**63)) for each in (shifts, dims))
+    shifts, dims = (sizes("roll", each, minimum=-(2**63)) for each in (shifts, dims))
     if len(shifts) != len(dims):
         raise ValueError(f"roll got shifts {shifts} and dims {dims}, but expected one shift a dim.")
     for shift, dim in zip(shifts, dims, strict=True):

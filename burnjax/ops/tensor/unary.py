@@ -169,11 +169,11 @@ def atanh(x: ArrayLike) -> Array:
 _atanh = _standard("atanh", lambda xp, dy, x: dy / ((1 - x) * (1 + x)))
 
 
-def _staircase(name: str) -> Primitive[Array]:
+def _zero_grad_op(name: str) -> Primitive[Array]:
     return _standard(name, lambda xp, dy: xp.zeros_like(dy), keeps="nothing")
 
 
-_sign, _floor, _ceil, _round = map(_staircase, ("sign", "floor", "ceil", "round"))
+_sign, _floor, _ceil, _round = map(_zero_grad_op, ("sign", "floor", "ceil", "round"))
 
 
 def sign(x: ArrayLike) -> Array:

@@ -15,8 +15,8 @@ from burnjax._utils.files import write_atomically
 from burnjax.core import InputError
 from burnjax.data.tabular import write_csv
 from burnjax.run import plots, run_dir
-from burnjax.run.config.loader import Table, flattened, read_tables
-from burnjax.train.history import Entry, numbers_of, read_history
+from burnjax.run.config.loader import Toml, flattened, read_tables
+from burnjax.train.history import HistoryEntry, read_history, scalar_metrics
 
 # A seed's split can change these, which must not part the seeds of one config.
 _FOLLOW_FROM_DATA = ("model.input_shape", "model.vocab_size", "model.pad_token")
@@ -26,9 +26,9 @@ _NOT_RESULTS = ("gradient_norm", "learning_rate")
 @dataclasses.dataclass(frozen=True)
 class _Run:
     path: Path
-    settings: Table  # By dotted key, without the seed.
-    summary: Table
-    history: list[Entry]
+    settings: Toml  # By dotted key, without the seed.
+    summary: Toml
+    history: list[HistoryEntry]
 
     @property
     def results(self) -> dict[str, float]:
@@ -36,7 +36,7 @@ class _Run:
         return {
             f"{split} {name}": value
             for split in splits or ["train"]
-            for name, value in numbers_of(self.summary.get(split, {})).items()
+            for name, value in scalar_metrics(self.summary.get(split, {})).items()
             if name not in _NOT_RESULTS
         }
 
@@ -94,7 +94,7 @@ def _differing(runs: Sequence[_Run]) -> list[str]:
     return [key for key in keys if key not in _FOLLOW_FROM_DATA and differs(key)]
 
 
-def _summarize(group: Sequence[_Run], keys: Sequence[str]) -> Table:
+def _summarize(group: Sequence[_Run], keys: Sequence[str]) -> Toml:
     finished = [run for run in group if run.summary["status"] == "finished"]
     results = {}
     for name in dict.fromkeys(name for run in finished for name in run.results):
@@ -109,7 +109,7 @@ def _summarize(group: Sequence[_Run], keys: Sequence[str]) -> Table:
     }
 
 
-def _rank(row: Table) -> float:
+def _rank(row: Toml) -> float:
     losses = [each["mean"] for name, each in row["results"].items() if name.endswith(" loss")]
     return float(losses[0]) if losses else math.inf
 
@@ -118,15 +118,18 @@ def _draw(groups: dict[str, list[_Run]], path: Path) -> None:
     entries = [entry for group in groups.values() for run in group for entry in run.history]
     split = "valid" if any(entry["split"] == "valid" for entry in entries) else "train"
 
-    def curve(run: _Run) -> list[Entry]:
+    def curve(run: _Run) -> list[HistoryEntry]:
         own = (entry for entry in run.history if entry["split"] == split)
         return [
-            {"step": e["step"]} | {f"{split} {k}": v for k, v in numbers_of(e).items()} for e in own
+            {"step": e["step"]} | {f"{split} {k}": v for k, v in scalar_metrics(e).items()}
+            for e in own
         ]
 
     lines = {label: [curve(run) for run in group] for label, group in groups.items()}
     curves = [each for group in lines.values() for each in group]
-    if names := [*dict.fromkeys(name for each in curves for e in each for name in numbers_of(e))]:
+    if names := [
+        *dict.fromkeys(name for each in curves for e in each for name in scalar_metrics(e))
+    ]:
         write_atomically(path, plots.draw_curves(lines, names))
         print(f"The curves are in {path}", file=sys.stderr)
 
@@ -136,12 +139,12 @@ def _show(value: Any) -> str:
     return value if is_plain else "-" if value is None else json.dumps(value)
 
 
-def _result_names(rows: Sequence[Table]) -> list[str]:
+def _result_names(rows: Sequence[Toml]) -> list[str]:
     return [*dict.fromkeys(name for row in rows for name in row["results"])]
 
 
-def _as_table(rows: Sequence[Table]) -> str:
-    def result(figure: Table | None) -> str:
+def _as_table(rows: Sequence[Toml]) -> str:
+    def result(figure: Toml | None) -> str:
         if figure is None:
             return "-"
         return f"{figure['mean']:#.4g}" + (
@@ -164,7 +167,7 @@ def _as_table(rows: Sequence[Table]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _as_csv(rows: Sequence[Table]) -> str:
+def _as_csv(rows: Sequence[Toml]) -> str:
     columns = [(name, part) for name in _result_names(rows) for part in ("mean", "std")]
     header = [*rows[0]["config"], "finished", "runs", *map(" ".join, columns)]
     lines = [
@@ -180,5 +183,5 @@ def _as_csv(rows: Sequence[Table]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-def _as_json(rows: Sequence[Table]) -> str:
+def _as_json(rows: Sequence[Toml]) -> str:
     return json.dumps(rows, indent=2)

@@ -10,33 +10,37 @@ from burnjax import train
 from burnjax.core import InputError
 from burnjax.run import provenance, run_dir, tasks
 from burnjax.run.commands.predict import _say
-from burnjax.run.config.loader import Table
+from burnjax.run.config.loader import Toml
 from burnjax.run.trained import Trained, load_run
 from burnjax.train.history import for_json
 
 
-def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Table:
+def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Toml:
     """Score the data at `path`, or else the run's own test or validation split."""
     trained = load_run(run, overrides)
-    known, section, options = trained.known, trained.config.data, trained.config.train
+    preprocessing, section, options = (
+        trained.preprocessing,
+        trained.config.data,
+        trained.config.train,
+    )
     if path is None:
         if any(override.lstrip().startswith("data.") for override in overrides):
             raise InputError("--set data.* says how to read --data, so it needs that too.")
         split, dataset = _held_out(run, trained)
     else:
-        dataset, notes = section.read_labelled(path, known, trained.data_keys_set)
+        dataset, notes = section.read_labelled(path, preprocessing, trained.data_keys_set)
         _say(notes)
-    loader = section.loader(dataset, known, options.batch_size)
-    loss, chosen = tasks.choose(options, known, trained.model, loader)
+    loader = section.loader(dataset, preprocessing, options.batch_size)
+    loss, chosen = tasks.choose(options, preprocessing, trained.model, loader)
     learner = train.Learner(loss, optax.identity(), metrics=chosen, precision=options.precision)
-    figures = learner.evaluate(trained.model, loader)
-    return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(figures)}
+    scores = learner.evaluate(trained.model, loader)
+    return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(scores)}
 
 
 def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
     config = trained.config
     try:
-        prepared = config.data.prepare(config.model.needs(config.top.seed))
+        prepared = config.data.prepare(config.model.requirements(config.top.seed))
     except InputError as error:
         raise InputError(f"{error}\nTo score other data, give --data.") from None
     stored = run_dir.read_json(run / run_dir.PROVENANCE)["data"]

@@ -24,20 +24,24 @@ def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
         if name == "bpk":
             store.save(trained.model, path)
         else:
-            write_atomically(path, _stablehlo(trained.model, trained.known))
+            write_atomically(path, _stablehlo(trained.model, trained.preprocessing))
     return written
 
 
-def _stablehlo(model: Module, known: Preprocessing) -> bytes:
+def _stablehlo(model: Module, preprocessing: Preprocessing) -> bytes:
     @jax.jit
     def predict(inputs: jax.Array) -> Any:
-        outputs = model(known.scaled(inputs))
-        return known.in_target_units(outputs) if known.task == "regression" else outputs
+        outputs = model(preprocessing.scaled(inputs))
+        return (
+            preprocessing.in_target_units(outputs)
+            if preprocessing.task == "regression"
+            else outputs
+        )
 
-    if not known.input_shape:
+    if not preprocessing.input_shape:
         raise InputError("The shape of this run's inputs is not known. Export with --format bpk.")
-    shape = (*jax.export.symbolic_shape("batch"), *known.input_shape)
-    inputs = jax.ShapeDtypeStruct(shape, jnp.int32 if known.vocab_size else jnp.float32)
+    shape = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
+    inputs = jax.ShapeDtypeStruct(shape, jnp.int32 if preprocessing.vocab_size else jnp.float32)
     with backend("reference"):  # Plain StableHLO, with nothing tuned to one platform.
         exported = jax.export.export(predict, platforms=("cpu", "cuda", "tpu"))(inputs)
     return bytes(exported.serialize())

@@ -15,9 +15,9 @@ def generate(run: Path, prompt: str, tokens: int, seed: int, **sampling: Any) ->
     """Return the prompt and what the model writes after it."""
     trained = load_run(run)
     model: Any = trained.model
-    if trained.known.tokenizer is None or not hasattr(model, "generate"):
+    if trained.preprocessing.tokenizer is None or not hasattr(model, "generate"):
         raise InputError(f"{run} is no GPT trained on text. For a classifier, use burnjax predict.")
-    tokenizer = trained.known.text_tokenizer
+    tokenizer = trained.preprocessing.text_tokenizer
     start = tokenizer.encode(prompt or "\n")
     if not len(start):
         raise InputError(f"The prompt {prompt!r} has no tokens. Give another as --prompt.")

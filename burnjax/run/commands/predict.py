@@ -14,7 +14,7 @@ from burnjax import data
 from burnjax.core import InputError, Module
 from burnjax.data.tabular import write_csv
 from burnjax.run.config.data.base import Unlabelled
-from burnjax.run.config.loader import Table
+from burnjax.run.config.loader import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.trained import Trained, load_run
 
@@ -24,11 +24,14 @@ def predict(
 ) -> None:
     """Write a line for each item. All the inputs are read before the first is written."""
     trained = load_run(run, overrides)
-    if trained.known.task not in ("classification", "regression"):
-        advice = "burnjax generate" if trained.known.tokenizer else "store.load, in Python"
+    if trained.preprocessing.task not in ("classification", "regression"):
+        advice = "burnjax generate" if trained.preprocessing.tokenizer else "store.load, in Python"
         raise InputError(f"{run} is neither a classifier nor a regression. Use {advice}.")
     section = trained.config.data
-    inputs = [section.read_unlabelled(path, trained.known, trained.data_keys_set) for path in paths]
+    inputs = [
+        section.read_unlabelled(path, trained.preprocessing, trained.data_keys_set)
+        for path in paths
+    ]
     _say(note for each in inputs for note in each.notes)
     origins = dict.fromkeys(name for each in inputs for name in each.origins)
     records = (origins | record for each in inputs for record in _records(trained, each))
@@ -43,13 +46,13 @@ def _outputs(model: Module, inputs: jax.Array) -> Any:
     return model(inputs)
 
 
-def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Table]:
+def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Toml]:
     size, origins = trained.config.train.batch_size, zip(*inputs.origins.values(), strict=True)
     for batch in data.DataLoader(inputs.dataset, size, workers=trained.config.data.workers):
-        x = trained.known.inputs(batch[0] if isinstance(batch, tuple) else batch)
+        x = trained.preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
         padded = x[np.arange(min(size, len(inputs.dataset))) % len(x)]  # So it compiles once.
         outputs = np.asarray(_outputs(trained.model, padded), np.float64)[: len(x)]
-        for row, answer in zip(outputs, _answers(outputs, trained.known), strict=True):
+        for row, answer in zip(outputs, _answers(outputs, trained.preprocessing), strict=True):
             origin = dict(zip(inputs.origins, next(origins), strict=True))
             if not (row < np.inf).all() or row.max() == -np.inf:
                 raise InputError(
@@ -58,20 +61,20 @@ def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Table]:
             yield origin | answer
 
 
-def _answers(outputs: Any, known: Preprocessing) -> Iterator[Table]:
+def _answers(outputs: Any, preprocessing: Preprocessing) -> Iterator[Toml]:
     with np.errstate(invalid="ignore"):
-        values = scipy.special.softmax(outputs, 1) if known.classes else None
+        values = scipy.special.softmax(outputs, 1) if preprocessing.classes else None
     if values is None:
-        for value in known.in_target_units(outputs, np.float64).tolist():
+        for value in preprocessing.in_target_units(outputs, np.float64).tolist():
             yield {"prediction": value}
         return
     for shares in values:
         rounded = (float(f"{share:.7g}") for share in shares)  # All that float32 logits give.
-        probabilities = dict(zip(known.classes, rounded, strict=True))
-        yield {"prediction": known.classes[shares.argmax()], "probabilities": probabilities}
+        probabilities = dict(zip(preprocessing.classes, rounded, strict=True))
+        yield {"prediction": preprocessing.classes[shares.argmax()], "probabilities": probabilities}
 
 
-def _as_rows(records: Iterable[Table]) -> Iterator[Iterable[Any]]:
+def _as_rows(records: Iterable[Toml]) -> Iterator[Iterable[Any]]:
     for number, record in enumerate(records):
         shares = record.pop("probabilities", {})
         if isinstance(record["prediction"], list):

@@ -19,13 +19,13 @@ from pydantic import Field, PositiveInt, model_validator
 from burnjax._utils.files import write_atomically
 from burnjax.core import Config, InputError
 from burnjax.run import run_dir
-from burnjax.run.config.loader import Table, anchor_paths, flattened, read_tables, set_key
+from burnjax.run.config.loader import Toml, anchor_paths, flattened, read_tables, set_key
 from burnjax.run.config.run_config import RunConfig
 from burnjax.train import Interrupted
 from burnjax.train.checkpoint.directory import locked
 from burnjax.train.signals import noting_signals
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 _CONFIGS = "configs"
 
 
@@ -58,7 +58,7 @@ class Sweep(Config):
         description="For each dotted key, a list of values, or for a random search a range such "
         "as `{ min = 1e-4, max = 0.1, log = true }`.",
     )
-    trials: Annotated[int, Field(ge=1, le=MOST_RUNS)] | None = Field(
+    trials: Annotated[int, Field(ge=1, le=MAX_RUNS)] | None = Field(
         default=None,
         description="Draw this many variants at random. By default, try the whole grid.",
     )
@@ -66,12 +66,12 @@ class Sweep(Config):
         default=1, description="Runs of each variant, counting up from `seed`."
     )
 
-    def variants(self, seed: int) -> list[Table]:
+    def variants(self, seed: int) -> list[Toml]:
         spaces = {key: self._space(key, x) for key, x in flattened(self.vary, _is_range).items()}
         count = self.trials or math.prod(map(len, spaces.values()))
-        if count * self.seeds > MOST_RUNS:
+        if count * self.seeds > MAX_RUNS:
             raise InputError(
-                f"The sweep has {count * self.seeds:,} runs, but the limit is {MOST_RUNS:,}. "
+                f"The sweep has {count * self.seeds:,} runs, but the limit is {MAX_RUNS:,}. "
                 "Set sweep.trials, or vary less."
             )
         if self.trials is None:
@@ -125,7 +125,7 @@ def sweep(
     return [out / name for name in trials if run_dir.holds_run(out / name)], failures
 
 
-def _plan(path: Path, overrides: Sequence[str]) -> dict[str, tuple[Table, Table]]:
+def _plan(path: Path, overrides: Sequence[str]) -> dict[str, tuple[Toml, Toml]]:
     """Name each trial by a hash of its config, so that a sweep can grow between resumes."""
     base = read_tables(path, overrides)
     base.setdefault("python_path", [str(path.parent.resolve())])

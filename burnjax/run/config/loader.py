@@ -10,15 +10,15 @@ from typing import Any
 from burnjax._utils.encoding import wide_encoding
 from burnjax.core import InputError
 
-Table = dict[str, Any]
+Toml = dict[str, Any]
 
-MOST_LEVELS = 32
-_MOST_BYTES = 2**20
+MAX_LEVELS = 32
+_MAX_BYTES = 2**20
 _ALWAYS_TEXT = ("data.path", "data.target", "data.text", "data.table")  # Even if it is 2024.
 _LONG_DOTTED_KEY = re.compile(r"(?:\.[^.=,\n]++){500}")  # tomllib would take quadratic time.
 
 
-def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
+def read_tables(path: Path, overrides: Sequence[str] = ()) -> Toml:
     """A path in the file is relative to the file, and one in an override to the shell."""
     tables = _parse_file(path)
     anchor_paths(tables, path.parent)
@@ -29,14 +29,14 @@ def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
     return tables
 
 
-def _parse_file(path: Path) -> Table:
+def _parse_file(path: Path) -> Toml:
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    if len(content) > _MOST_BYTES:
-        raise InputError(f"{path} is over {_MOST_BYTES:,} bytes, but expected a short TOML config.")
+    if len(content) > _MAX_BYTES:
+        raise InputError(f"{path} is over {_MAX_BYTES:,} bytes, but expected a short TOML config.")
     try:
         text = content.decode(wide_encoding(content) or "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -54,9 +54,9 @@ def _parse_file(path: Path) -> Table:
         raise InputError(f"{path} holds too long a number.") from None
 
 
-def _check_depth(path: Path, tables: Table) -> None:
+def _check_depth(path: Path, tables: Toml) -> None:
     level: list[Any] = [tables]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         nests = [each for each in level if isinstance(each, dict | list)]
         level = [x for each in nests for x in (each.values() if isinstance(each, dict) else each)]
     if level:
@@ -64,10 +64,10 @@ def _check_depth(path: Path, tables: Table) -> None:
 
 
 def _too_deep(path: Path) -> InputError:
-    return InputError(f"{path} nests too deeply. The limit is {MOST_LEVELS} levels.")
+    return InputError(f"{path} nests too deeply. The limit is {MAX_LEVELS} levels.")
 
 
-def anchor_paths(tables: Table, base: Path) -> None:
+def anchor_paths(tables: Toml, base: Path) -> None:
     data, model = (
         x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model")
     )
@@ -97,7 +97,7 @@ def _anchored(key: str, path: str, base: Path) -> str:
         raise InputError(f"{key} is {path!r}, which leads nowhere: {error}") from None
 
 
-def _override(tables: Table, override: str) -> None:
+def _override(tables: Toml, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not all(key.split(".")):
         raise InputError(f"Got --set {override!r}, but expected KEY=VALUE, as in train.epochs=4.")
@@ -108,7 +108,7 @@ def _override(tables: Table, override: str) -> None:
     set_key(tables, key, text if key in _ALWAYS_TEXT and not isinstance(value, str) else value)
 
 
-def set_key(tables: Table, key: str, value: Any) -> None:
+def set_key(tables: Toml, key: str, value: Any) -> None:
     *parents, name = key.split(".")
     for parent in parents:
         tables = tables.setdefault(parent, {})
@@ -117,9 +117,9 @@ def set_key(tables: Table, key: str, value: Any) -> None:
     tables[name] = value
 
 
-def flattened(tables: Table, is_leaf: Callable[[Table], bool] = lambda _: False) -> Table:
+def flattened(tables: Toml, is_leaf: Callable[[Toml], bool] = lambda _: False) -> Toml:
     """Return each value under its dotted key."""
-    flat: Table = {}
+    flat: Toml = {}
     for key, value in tables.items():
         if isinstance(value, dict) and not is_leaf(value):
             flat |= {f"{key}.{rest}": each for rest, each in flattened(value, is_leaf).items()}

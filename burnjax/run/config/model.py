@@ -13,11 +13,11 @@ from pydantic import Field, PositiveInt
 from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, Param
 from burnjax.core.config import FractionBelowOne
-from burnjax.core.flatten import Flat
+from burnjax.core.flatten import FlatModule
 from burnjax.models.hub import Pretrained, find_pretrained
 from burnjax.run import plugins
-from burnjax.run.config.data.base import Needs
-from burnjax.run.config.loader import Table
+from burnjax.run.config.data.base import DataRequirements
+from burnjax.run.config.loader import Toml
 from burnjax.run.preprocessing import Preprocessing
 
 _FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig)
@@ -39,7 +39,7 @@ class SmallGpt(models.GptConfig):
     dropout: FractionBelowOne = 0.0
 
 
-class Start(Config):
+class PretrainedOptions(Config):
     """The keys that every kind of model has."""
 
     pretrained: str | None = Field(
@@ -55,15 +55,15 @@ class Start(Config):
 class ModelSection:
     name: str
     kind: type[Config] | None  # None for a function of the user's.
-    options: Table  # May lack the sizes that the data decides.
-    start: Start
+    options: Toml  # May lack the sizes that the data decides.
+    start: PretrainedOptions
 
-    def needs(self, seed: int) -> Needs:
+    def requirements(self, seed: int) -> DataRequirements:
         maker: Any = self.kind or plugins.load_function("model.kind", self.name)
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
         is_gpt = self.kind is SmallGpt
         source = self._pretrained if is_gpt else None
-        return Needs(
+        return DataRequirements(
             seed,
             images=self.kind in _FOR_IMAGES,
             tokens="vocab_size" in names,
@@ -72,15 +72,15 @@ class ModelSection:
             tokenizer=source.find("tokenizer.json") if source else None,
         )
 
-    def resolved(self, known: Preprocessing) -> Table:
+    def resolved(self, preprocessing: Preprocessing) -> Toml:
         if self.kind is None:
             return self.options
-        return self._config(self.kind, known).model_dump(mode="json", exclude_none=True)
+        return self._config(self.kind, preprocessing).model_dump(mode="json", exclude_none=True)
 
-    def _config(self, kind: type[Config], known: Preprocessing) -> Config:
+    def _config(self, kind: type[Config], preprocessing: Preprocessing) -> Config:
         """Complete the options with what the data and the pretrained weights decide."""
-        self._check_fits(known)
-        sizes = {name: x for name, x in _sizes(known).items() if name in kind.model_fields}
+        self._check_fits(preprocessing)
+        sizes = {name: x for name, x in _sizes(preprocessing).items() if name in kind.model_fields}
         fixed = {}
         if source := self._pretrained:
             fixed = {
@@ -99,16 +99,18 @@ class ModelSection:
                     )
         return config
 
-    def _check_fits(self, known: Preprocessing) -> None:
-        if known.task == "language_modelling":
+    def _check_fits(self, preprocessing: Preprocessing) -> None:
+        if preprocessing.task == "language_modelling":
             what, fitting = "text to continue", ["gpt"]
-        elif known.vocab_size is not None or ("vocab_size" in self.options and known.input_shape):
+        elif preprocessing.vocab_size is not None or (
+            "vocab_size" in self.options and preprocessing.input_shape
+        ):
             what, fitting = "tokens with a target", ["transformer_classifier"]
-        elif known.task == "custom":
+        elif preprocessing.task == "custom":
             return
         else:
-            rank = len(known.input_shape)
-            what = f"numbers in rows of shape {known.input_shape}"
+            rank = len(preprocessing.input_shape)
+            what = f"numbers in rows of shape {preprocessing.input_shape}"
             fitting = [
                 "mlp",
                 *["lstm"] * (rank > 1),
@@ -120,27 +122,29 @@ class ModelSection:
                 f"{' or '.join(fitting)}."
             )
 
-    def blank(self, known: Preprocessing, key: jax.Array) -> Module:
+    def blank(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         """Return the model with new weights."""
         if self.kind is not None:
-            made: Any = self._config(self.kind, known)
+            made: Any = self._config(self.kind, preprocessing)
         else:
             made = plugins.call(
-                "model.kind", self.name, self.options, {"key": key, **_sizes(known)}
+                "model.kind", self.name, self.options, {"key": key, **_sizes(preprocessing)}
             )
         model = made.init(key) if isinstance(made, Config) and hasattr(made, "init") else made
         if not isinstance(model, Module):
             raise InputError(f"{self.name} returned {made!r:.60}, but expected a burnjax.Module.")
         return model
 
-    def build(self, known: Preprocessing, key: jax.Array) -> Module:
+    def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         if (source := self._pretrained) is None:
-            return self._frozen(self.blank(known, key))
+            return self._frozen(self.blank(preprocessing, key))
         model: Module = source.load()
         if self.kind is SmallGpt:  # Its own dropout rate gives way to the config's.
-            model = jax.eval_shape(lambda: self.blank(known, key)).load_record(model.into_record())
+            model = jax.eval_shape(lambda: self.blank(preprocessing, key)).load_record(
+                model.into_record()
+            )
         else:
-            model = _with_new_ends(model, self.resolved(known), key)
+            model = _with_new_ends(model, self.resolved(preprocessing), key)
         return self._frozen(model)
 
     @functools.cached_property  # Finding it asks the Hub.
@@ -172,21 +176,21 @@ def _head_of(model: Module) -> str:
     """A tied head has no ids of its own, so it is not always the last of them."""
     if isinstance(getattr(model, "head", None), Module):
         return "head"
-    return Flat(model).boxes()[-1].id.partition(".")[0]
+    return FlatModule(model).variables()[-1].id.partition(".")[0]
 
 
-def _sizes(known: Preprocessing) -> Table:
+def _sizes(preprocessing: Preprocessing) -> Toml:
     """The options of a model that the data decides."""
-    sizes: Table = {}
-    if known.task in ("classification", "regression"):
-        sizes["d_output"] = len(known.classes) or math.prod(known.target_shape)
-    if known.vocab_size is not None:
-        tokens = {"vocab_size": known.vocab_size, "pad_token": known.pad_token}
-        return sizes | tokens | {"max_length": known.input_shape[0]}
-    return sizes | ({"input_shape": known.input_shape} if known.input_shape else {})
+    sizes: Toml = {}
+    if preprocessing.task in ("classification", "regression"):
+        sizes["d_output"] = len(preprocessing.classes) or math.prod(preprocessing.target_shape)
+    if preprocessing.vocab_size is not None:
+        tokens = {"vocab_size": preprocessing.vocab_size, "pad_token": preprocessing.pad_token}
+        return sizes | tokens | {"max_length": preprocessing.input_shape[0]}
+    return sizes | ({"input_shape": preprocessing.input_shape} if preprocessing.input_shape else {})
 
 
-def _with_new_ends(model: Any, options: Table, key: jax.Array) -> Module:
+def _with_new_ends(model: Any, options: Toml, key: jax.Array) -> Module:
     """Give a pretrained ResNet a new head, and a stem for the data's channels."""
     conv, channels = model.stem.conv, options["input_shape"][0]
     if channels != conv.weight.value.shape[1]:

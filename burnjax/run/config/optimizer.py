@@ -126,7 +126,7 @@ class Exponential(ScheduleSection):
         return optim.ExponentialLrSchedulerConfig(lr, self.gamma, warmup_steps=warmup)
 
 
-class Step(ScheduleSection):
+class StepDecay(ScheduleSection):
     """Multiplies the rate by `gamma` after every `step_size` steps."""
 
     step_size: PositiveInt = Field(kw_only=True)

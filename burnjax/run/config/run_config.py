@@ -13,8 +13,8 @@ from burnjax.run import plugins
 from burnjax.run.config import schema
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.loader import Table
-from burnjax.run.config.model import ModelSection, Start
+from burnjax.run.config.loader import Toml
+from burnjax.run.config.model import ModelSection, PretrainedOptions
 from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
 from burnjax.run.preprocessing import Preprocessing
@@ -33,7 +33,7 @@ class RunConfig:
     train: schema.Train
 
     @classmethod
-    def from_tables(cls, tables: Table, source: str, home: Path | None = None) -> Self:
+    def from_tables(cls, tables: Toml, source: str, home: Path | None = None) -> Self:
         """Raise an `InputError` that lists every problem, or return the config.
 
         `home` is where the user's own code is, unless the config says.
@@ -65,12 +65,12 @@ class RunConfig:
             top = top.replace(python_path=None)
         return cls(checker.kinds, top, **built)
 
-    def resolved(self, known: Preprocessing) -> Table:
+    def resolved(self, preprocessing: Preprocessing) -> Toml:
         """Return tables that hold every default, and so reproduce the run."""
         start = self.model.start.model_dump(mode="json", exclude_defaults=True)
         options = {
-            "data": _dump(self.data.resolved(known)),
-            "model": self.model.resolved(known) | start,
+            "data": _dump(self.data.resolved(preprocessing)),
+            "model": self.model.resolved(preprocessing) | start,
             "optimizer": _dump(self.optimizer),
             "schedule": _dump(self.schedule),
         }
@@ -78,7 +78,7 @@ class RunConfig:
         return _dump(self.top) | tables | {"train": _dump(self.train)}
 
 
-def with_defaults(resolved: Table) -> Table:
+def with_defaults(resolved: Toml) -> Toml:
     """Pass a stored config through today's schema, which fills in the keys added since."""
     tables = _completed(schema.TopLevel, resolved)
     for name in _SECTIONS:
@@ -93,10 +93,10 @@ def _schemas_of(name: str, kind: Any) -> list[type[Config]]:
     if name == "train":
         return [schema.Train]
     own = KINDS[name].get(kind, Custom if name == "data" else None)
-    return [cls for cls in (own, Start if name == "model" else None) if cls]
+    return [cls for cls in (own, PretrainedOptions if name == "model" else None) if cls]
 
 
-def _completed(cls: type[Config], table: Table) -> Table:
+def _completed(cls: type[Config], table: Toml) -> Toml:
     try:
         return table | _dump(
             cls.from_dict({k: x for k, x in table.items() if k in cls.model_fields})
@@ -105,7 +105,7 @@ def _completed(cls: type[Config], table: Table) -> Table:
         return dict(table)
 
 
-def _dump(config: Config) -> Table:
+def _dump(config: Config) -> Toml:
     return config.model_dump(mode="json", exclude_none=True)
 
 
@@ -116,17 +116,17 @@ class _Checker:
         self.problems: list[str] = []
         self.kinds: dict[str, str] = {}
 
-    def top_level(self, tables: Table) -> Any:
+    def top_level(self, tables: Toml) -> Any:
         options = {key: value for key, value in tables.items() if key not in (*_SECTIONS, "sweep")}
         return self._build(schema.TopLevel, options, "", _SECTIONS)
 
-    def start(self, tables: Table) -> tuple[Any, Table]:
+    def start(self, tables: Toml) -> tuple[Any, Toml]:
         """Take the keys that every model has out of its table."""
         if not isinstance(table := tables.get("model"), dict):
             return None, tables
-        common = {key: table[key] for key in Start.model_fields if key in table}
+        common = {key: table[key] for key in PretrainedOptions.model_fields if key in table}
         own = {key: value for key, value in table.items() if key not in common}
-        return self._build(Start, common, "model.", ()), {**tables, "model": own}
+        return self._build(PretrainedOptions, common, "model.", ()), {**tables, "model": own}
 
     def section(self, name: str, table: Any) -> Any:
         if not isinstance(table, dict):
@@ -150,20 +150,18 @@ class _Checker:
                 KINDS[name][kind],
                 options,
                 f"{name}.",
-                ("kind", *(Start.model_fields if name == "model" else ())),
+                ("kind", *(PretrainedOptions.model_fields if name == "model" else ())),
             )
         return None
 
-    def _build(
-        self, cls: type[Config], options: Table, prefix: str, others: tuple[str, ...]
-    ) -> Any:
-        known = {key: x for key, x in options.items() if key in cls.model_fields or cls is Custom}
+    def _build(self, cls: type[Config], options: Toml, prefix: str, others: tuple[str, ...]) -> Any:
+        own = {key: x for key, x in options.items() if key in cls.model_fields or cls is Custom}
         for key in options:
-            if key not in known:
+            if key not in own:
                 advice = _home_of(key, prefix) or suggest(key, [*cls.model_fields, *others])
                 self.problems.append(f"{prefix}{key} is not a known key. {advice}")
         try:
-            return cls.model_validate(known)
+            return cls.model_validate(own)
         except pydantic.ValidationError as error:
             self.problems += explain(cls, error, prefix, may_lack=DECIDED_BY_DATA)
             return None

@@ -85,7 +85,7 @@ KINDS: dict[str, dict[str, type[Config]]] = {
         "constant": optimizer.Constant,
         "linear": optimizer.Linear,
         "exponential": optimizer.Exponential,
-        "step": optimizer.Step,
+        "step": optimizer.StepDecay,
         "noam": optimizer.Noam,
     },
 }

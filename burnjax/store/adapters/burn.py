@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from burnjax import nn
 from burnjax.core import Module
-from burnjax.core.flatten import Flat, children
-from burnjax.core.param import Box
+from burnjax.core.flatten import FlatModule, children
+from burnjax.core.param import Variable
 from burnjax.nn.transformer import in_norm_first_order
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -30,7 +30,7 @@ _FLAX_NORM_NAMES = {"gamma": "scale", "beta": "bias", "running_mean": "mean", "r
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class TensorSpec:
     """One tensor of a file: some arrays, each flipped and transposed, joined along dim 0."""
 
     name: str
@@ -60,9 +60,13 @@ class Entry:
         return [np.flip(x.transpose(np.argsort(self.axes)), self.flipped) for x in parts]
 
 
-def _entry(name: str, id: str, box: Box, axes: Sequence[int] | None = None, **more: Any) -> Entry:
-    shape = box.array.shape if axes is None else tuple(box.array.shape[axis] for axis in axes)
-    return Entry(name, (id,), shape, None if axes is None else tuple(axes), **more)
+def _entry(
+    name: str, id: str, variable: Variable, axes: Sequence[int] | None = None, **more: Any
+) -> TensorSpec:
+    shape = (
+        variable.array.shape if axes is None else tuple(variable.array.shape[axis] for axis in axes)
+    )
+    return TensorSpec(name, (id,), shape, None if axes is None else tuple(axes), **more)
 
 
 def _within(prefix: str, name: object) -> str:
@@ -77,17 +81,17 @@ class _Burn:
         paths = (name.split(".") for name in names or ())
         self._prefixes = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
 
-    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[Entry]:
+    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[TensorSpec]:
         renamed = self.part_names(value, name)
         for field, part in children(value):
             inner = _within(id, field)
-            if isinstance(part, Box):
+            if isinstance(part, Variable):
                 yield self.array(value, field, part, inner, name)
             else:
                 yield from self.entries(part, inner, renamed.get(field, _within(name, field)))
 
-    def array(self, owner: Any, field: Any, box: Box, id: str, prefix: str) -> Entry:
-        return _entry(_within(prefix, field), id, box)
+    def array(self, owner: Any, field: Any, variable: Variable, id: str, prefix: str) -> TensorSpec:
+        return _entry(_within(prefix, field), id, variable)
 
     def part_names(self, owner: Any, name: str) -> dict[Any, str]:
         return {}
@@ -101,7 +105,7 @@ class _Burn:
 
 
 class _PyTorch(_Burn):
-    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[Entry]:
+    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[TensorSpec]:
         if isinstance(value, nn.MultiHeadAttention) and self.has(_within(name, "in_proj_weight")):
             inputs = {_within(id, each): getattr(value, each) for each in ("query", "key", "value")}
             yield from self._fused(inputs, _within(name, "in_proj_{}"))
@@ -114,14 +118,14 @@ class _PyTorch(_Burn):
         else:
             yield from super().entries(value, id, name)
         if isinstance(value, nn.BatchNorm):
-            yield Entry(_within(name, "num_batches_tracked"), ())
+            yield TensorSpec(_within(name, "num_batches_tracked"), ())
 
-    def array(self, owner: Any, field: Any, box: Box, id: str, prefix: str) -> Entry:
+    def array(self, owner: Any, field: Any, variable: Variable, id: str, prefix: str) -> TensorSpec:
         if isinstance(owner, nn.Linear) and field == "weight" and owner.layout == "row":
-            return _entry(_within(prefix, field), id, box, (1, 0))
+            return _entry(_within(prefix, field), id, variable, (1, 0))
         if isinstance(owner, (*_NORMS, nn.PRelu)) and self.lacks(_within(prefix, field)):
             field = {"gamma": "weight", "alpha": "weight", "beta": "bias"}.get(field, field)
-        return super().array(owner, field, box, id, prefix)
+        return super().array(owner, field, variable, id, prefix)
 
     def part_names(self, owner: Any, name: str) -> dict[Any, str]:
         if isinstance(owner, nn.Sequential) and self.lacks(_within(name, "layers")):
@@ -147,7 +151,7 @@ class _PyTorch(_Burn):
         """A `Sequential` also numbers its layers without weights, which our list may lack."""
         pattern = re.compile(re.escape(_within(name, "")) + r"(\d{1,9})\.")
         theirs = sorted({int(m[1]) for each in self.names or () if (m := pattern.match(each))})
-        ours = [number for number, part in enumerate(parts) if Flat(part).boxes()]
+        ours = [number for number, part in enumerate(parts) if FlatModule(part).variables()]
         if len(ours) != len(theirs):
             return {}
         return {number: _within(name, each) for number, each in zip(ours, theirs, strict=True)}
@@ -157,7 +161,7 @@ class _PyTorch(_Burn):
         is_list = isinstance(value, list | tuple) and all(map(_is_recurrent, value))
         return is_list and not self.lacks(_within(name, "weight_ih_l0"))
 
-    def _recurrent(self, layer: Any, id: str, name: str, suffix: str) -> Iterator[Entry]:
+    def _recurrent(self, layer: Any, id: str, name: str, suffix: str) -> Iterator[TensorSpec]:
         if isinstance(layer, _TWO_WAY):
             yield from self._recurrent(layer.forward_, _within(id, "forward"), name, suffix)
             yield from self._recurrent(
@@ -168,17 +172,17 @@ class _PyTorch(_Burn):
             raise ValueError(
                 f"PyTorch's GRU needs reset_after=True, but {id or 'this one'} lacks it."
             )
-        gates = next(names for sort, names in _PYTORCH_GATES.items() if isinstance(layer, sort))
+        gates = next(names for kind, names in _PYTORCH_GATES.items() if isinstance(layer, kind))
         for side, short in (("input_transform", "ih"), ("hidden_transform", "hh")):
             parts = {_within(id, f"{g}.{side}"): getattr(getattr(layer, g), side) for g in gates}
             yield from self._fused(parts, _within(name, f"{{}}_{short}_{suffix}"))
 
-    def _fused(self, layers: dict[str, nn.Linear], template: str) -> Iterator[Entry]:
+    def _fused(self, layers: dict[str, nn.Linear], template: str) -> Iterator[TensorSpec]:
         for field in ("weight", "bias"):
             parts = [
-                self.array(layer, field, box, f"{id}.{field}", "")
+                self.array(layer, field, variable, f"{id}.{field}", "")
                 for id, layer in layers.items()
-                if (box := getattr(layer, field)) is not None
+                if (variable := getattr(layer, field)) is not None
             ]
             if (
                 len(parts) not in (0, len(layers))
@@ -202,7 +206,7 @@ def _is_recurrent(value: Any) -> bool:
 
 
 class _Flax(_Burn):
-    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[Entry]:
+    def entries(self, value: Any, id: str = "", name: str = "") -> Iterator[TensorSpec]:
         if not isinstance(value, nn.MultiHeadAttention) or not self.has(_within(name, "out")):
             yield from super().entries(value, id, name)
             return
@@ -217,18 +221,18 @@ class _Flax(_Burn):
                     shape[:1] = value.n_heads, shape[0] // value.n_heads
                 yield dataclasses.replace(entry, reshaped=tuple(shape))
 
-    def array(self, owner: Any, field: Any, box: Box, id: str, prefix: str) -> Entry:
-        kernel, spatial = _within(prefix, "kernel"), tuple(range(2, box.array.ndim))
+    def array(self, owner: Any, field: Any, variable: Variable, id: str, prefix: str) -> TensorSpec:
+        kernel, spatial = _within(prefix, "kernel"), tuple(range(2, variable.array.ndim))
         if field == "weight" and isinstance(owner, nn.Linear):
-            return _entry(kernel, id, box, (1, 0) if owner.layout == "col" else None)
+            return _entry(kernel, id, variable, (1, 0) if owner.layout == "col" else None)
         if field == "weight" and isinstance(owner, _CONVS):
-            return _entry(kernel, id, box, (*spatial, 1, 0))
+            return _entry(kernel, id, variable, (*spatial, 1, 0))
         if field == "weight" and isinstance(owner, _TRANSPOSED_CONVS):
-            return _entry(kernel, id, box, (*spatial, 0, 1), flipped=spatial)
+            return _entry(kernel, id, variable, (*spatial, 0, 1), flipped=spatial)
         if isinstance(owner, _NORMS):
             field = _FLAX_NORM_NAMES.get(field, field)
         return super().array(
-            owner, "embedding" if isinstance(owner, nn.Embedding) else field, box, id, prefix
+            owner, "embedding" if isinstance(owner, nn.Embedding) else field, variable, id, prefix
         )
 
     def part_names(self, owner: Any, name: str) -> dict[Any, str]:
@@ -242,7 +246,9 @@ class _Flax(_Burn):
 LAYOUTS = {"burn": _Burn, "pytorch": _PyTorch, "flax": _Flax}
 
 
-def entries_of(model: Module, layout: str, names: Collection[str] | None = None) -> list[Entry]:
+def entries_of(
+    model: Module, layout: str, names: Collection[str] | None = None
+) -> list[TensorSpec]:
     """List the tensors that this layout has for the model. A tie is there under each name.
 
     Where a framework has two ways to store a layer, the `names` in the file choose between them.

@@ -12,13 +12,13 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.store.formats import burn_dtypes
 from burnjax.store.formats.contents import (
     Contents,
     checked_sizes,
-    most_expanded_bytes,
+    max_expanded_bytes,
     named_leaves,
     too_large,
 )
@@ -27,7 +27,7 @@ _CHUNK_BYTES = 2**20
 
 
 def read_msgpack(path: Path) -> Contents:
-    with reading(path, "a Burn MessagePack record"), _opened(path) as file:
+    with parse_errors(path, "a Burn MessagePack record"), _opened(path) as file:
         size, _ = file.seek(0, io.SEEK_END), file.seek(0)
         # No list, string or tensor can be longer than the file, whatever its header claims.
         unpacker = msgpack.Unpacker(
@@ -37,7 +37,7 @@ def read_msgpack(path: Path) -> Contents:
 
 
 def read_json(path: Path) -> Contents:
-    with reading(path, "a Burn JSON record"), _opened(path) as file:
+    with parse_errors(path, "a Burn JSON record"), _opened(path) as file:
         return _contents(json.load(file))
 
 
@@ -52,7 +52,7 @@ def refuse_bincode(path: Path) -> Contents:
 def _opened(path: Path) -> BinaryIO:
     if path.suffix.lower() != ".gz":
         return path.open("rb")
-    expanded, limit = io.BytesIO(), most_expanded_bytes(path)
+    expanded, limit = io.BytesIO(), max_expanded_bytes(path)
     with gzip.open(path) as file:
         while chunk := file.read(_CHUNK_BYTES):
             if expanded.tell() + expanded.write(chunk) > limit:

@@ -8,14 +8,14 @@ from typing import BinaryIO, NamedTuple
 import cbor2
 import numpy as np
 
-from burnjax._utils.files import reading, write_atomically
+from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core.records import Record
 from burnjax.store.formats import burn_dtypes
 from burnjax.store.formats.contents import Contents, check_marks, checked_sizes, marked
 
 _HEADER = struct.Struct("<4sHI")
 _MAGIC, _VERSION, _ALIGNMENT = b"NRUB", 1, 256
-_MOST_TABLE_BYTES = 100 * 2**20  # Burn's own limit.
+_MAX_TABLE_BYTES = 100 * 2**20  # Burn's own limit.
 
 
 class Burnpack(NamedTuple):
@@ -52,7 +52,7 @@ def decode(file: BinaryIO) -> Burnpack:
     magic, version, length = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or version > _VERSION:
         raise ValueError(f"it starts with {magic!r} and version {version}, not {_MAGIC!r} and 1")
-    if length > min(size - _HEADER.size, _MOST_TABLE_BYTES):
+    if length > min(size - _HEADER.size, _MAX_TABLE_BYTES):
         raise ValueError(f"its header claims a table of {length:,} bytes, in a file of {size:,}")
     table, base = cbor2.loads(file.read(length)), _aligned(_HEADER.size + length)
 
@@ -79,7 +79,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def read(path: Path) -> Contents:
-    with reading(path, "a Burnpack file"), path.open("rb") as file:
+    with parse_errors(path, "a Burnpack file"), path.open("rb") as file:
         tensors, _, metadata = decode(file)
         check_marks(path, tensors, metadata)
         layout = metadata.get("layout", "burn") if metadata.get("producer") == "burnjax" else "burn"

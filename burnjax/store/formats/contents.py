@@ -17,7 +17,7 @@ Layout = Literal["burn", "pytorch", "flax"]
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _CHECKSUM_KEY = "burnjax_format", "burnjax_crc32"
-_MOST_VALUES_IN_A_TREE = 10**6
+_MAX_VALUES_IN_A_TREE = 10**6
 
 
 class Contents(NamedTuple):
@@ -25,14 +25,14 @@ class Contents(NamedTuple):
     layout: str | None  # None if the file does not say.
 
 
-def most_expanded_bytes(path: Path) -> int:
+def max_expanded_bytes(path: Path) -> int:
     """Weights compress a few times at best, whereas a hostile file can a thousand times."""
     return 64 * 2**20 + 50 * path.stat().st_size
 
 
 def too_large(path: Path) -> InputError:
     return InputError(
-        f"{path} expands past the limit of {most_expanded_bytes(path):,} bytes, which is 64 MiB "
+        f"{path} expands past the limit of {max_expanded_bytes(path):,} bytes, which is 64 MiB "
         "and 50 times its size. If you trust it, store it without compression."
     )
 
@@ -53,12 +53,12 @@ def from_bytes(name: str, data: Any, shape: Any, dtype: DTypeLike) -> NDArray[An
 def named_leaves(tree: Any, is_leaf: Any) -> Iterator[tuple[str, Any]]:
     """Yield what `is_leaf` picks from nested dicts and lists, under its dotted path, in order."""
     seen: set[str] = set()
-    budget = _MOST_VALUES_IN_A_TREE  # A pickle can hold one list many times, or inside itself.
+    budget = _MAX_VALUES_IN_A_TREE  # A pickle can hold one list many times, or inside itself.
 
     def walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         nonlocal budget
         if (budget := budget - 1) < 0:
-            raise ValueError(f"it holds over {_MOST_VALUES_IN_A_TREE:,} values")
+            raise ValueError(f"it holds over {_MAX_VALUES_IN_A_TREE:,} values")
         if is_leaf(value):
             if (name := ".".join(path)) in seen:
                 raise ValueError(f"it holds {name!r} twice")

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.store.formats.contents import Contents, named_leaves
 
 _COLLECTIONS = {"params", "batch_stats"}
 
 
 def read(path: Path) -> Contents:
-    with reading(path, "a Flax MessagePack file"):
+    with parse_errors(path, "a Flax MessagePack file"):
         tree = serialization.msgpack_restore(path.read_bytes())
         if not isinstance(tree, Mapping):
             raise ValueError("it holds no dict")

@@ -19,20 +19,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.store.formats.contents import (
     Contents,
     checked_sizes,
     from_bytes,
-    most_expanded_bytes,
+    max_expanded_bytes,
     named_leaves,
     too_large,
 )
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MOST_PICKLE_BYTES = 32 * 2**20
-_MOST_REPEATED_VALUES = 2**24  # A stride of 0 lets a few bytes claim any shape.
+_MAX_PICKLE_BYTES = 32 * 2**20
+_MAX_REPEATED_VALUES = 2**24  # A stride of 0 lets a few bytes claim any shape.
 _DTYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
@@ -49,7 +49,7 @@ _DTYPES: dict[str, Any] = {
 
 class _Storage(NamedTuple):
     key: str
-    sort: str
+    kind: str
     length: int
 
 
@@ -63,7 +63,7 @@ class _Tensor(NamedTuple):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, path: Path, file: BinaryIO) -> None:
         start = file.tell()
-        content = io.BytesIO(file.read(_MOST_PICKLE_BYTES))
+        content = io.BytesIO(file.read(_MAX_PICKLE_BYTES))
         _check_opcodes(content)
         file.seek(start + content.tell())
         content.seek(0)
@@ -91,10 +91,10 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def persistent_load(self, saved_id: Any) -> _Storage:
-        tag, sort, key, _, length, *view = saved_id
-        if tag != "storage" or sort not in _DTYPES or any(view) or type(length) is not int:
+        tag, kind, key, _, length, *view = saved_id
+        if tag != "storage" or kind not in _DTYPES or any(view) or type(length) is not int:
             raise ValueError("it holds a storage of an unknown sort")
-        return self.storages.setdefault(str(key), _Storage(str(key), sort, length))
+        return self.storages.setdefault(str(key), _Storage(str(key), kind, length))
 
 
 def _check_opcodes(content: BinaryIO) -> None:
@@ -106,7 +106,7 @@ def _check_opcodes(content: BinaryIO) -> None:
 
 
 def read(path: Path) -> Contents:
-    with reading(path, "a PyTorch file"), path.open("rb") as file:
+    with parse_errors(path, "a PyTorch file"), path.open("rb") as file:
         is_zip, _ = file.read(2) == b"PK", file.seek(0)
         tree, fetch = _read_zip(path, file) if is_zip else _read_legacy(path, file)
         storages: dict[_Storage, NDArray[Any]] = {}
@@ -114,7 +114,7 @@ def read(path: Path) -> Contents:
         for name, tensor in named_leaves(tree, lambda value: isinstance(value, _Tensor)):
             if (storage := tensor.storage) not in storages:
                 storages[storage] = from_bytes(
-                    name, fetch(storage.key), [storage.length], _DTYPES[storage.sort]
+                    name, fetch(storage.key), [storage.length], _DTYPES[storage.kind]
                 )
             tensors[name] = _view(name, storages[storage], tensor)
         return Contents(tensors, "pytorch")
@@ -122,7 +122,7 @@ def read(path: Path) -> Contents:
 
 def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Callable[[str], Any]]:
     archive = zipfile.ZipFile(file)
-    if sum(entry.file_size for entry in archive.infolist()) > most_expanded_bytes(path):
+    if sum(entry.file_size for entry in archive.infolist()) > max_expanded_bytes(path):
         raise too_large(path)
     names = archive.namelist()
     folder = names[0].partition("/")[0]
@@ -148,7 +148,7 @@ def _read_legacy(path: Path, file: BinaryIO) -> tuple[Any, Callable[[str], Any]]
     tree = unpickler.load()
     for key in _Unpickler(path, file).load():
         (length,) = struct.unpack("<Q", file.read(8))
-        size = length * np.dtype(_DTYPES[unpickler.storages[key].sort]).itemsize
+        size = length * np.dtype(_DTYPES[unpickler.storages[key].kind]).itemsize
         data[key] = file.read(min(size, path.stat().st_size))
     return tree, data.__getitem__
 
@@ -160,7 +160,7 @@ def _view(name: str, storage: NDArray[Any], tensor: _Tensor) -> NDArray[Any]:
     if math.prod(shape) == 0:
         return storage[:0].reshape(shape)
     last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    if last >= len(storage) or math.prod(shape) > max(len(storage), _MOST_REPEATED_VALUES):
+    if last >= len(storage) or math.prod(shape) > max(len(storage), _MAX_REPEATED_VALUES):
         raise ValueError(f"{name!r} has the shape {shape!s:.60}, but only {len(storage):,} values")
     steps = [step * storage.itemsize for step in strides]
     return np.ndarray(

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from burnjax._utils.files import reading, write_atomically
+from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core.records import Record
 from burnjax.store.formats.contents import Contents, check_marks, marked
 
@@ -28,7 +28,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str,
 
 def read_tensors(path: Path) -> tuple[Record, dict[str, str]]:
     """Return the tensors and the metadata."""
-    with reading(path, "a safetensors file"):
+    with parse_errors(path, "a safetensors file"):
         path.open("rb").close()  # For the system's own word on a missing file or a folder.
         # A memory map would hold the file's pages besides the arrays.
         with safetensors.safe_open(path, "numpy", backend="pread") as file:
@@ -55,7 +55,7 @@ def read(path: Path) -> Contents:
 
 
 def read_shards(index: Path) -> Contents:
-    with reading(index, "an index of safetensors shards"):
+    with parse_errors(index, "an index of safetensors shards"):
         homes: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         tensors: Record = {}
         layouts = set()

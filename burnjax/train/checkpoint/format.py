@@ -8,13 +8,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from burnjax._utils.files import reading
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import as_plain, describe
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
-from burnjax.train.distributed import Placement
-from burnjax.train.history import Entry
+from burnjax.train.distributed import DeviceMesh
+from burnjax.train.history import HistoryEntry
 from burnjax.train.step import TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
@@ -68,7 +68,7 @@ class Position:
     owes_validation: bool = False
     # The weighted loss, weight, gradient norm and number of the steps since the last logged one.
     unlogged: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
-    history: list[Entry] = dataclasses.field(default_factory=list)
+    history: list[HistoryEntry] = dataclasses.field(default_factory=list)
 
     @property
     def epoch(self) -> int:
@@ -98,10 +98,10 @@ class Checkpoint:
     position: Position
 
     @classmethod
-    def take(cls, state: TrainState, position: Position, placement: Placement) -> Self:
+    def take(cls, state: TrainState, position: Position, mesh: DeviceMesh) -> Self:
         """Copy what training is about to change."""
         lists: Any = {"history": list(position.history), "unlogged": list(position.unlogged)}
-        return cls(placement.to_host(_by_name(state)), dataclasses.replace(position, **lists))
+        return cls(mesh.to_host(_by_name(state)), dataclasses.replace(position, **lists))
 
     def write(self, path: Path) -> None:
         text = self.position.to_json().encode()
@@ -110,10 +110,10 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> Self:
         arrays, _ = read_tensors(path)
-        with reading(path, "a checkpoint"):
+        with parse_errors(path, "a checkpoint"):
             return cls(arrays, Position.from_json(arrays.pop(_POSITION).tobytes()))
 
-    def restore(self, template: TrainState, placement: Placement) -> TrainState:
+    def restore(self, template: TrainState, mesh: DeviceMesh) -> TrainState:
         expected = _by_name(template)
         shapes = jax.eval_shape(lambda: jax.tree.map(as_plain, expected))
         for name in sorted(self.arrays.keys() | expected.keys()):
@@ -126,11 +126,7 @@ class Checkpoint:
                 )
 
         def placed(values: Any, like: Any) -> Any:
-            array = (
-                placement.put(values, like.sharding)
-                if placement.devices
-                else place_like(values, like)
-            )
+            array = mesh.put(values, like.sharding) if mesh.devices else place_like(values, like)
             if array.dtype == like.dtype:
                 return array
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))

@@ -8,16 +8,16 @@ from typing import Any
 
 from burnjax._utils.files import remove_unfinished
 from burnjax.core import InputError, Module
-from burnjax.core.flatten import Flat
+from burnjax.core.flatten import FlatModule
 from burnjax.train import divergence
 from burnjax.train.checkpoint.directory import Checkpoints, locked
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.resume import check_processes_agree, find_checkpoint
-from burnjax.train.distributed import Placement
+from burnjax.train.distributed import DeviceMesh
 from burnjax.train.early_stopping import Monitor
-from burnjax.train.history import METRICS_FILE, Entry, append_entry, write_history
+from burnjax.train.history import METRICS_FILE, HistoryEntry, append_entry, write_history
 from burnjax.train.options import LearnerOptions
-from burnjax.train.prefetch import Feed
+from burnjax.train.prefetch import Prefetcher
 from burnjax.train.step import TrainState
 
 
@@ -29,18 +29,18 @@ class Saver:
         directory: Path | None,
         options: LearnerOptions,
         monitor: Monitor,
-        placement: Placement,
+        mesh: DeviceMesh,
         say: Callable[[str], None],
     ) -> None:
         self._directory, self._options, self._monitor = directory, options, monitor
-        self._placement, self._say = placement, say
+        self._mesh, self._say = mesh, say
         self._checkpoints = None if directory is None else Checkpoints(directory)
-        self._own_directory = directory if placement.is_first else None
+        self._own_directory = directory if mesh.is_first else None
         self._restores_best = options.restore_best
         if self._restores_best is None:
             self._restores_best = options.patience is not None
         self._best: Module | None = None
-        self._excused: list[str] = []
+        self._nonfinite_at_start: list[str] = []
         self._keeps_epoch_start = False
 
     @contextlib.contextmanager
@@ -53,10 +53,10 @@ class Saver:
             yield
 
     def start(
-        self, state: TrainState, position: Position, feed: Feed, resume: bool
+        self, state: TrainState, position: Position, feed: Prefetcher, resume: bool
     ) -> tuple[TrainState, Position]:
         """Return where the run begins: at the given start, or at a checkpoint."""
-        self._excused = divergence.not_finite(self._placement.to_host(_weights(state.model)))
+        self._nonfinite_at_start = divergence.not_finite(self._mesh.to_host(_weights(state.model)))
         self._keeps_epoch_start = feed.checks_order
         if (checkpoints := self._checkpoints) is not None:
             directory = checkpoints.folder.parent
@@ -66,8 +66,8 @@ class Saver:
                     "or choose another directory."
                 )
             if found := find_checkpoint(checkpoints, position.settings, feed, self._say):
-                state, position = found.restore(state, self._placement), found.position
-        if self._placement.processes > 1:
+                state, position = found.restore(state, self._mesh), found.position
+        if self._mesh.processes > 1:
             check_processes_agree(position, self._options.epochs)
         if position.epoch > self._options.epochs:
             raise InputError(
@@ -81,23 +81,23 @@ class Saver:
                 write_history(self._own_directory, position.history)
         return state, position
 
-    def add_entry(self, entry: Entry, state: TrainState, position: Position) -> None:
+    def add_entry(self, entry: HistoryEntry, state: TrainState, position: Position) -> None:
         position.history.append(entry)
         if self._own_directory is not None:
             append_entry(self._own_directory, entry)
         is_judged = self._restores_best and entry["split"] == self._monitor.split
         if is_judged and self._monitor.best(position.history) is entry:
-            self._best = self._placement.to_host(state.averaged_model())
+            self._best = self._mesh.to_host(state.averaged_model())
 
     def save(self, state: TrainState, position: Position) -> None:
         if self._checkpoints is None:
             return
         self._checkpoints.wait()  # Before copying, so that the host holds one copy at most.
-        checkpoint = Checkpoint.take(state, position, self._placement)
+        checkpoint = Checkpoint.take(state, position, self._mesh)
         if self._own_directory is not None:
             weights = {id: checkpoint.arrays[f"model/{id}"] for id in _weights(state.model)}
             check = functools.partial(
-                divergence.check_weights, weights, self._excused, position.steps
+                divergence.check_weights, weights, self._nonfinite_at_start, position.steps
             )
             kept = functools.partial(self._kept, checkpoint.position)
             self._checkpoints.save(checkpoint, check, kept)
@@ -123,16 +123,18 @@ class Saver:
         model, step = state.averaged_model(), position.steps
         best = self._monitor.best_step(position.history) if self._restores_best else 0
         if best and self._best is not None:
-            model, step = self._placement.put_weights(self._best), best
+            model, step = self._mesh.put_weights(self._best), best
         elif best not in (0, step) and self._checkpoints is not None:
             try:
                 found = Checkpoint.read(self._checkpoints.path(best))
-                model, step = found.restore(state, self._placement).averaged_model(), best
+                model, step = found.restore(state, self._mesh).averaged_model(), best
             except InputError as error:
                 self._say(f"Ending with the last model, because the best is lost. {error}")
-        divergence.check_weights(self._placement.to_host(_weights(model)), self._excused, step)
+        divergence.check_weights(
+            self._mesh.to_host(_weights(model)), self._nonfinite_at_start, step
+        )
         return model, step
 
 
 def _weights(model: Module) -> dict[str, Any]:
-    return {slot.id: slot.array for slot in Flat(model).boxes()}
+    return {leaf.id: leaf.array for leaf in FlatModule(model).variables()}

@@ -11,11 +11,11 @@ from jax.experimental import multihost_utils
 from burnjax.core import InputError
 from burnjax.train.checkpoint.directory import Checkpoints
 from burnjax.train.checkpoint.format import Checkpoint, Position
-from burnjax.train.prefetch import Feed
+from burnjax.train.prefetch import Prefetcher
 
 
 def find_checkpoint(
-    checkpoints: Checkpoints, settings: dict[str, Any], feed: Feed, say: Callable[[str], None]
+    checkpoints: Checkpoints, settings: dict[str, Any], feed: Prefetcher, say: Callable[[str], None]
 ) -> Checkpoint | None:
     """Return the newest one that is whole, and from which each row is seen once an epoch."""
     damaged, order_has_changed = [], False
@@ -43,7 +43,7 @@ def find_checkpoint(
     return None
 
 
-def _explain_restart(feed: Feed, position: Position, say: Callable[[str], None]) -> None:
+def _explain_restart(feed: Prefetcher, position: Position, say: Callable[[str], None]) -> None:
     problem = (
         f"The loader does not repeat the first {position.batches} batches of epoch "
         f"{position.epoch}, as a data.DataLoader would"

@@ -10,18 +10,18 @@ from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display import plot
 from burnjax.train.display.format import named, number, speed_and_memory, time_left
 from burnjax.train.early_stopping import Monitor
-from burnjax.train.history import Entry, numbers_of
+from burnjax.train.history import HistoryEntry, scalar_metrics
 
 _STYLES = {"train": "cyan", "valid": "yellow", "best": "green"}
-_MOST_POINTS = 256
-_LEAST_WIDTH_SIDE_BY_SIDE, _MOST_WIDTH, _PLOT_HEIGHT = 90, 140, 9
+_MAX_POINTS = 256
+_MIN_WIDTH_SIDE_BY_SIDE, _MAX_WIDTH, _PLOT_HEIGHT = 90, 140, 9
 
 
 class Dashboard(Callback):
     def __init__(self, console: Console, monitor: Monitor) -> None:
         self._console, self._monitor = console, monitor
         self._curves = {"train": _Curve(), "valid": _Curve()}
-        self._latest: dict[str, Entry] = {}
+        self._latest: dict[str, HistoryEntry] = {}
 
     def on_start(self, progress: Progress) -> None:
         self._progress = progress
@@ -45,7 +45,7 @@ class Dashboard(Callback):
         if progress.recent:
             self._curves["train"].add(progress.step, progress.recent["loss"])
 
-    def on_entry(self, progress: Progress, entry: Entry) -> None:
+    def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         self._note(entry)
         if entry["split"] == self._monitor.split:
             self._note_best()
@@ -53,7 +53,7 @@ class Dashboard(Callback):
     def on_end(self, progress: Progress) -> None:
         self._live.stop()
 
-    def _note(self, entry: Entry) -> None:
+    def _note(self, entry: HistoryEntry) -> None:
         self._latest[entry["split"]] = entry
         if entry["split"] == "valid":
             self._curves["valid"].add(entry["step"], entry["loss"])
@@ -63,10 +63,10 @@ class Dashboard(Callback):
             self._latest["best"] = best
 
     def render(self) -> RenderableType:
-        width, figures = min(self._console.width, _MOST_WIDTH), self._figures()
+        width, figures = min(self._console.width, _MAX_WIDTH), self._figures()
         body: list[RenderableType] = [figures]
         curves = {_STYLES[split]: c.points for split, c in self._curves.items() if c.points}
-        is_wide = width >= _LEAST_WIDTH_SIDE_BY_SIDE
+        is_wide = width >= _MIN_WIDTH_SIDE_BY_SIDE
         height = min(_PLOT_HEIGHT, self._console.height - 8 - (0 if is_wide else figures.row_count))
         if curves and height >= 3:
             room = width - (self._console.measure(figures).maximum + 3 if is_wide else 0)
@@ -89,7 +89,7 @@ class Dashboard(Callback):
 
     def _figures(self) -> Table:
         latest = self._latest.copy()  # The training thread may add to it.
-        columns = {split: numbers_of(latest[split]) for split in _STYLES if split in latest}
+        columns = {split: scalar_metrics(latest[split]) for split in _STYLES if split in latest}
         table = Table("", box=None, pad_edge=False)
         for split in columns:
             table.add_column(Text(split, _STYLES[split]), justify="right", no_wrap=True)
@@ -121,7 +121,7 @@ class _Curve:
         if self._count < self._span:
             return
         points = [*self.points, (step, self._total / self._count)]
-        if len(points) == _MOST_POINTS:
+        if len(points) == _MAX_POINTS:
             pairs = zip(points[::2], points[1::2], strict=True)
             points, self._span = [(b[0], (a[1] + b[1]) / 2) for a, b in pairs], 2 * self._span
         self.points, self._count, self._total = points, 0, 0.0

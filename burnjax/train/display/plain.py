@@ -5,7 +5,7 @@ import time
 
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display.format import named, speed_and_memory, time_left
-from burnjax.train.history import Entry, numbers_of
+from burnjax.train.history import HistoryEntry, scalar_metrics
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -23,10 +23,10 @@ class Lines(Callback):
             pace = speed_and_memory(progress) + time_left(progress)
             self._say([place, batch, *named(progress.recent), *pace])
 
-    def on_entry(self, progress: Progress, entry: Entry) -> None:
+    def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         place = f"epoch {entry['epoch']}/{progress.epochs}  step {entry['step']}  {entry['split']}"
         pace = speed_and_memory(progress) + time_left(progress) if entry["split"] == "train" else []
-        self._say([place, *named(numbers_of(entry)), *pace])
+        self._say([place, *named(scalar_metrics(entry)), *pace])
 
     def _say(self, parts: list[str]) -> None:
         self._last_line = time.monotonic()

@@ -7,7 +7,7 @@ import jax
 
 from burnjax.core import InputError
 from burnjax.train.callbacks import Callback, Progress
-from burnjax.train.history import Entry, numbers_of
+from burnjax.train.history import HistoryEntry, scalar_metrics
 
 
 class TensorBoard(Callback):
@@ -31,8 +31,10 @@ class TensorBoard(Callback):
             write_to_disk=jax.process_index() == 0,
         )
 
-    def on_entry(self, progress: Progress, entry: Entry) -> None:
-        figures = {f"{name}/{entry['split']}": value for name, value in numbers_of(entry).items()}
+    def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
+        figures = {
+            f"{name}/{entry['split']}": value for name, value in scalar_metrics(entry).items()
+        }
         if entry["split"] != "valid" and (rate := progress.rows_per_second):
             figures |= {"rows_per_second": rate, "memory_bytes": progress.memory_bytes}
         for tag, value in figures.items():

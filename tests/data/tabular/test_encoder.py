@@ -60,10 +60,10 @@ def test_equal_numbers_are_not_divided_by_their_rounding_error(prepare):
 def test_rare_categories_are_pooled_and_the_width_is_limited(prepare, monkeypatch):
     table = {"k": [f"k{i}" for i in [*range(1100), *range(100, 1100)]], "y": "ab" * 1050}
     prepared = prepare(table, categorical=["k"])
-    assert prepared.encoder.width == features.MOST_CATEGORIES
+    assert prepared.encoder.width == features.MAX_CATEGORIES
     assert prepared.splits["train"].batch([99, 100])[0].sum(1).tolist() == [0, 1]
     assert "100 rows got no category, being not among the 1,000 commonest" in prepared.notes[-1]
-    monkeypatch.setattr("burnjax.data.tabular.prepare.MOST_FEATURES", 999)
+    monkeypatch.setattr("burnjax.data.tabular.prepare.MAX_FEATURES", 999)
     with pytest.raises(InputError, match="1,000 features, but the limit is 999"):
         prepare(table, categorical=["k"])
 

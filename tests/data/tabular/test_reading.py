@@ -125,14 +125,14 @@ def test_bad_options_are_refused(options):
 
 def test_limits(save):
     limit_before = csv.field_size_limit()
-    longest = "a" * delimited.MOST_CHARACTERS_IN_A_FIELD
+    longest = "a" * delimited.MAX_CHARACTERS_IN_A_FIELD
     assert cells(save(f"x,y\n{longest},b\n"))["x"] == [longest]
     with pytest.raises(InputError, match="row 2 has a field over the limit of 1,048,576"):
         cells(save(f"x,y\n{longest}a,b\n"))
     with pytest.raises(InputError, match="row 2 is over the limit of 16,777,216"):
         cells(save(gzip.compress(b"x,y\n" + b"a" * (2**24 + 1), 1)))
     with pytest.raises(InputError, match="50,001 columns, but the limit is 50,000"):
-        cells(save("x," * table.MOST_COLUMNS + "y\n"))
+        cells(save("x," * table.MAX_COLUMNS + "y\n"))
     assert csv.field_size_limit() == limit_before
 
 

@@ -34,11 +34,11 @@ EXAMPLES = settings().max_examples // 3
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     loop = tiling._loop
-    monkeypatch.setattr(tiling, "_loop", lambda *args: loop(*args[:-1], most_rows=2))
+    monkeypatch.setattr(tiling, "_loop", lambda *args: loop(*args[:-1], max_rows=2))
     monkeypatch.setattr(im2col, "pays", lambda *_: True)
     monkeypatch.setattr(dispatch, "_is_strided", lambda _: True)
-    monkeypatch.setattr(attention, "suits", lambda inputs: tiling.is_concrete_float(*inputs[:3]))
-    for name in ("BLOCK_BYTES", "_QUERIES_PER_BLOCK", "_LEAST_QUERIES_PER_STAGE"):
+    monkeypatch.setattr(attention, "suits", lambda inputs: tiling.is_static_f32_or_f64(*inputs[:3]))
+    for name in ("BLOCK_BYTES", "_QUERIES_PER_BLOCK", "_MIN_QUERIES_PER_STAGE"):
         monkeypatch.setattr(attention, name, 2)
     monkeypatch.setattr(
         linear_cross_entropy, "_block_size", lambda rows, classes, _: min(classes, 2)
@@ -55,7 +55,7 @@ def test_blocks_pass_the_op_suite(tiny_blocks, op, check):
 
 @pytest.fixture
 def early(tiny_blocks, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "suits", lambda head: tiling.is_concrete_float(*head[:2]))
+    monkeypatch.setattr(cross_entropy, "suits", lambda head: tiling.is_static_f32_or_f64(*head[:2]))
 
 
 @pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])

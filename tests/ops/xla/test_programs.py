@@ -51,7 +51,7 @@ def test_a_gpu_gets_cudnns_attention_only_where_it_applies(monkeypatch):
     x, calls = jnp.asarray(normal(2, 3, 16, 8), "bfloat16"), []
     monkeypatch.setattr(cudnn_attention, "_has_a_recent_gpu", lambda: True)
     if jax.default_backend() == "cpu":
-        assert not cudnn_attention.suits(x, x, x, 1.0, False)  # JAX finds no cuDNN.
+        assert not cudnn_attention.supports(x, x, x, 1.0, False)  # JAX finds no cuDNN.
 
     def stand_in(*args, implementation, real=jax.nn.dot_product_attention, **options):
         calls.append(implementation)

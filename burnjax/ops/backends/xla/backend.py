@@ -15,12 +15,12 @@ from burnjax.ops.base.windows import Window, Windows
 from burnjax.ops.nn import attention as plain_attention
 from burnjax.ops.nn import conv as plain_conv
 from burnjax.ops.nn import linear_cross_entropy, pooling
-from burnjax.ops.nn.attention import Attended, Gradients, Inputs
-from burnjax.ops.nn.linear_cross_entropy import Head, Summary
+from burnjax.ops.nn.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+from burnjax.ops.nn.linear_cross_entropy import Head, LogSumExpStats
 
 T = TypeVar("T")
 
-_MOST_POOL_TAPS = 8
+_MAX_POOL_TAPS = 8
 
 
 def create_backend() -> Backend:
@@ -30,7 +30,7 @@ def create_backend() -> Backend:
 class Xla(Backend):
     """Replaces the kernels that XLA runs slowly on a CPU, and attention on a GPU."""
 
-    def row_products(self, x: Array, y: Array) -> Array:
+    def matmul_nt(self, x: Array, y: Array) -> Array:
         return jnp.einsum("...mk,...nk->...mn", x, y)
 
     def conv(self, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
@@ -51,53 +51,57 @@ class Xla(Backend):
             return plain(x, weight, dy)
         return _on_cpu(functools.partial(algorithm, windows=windows), plain, x, weight, dy)
 
-    def simple_attention(
+    def fused_attention(
         self,
         general: Callable[..., Array],
         operands: tuple[Array, Array, Array],
         scale: float,
         causal: bool,
     ) -> Array:
-        if not cudnn_attention.suits(*operands, scale, causal):
+        if not cudnn_attention.supports(*operands, scale, causal):
             return general(*operands)
         fused = functools.partial(cudnn_attention.attention, scale=scale, causal=bool(causal))
         chosen: Array = lax.platform_dependent(*operands, cuda=fused, default=general)
         return chosen
 
-    def attend(self, inputs: Inputs, quiet: bool) -> Attended:
-        plain = functools.partial(plain_attention.attend.plain, self, quiet=quiet)
-        if not attention.suits(inputs):
+    def attention_fwd(self, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
+        plain = functools.partial(plain_attention.attention_fwd.plain, self, quiet=quiet)
+        if not attention.supports(inputs):
             return plain(inputs)
         return _on_cpu(functools.partial(attention.attend, plain), plain, inputs)
 
-    def attend_grads(self, inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
-        plain = functools.partial(plain_attention.attend_grads.plain, self)
-        if not attention.suits(inputs):
+    def attention_bwd(
+        self, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
+    ) -> AttentionGrads:
+        plain = functools.partial(plain_attention.attention_bwd.plain, self)
+        if not attention.supports(inputs):
             return plain(inputs, saved, dy)
         return _on_cpu(functools.partial(attention.grads, plain), plain, inputs, saved, dy)
 
-    def summarize_logits(self, head: Head, guess: Array | None) -> tuple[Summary, Any]:
-        if guess is None or not cross_entropy.suits(head):
-            return linear_cross_entropy.summarize_logits.plain(self, head, guess)
-        return cross_entropy.summarize(head, guess)
+    def linear_logsumexp_fwd(
+        self, head: Head, expected_cotangent: Array | None
+    ) -> tuple[LogSumExpStats, Any]:
+        if expected_cotangent is None or not cross_entropy.supports(head):
+            return linear_cross_entropy.linear_logsumexp_fwd.plain(self, head, expected_cotangent)
+        return cross_entropy.summarize(head, expected_cotangent)
 
-    def summary_grads(self, early: Any, *arguments: Any) -> linear_cross_entropy.Gradients:
-        plain = functools.partial(linear_cross_entropy.summary_grads.plain, self, None)
+    def linear_logsumexp_bwd(self, early: Any, *arguments: Any) -> linear_cross_entropy.Gradients:
+        plain = functools.partial(linear_cross_entropy.linear_logsumexp_bwd.plain, self, None)
         return plain(*arguments) if early is None else cross_entropy.grads(plain, early, *arguments)
 
     def reshaped(self, x: Array, shape: tuple[int, ...]) -> Array:
         def plain(x: Array) -> Array:
             return x.reshape(shape)
 
-        if flatten.suits(x.shape, shape):
+        if flatten.supports(x.shape, shape):
             return _on_cpu(flatten.flatten, plain, x)
-        if flatten.suits(shape, x.shape):
+        if flatten.supports(shape, x.shape):
             return _on_cpu(functools.partial(flatten.unflatten, shape=shape), plain, x)
         return plain(x)
 
     def window_max(self, x: Array, axis: int, window: Window) -> Array:
         plain = functools.partial(pooling.window_max.plain, self, axis=axis, window=window)
-        if window.size > _MOST_POOL_TAPS:
+        if window.size > _MAX_POOL_TAPS:
             return plain(x)
         return _on_cpu(functools.partial(pooling.running_max, axis=axis, window=window), plain, x)
 

@@ -10,11 +10,11 @@ from jax import Array
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.backends.xla.cpu import depthwise, im2col, winograd
 from burnjax.ops.backends.xla.cpu.patches import count_taps
-from burnjax.ops.backends.xla.cpu.tiling import is_concrete_float
+from burnjax.ops.backends.xla.cpu.tiling import is_static_f32_or_f64
 from burnjax.ops.base.windows import Windows
 from burnjax.ops.nn.conv import conv_grads
 
-_MOST_TAPS = 49  # Each tap is a slice in the compiled program.
+_MAX_TAPS = 49  # Each tap is a slice in the compiled program.
 _FEW_CHANNELS = 16
 
 
@@ -24,14 +24,14 @@ def forward(x: Array, weight: Array, windows: Windows, groups: int) -> Callable[
         return None
     if groups > 1:
         return depthwise.conv
-    if min(inputs, outputs) >= 32 and winograd.pays(x, weight, windows):
+    if min(inputs, outputs) >= 32 and winograd.is_faster(x, weight, windows):
         return winograd.conv
     # XLA's own is fast unless it has a single channel, a stride or no padding.
     is_wide_and_unpadded = outputs > _FEW_CHANNELS and not _is_padded(windows)
     is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_wide_and_unpadded))
     return (
         im2col.conv
-        if count_taps(windows) == 1 or (is_slow and im2col.pays(x, weight, windows))
+        if count_taps(windows) == 1 or (is_slow and im2col.is_faster(x, weight, windows))
         else None
     )
 
@@ -44,11 +44,11 @@ def backward(
         return None
     if groups > 1:
         return depthwise.grads
-    if inputs >= 24 and winograd.pays(x, weight, windows):
+    if inputs >= 24 and winograd.is_faster(x, weight, windows):
         return winograd.grads
     if count_taps(windows) == 1:
         return im2col.grads
-    if not im2col.pays(x, weight, windows):
+    if not im2col.is_faster(x, weight, windows):
         return None
     if _is_strided(windows) or 4 * inputs < outputs:
         return im2col.grads
@@ -70,10 +70,10 @@ def _weight_by_patches(x: Array, weight: Array, dy: Array, windows: Windows) -> 
 
 def _is_tunable(x: Array, weight: Array, windows: Windows, groups: int) -> bool:
     return (
-        is_concrete_float(x, weight)
+        is_static_f32_or_f64(x, weight)
         and (groups == 1 or weight.shape[:2] == (groups, 1))
         and all(window.spacing == 1 for window in windows)
-        and count_taps(windows) <= _MOST_TAPS
+        and count_taps(windows) <= _MAX_TAPS
     )
 
 

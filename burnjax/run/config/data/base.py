@@ -15,7 +15,7 @@ from burnjax.run.preprocessing import Preprocessing
 
 
 @dataclasses.dataclass(frozen=True)
-class Needs:
+class DataRequirements:
     """What the rest of the config asks of the data."""
 
     seed: int
@@ -27,7 +27,7 @@ class Needs:
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     splits: dict[str, Any]  # Those of train, valid and test that have items.
     preprocessing: Preprocessing
     contents: Sequence[Any]  # The files and arrays that make up its fingerprint.
@@ -48,25 +48,25 @@ class DataSection(Config):
     workers: NonNegativeInt = Field(default=0, description="Further threads that read batches.")
 
     @abc.abstractmethod
-    def prepare(self, needs: Needs) -> Prepared: ...
+    def prepare(self, requirements: DataRequirements) -> PreparedData: ...
 
     @abc.abstractmethod
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         """Return a dataset to score, and notes. `given` are the keys that were set for it."""
 
     def read_unlabelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         raise InputError("This run is a language model, which predicts with burnjax generate.")
 
-    def resolved(self, known: Preprocessing) -> Self:
+    def resolved(self, preprocessing: Preprocessing) -> Self:
         """Fill in the defaults that other tables decide, which may read otherwise once resolved."""
         return self
 
     def loader(
-        self, dataset: Any, known: Preprocessing, batch_size: int, seed: int | None = None
+        self, dataset: Any, preprocessing: Preprocessing, batch_size: int, seed: int | None = None
     ) -> data.DataLoader:
         """With a `seed`, the loader is for training."""
         augment = getattr(self, "augment", None) if seed is not None else None
@@ -75,7 +75,7 @@ class DataSection(Config):
             batch_size,
             shuffle=seed is not None,
             seed=seed or 0,
-            transform=known,
+            transform=preprocessing,
             augment=augment,
             workers=self.workers,
         )

@@ -11,7 +11,7 @@ from pydantic import Field
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.run import plugins
-from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import classes_of, describe_targets, read_array, task_note
 from burnjax.run.preprocessing import Preprocessing
 
@@ -33,22 +33,28 @@ class Custom(DataSection):
         "other pairs a regression. With `custom`, batches reach `train.loss` as they are.",
     )
 
-    def prepare(self, needs: Needs) -> Prepared:
-        sets, names = self._load(self.model_extra or {}, needs.seed)
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
+        sets, names = self._load(self.model_extra or {}, requirements.seed)
         first, strata = sets["train"][0], np.zeros(len(sets["train"]), int)
         is_pair = isinstance(first, tuple) and len(first) == 2 and hasattr(first[0], "shape")
-        if needs.predicts_tokens or self.task == "custom" or not is_pair:
-            known = Preprocessing("language_modelling" if needs.predicts_tokens else "custom")
-            splits = self._with_validation(sets, strata, needs.seed)
-            return Prepared(splits, known, [np.array(list(map(len, sets.values())))])
+        if requirements.predicts_tokens or self.task == "custom" or not is_pair:
+            preprocessing = Preprocessing(
+                "language_modelling" if requirements.predicts_tokens else "custom"
+            )
+            splits = self._with_validation(sets, strata, requirements.seed)
+            return PreparedData(splits, preprocessing, [np.array(list(map(len, sets.values())))])
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         classes = self._classes(np.concatenate(list(targets.values())), names)
-        splits = self._with_validation(sets, targets["train"] if classes else strata, needs.seed)
+        splits = self._with_validation(
+            sets, targets["train"] if classes else strata, requirements.seed
+        )
         y = targets["train"] if classes else self._targets(splits["train"])
         facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
-        known = Preprocessing.from_dict(facts)
+        preprocessing = Preprocessing.from_dict(facts)
         # The inputs stay out of the fingerprint, since a dataset may draw them anew.
-        return Prepared(splits, known, list(targets.values()), [task_note(known)])
+        return PreparedData(
+            splits, preprocessing, list(targets.values()), [task_note(preprocessing)]
+        )
 
     def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
         found = plugins.call("data.kind", self.kind, options, {"seed": seed})
@@ -70,8 +76,8 @@ class Custom(DataSection):
         return sets, [str(name) for name in names]
 
     def _targets(self, dataset: Any) -> Any:
-        if isinstance(known := getattr(dataset, "targets", None), list | np.ndarray):
-            return np.asarray(known)  # As torchvision's have it, which spares reading the inputs.
+        if isinstance(listed := getattr(dataset, "targets", None), list | np.ndarray):
+            return np.asarray(listed)  # As torchvision's have it, which spares reading the inputs.
         loader = data.DataLoader(dataset, 256, workers=self.workers)
         return np.concatenate([targets for _, targets in loader])
 
@@ -89,13 +95,13 @@ class Custom(DataSection):
         return names or [str(number) for number in range(targets.max() + 1)]
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         sets, _ = self._load({**(self.model_extra or {}), "path": str(path)}, seed=0)
         name = next(name for name in reversed(_SPLITS) if name in sets)
         return sets[name], [f"Of the splits in {path}, read only {name}."] * (len(sets) > 1)
 
     def read_unlabelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
-        return read_array(path, known)
+        return read_array(path, preprocessing)

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.data.vision.image_folder import load_labelled_images
-from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import read_array
 from burnjax.run.preprocessing import Preprocessing, measure
 
@@ -22,22 +22,22 @@ class Images(DataSection):
     augment: data.Augmentation | None = Field(default=None, description="Random changes to images.")
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
-        shape: Any = known.input_shape
-        return load_labelled_images(path, known.classes, shape)
+        shape: Any = preprocessing.input_shape
+        return load_labelled_images(path, preprocessing.classes, shape)
 
     def read_unlabelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         if path.suffix.lower() in (".npy", ".npz"):
-            return read_array(path, known)
-        shape: Any = known.input_shape
+            return read_array(path, preprocessing)
+        shape: Any = preprocessing.input_shape
         images, notes = data.load_images([path], shape)
         return Unlabelled(images, {"input": list(map(str, images.paths))}, notes)
 
 
-def _known(images: Any, classes: Sequence[str]) -> Preprocessing:
+def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
     mean, std = measure(images)
     return Preprocessing(
         "classification", input_shape=images.shape[1:], mean=mean, std=std, classes=tuple(classes)
@@ -48,25 +48,27 @@ class InMemory(Images):
     @abc.abstractmethod
     def load(self) -> data.LabelledImages: ...
 
-    def prepare(self, needs: Needs) -> Prepared:
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
         images = self.load()
         sets = {"train": images.train, "test": images.test}
-        splits = self._with_validation(sets, images.train.arrays[1], needs.seed)
+        splits = self._with_validation(sets, images.train.arrays[1], requirements.seed)
         contents = [array for each in sets.values() if each for array in each.arrays]
-        return Prepared(splits, _known(splits["train"].arrays[0], images.classes), contents)
+        return PreparedData(
+            splits, _preprocessing_of(splits["train"].arrays[0], images.classes), contents
+        )
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         if not any(path.glob("*idx3*")):
-            return super().read_labelled(path, known, given)
+            return super().read_labelled(path, preprocessing, given)
         found = data.load_idx(path)
         dataset = found.test or found.train
         shape = dataset.arrays[0].shape[1:]
-        if shape != known.input_shape or len(found.classes) > len(known.classes):
+        if shape != preprocessing.input_shape or len(found.classes) > len(preprocessing.classes):
             raise InputError(
                 f"{path} holds images of {shape} in {len(found.classes)} classes, but the model "
-                f"has {known.input_shape} and {len(known.classes)}."
+                f"has {preprocessing.input_shape} and {len(preprocessing.classes)}."
             )
         return dataset, [f"Of the splits in {path}, read only test."] * (found.test is not None)
 
@@ -118,13 +120,15 @@ class ImageFolder(Images):
         default=None, description="By default, 1 if all are grey."
     )
 
-    def prepare(self, needs: Needs) -> Prepared:
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
         found = data.load_image_folder(self.path, size=self.size, channels=self.channels)
         sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
-        splits = self._with_validation(sets, found.train.labels, needs.seed)
+        splits = self._with_validation(sets, found.train.labels, requirements.seed)
         train = splits["train"]
         chosen = np.unique(np.linspace(0, len(train) - 1, _IMAGES_MEASURED).astype(int))
-        known = _known(np.array([train[index][0] for index in chosen]), found.classes)
+        preprocessing = _preprocessing_of(
+            np.array([train[index][0] for index in chosen]), found.classes
+        )
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
-        note = f"{len(found.classes):,} classes, in images of shape {known.input_shape}."
-        return Prepared(splits, known, contents, [*found.notes, note])
+        note = f"{len(found.classes):,} classes, in images of shape {preprocessing.input_shape}."
+        return PreparedData(splits, preprocessing, contents, [*found.notes, note])

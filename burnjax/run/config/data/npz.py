@@ -13,10 +13,10 @@ from burnjax.core import InputError
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.data.npz import load_npz_inputs
-from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing, measure
 
-_MOST_CLASSES, _MOST_CLASSES_OF_FLOATS, _MOST_TOKENS = 100_000, 20, 2**24
+_MAX_CLASSES, _MAX_CLASSES_OF_FLOATS, _MAX_TOKENS = 100_000, 20, 2**24
 _CHANNELS = (1, 3, 4)
 
 
@@ -34,62 +34,69 @@ class Npz(DataSection):
     pad_token: NonNegativeInt | None = Field(default=None, description="What pads rows of tokens.")
     augment: data.Augmentation | None = Field(default=None, description="Random changes to images.")
 
-    def prepare(self, needs: Needs) -> Prepared:
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
         found = data.load_npz(self.path, inputs=self.inputs, targets=self.targets)
         sets = {name: x for name in ("train", "valid", "test") if (x := getattr(found, name))}
         every_target = np.concatenate([each.arrays[1] for each in sets.values()])
         classes = found.classes or classes_of(every_target, self.task)
         splits = {}
         for name, each in sets.items():
-            x = as_images(each.arrays[0]) if needs.images else _with_columns(each.arrays[0])
+            x = as_images(each.arrays[0]) if requirements.images else _with_columns(each.arrays[0])
             splits[name] = data.ArrayDataset(x, _targets(each.arrays[1], found.classes, classes))
         labels = splits["train"].arrays[1]
-        splits = self._with_validation(splits, labels if classes else [0] * len(labels), needs.seed)
+        splits = self._with_validation(
+            splits, labels if classes else [0] * len(labels), requirements.seed
+        )
         x, y = splits["train"].arrays
         facts: dict[str, Any] = {"input_shape": x.shape[1:], **describe_targets(y, classes)}
-        if needs.tokens:
+        if requirements.tokens:
             facts["pad_token"] = self.pad_token
             facts["vocab_size"] = _count_tokens([each.arrays[0] for each in splits.values()])
         else:
             facts["mean"], facts["std"] = measure(x, by_column=x.ndim == 2)
-        known = Preprocessing.from_dict(facts)
-        return Prepared(splits, known, [Path(self.path)], [*found.notes, task_note(known)])
+        preprocessing = Preprocessing.from_dict(facts)
+        return PreparedData(
+            splits, preprocessing, [Path(self.path)], [*found.notes, task_note(preprocessing)]
+        )
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         found = data.load_npz(path, inputs=self.inputs, targets=self.targets)
         name = next(name for name in ("test", "valid", "train") if getattr(found, name))
         x, y = getattr(found, name).arrays
-        y = _targets(y, found.classes, known.classes)
-        if y.shape[1:] != known.target_shape:
+        y = _targets(y, found.classes, preprocessing.classes)
+        if y.shape[1:] != preprocessing.target_shape:
             raise InputError(
-                f"{path} has targets of shape {y.shape}, but each should be {known.target_shape}."
+                f"{path} has targets of shape {y.shape}, but each should be "
+                f"{preprocessing.target_shape}."
             )
         notes = [f"Of the splits in {path}, read only {name}."] * (name != "train")
-        return data.ArrayDataset(_fitted(path, x, known), y), [*found.notes, *notes]
+        return data.ArrayDataset(_fitted(path, x, preprocessing), y), [*found.notes, *notes]
 
     def read_unlabelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
-        return read_array(path, known, self.inputs)
+        return read_array(path, preprocessing, self.inputs)
 
 
-def read_array(path: Path, known: Preprocessing, name: str | None = None) -> Unlabelled:
-    x = _fitted(path, load_npz_inputs(path, inputs=name), known)
+def read_array(path: Path, preprocessing: Preprocessing, name: str | None = None) -> Unlabelled:
+    x = _fitted(path, load_npz_inputs(path, inputs=name), preprocessing)
     return Unlabelled(x, {"input": [str(path)] * len(x), "row": range(len(x))})
 
 
-def _fitted(path: Path, x: NDArray[Any], known: Preprocessing) -> NDArray[Any]:
+def _fitted(path: Path, x: NDArray[Any], preprocessing: Preprocessing) -> NDArray[Any]:
     readings = (x, _with_columns(x), as_images(x), x[None], as_images(x[None]))
-    rows = next((each for each in readings if each.shape[1:] == known.input_shape), None)
+    rows = next((each for each in readings if each.shape[1:] == preprocessing.input_shape), None)
     if rows is None:
         raise InputError(
             f"{path} holds inputs of shape {x.shape}, but the model takes rows of "
-            f"{known.input_shape}."
+            f"{preprocessing.input_shape}."
         )
-    if known.vocab_size is not None and _count_tokens([rows]) > known.vocab_size:
-        raise InputError(f"{path} holds the token {x.max()}, but the model has {known.vocab_size}.")
+    if preprocessing.vocab_size is not None and _count_tokens([rows]) > preprocessing.vocab_size:
+        raise InputError(
+            f"{path} holds the token {x.max()}, but the model has {preprocessing.vocab_size}."
+        )
     return rows
 
 
@@ -106,10 +113,10 @@ def as_images(x: NDArray[Any]) -> NDArray[Any]:
 
 def _count_tokens(arrays: list[NDArray[Any]]) -> int:
     for x in arrays:
-        if x.dtype.kind not in "iu" or x.ndim != 2 or not 0 <= x.min() <= x.max() < _MOST_TOKENS:
+        if x.dtype.kind not in "iu" or x.ndim != 2 or not 0 <= x.min() <= x.max() < _MAX_TOKENS:
             raise InputError(
                 f"The inputs are {describe(x)} from {x.min()} to {x.max()}, but the model takes "
-                f"[rows, steps] integer tokens from 0 to {_MOST_TOKENS - 1:,}."
+                f"[rows, steps] integer tokens from 0 to {_MAX_TOKENS - 1:,}."
             )
     return max(int(x.max()) for x in arrays) + 1
 
@@ -120,14 +127,14 @@ def classes_of(targets: NDArray[Any], task: str | None) -> tuple[str, ...]:
         return ()
     values = np.unique(targets)
     is_column = targets.size == len(targets)
-    most = _MOST_CLASSES_OF_FLOATS if targets.dtype.kind == "f" else _MOST_CLASSES
+    most = _MAX_CLASSES_OF_FLOATS if targets.dtype.kind == "f" else _MAX_CLASSES
     are_few = len(values) <= max(2, min(most, len(targets) / 4))
     if task is None and not (is_column and are_few and (values % 1 == 0).all()):
         return ()
-    if not is_column or not 2 <= len(values) <= _MOST_CLASSES:
+    if not is_column or not 2 <= len(values) <= _MAX_CLASSES:
         raise InputError(
             f"The targets are {describe(targets)} with {len(values):,} values, but classification "
-            f"needs one a row, of 2 to {_MOST_CLASSES:,} classes. For one-hot rows, take argmax(1)."
+            f"needs one a row, of 2 to {_MAX_CLASSES:,} classes. For one-hot rows, take argmax(1)."
         )
     return tuple(map(_name, values.tolist()))
 
@@ -157,6 +164,10 @@ def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
     return {"task": "regression", "target_shape": y.shape[1:], **scaling}
 
 
-def task_note(known: Preprocessing) -> str:
-    task = f"Classification into {len(known.classes):,} classes" if known.classes else "Regression"
-    return f"{task}, from inputs of shape {known.input_shape}. data.task overrules this."
+def task_note(preprocessing: Preprocessing) -> str:
+    task = (
+        f"Classification into {len(preprocessing.classes):,} classes"
+        if preprocessing.classes
+        else "Regression"
+    )
+    return f"{task}, from inputs of shape {preprocessing.input_shape}. data.task overrules this."

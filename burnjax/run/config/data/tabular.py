@@ -12,11 +12,11 @@ from pydantic import Field
 from burnjax import data
 from burnjax.core.config import FractionBelowOne
 from burnjax.data.tabular import FileOptions, TableOptions, prepare_table
-from burnjax.data.tabular.targets import Quantity
-from burnjax.run.config.data.base import DataSection, Needs, Prepared, Unlabelled
+from burnjax.data.tabular.targets import RegressionTarget
+from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing
 
-_LONGEST_TEXT, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
+_MAX_TEXT_LENGTH, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
 
 
 class Csv(TableOptions, DataSection):
@@ -32,29 +32,33 @@ class Csv(TableOptions, DataSection):
         "`tokenizer.json`.",
     )
 
-    def prepare(self, needs: Needs) -> Prepared:
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
         fractions = {"valid_fraction": self.valid_fraction, "test_fraction": self.test_fraction}
-        wants_text = needs.tokens
-        table = prepare_table(self.path, self, wants_text=wants_text, seed=needs.seed, **fractions)
+        wants_text = requirements.tokens
+        table = prepare_table(
+            self.path, self, wants_text=wants_text, seed=requirements.seed, **fractions
+        )
         encoder, notes = table.encoder, list(table.notes)
         facts: dict[str, Any] = {"table": encoder, "input_shape": (encoder.width,)}
-        if isinstance(target := encoder.target, Quantity):
+        if isinstance(target := encoder.target, RegressionTarget):
             facts |= {"task": "regression", "target_mean": target.mean, "target_std": target.std}
         else:
             facts |= {"task": "classification", "classes": target.classes}
         if wants_text:
             texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
-            facts |= self._text_facts(texts, needs, notes)
-        return Prepared(table.splits, Preprocessing.from_dict(facts), [Path(self.path)], notes)
+            facts |= self._text_facts(texts, requirements, notes)
+        return PreparedData(table.splits, Preprocessing.from_dict(facts), [Path(self.path)], notes)
 
-    def _text_facts(self, texts: dict[str, Any], needs: Needs, notes: list[str]) -> dict[str, Any]:
+    def _text_facts(
+        self, texts: dict[str, Any], requirements: DataRequirements, notes: list[str]
+    ) -> dict[str, Any]:
         tokenizer = self._fit_tokenizer(texts["train"])
         # From all the rows, so that the seed does not change the model's size.
         every = sorted(itertools.chain(*texts.values()))
         some = every[:: -(-len(every) // _TEXTS_MEASURED)]
         lengths = np.array([len(tokenizer.encode(text)) for text in some])
         usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
-        length = needs.max_length or min(usual + -usual % 8, _LONGEST_TEXT)
+        length = requirements.max_length or min(usual + -usual % 8, _MAX_TEXT_LENGTH)
         notes.append(
             f"{tokenizer.vocab_size:,} kinds of token. Texts are cut to model.max_length, "
             f"{length} tokens, which {np.mean(lengths > length):.1%} of them exceed."
@@ -77,20 +81,22 @@ class Csv(TableOptions, DataSection):
                 return data.ByteTokenizer()
         return data.load_tokenizer(self.tokenizer)
 
-    def _read(self, path: Path, known: Preprocessing, given: Collection[str], labels: bool) -> Any:
+    def _read(
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool
+    ) -> Any:
         options = {key: getattr(self, key) for key in given if key in FileOptions.model_fields}
-        encoder: Any = known.table
+        encoder: Any = preprocessing.table
         return encoder.read(path, labels, FileOptions.from_dict(options))
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
-        dataset, notes = self._read(path, known, given, labels=True)
+        dataset, notes = self._read(path, preprocessing, given, labels=True)
         return dataset, notes
 
     def read_unlabelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
-        dataset, notes = self._read(path, known, given, labels=False)
+        dataset, notes = self._read(path, preprocessing, given, labels=False)
         origins = {"input": [str(path)] * len(dataset), "row": dataset.lines.tolist()}
         return Unlabelled(dataset, origins, notes)

@@ -9,10 +9,10 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.run.config.data.base import DataSection, Needs, Prepared
+from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.preprocessing import Preprocessing
 
-_USUAL_LENGTH = 128
+_DEFAULT_LENGTH = 128
 
 
 class Text(DataSection):
@@ -29,15 +29,15 @@ class Text(DataSection):
         description="The tokens in a row. By default, `model.max_length` if set, or 128.",
     )
 
-    def prepare(self, needs: Needs) -> Prepared:
-        length = self.length or needs.max_length or _USUAL_LENGTH
-        if needs.tokenizer and self.tokenizer in ("byte", "character"):
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
+        length = self.length or requirements.max_length or _DEFAULT_LENGTH
+        if requirements.tokenizer and self.tokenizer in ("byte", "character"):
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
-        tokenizer = self.tokenizer or needs.tokenizer or "byte"
+        tokenizer = self.tokenizer or requirements.tokenizer or "byte"
         corpus = data.load_text(
             self.path, length, tokenizer=tokenizer, valid_fraction=self.valid_fraction
         )
-        known = Preprocessing(
+        preprocessing = Preprocessing(
             "language_modelling",
             input_shape=(length,),
             vocab_size=corpus.tokenizer.vocab_size,
@@ -45,17 +45,16 @@ class Text(DataSection):
         )
         splits = {"train": corpus.train, **({"valid": corpus.valid} if corpus.valid else {})}
         tokens = [each.tokens for each in splits.values()]
-        note = (
-            f"{sum(map(len, tokens)):,} tokens of {known.vocab_size:,} kinds, in rows of {length}."
-        )
-        return Prepared(splits, known, tokens, [*corpus.notes, note])
+        count, kinds = sum(map(len, tokens)), preprocessing.vocab_size
+        note = f"{count:,} tokens of {kinds:,} kinds, in rows of {length}."
+        return PreparedData(splits, preprocessing, tokens, [*corpus.notes, note])
 
-    def resolved(self, known: Preprocessing) -> Self:
-        return self.replace(length=known.input_shape[0])
+    def resolved(self, preprocessing: Preprocessing) -> Self:
+        return self.replace(length=preprocessing.input_shape[0])
 
     def read_labelled(
-        self, path: Path, known: Preprocessing, given: Collection[str]
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
-        length, tokenizer = known.input_shape[0], known.text_tokenizer
+        length, tokenizer = preprocessing.input_shape[0], preprocessing.text_tokenizer
         corpus = data.load_text(path, length, tokenizer=tokenizer, valid_fraction=0)
         return corpus.train, corpus.notes

@@ -16,25 +16,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, is_concrete_float, over_blocks
-from burnjax.ops.base.barrier import zero_after
-from burnjax.ops.nn.attention import Attended, Gradients, Inputs
+from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, is_static_f32_or_f64, over_blocks
+from burnjax.ops.base.barrier import dependent_zero
+from burnjax.ops.nn.attention import AttentionGrads, AttentionInputs, AttentionOutputs
 
 _QUERIES_PER_BLOCK = 512  # Each block reads all the keys, and adds to all their gradients.
-_LEAST_QUERIES_PER_STAGE = 256
-_MOST_STAGES = 4  # Each is compiled apart. Four leave 5 / 8 of the work, and no number under half.
+_MIN_QUERIES_PER_STAGE = 256
+_MAX_STAGES = 4  # Each is compiled apart. Four leave 5 / 8 of the work, and no number under half.
 
 
-def suits(inputs: Inputs) -> bool:
+def supports(inputs: AttentionInputs) -> bool:
     return (
-        is_concrete_float(inputs.query, inputs.key, inputs.value)
+        is_static_f32_or_f64(inputs.query, inputs.key, inputs.value)
         # With fewer queries, copying the keys and values costs more than the scores do.
         and inputs.query.shape[2] >= 4 * inputs.query.shape[3]
         and len(inputs.query) * _score_bytes(inputs) > 2 * BLOCK_BYTES
     )
 
 
-def _score_bytes(inputs: Inputs) -> int:
+def _score_bytes(inputs: AttentionInputs) -> int:
     """For one row of the batch."""
     return math.prod(inputs.query.shape[1:3]) * inputs.key.shape[2] * inputs.query.dtype.itemsize
 
@@ -58,8 +58,8 @@ class _Block:
         elif name in ("mask", "bias"):
             spans[3] = (0, self.keys)
         spans = {dim: span for dim, span in spans.items() if dim < len(shape) and shape[dim] > 1}
-        boxes = [spans.get(dim, (0, size)) for dim, size in enumerate(shape)]
-        return [jnp.int32(start) for start, _ in boxes], [size for _, size in boxes]
+        variables = [spans.get(dim, (0, size)) for dim, size in enumerate(shape)]
+        return [jnp.int32(start) for start, _ in variables], [size for _, size in variables]
 
     def cut(self, name: str, x: Any) -> Any:
         return x if x is None or x.ndim < 4 else lax.dynamic_slice(x, *self._box(name, x.shape))
@@ -68,17 +68,19 @@ class _Block:
         return lax.dynamic_update_slice(whole, part, self._box(name, whole.shape)[0])
 
 
-def _stages(inputs: Inputs) -> Iterator[tuple[int, int, int]]:
+def _stages(inputs: AttentionInputs) -> Iterator[tuple[int, int, int]]:
     """Yield each stage's first query, its end, and how many keys it can see."""
     queries, keys = inputs.query.shape[2], inputs.key.shape[2]
     count = (
-        1 if inputs.last_key is None else min(-(-queries // _LEAST_QUERIES_PER_STAGE), _MOST_STAGES)
+        1 if inputs.last_key is None else min(-(-queries // _MIN_QUERIES_PER_STAGE), _MAX_STAGES)
     )
     for start, end in itertools.pairwise(queries * at // count for at in range(count + 1)):
         yield start, end, keys if end == queries else max(end + keys - queries, 1)
 
 
-def _over_queries(inputs: Inputs, carry: Any, visit: Callable[[Any, _Block, Array], Any]) -> Any:
+def _over_queries(
+    inputs: AttentionInputs, carry: Any, visit: Callable[[Any, _Block, Array], Any]
+) -> Any:
     """Call `visit(carry, block, is_new)`, where `is_new` is false if blocks overlap."""
     batch, key_heads = inputs.key.shape[:2]
     sharing = inputs.query.shape[1] // key_heads
@@ -104,61 +106,72 @@ def _over_queries(inputs: Inputs, carry: Any, visit: Callable[[Any, _Block, Arra
     return carry
 
 
-def _over_batch(kernel: Callable[..., Any], inputs: Inputs, *by_row: Any) -> tuple[Any, Any]:
+def _over_batch(
+    kernel: Callable[..., Any], inputs: AttentionInputs, *by_row: Any
+) -> tuple[Any, Any]:
     """Call `kernel(inputs, *by_row)` on blocks of the batch."""
     fields = inputs._asdict()
     own = {name: x for name, x in fields.items() if _is_by_row(x, inputs)}
     shared = {name: x for name, x in fields.items() if name not in own}
 
     def block(first: Array, rest: Any, own: Any, shared: Any) -> Any:
-        return kernel(Inputs(**own, **shared), first, *rest)
+        return kernel(AttentionInputs(**own, **shared), first, *rest)
 
     return over_blocks(
         block, [by_row[0], by_row[1:], own], [shared], bytes_per_row=_score_bytes(inputs)
     )
 
 
-def _is_by_row(x: Array | None, inputs: Inputs) -> bool:
+def _is_by_row(x: Array | None, inputs: AttentionInputs) -> bool:
     return x is not None and x.ndim == 4 and len(x) == len(inputs.query)
 
 
-def _cut(block: _Block, inputs: Inputs) -> Inputs:
-    return Inputs._make(map(block.cut, inputs._fields, inputs))
+def _cut(block: _Block, inputs: AttentionInputs) -> AttentionInputs:
+    return AttentionInputs._make(map(block.cut, inputs._fields, inputs))
 
 
-def attend(plain: Callable[[Inputs], Attended], inputs: Inputs) -> Attended:
-    def rows(inputs: Inputs, query: Array) -> tuple[Attended, None]:
-        def visit(whole: Attended, block: _Block, is_new: Array) -> Attended:
-            return Attended._make(
+def attend(
+    plain: Callable[[AttentionInputs], AttentionOutputs], inputs: AttentionInputs
+) -> AttentionOutputs:
+    def rows(inputs: AttentionInputs, query: Array) -> tuple[AttentionOutputs, None]:
+        def visit(whole: AttentionOutputs, block: _Block, is_new: Array) -> AttentionOutputs:
+            return AttentionOutputs._make(
                 map(block.write, whole._fields, whole, plain(_cut(block, inputs)))
             )
 
         widths = inputs.value.shape[3], 1, 1
-        empty = (jnp.broadcast_to(zero_after(query), (*query.shape[:3], n)) for n in widths)
-        return _over_queries(inputs, Attended._make(empty), visit), None
+        empty = (jnp.broadcast_to(dependent_zero(query), (*query.shape[:3], n)) for n in widths)
+        return _over_queries(inputs, AttentionOutputs._make(empty), visit), None
 
-    attended: Attended = _over_batch(rows, inputs, inputs.query)[0]
+    attended: AttentionOutputs = _over_batch(rows, inputs, inputs.query)[0]
     return attended
 
 
-def grads(plain: Callable[..., Gradients], inputs: Inputs, saved: Attended, dy: Array) -> Gradients:
-    is_by_row = [_is_by_row(x, inputs) for x in inputs[: len(Gradients._fields)]]
+def grads(
+    plain: Callable[..., AttentionGrads],
+    inputs: AttentionInputs,
+    saved: AttentionOutputs,
+    dy: Array,
+) -> AttentionGrads:
+    is_by_row = [_is_by_row(x, inputs) for x in inputs[: len(AttentionGrads._fields)]]
 
-    def rows(inputs: Inputs, dy: Array, saved: Attended) -> tuple[list[Any], list[Any]]:
-        def visit(sums: Gradients, block: _Block, is_new: Array) -> Gradients:
-            part = Attended._make(map(block.cut, saved._fields, saved))
+    def rows(
+        inputs: AttentionInputs, dy: Array, saved: AttentionOutputs
+    ) -> tuple[list[Any], list[Any]]:
+        def visit(sums: AttentionGrads, block: _Block, is_new: Array) -> AttentionGrads:
+            part = AttentionOutputs._make(map(block.cut, saved._fields, saved))
             # A row of zeros that fills up the batch has a total of 0.
-            part = part._replace(total=jnp.where(part.total == 0, 1, part.total))
+            part = part._replace(row_sum=jnp.where(part.row_sum == 0, 1, part.row_sum))
             terms = plain(_cut(block, inputs), part, jnp.where(is_new, block.cut("y", dy), 0))
-            return Gradients._make(
+            return AttentionGrads._make(
                 None if term is None else block.write(name, total, block.cut(name, total) + term)
                 for name, total, term in zip(sums._fields, sums, terms, strict=True)
             )
 
-        zero, varied = zero_after(dy), Gradients._make(inputs[: len(is_by_row)])
+        zero, varied = dependent_zero(dy), AttentionGrads._make(inputs[: len(is_by_row)])
         zeros = jax.tree.map(lambda x: jnp.broadcast_to(zero, x.shape), varied)
         pairs = list(zip(_over_queries(inputs, zeros, visit), is_by_row, strict=True))
         return [x if own else None for x, own in pairs], [None if own else x for x, own in pairs]
 
     joined, added = _over_batch(rows, inputs, dy, saved)
-    return Gradients._make(b if a is None else a for a, b in zip(joined, added, strict=True))
+    return AttentionGrads._make(b if a is None else a for a, b in zip(joined, added, strict=True))

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from burnjax.ops.backends.xla.cpu.patches import overlap_add, taps_of
 from burnjax.ops.backends.xla.cpu.tiling import over_blocks
-from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.layout import channel_sum
 from burnjax.ops.base.windows import Windows
 
@@ -22,7 +22,7 @@ def conv(x: Array, weight: Array, windows: Windows) -> Array:
 def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
     def products(dy: Array, x: Array) -> tuple[None, list[Array]]:
         # XLA copies each tap that it reduces, but not one that it adds onto the earlier rows'.
-        return None, [tap * dy for tap in taps_of(x + zero_after(dy), windows)]
+        return None, [tap * dy for tap in taps_of(x + dependent_zero(dy), windows)]
 
     shares = [dy * factor for factor in lax.collapse(weight, 1).T]
     _, sums = over_blocks(products, [dy, x], bytes_per_row=dy[0].nbytes, block_bytes=_BLOCK_BYTES)

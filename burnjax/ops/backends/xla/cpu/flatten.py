@@ -12,16 +12,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from burnjax.ops.base.layout import channels_first, channels_last
 
-_LEAST_VALUES = 2**16
+_MIN_VALUES = 2**16
 
 
-def suits(images: tuple[int, ...], rows: tuple[int, ...]) -> bool:
+def supports(images: tuple[int, ...], rows: tuple[int, ...]) -> bool:
     return (
         len(images) == 4
         and all(isinstance(size, int) for size in images)
         and rows == (images[0], math.prod(images[1:]))
         and min(images[1], images[2] * images[3]) > 1
-        and math.prod(images) >= _LEAST_VALUES
+        and math.prod(images) >= _MIN_VALUES
     )
 
 

@@ -12,16 +12,16 @@ from jax import Array, lax
 
 from burnjax.ops.backends.xla.cpu.patches import count_taps, overlap_add, positions, taps_of
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
-from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.windows import Windows
 
-_MOST_BYTES_PER_IMAGE = 64 * 2**20
+_MAX_BYTES_PER_IMAGE = 64 * 2**20
 
 
-def pays(x: Array, weight: Array, windows: Windows) -> bool:
+def is_faster(x: Array, weight: Array, windows: Windows) -> bool:
     """Copying out the patches pays only for images, and if enough output channels share them."""
     is_shared = len(windows) > 1 and weight.shape[0] >= weight.shape[1]
-    return is_shared and _patch_bytes(x, windows) <= _MOST_BYTES_PER_IMAGE
+    return is_shared and _patch_bytes(x, windows) <= _MAX_BYTES_PER_IMAGE
 
 
 def conv(x: Array, weight: Array, windows: Windows) -> Array:
@@ -38,7 +38,9 @@ def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, 
         rows = lax.collapse(dy, 0, -1)
         shares = (rows @ matrix).reshape(*dy.shape[:-1], -1)
         dx = overlap_add(jnp.split(shares, count_taps(windows), -1), windows, x.shape[1:-1])
-        return dx, rows.T @ _patches(x if count_taps(windows) == 1 else x + zero_after(dy), windows)
+        return dx, rows.T @ _patches(
+            x if count_taps(windows) == 1 else x + dependent_zero(dy), windows
+        )
 
     dx, dmatrix = over_blocks(block, [dy, x], [_as_matrix(weight)], **_sizes(x, weight, windows))
     return dx, jnp.moveaxis(dmatrix.reshape(len(weight), *weight.shape[2:], -1), -1, 1)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
-from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.windows import pad_dim
 
 BLOCK_BYTES = 2 * 2**20
 
 
-def is_concrete_float(*arrays: Array) -> bool:
+def is_static_f32_or_f64(*arrays: Array) -> bool:
     """Symbolic, empty and 16-bit arrays take the plain path."""
     return all(
         x.dtype in (jnp.float32, jnp.float64) and all(isinstance(n, int) and n > 0 for n in x.shape)
@@ -42,7 +42,7 @@ def over_blocks(
     axes = _axes_for_batch(mesh, len(batched[0]))
 
     def run(batched: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, Any]:
-        zero = zero_after(batched[0])
+        zero = dependent_zero(batched[0])
         rows, total = _loop(
             kernel, batched, prepare(zero, *shared), zero, max(block_bytes // bytes_per_row, 1)
         )
@@ -61,8 +61,8 @@ def over_blocks(
 def _axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ...]:
     """Choose mesh axes to split the rows over. Any choice is correct; a mismatch only reshards."""
     axes: list[str] = []
-    for name, size, sort in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
-        if sort == AxisType.Auto and size > 1 and rows % size == 0:
+    for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
+        if kind == AxisType.Auto and size > 1 and rows % size == 0:
             axes.append(name)
             rows //= size
     return tuple(axes)
@@ -73,12 +73,12 @@ def _loop(
     batched: Sequence[Any],
     shared: Sequence[Any],
     zero: Array,
-    most_rows: int,
+    max_rows: int,
 ) -> tuple[Any, Any]:
     count = len(batched[0])
-    if count <= most_rows:
+    if count <= max_rows:
         return kernel(*batched, *shared)
-    size, traced = _block_size(count, most_rows), jax.jit(kernel)  # So it is traced only once.
+    size, traced = _block_size(count, max_rows), jax.jit(kernel)  # So it is traced only once.
     filled = jax.tree.map(lambda x: pad_dim(x, 0, 0, 0, -count % size), batched)
 
     def run(start: Any) -> tuple[Any, Any]:
@@ -104,7 +104,7 @@ def _loop(
     return jax.tree.map(lambda x: x[:count], rows), total
 
 
-def _block_size(rows: int, most_rows: int) -> int:
+def _block_size(rows: int, max_rows: int) -> int:
     """Prefer a divisor of `rows`, since filling up the last block copies the whole batch."""
-    divisors = (size for size in range(most_rows, most_rows // 2, -1) if rows % size == 0)
-    return next(divisors, math.ceil(rows / math.ceil(rows / most_rows)))
+    divisors = (size for size in range(max_rows, max_rows // 2, -1) if rows % size == 0)
+    return next(divisors, math.ceil(rows / math.ceil(rows / max_rows)))

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from burnjax.ops.backends.xla.cpu.patches import positions
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
-from burnjax.ops.base.barrier import zero_after
+from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.windows import Window, Windows, pad_dim
 
 # Where the polynomials are evaluated, besides infinity. -1/2 rounds less than the usual -2.
@@ -24,7 +24,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 _COST_OF_A_COPY = 60
 
 
-def pays(x: Array, weight: Array, windows: Windows) -> bool:
+def is_faster(x: Array, weight: Array, windows: Windows) -> bool:
     is_dense_3x3 = [(each.size, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
     if not is_dense_3x3 or not all(0 <= pad <= 2 for w in windows for pad in (w.before, w.after)):
         return False
@@ -116,7 +116,7 @@ def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, 
 
     def block(dy: Array, x: Array, weights: Array) -> tuple[Array, Array]:
         of_dy = tiling.mapped(tiling.of_inputs, dy, [2 - window.before for window in windows], size)
-        of_x = tiling.mapped(tiling.of_outputs, x + zero_after(dy), [0, 0], size)
+        of_x = tiling.mapped(tiling.of_outputs, x + dependent_zero(dy), [0, 0], size)
         return tiling.image(of_dy @ weights, size), jnp.einsum("pto,pti->poi", of_dy, of_x)
 
     mirrored = functools.partial(tiling.weights, mirrored=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_LEAST_COMPUTE_CAPABILITY = 8.0
+_MIN_COMPUTE_CAPABILITY = 8.0
 
 
 def attention(query: Array, key: Array, value: Array, scale: float, causal: bool) -> Array:
@@ -17,7 +17,7 @@ def attention(query: Array, key: Array, value: Array, scale: float, causal: bool
     return y.swapaxes(1, 2)
 
 
-def suits(query: Array, key: Array, value: Array, scale: float, causal: bool) -> bool:
+def supports(query: Array, key: Array, value: Array, scale: float, causal: bool) -> bool:
     if (
         query.dtype not in (jnp.bfloat16, jnp.float16)
         or not all(isinstance(size, int) and size > 1 for size in (*query.shape[2:], key.shape[2]))
@@ -36,4 +36,4 @@ def suits(query: Array, key: Array, value: Array, scale: float, causal: bool) ->
 def _has_a_recent_gpu() -> bool:
     device = jax.local_devices()[0]
     is_cuda = "cuda" in device.client.platform_version.lower()
-    return is_cuda and float(device.compute_capability) >= _LEAST_COMPUTE_CAPABILITY
+    return is_cuda and float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY
