@@ -58,7 +58,7 @@ def drawn(init, dtype=np.float32, scale=0.5):
 
     def draw(path, like):
         values = (scale * rng.standard_normal(like.shape)).astype(dtype)
-        is_positive = path[0].name.endswith(("gamma", "running_var", "weights"))
+        is_positive = path[-1].name.endswith(("gamma", "running_var", "weights"))
         return jax.device_put(0.5 + abs(values) if is_positive else values)
 
     return jax.tree.map_with_path(draw, jax.eval_shape(init))

@@ -6,9 +6,11 @@ from burnjax.core.devices import device
 from burnjax.core.display import summary
 from burnjax.core.errors import InputError
 from burnjax.core.fields import field
+from burnjax.core.intermediates import capture
 from burnjax.core.module import Module
 from burnjax.core.param import Param, State
 from burnjax.core.scope import next_key
+from burnjax.core.surgery import map_modules, named_modules, replace_at
 from burnjax.core.transforms import apply, lift, scan
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor
 
@@ -24,10 +26,14 @@ __all__ = [
     "State",
     "apply",
     "backend",
+    "capture",
     "device",
     "field",
     "lift",
+    "map_modules",
+    "named_modules",
     "next_key",
+    "replace_at",
     "scan",
     "summary",
 ]

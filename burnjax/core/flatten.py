@@ -1,7 +1,6 @@
-"""Taking a module apart into arrays and a hashable layout, and putting it together again.
+"""Taking a module apart into arrays and a hashable structure, and putting it together again.
 
-The outermost module flattens all that is below it, since only it can see a tie between two
-of its parts. A layout is a nest of plain tuples, which jit compares quickly.
+A structure is a nest of plain tuples, each of which starts with its kind.
 """
 
 import dataclasses
@@ -14,28 +13,56 @@ import numpy as np
 
 from burnjax.core.dtypes import is_float
 from burnjax.core.fields import id_names
-from burnjax.core.param import Param, Variable
+from burnjax.core.param import Param, Variable, metadata_of, rewrap, wrap
 
 T = TypeVar("T")
 KeyPath = tuple[Any, ...]
 Structure = tuple[Any, ...]
 
-_NODE, _SEQUENCE, _MAPPING, _VARIABLE, _TIE, _CONSTANT, _STATIC = range(7)
-_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+NODE, SEQUENCE, MAPPING, VARIABLE, TIE, CONSTANT, SUBMODULE, ALIAS, STATIC = range(9)
+ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 class Node:
     """The part of a module that flattening needs."""
 
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_is_new")  # The last two are `pytree.py`'s.
+
+    _cache: Any
     _training: bool = True
-    # Where a tree map has left something other than an array, such as a sharding, in the place
-    # of a constant. It must flatten as a leaf again, and not as static data.
+    # Where a tree map has left something else, such as a sharding, in the place of a constant or
+    # of a submodule. It must flatten as a leaf again, and not as static data.
     _stand_ins: frozenset[KeyPath] = frozenset()
+    _submodule_stand_ins: frozenset[KeyPath] = frozenset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)  # A copy must not share the cache.
+
+
+@dataclasses.dataclass(eq=False)
+class Alias:
+    """Stands for a later use of a tied Param, in a submodule that a tree map takes out.
+
+    It has no leaves, so a tie has one. It reads like the Param until it is itself flattened.
+    """
+
+    number: int
+    target: Any = dataclasses.field(default=None, repr=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self.target is None:
+            raise AttributeError(
+                "This weight is tied to one in another part of the model, and a tree map has "
+                "parted the two. Take submodules out with burnjax.named_modules or map_modules."
+            )
+        return getattr(self.target, name)
 
 
 @dataclasses.dataclass(slots=True)
 class Leaf:
-    """One array of a module: a box with all the paths to it, or a constant."""
+    """One array of a module: a Variable with all the paths to it, or a constant."""
 
     content: Any
     paths: list[KeyPath]
@@ -53,9 +80,8 @@ class Leaf:
         return self.content.array if isinstance(self.content, Variable) else self.content
 
     def with_array(self, array: Any) -> Any:
-        """Return new content of the same sort around `array`."""
-        content = self.content
-        return content.wrap(array, content.frozen) if isinstance(content, Variable) else array
+        """Return new content of the same kind around `array`."""
+        return rewrap(self.content, array) if isinstance(self.content, Variable) else array
 
 
 def dotted(path: KeyPath) -> str:
@@ -76,12 +102,12 @@ class FlatModule(Generic[T]):
         return [leaf for leaf in self.leaves if isinstance(leaf.content, kind)]
 
     def rebuild(self, change: Callable[[Leaf], Any], training: bool | None = None) -> T:
-        """Return the root with `change(leaf)` as each slot's content."""
+        """Return the root with `change(leaf)` as each leaf's content."""
         root: T = build(self.structure, [change(leaf) for leaf in self.leaves], training)
         return root
 
     def with_arrays(self, arrays: dict[str, Any]) -> T:
-        """Return the root with new arrays for some ids. Other boxes keep their identity."""
+        """Return the root with new arrays for some ids. Other Variables keep their identity."""
         return self.rebuild(
             lambda leaf: leaf.with_array(arrays[leaf.id]) if leaf.id in arrays else leaf.content
         )
@@ -89,20 +115,18 @@ class FlatModule(Generic[T]):
     def _walk(self, value: Any, path: KeyPath) -> Structure:
         if isinstance(value, Variable):
             return self._walk_variable(value, path)
-        if isinstance(value, _ARRAYS) or (self._stand_ins and path in self._stand_ins):
-            self.leaves.append(Leaf(value, [path]))
-            return (_CONSTANT, len(self.leaves) - 1)
+        if isinstance(value, ARRAYS) or (self._stand_ins and path in self._stand_ins):
+            return (CONSTANT, self._add_leaf(value, path))
         if isinstance(value, Node):
             self._stand_ins.update(path + place for place in value._stand_ins)
-            fields = ((name, getattr(value, each)) for each, name in id_names(type(value)).items())
-            return (_NODE, type(value), value._training, self._walk_all(fields, path))
-        if type(value) in (list, tuple) or hasattr(type(value), "_make"):
-            return (_SEQUENCE, type(value), self._walk_all(enumerate(value), path))
+            return (NODE, type(value), value._training, self._walk_all(children(value), path))
+        if _is_sequence(value):
+            return (SEQUENCE, type(value), self._walk_all(enumerate(value), path))
         if isinstance(value, dict):
-            return (_MAPPING, type(value), tuple(value), self._walk_all(value.items(), path))
+            return (MAPPING, type(value), tuple(value), self._walk_all(value.items(), path))
         if self._on_static is not None:
             self._on_static(path, value)
-        return (_STATIC, type(value), value)  # With the type, since 1 == 1.0 == True.
+        return (STATIC, type(value), value)  # With the type, since 1 == 1.0 == True.
 
     def _walk_all(self, items: Iterable[tuple[Any, Any]], path: KeyPath) -> tuple[Structure, ...]:
         return tuple([self._walk(item, (*path, name)) for name, item in items])
@@ -111,18 +135,52 @@ class FlatModule(Generic[T]):
         index = self._leaf_of_variable.setdefault(id(variable), len(self.leaves))
         if index < len(self.leaves):
             self.leaves[index].paths.append(path)
-            return (_TIE, index)
-        self.leaves.append(Leaf(variable, [path]))
-        return (_VARIABLE, index, type(variable), variable.frozen)
+            return (TIE, index)
+        return (VARIABLE, self._add_leaf(variable, path), type(variable), metadata_of(variable))
+
+    def _add_leaf(self, content: Any, path: KeyPath) -> int:
+        self.leaves.append(Leaf(content, [path]))
+        return len(self.leaves) - 1
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or hasattr(type(value), "_make")
+
+
+def _sequence(cls: Any, items: Iterable[Any]) -> Any:
+    return cls._make(items) if hasattr(cls, "_make") else cls(items)
+
+
+def _mapping(cls: Any, keys: Iterable[Any], items: Iterable[Any]) -> Any:
+    mapping = cls()
+    for key, item in zip(keys, items, strict=True):
+        mapping[key] = item
+    return mapping
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
     """Return the parts of a module or a container, each with its name in ids."""
     if isinstance(value, Node):
         return [(name, getattr(value, each)) for each, name in id_names(type(value)).items()]
-    if isinstance(value, list | tuple):
+    if _is_sequence(value):
         return list(enumerate(value))
     return list(value.items()) if isinstance(value, dict) else []
+
+
+def with_children(value: T, parts: Sequence[Any]) -> T:
+    """Return a copy of a module or a container with other parts, or itself if none differs."""
+    if all(new is old for new, (_, old) in zip(parts, children(value), strict=True)):
+        return value
+    copy: T
+    if isinstance(value, Node):
+        copy = object.__new__(type(value))
+        vars(copy).update(vars(value) | dict(zip(id_names(type(value)), parts, strict=True)))
+        vars(copy).pop("forward", None)  # That of `with_forwards` calls the original.
+    elif isinstance(value, dict):
+        copy = _mapping(type(value), value, parts)
+    else:
+        copy = _sequence(type(value), parts)
+    return copy
 
 
 def count_params(root: Any) -> int:
@@ -131,42 +189,53 @@ def count_params(root: Any) -> int:
 
 
 def build(structure: Structure, contents: Sequence[Any], training: bool | None = None) -> Any:
-    """Undo `FlatModule`. Each content is a box, or a bare leaf that is boxed as the layout says."""
+    """Undo `FlatModule`. A content that should be a Variable, but is a bare leaf, is wrapped."""
     contents = list(contents)
 
-    def assemble(structure: Structure, place: KeyPath, stand_ins: list[KeyPath]) -> Any:
+    def assemble(structure: Structure, place: KeyPath, owner: dict[str, Any]) -> Any:
         kind = structure[0]
-        if kind == _STATIC:
+        if kind == STATIC:
             return structure[2]
-        if kind == _NODE:
+        if kind == ALIAS:
+            return Alias(structure[1])
+        if kind == NODE:
             return assemble_node(*structure[1:])
-        if kind == _SEQUENCE:
-            items = [
-                assemble(item, (*place, at), stand_ins) for at, item in enumerate(structure[2])
-            ]
-            return (
-                structure[1]._make(items) if hasattr(structure[1], "_make") else structure[1](items)
-            )
-        if kind == _MAPPING:
-            mapping = structure[1]()
-            for key, item in zip(structure[2], structure[3], strict=True):
-                mapping[key] = assemble(item, (*place, key), stand_ins)
-            return mapping
+        if kind == SEQUENCE:
+            items = [assemble(x, (*place, at), owner) for at, x in enumerate(structure[2])]
+            return _sequence(structure[1], items)
+        if kind == MAPPING:
+            pairs = zip(*structure[2:], strict=True)
+            items = [assemble(x, (*place, key), owner) for key, x in pairs]
+            return _mapping(structure[1], structure[2], items)
         index = structure[1]
-        if kind == _VARIABLE and not isinstance(contents[index], Variable):
-            contents[index] = structure[2].wrap(contents[index], structure[3])
-        elif kind == _CONSTANT and not isinstance(contents[index], _ARRAYS):
-            stand_ins.append(place)
-        return contents[index]
+        content = contents[index]
+        if kind == VARIABLE and not isinstance(content, Variable):
+            content = contents[index] = wrap(structure[2], content, structure[3])
+        elif kind == CONSTANT and not isinstance(content, ARRAYS):
+            owner["_stand_ins"] = owner.get("_stand_ins", frozenset()) | {place}
+        elif kind == SUBMODULE and not _can_be_a_field(content):
+            owner["_submodule_stand_ins"] = owner.get("_submodule_stand_ins", frozenset()) | {place}
+        return content
 
     def assemble_node(cls: type[Node], was_training: bool, fields: Sequence[Structure]) -> Node:
         node = object.__new__(cls)  # Neither __init__ nor __post_init__ runs again.
-        stand_ins: list[KeyPath] = []
+        owner = vars(node)
         for (each, name), item in zip(id_names(cls).items(), fields, strict=True):
-            node.__dict__[each] = assemble(item, (name,), stand_ins)
-        node.__dict__["_training"] = was_training if training is None else training
-        if stand_ins:
-            node.__dict__["_stand_ins"] = frozenset(stand_ins)
+            owner[each] = assemble(item, (name,), owner)
+        owner["_training"] = was_training if training is None else training
         return node
 
-    return assemble(structure, (), [])
+    return assemble(structure, (), {})
+
+
+def _can_be_a_field(content: Any) -> bool:
+    """Whether a tree map's result replaces a submodule for good, as a function may."""
+    return isinstance(content, Node | Variable) or callable(content) or bool(children(content))
+
+
+def untie_error(caller: str, ids: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{caller} would untie {' and '.join(ids)}. Put one Param in all these places, or change "
+        "the whole module with with_params, map or no_grad. To untie on purpose, use "
+        "burnjax.replace_at or map_modules with untie=True."
+    )

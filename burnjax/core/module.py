@@ -5,7 +5,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,18 @@ from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
 from burnjax.core.flatten import FlatModule, Leaf, Node, count_params
-from burnjax.core.param import Param, Variable
-from burnjax.core.scope import current_scope
+from burnjax.core.param import Param, Variable, rewrap
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
+
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _HasForward(Protocol[P, T_co]):
+    """Gives a module's call the signature of its `forward`, for type checkers."""
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
 
 
 class _ModuleMeta(abc.ABCMeta):
@@ -53,10 +62,8 @@ class Module(Node, metaclass=_ModuleMeta):
         """Compute the output. `module(x)` calls this."""
         raise NotImplementedError(f"{type(self).__name__} was called, but defines no forward.")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        scope = current_scope()
-        if scope is not None and scope.interceptor is not None:
-            return scope.interceptor(self, *args, **kwargs)
+    def __call__(self: _HasForward[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Return `self.forward(*args, **kwargs)`."""
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -174,9 +181,8 @@ class Module(Node, metaclass=_ModuleMeta):
             ):
                 return variable
             detach = frozen and isinstance(variable.array, Tracer)
-            return variable.wrap(
-                lax.stop_gradient(variable.array) if detach else variable.array, frozen
-            )
+            array = lax.stop_gradient(variable.array) if detach else variable.array
+            return rewrap(variable, array, frozen=frozen)
 
         return flat.rebuild(change)
 
@@ -199,8 +205,9 @@ class Module(Node, metaclass=_ModuleMeta):
             raise TypeError(f"{type(self).__name__} has no field {name!r}. {suggest(name, names)}")
         changed = copy.copy(self)
         vars(changed).update(fields)
+        vars(changed).pop("forward", None)  # That of `with_forwards` calls the original.
         validation.validate(changed)
-        validation.check_ties_kept(self, changed)
+        validation.check_ties_kept("replace", self, changed)
         return changed
 
 

@@ -1,20 +1,25 @@
-"""Param and State, the boxes that tell a module what its arrays are for."""
+"""Param and State, which tell a module what its arrays are for."""
 
+import dataclasses
+import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from burnjax.core.dtypes import as_array, describe, is_float, kind_of
 from burnjax.core.scope import current_scope, require_scope
+
+Metadata = tuple[tuple[str, Any], ...]
 
 _HOST_DATA = (np.ndarray, np.generic, list, tuple, int, float, str)
 
 
 class Variable(struct.PyTreeNode):
-    """An array with an identity: one box in two places of a module is a tie."""
+    """An array with an identity: one Variable in two places of a module is a tie."""
 
     array: Array
     frozen: bool = struct.field(pytree_node=False, default=False, kw_only=True)
@@ -29,17 +34,37 @@ class Variable(struct.PyTreeNode):
             kind_of(self.array.dtype)
 
     @classmethod
-    def wrap(cls, leaf: Any, frozen: bool) -> Self:
-        """Box a leaf as it is: tree maps put anything there, from a sharding to None."""
-        variable = object.__new__(cls)
-        variable.__dict__.update(array=leaf, frozen=frozen)
+    def around(cls, leaf: Any, frozen: bool) -> Self:
+        """Wrap a pytree leaf as it is, whether or not it is an array."""
+        variable: Self = wrap(cls, leaf, (("frozen", frozen),))
         return variable
-
-    around = wrap  # Its name in the first release.
 
     @property
     def value(self) -> Array:
+        """The array, as the forward pass should read it."""
         return self.array
+
+
+def wrap(cls: type[Variable], leaf: Any, metadata: Metadata) -> Any:
+    """Make a Variable without checks: tree maps put anything there, from a sharding to None."""
+    variable = object.__new__(cls)
+    variable.__dict__.update(metadata, array=leaf)
+    return variable
+
+
+def rewrap(variable: Variable, leaf: Any, **changes: Any) -> Any:
+    """Return a Variable like this one, around another leaf."""
+    return wrap(type(variable), leaf, (*metadata_of(variable), *changes.items()))
+
+
+def metadata_of(variable: Variable) -> Metadata:
+    cls: Any = type(variable)
+    return tuple([(name, getattr(variable, name)) for name in _static_fields(cls)])
+
+
+@functools.cache
+def _static_fields(cls: Any) -> list[str]:
+    return [x.name for x in dataclasses.fields(cls) if not x.metadata.get("pytree_node", True)]
 
 
 def _show(variable: Variable) -> str:
@@ -48,13 +73,32 @@ def _show(variable: Variable) -> str:
 
 
 class Param(Variable):
-    """A float, int or bool parameter. Read it with `.value`. Only floats are trained."""
+    """A float, int or bool parameter. Read it with `.value`. Only floats are trained.
+
+    Attributes:
+        array: The weights as they are stored, trained and saved.
+        frozen: Whether training leaves them alone.
+        compute_dtype: The dtype in which `.value` gives float weights, for mixed precision.
+    """
+
+    compute_dtype: DTypeLike | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     __repr__ = _show
 
     @property
+    def value(self) -> Array:
+        """The weights, in the compute dtype if there is one."""
+        return autocast(self.array, self)
+
+    @property
     def trainable(self) -> bool:
+        """Whether this is among a module's `params()`."""
         return not self.frozen and is_float(self.array)
+
+
+def autocast(x: Array, weight: Param) -> Array:
+    """Give a layer's input the compute dtype of the weight that it is multiplied by."""
+    return x if weight.compute_dtype is None or not is_float(x) else x.astype(weight.compute_dtype)
 
 
 def value_of(param: Param | None) -> Array | None:

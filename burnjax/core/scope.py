@@ -2,24 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-_current: ContextVar["Scope | None"] = ContextVar("burnjax_scope", default=None)
+T = TypeVar("T")
 
-# Takes a module and the arguments of a call, and makes the call in the module's place.
-Interceptor = Callable[..., Any]
+_current: ContextVar["Scope | None"] = ContextVar("burnjax_scope", default=None)
+_captured: ContextVar["Captured | None"] = ContextVar("burnjax_captured", default=None)
 
 
 @dataclasses.dataclass
 class Scope:
-    """What one call of `apply` knows. A State is filed under the `id` of its box."""
+    """What one call of `apply` knows. A State is filed under its `id`."""
 
     key: Array | None
     rows: Array | None
@@ -27,20 +27,51 @@ class Scope:
     updates: dict[int, Array] = dataclasses.field(default_factory=dict)
     draws: int = 0
     draw_offset: Array | int = 0  # Draws by the earlier layers of a `scan`, which are traced.
-    interceptor: Interceptor | None = None
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
     def branch(self) -> "Scope":
         """Return a copy that goes on from here, under the JAX transform now running."""
         return dataclasses.replace(self, updates=dict(self.updates), trace=get_opaque_trace_state())
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator["Scope"]:
-        token = _current.set(self)
-        try:
-            yield self
-        finally:
-            _current.reset(token)
+    def opened(self) -> contextlib.AbstractContextManager["Scope"]:
+        return _setting(_current, self)
+
+
+@dataclasses.dataclass
+class Captured:
+    """The outputs that `capture` has seen under one JAX trace, by their module's path."""
+
+    outputs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
+
+    def opened(self) -> contextlib.AbstractContextManager["Captured"]:
+        return _setting(_captured, self)
+
+    def add(self, path: str, output: Any) -> None:
+        if self.trace != get_opaque_trace_state():
+            raise RuntimeError(
+                f"capture cannot take the output of {path!r} out of the JAX transform that calls "
+                "it. Use `burnjax.lift(transform, module, x)`, or capture a module around it."
+            )
+        self.outputs[path] = output
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[T | None], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def is_capturing() -> bool:
+    return _captured.get() is not None
+
+
+def current_captured() -> Captured:
+    """Outside `capture`, what is added to this is dropped."""
+    return _captured.get() or Captured()
 
 
 def current_scope() -> Scope | None:

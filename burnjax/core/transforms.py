@@ -9,7 +9,15 @@ from jax import Array, lax
 from burnjax.core.dtypes import as_array, describe
 from burnjax.core.flatten import FlatModule, Leaf, build
 from burnjax.core.param import State, Variable
-from burnjax.core.scope import Scope, check_key, current_scope, require_scope
+from burnjax.core.scope import (
+    Captured,
+    Scope,
+    check_key,
+    current_captured,
+    current_scope,
+    is_capturing,
+    require_scope,
+)
 
 M = TypeVar("M")
 T = TypeVar("T")
@@ -55,29 +63,36 @@ def lift(
     and `jax.vmap` do. The module draws the keys that it would draw without it. Keyword
     arguments go straight to the module, so they may be static.
     """
+    outer = None if current_scope() is None else require_scope("use lift")
+    draws = 0
+
+    def pure(*args: Any) -> tuple[T, dict[str, Any], tuple[dict[int, Array], Array] | None]:
+        nonlocal draws
+        with Captured().opened() as captured:
+            if outer is None:
+                return module(*args, **kwargs), captured.outputs, None
+            with outer.branch().opened() as inner:
+                output = module(*args, **kwargs)
+        draws = inner.draws
+        return output, captured.outputs, (_new_updates(inner, outer), jnp.zeros(()))
+
     output: T
-    if current_scope() is None:
+    if outer is None and not is_capturing():
         output = transform(lambda *args: module(*args, **kwargs))(*args)
         return output
-    outer = require_scope("use lift")
-    draws = outer.draws
-
-    def pure(*args: Any) -> tuple[T, dict[int, Array], Array]:
-        nonlocal draws
-        with outer.branch().opened() as inner:
-            output = module(*args, **kwargs)
-        draws = inner.draws
-        return output, _new_updates(inner, outer), jnp.zeros(())
-
-    output, updates, scalar = transform(pure)(*args)
-    if scalar.ndim and (updates or draws != outer.draws):
-        raise RuntimeError(
-            "lift cannot map a module that draws keys or updates State: the items would share "
-            "each key, and disagree on the State. Fold the mapped dim into the batch, or put "
-            "jax.vmap around apply with one key an item."
-        )
-    outer.updates.update(updates)
-    outer.draws = draws
+    output, outputs, effects = transform(pure)(*args)
+    for path, each in outputs.items():
+        current_captured().add(path, each)
+    if outer is not None:
+        updates, scalar = effects
+        if scalar.ndim and (updates or draws != outer.draws):
+            raise RuntimeError(
+                "lift cannot map a module that draws keys or updates State: the items would share "
+                "each key, and disagree on the State. Fold the mapped dim into the batch, or put "
+                "jax.vmap around apply with one key an item."
+            )
+        outer.updates.update(updates)
+        outer.draws = draws
     return output
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from burnjax.core.dtypes import as_array
 from burnjax.core.fields import id_names
-from burnjax.core.flatten import FlatModule, KeyPath, Leaf, Node, dotted
+from burnjax.core.flatten import FlatModule, KeyPath, Leaf, Node, dotted, untie_error
 
 
 def validate(module: Node) -> None:
@@ -27,7 +27,7 @@ def validate(module: Node) -> None:
             )
     rebuilt = flat.rebuild(_on_device)
     for name in id_names(cls):
-        # A part that is a module is settled already, and keeps its identity.
+        # A part that is a module is validated already, and keeps its identity.
         if not isinstance(getattr(module, name), Node):
             vars(module)[name] = getattr(rebuilt, name)
 
@@ -60,12 +60,8 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-def check_ties_kept(before: Node, after: Node) -> None:
+def check_ties_kept(caller: str, before: Node, after: Any) -> None:
     leaf_at = {path: leaf for leaf in FlatModule(after).leaves for path in leaf.paths}
     for tie in FlatModule(before).leaves:
         if len({id(leaf_at[path]) for path in tie.paths if path in leaf_at}) > 1:
-            raise ValueError(
-                f"replace would untie {' and '.join(tie.ids)}. Replace all these places with one "
-                "Param, or change the whole module with with_params, map or no_grad. To untie on "
-                f"purpose, construct a new {type(before).__name__}."
-            )
+            raise untie_error(caller, tie.ids)

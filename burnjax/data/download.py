@@ -3,7 +3,6 @@
 import hashlib
 import http.client
 import os
-import sys
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from burnjax._utils.files import write_atomically
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
 
 _TIMEOUT_SECONDS = 30
@@ -28,7 +28,7 @@ def fetch(target: Path, sha256: str, mirrors: Sequence[str]) -> None:
     failures = []
     for mirror in mirrors:
         url = f"{mirror.rstrip('/')}/{target.name}"
-        print(f"Downloading {url}", file=sys.stderr)
+        logger.info("Downloading %s", url)
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
                 content = response.read(_MAX_BYTES)

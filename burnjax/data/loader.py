@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from burnjax._utils.prefetch import prefetch
 from burnjax.data.collate import batch_reader, stack
 from burnjax.data.datasets import Dataset, Indices, check_dataset, check_ints
 from burnjax.data.sampler import Batches, epoch_order
@@ -79,7 +79,10 @@ class DataLoader:
         """Yield a batch for each array of indices. Closing the generator ends its threads."""
         make = functools.partial(self._make_batch, epoch=epoch)
         if self.workers:
-            yield from _map_in_threads(make, batches, self.workers)
+            with ThreadPoolExecutor(self.workers, "burnjax-loader") as threads:
+                yield from prefetch(
+                    make, batches, threads, self.workers * _BATCHES_AHEAD_PER_WORKER
+                )
         else:
             yield from map(make, batches)
 
@@ -128,20 +131,3 @@ def _name_item(error: Exception, index: int) -> None:
         error.args = (": ".join([place, *error.args]),)
     if place not in str(error):
         error.add_note(f"{place} raised this.")
-
-
-def _map_in_threads(
-    function: Callable[[Any], Any], arguments: Iterable[Any], workers: int
-) -> Generator[Any]:
-    """Like `Executor.map`, which would submit the whole epoch at once."""
-    pool = ThreadPoolExecutor(workers, "burnjax-loader")
-    pending: deque[Future[Any]] = deque()
-    try:
-        for argument in arguments:
-            pending.append(pool.submit(function, argument))
-            if len(pending) > workers * _BATCHES_AHEAD_PER_WORKER:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -30,8 +30,7 @@ class ConvNet(Module):
     def forward(self, x: Array) -> Array:
         for block in self.blocks:
             x = block(x)
-        logits: Array = self.head(x)
-        return logits
+        return self.head(x)
 
 
 class ConvNetConfig(Config):

@@ -36,8 +36,7 @@ class TokenEmbedding(Module):
         fix = "Shorten the input, or raise max_length."
         check_room("The model", start, tokens.shape[1], self.max_length, fix)
         positions = self.position(start + jnp.arange(tokens.shape[1]))
-        x: Array = self.dropout(ops.add(self.token(tokens), positions))
-        return x
+        return self.dropout(ops.add(self.token(tokens), positions))
 
 
 class TokenModelConfig(Config):
@@ -85,8 +84,7 @@ class ConvNorm(Module):
     norm: nn.BatchNorm
 
     def forward(self, x: Array) -> Array:
-        y: Array = self.norm(self.conv(x))
-        return y
+        return self.norm(self.conv(x))
 
 
 def conv_norm(

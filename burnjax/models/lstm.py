@@ -24,8 +24,7 @@ class LstmNet(Module):
         for number, layer in enumerate(self.layers):
             x, state = layer(self.dropout(x) if number else x, lengths=lengths)
         hidden = ops.cat(list(state.hidden), 1) if state.hidden.ndim == 3 else state.hidden
-        output: Array = self.head(self.dropout(hidden))
-        return output
+        return self.head(self.dropout(hidden))
 
 
 class LstmNetConfig(Config):

@@ -23,8 +23,7 @@ class Mlp(Module):
         x = ops.flatten(x, 1)
         for layer in self.hidden:
             x = self.dropout(ops.relu(layer(x)))
-        logits: Array = self.output(x)
-        return logits
+        return self.output(x)
 
 
 class MlpConfig(Config):

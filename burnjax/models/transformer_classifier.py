@@ -26,8 +26,7 @@ class TransformerClassifier(Module):
         is_padding = jnp.asarray(tokens, int) == (-1 if self.pad_token is None else self.pad_token)
         x = self.norm(self.encoder(x, mask_pad=is_padding))
         total = ops.mask_fill(x, is_padding[..., None], 0).sum(1)
-        logits: Array = self.head(total / jnp.maximum((~is_padding).sum(1, keepdims=True), 1))
-        return logits
+        return self.head(total / jnp.maximum((~is_padding).sum(1, keepdims=True), 1))
 
 
 class TransformerClassifierConfig(TokenModelConfig):

@@ -10,6 +10,7 @@ from burnjax import ops
 from burnjax._utils.checks import FLOATS, operand
 from burnjax.core import Config, Module, Param
 from burnjax.core.config import chosen_by_kind
+from burnjax.core.param import autocast
 from burnjax.core.scope import split_key
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.linear import Linear, LinearConfig, WeightLayout
@@ -344,7 +345,7 @@ class PRelu(Module):
     alpha: Param
 
     def forward(self, x: Array) -> Array:
-        return ops.prelu(x, self.alpha.value)
+        return ops.prelu(autocast(x, self.alpha), self.alpha.value)
 
 
 class PReluConfig(Config):

@@ -82,8 +82,7 @@ class _Attention(Module):
             dropout=self.dropout.prob if drops else 0.0,
             dropout_key=next_key() if drops else None,
         )
-        output: Array = self.output(ops.flatten(ops.swap_dims(context, 1, 2), 2))
-        return output
+        return self.output(ops.flatten(ops.swap_dims(context, 1, 2), 2))
 
 
 class MultiHeadAttention(_Attention):

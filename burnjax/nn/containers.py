@@ -1,7 +1,7 @@
 """A chain of layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, overload
 
 from burnjax.core import Module
 
@@ -9,7 +9,14 @@ Layer = Callable[[Any], Any]
 
 
 class Sequential(Module):
-    """Calls modules, or functions such as `ops.relu`, in turn. Ids start with `layers.0`."""
+    """Calls modules, or functions such as `ops.relu`, in turn. Ids start with `layers.0`.
+
+    An index gives a layer, and a slice a shorter `Sequential` with the same weights.
+
+    >>> model = nn.Sequential(nn.LinearConfig(2, 3).init(key), ops.relu, nn.Dropout(0.1))
+    >>> len(model), model[-1], model[:2](jnp.ones((4, 2))).shape
+    (3, Dropout(prob=0.1), (4, 3))
+    """
 
     layers: list[Layer]
 
@@ -30,3 +37,21 @@ class Sequential(Module):
         for layer in self.layers:
             x = layer(x)
         return x
+
+    @overload
+    def __getitem__(self, index: int) -> Layer: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Layer | Self:
+        if isinstance(index, slice):
+            return self.replace(layers=self.layers[index])
+        return self.layers[index]
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __bool__(self) -> bool:
+        return True  # Like any module, even without a layer.

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.core.param import value_of
+from burnjax.core.param import autocast, value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 from burnjax.nn.padding import (
     AnyPadding,
@@ -41,7 +41,7 @@ class _Conv(Module):
     def _run(self, op: Callable[..., Array], x: Array) -> Array:
         weight = self.weight.value
         return op(
-            x,
+            autocast(x, self.weight),
             weight,
             value_of(self.bias),
             stride=self.stride,
@@ -85,7 +85,7 @@ class _ConvTranspose(Module):
 
     def _run(self, op: Callable[..., Array], x: Array) -> Array:
         return op(
-            x,
+            autocast(x, self.weight),
             self.weight.value,
             value_of(self.bias),
             stride=self.stride,

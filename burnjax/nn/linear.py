@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.core.param import value_of
+from burnjax.core.param import autocast, value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 
 WeightLayout = Literal["row", "col"]
@@ -34,7 +34,7 @@ class Linear(Module):
         return self.weight.value.shape[self.layout == "col"]
 
     def forward(self, x: Array) -> Array:
-        return ops.linear(x, self.matrix, value_of(self.bias))
+        return ops.linear(autocast(x, self.weight), self.matrix, value_of(self.bias))
 
 
 class LinearConfig(Config):

@@ -12,6 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from burnjax import ops
 from burnjax.core import Config, Module, Param, field
 from burnjax.core.dtypes import describe
+from burnjax.core.param import autocast
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
 from burnjax.nn.checks import lengths_of, nan_unless, sequences
@@ -80,7 +81,7 @@ class Recurrent(Module, Generic[S]):
         name = type(self).__name__
         if state is not None:
             state = self._checked_state(name, x, state)
-        x = self._steps_first(name, x)
+        x = autocast(self._steps_first(name, x), self._gates()[0].input_transform.weight)
         if lengths is not None:
             lengths = lengths_of(name, "lengths", lengths, batch=x.shape[1], maximum=x.shape[0])
         sequence, last = _unroll(self, x, state, lengths)

@@ -36,8 +36,7 @@ class PositionWiseFeedForward(Module):
     activation: Module
 
     def forward(self, x: Array) -> Array:
-        y: Array = self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
-        return y
+        return self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
 
 
 class PositionWiseFeedForwardConfig(Config):

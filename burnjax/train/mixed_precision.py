@@ -1,57 +1,41 @@
-"""Calling a model in 16 bits, or with its blocks computed again in the backward pass."""
+"""Mixed precision: 16-bit arithmetic on float32 weights, and loss scaling for float16."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jax.extend.core import get_opaque_trace_state
 
-from burnjax.core import Module, Param, lift
+from burnjax.core import Module, Param, named_modules
 from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import FlatModule, children
-from burnjax.core.scope import require_scope
-from burnjax.nn.rnn import Recurrent
-from burnjax.train.options import StepOptions
-from burnjax.train.remat import blocks_of, recomputing
+from burnjax.core.flatten import FlatModule, Leaf, children
+from burnjax.core.param import autocast, rewrap
 
 
-def as_configured(model: Module, options: StepOptions) -> Module:
-    """Return the model to give to the loss. It must be called inside the `apply` now open."""
-    dtype = None if options.precision == "float32" else options.precision
-    if dtype is None and not options.activation_checkpointing:
-        return model
-    if dtype is not None:
-        flat = FlatModule(model)
-        floats = [leaf for leaf in flat.variables(Param) if is_float(leaf.array)]
-        model = flat.with_arrays({leaf.id: leaf.array.astype(dtype) for leaf in floats})
-    recomputed = list(blocks_of(model)) if options.activation_checkpointing else []
-    scope = require_scope("choose its precision")
-    scope.interceptor = functools.partial(_call, dtype, recomputed, scope.trace)
-    return model
+def with_compute_dtype(model: Module, dtype: str) -> Module:
+    """Return a model whose weights read as `dtype`. They stay as they are for the optimizer."""
+
+    def change(leaf: Leaf) -> Any:
+        is_weight = isinstance(leaf.content, Param) and is_float(leaf.array)
+        return rewrap(leaf.content, leaf.array, compute_dtype=dtype) if is_weight else leaf.content
+
+    return FlatModule(model).rebuild(change)
 
 
-def _call(
-    dtype: str | None,
-    recomputed: list[Module],
-    trace: object,
-    module: Module,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    # Only a layer with weights rounds its input, so targets and raw features keep their digits.
-    has_weights = isinstance(module, Recurrent) or any(
-        isinstance(child, Param) for _, child in children(module)
+def casting_input(module: Module) -> Callable[..., Any] | None:
+    """Return a `forward` for a layer of the user's, which may need its input in its weights' dtype.
+
+    The layers of `nn` cast what they multiply by themselves, so that a norm's input stays whole.
+    """
+    parts = [part for _, part in children(module)]
+    weights = [x for x in parts if isinstance(x, Param) and x.compute_dtype is not None]
+    is_own = type(module).forward.__module__.startswith("burnjax.")
+    if is_own or not weights or len(named_modules(module)) > 1:
+        return None
+    return lambda *args, **kwargs: module.forward(
+        *(autocast(x, weights[0]) for x in args[:1]), *args[1:], **kwargs
     )
-    if dtype is not None and has_weights and args and is_float(args[0]):
-        args = (args[0].astype(dtype), *args[1:])
-    forward = functools.partial(module.forward, *args, **kwargs)
-    # Under a transform of the model's own, that transform decides what is kept.
-    if module in recomputed and trace == get_opaque_trace_state():
-        return lift(functools.partial(recomputing, module), forward)
-    return forward()
 
 
 _FIRST_FACTOR, _MAX_FACTOR = 2.0**15, 2.0**24

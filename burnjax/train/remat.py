@@ -1,18 +1,43 @@
 """Activation checkpointing that also saves memory on a CPU, where `jax.checkpoint` saves none."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 
-from burnjax.core import Module
+from burnjax.core import Module, lift
 from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import FlatModule, children
+from burnjax.core.flatten import FlatModule, KeyPath, children, dotted
 from burnjax.ops.base.barrier import dependent_zero
 
 
-def recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]:
+def block_paths(part: Any, path: KeyPath = (), is_listed: bool = False) -> Iterator[str]:
+    """Yield the paths of the outermost modules that lie in a list, a tuple or a dict."""
+    if is_listed and isinstance(part, Module):
+        yield dotted(path)
+        return
+    for name, child in children(part):
+        yield from block_paths(child, (*path, name), not isinstance(part, Module))
+
+
+def rematerialized(block: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `forward` for the block that keeps only its inputs for the backward pass."""
+    trace = get_opaque_trace_state()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(forward, *args, **kwargs)
+        # Under a transform of the model's own, that transform decides what is kept.
+        if trace != get_opaque_trace_state():
+            return run()
+        return lift(functools.partial(_recomputing, block), run)
+
+    return call
+
+
+def _recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]:
     """Keep only what `function`, a call of `block`, reads. Run it again once it has a cotangent."""
     pure, inputs = jax.closure_convert(function)
     # A module refuses a gradient for its constants, statistics and frozen weights.
@@ -31,12 +56,3 @@ def recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any]
     call = jax.custom_vjp(pure)
     call.defvjp(lambda *inputs: (pure(*inputs), inputs), backward)
     return lambda: call(*inputs)
-
-
-def blocks_of(part: Any, is_listed: bool = False) -> Iterator[Module]:
-    """Yield the outermost modules that lie in a list, a tuple or a dict."""
-    if is_listed and isinstance(part, Module):
-        yield part
-        return
-    for _, child in children(part):
-        yield from blocks_of(child, not isinstance(part, Module))

@@ -9,13 +9,15 @@ from jax import Array
 
 from burnjax.core import Module, apply
 from burnjax.core.dtypes import describe, upcast
+from burnjax.core.surgery import with_forwards
 from burnjax.metrics import Metric
 from burnjax.metrics.accumulator import Totals
 from burnjax.metrics.loss import Mean
 from burnjax.train.history import LABELS
 from burnjax.train.losses import Output
-from burnjax.train.mixed_precision import as_configured
+from burnjax.train.mixed_precision import casting_input, with_compute_dtype
 from burnjax.train.options import StepOptions
+from burnjax.train.remat import block_paths, rematerialized
 
 Loss = Callable[[Any, Any], Output]
 
@@ -33,7 +35,7 @@ class Scorer:
         """Return the mean loss, the model with its new State, and each metric's sums."""
 
         def loss(model: Module) -> Output:
-            return self.loss(as_configured(model, self._options), batch)
+            return self.loss(self._as_configured(model), batch)
 
         output, model = apply(loss, model, key=key, rows=rows)
         rows = jnp.ones(len(jax.tree.leaves(batch)[0]), bool) if rows is None else rows
@@ -41,6 +43,20 @@ class Scorer:
         sums = {each.name: each.measure(*_read_by(each, output), rows) for each in self.metrics}
         total, weight = sums[LOSS.name]
         return total / jnp.where(weight == 0, 1, weight), model, sums
+
+    def _as_configured(self, model: Module) -> Module:
+        options = self._options
+        if options.precision == "float32" and not options.activation_checkpointing:
+            return model
+        if options.precision != "float32":
+            model = with_compute_dtype(model, options.precision)
+        blocks = set(block_paths(model)) if options.activation_checkpointing else ()
+
+        def wrap(path: str, module: Module) -> Callable[..., Any] | None:
+            forward = casting_input(module)
+            return rematerialized(module, forward or module.forward) if path in blocks else forward
+
+        return with_forwards(model, wrap)
 
     def evaluate(
         self, totals: Totals, model: Module, batch: Any, rows: Array

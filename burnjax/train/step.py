@@ -16,7 +16,7 @@ from burnjax.metrics import Metric
 from burnjax.metrics.accumulator import Totals
 from burnjax.train.mixed_precision import LossScale
 from burnjax.train.options import ComputePrecision, StepOptions
-from burnjax.train.remat import blocks_of
+from burnjax.train.remat import block_paths
 from burnjax.train.scoring import GRADIENT_NORM, LOSS, Loss, Scorer
 
 Arrays = dict[str, Array]
@@ -103,7 +103,7 @@ class Step:
                 f"This {type(model).__name__} has nothing to train. Give it float Params, or "
                 "unfreeze some with require_grad."
             )
-        if self._options.activation_checkpointing and not any(blocks_of(model)):
+        if self._options.activation_checkpointing and not any(block_paths(model)):
             raise InputError(
                 f"activation_checkpointing found no blocks in this {type(model).__name__}. Keep "
                 "the parts to compute again in a list, a tuple or a dict."

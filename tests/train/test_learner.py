@@ -296,3 +296,26 @@ def test_activation_checkpointing_shrinks_the_compiled_program(key):
         for step in (LEAN, PLAIN)
     )
     assert lean < 0.6 * plain
+
+
+def test_every_reader_of_a_weight_gets_the_compute_dtype():
+    class Own(bj.Module):
+        weight: bj.Param
+
+        def forward(self, x):
+            return jax.lax.mul(x, self.weight.value[None])  # This refuses mixed dtypes.
+
+    seen = {}
+
+    def loss(model, x):
+        linear, own, norm = model
+        outputs = {"call": linear(x), "forward": linear.forward(x), "matrix": linear.matrix}
+        outputs |= {"own layer": own(x), "norm": norm(x), "params": linear.params()["weight"]}
+        seen.update({name: y.dtype.name for name, y in outputs.items()})
+        return train.Output(outputs["call"].sum(1))
+
+    layers = nn.Linear(bj.Param(np.eye(4))), Own(bj.Param(np.ones(4))), nn.LayerNormConfig(4).init()
+    step = train.Step(loss, optax.sgd(0.1), precision="bfloat16")
+    jax.eval_shape(lambda: step(step.init(nn.Sequential(layers)), X))
+    in_16_bits = dict.fromkeys(["call", "forward", "matrix", "own layer"], "bfloat16")
+    assert seen == in_16_bits | {"norm": "float32", "params": "float32"}

@@ -28,12 +28,10 @@ class Gpt(Module):
 
     def features(self, tokens: Array) -> Array:
         """Return what the head reads, as `[batch, steps, d_model]`."""
-        x: Array = self.norm(self.encoder(self.embedding(tokens), is_causal=True))
-        return x
+        return self.norm(self.encoder(self.embedding(tokens), is_causal=True))
 
     def forward(self, tokens: Array) -> Array:
-        logits: Array = self.head(self.features(tokens))
-        return logits
+        return self.head(self.features(tokens))
 
     def init_cache(self, batch: int, length: int) -> Any:
         """Return an empty cache for `decode`, with room for `length` tokens."""

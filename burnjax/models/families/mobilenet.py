@@ -56,8 +56,7 @@ class MobileNet(Module):
         return global_average(_relu6(self.top(x)))
 
     def forward(self, x: Array) -> Array:
-        logits: Array = self.head(self.dropout(self.features(x)))
-        return logits
+        return self.head(self.dropout(self.features(x)))
 
 
 class MobileNetConfig(ImageModelConfig):

@@ -42,8 +42,7 @@ class ResNet(Module):
         return global_average(x)
 
     def forward(self, x: Array) -> Array:
-        logits: Array = self.head(self.features(x))
-        return logits
+        return self.head(self.features(x))
 
 
 class ResNetConfig(ImageModelConfig):
