@@ -20,6 +20,7 @@ __all__ = [
     "capture",
     "data",
     "device",
+    "extend",
     "field",
     "lift",
     "map_modules",
@@ -38,10 +39,21 @@ __all__ = [
     "train",
 ]
 
-_SUBPACKAGES = ("data", "metrics", "models", "nn", "ops", "optim", "store", "testing", "train")
+_SUBPACKAGES = (
+    "data",
+    "extend",
+    "metrics",
+    "models",
+    "nn",
+    "ops",
+    "optim",
+    "store",
+    "testing",
+    "train",
+)
 
 if TYPE_CHECKING:
-    from burnjax import data, metrics, models, nn, ops, optim, store, testing, train
+    from burnjax import data, extend, metrics, models, nn, ops, optim, store, testing, train
     from burnjax.core import (
         Autodiff,
         Backend,

@@ -1,39 +1,49 @@
-"""Add an op with a backward rule of its own, and check the rule."""
+"""Add ops with hand-written backward rules, as burnjax writes its own, and check the rules."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from burnjax import testing
+import burnjax as bj
+from burnjax import extend, testing
+from burnjax.extend import kernels
 
 
-def plain_snake(x: jax.Array, frequency: jax.Array) -> jax.Array:
-    """The periodic activation `x + sin²(f x) / f`, with one frequency for each column."""
-    return x + jnp.sin(frequency[None] * x) ** 2 / frequency[None]
+def snake_value(xp, x, frequency):
+    """The periodic activation `x + sin²(f x) / f`. `xp` is the backend's array namespace."""
+    return x + xp.sin(frequency * x) ** 2 / frequency
 
 
-snake = jax.custom_vjp(plain_snake)
+def snake_rule(xp, dy, x, frequency):
+    wave = xp.sin(2 * frequency * x)
+    dfrequency = (x * wave - xp.sin(frequency * x) ** 2 / frequency) / frequency
+    return dy * (1 + wave), dy * dfrequency
 
 
-def snake_forward(x, frequency):
-    return plain_snake(x, frequency), (x, frequency[None])  # Keep the inputs, and no sines.
+# Broadcasting, promotion and 16-bit floats are taken care of.
+snake = extend.elementwise_op("snake", snake_value, snake_rule)
 
 
-def snake_backward(saved, dy):
-    x, frequency = saved
-    wave = jnp.sin(2 * frequency * x)
-    dfrequency = dy * (x * wave - jnp.sin(frequency * x) ** 2 / frequency) / frequency
-    return dy * (1 + wave), dfrequency.sum(0)  # Each frequency served every row.
+def gram_forward(backend, x, scale):
+    """`[rows, d]` to `scale * x.T @ x`. The product is the backend's own."""
+    return scale * kernels.matmul(backend, x.T, x), x  # The output, and the residuals.
 
 
-snake.defvjp(snake_forward, snake_backward)
+def gram_backward(backend, x, dy, scale):
+    return (scale * kernels.matmul(backend, x, dy + dy.T),)  # One product, where JAX takes two.
+
+
+# Any other op is a forward pass and a rule over kernels. Its options, like `scale`, are static.
+gram = extend.Primitive("gram", gram_forward, gram_backward)
 
 
 def main() -> float:
     x = np.random.default_rng(0).normal(size=(4, 3))
-    testing.check_gradients(snake, x, np.array([0.5, 1, 2]), reference=plain_snake)
-    return float(jax.grad(lambda x: snake(x, jnp.ones(1)).sum())(jnp.ones((1, 1)))[0, 0])
+    for name in ("xla", "ndarray"):
+        with bj.backend(name):
+            testing.check_gradients(snake, x, np.array([0.5, 1, 2]))
+            testing.check_gradients(lambda x: gram(x, scale=0.25), x)
+    return float(jax.grad(snake)(1.0, 1.0))
 
 
 if __name__ == "__main__":
-    print(f"The rule is right, and the slope at 1 is {main():.4f}.")
+    print(f"The rules are right, and the snake's slope at 1 is {main():.4f}.")

@@ -1,10 +1,10 @@
 """The registry of backends, and the choice among them."""
 
 import functools
-import pkgutil
+import importlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import jax
 
@@ -12,16 +12,26 @@ from burnjax.core.errors import suggest
 
 
 class Backend:
-    """A set of forward kernels, differentiated by JAX.
+    """A set of kernels, differentiated by JAX unless it is wrapped in `Autodiff`.
 
-    A subclass replaces a kernel by defining a method of its name: `matmul`, `conv`, `window_max`
-    or `window_sum`. This class replaces none, which makes it the reference backend.
+    A subclass replaces a kernel by defining a method of its name, such as `matmul`, `conv`,
+    `window_max` or `window_sum`. `extend.kernels` has them all. This class replaces none, which
+    makes it the reference backend. To keep the tuned algorithms, subclass `extend.XlaBackend`.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not cls.__module__.startswith("burnjax."):
+            _registry().warn_of_misspelt_kernels(cls, stacklevel=2)
 
 
 @dataclass(frozen=True)
 class Autodiff(Backend):
-    """A backend's kernels, differentiated by the hand-written rules."""
+    """A backend's kernels, differentiated by the hand-written rules.
+
+    Attributes:
+        inner: The backend whose kernels the rules call.
+    """
 
     inner: Backend
 
@@ -30,13 +40,6 @@ class Autodiff(Backend):
             raise TypeError(f"Autodiff got {self.inner!r}, but expected an undecorated Backend.")
 
 
-# Backends are named by import path, so each loads what it needs only once it is chosen.
-_FACTORIES = {
-    "xla": "burnjax.ops.backends.xla.backend:create_backend",
-    "reference": "burnjax.core.backend_registry:Backend",
-    "ndarray": "burnjax.ops.backends.ndarray:create_backend",
-    "tch": "burnjax.ops.backends.tch:create_backend",
-}
 DEFAULT_BACKEND = "xla"
 
 # Unlike a ContextVar, this is part of jit's cache key, so no trace outlives its backend.
@@ -55,8 +58,8 @@ def backend(choice: str | Backend) -> AbstractContextManager[None]:
 
 
 def check_backend_name(name: str) -> str:
-    if not isinstance(name, str) or name not in _FACTORIES:
-        raise ValueError(f"There is no backend {name!r}. {suggest(name, _FACTORIES)}")
+    if not isinstance(name, str) or name not in _registry().FACTORIES:
+        raise ValueError(f"There is no backend {name!r}. {suggest(name, _registry().FACTORIES)}")
     _load(name)  # A library that is missing should be reported now, and not by the first op.
     return name
 
@@ -72,4 +75,9 @@ def kernels_of(chosen: Backend) -> Backend:
 
 @functools.cache
 def _load(name: str) -> Backend:
-    return cast(Backend, pkgutil.resolve_name(_FACTORIES[name])())
+    return cast(Backend, _registry().FACTORIES[name]())
+
+
+def _registry() -> Any:
+    """The backends are made of ops, which import this module. So they are looked up late."""
+    return importlib.import_module("burnjax.ops.backends.registry")

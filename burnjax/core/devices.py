@@ -15,7 +15,7 @@ from burnjax.core.static import Static
 Device = Any  # jax.Device, which type checkers cannot see.
 DeviceLike = Device | Sharding | str
 
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def device(name: str) -> Device:
@@ -30,11 +30,17 @@ def device(name: str) -> Device:
 
 def _devices_by_name() -> dict[str, Device]:
     known = {}
-    for platform in _PLATFORMS:
+    for platform in PLATFORMS:
         with contextlib.suppress(RuntimeError):  # JAX's way to say that a platform is absent.
             for index, found in enumerate(jax.local_devices(backend=platform)):
                 known[f"{platform}:{index}"] = found
     return known
+
+
+def default_platform() -> str:
+    """Unlike `jax.default_backend`, which says "gpu", this tells CUDA from ROCm."""
+    first = jax.local_devices()[0]
+    return next(name for name, found in _devices_by_name().items() if found == first).split(":")[0]
 
 
 def sharding_of(x: Array) -> Sharding | None:

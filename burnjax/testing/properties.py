@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax import Array
 
 from burnjax import ops
-from burnjax.core.backend_registry import Backend, backend
+from burnjax.core.backend_registry import Autodiff, Backend, backend, current_backend
 from burnjax.testing.assertions import (
     Function,
     assert_close,
@@ -120,8 +120,10 @@ class OpSuite:
         def check(call: Call) -> None:
             inputs = jax.device_put(call.inputs, device)
             output, gradients = value_and_gradients(call.function, *inputs)
-            # Where no gradient flows, JAX makes up zeros that are bound to no device.
-            flowing = [x for x in gradients if x.committed or np.asarray(x).any()]
+            # JAX binds to no device the zeros that it makes up where no gradient flows, nor a
+            # gradient of its own that needs only the input's shape.
+            has_rules = isinstance(current_backend(), Autodiff)
+            flowing = [x for x in gradients if x.committed or (has_rules and np.asarray(x).any())]
             devices = {ops.device(x) for x in jax.tree.leaves((output, flowing))}
             assert devices == {device}, f"Inputs on {device} gave results on {devices}."
             kept = [*gradients, *float_leaves(output)[: op != "cast"]]

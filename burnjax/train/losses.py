@@ -9,8 +9,7 @@ from jax import Array
 from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.dtypes import upcast
-from burnjax.core.param import value_of
-from burnjax.ops.nn.linear_cross_entropy import blocked_loss
+from burnjax.core.param import autocast, value_of
 
 
 class Output(NamedTuple):
@@ -70,7 +69,16 @@ def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()
     pads = jnp.array(pad_tokens, int)
     if any(not 0 <= token < model.head.matrix.shape[1] for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
-    operands = model.features(inputs), model.head.matrix, targets, value_of(model.head.bias)
-    losses, _ = blocked_loss(*operands, None, 0.0, pad_tokens, "none", is_summed=True)
+    hidden, head = model.features(inputs), model.head
+    losses = ops.linear_cross_entropy(
+        autocast(hidden, head.weight),
+        head.matrix,
+        targets,
+        value_of(head.bias),
+        pad_tokens=pad_tokens,
+        reduction="none",
+        dtype=jnp.promote_types(hidden.dtype, jnp.float32),
+        will_reduce=True,
+    )
     tokens = (~jnp.isin(targets, pads)).sum(1)
     return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)

@@ -11,7 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 from burnjax.core import Module, lift
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, KeyPath, children, dotted
-from burnjax.ops.base.barrier import dependent_zero
+from burnjax.ops.base.barrier import barrier
 
 
 def block_paths(part: Any, path: KeyPath = (), is_listed: bool = False) -> Iterator[str]:
@@ -50,8 +50,8 @@ def _recomputing(block: Module, function: Callable[[], Any]) -> Callable[[], Any
         return pure(*(lax.stop_gradient(x) if is_fixed else x for x, is_fixed in pairs))
 
     def backward(inputs: tuple[Array, ...], cotangents: Any) -> Any:
-        zero = dependent_zero(next(filter(is_float, jax.tree.leaves(cotangents))))
-        return jax.vjp(again, *(x + zero.astype(x.dtype) for x in inputs))[1](cotangents)
+        first = next(filter(is_float, jax.tree.leaves(cotangents)))
+        return jax.vjp(again, *barrier(inputs, first))[1](cotangents)
 
     call = jax.custom_vjp(pure)
     call.defvjp(lambda *inputs: (pure(*inputs), inputs), backward)

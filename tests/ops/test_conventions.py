@@ -10,8 +10,7 @@ from jax.numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import burnjax as bj
-from burnjax import ops
-from burnjax.ops.nn import linear_cross_entropy
+from burnjax import extend, ops
 from burnjax.testing.assertions import value_and_gradients
 from tests.helpers import BACKENDS, assert_trees_close, normal
 
@@ -156,16 +155,14 @@ def test_an_impossible_class_with_no_mass_costs_nothing():
     assert_allclose(gradients(loss, [1, -inf, 3])[0], [-0.130797, 0, 0.130797], rtol=1e-5)
 
 
-def test_linear_cross_entropy_over_several_blocks(monkeypatch):
-    monkeypatch.setattr(linear_cross_entropy, "FEW_LOGITS", 0)
-    classes = 2 * linear_cross_entropy.CLASSES_PER_BLOCK + 6
-    targets = np.array(
-        [0, classes - 1, classes - 6, -1, linear_cross_entropy.CLASSES_PER_BLOCK * 4 // 3 + 3]
-    )
+def test_linear_cross_entropy_over_several_blocks():
+    classes = 30  # The last block of 7 overlaps the one before it.
+    targets = np.array([0, classes - 1, classes - 6, -1, 10])
     options = {"smoothing": 0.1, "pad_tokens": (-1,), "weights": np.abs(normal(classes))}
 
     def fused(x, weight, bias):
-        return ops.linear_cross_entropy(x, weight, targets, bias, **options)
+        with bj.backend(bj.Autodiff(extend.XlaBackend(max_block_size=7))):
+            return ops.linear_cross_entropy(x, weight, targets, bias, **options)
 
     def apart(*inputs):
         return ops.cross_entropy(ops.linear(*inputs), targets, **options)

@@ -1,8 +1,10 @@
 """The package's own suite, on the default backend."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 from hypothesis import settings
+from jax.extend.core import Var
 
 from burnjax import ops, testing
 from burnjax.testing.cases import CASES
@@ -15,9 +17,33 @@ def test_every_op_has_a_case():
     assert set(ops.__all__) - set(CASES) == {"device", "to_device"}  # Those have their own test.
 
 
-@pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.has_slope])
-def test_the_gradient_is_hand_written(op):
-    def check(call):
-        assert "custom_vjp" in str(jax.make_jaxpr(call.function)(*call.inputs))
+def left_to_jax(jaxpr, varies):
+    """Yield the steps that make floats from the varying inputs outside a hand-written rule."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    varying = {x for x, does in zip(jaxpr.invars, varies, strict=True) if does}
+    for step in jaxpr.eqns:
+        reads = [isinstance(x, Var) and x in varying for x in step.invars]
+        floats = [x for x in step.outvars if jnp.issubdtype(x.aval.dtype, jnp.floating)]
+        if not any(reads) or not floats or step.primitive.name == "stop_gradient":
+            continue
+        varying.update(floats)
+        if step.primitive.name == "jit":
+            yield from left_to_jax(step.params["jaxpr"], reads)
+        elif step.primitive.name != "custom_vjp_call":
+            yield step.primitive.name
 
-    for_calls(op, check, 1)
+
+def steps_left_to_jax(function, *inputs):
+    return set(left_to_jax(jax.make_jaxpr(function)(*inputs), [True] * len(inputs)))
+
+
+@pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.has_slope])
+def test_the_whole_gradient_is_hand_written(op):
+    def check(call):
+        assert steps_left_to_jax(call.function, *call.inputs) == set()
+
+    for_calls(op, check, 2)
+
+
+def test_a_gradient_that_is_only_partly_hand_written_would_be_noticed():
+    assert steps_left_to_jax(lambda x: jnp.tanh(ops.reshape(x, [1])), 1.0) == {"tanh"}

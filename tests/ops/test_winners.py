@@ -4,17 +4,18 @@ import jax
 import numpy as np
 
 import burnjax as bj
-from burnjax import ops
+from burnjax import extend, ops
 from burnjax.ops.base import namespace
-from burnjax.ops.nn import pooling
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, normal
 
 
-def test_pooling_finds_the_winner_of_a_maximum_that_was_rounded_otherwise(monkeypatch):
-    exact = pooling.running_max
-    monkeypatch.setattr(pooling, "running_max", lambda *a, **k: exact(*a, **k) * (1 + 2e-7))
-    with jax.disable_jit():
+def test_pooling_finds_the_winner_of_a_maximum_that_was_rounded_otherwise():
+    class Rounding(extend.XlaBackend):
+        def window_max(self, x, axis, window):
+            return super().window_max(x, axis, window) * (1 + 2e-7)
+
+    with bj.backend(bj.Autodiff(Rounding())):
         dx = jax.grad(lambda x: ops.max_pool2d(x, 2).sum())(np.float32([[[[1, 2], [3, 4]]]]))
     assert dx.ravel().tolist() == [0, 0, 0, 1]
 

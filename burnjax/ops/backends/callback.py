@@ -16,10 +16,12 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import is_float, upcast
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.kernels.general import Formula
+from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Formula, Kernel, run_formula
 from burnjax.ops.base.windows import Window, Windows, pad_dim
-from burnjax.ops.nn import conv, pooling
 
 
 class Foreign(Backend, abc.ABC):
@@ -53,18 +55,18 @@ class Foreign(Backend, abc.ABC):
 
     def conv(self, x: Array, weight: Array, windows: Windows, groups: int) -> Any:
         if x.size == 0:
-            return conv.conv.plain(self, x, weight, windows, groups)
+            return kernels.conv.plain(self, x, weight, windows, groups)
         for axis, window in enumerate(windows, start=1):
             x = pad_dim(x, axis, 0, window.before, window.after, gaps=window.spacing - 1)
         options: Any = {"windows": tuple(map(_unpadded, windows)), "groups": groups}
-        plain = functools.partial(conv.conv.plain, self, **options)
+        plain = functools.partial(kernels.conv.plain, self, **options)
         return self._call(functools.partial(self.correlate, **options), plain, x, weight)
 
     def window_max(self, x: Array, axis: int, window: Window) -> Any:
-        return self._pool(pooling.window_max, self.xp.max, -jnp.inf, x, axis, window)
+        return self._pool(kernels.window_max, self.xp.max, -jnp.inf, x, axis, window)
 
     def window_sum(self, x: Array, axis: int, window: Window) -> Any:
-        return self._pool(pooling.window_sum, self.xp.sum, 0, x, axis, window)
+        return self._pool(kernels.window_sum, self.xp.sum, 0, x, axis, window)
 
     def _pool(
         self,

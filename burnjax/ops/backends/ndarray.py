@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Namespace, full_index
+from burnjax.ops.base.namespace import Namespace, XpArray, full_index
 from burnjax.ops.base.windows import Window, Windows
 
 
@@ -22,21 +22,21 @@ def create_backend() -> Backend:
 class NumpyNamespace(Namespace):
     library = np
 
-    def erf(self, x: Any) -> Any:
+    def erf(self, x: XpArray) -> XpArray:
         return scipy.special.erf(x)
 
-    def sigmoid(self, x: Any) -> Any:
+    def sigmoid(self, x: XpArray) -> XpArray:
         return scipy.special.expit(x)
 
-    def cumulative_max(self, x: Any, axis: int) -> Any:
+    def cumulative_max(self, x: XpArray, axis: int) -> XpArray:
         return np.maximum.accumulate(x, axis)
 
-    def scatter_add(self, x: Any, axis: int, indices: Any, values: Any) -> Any:
+    def scatter_add(self, x: XpArray, axis: int, indices: XpArray, values: XpArray) -> XpArray:
         total = x.copy()
         np.add.at(total, full_index(np, axis, indices), values)
         return total
 
-    def assign(self, x: Any, slices: tuple[slice, ...], values: Any) -> Any:
+    def assign(self, x: XpArray, slices: tuple[slice, ...], values: XpArray) -> XpArray:
         changed = x.copy()
         changed[slices] = values
         return changed
@@ -45,7 +45,7 @@ class NumpyNamespace(Namespace):
 class NdArray(Foreign):
     xp = NumpyNamespace()
 
-    def view(self, buffer: Any) -> Any:
+    def view(self, buffer: Any) -> XpArray:
         return np.asarray(buffer)
 
     @contextlib.contextmanager
@@ -55,11 +55,11 @@ class NdArray(Foreign):
         with np.errstate(all="ignore"):  # As in JAX, an overflow or a NaN is a value.
             yield
 
-    def slide(self, x: Any, axis: int, window: Window) -> Any:
+    def slide(self, x: XpArray, axis: int, window: Window) -> XpArray:
         positions = (*[slice(None)] * axis, slice(None, None, window.stride))
         return sliding_window_view(x, window.span, axis)[positions][..., :: window.dilation]
 
-    def correlate(self, x: Any, weight: Any, windows: Windows, groups: int) -> Any:
+    def correlate(self, x: XpArray, weight: XpArray, windows: Windows, groups: int) -> XpArray:
         for axis, window in enumerate(windows, start=1):
             x = self.slide(x, axis, window)
         positions = x.shape[: len(windows) + 1]

@@ -7,7 +7,7 @@ from typing import Any
 from burnjax.core import InputError
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.windows import Window, Windows
 
 try:
@@ -27,35 +27,35 @@ def create_backend() -> Backend:
 class TorchNamespace(Namespace):
     library = array_api_compat.torch
 
-    def erf(self, x: Any) -> Any:
+    def erf(self, x: XpArray) -> XpArray:
         return torch.erf(x)
 
-    def sigmoid(self, x: Any) -> Any:
+    def sigmoid(self, x: XpArray) -> XpArray:
         return torch.sigmoid(x)
 
-    def cumulative_max(self, x: Any, axis: int) -> Any:
+    def cumulative_max(self, x: XpArray, axis: int) -> XpArray:
         return torch.cummax(x, axis).values
 
-    def scatter_add(self, x: Any, axis: int, indices: Any, values: Any) -> Any:
+    def scatter_add(self, x: XpArray, axis: int, indices: XpArray, values: XpArray) -> XpArray:
         add = torch.index_add if indices.ndim == 1 else torch.scatter_add
         return add(x, axis, indices.long(), values)
 
-    def assign(self, x: Any, slices: tuple[slice, ...], values: Any) -> Any:
+    def assign(self, x: XpArray, slices: tuple[slice, ...], values: XpArray) -> XpArray:
         changed = x.clone()
         changed[slices] = values
         return changed
 
-    def take_along_axis(self, x: Any, indices: Any, axis: int) -> Any:
+    def take_along_axis(self, x: XpArray, indices: XpArray, axis: int) -> XpArray:
         return torch.gather(x, axis, indices.long())
 
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
+    def where(self, condition: XpArray, x: XpArray, y: XpArray) -> XpArray:
         return torch.where(condition, x, y)
 
 
 class Tch(Foreign):
     xp = TorchNamespace()
 
-    def view(self, buffer: Any) -> Any:
+    def view(self, buffer: Any) -> XpArray:
         return torch.from_dlpack(buffer)
 
     @contextlib.contextmanager
@@ -68,10 +68,10 @@ class Tch(Foreign):
         with device, torch.cuda.stream(torch.cuda.ExternalStream(context.stream, device)):
             yield
 
-    def slide(self, x: Any, axis: int, window: Window) -> Any:
+    def slide(self, x: XpArray, axis: int, window: Window) -> XpArray:
         return x.unfold(axis, window.span, window.stride)[..., :: window.dilation]
 
-    def correlate(self, x: Any, weight: Any, windows: Windows, groups: int) -> Any:
+    def correlate(self, x: XpArray, weight: XpArray, windows: Windows, groups: int) -> XpArray:
         convolve = getattr(torch, f"conv{len(windows)}d")
         strides, dilations = [each.stride for each in windows], [each.dilation for each in windows]
         return convolve(x.movedim(-1, 1), weight, None, strides, 0, dilations, groups).movedim(

@@ -5,6 +5,8 @@ it decides. So a large value of the backward pass that needs no cotangent would 
 forward pass, and held until then.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,3 +15,17 @@ def dependent_zero(x: Array) -> Array:
     """Return a zero that XLA cannot know before it has `x`, whatever `x` holds."""
     first = lax.stop_gradient(x[(slice(1),) * x.ndim]).sum()
     return jnp.where(first > first + 1, 1, 0).astype(x.dtype)
+
+
+def barrier(arrays: Sequence[Array], until: Array) -> list[Array]:
+    """Return `arrays`, from which XLA computes nothing before `until`, and reuses nothing."""
+
+    def on_cpu() -> list[Array]:
+        zero = dependent_zero(until)
+        return [x + zero.astype(x.dtype) for x in arrays]
+
+    def elsewhere() -> list[Array]:
+        return list(lax.optimization_barrier((arrays, until))[0])
+
+    held: list[Array] = lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+    return held

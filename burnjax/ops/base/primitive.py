@@ -1,52 +1,43 @@
-"""How an op is put together: kernels that a backend may replace, and a rule on top of them."""
+"""A primitive: a forward pass and its hand-written backward rule, on top of the kernels."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from burnjax.core.backend_registry import Autodiff, Backend, current_backend, kernels_of
-from burnjax.core.dtypes import is_float
-from burnjax.ops.base.namespace import JAX_NAMESPACE
+from burnjax.core.dtypes import describe, is_float
+from burnjax.core.static import Static
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.kernels.general import Formula
 
-P = ParamSpec("P")
 T = TypeVar("T")
-Formula = Callable[..., Any]
 _Options = tuple[tuple[str, Any], ...]
 
 
-class Kernel(Generic[P, T]):
-    """Decorates a computation written in the plainest jnp.
-
-    A backend replaces it by defining a method of the same name, or of `name` if that is given.
-    """
-
-    def __init__(self, plain: Callable[Concatenate[Backend, P], T], name: str = "") -> None:
-        self.plain, self._name = plain, name or plain.__name__
-
-    def __call__(self, backend: Backend, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        own: Callable[P, T] | None = getattr(backend, self._name, None)
-        return self.plain(backend, *args, **kwargs) if own is None else own(*args, **kwargs)
-
-
-@Kernel
-def run_formula(
-    backend: Backend, formula: Formula, /, *arrays: Array | None, **options: Any
-) -> Any:
-    """Return `formula(xp, *arrays, **options)`. A foreign backend passes its own `xp`."""
-    return formula(JAX_NAMESPACE, *arrays, **options)
-
-
 class Primitive(Generic[T]):
-    """A forward pass and its backward rule, both written against a backend's kernels.
+    """An op with a hand-written backward rule, which follows the backend as the built-in ops do.
 
-    `forward(backend, *arrays, **options)` returns the output and the residuals.
-    `backward(backend, residuals, cotangent, **options)` returns a cotangent, or None, for each
-    array. Options are static. Promote the arrays first: JAX does not check a cotangent's dtype.
+    Call it with arrays by position, and with static, hashable options by name. It is a
+    `jax.custom_vjp` under the hand-written rules, and JAX differentiates `forward` otherwise.
+
+    Args:
+        name: Shows in errors, jaxprs and profiles.
+        forward: `(backend, *arrays, **options)` to the output and the residuals.
+        backward: `(backend, residuals, cotangent, **options)` to a tuple with a cotangent, or
+            None, for each array, in that array's shape and dtype.
+
+    >>> def forward(backend, x):
+    ...     return extend.kernels.matmul(backend, x, x.T), x
+    >>> def backward(backend, x, dy):
+    ...     return (extend.kernels.matmul(backend, dy + dy.T, x),)
+    >>> gram = extend.Primitive("gram", forward, backward)
+    >>> jax.grad(lambda x: gram(x).sum())(jnp.array([[3.0]])).item()
+    6.0
     """
 
     def __init__(
@@ -58,6 +49,7 @@ class Primitive(Generic[T]):
         self.name, self.forward, self.backward = name, forward, backward
 
     def __call__(self, *arrays: ArrayLike | None, **options: Any) -> T:
+        """Run the op on the current backend."""
         # The backend is bound now, because the backward rule runs after its `with` has ended.
         output: T = _compile(self, current_backend())(tuple(options.items()), *arrays)
         return output
@@ -92,10 +84,13 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
 
     def forward(options: _Options, *arrays: Any) -> tuple[Any, Any]:
         output, residuals = run(primitive.forward, options, *arrays)
-        return output, (residuals, _device_token(arrays[0]))
+        dtypes = tuple(x.dtype if is_float(x) else None for x in arrays)
+        return output, (residuals, Static(dtypes), _device_token(jax.tree.leaves(arrays)[0]))
 
     def backward(options: _Options, saved: Any, cotangent: Any) -> Any:
-        return run(primitive.backward, options, saved[0], cotangent)
+        cotangents = run(primitive.backward, options, saved[0], cotangent)
+        _check_cotangents(primitive.name, cotangents, saved[1].value)
+        return cotangents
 
     plain.__name__ = primitive.name
     with_rule = jax.custom_vjp(plain, nondiff_argnums=(0,))
@@ -103,14 +98,26 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
 
     def op(options: _Options, *arrays: Any) -> Any:
         arrays = _vary_alike(arrays)
-        if primitive.backward is None:
-            return plain(options, *arrays)
-        if isinstance(backend, Autodiff):
-            return with_rule(options, *arrays)
-        return plain(options, *(_anchored(x) if is_float(x) else x for x in arrays))
+        has_rule = primitive.backward is not None and isinstance(backend, Autodiff)
+        return with_rule(options, *arrays) if has_rule else plain(options, *arrays)
 
     op.__name__ = primitive.name
     return jax.jit(op, static_argnums=0, keep_unused=True)
+
+
+def _check_cotangents(op: str, cotangents: Any, dtypes: tuple[Any, ...]) -> None:
+    """JAX checks their shapes, but passes on a wrong dtype without a word."""
+    if not isinstance(cotangents, tuple) or len(cotangents) != len(dtypes):
+        raise TypeError(
+            f"The backward rule of {op} returned {jax.tree.map(describe, cotangents)}, but "
+            f"expected a tuple of {len(dtypes)}: a cotangent, or None, for each array."
+        )
+    for number, (cotangent, dtype) in enumerate(zip(cotangents, dtypes, strict=True)):
+        if dtype is not None and cotangent is not None and cotangent.dtype != dtype:
+            raise TypeError(
+                f"The backward rule of {op} returned {describe(cotangent)} for array {number}, "
+                f"which is {dtype}. Cast it, or give the arrays one dtype before the call."
+            )
 
 
 def _device_token(x: Array) -> Array:
@@ -119,18 +126,6 @@ def _device_token(x: Array) -> Array:
     Without it, a gradient that needs only the input's shape lands on the default device.
     """
     return x.reshape(-1)[:0]
-
-
-@jax.custom_jvp
-def _anchored(x: Array) -> Array:
-    return x
-
-
-@_anchored.defjvp
-def _anchored_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return primals[0], tangents[0] * (
-        1 + _device_token(primals[0]).sum()
-    )  # XLA folds the factor away.
 
 
 def _vary_alike(arrays: tuple[Any, ...]) -> Any:

@@ -1,7 +1,6 @@
 """Activations."""
 
 import math
-from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -10,8 +9,9 @@ from burnjax._utils.checks import FLOATS, NUMBERS, floats, operand, resolve_dim,
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
 from burnjax.ops.base.elementwise import elementwise
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import add_scalar, clamp, div_scalar, mul, mul_scalar, neg
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.reduction import upcast_op
@@ -72,11 +72,11 @@ def gelu(x: ArrayLike) -> Array:
     return _gelu(operand("gelu", x, FLOATS))
 
 
-def _normal_cdf(xp: Namespace, x: Any) -> Any:
+def _normal_cdf(xp: Namespace, x: XpArray) -> XpArray:
     return 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5))
 
 
-def _gelu_rule(xp: Namespace, dy: Any, x: Any) -> Any:
+def _gelu_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
     # dx = dy (Φ(x) + x φ(x)). With Φ(x) as 1 - Φ(-x), XLA does not spot the forward pass's erf
     # and store it, so the input is all that is kept.
     density = xp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
@@ -91,15 +91,15 @@ def gelu_approximate(x: ArrayLike) -> Array:
     return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
 
 
-def _bounded(xp: Namespace, x: Any) -> Any:
+def _bounded(xp: Namespace, x: XpArray) -> XpArray:
     return xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
 
 
-def _tanh_gate(xp: Namespace, x: Any) -> Any:
+def _tanh_gate(xp: Namespace, x: XpArray) -> XpArray:
     return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 
-def _gelu_approximate_rule(xp: Namespace, dy: Any, x: Any) -> Any:
+def _gelu_approximate_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
     x = _bounded(xp, x)
     shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
     return dy * (1 - shut) * (1 + shut * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * x * x))
@@ -120,7 +120,7 @@ _sigmoid = elementwise(
 )
 
 
-def _log_one_plus_exp(xp: Namespace, x: Any) -> Any:
+def _log_one_plus_exp(xp: Namespace, x: XpArray) -> XpArray:
     return xp.logaddexp(x, xp.zeros_like(x))
 
 
@@ -143,7 +143,7 @@ def silu(x: ArrayLike) -> Array:
     return _silu(operand("silu", x, FLOATS))
 
 
-def _silu_rule(xp: Namespace, dy: Any, x: Any) -> Any:
+def _silu_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
     gate = xp.sigmoid(x)
     return dy * gate * (1 + x * (1 - gate))
 
@@ -156,7 +156,7 @@ def mish(x: ArrayLike) -> Array:
     return _mish(operand("mish", x, FLOATS))
 
 
-def _mish_rule(xp: Namespace, dy: Any, x: Any) -> Any:
+def _mish_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
     gate = xp.tanh(_log_one_plus_exp(xp, x))
     return dy * (gate + x * (1 - gate * gate) * xp.sigmoid(x))
 
@@ -183,11 +183,11 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     return cast(mul_scalar(elu(div_scalar(upcast_op(values), alpha)), alpha), values.dtype)
 
 
-def _elu_value(xp: Namespace, x: Any, alpha: Any) -> Any:
+def _elu_value(xp: Namespace, x: XpArray, alpha: XpArray) -> XpArray:
     return xp.where(x > 0, x, alpha * xp.expm1(xp.where(x > 0, 0, x)))
 
 
-def _elu_rule(xp: Namespace, dy: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
+def _elu_rule(xp: Namespace, dy: XpArray, x: XpArray, alpha: XpArray) -> tuple[XpArray, XpArray]:
     negative = xp.where(x > 0, 0, x)
     return xp.where(x > 0, dy, dy * alpha * xp.exp(negative)), dy * xp.expm1(negative)
 
@@ -222,12 +222,12 @@ def softmax(x: ArrayLike, dim: int) -> Array:
     return _softmax(scores, dim=resolve_dim("softmax", dim, scores.ndim))
 
 
-def _subtract_max(xp: Namespace, x: Any, dim: int) -> Any:
+def _subtract_max(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     """Shift scores so that their exponentials cannot overflow."""
     return x - xp.stop_gradient(xp.max(x, axis=dim, keepdims=True)) if x.shape[dim] != 0 else x
 
 
-def _probabilities(xp: Namespace, x: Any, dim: int) -> Any:
+def _probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     weights = xp.exp(_subtract_max(xp, x, dim))
     return weights / xp.sum(weights, axis=dim, keepdims=True)
 
@@ -237,7 +237,7 @@ def _softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array
     return y, y
 
 
-def softmax_rule(xp: Namespace, dy: Any, y: Any, dim: int) -> Any:
+def softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
     # dx_i = y_i (dy_i - Σ_j dy_j y_j)
     return y * (dy - xp.sum(dy * y, axis=dim, keepdims=True))
 
@@ -255,7 +255,7 @@ def log_softmax(x: ArrayLike, dim: int) -> Array:
     return _log_softmax(scores, dim=resolve_dim("log_softmax", dim, scores.ndim))
 
 
-def log_probabilities(xp: Namespace, x: Any, dim: int) -> Any:
+def log_probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     shifted = _subtract_max(xp, x, dim)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=dim, keepdims=True))
 
@@ -265,7 +265,7 @@ def _log_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, A
     return y, y
 
 
-def _log_softmax_rule(xp: Namespace, dy: Any, y: Any, dim: int) -> Any:
+def _log_softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
     # dx_i = dy_i - exp(y_i) Σ_j dy_j
     return dy - xp.exp(y) * xp.sum(dy, axis=dim, keepdims=True)
 

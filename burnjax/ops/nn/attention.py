@@ -1,8 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,13 +10,11 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import FLOATS, Shape, check_rank, floats, operand, scalar
 from burnjax.core.backend_registry import Backend, current_backend, kernels_of
 from burnjax.core.scope import check_key
-from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
-from burnjax.ops.nn.dropout import drop_by_row
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels.attention import AttentionInputs, AttentionOutputs
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import mul_scalar
 from burnjax.ops.tensor.creation import cast
-from burnjax.ops.tensor.matmul import matmul_nt, matrix_product
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
@@ -72,20 +69,8 @@ def attention(
 
     if quiet_softmax or not isinstance(scale, float) or any(each is not None for each in extras):
         return general(queries, keys, values)
-    kernels = kernels_of(current_backend())
-    return fused_attention(kernels, general, (queries, keys, values), scale, is_causal)
-
-
-@Kernel
-def fused_attention(
-    backend: Backend,
-    general: Callable[..., Array],
-    operands: tuple[Array, Array, Array],
-    scale: float,
-    causal: bool,
-) -> Array:
-    """Attention with no further option. A replacement brings its own gradient."""
-    return general(*operands)
+    backend = kernels_of(current_backend())
+    return kernels.fused_attention(backend, general, (queries, keys, values), scale, is_causal)
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> Shape:
@@ -116,130 +101,6 @@ def _fitting(name: str, array: Array, shape: Shape) -> Array:
     return with_shape(array, *[1] * (4 - array.ndim), *array.shape)
 
 
-class AttentionInputs(NamedTuple):
-    """All arrays but the scalars have four dims, so a backend can cut them into blocks."""
-
-    query: Array
-    key: Array
-    value: Array
-    bias: Array | None
-    softcap: Array | None
-    mask: Array | None
-    dropout_key: Array | None
-    prob: Array
-    last_key: Array | None  # For each query, the last key that the causal mask lets it see.
-    row: Array | None  # For each query, a number that decides its dropout.
-
-    def grouped(self, x: Array) -> Array:
-        """Join the heads that share a key head into one long sequence of queries."""
-        batch, heads, length, width = x.shape
-        return x.reshape(batch, self.key.shape[1], heads // self.key.shape[1] * length, width)
-
-    def by_head(self, backend: Backend, multiply: Any, x: Array, shared: Array) -> Array:
-        """Multiply each head's matrix by that of its key head."""
-        product: Array = multiply(backend, self.grouped(x), shared)
-        return product.reshape(*x.shape[:3], product.shape[3])
-
-    def dropped(self, backend: Backend, x: Array) -> Array:
-        if self.dropout_key is None or self.row is None:
-            return x
-        return drop_by_row(backend, x, self.dropout_key, self.prob, self.row)
-
-    def scores(self, backend: Backend) -> tuple[Array | None, ...]:
-        """Return the arguments of `_adjusted`."""
-        scores, hidden = self.by_head(backend, matmul_nt, self.query, self.key), self.mask
-        if self.last_key is not None:
-            future = jnp.arange(self.key.shape[2]) > self.last_key
-            hidden = future if hidden is None else hidden | future
-        return scores, self.softcap, hidden, self.bias
-
-
-class AttentionOutputs(NamedTuple):
-    """The backward pass makes the weights again from these, as `exp(score - row_max) / row_sum`."""
-
-    y: Array
-    row_max: Array
-    row_sum: Array
-
-
-class AttentionGrads(NamedTuple):
-    query: Array
-    key: Array
-    value: Array
-    bias: Array | None
-    softcap: Array | None
-
-
-def _adjusted(xp: Namespace, scores: Any, softcap: Any, hidden: Any, bias: Any) -> Any:
-    if softcap is not None:
-        scores = softcap * xp.tanh(scores / softcap)
-    if bias is not None:
-        scores = scores + bias
-    return scores if hidden is None else xp.where(hidden, -math.inf, scores)
-
-
-def _exponentials(xp: Namespace, *adjusting: Any, quiet: bool) -> tuple[Any, Any, Any]:
-    scores = _adjusted(xp, *adjusting)
-    if scores.shape[-1] == 0:
-        row_max = xp.sum(scores, axis=-1, keepdims=True)
-    else:
-        row_max = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
-    row_max = xp.where(row_max < 0 if quiet else row_max == -math.inf, 0, row_max)
-    weights = xp.exp(scores - row_max)
-    row_sum = xp.sum(weights, axis=-1, keepdims=True)
-    return (
-        weights,
-        row_max,
-        row_sum + xp.exp(-row_max) if quiet else xp.where(row_sum == 0, 1, row_sum),
-    )
-
-
-@Kernel
-def attention_fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
-    weights, row_max, row_sum = run_formula(
-        backend, _exponentials, *inputs.scores(backend), quiet=quiet
-    )
-    # Dividing the context costs less than dividing the weights.
-    y = inputs.by_head(backend, matrix_product, inputs.dropped(backend, weights), inputs.value)
-    return AttentionOutputs(y / row_sum, row_max, row_sum)
-
-
-def _softcap_rule(xp: Namespace, dcapped: Any, scores: Any, softcap: Any) -> tuple[Any, Any]:
-    tanh = xp.tanh(scores / softcap)
-    slope = 1 - tanh * tanh
-    return dcapped * slope, xp.sum(dcapped * (tanh - slope * scores / softcap))
-
-
-def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
-    """`wide.mT @ narrow`, with only the small arrays transposed."""
-    return matrix_product(backend, narrow.mT, wide).mT
-
-
-@Kernel
-def attention_bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
-) -> AttentionGrads:
-    adjusting, dy = inputs.scores(backend), dy / saved.row_sum
-    weights = run_formula(
-        backend,
-        lambda xp, row_max, *rest: xp.exp(_adjusted(xp, *rest) - row_max),
-        saved.row_max,
-        *adjusting,
-    )
-    used = inputs.grouped(inputs.dropped(backend, weights))
-    dvalue = _column_products(backend, used, inputs.grouped(dy))
-    dweights = inputs.dropped(backend, inputs.by_head(backend, matmul_nt, dy, inputs.value))
-    # The softmax's rule, in which Σ_j dweight_j weight_j equals dy · y. The quiet one has the same.
-    dscores = weights * (dweights - (dy * saved.y).sum(-1, keepdims=True))
-    dbias = None if inputs.bias is None else unbroadcast(dscores, inputs.bias.shape)
-    dsoftcap = None
-    if inputs.softcap is not None:
-        dscores, dsoftcap = run_formula(backend, _softcap_rule, dscores, *adjusting[:2])
-    dquery = inputs.by_head(backend, matrix_product, dscores, inputs.key)
-    dkey = _column_products(backend, inputs.grouped(dscores), inputs.grouped(inputs.query))
-    return AttentionGrads(dquery, dkey, dvalue, dbias, dsoftcap)
-
-
 def _attention_forward(
     backend: Backend, *arrays: Any, causal: bool, quiet: bool
 ) -> tuple[Array, tuple[AttentionInputs, AttentionOutputs]]:
@@ -251,7 +112,7 @@ def _attention_forward(
         )
     if inputs.dropout_key is not None:
         inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
-    attended = attention_fwd(backend, inputs, quiet)
+    attended = kernels.attention_fwd(backend, inputs, quiet)
     return attended.y, (inputs, attended)
 
 
@@ -262,7 +123,7 @@ def _attention_backward(
     causal: bool,
     quiet: bool,
 ) -> tuple[Array | None, ...]:
-    return *attention_bwd(backend, *saved, dy), None, None, None
+    return *kernels.attention_bwd(backend, *saved, dy), None, None, None
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

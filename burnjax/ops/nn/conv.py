@@ -1,29 +1,27 @@
-"""Convolutions, with channels first. An entry of a per-dim `padding` may be `(before, after)`.
-
-The kernels take images with channels last, and any number of spatial dims.
-"""
+"""Convolutions, with channels first. An entry of a per-dim `padding` may be `(before, after)`."""
 
 import dataclasses
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+from jax import Array
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import Shape, check_channels, check_rank, check_vector, floats, integer
 from burnjax.core.backend_registry import Backend
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels.general import add_bias
 from burnjax.ops.base.layout import channels_first, channels_last
-from burnjax.ops.base.primitive import Kernel, Primitive
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import (
     SPATIAL_DIMS,
     Padding,
     PerDim,
-    Window,
     Windows,
     make_windows,
     parse_windows,
     per_dim,
 )
-from burnjax.ops.tensor.matmul import add_bias, bias_grad
+from burnjax.ops.tensor.matmul import bias_grad
 
 
 def conv1d(
@@ -173,75 +171,10 @@ def _transposed_size(x: Array, windows: Windows) -> Shape:
     )
 
 
-@Kernel
-def conv(backend: Backend, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
-    """`[batch, *size, in]` and `[out, in / groups, *kernel]` give `[batch, *positions, out]`."""
-    image_dims = (0, x.ndim - 1, *range(1, x.ndim - 1))
-    return lax.conv_general_dilated(
-        x,
-        weight,
-        window_strides=[window.stride for window in windows],
-        padding=[(window.before, window.after) for window in windows],
-        lhs_dilation=[window.spacing for window in windows],
-        rhs_dilation=[window.dilation for window in windows],
-        dimension_numbers=lax.ConvDimensionNumbers(image_dims, tuple(range(x.ndim)), image_dims),
-        feature_group_count=groups,
-    )
-
-
-def _conv_input_grad(
-    backend: Backend, size: Shape, weight: Array, dy: Array, windows: Windows, groups: int
-) -> Array:
-    """Convolve `dy`, spread out by the stride, with the weight mirrored and turned around."""
-    outputs, inputs, *kernel = weight.shape
-    turned = weight.reshape(groups, outputs // groups, inputs, *kernel).swapaxes(1, 2)
-    turned = turned.reshape(groups * inputs, outputs // groups, *kernel)
-    reverse = tuple(
-        Window(
-            window.size,
-            dilation=window.dilation,
-            before=window.span - 1 - window.before,
-            after=window.span - 1 - window.after + window.slack(length) % window.stride,
-            spacing=window.stride,
-        )
-        for window, length in zip(windows, size, strict=True)
-    )
-    return conv(backend, dy, jnp.flip(turned, range(2, dy.ndim)), reverse, groups)
-
-
-def _conv_weight_grad(
-    backend: Backend, x: Array, dy: Array, windows: Windows, groups: int
-) -> Array:
-    """Convolve `x` with `dy`. Batch and channels swap roles, as do stride and dilation."""
-    batch, *size, channels = x.shape
-    by_channel = jnp.moveaxis(x.reshape(batch, *size, groups, channels // groups), (-1, 0), (0, -1))
-    by_channel = by_channel.reshape(channels // groups, *size, groups * batch)
-    swapped = tuple(
-        Window(
-            window.count(length),
-            stride=window.dilation,
-            dilation=window.stride,
-            before=window.before,
-            after=window.after - window.slack(length) % window.stride,
-        )
-        for window, length in zip(windows, size, strict=True)
-    )
-    return jnp.moveaxis(conv(backend, by_channel, jnp.moveaxis(dy, -1, 0), swapped, groups), -1, 0)
-
-
-@Kernel
-def conv_grads(
-    backend: Backend, x: Array, weight: Array, dy: Array, windows: Windows, groups: int
-) -> tuple[Array, Array]:
-    """Both gradients of `conv`, so that they can share work. XLA drops an unused one."""
-    dx = _conv_input_grad(backend, x.shape[1:-1], weight, dy, windows, groups)
-    return dx, _conv_weight_grad(backend, x, dy, windows, groups)
-
-
 def _conv_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int
 ) -> tuple[Array, _Saved]:
-    y = conv(backend, channels_last(x), weight, windows, groups)
+    y = kernels.conv(backend, channels_last(x), weight, windows, groups)
     return channels_first(add_bias(backend, y, bias)), (x, weight, bias)
 
 
@@ -250,7 +183,7 @@ def _conv_backward(
 ) -> _Saved:
     x, weight, bias = saved
     dy = channels_last(dy)
-    dx, dweight = conv_grads(backend, channels_last(x), weight, dy, windows, groups)
+    dx, dweight = kernels.conv_grads(backend, channels_last(x), weight, windows, groups, dy)
     return channels_first(dx), dweight, bias_grad(dy, bias)
 
 
@@ -261,8 +194,8 @@ def _conv_transpose_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int
 ) -> tuple[Array, _Saved]:
     shape = (x.shape[0], *_transposed_size(x, windows), weight.shape[1] * groups)
-    unused = jnp.zeros_like(x, shape=shape)  # The input's gradient does not depend on the input.
-    y, _ = conv_grads(backend, unused, weight, channels_last(x), windows, groups)
+    like = jax.ShapeDtypeStruct(shape, x.dtype)
+    y = kernels.conv_input_grad(backend, like, weight, windows, groups, channels_last(x))
     return channels_first(add_bias(backend, y, bias)), (x, weight, bias)
 
 
@@ -272,8 +205,12 @@ def _conv_transpose_backward(
     # The convolution's rule, with the input and the output in each other's place.
     x, weight, bias = saved
     dy = channels_last(dy)
-    _, dweight = conv_grads(backend, dy, weight, channels_last(x), windows, groups)
-    return channels_first(conv(backend, dy, weight, windows, groups)), dweight, bias_grad(dy, bias)
+    dweight = kernels.conv_weight_grad(backend, dy, weight, windows, groups, channels_last(x))
+    return (
+        channels_first(kernels.conv(backend, dy, weight, windows, groups)),
+        dweight,
+        bias_grad(dy, bias),
+    )
 
 
 _conv_transpose = Primitive("conv_transpose", _conv_transpose_forward, _conv_transpose_backward)

@@ -25,8 +25,9 @@ from burnjax._utils.checks import (
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import as_array, describe, upcast
 from burnjax.ops.base.elementwise import elementwise
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.nn.activation import log_probabilities, log_softmax
 from burnjax.ops.tensor.arithmetic import div_scalar
 from burnjax.ops.tensor.creation import cast
@@ -104,7 +105,9 @@ def check_targets(
     return Targets(labels, ~jnp.isin(labels, jnp.array(pads, labels.dtype)), class_weights, share)
 
 
-def _spread(xp: Namespace, labels: Any, counted: Any, like: Any) -> tuple[Any, Any]:
+def _spread(
+    xp: Namespace, labels: XpArray, counted: XpArray, like: XpArray
+) -> tuple[XpArray, XpArray]:
     """Return the one-hot and the uniform distribution of each row, or zeros for padding.
 
     XLA fuses these into their consumers. A label out of range gives a row of NaN.
@@ -119,20 +122,20 @@ def _weighted(x: Any, weights: Any) -> Any:
     return x if weights is None else x * weights
 
 
-def _nll(xp: Namespace, mass: Any, log_probs: Any) -> Any:
+def _nll(xp: Namespace, mass: XpArray, log_probs: XpArray) -> XpArray:
     """Return `-mass * log_probs`, in which a class with no mass may be impossible."""
     return -mass * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs)
 
 
 def _loss(
     xp: Namespace,
-    logits: Any,
-    labels: Any,
-    counted: Any,
-    weights: Any,
-    smoothing: Any,
+    logits: XpArray,
+    labels: XpArray,
+    counted: XpArray,
+    weights: XpArray,
+    smoothing: XpArray,
     reduction: Reduction,
-) -> tuple[Any, Any, Any]:
+) -> tuple[XpArray, XpArray, XpArray]:
     # Padded rows are blanked, so that not even a NaN in one can count.
     log_probs = log_probabilities(xp, xp.where(counted[..., None], logits, 0), -1)
     hot, uniform = _spread(xp, labels, counted, log_probs)
@@ -145,13 +148,13 @@ def _loss(
 
 def _loss_rule(
     xp: Namespace,
-    dy: Any,
-    loss: Any,
-    log_probs: Any,
-    divisor: Any,
-    *targets: Any,
+    dy: XpArray,
+    loss: XpArray,
+    log_probs: XpArray,
+    divisor: XpArray,
+    *targets: XpArray,
     reduction: Reduction,
-) -> tuple[Any, Any, Any]:
+) -> tuple[XpArray, XpArray, XpArray]:
     labels, counted, weights, smoothing = targets
     hot, uniform = _spread(xp, labels, counted, log_probs)
     shares = (1 - smoothing) * hot + smoothing * uniform
@@ -195,7 +198,9 @@ def cross_entropy_with_logits(logits: ArrayLike, target_probs: ArrayLike) -> Arr
     return cast(div_scalar(total, jnp.maximum(math.prod(scores.shape[:-1]), 1)), scores.dtype)
 
 
-def _nll_rule(xp: Namespace, dy: Any, mass: Any, log_probs: Any) -> tuple[Any, Any]:
+def _nll_rule(
+    xp: Namespace, dy: XpArray, mass: XpArray, log_probs: XpArray
+) -> tuple[XpArray, XpArray]:
     return -dy * xp.where((mass == 0) & (log_probs == -math.inf), 0, log_probs), -dy * mass
 
 

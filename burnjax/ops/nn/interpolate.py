@@ -14,9 +14,10 @@ from burnjax._utils.checks import Shape, check_choice
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
-from burnjax.ops.base.layout import channels_first, channels_last
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import PerDim, per_dim
 from burnjax.ops.nn.pooling import average_pool, images
 
@@ -106,7 +107,9 @@ def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> Matrix
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def _weighted_taps(xp: Namespace, x: Any, columns: Any, factors: Any, axis: int) -> Any:
+def _weighted_taps(
+    xp: Namespace, x: XpArray, columns: XpArray, factors: XpArray, axis: int
+) -> XpArray:
     taps = xp.take(x, xp.reshape(columns, (-1,)), axis=axis)
     taps = xp.reshape(taps, (*x.shape[:axis], *columns.shape, *x.shape[axis + 1 :]))
     factors = xp.reshape(factors, (*columns.shape, *[1] * (x.ndim - 1 - axis)))
@@ -115,12 +118,13 @@ def _weighted_taps(xp: Namespace, x: Any, columns: Any, factors: Any, axis: int)
 
 def _multiply(backend: Backend, x: Array, matrices: Sequence[Matrix]) -> Array:
     """Use only the weights that are not 0. A dense product would spread a NaN everywhere."""
-    y = upcast(channels_last(x))
-    for axis, matrix in enumerate(matrices, start=1):
+    layout = kernels.image_layout(backend)
+    y = upcast(layout.enter(x))
+    for axis, matrix in enumerate(matrices, layout.first_spatial_axis):
         columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix != 0).sum(1).max()]
         factors = jnp.asarray(np.take_along_axis(matrix, columns, 1), y.dtype)
         y = run_formula(backend, _weighted_taps, y, jnp.asarray(columns), factors, axis=axis)
-    return channels_first(y.astype(x.dtype))
+    return layout.exit(y.astype(x.dtype))
 
 
 def _resample_forward(

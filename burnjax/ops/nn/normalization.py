@@ -1,7 +1,7 @@
 """Normalization, computed in at least float32 and with the biased variance."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,10 +10,9 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import check_channels, check_rank, check_vector, floats, integer, scalar
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import as_array, describe, upcast
-from burnjax.ops.base.barrier import dependent_zero
-from burnjax.ops.base.layout import channel_sum, channels_first, channels_last
-from burnjax.ops.base.namespace import JAX_NAMESPACE, Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.core.static import Static
+from burnjax.ops.base import kernels
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import add, mul
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.reduction import upcast_op
@@ -28,12 +27,12 @@ def layer_norm(
     x: ArrayLike, gamma: ArrayLike, beta: ArrayLike | None = None, epsilon: ArrayLike = 1e-5
 ) -> Array:
     """Normalize the last dim, and then scale and shift it by `[d]` vectors."""
-    return _over_last_dim("layer_norm", x, gamma, beta, epsilon, centre=True)
+    return _over_last_dim("layer_norm", x, gamma, beta, epsilon, center=True)
 
 
 def rms_norm(x: ArrayLike, gamma: ArrayLike, epsilon: ArrayLike = 1e-5) -> Array:
     """Divide the last dim by its root mean square, and then scale it by a `[d]` vector."""
-    return _over_last_dim("rms_norm", x, gamma, None, epsilon, centre=False)
+    return _over_last_dim("rms_norm", x, gamma, None, epsilon, center=False)
 
 
 def _over_last_dim(
@@ -42,14 +41,13 @@ def _over_last_dim(
     gamma: ArrayLike,
     beta: ArrayLike | None,
     epsilon: ArrayLike,
-    centre: bool,
+    center: bool,
 ) -> Array:
     values, scale, shift = floats(op, x=x, gamma=gamma, beta=beta)
     check_rank(op, "input", values, "...", "features")
     for name, vector in (("gamma", scale), ("beta", shift)):
         check_vector(op, name, vector, values.shape[-1], "for each position of the last dim")
-    y = _standardize(upcast_op(values), _epsilon(op, epsilon, values), centre=centre)
-    return cast(_affine(y, scale, shift), values.dtype)
+    return _layer_norm(values, scale, shift, _epsilon(op, epsilon, values), center=center)
 
 
 def group_norm(
@@ -74,7 +72,9 @@ def group_norm(
     grouped = with_shape(
         upcast_op(values), batch, num_groups, channels // num_groups * math.prod(rest)
     )
-    y = with_shape(_standardize(grouped, _epsilon(op, epsilon, values), centre=True), *values.shape)
+    y = with_shape(
+        _layer_norm(grouped, None, None, _epsilon(op, epsilon, values), center=True), *values.shape
+    )
     columns = (
         None if each is None else with_shape(each, channels, *[1] * len(rest)) for each in vectors
     )
@@ -86,35 +86,27 @@ def _affine(y: Array, scale: Array | None, shift: Array | None) -> Array:
     return y if shift is None else add(y, upcast_op(shift))
 
 
-def _standardized(xp: Namespace, x: Any, epsilon: Any, centre: bool) -> tuple[Any, Any]:
-    # Two passes: E[x²] - E[x]² loses every digit when the mean is large.
-    x = x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1] if centre else x
-    inverse_std = 1 / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1] + epsilon)
-    return x * inverse_std, inverse_std
-
-
-def _standardized_rule(
-    xp: Namespace, dy: Any, y: Any, inverse_std: Any, centre: bool
-) -> tuple[Any, Any]:
-    # dx = (dy - mean(dy) - y mean(dy y)) / std
-    along = xp.sum(dy * y, axis=-1, keepdims=True)
-    indirect = y * along + xp.sum(dy, axis=-1, keepdims=True) if centre else y * along
-    depsilon = xp.sum(-0.5 * dy * y * inverse_std**2)
-    return (dy - indirect / y.shape[-1]) * inverse_std, depsilon
-
-
-def _standardize_forward(
-    backend: Backend, x: Array, epsilon: Array, centre: bool
+def _layer_norm_forward(
+    backend: Backend,
+    x: Array,
+    gamma: Array | None,
+    beta: Array | None,
+    epsilon: Array,
+    center: bool,
 ) -> tuple[Array, Any]:
-    y, inverse_std = run_formula(backend, _standardized, x, epsilon, centre=centre)
-    return y, (y, inverse_std)  # The gradient of gamma keeps y anyway.
+    y, saved = kernels.layer_norm_fwd(backend, x, gamma, beta, epsilon, center)
+    return y, (saved, gamma, Static(beta is not None))
 
 
-def _standardize_backward(backend: Backend, saved: Any, dy: Array, centre: bool) -> Any:
-    return run_formula(backend, _standardized_rule, dy, *saved, centre=centre)
+def _layer_norm_backward(
+    backend: Backend, residuals: Any, dy: Array, center: bool
+) -> tuple[Array | None, ...]:
+    saved, gamma, has_beta = residuals
+    dx, dgamma, dbeta, depsilon = kernels.layer_norm_bwd(backend, saved, gamma, dy, center)
+    return dx, None if gamma is None else dgamma, dbeta if has_beta.value else None, depsilon
 
 
-_standardize = Primitive("standardize", _standardize_forward, _standardize_backward)
+_layer_norm = Primitive("layer_norm", _layer_norm_forward, _layer_norm_backward)
 
 
 def batch_norm(
@@ -162,59 +154,27 @@ def _batch_operands(x: ArrayLike, gamma: ArrayLike, beta: ArrayLike) -> list[Any
     return [inputs, scale, shift]
 
 
-def _real_rows(xp: Namespace, x: Any, rows: Any) -> Any:
-    """Zero the padding. Multiplying by the mask would let a NaN there through."""
-    return (
-        x if rows is None else xp.where(xp.reshape(rows, (x.shape[0], *[1] * (x.ndim - 1))), x, 0)
-    )
-
-
-def _normalized_batch(
-    xp: Namespace, x: Any, gamma: Any, beta: Any, epsilon: Any, cells: Any, rows: Any
-) -> tuple[Any, Any, Any]:
-    others = tuple(range(x.ndim - 1))
-    mean = xp.sum(_real_rows(xp, x, rows), axis=others) / cells
-    variance = xp.sum(xp.square(_real_rows(xp, x - mean, rows)), axis=others) / cells
-    return (x - mean) * (gamma / xp.sqrt(variance + epsilon)) + beta, mean, variance
-
-
-class _Saved(NamedTuple):
-    """The only large residual is the input. The backward pass centres it again."""
-
-    x: Array
-    gamma: Array
-    mean: Array
-    inverse_std: Array
-    cells: Array  # How many values each statistic counts.
-    rows: Array | None
-
-
 def _batch_norm_forward(
     backend: Backend, x: Array, gamma: Array, beta: Array, epsilon: Array, rows: Array | None
-) -> tuple[tuple[Array, Array, Array], _Saved]:
-    real_rows = jnp.asarray(x.shape[0] if rows is None else rows.sum(), epsilon.dtype)
-    cells = jnp.maximum(real_rows * math.prod(x.shape[2:]), 1)
-    wide = map(upcast, (channels_last(x), gamma, beta))
-    y, mean, variance = run_formula(backend, _normalized_batch, *wide, epsilon, cells, rows)
-    saved = _Saved(x, gamma, mean, 1 / jnp.sqrt(variance + epsilon), cells, rows)
-    return (channels_first(y.astype(x.dtype)), mean, variance), saved
+) -> tuple[tuple[Array, Array, Array], Any]:
+    layout = kernels.image_layout(backend)
+    y, mean, variance = kernels.batch_norm_fwd(
+        backend, layout.enter(x), gamma, beta, epsilon, rows, layout.channel_axis
+    )
+    # The only large residual is the input, which the backward pass centers again.
+    saved = x, gamma, mean, 1 / jnp.sqrt(variance + epsilon), rows
+    return (layout.exit(y), mean, variance), saved
 
 
 def _batch_norm_backward(
-    backend: Backend, saved: _Saved, cotangents: tuple[Array, Array, Array]
+    backend: Backend, saved: Any, cotangents: tuple[Array, Array, Array]
 ) -> tuple[Array | None, ...]:
-    x, gamma, mean, inverse_std, cells, rows = saved
-    dy, dmean, dvariance = cotangents
-    dy, scale = upcast(channels_last(dy)), gamma * inverse_std
-
-    dbeta = channel_sum(dy)
-    centred = channels_last(x) - (mean + dependent_zero(dbeta))
-    dgamma = channel_sum(dy * centred) * inverse_std
-    dspread = -0.5 * dgamma * scale * inverse_std  # With respect to variance + epsilon.
-    # A real row also acts through the mean (by 1 / n) and the variance (by 2 (x - mean) / n).
-    indirect = (dmean - dbeta * scale) / cells + centred * (2 * (dvariance + dspread) / cells)
-    dx = channels_first((dy * scale + _real_rows(JAX_NAMESPACE, indirect, rows)).astype(x.dtype))
-    return dx, dgamma.astype(x.dtype), dbeta.astype(x.dtype), dspread.sum(), None
+    layout, (x, gamma, mean, inverse_std, rows) = kernels.image_layout(backend), saved
+    cotangents = layout.enter(cotangents[0]), *cotangents[1:]
+    dx, *others = kernels.batch_norm_bwd(
+        backend, layout.enter(x), gamma, mean, inverse_std, rows, layout.channel_axis, cotangents
+    )
+    return layout.exit(dx), *others, None
 
 
 _batch_norm = Primitive("batch_norm", _batch_norm_forward, _batch_norm_backward)

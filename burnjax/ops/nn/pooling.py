@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +14,10 @@ from burnjax._utils.checks import FLOATS, check_rank, operand
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
-from burnjax.ops.base.layout import channels_first, channels_last
-from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.layout import ImageLayout
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import (
     SPATIAL_DIMS,
     Padding,
@@ -54,18 +56,6 @@ def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
     return dataclasses.replace(window, after=window.after + overhang)
 
 
-def _reduce(
-    x: Array, axis: int, window: Window, start: float, combine: Callable[..., Any]
-) -> Array:
-    def only_here(value: Any, elsewhere: Any) -> list[Any]:
-        return [value if dim == axis else elsewhere for dim in range(x.ndim)]
-
-    padding = only_here((window.before, window.after), (0, 0))
-    sizes, strides = only_here(window.size, 1), only_here(window.stride, 1)
-    reduced: Array = lax.reduce_window(x, start, combine, sizes, strides, padding)
-    return reduced
-
-
 def _spread(shares: Array, axis: int, window: Window, length: int) -> Array:
     """Add each tap's share of each window to the cell under that tap.
 
@@ -82,6 +72,12 @@ def _spread(shares: Array, axis: int, window: Window, length: int) -> Array:
         for start, share in zip(starts, jnp.unstack(shares, axis=axis + 1), strict=True)
     ]
     return functools.reduce(jnp.add, placed)
+
+
+def _by_axis(
+    layout: ImageLayout, windows: Windows, size: tuple[int, ...]
+) -> Iterable[tuple[int, Window, int]]:
+    return zip(itertools.count(layout.first_spatial_axis), windows, size, strict=False)
 
 
 def _for_each_tap(x: Array, axis: int, window: Window) -> Array:
@@ -153,20 +149,6 @@ def _max_operands(
     return values, tuple(map(_with_overhang, windows, values.shape[2:], [ceil_mode] * dims))
 
 
-@Kernel
-def window_max(backend: Backend, x: Array, axis: int, window: Window) -> Array:
-    if window.dilation == 1:
-        return _reduce(x, axis, window, -jnp.inf, lax.max)
-    return running_max(x, axis, window)  # JAX cannot differentiate a dilated reduce_window.
-
-
-def running_max(x: Array, axis: int, window: Window) -> Array:
-    taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
-    return functools.reduce(
-        lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps
-    )
-
-
 def _first_winner(x: Array, axis: int, window: Window) -> Array:
     """XLA may compute `x` twice and round it differently, so no tap need equal the pooled value."""
     best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
@@ -180,24 +162,26 @@ def _first_winner(x: Array, axis: int, window: Window) -> Array:
 def _max_pool_forward(
     backend: Backend, x: Array, windows: Windows
 ) -> tuple[Array, tuple[_Size, dict[int, Array]]]:
-    size, y, winners = x.shape[2:], channels_last(x), {}
+    layout = kernels.image_layout(backend)
+    size, y, winners = x.shape[2:], layout.enter(x), {}
     # Pooling the last dim first settles ties in row-major order.
-    for axis in reversed(range(1, len(windows) + 1)):
-        winners[axis] = _first_winner(y, axis, windows[axis - 1])
-        y = window_max(backend, y, axis, windows[axis - 1])
-    return channels_first(y), (Static(size), winners)  # A byte a window, and not the input.
+    for axis, window in reversed(list(enumerate(windows, layout.first_spatial_axis))):
+        winners[axis] = _first_winner(y, axis, window)
+        y = kernels.window_max(backend, y, axis, window)
+    return layout.exit(y), (Static(size), winners)  # A byte a window, and not the input.
 
 
 def _max_pool_backward(
     backend: Backend, saved: tuple[_Size, dict[int, Array]], dy: Array, windows: Windows
 ) -> tuple[Array]:
     size, winners = saved
-    dx = channels_last(dy)
-    for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
+    layout = kernels.image_layout(backend)
+    dx = layout.enter(dy)
+    for axis, window, length in _by_axis(layout, windows, size.value):
         winner = _for_each_tap(winners[axis], axis, window)
         won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
         dx = _spread(jnp.where(won, _for_each_tap(dx, axis, window), 0), axis, window, length)
-    return (channels_first(dx),)
+    return (layout.exit(dx),)
 
 
 _max_pool = Primitive("max_pool", _max_pool_forward, _max_pool_backward)
@@ -242,11 +226,6 @@ def average_pool(
     return _avg_pool(values, windows=windows, count_pad=bool(count_pad), ceil_mode=bool(ceil_mode))
 
 
-@Kernel
-def window_sum(backend: Backend, x: Array, axis: int, window: Window) -> Array:
-    return _reduce(x, axis, window, 0.0, lax.add)
-
-
 def _averaged(
     backend: Backend, sums: Array, axis: int, window: Window, length: int, count_pad: bool
 ) -> Array:
@@ -262,26 +241,28 @@ def _averaged(
 def _avg_pool_forward(
     backend: Backend, x: Array, windows: Windows, count_pad: bool, ceil_mode: bool
 ) -> tuple[Array, _Size]:
-    size, y = x.shape[2:], upcast(channels_last(x))
-    for axis, (window, length) in enumerate(zip(windows, size, strict=True), start=1):
-        y = window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
+    layout = kernels.image_layout(backend)
+    size, y = x.shape[2:], upcast(layout.enter(x))
+    for axis, window, length in _by_axis(layout, windows, size):
+        y = kernels.window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
         y = _averaged(backend, y, axis, window, length, count_pad)
-    return channels_first(y.astype(x.dtype)), Static(size)
+    return layout.exit(y.astype(x.dtype)), Static(size)
 
 
 def _avg_pool_backward(
     backend: Backend, size: _Size, dy: Array, windows: Windows, count_pad: bool, ceil_mode: bool
 ) -> tuple[Array]:
-    dx = upcast(channels_last(dy))
-    for axis, (window, length) in enumerate(zip(windows, size.value, strict=True), start=1):
+    layout = kernels.image_layout(backend)
+    dx = upcast(layout.enter(dy))
+    for axis, window, length in _by_axis(layout, windows, size.value):
         share = _averaged(backend, dx, axis, window, length, count_pad)
         if window.stride == 1:  # Then the transpose of a window sum is a window sum.
             reach = window.size - 1
             padded = pad_dim(share, axis, 0, reach - window.before, reach - window.after)
-            dx = window_sum(backend, padded, axis, Window(window.size))
+            dx = kernels.window_sum(backend, padded, axis, Window(window.size))
         else:
             dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
-    return (channels_first(dx.astype(dy.dtype)),)
+    return (layout.exit(dx.astype(dy.dtype)),)
 
 
 _avg_pool = Primitive("avg_pool", _avg_pool_forward, _avg_pool_backward)

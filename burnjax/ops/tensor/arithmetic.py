@@ -15,7 +15,7 @@ from burnjax._utils.checks import (
     scalar_of,
 )
 from burnjax.ops.base.elementwise import elementwise
-from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive
 
 
@@ -32,7 +32,7 @@ def _with_scalar(op: str, primitive: Primitive[Array], x: ArrayLike, number: Arr
     return primitive(values, scalar_of(op, "the scalar", number, values.dtype))
 
 
-def _is_integer(xp: Namespace, x: Any) -> bool:
+def _is_integer(xp: Namespace, x: XpArray) -> bool:
     return bool(xp.isdtype(x.dtype, "integral"))
 
 
@@ -93,13 +93,13 @@ def div_scalar(x: ArrayLike, scalar: ArrayLike) -> Array:
     return _with_scalar("div_scalar", _div, x, scalar)
 
 
-def _quotient(xp: Namespace, x: Any, y: Any) -> Any:
+def _quotient(xp: Namespace, x: XpArray, y: XpArray) -> XpArray:
     if not _is_integer(xp, x):
         return x / y
     return xp.where(y == 0, 0, (x - _truncated_remainder(xp, x, y)) // _divisor(xp, y))
 
 
-def _divisor(xp: Namespace, y: Any) -> Any:
+def _divisor(xp: Namespace, y: XpArray) -> XpArray:
     """Each library does something else about an integer 0, so none gets to see one."""
     return xp.where(y == 0, 1, y) if _is_integer(xp, y) else y
 
@@ -127,11 +127,11 @@ def fmod_scalar(x: ArrayLike, scalar: ArrayLike) -> Array:
     return _with_scalar("fmod_scalar", _fmod, x, scalar)
 
 
-def _floored_remainder(xp: Namespace, x: Any, y: Any) -> Any:
+def _floored_remainder(xp: Namespace, x: XpArray, y: XpArray) -> XpArray:
     return xp.remainder(x, _divisor(xp, y))
 
 
-def _truncated_remainder(xp: Namespace, x: Any, y: Any) -> Any:
+def _truncated_remainder(xp: Namespace, x: XpArray, y: XpArray) -> XpArray:
     return xp.fmod(x, _divisor(xp, y))
 
 
@@ -156,13 +156,13 @@ def powf_scalar(x: ArrayLike, scalar: ArrayLike) -> Array:
     return _with_scalar("powf_scalar", _powf, x, scalar)
 
 
-def _power(xp: Namespace, x: Any, y: Any) -> Any:
+def _power(xp: Namespace, x: XpArray, y: XpArray) -> XpArray:
     if not _is_integer(xp, x):
         return xp.pow(x, y)
     return xp.where((y < 0) & (xp.abs(x) != 1), 0, xp.pow(x, xp.abs(y)))
 
 
-def _power_rule(xp: Namespace, dz: Any, x: Any, y: Any) -> tuple[Any, Any]:
+def _power_rule(xp: Namespace, dz: XpArray, x: XpArray, y: XpArray) -> tuple[XpArray, XpArray]:
     # x⁰ is flat in x, and 0ʸ in y. The plain formulas give 0 * inf there.
     dx = y * xp.pow(xp.where((x == 0) & (y == 0), 1, x), y - 1)
     base = xp.where(x == 0, 1, x)
@@ -177,7 +177,7 @@ def atan2(x: ArrayLike, y: ArrayLike) -> Array:
     return binary(_atan2, x, y, FLOATS)
 
 
-def _atan2_rule(xp: Namespace, dz: Any, x: Any, y: Any) -> tuple[Any, Any]:
+def _atan2_rule(xp: Namespace, dz: XpArray, x: XpArray, y: XpArray) -> tuple[XpArray, XpArray]:
     radius = xp.hypot(x, y)
     radius = xp.where(radius == 0, 1, radius)  # The origin gets a gradient of 0.
     return dz * (y / radius) / radius, -dz * (x / radius) / radius
@@ -197,7 +197,7 @@ def min_pair(x: ArrayLike, y: ArrayLike) -> Array:
 
 
 def _choice(name: str, prefers_x: Any) -> Primitive[Array]:
-    def pick(xp: Namespace, x: Any, y: Any, if_x: Any, if_y: Any) -> Any:
+    def pick(xp: Namespace, x: XpArray, y: XpArray, if_x: XpArray, if_y: XpArray) -> XpArray:
         return xp.where(prefers_x(x, y) | xp.isnan(x), if_x, if_y)
 
     return elementwise(
@@ -231,12 +231,14 @@ def clamp(x: ArrayLike, min: ArrayLike, max: ArrayLike) -> Array:
     )
 
 
-def _clamped(xp: Namespace, x: Any, low: Any, high: Any) -> Any:
+def _clamped(xp: Namespace, x: XpArray, low: XpArray, high: XpArray) -> XpArray:
     raised = xp.where((x < low) | xp.isnan(low), low, x)
     return xp.where((x > high) | xp.isnan(high) | ((low > high) & ~xp.isnan(x)), high, raised)
 
 
-def _clamp_rule(xp: Namespace, dy: Any, x: Any, low: Any, high: Any) -> tuple[Any, ...]:
+def _clamp_rule(
+    xp: Namespace, dy: XpArray, x: XpArray, low: XpArray, high: XpArray
+) -> tuple[XpArray, ...]:
     is_low, is_high = x < low, (x > high) | (low > high)
     return tuple(
         xp.where(where, dy, 0) for where in (~(is_low | is_high), is_low & ~is_high, is_high)

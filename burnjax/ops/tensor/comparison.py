@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import ANY_KIND, Kinds, operand, resolve_dim, scalar, scalar_of
 from burnjax.core.dtypes import is_float
-from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive, without_gradient
 from burnjax.ops.tensor.arithmetic import binary
 
@@ -205,7 +205,7 @@ def all_dim(x: ArrayLike, dim: int) -> Array:
     return bool_not(any_dim(equal_elem(values, 0), resolve_dim("all_dim", dim, values.ndim)))
 
 
-def _some_nonzero(xp: Namespace, x: Any, dim: int | None) -> Any:
+def _some_nonzero(xp: Namespace, x: XpArray, dim: int | None) -> XpArray:
     return xp.any(x != 0, axis=dim, keepdims=dim is not None)
 
 

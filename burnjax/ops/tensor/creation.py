@@ -15,6 +15,7 @@ from burnjax.core.dtypes import is_float, kind_of, resolve_dtype
 from burnjax.core.scope import check_key
 from burnjax.core.static import Static
 from burnjax.ops.base.primitive import Primitive, without_gradient
+from burnjax.ops.tensor.indexing import mask_fill
 from burnjax.ops.tensor.shape import expand
 
 Size = int | Sequence[int]
@@ -65,7 +66,7 @@ def ones_like(x: ArrayLike) -> Array:
 def full_like(x: ArrayLike, fill_value: ArrayLike) -> Array:
     """Return `fill_value` with the shape, dtype and device of `x`."""
     base = zeros_like(operand("full_like", x))
-    return base + expand(scalar_of("full_like", "fill_value", fill_value, base.dtype), base.shape)
+    return mask_fill(base, True, scalar_of("full_like", "fill_value", fill_value, base.dtype))
 
 
 def arange(

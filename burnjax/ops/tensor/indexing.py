@@ -29,10 +29,11 @@ from burnjax._utils.checks import (
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import is_float, kind_of
 from burnjax.core.static import Static
-from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.layout import pointwise
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula, without_gradient
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive, without_gradient
+from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.tensor.shape import with_shape
 
 
@@ -98,14 +99,14 @@ def embedding(weights: ArrayLike, indices: ArrayLike) -> Array:
     return with_shape(take(table, tokens.ravel(), dim=0), *tokens.shape, table.shape[1])
 
 
-def _in_range(xp: Namespace, x: Any, dim: int, indices: Any) -> tuple[Any, Any]:
+def _in_range(xp: Namespace, x: XpArray, dim: int, indices: XpArray) -> tuple[XpArray, XpArray]:
     """Return a mask that broadcasts against the values, and indices that are safe to use."""
     valid = (indices >= 0) & (indices < x.shape[dim])
     shape = _resized((1,) * x.ndim, dim, indices.shape[0]) if indices.ndim == 1 else indices.shape
     return xp.reshape(valid, shape), xp.where(valid, indices, 0)
 
 
-def _read(xp: Namespace, x: Any, indices: Any, dim: int, fill: Any) -> Any:
+def _read(xp: Namespace, x: XpArray, indices: XpArray, dim: int, fill: float) -> XpArray:
     valid, safe = _in_range(xp, x, dim, indices)
     if x.shape[dim] == 0:  # Every index is out of range, but position 0 must exist.
         x = xp.zeros(_resized(x.shape, dim, 1), dtype=x.dtype)
@@ -113,7 +114,7 @@ def _read(xp: Namespace, x: Any, indices: Any, dim: int, fill: Any) -> Any:
     return xp.where(valid, taken, fill)
 
 
-def _added(xp: Namespace, x: Any, indices: Any, values: Any, dim: int) -> Any:
+def _added(xp: Namespace, x: XpArray, indices: XpArray, values: XpArray, dim: int) -> XpArray:
     valid, safe = _in_range(xp, x, dim, indices)
     return x if x.shape[dim] == 0 else xp.scatter_add(x, dim, safe, xp.where(valid, values, 0))
 
@@ -191,7 +192,7 @@ def one_hot(indices: ArrayLike, num_classes: int) -> Array:
     return _one_hot(wide, classes, fill=_fill_value(labels.dtype)).astype(labels.dtype)
 
 
-def _marked(xp: Namespace, labels: Any, classes: Any, fill: Any) -> Any:
+def _marked(xp: Namespace, labels: XpArray, classes: XpArray, fill: float) -> XpArray:
     hot = labels[..., None] == classes
     return xp.where(xp.any(hot, axis=-1, keepdims=True), xp.astype(hot, labels.dtype), fill)
 
@@ -221,12 +222,15 @@ def _where_forward(backend: Backend, x: Array, mask: Array, values: Array) -> tu
     def choose(*arrays: Array) -> Any:
         return run_formula(backend, lambda xp, *arrays: xp.where(*arrays), *arrays)
 
-    return pointwise(choose, mask, values, x), (mask, Static((x.shape, values.shape)))
+    return kernels.image_layout(backend).pointwise(choose, mask, values, x), (
+        mask,
+        Static((x.shape, values.shape)),
+    )
 
 
 def _where_backward(backend: Backend, saved: Any, dy: Array) -> tuple[Array, None, Array]:
     mask, shapes = saved
-    dx, dvalues = pointwise(
+    dx, dvalues = kernels.image_layout(backend).pointwise(
         lambda mask, dy: (jnp.where(mask, 0, dy), jnp.where(mask, dy, 0)), mask, dy
     )
     return unbroadcast(dx, shapes.value[0]), None, unbroadcast(dvalues, shapes.value[1])

@@ -8,8 +8,9 @@ from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, broadcast_shape, floats, operand, resolve_dim, scalar
 from burnjax.core.backend_registry import Backend
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor import unary
 from burnjax.ops.tensor.arithmetic import clamp_min, div, mul
 from burnjax.ops.tensor.comparison import not_equal_elem
@@ -48,12 +49,12 @@ def l2_norm(x: ArrayLike, dim: int) -> Array:
     return vector_norm(x, 2, dim)
 
 
-def _power_of_magnitude(xp: Namespace, x: Any, exponent: float) -> Any:
+def _power_of_magnitude(xp: Namespace, x: XpArray, exponent: float) -> XpArray:
     """0 gives 0 for any exponent, and JAX's own gradient there stays finite."""
     return xp.where(x == 0, 0, xp.abs(xp.where(x == 0, 1, x)) ** exponent)
 
 
-def _length(xp: Namespace, x: Any, p: float, dim: int) -> Any:
+def _length(xp: Namespace, x: XpArray, p: float, dim: int) -> XpArray:
     # Scaled by the largest magnitude, so that the powers neither overflow nor vanish.
     scale = xp.stop_gradient(xp.max(xp.abs(x), axis=dim, keepdims=True))
     scale = xp.where((scale > 0) & xp.isfinite(scale), scale, 1)
@@ -61,7 +62,7 @@ def _length(xp: Namespace, x: Any, p: float, dim: int) -> Any:
     return scale * _power_of_magnitude(xp, total, 1 / p)
 
 
-def _length_rule(xp: Namespace, dy: Any, x: Any, y: Any, p: float) -> Any:
+def _length_rule(xp: Namespace, dy: XpArray, x: XpArray, y: XpArray, p: float) -> XpArray:
     # dx = dy sign(x) (|x| / y)^(p - 1)
     unit = x / xp.where(y == 0, 1, y)
     return dy * (unit if p == 2 else xp.sign(x) * _power_of_magnitude(xp, unit, p - 1))

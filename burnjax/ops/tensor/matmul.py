@@ -1,32 +1,16 @@
 """Matrix products."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import NUMBERS, check_rank, check_vector, floats, promoted
 from burnjax.core.backend_registry import Backend
-from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.layout import channel_sum
-from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels.general import add_bias
+from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.shapes import as_matrix, channel_sum, unbroadcast
 from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
-
-
-def _plain_product(backend: Backend, x: Array, y: Array) -> Array:
-    """`[..., m, k]` and `[..., k, n]` of one dtype give `[..., m, n]`. Leading dims broadcast."""
-    product: Array = run_formula(backend, lambda xp, x, y: xp.matmul(x, y), x, y)
-    return product
-
-
-matrix_product = Kernel(_plain_product, "matmul")
-
-
-@Kernel
-def matmul_nt(backend: Backend, x: Array, y: Array) -> Array:
-    """`x @ y.mT`, for equal leading dims. With those, XLA would copy `y` to transpose it."""
-    return matrix_product(backend, x, y.mT)
 
 
 def matmul(x: ArrayLike, y: ArrayLike) -> Array:
@@ -50,21 +34,17 @@ def matmul(x: ArrayLike, y: ArrayLike) -> Array:
 
 
 def _matmul_forward(backend: Backend, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
-    return matrix_product(backend, x, y), (x, y)
+    return kernels.matmul(backend, x, y), (x, y)
 
 
 def _matmul_backward(
     backend: Backend, saved: tuple[Array, Array], dz: Array
 ) -> tuple[Array, Array]:
     x, y = saved
-    dx = unbroadcast(matrix_product(backend, dz, y.mT), x.shape)
+    dx = unbroadcast(kernels.matmul(backend, dz, y.mT), x.shape)
     if y.ndim == 2:  # One product sums over the batch, without a copy of dy for each item.
         x, dz = as_matrix(x), as_matrix(dz)
-    return dx, unbroadcast(matrix_product(backend, x.mT, dz), y.shape)
-
-
-def as_matrix(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return dx, unbroadcast(kernels.matmul(backend, x.mT, dz), y.shape)
 
 
 _matmul = Primitive("matmul", _matmul_forward, _matmul_backward)
@@ -90,10 +70,6 @@ def linear_operands(
     return [inputs, matrix, offsets]
 
 
-def add_bias(backend: Backend, y: Array, bias: Array | None) -> Array:
-    return y if bias is None else run_formula(backend, lambda xp, y, bias: y + bias, y, bias)
-
-
 def bias_grad(dy: Array, bias: Array | None) -> Array | None:
     return None if bias is None else channel_sum(dy)
 
@@ -104,7 +80,7 @@ _Saved = tuple[Array, Array, Array | None]
 def _linear_forward(
     backend: Backend, x: Array, weight: Array, bias: Array | None
 ) -> tuple[Array, _Saved]:
-    y = add_bias(backend, matrix_product(backend, as_matrix(x), weight), bias)
+    y = add_bias(backend, kernels.matmul(backend, as_matrix(x), weight), bias)
     return jnp.reshape(y, (*x.shape[:-1], weight.shape[1])), (x, weight, bias)
 
 

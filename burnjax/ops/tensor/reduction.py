@@ -13,8 +13,10 @@ from burnjax._utils.checks import FLOATS, NUMBERS, Shape, operand, resolve_dim
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.static import Static
-from burnjax.ops.base.namespace import Namespace
-from burnjax.ops.base.primitive import Formula, Primitive, run_formula, without_gradient
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.kernels.general import Formula
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.primitive import Primitive, without_gradient
 from burnjax.ops.tensor.arithmetic import div_scalar, mul, sub
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.shape import flatten, with_shape
@@ -86,7 +88,7 @@ def _as_number(size: Any) -> Any:
     return size if isinstance(size, int) else jnp.asarray(size)  # A symbolic size is traced.
 
 
-def _truncated_mean(xp: Namespace, x: Any, dim: int) -> Any:
+def _truncated_mean(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     """Add quotients and remainders apart, because the plain sum may overflow."""
     count = x.shape[dim]
     quotients, remainders = x // count, x % count

@@ -22,8 +22,10 @@ from burnjax._utils.checks import (
 )
 from burnjax.core.backend_registry import Backend
 from burnjax.core.static import Static
-from burnjax.ops.base.elementwise import unbroadcast
-from burnjax.ops.base.primitive import Kernel, Primitive, run_formula
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.shapes import unbroadcast
 
 
 def reshape(x: ArrayLike, shape: Sequence[int]) -> Array:
@@ -49,20 +51,14 @@ def with_shape(x: Array, *shape: int) -> Array:
     return _reshape(x, shape=shape)
 
 
-@Kernel
-def reshaped(backend: Backend, x: Array, shape: Shape) -> Array:
-    result: Array = run_formula(backend, lambda xp, x: xp.reshape(x, shape), x)
-    return result
-
-
 def _reshape_forward(backend: Backend, x: Array, shape: Shape) -> tuple[Array, Static[Shape]]:
-    return reshaped(backend, x, shape), Static(x.shape)
+    return kernels.reshape(backend, x, shape), Static(x.shape)
 
 
 def _reshape_backward(
     backend: Backend, old: Static[Shape], dy: Array, shape: Shape
 ) -> tuple[Array]:
-    return (reshaped(backend, dy, old.value),)
+    return (kernels.reshape(backend, dy, old.value),)
 
 
 _reshape = Primitive("reshape", _reshape_forward, _reshape_backward)

@@ -19,7 +19,8 @@ from burnjax._utils.checks import (
 )
 from burnjax.core.backend_registry import Backend
 from burnjax.core.static import Static
-from burnjax.ops.base.primitive import Primitive, run_formula
+from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.shape import cat, flip
 
 Ranges = Sequence[Sequence[int | None] | builtins.slice]

@@ -1,13 +1,11 @@
 """Extremes and sorts. Each finds indices and then gathers, so gradients follow the indices."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import integer, operand, resolve_dim
-from burnjax.ops.base.namespace import Namespace
+from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive, without_gradient
 from burnjax.ops.tensor.indexing import take
 from burnjax.ops.tensor.shape import flatten, with_shape
@@ -16,7 +14,7 @@ from burnjax.ops.tensor.slicing import narrow
 Found = tuple[Array, Array]
 
 
-def _keys(xp: Namespace, x: Any, reverse: bool) -> Any:
+def _keys(xp: Namespace, x: XpArray, reverse: bool) -> XpArray:
     """Return numbers in the order of `x`, or in the reverse order. NaN stays NaN."""
     x = xp.astype(x, xp.int32) if x.dtype == xp.bool else x
     if not reverse:
@@ -24,15 +22,17 @@ def _keys(xp: Namespace, x: Any, reverse: bool) -> Any:
     return ~x if xp.isdtype(x.dtype, "integral") else -x  # Unlike -x, ~x cannot overflow.
 
 
-def _first_largest(xp: Namespace, x: Any, dim: int, reverse: bool) -> Any:
+def _first_largest(xp: Namespace, x: XpArray, dim: int, reverse: bool) -> XpArray:
     return xp.astype(xp.argmax(_keys(xp, x, reverse), axis=dim, keepdims=True), xp.int32)
 
 
-def _sorted_order(xp: Namespace, x: Any, dim: int, reverse: bool) -> Any:
+def _sorted_order(xp: Namespace, x: XpArray, dim: int, reverse: bool) -> XpArray:
     return xp.astype(xp.argsort(_keys(xp, x, reverse), axis=dim, stable=True), xp.int32)
 
 
-def _latest_largest(xp: Namespace, x: Any, positions: Any, dim: int, reverse: bool) -> Any:
+def _latest_largest(
+    xp: Namespace, x: XpArray, positions: XpArray, dim: int, reverse: bool
+) -> XpArray:
     keys = _keys(xp, x, reverse)
     # A key need not equal its own maximum: XLA may compute it twice and round it differently.
     earlier = xp.roll(xp.cumulative_max(keys, dim), 1, axis=dim)  # Position 0 wins either way.

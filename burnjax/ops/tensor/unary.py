@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import FLOATS, NUMBERS, operand
 from burnjax.core.dtypes import is_float
 from burnjax.ops.base.elementwise import Keeps, elementwise
-from burnjax.ops.base.primitive import Formula, Primitive
+from burnjax.ops.base.kernels.general import Formula
+from burnjax.ops.base.primitive import Primitive
 
 
 def _standard(name: str, rule: Formula, keeps: Keeps = "inputs") -> Primitive[Array]:

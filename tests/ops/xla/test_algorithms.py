@@ -1,6 +1,6 @@
 """The CPU algorithms give the reference's results.
 
-First on the suite's small calls, with the thresholds lowered so that those reach them. Then at
+First on the suite's small calls, with each algorithm forced and its blocks made tiny. Then at
 sizes that reach them unaided.
 """
 
@@ -10,84 +10,63 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from jax.extend.core import jaxprs_in_params
 
 import burnjax as bj
 from burnjax import nn, ops, testing
-from burnjax.ops.backends.xla import dispatch
-from burnjax.ops.backends.xla.backend import Xla
-from burnjax.ops.backends.xla.cpu import (
-    attention,
-    cross_entropy,
-    depthwise,
-    im2col,
-    tiling,
-    winograd,
-)
-from burnjax.ops.base.windows import Window
-from burnjax.ops.nn import linear_cross_entropy
 from burnjax.testing.assertions import compiled, value_and_gradients
 from tests.helpers import drawn, normal
+from tests.ops.xla.helpers import choices, forcing
 
 EXAMPLES = settings().max_examples // 3
-
-
-@pytest.fixture
-def tiny_blocks(monkeypatch):
-    loop = tiling._loop
-    monkeypatch.setattr(tiling, "_loop", lambda *args: loop(*args[:-1], max_rows=2))
-    monkeypatch.setattr(im2col, "pays", lambda *_: True)
-    monkeypatch.setattr(dispatch, "_is_strided", lambda _: True)
-    monkeypatch.setattr(attention, "suits", lambda inputs: tiling.is_static_f32_or_f64(*inputs[:3]))
-    for name in ("BLOCK_BYTES", "_QUERIES_PER_BLOCK", "_MIN_QUERIES_PER_STAGE"):
-        monkeypatch.setattr(attention, name, 2)
-    monkeypatch.setattr(
-        linear_cross_entropy, "_block_size", lambda rows, classes, _: min(classes, 2)
-    )
-    with bj.backend(bj.Autodiff(Xla())):  # A new backend has compiled nothing yet.
-        yield
-
-
-@pytest.mark.parametrize("op", ["conv2d", "conv_transpose1d", "attention", "linear_cross_entropy"])
-@pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
-def test_blocks_pass_the_op_suite(tiny_blocks, op, check):
-    getattr(testing.test_all("xla", examples=EXAMPLES)(), f"test_{check}")(op)
-
-
-@pytest.fixture
-def early(tiny_blocks, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "suits", lambda head: tiling.is_static_f32_or_f64(*head[:2]))
+IN_BLOCKS, PRECOMPUTING = forcing("im2col", "query_blocks"), forcing("precomputed_grads")
 
 
 @pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
-def test_early_gradients_pass_the_op_suite(early, check):
-    getattr(testing.test_all("xla", examples=EXAMPLES)(), f"test_{check}")("linear_cross_entropy")
+@pytest.mark.parametrize(
+    ("op", "backend"),
+    [
+        ("conv2d", IN_BLOCKS),
+        ("conv_transpose1d", IN_BLOCKS),
+        ("attention", IN_BLOCKS),
+        ("linear_cross_entropy", IN_BLOCKS),
+        ("linear_cross_entropy", PRECOMPUTING),
+    ],
+    ids=["conv2d", "conv_transpose1d", "attention", "class_blocks", "precomputed_grads"],
+)
+def test_blocks_pass_the_op_suite(op, backend, check):
+    with bj.backend(backend):
+        getattr(testing.test_all(backend, examples=EXAMPLES)(), f"test_{check}")(op)
 
 
 @pytest.mark.parametrize(
     "cotangent", [[2, 2, 5, 2, 2], [2, 2, 2, 2, 2.001], [1, 0, 0, 0, 0], [0] * 5]
 )
-def test_early_gradients_hold_whether_or_not_the_guess_does(early, cotangent):
-    def gradients(cotangent, *operands):
-        def losses(x, weight, bias):
-            targets = np.array([0, 2, 9, 2, 1])
-            options = None, 0.0, (9,), "none", True
-            return linear_cross_entropy.blocked_loss(x, weight, targets, bias, *options)[0]
+def test_precomputed_gradients_hold_whatever_the_cotangent(cotangent):
+    def losses(x, weight, bias):
+        options = {"pad_tokens": [9], "reduction": "none", "will_reduce": True}
+        return ops.linear_cross_entropy(x, weight, np.array([0, 2, 9, 2, 1]), bias, **options)
 
+    def gradients(cotangent, *operands):
         return jax.vjp(losses, *operands)[1](cotangent)
 
-    inputs = np.float32(cotangent), normal(5, 2), normal(2, 3), normal(3)
-    testing.check_gradients(gradients, *inputs)
+    operands = normal(5, 2), normal(2, 3), normal(3)
+    chosen = choices(losses, *operands, backend=PRECOMPUTING.inner)
+    assert chosen["linear_logsumexp_bwd"] == "precomputed_grads"
+    with bj.backend(PRECOMPUTING):
+        testing.check_gradients(gradients, np.float32(cotangent), *operands)
 
 
-def test_a_long_loss_keeps_its_digits():
+def test_a_long_loss_keeps_its_digits_and_never_holds_all_its_logits():
     targets = np.arange(1031) * 7 % 2053
 
     def loss(x, weight, bias):
         return ops.linear_cross_entropy(x, weight, targets, bias, smoothing=0.1, pad_tokens=[7])
 
-    program = assert_close_to_the_reference(loss, normal(1031, 8), normal(8, 2053), normal(2053))
-    assert "207x2053" in program
-    assert "1031x2053" not in program
+    inputs = normal(1031, 8), normal(8, 2053), normal(2053)
+    assert choices(loss, *inputs)["linear_logsumexp_fwd"] == "precomputed_grads"
+    assert_close_to_the_reference(loss, *inputs)
+    assert largest_array(loss, *inputs) <= 1031 * 512
 
 
 @pytest.mark.parametrize(
@@ -99,30 +78,31 @@ def test_a_long_loss_keeps_its_digits():
     ],
     ids=["conv1d", "attention", "linear_cross_entropy"],
 )
-def test_blocks_can_be_mapped_checkpointed_and_differentiated_twice(tiny_blocks, function, shape):
+def test_blocks_can_be_mapped_checkpointed_and_differentiated_twice(function, shape):
     mapped = jax.vmap(functools.partial(value_and_gradients, jax.checkpoint(function)))
-    testing.check_gradients(mapped, normal(2, *shape))
+    with bj.backend(IN_BLOCKS):
+        testing.check_gradients(mapped, normal(2, *shape))
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES // 2))
-@pytest.mark.parametrize(
-    "algorithm", [2, 4, im2col, depthwise], ids=["F2", "F4", "im2col", "depth"]
-)
-def test_a_convolution_algorithm_on_generated_windows(tiny_blocks, monkeypatch, algorithm, seed):
+@pytest.mark.parametrize("algorithm", ["winograd_f2", "winograd_f4", "im2col", "depthwise"])
+def test_a_convolution_algorithm_on_generated_windows(algorithm, seed):
     rng = np.random.default_rng(seed)
     options = {"padding": rng.integers(0, 3, (2, 2)).tolist()}
     weight_shape = (4, 3, 3, 3)
-    if isinstance(algorithm, int):
-        monkeypatch.setattr(winograd, "_POINTS", {algorithm: winograd._POINTS[algorithm]})
-        algorithm = winograd
-    else:
+    if not algorithm.startswith("winograd"):
         options |= {name: rng.integers(1, 4, 2).tolist() for name in ("stride", "dilation")}
-        weight_shape = (*((3, 1) if algorithm is depthwise else (4, 3)), *rng.integers(1, 4, 2))
-    monkeypatch.setattr(dispatch, "forward", lambda *_: algorithm.conv)
-    monkeypatch.setattr(dispatch, "backward", lambda *_: algorithm.grads)
-    conv = functools.partial(ops.conv2d, groups=3 // weight_shape[1], **options)
-    inputs = normal(3, 3, *rng.integers(7, 11, 2)), normal(*weight_shape)
-    testing.check_gradients(functools.partial(value_and_gradients, conv), *inputs)
+        weight_shape = (*((3, 1) if algorithm == "depthwise" else (4, 3)), *rng.integers(1, 4, 2))
+    # The transpose takes each gradient's kernel alone, and the convolution takes both at once.
+    op = ops.conv_transpose2d if seed % 2 else ops.conv2d
+    conv = functools.partial(op, groups=3 // weight_shape[1], **options)
+    channels = weight_shape[0] if seed % 2 else 3
+    inputs = normal(3, channels, *rng.integers(7, 11, 2)), normal(*weight_shape)
+    backend = forcing(algorithm)
+    chosen = choices(conv, *inputs, backend=backend.inner)
+    assert {x for kernel, x in chosen.items() if "conv" in kernel} - {"plain"} == {algorithm}
+    with bj.backend(backend):
+        testing.check_gradients(functools.partial(value_and_gradients, conv), *inputs)
 
 
 def test_the_lstm_rule_and_its_own_gradient(key):
@@ -136,41 +116,53 @@ def test_the_lstm_rule_and_its_own_gradient(key):
 
 
 def assert_close_to_the_reference(function, *inputs):
-    """Returns the program, so that the caller can see which path it took."""
     run = jax.jit(functools.partial(value_and_gradients, function))
     with bj.backend("reference"):
         expected = jax.tree.leaves(run(*inputs))
     for ours, theirs in zip(jax.tree.leaves(run(*inputs)), expected, strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
-    return run.trace(*inputs).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def largest_array(function, *inputs):
+    """The most values in any array of the function and its gradients, on a CPU."""
+
+    def sizes(jaxpr):
+        for step in jaxpr.eqns:
+            yield from (x.aval.size for x in step.outvars)
+            platforms = step.params.get("branches_platforms")
+            inner = list(jaxprs_in_params(step.params))
+            for each in [inner[platforms.index(("cpu",))]] if platforms else inner:
+                yield from sizes(each)
+
+    return max(sizes(jax.make_jaxpr(functools.partial(value_and_gradients, function))(*inputs)))
 
 
 @pytest.mark.parametrize(
-    ("shape", "weight_shape", "stride", "backward"),
+    ("shape", "weight_shape", "stride", "kernel", "algorithm"),
     [
-        ((7, 40, 45, 43), (48, 40, 3, 3), 1, winograd.grads),
-        ((13, 16, 33, 33), (16, 16, 3, 3), 2, im2col.grads),
-        ((7, 1, 160, 160), (16, 1, 3, 3), 1, im2col.grads),
-        ((12, 16, 32, 32), (24, 16, 3, 3), 1, dispatch._weight_by_patches),
-        ((5, 48, 31, 31), (48, 1, 3, 3), 2, depthwise.grads),
+        ((7, 40, 45, 43), (48, 40, 3, 3), 1, "conv_grads", "winograd_f4"),
+        ((13, 16, 33, 33), (16, 16, 3, 3), 2, "conv_grads", "im2col"),
+        ((7, 1, 160, 160), (16, 1, 3, 3), 1, "conv_grads", "im2col"),
+        ((12, 16, 32, 32), (24, 16, 3, 3), 1, "conv_weight_grad", "im2col"),
+        ((5, 48, 31, 31), (48, 1, 3, 3), 2, "conv_weight_grad", "depthwise"),
     ],
 )
-def test_float32_convolutions_keep_their_digits(shape, weight_shape, stride, backward):
+def test_float32_convolutions_keep_their_digits(shape, weight_shape, stride, kernel, algorithm):
     x, weight, groups = normal(*shape), normal(*weight_shape), shape[1] // weight_shape[1]
-    windows = (Window(3, stride, before=1, after=1),) * 2
-    assert dispatch.backward(np.moveaxis(x, 1, -1), weight, windows, groups) is backward
     conv = functools.partial(ops.conv2d, stride=stride, padding=1, groups=groups)
-    assert "while" in assert_close_to_the_reference(conv, x, weight)
+    assert choices(conv, x, weight)[kernel] == algorithm
+    assert_close_to_the_reference(conv, x, weight)
 
 
 @pytest.mark.parametrize(
     ("outputs", "inputs", "size", "pad"), [(16, 16, 3, 1), (16, 16, 3, 0), (48, 24, 5, 2)]
 )
 def test_convolutions_that_patches_slow_down_are_left_to_xla(outputs, inputs, size, pad):
-    windows = (Window(size, 1, before=pad, after=pad),) * 2
-    arguments = normal(4, 61, 61, inputs), normal(outputs, inputs, size, size), windows, 1
-    assert dispatch.forward(*arguments) is None
-    assert dispatch.backward(*arguments) is None
+    arrays = normal(4, inputs, 61, 61), normal(outputs, inputs, size, size)
+    assert {*choices(functools.partial(ops.conv2d, padding=pad), *arrays).values()} == {
+        "plain",
+        "xla",
+    }
 
 
 def test_long_attention_keeps_its_digits_and_its_dropout_mask(key):
@@ -182,7 +174,9 @@ def test_long_attention_keeps_its_digits_and_its_dropout_mask(key):
 
     shapes = [(3, 4, 601, 8), (3, 2, 613, 8), (3, 2, 613, 8), (4, 1, 613)]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    assert "3x4x601x613" not in assert_close_to_the_reference(attend, *inputs)
+    assert choices(attend, *inputs)["attention_bwd"] == "query_blocks"
+    assert_close_to_the_reference(attend, *inputs)
+    assert largest_array(attend, *inputs) < 3 * 4 * 601 * 613 / 4
 
 
 def test_a_row_of_nan_stays_in_its_image():

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import burnjax as bj
 from benchmarks.contenders import in_burnjax
 from benchmarks.workloads import WORKLOADS
-from burnjax import models, ops
+from burnjax import extend, models, ops
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, normal
@@ -35,6 +35,10 @@ def assert_close_by_norm(actual, expected):
         assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
 
 
+def algorithms_of(function, *inputs):
+    return {x.algorithm for x in extend.XlaBackend().explain(function, *inputs, platform="cpu")}
+
+
 def for_cuda(function, *inputs):
     return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
 
@@ -44,33 +48,30 @@ def test_a_gpu_gets_the_native_convolution(channels, groups, stride):
     function = functools.partial(conv_and_gradients, groups=groups, stride=stride)
     program = for_cuda(function, normal(12, channels, 32, 32), normal(48, channels // groups, 3, 3))
     assert program.count("stablehlo.convolution") == 3
-    assert "while" not in program
 
 
 def test_a_gpu_gets_cudnns_attention_only_where_it_applies(monkeypatch):
-    x, calls = jnp.asarray(normal(2, 3, 16, 8), "bfloat16"), []
+    def gets_cudnn(*inputs, **options):
+        attend = functools.partial(ops.attention, **options)
+        found = extend.XlaBackend().explain(attend, *inputs, platform="cuda")
+        return "cudnn" in [choice.algorithm for choice in found]
+
+    # Stand-ins for the hardware and its library.
+    x, real = jnp.asarray(normal(2, 3, 16, 8), "bfloat16"), jax.nn.dot_product_attention
     monkeypatch.setattr(cudnn_attention, "_has_a_recent_gpu", lambda: True)
     if jax.default_backend() == "cpu":
-        assert not cudnn_attention.supports(x, x, x, 1.0, False)  # JAX finds no cuDNN.
-
-    def stand_in(*args, implementation, real=jax.nn.dot_product_attention, **options):
-        calls.append(implementation)
-        return real(*args, **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    for inputs, options in [
-        ([x.astype("float32")] * 3, {}),
-        ([x, x, x, np.ones((16, 16), bool)], {}),
-        ([x, x, x], {"quiet_softmax": True}),
-        ([x[:, :, :4], x, x], {"is_causal": True}),
-    ]:
-        for_cuda(functools.partial(ops.attention, **options), *inputs)
-    assert not calls
-    causal = functools.partial(ops.attention, scale=0.5, is_causal=True)
-    assert "@attention" not in for_cuda(causal, x, x, x)
-    assert set(calls) == {"cudnn"}
+        assert not gets_cudnn(x, x, x)  # JAX finds no cuDNN.
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *args, implementation, **rest: real(*args, **rest)
+    )
+    assert gets_cudnn(x, x, x, scale=0.5, is_causal=True)
+    assert not gets_cudnn(*[x.astype("float32")] * 3)
+    assert not gets_cudnn(x, x, x, np.ones((16, 16), bool))
+    assert not gets_cudnn(x, x, x, quiet_softmax=True)
+    assert not gets_cudnn(x[:, :, :4], x, x, is_causal=True)
     x = x.astype("float32")
-    assert_trees_close(cudnn_attention.attention(x, -x, 2 * x, 0.5, True), causal(x, -x, 2 * x))
+    expected = ops.attention(x, -x, 2 * x, scale=0.5, is_causal=True)
+    assert_trees_close(cudnn_attention.attention(x, -x, 2 * x, 0.5, True), expected)
 
 
 def test_a_gpts_memory_grows_with_its_length_and_not_with_the_square(key, cpus):
@@ -112,21 +113,25 @@ def loss_and_gradients(x, weight):
 
 
 @pytest.mark.parametrize(
-    ("function", "shape", "weight"),
+    ("algorithm", "function", "shape", "weight"),
     [
-        (conv_and_gradients, (14, 16, 32, 32), WEIGHT),
-        (conv_and_gradients, (14, 32, 48, 48), normal(32, 32, 3, 3) / 17),
-        (attention_and_gradients, (6, 2, 400, 8), normal(400, 400)),
-        (functools.partial(conv_and_gradients, groups=16), (14, 16, 32, 32), WEIGHT[:16, :1]),
-        (loss_and_gradients, (6, 200, 8), normal(8, 2000)),
+        ("im2col", conv_and_gradients, (14, 16, 32, 32), WEIGHT),
+        ("winograd_f4", conv_and_gradients, (14, 32, 48, 48), normal(32, 32, 3, 3) / 17),
+        ("query_blocks", attention_and_gradients, (6, 2, 400, 8), normal(400, 400)),
+        (
+            "depthwise",
+            functools.partial(conv_and_gradients, groups=16),
+            (14, 16, 32, 32),
+            WEIGHT[:16, :1],
+        ),
+        ("precomputed_grads", loss_and_gradients, (6, 200, 8), normal(8, 2000)),
     ],
-    ids=["im2col", "winograd", "attention", "depthwise", "loss"],
 )
-def test_a_sharded_batch_is_not_gathered(mesh, function, shape, weight):
+def test_a_sharded_batch_is_not_gathered(mesh, algorithm, function, shape, weight):
     x = normal(*shape)
+    assert algorithm in algorithms_of(function, x, weight)
     sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
     program = jax.jit(function).lower(sharded, weight).compile()
-    assert "while" in program.as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
     assert_close_by_norm(program(sharded, weight), on_reference(jax.jit(function), x, weight))
 
@@ -135,7 +140,7 @@ def test_weight_gradients_are_summed_under_shard_map(mesh):
     rows, x = PartitionSpec("batch"), normal(14, 16, 32, 32)
     specs = {"in_specs": (rows, PartitionSpec()), "out_specs": (rows, rows, PartitionSpec())}
     mapped = jax.jit(jax.shard_map(conv_and_gradients, mesh=mesh, **specs))
-    assert "while" in mapped.lower(x, WEIGHT).as_text()
+    assert "im2col" in algorithms_of(mapped, x, WEIGHT)
     assert_close_by_norm(mapped(x, WEIGHT), on_reference(conv_and_gradients, x, WEIGHT))
 
 
@@ -144,9 +149,12 @@ def test_no_transpose_is_left_between_layers(key, cpus):
     state = jax.eval_shape(lambda: in_burnjax.initial_state(workload.init(key)))
     batch = jax.device_put(workload.batch(), cpus[0])
     program = jax.jit(in_burnjax.step).lower(state, *batch).compile().as_text()
-    moved = re.findall(r"f32\[(64,\d+,[\d,]+)\]\S* (?:transpose|copy)\(", program)
-    # Besides the input, what remains is the flatten, which must give Burn's channels-first order.
-    assert set(moved) - {"64,28,28,1"} == {"64,24,484", "64,484,24"}
+    # Only the compiled program shows what XLA has cancelled. The input itself must move.
+    images = re.findall(r"f32\[(64,\d+,\d+,\d+)\]\S* (?:transpose|copy)\(", program)
+    assert set(images) <= {"64,28,28,1"}
+    with bj.backend(bj.Autodiff(extend.XlaBackend(forbid="channels_last"))):
+        program = jax.jit(in_burnjax.step).lower(state, *batch).compile().as_text()
+    assert len(re.findall(r"f32\[64,\d+,\d+,\d+\]\S* (?:transpose|copy)\(", program)) > len(images)
 
 
 def test_flattening_large_images_keeps_their_order_and_their_sharding(mesh):
@@ -155,6 +163,7 @@ def test_flattening_large_images_keeps_their_order_and_their_sharding(mesh):
         return y, *backward(2 * y)
 
     x = normal(14, 16, 20, 15)
+    assert "lone_transpose" in algorithms_of(flatten_and_back, x)
     sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
     program = jax.jit(flatten_and_back).lower(sharded).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())

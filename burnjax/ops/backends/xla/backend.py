@@ -1,112 +1,103 @@
-"""The `xla` backend: for each kernel, the fastest known algorithm for the platform and shape."""
+"""The `xla` backend, whose every kernel goes through the dispatcher."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
 
-from burnjax.core.backend_registry import Autodiff, Backend
-from burnjax.ops.backends.xla import dispatch
-from burnjax.ops.backends.xla.cpu import attention, cross_entropy, flatten
-from burnjax.ops.backends.xla.cuda import cudnn_attention
-from burnjax.ops.base.windows import Window, Windows
-from burnjax.ops.nn import attention as plain_attention
-from burnjax.ops.nn import conv as plain_conv
-from burnjax.ops.nn import linear_cross_entropy, pooling
-from burnjax.ops.nn.attention import AttentionGrads, AttentionInputs, AttentionOutputs
-from burnjax.ops.nn.linear_cross_entropy import Head, LogSumExpStats
+from burnjax._utils.checks import check_choice, integer
+from burnjax.core import Autodiff, Backend, backend
+from burnjax.core.devices import PLATFORMS, default_platform
+from burnjax.ops.backends.xla.dispatch import Algorithm, Choice, Dispatcher
+from burnjax.ops.backends.xla.table import ALGORITHMS
+from burnjax.ops.base.kernels.kernel import KERNELS, Kernel
 
-T = TypeVar("T")
 
-_MAX_POOL_TAPS = 8
+class XlaBackend(Backend):
+    """The default backend's kernels: the fastest known algorithm for each platform and shape.
+
+    Wrap it in `Autodiff`. A subclass may add rows to `algorithms`, or define a kernel as a method
+    and leave the calls that it does not want to `super()`.
+
+    Args:
+        force: Globs over names of algorithms to use wherever they support the call.
+        forbid: Globs over those never to use.
+        max_block_size: The most rows, queries or classes in a block of a loop. It is for tests,
+            whose small inputs would fit one block.
+
+    Attributes:
+        algorithms: The table. A call gets the first row that supports it and is faster.
+
+    >>> x, weight = jnp.ones((8, 64, 32, 32)), jnp.ones((64, 64, 3, 3))
+    >>> extend.XlaBackend().explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
+    ('conv', 'winograd_f4')
+    >>> extend.XlaBackend(forbid="winograd*").explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
+    ('conv', 'im2col')
+    """
+
+    algorithms: ClassVar[Sequence[Algorithm]] = ALGORITHMS
+
+    def __init__(
+        self,
+        *,
+        force: str | Sequence[str] = (),
+        forbid: str | Sequence[str] = (),
+        max_block_size: int | None = None,
+    ) -> None:
+        if max_block_size is not None:
+            integer("XlaBackend", "max_block_size", max_block_size, minimum=1)
+        self.max_block_size = max_block_size
+        force, forbid = ((x,) if isinstance(x, str) else tuple(x) for x in (force, forbid))
+        self._dispatcher = Dispatcher(self.algorithms, force, forbid)
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.algorithms, (), ())  # For a subclass with an `__init__` of its own.
+
+    def explain(
+        self, function: Callable[..., Any], *args: Any, platform: str | None = None
+    ) -> list[Choice]:
+        """List the algorithms that `function(*args)` gets, each distinct call once. Nothing runs.
+
+        Kernels that have no row, or that a subclass defines, are left out. `platform` need not be
+        present, and defaults to that of JAX's default device.
+        """
+        platform = platform or default_platform()
+        check_choice("explain", "platform", platform, PLATFORMS)
+        noting = copy.copy(self)  # Another backend, so that no trace is reused.
+        choices: list[Choice] = []
+        noting._dispatcher = dataclasses.replace(
+            self._dispatcher, platform=platform, choices=choices
+        )
+        with backend(Autodiff(noting)):
+            jax.eval_shape(lambda *args: function(*args), *args)
+        return list(dict.fromkeys(choices))
+
+
+def _dispatching(kernel: Kernel[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(kernel.plain)
+
+    def method(self: XlaBackend, *args: Any, **kwargs: Any) -> Any:
+        has_rows = any(row.kernel is kernel for row in self.algorithms)
+        if not has_rows or any(_is_overridden(self, part) for part in kernel.parts):
+            return kernel.plain(self, *args, **kwargs)
+        return self._dispatcher.run(kernel, *signature.bind(self, *args, **kwargs).args)
+
+    method.__name__, method.__doc__ = kernel.name, kernel.__doc__
+    return method
+
+
+def _is_overridden(chosen: XlaBackend, kernel: Kernel[..., Any]) -> bool:
+    return getattr(type(chosen), kernel.name) is not getattr(XlaBackend, kernel.name)
+
+
+for _kernel in KERNELS.values():
+    setattr(XlaBackend, _kernel.name, _dispatching(_kernel))
 
 
 def create_backend() -> Backend:
-    return Autodiff(Xla())
-
-
-class Xla(Backend):
-    """Replaces the kernels that XLA runs slowly on a CPU, and attention on a GPU."""
-
-    def matmul_nt(self, x: Array, y: Array) -> Array:
-        return jnp.einsum("...mk,...nk->...mn", x, y)
-
-    def conv(self, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
-        plain = functools.partial(plain_conv.conv.plain, self, windows=windows, groups=groups)
-        algorithm = dispatch.forward(x, weight, windows, groups)
-        if algorithm is None:
-            return plain(x, weight)
-        return _on_cpu(functools.partial(algorithm, windows=windows), plain, x, weight)
-
-    def conv_grads(
-        self, x: Array, weight: Array, dy: Array, windows: Windows, groups: int
-    ) -> tuple[Array, Array]:
-        plain = functools.partial(
-            plain_conv.conv_grads.plain, Backend(), windows=windows, groups=groups
-        )
-        algorithm = dispatch.backward(x, weight, windows, groups)
-        if algorithm is None:
-            return plain(x, weight, dy)
-        return _on_cpu(functools.partial(algorithm, windows=windows), plain, x, weight, dy)
-
-    def fused_attention(
-        self,
-        general: Callable[..., Array],
-        operands: tuple[Array, Array, Array],
-        scale: float,
-        causal: bool,
-    ) -> Array:
-        if not cudnn_attention.supports(*operands, scale, causal):
-            return general(*operands)
-        fused = functools.partial(cudnn_attention.attention, scale=scale, causal=bool(causal))
-        chosen: Array = lax.platform_dependent(*operands, cuda=fused, default=general)
-        return chosen
-
-    def attention_fwd(self, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
-        plain = functools.partial(plain_attention.attention_fwd.plain, self, quiet=quiet)
-        if not attention.supports(inputs):
-            return plain(inputs)
-        return _on_cpu(functools.partial(attention.attend, plain), plain, inputs)
-
-    def attention_bwd(
-        self, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
-    ) -> AttentionGrads:
-        plain = functools.partial(plain_attention.attention_bwd.plain, self)
-        if not attention.supports(inputs):
-            return plain(inputs, saved, dy)
-        return _on_cpu(functools.partial(attention.grads, plain), plain, inputs, saved, dy)
-
-    def linear_logsumexp_fwd(
-        self, head: Head, expected_cotangent: Array | None
-    ) -> tuple[LogSumExpStats, Any]:
-        if expected_cotangent is None or not cross_entropy.supports(head):
-            return linear_cross_entropy.linear_logsumexp_fwd.plain(self, head, expected_cotangent)
-        return cross_entropy.summarize(head, expected_cotangent)
-
-    def linear_logsumexp_bwd(self, early: Any, *arguments: Any) -> linear_cross_entropy.Gradients:
-        plain = functools.partial(linear_cross_entropy.linear_logsumexp_bwd.plain, self, None)
-        return plain(*arguments) if early is None else cross_entropy.grads(plain, early, *arguments)
-
-    def reshaped(self, x: Array, shape: tuple[int, ...]) -> Array:
-        def plain(x: Array) -> Array:
-            return x.reshape(shape)
-
-        if flatten.supports(x.shape, shape):
-            return _on_cpu(flatten.flatten, plain, x)
-        if flatten.supports(shape, x.shape):
-            return _on_cpu(functools.partial(flatten.unflatten, shape=shape), plain, x)
-        return plain(x)
-
-    def window_max(self, x: Array, axis: int, window: Window) -> Array:
-        plain = functools.partial(pooling.window_max.plain, self, axis=axis, window=window)
-        if window.size > _MAX_POOL_TAPS:
-            return plain(x)
-        return _on_cpu(functools.partial(pooling.running_max, axis=axis, window=window), plain, x)
-
-
-def _on_cpu(tuned: Callable[..., T], plain: Callable[..., T], *arrays: Any) -> T:
-    """Choose by the platform being compiled for, which need not be the default one."""
-    chosen: T = lax.platform_dependent(*arrays, cpu=tuned, default=plain)
-    return chosen
+    return Autodiff(XlaBackend())

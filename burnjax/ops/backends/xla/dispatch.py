@@ -1,85 +1,120 @@
-"""Which CPU algorithm a convolution gets. None leaves it to XLA.
+"""The dispatcher: which row of a table of algorithms a kernel's call gets, on each platform."""
 
-The rules come from timing each algorithm over many shapes. `benchmarks.sweep` checks them.
-"""
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
-from collections.abc import Callable
+import jax
+from jax import lax
 
-from jax import Array
-
-from burnjax.core.backend_registry import Backend
-from burnjax.ops.backends.xla.cpu import depthwise, im2col, winograd
-from burnjax.ops.backends.xla.cpu.patches import count_taps
-from burnjax.ops.backends.xla.cpu.tiling import is_static_f32_or_f64
-from burnjax.ops.base.windows import Windows
-from burnjax.ops.nn.conv import conv_grads
-
-_MAX_TAPS = 49  # Each tap is a slice in the compiled program.
-_FEW_CHANNELS = 16
+from burnjax.core import Backend
+from burnjax.core.devices import PLATFORMS
+from burnjax.core.dtypes import describe
+from burnjax.core.errors import suggest
+from burnjax.ops.base.kernels.kernel import Kernel
 
 
-def forward(x: Array, weight: Array, windows: Windows, groups: int) -> Callable[..., Array] | None:
-    outputs, inputs = weight.shape[:2]
-    if not _is_tunable(x, weight, windows, groups):
-        return None
-    if groups > 1:
-        return depthwise.conv
-    if min(inputs, outputs) >= 32 and winograd.is_faster(x, weight, windows):
-        return winograd.conv
-    # XLA's own is fast unless it has a single channel, a stride or no padding.
-    is_wide_and_unpadded = outputs > _FEW_CHANNELS and not _is_padded(windows)
-    is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_wide_and_unpadded))
-    return (
-        im2col.conv
-        if count_taps(windows) == 1 or (is_slow and im2col.is_faster(x, weight, windows))
-        else None
-    )
+def _always(*args: Any, **kwargs: Any) -> bool:
+    return True
 
 
-def backward(
-    x: Array, weight: Array, windows: Windows, groups: int
-) -> Callable[..., tuple[Array, Array]] | None:
-    outputs, inputs = weight.shape[:2]
-    if not _is_tunable(x, weight, windows, groups):
-        return None
-    if groups > 1:
-        return depthwise.grads
-    if inputs >= 24 and winograd.is_faster(x, weight, windows):
-        return winograd.grads
-    if count_taps(windows) == 1:
-        return im2col.grads
-    if not im2col.is_faster(x, weight, windows):
-        return None
-    if _is_strided(windows) or 4 * inputs < outputs:
-        return im2col.grads
-    return _weight_by_patches if _has_slow_weight_gradient(weight, windows) else None
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """One way to compute a kernel: a row of `XlaBackend.algorithms`.
+
+    Attributes:
+        kernel: One of `extend.kernels`.
+        name: What `force`, `forbid` and `explain` call it. Rows may share one.
+        run: Takes the backend and the kernel's arguments, and returns what the kernel does.
+        platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, or None for all.
+        supports: Takes the kernel's arguments, and says from their shapes whether `run` works.
+        is_faster: Likewise, whether `run` beats the rows below it and the plain definition.
+    """
+
+    kernel: Kernel[..., Any]
+    name: str
+    run: Callable[..., Any]
+    platform: str | None = None
+    supports: Callable[..., bool] = _always
+    is_faster: Callable[..., bool] = _always
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kernel, Kernel):
+            raise TypeError(
+                f"Algorithm got the kernel {self.kernel!r}, but expected one such as "
+                "extend.kernels.conv."
+            )
+        if self.platform not in (None, *PLATFORMS):
+            raise ValueError(
+                f"There is no platform {self.platform!r}. {suggest(self.platform, PLATFORMS)}"
+            )
 
 
-def _has_slow_weight_gradient(weight: Array, windows: Windows) -> bool:
-    """Where XLA's is slow at stride 1. Elsewhere, patches can take twice its time."""
-    outputs, inputs = weight.shape[:2]
-    if _is_padded(windows):
-        return outputs > _FEW_CHANNELS and count_taps(windows) <= 9
-    return outputs > _FEW_CHANNELS or inputs <= 8
+class Choice(NamedTuple):
+    """The algorithm that one call of a kernel gets.
+
+    Attributes:
+        kernel: The kernel's name.
+        algorithm: The algorithm's name, or `"plain"` for the kernel's plain definition.
+        arrays: The dtype and shape of each array in the call.
+    """
+
+    kernel: str
+    algorithm: str
+    arrays: tuple[str, ...]
 
 
-def _weight_by_patches(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
-    dx, _ = conv_grads.plain(Backend(), x, weight, dy, windows, 1)
-    return dx, im2col.grads(x, weight, dy, windows)[1]
+@dataclasses.dataclass(frozen=True)
+class Dispatcher:
+    table: Sequence[Algorithm]
+    force: Sequence[str]
+    forbid: Sequence[str]
+    # To explain, it follows only this platform, and notes each choice.
+    platform: str | None = None
+    choices: list[Choice] | None = None
+
+    def __post_init__(self) -> None:
+        names = dict.fromkeys(row.name for row in self.table)
+        for pattern in (*self.force, *self.forbid):
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ValueError(f"There is no algorithm {pattern!r}. {suggest(pattern, names)}")
+
+    def choose(
+        self, kernel: Kernel[..., Any], platform: str | None, *args: Any
+    ) -> Algorithm | None:
+        """Return the first row that is forced, or else the first that is faster."""
+        rows = [
+            row
+            for row in self.table
+            if row.kernel is kernel
+            and row.platform in (None, platform)
+            and not _matches(row, self.forbid)
+            and row.supports(*args)
+        ]
+        forced = next((row for row in rows if _matches(row, self.force)), None)
+        return forced or next((row for row in rows if row.is_faster(*args)), None)
+
+    def run(self, kernel: Kernel[..., Any], backend: Backend, *args: Any) -> Any:
+        def call(row: Algorithm | None) -> Any:
+            return (kernel.plain if row is None else row.run)(backend, *args)
+
+        default = self.choose(kernel, self.platform, *args)
+        if self.choices is not None:
+            arrays = (describe(x) for x in jax.tree.leaves(args) if hasattr(x, "shape"))
+            self.choices.append(
+                Choice(kernel.name, default.name if default else "plain", (*arrays,))
+            )
+            return call(default)
+        platforms = (row.platform for row in self.table if row.kernel is kernel and row.platform)
+        rows = {each: self.choose(kernel, each, *args) for each in dict.fromkeys(platforms)}
+        branches = {at: functools.partial(call, row) for at, row in rows.items() if row != default}
+        if not branches:
+            return call(default)
+        # The platform that is compiled for need not be the default one, nor known yet.
+        return lax.platform_dependent(default=functools.partial(call, default), **branches)
 
 
-def _is_tunable(x: Array, weight: Array, windows: Windows, groups: int) -> bool:
-    return (
-        is_static_f32_or_f64(x, weight)
-        and (groups == 1 or weight.shape[:2] == (groups, 1))
-        and all(window.spacing == 1 for window in windows)
-        and count_taps(windows) <= _MAX_TAPS
-    )
-
-
-def _is_strided(windows: Windows) -> bool:
-    return any(window.stride > 1 for window in windows)
-
-
-def _is_padded(windows: Windows) -> bool:
-    return any(window.before or window.after for window in windows)
+def _matches(row: Algorithm, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(row.name, pattern) for pattern in patterns)

@@ -16,22 +16,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from burnjax.core import Backend
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, is_static_f32_or_f64, over_blocks
+from burnjax.ops.base import kernels
 from burnjax.ops.base.barrier import dependent_zero
-from burnjax.ops.nn.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+from burnjax.ops.base.kernels.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+from burnjax.ops.base.kernels.kernel import block_size
 
 _QUERIES_PER_BLOCK = 512  # Each block reads all the keys, and adds to all their gradients.
 _MIN_QUERIES_PER_STAGE = 256
 _MAX_STAGES = 4  # Each is compiled apart. Four leave 5 / 8 of the work, and no number under half.
 
 
-def supports(inputs: AttentionInputs) -> bool:
-    return (
-        is_static_f32_or_f64(inputs.query, inputs.key, inputs.value)
-        # With fewer queries, copying the keys and values costs more than the scores do.
-        and inputs.query.shape[2] >= 4 * inputs.query.shape[3]
-        and len(inputs.query) * _score_bytes(inputs) > 2 * BLOCK_BYTES
-    )
+def supports(inputs: AttentionInputs, *_: Any) -> bool:
+    return is_static_f32_or_f64(inputs.query, inputs.key, inputs.value)
+
+
+def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
+    batch, _heads, queries, width = inputs.query.shape
+    # With fewer queries, copying the keys and values costs more than the scores do.
+    return queries >= 4 * width and batch * _score_bytes(inputs) > 2 * BLOCK_BYTES
 
 
 def _score_bytes(inputs: AttentionInputs) -> int:
@@ -68,27 +72,29 @@ class _Block:
         return lax.dynamic_update_slice(whole, part, self._box(name, whole.shape)[0])
 
 
-def _stages(inputs: AttentionInputs) -> Iterator[tuple[int, int, int]]:
+def _stages(backend: Backend, inputs: AttentionInputs) -> Iterator[tuple[int, int, int]]:
     """Yield each stage's first query, its end, and how many keys it can see."""
     queries, keys = inputs.query.shape[2], inputs.key.shape[2]
-    count = (
-        1 if inputs.last_key is None else min(-(-queries // _MIN_QUERIES_PER_STAGE), _MAX_STAGES)
-    )
+    stages = -(-queries // block_size(backend, _MIN_QUERIES_PER_STAGE))
+    count = 1 if inputs.last_key is None else min(stages, _MAX_STAGES)
     for start, end in itertools.pairwise(queries * at // count for at in range(count + 1)):
         yield start, end, keys if end == queries else max(end + keys - queries, 1)
 
 
 def _over_queries(
-    inputs: AttentionInputs, carry: Any, visit: Callable[[Any, _Block, Array], Any]
+    backend: Backend,
+    inputs: AttentionInputs,
+    carry: Any,
+    visit: Callable[[Any, _Block, Array], Any],
 ) -> Any:
     """Call `visit(carry, block, is_new)`, where `is_new` is false if blocks overlap."""
     batch, key_heads = inputs.key.shape[:2]
     sharing = inputs.query.shape[1] // key_heads
-    for start, end, keys in _stages(inputs):
+    for start, end, keys in _stages(backend, inputs):
         room = BLOCK_BYTES // (batch * sharing * keys * inputs.query.dtype.itemsize)
-        queries = -(
-            -(end - start) // -(-(end - start) // max(room // key_heads, _QUERIES_PER_BLOCK))
-        )
+        room, fewest = block_size(backend, room), block_size(backend, _QUERIES_PER_BLOCK)
+        blocks = -(-(end - start) // max(room // key_heads, fewest))
+        queries = -(-(end - start) // blocks)
         heads = max(n for n in range(1, max(room // queries, 1) + 1) if key_heads % n == 0)
         corners = list(itertools.product(range(0, key_heads, heads), range(start, end, queries)))
         shape = _Block(0, heads, sharing, 0, queries, keys)
@@ -107,7 +113,7 @@ def _over_queries(
 
 
 def _over_batch(
-    kernel: Callable[..., Any], inputs: AttentionInputs, *by_row: Any
+    backend: Backend, kernel: Callable[..., Any], inputs: AttentionInputs, *by_row: Any
 ) -> tuple[Any, Any]:
     """Call `kernel(inputs, *by_row)` on blocks of the batch."""
     fields = inputs._asdict()
@@ -118,7 +124,7 @@ def _over_batch(
         return kernel(AttentionInputs(**own, **shared), first, *rest)
 
     return over_blocks(
-        block, [by_row[0], by_row[1:], own], [shared], bytes_per_row=_score_bytes(inputs)
+        backend, block, [by_row[0], by_row[1:], own], [shared], bytes_per_row=_score_bytes(inputs)
     )
 
 
@@ -130,28 +136,28 @@ def _cut(block: _Block, inputs: AttentionInputs) -> AttentionInputs:
     return AttentionInputs._make(map(block.cut, inputs._fields, inputs))
 
 
-def attend(
-    plain: Callable[[AttentionInputs], AttentionOutputs], inputs: AttentionInputs
-) -> AttentionOutputs:
+def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
     def rows(inputs: AttentionInputs, query: Array) -> tuple[AttentionOutputs, None]:
         def visit(whole: AttentionOutputs, block: _Block, is_new: Array) -> AttentionOutputs:
             return AttentionOutputs._make(
-                map(block.write, whole._fields, whole, plain(_cut(block, inputs)))
+                map(
+                    block.write,
+                    whole._fields,
+                    whole,
+                    kernels.attention_fwd.plain(backend, _cut(block, inputs), quiet),
+                )
             )
 
         widths = inputs.value.shape[3], 1, 1
         empty = (jnp.broadcast_to(dependent_zero(query), (*query.shape[:3], n)) for n in widths)
-        return _over_queries(inputs, AttentionOutputs._make(empty), visit), None
+        return _over_queries(backend, inputs, AttentionOutputs._make(empty), visit), None
 
-    attended: AttentionOutputs = _over_batch(rows, inputs, inputs.query)[0]
+    attended: AttentionOutputs = _over_batch(backend, rows, inputs, inputs.query)[0]
     return attended
 
 
-def grads(
-    plain: Callable[..., AttentionGrads],
-    inputs: AttentionInputs,
-    saved: AttentionOutputs,
-    dy: Array,
+def bwd(
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
     is_by_row = [_is_by_row(x, inputs) for x in inputs[: len(AttentionGrads._fields)]]
 
@@ -162,7 +168,9 @@ def grads(
             part = AttentionOutputs._make(map(block.cut, saved._fields, saved))
             # A row of zeros that fills up the batch has a total of 0.
             part = part._replace(row_sum=jnp.where(part.row_sum == 0, 1, part.row_sum))
-            terms = plain(_cut(block, inputs), part, jnp.where(is_new, block.cut("y", dy), 0))
+            terms = kernels.attention_bwd.plain(
+                backend, _cut(block, inputs), part, jnp.where(is_new, block.cut("y", dy), 0)
+            )
             return AttentionGrads._make(
                 None if term is None else block.write(name, total, block.cut(name, total) + term)
                 for name, total, term in zip(sums._fields, sums, terms, strict=True)
@@ -170,8 +178,8 @@ def grads(
 
         zero, varied = dependent_zero(dy), AttentionGrads._make(inputs[: len(is_by_row)])
         zeros = jax.tree.map(lambda x: jnp.broadcast_to(zero, x.shape), varied)
-        pairs = list(zip(_over_queries(inputs, zeros, visit), is_by_row, strict=True))
+        pairs = list(zip(_over_queries(backend, inputs, zeros, visit), is_by_row, strict=True))
         return [x if own else None for x, own in pairs], [None if own else x for x, own in pairs]
 
-    joined, added = _over_batch(rows, inputs, dy, saved)
+    joined, added = _over_batch(backend, rows, inputs, dy, saved)
     return AttentionGrads._make(b if a is None else a for a, b in zip(joined, added, strict=True))

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from burnjax.core import Backend
 from burnjax.ops.backends.xla.cpu.tiling import is_static_f32_or_f64, over_blocks
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels.cross_entropy import FEW_LOGITS, Head, HeadGrads, LogSumExpStats
 from burnjax.ops.base.primitive import allow_promotion
-from burnjax.ops.nn.linear_cross_entropy import FEW_LOGITS, Gradients, Head, LogSumExpStats
 
 _ROWS_PER_BLOCK = 256
 _MIN_BLOCKS = 4
@@ -29,15 +31,18 @@ class PrecomputedGrads(NamedTuple):
     dbias: Array | None
 
 
-def supports(head: Head) -> bool:
-    return (
-        is_static_f32_or_f64(head.rows, head.table)
-        and len(head.rows) >= _MIN_BLOCKS * _ROWS_PER_BLOCK
-        and len(head.rows) * len(head.table) > FEW_LOGITS
-    )
+def supports(head: Head, expected_cotangent: Array | None) -> bool:
+    return expected_cotangent is not None and is_static_f32_or_f64(head.rows, head.table)
 
 
-def summarize(head: Head, expected_cotangent: Array) -> tuple[LogSumExpStats, PrecomputedGrads]:
+def is_faster(head: Head, expected_cotangent: Array | None) -> bool:
+    rows, classes = len(head.rows), len(head.table)
+    return rows >= _MIN_BLOCKS * _ROWS_PER_BLOCK and rows * classes > FEW_LOGITS
+
+
+def fwd(
+    backend: Backend, head: Head, expected_cotangent: Array
+) -> tuple[LogSumExpStats, PrecomputedGrads]:
     def block(
         rows: Array, labels: Array, expected_cotangent: Array, table: Array, bias: Array | None
     ) -> Any:
@@ -45,46 +50,59 @@ def summarize(head: Head, expected_cotangent: Array) -> tuple[LogSumExpStats, Pr
         logits = logits if bias is None else logits + bias
         row_max = lax.stop_gradient(logits.max(1))
         weights = jnp.exp(logits - row_max[:, None])
-        total = weights.sum(1)
+        row_sum = weights.sum(1)
         picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
-        share = expected_cotangent / total
+        share = expected_cotangent / row_sum
         sums = weights.T @ (share[:, None] * rows), None if bias is None else share @ weights
-        return (LogSumExpStats(row_max, total, picked), weights @ table / total[:, None]), sums
+        return (LogSumExpStats(row_max, row_sum, picked), weights @ table / row_sum[:, None]), sums
 
     batched, shared = [head.rows, head.labels, expected_cotangent], [head.table, head.bias]
-    (summary, drows), sums = over_blocks(
-        block, batched, shared, bytes_per_row=1, block_bytes=_ROWS_PER_BLOCK
+    (stats, drows), sums = over_blocks(
+        backend, block, batched, shared, bytes_per_row=1, block_bytes=_ROWS_PER_BLOCK
     )
-    return summary, PrecomputedGrads(expected_cotangent, drows, *sums)
+    return stats, PrecomputedGrads(expected_cotangent, drows, *sums)
+
+
+def supports_bwd(precomputed: Any, *_: Any) -> bool:
+    return isinstance(precomputed, PrecomputedGrads)
+
+
+def bwd(backend: Backend, precomputed: PrecomputedGrads, *args: Any) -> HeadGrads:
+    plain = functools.partial(kernels.linear_logsumexp_bwd.plain, backend, None)
+    return _finish(plain, precomputed, *args)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def grads(
-    plain: Callable[..., Gradients],
-    early: PrecomputedGrads,
+def _finish(
+    plain: Callable[..., HeadGrads],
+    precomputed: PrecomputedGrads,
     head: Head,
-    summary: LogSumExpStats,
+    stats: LogSumExpStats,
     cotangents: Any,
-) -> Gradients:
+) -> HeadGrads:
     dlog_total, dpicked = cotangents
     factor = (dlog_total.max() + dlog_total.min()) / (
-        early.expected_cotangent.max() + early.expected_cotangent.min()
+        precomputed.expected_cotangent.max() + precomputed.expected_cotangent.min()
     )
     rounding = 4 * np.finfo(factor.dtype).eps * abs(dlog_total)
-    was_right = (abs(dlog_total - factor * early.expected_cotangent) <= rounding).all()
+    was_right = (abs(dlog_total - factor * precomputed.expected_cotangent) <= rounding).all()
 
-    def finish() -> Gradients:
-        drows = dlog_total[:, None] * early.drows + dpicked[:, None] * head.table[head.labels]
-        dtable = (factor * early.dtable).at[head.labels].add(dpicked[:, None] * head.rows)
-        dbias = None if early.dbias is None else (factor * early.dbias).at[head.labels].add(dpicked)
+    def scaled() -> HeadGrads:
+        drows = dlog_total[:, None] * precomputed.drows + dpicked[:, None] * head.table[head.labels]
+        dtable = (factor * precomputed.dtable).at[head.labels].add(dpicked[:, None] * head.rows)
+        dbias = (
+            None
+            if precomputed.dbias is None
+            else (factor * precomputed.dbias).at[head.labels].add(dpicked)
+        )
         return drows, dtable, dbias
 
-    chosen: Gradients = lax.cond(was_right, finish, lambda: plain(head, summary, cotangents))
+    chosen: HeadGrads = lax.cond(was_right, scaled, lambda: plain(head, stats, cotangents))
     return chosen
 
 
-@grads.defjvp
-def _grads_jvp(plain: Callable[..., Gradients], primals: Any, tangents: Any) -> Any:
+@_finish.defjvp
+def _finish_jvp(plain: Callable[..., HeadGrads], primals: Any, tangents: Any) -> Any:
     # A cotangent that moves leaves the guess, however right that was.
     with allow_promotion():
         return jax.jvp(plain, primals[1:], tangents[1:])

@@ -10,30 +10,83 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from burnjax.ops.backends.xla.cpu.patches import count_taps, overlap_add, positions, taps_of
+from burnjax.core import Backend
+from burnjax.ops.backends.xla.cpu.patches import (
+    can_take_taps,
+    count_taps,
+    overlap_add,
+    positions,
+    taps_of,
+    zeros_for,
+)
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
 from burnjax.ops.base.barrier import dependent_zero
+from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.windows import Windows
 
 _MAX_BYTES_PER_IMAGE = 64 * 2**20
+_FEW_CHANNELS = 16
 
 
-def is_faster(x: Array, weight: Array, windows: Windows) -> bool:
+def supports(x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array) -> bool:
+    return groups == 1 and can_take_taps(x, weight, windows)
+
+
+def is_faster(x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array) -> bool:
+    outputs, inputs = weight.shape[:2]
+    # XLA's own is fast unless it has a single channel, a stride or no padding.
+    is_wide_and_unpadded = outputs > _FEW_CHANNELS and not _is_padded(windows)
+    is_slow = inputs == 1 or (inputs >= 16 and (_is_strided(windows) or is_wide_and_unpadded))
+    return count_taps(windows) == 1 or (is_slow and _is_worth_copying(x, weight, windows))
+
+
+def has_faster_grads(x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array) -> bool:
+    outputs, inputs = weight.shape[:2]
+    is_slow = _is_strided(windows) or 4 * inputs < outputs
+    return count_taps(windows) == 1 or (is_slow and _is_worth_copying(x, weight, windows))
+
+
+def has_faster_weight_grad(
+    x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array
+) -> bool:
+    """Also where XLA's is slow at stride 1. Elsewhere, patches can take twice its time."""
+    outputs, inputs = weight.shape[:2]
+    if _is_padded(windows):
+        is_slow = outputs > _FEW_CHANNELS and count_taps(windows) <= 9
+    else:
+        is_slow = outputs > _FEW_CHANNELS or inputs <= 8
+    is_faster_alone = is_slow and _is_worth_copying(x, weight, windows)
+    return is_faster_alone or has_faster_grads(x, weight, windows, groups)
+
+
+def _is_strided(windows: Windows) -> bool:
+    return any(window.stride > 1 for window in windows)
+
+
+def _is_padded(windows: Windows) -> bool:
+    return any(window.before or window.after for window in windows)
+
+
+def _is_worth_copying(x: Shaped, weight: Shaped, windows: Windows) -> bool:
     """Copying out the patches pays only for images, and if enough output channels share them."""
     is_shared = len(windows) > 1 and weight.shape[0] >= weight.shape[1]
     return is_shared and _patch_bytes(x, windows) <= _MAX_BYTES_PER_IMAGE
 
 
-def conv(x: Array, weight: Array, windows: Windows) -> Array:
+def conv(backend: Backend, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
     def block(x: Array, matrix: Array) -> tuple[Array, None]:
         y = _patches(x, windows) @ matrix.T
         return y.reshape(len(x), *positions(x, windows), len(matrix)), None
 
-    y: Array = over_blocks(block, [x], [_as_matrix(weight)], **_sizes(x, weight, windows))[0]
+    y: Array = over_blocks(backend, block, [x], [_as_matrix(weight)], **_sizes(x, weight, windows))[
+        0
+    ]
     return y
 
 
-def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
+def grads(
+    backend: Backend, x: Array, weight: Array, windows: Windows, groups: int, dy: Array
+) -> tuple[Array, Array]:
     def block(dy: Array, x: Array, matrix: Array) -> tuple[Array, Array]:
         rows = lax.collapse(dy, 0, -1)
         shares = (rows @ matrix).reshape(*dy.shape[:-1], -1)
@@ -42,8 +95,22 @@ def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, 
             x if count_taps(windows) == 1 else x + dependent_zero(dy), windows
         )
 
-    dx, dmatrix = over_blocks(block, [dy, x], [_as_matrix(weight)], **_sizes(x, weight, windows))
+    dx, dmatrix = over_blocks(
+        backend, block, [dy, x], [_as_matrix(weight)], **_sizes(x, weight, windows)
+    )
     return dx, jnp.moveaxis(dmatrix.reshape(len(weight), *weight.shape[2:], -1), -1, 1)
+
+
+def input_grad(
+    backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
+) -> Array:
+    return grads(backend, zeros_for(x, dy), weight, windows, groups, dy)[0]
+
+
+def weight_grad(
+    backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
+) -> Array:
+    return grads(backend, x, zeros_for(weight, dy), windows, groups, dy)[1]
 
 
 def _as_matrix(weight: Array) -> Array:
@@ -59,8 +126,10 @@ def _patches(x: Array, windows: Windows) -> Array:
     return lax.collapse(lax.concatenate(taps, x.ndim - 1), 0, -1)
 
 
-def _patch_bytes(x: Array, windows: Windows) -> int:
-    return math.prod(positions(x, windows)) * count_taps(windows) * x.shape[-1] * x.dtype.itemsize
+def _patch_bytes(x: Shaped, windows: Windows) -> int:
+    return int(
+        math.prod(positions(x, windows)) * count_taps(windows) * x.shape[-1] * x.dtype.itemsize
+    )
 
 
 def _sizes(x: Array, weight: Array, windows: Windows) -> dict[str, Any]:

@@ -7,14 +7,31 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from burnjax.ops.backends.xla.cpu.tiling import is_static_f32_or_f64
+from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.windows import Window, Windows, pad_dim
+
+_MAX_TAPS = 49  # Each tap is a slice in the compiled program.
+
+
+def can_take_taps(x: Shaped, weight: Shaped, windows: Windows) -> bool:
+    return (
+        is_static_f32_or_f64(x, weight)
+        and all(window.spacing == 1 for window in windows)
+        and count_taps(windows) <= _MAX_TAPS
+    )
+
+
+def zeros_for(unread: Shaped, dy: Array) -> Array:
+    """Stands in when only one of two joint gradients is wanted. XLA drops the other."""
+    return jnp.zeros_like(dy, shape=unread.shape)
 
 
 def count_taps(windows: Windows) -> int:
     return math.prod(window.size for window in windows)
 
 
-def positions(x: Array, windows: Windows) -> list[int]:
+def positions(x: Shaped, windows: Windows) -> list[int]:
     return [window.count(n) for window, n in zip(windows, x.shape[1:-1], strict=True)]
 
 

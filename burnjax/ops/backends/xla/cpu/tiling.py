@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
+from burnjax.core import Backend
 from burnjax.ops.base.barrier import dependent_zero
+from burnjax.ops.base.kernels.convolution import Shaped
+from burnjax.ops.base.kernels.kernel import block_size
 from burnjax.ops.base.windows import pad_dim
 
 BLOCK_BYTES = 2 * 2**20
 
 
-def is_static_f32_or_f64(*arrays: Array) -> bool:
+def is_static_f32_or_f64(*arrays: Shaped) -> bool:
     """Symbolic, empty and 16-bit arrays take the plain path."""
     return all(
         x.dtype in (jnp.float32, jnp.float64) and all(isinstance(n, int) and n > 0 for n in x.shape)
@@ -24,6 +27,7 @@ def is_static_f32_or_f64(*arrays: Array) -> bool:
 
 
 def over_blocks(
+    backend: Backend,
     kernel: Callable[..., tuple[Any, Any]],
     batched: Sequence[Any],
     shared: Sequence[Any] = (),
@@ -40,12 +44,11 @@ def over_blocks(
     """
     mesh = jax.typeof(batched[0]).sharding.mesh
     axes = _axes_for_batch(mesh, len(batched[0]))
+    max_rows = block_size(backend, max(block_bytes // bytes_per_row, 1))
 
     def run(batched: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, Any]:
         zero = dependent_zero(batched[0])
-        rows, total = _loop(
-            kernel, batched, prepare(zero, *shared), zero, max(block_bytes // bytes_per_row, 1)
-        )
+        rows, total = _loop(kernel, batched, prepare(zero, *shared), zero, max_rows)
         return rows, lax.psum(total, axes) if axes else total
 
     if not axes:
@@ -78,7 +81,7 @@ def _loop(
     count = len(batched[0])
     if count <= max_rows:
         return kernel(*batched, *shared)
-    size, traced = _block_size(count, max_rows), jax.jit(kernel)  # So it is traced only once.
+    size, traced = _even_size(count, max_rows), jax.jit(kernel)  # So it is traced only once.
     filled = jax.tree.map(lambda x: pad_dim(x, 0, 0, 0, -count % size), batched)
 
     def run(start: Any) -> tuple[Any, Any]:
@@ -104,7 +107,7 @@ def _loop(
     return jax.tree.map(lambda x: x[:count], rows), total
 
 
-def _block_size(rows: int, max_rows: int) -> int:
+def _even_size(rows: int, max_rows: int) -> int:
     """Prefer a divisor of `rows`, since filling up the last block copies the whole batch."""
     divisors = (size for size in range(max_rows, max_rows // 2, -1) if rows % size == 0)
     return next(divisors, math.ceil(rows / math.ceil(rows / max_rows)))

@@ -5,6 +5,7 @@ mapped to `n²` values, which multiply one to one, and the products are mapped b
 one matrix product, which XLA runs faster than the few additions that it stands for.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -13,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from burnjax.ops.backends.xla.cpu.patches import positions
+from burnjax.core import Backend
+from burnjax.ops.backends.xla.cpu.patches import can_take_taps, positions, zeros_for
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
 from burnjax.ops.base.barrier import dependent_zero
+from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.windows import Window, Windows, pad_dim
 
 # Where the polynomials are evaluated, besides infinity. -1/2 rounds less than the usual -2.
@@ -24,23 +27,21 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 _COST_OF_A_COPY = 60
 
 
-def is_faster(x: Array, weight: Array, windows: Windows) -> bool:
-    is_dense_3x3 = [(each.size, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
-    if not is_dense_3x3 or not all(0 <= pad <= 2 for w in windows for pad in (w.before, w.after)):
-        return False
-    outputs, inputs = weight.shape[:2]
-    cells = len(x) * math.prod(positions(x, windows))
-    by_patches = 9 * inputs * (cells * outputs + (cells + outputs) * _COST_OF_A_COPY)
-    return min(_cost(x, weight, windows, m) for m in _POINTS) < 0.8 * by_patches
+def supports(x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array) -> bool:
+    return (
+        groups == 1
+        and [(each.size, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
+        and all(0 <= pad <= 2 for each in windows for pad in (each.before, each.after))
+        and can_take_taps(x, weight, windows)
+    )
 
 
-def _cost(x: Array, weight: Array, windows: Windows, m: int) -> int:
+def _cost(x: Shaped, weight: Shaped, windows: Windows, m: int) -> int:
     (outputs, inputs), points = weight.shape[:2], (m + 2) ** 2
     tiles = len(x) * math.prod(-(-count // m) for count in positions(x, windows))
     products = tiles * (inputs * outputs + points * inputs + m * m * outputs)
-    return points * (
-        products + (tiles * (inputs + outputs) + 2 * inputs * outputs) * _COST_OF_A_COPY
-    )
+    copies = tiles * (inputs + outputs) + 2 * inputs * outputs
+    return int(points * (products + copies * _COST_OF_A_COPY))
 
 
 @functools.cache
@@ -55,8 +56,8 @@ def _maps(m: int) -> tuple[Any, ...]:
 
 
 class _Tiling:
-    def __init__(self, x: Array, weight: Array, windows: Windows) -> None:
-        self.m = min(_POINTS, key=functools.partial(_cost, x, weight, windows))
+    def __init__(self, m: int, x: Array, weight: Array) -> None:
+        self.m = m
         self.of_inputs, self.of_weights, self.of_outputs = (
             each.astype(x.dtype) for each in _maps(self.m)
         )
@@ -96,29 +97,74 @@ class _Tiling:
         return whole[:, : size[0], : size[1]]
 
 
-def conv(x: Array, weight: Array, windows: Windows) -> Array:
-    tiling, size = _Tiling(x, weight, windows), positions(x, windows)
+@dataclasses.dataclass(frozen=True)
+class Winograd:
+    """F(m x m, 3 x 3)."""
 
-    def block(x: Array, weights: Array) -> tuple[Array, None]:
-        inputs = tiling.mapped(tiling.of_inputs, x, [window.before for window in windows], size)
-        return tiling.image(jnp.einsum("pti,poi->pto", inputs, weights), size), None
+    m: int
 
-    y: Array = over_blocks(block, [x], [weight], prepare=tiling.weights, **tiling.block_sizes)[0]
-    return y
+    def is_faster(
+        self, x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array
+    ) -> bool:
+        return min(weight.shape[:2]) >= 32 and self._is_cheapest(x, weight, windows)
+
+    def has_faster_grads(
+        self, x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array
+    ) -> bool:
+        return weight.shape[1] >= 24 and self._is_cheapest(x, weight, windows)
+
+    def _is_cheapest(self, x: Shaped, weight: Shaped, windows: Windows) -> bool:
+        outputs, inputs = weight.shape[:2]
+        cells = len(x) * math.prod(positions(x, windows))
+        by_patches = 9 * inputs * (cells * outputs + (cells + outputs) * _COST_OF_A_COPY)
+        cost = functools.partial(_cost, x, weight, windows)
+        return self.m == min(_POINTS, key=cost) and cost(self.m) < 0.8 * by_patches
+
+    def conv(
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, groups: int
+    ) -> Array:
+        tiling, size = _Tiling(self.m, x, weight), positions(x, windows)
+
+        def block(x: Array, weights: Array) -> tuple[Array, None]:
+            inputs = tiling.mapped(tiling.of_inputs, x, [window.before for window in windows], size)
+            return tiling.image(jnp.einsum("pti,poi->pto", inputs, weights), size), None
+
+        y: Array = over_blocks(
+            backend, block, [x], [weight], prepare=tiling.weights, **tiling.block_sizes
+        )[0]
+        return y
+
+    def grads(
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, groups: int, dy: Array
+    ) -> tuple[Array, Array]:
+        """`dx` is a convolution of `dy` with the mirrored weight, and `x` is that one's cotangent.
+
+        So the costly map, of overlapping tiles, is made once for both gradients.
+        """
+        tiling, size = _Tiling(self.m, x, weight), list(x.shape[1:3])
+
+        def block(dy: Array, x: Array, weights: Array) -> tuple[Array, Array]:
+            of_dy = tiling.mapped(
+                tiling.of_inputs, dy, [2 - window.before for window in windows], size
+            )
+            of_x = tiling.mapped(tiling.of_outputs, x + dependent_zero(dy), [0, 0], size)
+            return tiling.image(of_dy @ weights, size), jnp.einsum("pto,pti->poi", of_dy, of_x)
+
+        mirrored = functools.partial(tiling.weights, mirrored=True)
+        dx, dweights = over_blocks(
+            backend, block, [dy, x], [weight], prepare=mirrored, **tiling.block_sizes
+        )
+        return dx, (lax.collapse(dweights, 1).T @ tiling.of_weights[:, ::-1]).reshape(weight.shape)
+
+    def input_grad(
+        self, backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
+    ) -> Array:
+        return self.grads(backend, zeros_for(x, dy), weight, windows, groups, dy)[0]
+
+    def weight_grad(
+        self, backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
+    ) -> Array:
+        return self.grads(backend, x, zeros_for(weight, dy), windows, groups, dy)[1]
 
 
-def grads(x: Array, weight: Array, dy: Array, windows: Windows) -> tuple[Array, Array]:
-    """`dx` is a convolution of `dy` with the mirrored weight, and `x` is that one's cotangent.
-
-    So the costly map, of overlapping tiles, is made once for both gradients.
-    """
-    tiling, size = _Tiling(x, weight, windows), list(x.shape[1:3])
-
-    def block(dy: Array, x: Array, weights: Array) -> tuple[Array, Array]:
-        of_dy = tiling.mapped(tiling.of_inputs, dy, [2 - window.before for window in windows], size)
-        of_x = tiling.mapped(tiling.of_outputs, x + dependent_zero(dy), [0, 0], size)
-        return tiling.image(of_dy @ weights, size), jnp.einsum("pto,pti->poi", of_dy, of_x)
-
-    mirrored = functools.partial(tiling.weights, mirrored=True)
-    dx, dweights = over_blocks(block, [dy, x], [weight], prepare=mirrored, **tiling.block_sizes)
-    return dx, (lax.collapse(dweights, 1).T @ tiling.of_weights[:, ::-1]).reshape(weight.shape)
+F2, F4 = Winograd(2), Winograd(4)

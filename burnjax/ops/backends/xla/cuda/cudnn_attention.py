@@ -1,10 +1,15 @@
 """cuDNN's fused attention, for 16-bit inputs. Its gradient is cuDNN's own."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from burnjax.core import Backend
+
+_Operands = tuple[Array, Array, Array]
 
 _MIN_COMPUTE_CAPABILITY = 8.0
 
@@ -17,7 +22,16 @@ def attention(query: Array, key: Array, value: Array, scale: float, causal: bool
     return y.swapaxes(1, 2)
 
 
-def supports(query: Array, key: Array, value: Array, scale: float, causal: bool) -> bool:
+def run(
+    backend: Backend, general: Callable[..., Array], operands: _Operands, scale: float, causal: bool
+) -> Array:
+    return attention(*operands, scale, bool(causal))
+
+
+def supports(
+    general: Callable[..., Array], operands: _Operands, scale: float, causal: bool
+) -> bool:
+    query, key, value = operands
     if (
         query.dtype not in (jnp.bfloat16, jnp.float16)
         or not all(isinstance(size, int) and size > 1 for size in (*query.shape[2:], key.shape[2]))

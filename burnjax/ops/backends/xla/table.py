@@ -1,0 +1,72 @@
+"""The default backend's algorithms. A call gets the first row that supports it and is faster.
+
+The `is_faster` rules come from timing each algorithm over many shapes, as `benchmarks.sweep` does.
+"""
+
+from burnjax.ops.backends.xla import portable
+from burnjax.ops.backends.xla.cpu import (
+    attention,
+    cross_entropy,
+    depthwise,
+    flatten,
+    im2col,
+    pooling,
+    scheduling,
+    winograd,
+)
+from burnjax.ops.backends.xla.cuda import cudnn_attention
+from burnjax.ops.backends.xla.dispatch import Algorithm as Row
+from burnjax.ops.base import kernels as k
+
+_F2, _F4 = winograd.F2, winograd.F4
+
+# fmt: off
+ALGORITHMS = (
+    # Kernel, name, run, platform, supports, is_faster.
+    Row(k.conv, "depthwise", depthwise.conv, "cpu", depthwise.supports),
+    Row(k.conv, "winograd_f2", _F2.conv, "cpu", winograd.supports, _F2.is_faster),
+    Row(k.conv, "winograd_f4", _F4.conv, "cpu", winograd.supports, _F4.is_faster),
+    Row(k.conv, "im2col", im2col.conv, "cpu", im2col.supports, im2col.is_faster),
+
+    Row(k.conv_grads, "winograd_f2", _F2.grads, "cpu", winograd.supports, _F2.has_faster_grads),
+    Row(k.conv_grads, "winograd_f4", _F4.grads, "cpu", winograd.supports, _F4.has_faster_grads),
+    Row(k.conv_grads, "im2col", im2col.grads, "cpu", im2col.supports, im2col.has_faster_grads),
+
+    Row(k.conv_input_grad, "depthwise", depthwise.input_grad, "cpu", depthwise.supports),
+    Row(k.conv_input_grad, "winograd_f2", _F2.input_grad, "cpu", winograd.supports,
+        _F2.has_faster_grads),
+    Row(k.conv_input_grad, "winograd_f4", _F4.input_grad, "cpu", winograd.supports,
+        _F4.has_faster_grads),
+    Row(k.conv_input_grad, "im2col", im2col.input_grad, "cpu", im2col.supports,
+        im2col.has_faster_grads),
+    Row(k.conv_input_grad, "xla", portable.conv_input_grad),
+
+    Row(k.conv_weight_grad, "depthwise", depthwise.weight_grad, "cpu", depthwise.supports),
+    Row(k.conv_weight_grad, "winograd_f2", _F2.weight_grad, "cpu", winograd.supports,
+        _F2.has_faster_grads),
+    Row(k.conv_weight_grad, "winograd_f4", _F4.weight_grad, "cpu", winograd.supports,
+        _F4.has_faster_grads),
+    Row(k.conv_weight_grad, "im2col", im2col.weight_grad, "cpu", im2col.supports,
+        im2col.has_faster_weight_grad),
+    Row(k.conv_weight_grad, "xla", portable.conv_weight_grad),
+
+    Row(k.window_max, "running_max", pooling.window_max, "cpu", is_faster=pooling.is_faster),
+
+    Row(k.fused_attention, "cudnn", cudnn_attention.run, "cuda", cudnn_attention.supports),
+    Row(k.attention_fwd, "query_blocks", attention.fwd, "cpu", attention.supports,
+        attention.is_faster),
+    Row(k.attention_bwd, "query_blocks", attention.bwd, "cpu", attention.supports,
+        attention.is_faster),
+
+    # For all platforms, since branches by platform could not return different residuals.
+    Row(k.linear_logsumexp_fwd, "precomputed_grads", cross_entropy.fwd, None,
+        cross_entropy.supports, cross_entropy.is_faster),
+    Row(k.linear_logsumexp_bwd, "precomputed_grads", cross_entropy.bwd, None,
+        cross_entropy.supports_bwd),
+
+    Row(k.matmul_nt, "dot_general", portable.matmul_nt),
+    Row(k.image_layout, "channels_last", portable.image_layout),
+    Row(k.reshape, "lone_transpose", flatten.reshape, "cpu", flatten.supports, flatten.is_faster),
+    Row(k.delay, "dependent_zero", scheduling.delay, "cpu"),
+)
+# fmt: on

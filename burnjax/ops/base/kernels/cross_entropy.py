@@ -1,0 +1,143 @@
+"""The log-sum-exp of a linear layer's logits, a block of classes at a time to bound the memory."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import upcast
+from burnjax.ops.base.kernels.general import add_bias, matmul, run_formula
+from burnjax.ops.base.kernels.kernel import Kernel, block_size
+from burnjax.ops.base.namespace import Namespace, XpArray
+
+CLASSES_PER_BLOCK = 512
+FEW_LOGITS = 2**21
+
+
+class Head(NamedTuple):
+    rows: Array
+    table: Array  # `[classes, features]`
+    bias: Array | None
+    labels: Array
+
+
+class LogSumExpStats(NamedTuple):
+    """For each row: its largest logit, its sum of `exp(logit - row_max)`, and the target's."""
+
+    row_max: Array
+    row_sum: Array
+    picked: Array
+
+
+HeadGrads = tuple[Array, Array, Array | None]
+
+
+def _classes_per_block(rows: int, classes: int, features: int) -> int:
+    if isinstance(rows, int) and rows * classes <= max(FEW_LOGITS, classes * features):
+        return classes
+    return math.ceil(classes / math.ceil(classes / CLASSES_PER_BLOCK))
+
+
+class _Blocks:
+    """Blocks of `[classes, features]`. The last is moved back to fit, and its overlap hidden."""
+
+    def __init__(self, backend: Backend, head: Head) -> None:
+        rows, table, bias, _ = head
+        self._backend, self._rows, self._table, self._bias = backend, rows, table, bias
+        self._size = block_size(backend, _classes_per_block(rows.shape[0], *table.shape))
+        self.starts = jnp.arange(0, len(table), self._size, dtype=jnp.int32)
+
+    def part(self, array: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, start, self._size)
+
+    def add(self, array: Array, start: Array, values: Array) -> Array:
+        row_sum = self.part(array, start) + values.astype(array.dtype)
+        return lax.dynamic_update_slice_in_dim(array, row_sum, start, 0)
+
+    def logits(self, start: Array) -> tuple[Array, Array]:
+        """Return a block's logits, and their class numbers, which are -1 in the overlap."""
+        bias = None if self._bias is None else upcast(self.part(self._bias, start))
+        product = matmul(self._backend, self._rows, self.part(self._table, start).T)
+        classes = self.part(lax.iota(jnp.int32, len(self._table)), start)
+        return add_bias(self._backend, upcast(product), bias), jnp.where(
+            classes < start, -1, classes
+        )
+
+
+def _absorb(
+    xp: Namespace,
+    row_max: XpArray,
+    row_sum: XpArray,
+    picked: XpArray,
+    logits: XpArray,
+    classes: XpArray,
+    labels: XpArray,
+) -> tuple[XpArray, XpArray, XpArray]:
+    """Take a block into each row's `LogSumExpStats`."""
+    new_max = xp.maximum(row_max, xp.stop_gradient(xp.max(logits, axis=-1)))
+    weights = xp.where(classes < 0, 0, xp.exp(logits - new_max[:, None]))
+    column = labels - (classes[-1] + 1 - classes.shape[0])
+    is_here = (column >= 0) & (labels <= classes[-1])
+    found = xp.take_along_axis(logits, xp.where(is_here, column, 0)[:, None], axis=1)[:, 0]
+    row_sum = row_sum * xp.exp(row_max - new_max) + xp.sum(weights, axis=-1)
+    return new_max, row_sum, xp.where(is_here, found, picked)
+
+
+@Kernel
+def linear_logsumexp_fwd(
+    backend: Backend, head: Head, expected_cotangent: Array | None
+) -> tuple[LogSumExpStats, Any]:
+    """Return the statistics, and any work done ahead, which `linear_logsumexp_bwd` gets back.
+
+    `expected_cotangent` is what that of each row's log-sum-exp will likely be, up to a factor.
+    """
+    blocks = _Blocks(backend, head)
+
+    def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
+        return run_formula(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
+
+    zeros = jnp.zeros_like(head.labels, upcast(head.rows).dtype)
+    lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
+    return LogSumExpStats(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0]), None
+
+
+def _logit_grads(xp: Namespace, logits: XpArray, classes: XpArray, *per_row: XpArray) -> XpArray:
+    labels, row_max, row_sum, dlog_total, dpicked = (each[:, None] for each in per_row)
+    weights = xp.where(classes < 0, 0, xp.exp(logits - row_max))
+    return dlog_total / row_sum * weights + xp.where(classes == labels, dpicked, 0)
+
+
+@Kernel
+def linear_logsumexp_bwd(
+    backend: Backend,
+    precomputed: Any,
+    head: Head,
+    stats: LogSumExpStats,
+    cotangents: tuple[Array, Array],
+) -> HeadGrads:
+    """The gradients of the head, for the cotangents of the log-sum-exp and the target's logit."""
+    rows, table, bias, labels = head
+    blocks, per_row = _Blocks(backend, head), (labels, stats.row_max, stats.row_sum)
+
+    def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
+        drows, dtable, dbias = grads
+        dlogits = run_formula(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
+        dbias = None if dbias is None else blocks.add(dbias, start, dlogits.sum(0))
+        dlogits = dlogits.astype(rows.dtype)
+        drows += matmul(backend, dlogits, blocks.part(table, start))
+        return (
+            drows,
+            blocks.add(dtable, start, matmul(backend, dlogits.T, rows)),
+            dbias,
+        ), None
+
+    zeros = (
+        jnp.zeros_like(upcast(rows)),
+        jnp.zeros_like(table),
+        None if bias is None else jnp.zeros_like(bias),
+    )
+    (drows, dtable, dbias), _ = lax.scan(step, zeros, blocks.starts)
+    return drows.astype(rows.dtype), dtable, dbias

@@ -1,0 +1,101 @@
+"""The loop of a standard LSTM. Its gates are in the order input, forget, output and candidate."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from burnjax.core.backend_registry import Backend
+from burnjax.ops.base.kernels.general import delay, matmul, run_formula
+from burnjax.ops.base.kernels.kernel import Kernel
+from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.shapes import as_matrix, channel_sum
+
+
+class LstmInputs(NamedTuple):
+    projected: Array  # `[steps, batch, 4 * width]`: the input's part of each gate.
+    weight: Array  # `[width, 4 * width]`
+    bias: Array
+    cell: Array  # `[batch, width]`, like the hidden state.
+    hidden: Array
+    is_real: Array | None  # `[steps, batch, 1]`. Elsewhere a step gives zeros and changes nothing.
+
+
+class LstmOutputs(NamedTuple):
+    sequence: Array  # The hidden state of each step.
+    cell: Array  # After the last step, like the hidden state.
+    hidden: Array
+
+
+def _activated(xp: Namespace, z: XpArray) -> XpArray:
+    # sigmoid(z) = (1 + tanh(z / 2)) / 2, so one loop serves the three gates and the candidate.
+    half = xp.astype(xp.where(xp.arange(z.shape[1]) < 3 * (z.shape[1] // 4), 0.5, 1.0), z.dtype)
+    return 1 - half + half * xp.tanh(half * z)
+
+
+def _lstm_cell(
+    xp: Namespace, gates: XpArray, old_cell: XpArray
+) -> tuple[XpArray, XpArray, XpArray]:
+    """Return the cell, the hidden state, and all that the backward pass will multiply by."""
+    width = old_cell.shape[1]
+    i, f, o, g = (gates[:, at * width : (at + 1) * width] for at in range(4))
+    cell = f * old_cell + i * g
+    tanh_c = xp.tanh(cell)
+    by_gate = [
+        g * i * (1 - i),
+        old_cell * f * (1 - f),
+        tanh_c * o * (1 - o),  # Of the hidden state. The other three are of the cell.
+        i * (1 - g * g),
+    ]
+    return (
+        cell,
+        o * tanh_c,
+        (xp.stack(by_gate, axis=1), o * (1 - tanh_c * tanh_c), f),
+    )
+
+
+def _lstm_cell_rule(
+    xp: Namespace, dcell: XpArray, dhidden: XpArray, *slopes: XpArray
+) -> tuple[XpArray, XpArray]:
+    """Return the cotangents of the gates before their activation, and of the old cell."""
+    by_gate, by_cell, by_old_cell = slopes
+    dcell = dcell + dhidden * by_cell
+    upstream = xp.where(xp.arange(4)[:, None] == 2, dhidden[:, None], dcell[:, None])
+    return xp.reshape(upstream * by_gate, (dcell.shape[0], 4 * dcell.shape[1])), dcell * by_old_cell
+
+
+def _if_real(real: Array | None, new: Any, otherwise: Any) -> Any:
+    return new if real is None else jax.tree.map(lambda a, b: jnp.where(real, a, b), new, otherwise)
+
+
+@Kernel
+def lstm_fwd(backend: Backend, inputs: LstmInputs, reverse: bool) -> tuple[LstmOutputs, Any]:
+    """Run the loop. Also return whatever `lstm_bwd` of the same backend needs."""
+    projected, weight, bias, *first, is_real = inputs
+
+    def step(old: Any, inputs: Any) -> tuple[Any, Any]:
+        z, real = inputs
+        gates = run_formula(backend, _activated, z + bias + matmul(backend, old[1], weight))
+        *new, slopes = run_formula(backend, _lstm_cell, gates, old[0])
+        return _if_real(real, new, old), (_if_real(real, new[1], 0), old[1], slopes)
+
+    last, (sequence, *kept) = lax.scan(step, first, (projected, is_real), reverse=reverse)
+    return LstmOutputs(sequence, *last), (weight, is_real, *kept)
+
+
+@Kernel
+def lstm_bwd(backend: Backend, saved: Any, cotangents: LstmOutputs, reverse: bool) -> LstmInputs:
+    """The gradients of `lstm_fwd`. That of the weight is one product, after the loop."""
+    (weight, is_real, old_hiddens, slopes), (dsequence, *dlast) = saved, cotangents
+    transposed = delay(backend, weight.T, dsequence)  # It may become a copy, which reads faster.
+
+    def step(dnew: list[Array], inputs: Any) -> tuple[Any, Array]:
+        dy, real, slopes = inputs
+        dz, dcell = run_formula(backend, _lstm_cell_rule, dnew[0], dnew[1] + dy, *slopes)
+        dold = [dcell, matmul(backend, dz, transposed)]
+        return _if_real(real, dold, dnew), _if_real(real, dz, 0)
+
+    (dcell, dhidden), dz = lax.scan(step, dlast, (dsequence, is_real, slopes), reverse=not reverse)
+    dweight = matmul(backend, as_matrix(old_hiddens).T, as_matrix(dz))
+    return LstmInputs(dz, dweight, channel_sum(dz), dcell, dhidden, None)
