@@ -1,10 +1,12 @@
 """Messages for the user, through the standard logger named `burnjax`.
 
-They go to standard error as plain lines, until the program gives that logger a handler or a level.
+They go to standard error as plain lines. A program may change that logger's level or handlers.
 """
 
 import logging
 import sys
+
+import jax
 
 logger = logging.getLogger("burnjax")
 
@@ -12,10 +14,14 @@ logger = logging.getLogger("burnjax")
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since the dashboard and notebooks replace the stream.
-        if logger.handlers == [self]:
-            print(self.format(record), file=sys.stderr, flush=True)
+        print(self.format(record), file=sys.stderr, flush=True)
 
 
+def is_first_process() -> bool:
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+logger.addFilter(lambda record: is_first_process())  # The others would say the same.
 logger.addHandler(_StandardError())
 logger.propagate = False  # Or a handler on the root logger would show each line again.
 if logger.level == logging.NOTSET:

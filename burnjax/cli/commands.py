@@ -54,7 +54,8 @@ def _run_and_explain(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from burnjax.run.cluster import Cluster, is_first
+    from burnjax._utils.logging import is_first_process
+    from burnjax.run.cluster import Cluster
     from burnjax.run.commands import (
         compare,
         convert,
@@ -73,7 +74,7 @@ def _run(args: argparse.Namespace) -> int:
                 summary = train.train_from_config(
                     args.config, args.overrides, args.out, args.resume, cluster
                 )
-            if is_first():
+            if is_first_process():
                 print(json.dumps(summary, indent=2))
         case "evaluate":
             print(json.dumps(evaluate.evaluate(args.run, args.data, args.overrides), indent=2))

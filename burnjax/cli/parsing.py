@@ -18,36 +18,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"burnjax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_flags in (
-        _train,
-        _evaluate,
-        _predict,
-        _generate,
-        _sweep,
-        _compare,
-        _inspect,
-        _convert,
-        _export,
-    ):
-        name = add_flags.__name__.lstrip("_")
+    for name, (add_flags, does) in _COMMANDS.items():
         # An abbreviation could stop working when a flag is added.
-        add_flags(
-            commands.add_parser(name, help=_DOES[name], description=_DOES[name], allow_abbrev=False)
-        )
+        add_flags(commands.add_parser(name, help=does, description=does, allow_abbrev=False))
     return parser
-
-
-_DOES = {
-    "train": "train a model, write a run folder, and print its summary as JSON",
-    "evaluate": "score a finished run, and print the figures as JSON",
-    "predict": "print a finished run's predictions for tables, images or arrays",
-    "generate": "continue a text with a finished language model",
-    "sweep": "train variants of a config, and compare them",
-    "compare": "print what differs between runs and their results, and overlay their curves",
-    "inspect": "list the tensors in a file of weights",
-    "convert": "write a file of weights in another format, keeping its layout",
-    "export": "write a finished run's model for Burn, and as StableHLO",
-}
 
 
 def _overrides(command: argparse.ArgumentParser, example: str) -> None:
@@ -107,7 +81,11 @@ def _generate(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest")
     command.add_argument(
-        "--top-p", type=float, default=1.0, metavar="P", help="draw from this share of the odds"
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="nucleus sampling: draw from the top P",
     )
     command.add_argument("--seed", type=int, default=0)
 
@@ -149,3 +127,16 @@ def _export(command: argparse.ArgumentParser) -> None:
     _run_folder(command)
     command.add_argument("--format", choices=EXPORTS, action="append", help="default: both")
     command.add_argument("--out", type=Path, metavar="DIR", help="default: the run's folder")
+
+
+_COMMANDS = {
+    "train": (_train, "train a model, write a run folder, and print its summary as JSON"),
+    "evaluate": (_evaluate, "score a finished run, and print the metrics as JSON"),
+    "predict": (_predict, "print a finished run's predictions for tables, images or arrays"),
+    "generate": (_generate, "continue a text with a finished language model"),
+    "sweep": (_sweep, "train variants of a config, and compare them"),
+    "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
+    "inspect": (_inspect, "list the tensors in a file of weights"),
+    "convert": (_convert, "write a file of weights in another format, keeping its layout"),
+    "export": (_export, "write a finished run's model for Burn, and as StableHLO"),
+}

@@ -5,7 +5,6 @@ import os
 import re
 
 import jax
-from jax.experimental import multihost_utils
 
 from burnjax.core import InputError
 
@@ -48,18 +47,3 @@ class Cluster:
             raise InputError("Give all of --coordinator, --num-processes and --process-id.")
         elif not 0 <= number < count:
             raise InputError(f"--process-id is {number}, but expected 0 to {count - 1}.")
-
-
-def is_first() -> bool:
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
-
-
-def barrier(purpose: str) -> None:
-    """Wait for the other processes, if there are any, which must give the same `purpose`."""
-    if jax.distributed.is_initialized():
-        try:
-            multihost_utils.sync_global_devices(purpose)
-        except AssertionError:
-            raise InputError(
-                "The processes have different configs or data. Give each the same."
-            ) from None

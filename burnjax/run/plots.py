@@ -32,7 +32,7 @@ def _drawing(png: io.BytesIO, width: float, height: float) -> Iterator[Figure]:
 def draw_curves(
     lines: Mapping[str, Sequence[Sequence[HistoryEntry]]], names: Sequence[str]
 ) -> bytes:
-    """Draw a panel for each figure. Each label has a colour, and one curve for each history."""
+    """Draw a panel for each metric. Each label has a colour, and one curve for each history."""
     rows, columns = -(-len(names) // _PANELS_A_ROW), min(len(names), _PANELS_A_ROW)
     looks: dict[str, Any] = {
         label: {"color": f"C{at}", "linestyle": ("-", "--", ":", "-.")[at // 10 % 4]}

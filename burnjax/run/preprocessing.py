@@ -2,25 +2,36 @@
 
 import functools
 import json
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
 
 from burnjax.core import Config
+from burnjax.core.errors import suggest
 from burnjax.data import Tokenizer
 from burnjax.data.tabular import Encoder
+from burnjax.run.tasks import TASKS, Task
 
-Task = Literal["classification", "regression", "language_modelling", "custom"]
 Statistic = float | tuple[float, ...]  # For all values, or for each place on the last dim.
 
 _VALUES_AT_A_TIME = 2**22
 
 
-class Preprocessing(Config):
-    """A model sees `(inputs - mean) / std`, and a regression's targets likewise."""
+def _task_named(name: Any) -> Task:
+    if not isinstance(name, Task) and str(name) not in TASKS:
+        raise ValueError(f"there is no {name!r}. {suggest(name, TASKS)}")
+    return name if isinstance(name, Task) else TASKS[name]
 
-    task: Task
+
+class Preprocessing(Config):
+    """A model sees `(inputs - mean) / std`, and a regression's targets likewise.
+
+    The fields' names are the keys of `preprocessing.json`, and never change.
+    """
+
+    task: Annotated[Task, PlainValidator(_task_named), PlainSerializer(lambda task: task.name)]
     input_shape: tuple[int, ...] = ()
     mean: Statistic | None = None
     std: Statistic | None = None
@@ -59,12 +70,10 @@ class Preprocessing(Config):
 
     def __call__(self, batch: Any) -> Any:
         """Turn a batch of a dataset into one for the loss."""
-        if self.task not in ("classification", "regression"):
+        if not self.task.has_targets:
             return batch
         inputs, targets = batch
-        if self.task == "regression" and self.table is None:
-            targets = ((targets - np.array(self.target_mean)) / self.target_std).astype(np.float32)
-        return self.inputs(inputs), targets
+        return self.inputs(inputs), self.task.scale_targets(targets, self)
 
 
 def _along_last(scale: Any, rank: int, dtype: Any) -> NDArray[Any]:

@@ -14,7 +14,8 @@ from burnjax.run.config.loader import Toml, flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import environment
-from burnjax.train.checkpoint.directory import CHECKPOINTS_FOLDER
+from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER
+from burnjax.train.checkpoint.resume import changed_settings, refuse_changes
 from burnjax.train.history import METRICS_FILE
 from burnjax.train.options import FREE_ON_RESUME
 
@@ -76,18 +77,12 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: str) -> bool:
     old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
     is_longer: bool = new["train.epochs"] > old.get("train.epochs", math.inf)
     free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
-    changes = [
-        f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}."
-        for key in old | new
-        if key not in free and old.get(key) != new.get(key)
-    ]
+    fixed = ({key: x for key, x in each.items() if key not in free} for each in (old, new))
+    changes = changed_settings(*fixed)
     if (folder / PROVENANCE).exists() and read_json(folder / PROVENANCE)["data"] != fingerprint:
         changes.append("The data is not what the run began with.")
-    if changes:
-        advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
-        raise InputError(
-            "\n  ".join([f"Cannot resume {folder} with another config:", *changes, advice])
-        )
+    advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
+    refuse_changes(folder, "another config", changes, advice)
     return is_longer
 
 

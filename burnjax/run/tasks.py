@@ -1,104 +1,183 @@
-"""The loss and the metrics of a run."""
+"""What a run learns to do, which decides its loss, its metrics and the form of its answers."""
 
+import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
+import scipy.special
+from numpy.typing import NDArray
 
 from burnjax import metrics, train
-from burnjax.core import InputError, Module, apply
+from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
-from burnjax.data import DataLoader
-from burnjax.run import plugins
-from burnjax.run.config.schema import Train
-from burnjax.run.preprocessing import Preprocessing
-from burnjax.train.scoring import Loss
+from burnjax.train.losses import Loss
 
-_USUAL = {
-    "classification": ["accuracy"],
-    "regression": ["mae", "rmse", "r2"],
-    "language_modelling": ["perplexity"],
-    "custom": [],
-}
+if TYPE_CHECKING:
+    from burnjax.run.preprocessing import Preprocessing
 
 
-def choose(
-    options: Train, preprocessing: Preprocessing, model: Module, loader: DataLoader
-) -> tuple[Loss, list[metrics.Metric]]:
-    """Return the loss, and its task's usual metrics followed by those asked for."""
-    loss, batch = _loss(options.loss, preprocessing), next(loader.read([np.arange(1)], 0))
-    usual = _USUAL[preprocessing.task]
-    if options.loss is not None and preprocessing.task != "language_modelling":
-        output, _ = jax.eval_shape(
-            lambda: apply(loss, model, jax.device_put(batch), key=jax.random.key(0))
-        )
-        usual = [] if getattr(output, "predictions", None) is None else usual
-    names = dict.fromkeys([*usual, *options.metrics])
-    return loss, [
-        (_custom if plugins.is_plugin(name) else _own)(name, preprocessing) for name in names
-    ]
+class NamedMetric(NamedTuple):
+    name: str
+    make: Callable[..., metrics.Metric]
+    pattern: str = ""  # For a family, of which `name` is an example. `make` gets its groups.
 
 
-def _loss(name: str | None, preprocessing: Preprocessing) -> Loss:
-    if name is None and preprocessing.task == "custom":
+class Task:
+    """The base class is the user's own task, whose batches reach their loss as they are."""
+
+    name: ClassVar[str] = "custom"
+    default_metrics: ClassVar[Sequence[str]] = ()
+    has_targets: ClassVar[bool] = False  # Whether a batch is a pair `(inputs, targets)`.
+
+    def default_loss(self) -> Loss:
         raise InputError("train.loss is required, since the items are not (inputs, target) pairs.")
-    loss: Loss = (
-        plugins.load_function("train.loss", name) if name else getattr(train, preprocessing.task)
-    )
-    if preprocessing.task != "regression":
+
+    def for_metrics(self, loss: Loss, preprocessing: "Preprocessing") -> Loss:
+        """Return `loss`, with its predictions and targets as the metrics should see them."""
         return loss
 
-    def with_figures_in_target_units(model: Module, batch: Any) -> train.Output:
-        output = loss(model, batch)
-        if getattr(output, "predictions", None) is None or output.targets is None:
-            return output
-        predictions, targets = map(preprocessing.in_target_units, output[1:3])
-        return output._replace(predictions=predictions, targets=targets)
+    def metric(self, name: str, preprocessing: "Preprocessing") -> metrics.Metric:
+        choices = self._metrics(preprocessing)
+        for each in choices:
+            if match := re.fullmatch(each.pattern or each.name, name):
+                return each.make(*match.groups())
+        raise InputError(
+            f"train.metrics has {name!r}, but {self.name} has no such. "
+            + suggest(name, (each.name for each in choices))
+        )
 
-    return with_figures_in_target_units
+    def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
+        others = (*LANGUAGE_MODELLING._metrics(preprocessing), *REGRESSION._metrics(preprocessing))
+        return [NamedMetric("accuracy", metrics.Accuracy), *others]
+
+    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]] | None:
+        """Return what the data is, and the kinds of ready model that take it. None allows all."""
+        return None
+
+    def d_output(self, preprocessing: "Preprocessing") -> int | None:
+        return None
+
+    def scale_targets(self, targets: Any, preprocessing: "Preprocessing") -> Any:
+        return targets
+
+    def unscale_outputs(self, outputs: Any, preprocessing: "Preprocessing") -> Any:
+        return outputs
+
+    def answers(self, outputs: NDArray[Any], preprocessing: "Preprocessing") -> Iterator[Any]:
+        """Yield what `predict` prints for each row of outputs. Only a task with targets has any."""
+        raise TypeError(f"{self.name} has no answers to print.")
 
 
-def _custom(name: str, preprocessing: Preprocessing) -> metrics.Metric:
-    metric = plugins.load("train.metrics", name)
-    if callable(metric):
-        metric = plugins.call("train.metrics", name, {}, {"classes": len(preprocessing.classes)})
-    if not isinstance(metric, metrics.Metric):
-        raise InputError(f"{name} gives {metric!r:.60}, but expected a burnjax.metrics.Metric.")
-    return metric
+class LanguageModelling(Task):
+    name, default_metrics = "language_modelling", ("perplexity",)
+
+    def default_loss(self) -> Loss:
+        return train.language_modelling
+
+    def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
+        return [NamedMetric("perplexity", metrics.Perplexity)]
+
+    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]]:
+        return "text to continue", ["gpt"]
 
 
-def _own(name: str, preprocessing: Preprocessing) -> metrics.Metric:
-    classes = len(preprocessing.classes)
-    average: Any = "binary" if classes == 2 else "macro"
-    of_classes: dict[str, Callable[..., metrics.Metric]] = {
-        "accuracy": metrics.Accuracy,
-        r"top_([1-9]\d*)_accuracy": lambda k: metrics.TopKAccuracy(int(k)),
-        "precision": lambda: metrics.Precision(classes, average=average),
-        "recall": lambda: metrics.Recall(classes, average=average),
-        r"f(\d+(?:\.\d+)?)": lambda beta: metrics.FBeta(classes, float(beta), average=average),
-        "auroc": lambda: metrics.Auroc(classes),
-        "confusion_matrix": lambda: metrics.ConfusionMatrix(classes),
-    }
-    of_quantities = {
-        "mae": metrics.Mae,
-        "rmse": metrics.Rmse,
-        "r2": lambda: metrics.R2(*preprocessing.target_shape[-1:]),
-    }
-    by_task: dict[str, Any] = {
-        "classification": of_classes,
-        "regression": of_quantities,
-        "language_modelling": {"perplexity": metrics.Perplexity},
-        "custom": {"accuracy": metrics.Accuracy, "perplexity": metrics.Perplexity, **of_quantities},
-    }
-    makers = by_task[preprocessing.task]
-    for pattern, make in makers.items():
-        if match := re.fullmatch(pattern, name):
-            metric: metrics.Metric = make(*match.groups())
-            return metric
-    examples = [re.sub(r"\(.*\)", "1" if each[0] == "f" else "5", each) for each in makers]
-    raise InputError(
-        f"train.metrics has {name!r}, but {preprocessing.task} has no such. "
-        + suggest(name, examples)
-    )
+class _Supervised(Task):
+    has_targets = True
+
+    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]]:
+        if preprocessing.vocab_size is not None:
+            return TOKENS_WITH_A_TARGET
+        rank = len(preprocessing.input_shape)
+        for_images = ["convnet", "resnet", "mobilenet"] if rank == 3 else []
+        kinds = ["mlp", *["lstm"] * (rank > 1), *for_images]
+        return f"numbers in rows of shape {preprocessing.input_shape}", kinds
+
+
+class Classification(_Supervised):
+    name, default_metrics = "classification", ("accuracy",)
+
+    def default_loss(self) -> Loss:
+        return train.classification
+
+    def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
+        classes = len(preprocessing.classes)
+        average: Any = "binary" if classes == 2 else "macro"
+        return [
+            NamedMetric("accuracy", metrics.Accuracy),
+            NamedMetric(
+                "top_5_accuracy", lambda k: metrics.TopKAccuracy(int(k)), r"top_([1-9]\d*)_accuracy"
+            ),
+            NamedMetric("precision", lambda: metrics.Precision(classes, average=average)),
+            NamedMetric("recall", lambda: metrics.Recall(classes, average=average)),
+            NamedMetric(
+                "f1",
+                lambda beta: metrics.FBeta(classes, float(beta), average=average),
+                r"f(\d+(?:\.\d+)?)",
+            ),
+            NamedMetric("auroc", lambda: metrics.Auroc(classes)),
+            NamedMetric("confusion_matrix", lambda: metrics.ConfusionMatrix(classes)),
+        ]
+
+    def d_output(self, preprocessing: "Preprocessing") -> int:
+        return len(preprocessing.classes)
+
+    def answers(self, outputs: NDArray[Any], preprocessing: "Preprocessing") -> Iterator[Any]:
+        classes = preprocessing.classes
+        with np.errstate(invalid="ignore"):
+            rows = scipy.special.softmax(outputs, 1)
+        for row in rows:
+            rounded = (float(f"{each:.7g}") for each in row)  # All that float32 logits give.
+            probabilities = dict(zip(classes, rounded, strict=True))
+            yield {"prediction": classes[row.argmax()], "probabilities": probabilities}
+
+
+class Regression(_Supervised):
+    """The model learns standardized targets. Its metrics and answers are in the data's units."""
+
+    name, default_metrics = "regression", ("mae", "rmse", "r2")
+
+    def default_loss(self) -> Loss:
+        return train.regression
+
+    def for_metrics(self, loss: Loss, preprocessing: "Preprocessing") -> Loss:
+        def in_target_units(model: Module, batch: Any) -> train.Output:
+            output = loss(model, batch)
+            if getattr(output, "predictions", None) is None or output.targets is None:
+                return output
+            predictions, targets = map(preprocessing.in_target_units, output[1:3])
+            return output._replace(predictions=predictions, targets=targets)
+
+        return in_target_units
+
+    def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
+        return [
+            NamedMetric("mae", metrics.Mae),
+            NamedMetric("rmse", metrics.Rmse),
+            NamedMetric("r2", lambda: metrics.R2(*preprocessing.target_shape[-1:])),
+        ]
+
+    def d_output(self, preprocessing: "Preprocessing") -> int:
+        return math.prod(preprocessing.target_shape)
+
+    def scale_targets(self, targets: Any, preprocessing: "Preprocessing") -> Any:
+        if preprocessing.table is not None:
+            return targets  # A table's encoder has scaled them, as it has the inputs.
+        mean, std = np.array(preprocessing.target_mean), preprocessing.target_std
+        return ((targets - mean) / std).astype(np.float32)
+
+    def unscale_outputs(self, outputs: Any, preprocessing: "Preprocessing") -> Any:
+        return preprocessing.in_target_units(outputs)
+
+    def answers(self, outputs: NDArray[Any], preprocessing: "Preprocessing") -> Iterator[Any]:
+        values = preprocessing.in_target_units(outputs, np.float64).tolist()
+        return ({"prediction": value} for value in values)
+
+
+TOKENS_WITH_A_TARGET = "tokens with a target", ["transformer_classifier"]
+
+CLASSIFICATION, REGRESSION = Classification(), Regression()
+LANGUAGE_MODELLING, CUSTOM = LanguageModelling(), Task()
+# A run's `preprocessing.json` stores these names.
+TASKS = {task.name: task for task in (CLASSIFICATION, REGRESSION, LANGUAGE_MODELLING, CUSTOM)}

@@ -6,7 +6,8 @@ from burnjax.train.divergence import DivergenceError
 from burnjax.train.learner import Learner, Result
 from burnjax.train.losses import Output, classification, language_modelling, regression
 from burnjax.train.signals import Interrupted
-from burnjax.train.step import Step, StepReport, TrainState
+from burnjax.train.state import StepReport, TrainState
+from burnjax.train.step import Step
 
 __all__ = [
     "Callback",

@@ -1,9 +1,11 @@
-"""Where a run's arrays lie: with the model, or on a mesh that may span processes."""
+"""Data parallelism and FSDP: the devices of a run, and its steps compiled for them."""
 
 import contextlib
 import functools
+import json
+import zlib
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDev
 
 from burnjax.core import InputError, Module
 from burnjax.core.devices import Device
-from burnjax.core.dtypes import as_plain
+from burnjax.core.dtypes import as_plain, upcast
+from burnjax.metrics.accumulator import Totals
+from burnjax.train.options import StepOptions
+from burnjax.train.signals import Received
+from burnjax.train.state import GradAccumulator, StepReport, TrainState
+from burnjax.train.step import Objective, Step
 
 T = TypeVar("T")
 
@@ -43,15 +50,15 @@ def chosen_devices(count: int | str | None) -> list[Device]:
 
 
 class DeviceMesh:
-    """`whole` holds an array on every device, and `by_row` splits it. None leaves it to JAX."""
+    """`replicated` and `by_row` are shardings. Where they are None, JAX places the arrays."""
 
     def __init__(self, devices: list[Device], splits_state: bool = False) -> None:
         self.devices, self._splits_state = devices, splits_state and len(devices) > 1
-        self.whole: Any = SingleDeviceSharding(devices[0]) if devices else None
-        self.by_row: Any = self.whole
+        self.replicated: Any = SingleDeviceSharding(devices[0]) if devices else None
+        self.by_row: Any = self.replicated
         if len(devices) > 1:
             mesh = Mesh(devices, (_AXIS,), (AxisType.Auto,))
-            self.whole = NamedSharding(mesh, PartitionSpec())
+            self.replicated = NamedSharding(mesh, PartitionSpec())
             self.by_row = NamedSharding(mesh, PartitionSpec(_AXIS))
         self.processes = len({device.process_index for device in devices}) or 1
         self.own_device = next((d for d in devices if d.process_index == jax.process_index()), None)
@@ -65,7 +72,7 @@ class DeviceMesh:
         return cls(own if len(own) == 1 else [])  # A model that its user sharded stays so.
 
     def _key(self) -> tuple[Any, ...]:
-        return self.whole, self._splits_state
+        return self.replicated, self._splits_state
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DeviceMesh) and self._key() == other._key()
@@ -77,17 +84,17 @@ class DeviceMesh:
         shape = array.shape if self._splits_state and array.size else ()
         dims = [dim for dim, size in enumerate(shape) if size % len(self.devices) == 0]
         if not dims:
-            return self.whole
+            return self.replicated
         dim = max(dims, key=array.shape.__getitem__)
-        return self.whole.update(spec=PartitionSpec(*[None] * dim, _AXIS))
+        return self.replicated.update(spec=PartitionSpec(*[None] * dim, _AXIS))
 
     def split(self, weights: T) -> T:
         """Under jit, do as `put_weights` does."""
         return self._constrained(weights, self._for_weights)
 
     def gathered(self, tree: T) -> T:
-        """Under jit, do as `put_whole` does."""
-        return self._constrained(tree, lambda _: self.whole)
+        """Under jit, do as `replicate` does."""
+        return self._constrained(tree, lambda _: self.replicated)
 
     def _constrained(self, tree: T, sharding_of: Callable[[Array], Any]) -> T:
         if len(self.devices) < 2:
@@ -99,8 +106,8 @@ class DeviceMesh:
         """Place arrays that every process holds whole, split as `fsdp` asks."""
         return cast(T, jax.tree.map(lambda x: self.put(x, self._for_weights(x)), tree))
 
-    def put_whole(self, tree: T) -> T:
-        return cast(T, jax.tree.map(lambda x: self.put(x, self.whole), tree))
+    def replicate(self, tree: T) -> T:
+        return cast(T, jax.tree.map(lambda x: self.put(x, self.replicated), tree))
 
     def put(self, array: Any, sharding: Any) -> Any:
         if self.processes == 1:
@@ -127,7 +134,7 @@ class DeviceMesh:
 
         def fetch(array: Array) -> Any:
             if not (array.is_fully_addressable or array.is_fully_replicated):
-                array = _moved(array, self.whole)  # One at a time, so that they fit.
+                array = _moved(array, self.replicated)  # One at a time, so that they fit.
             return np.array(as_plain(array))
 
         copied: T = jax.tree.map(fetch, tree)
@@ -152,18 +159,93 @@ def _moved(array: Array, sharding: Any) -> Array:
     return moved
 
 
-class Ballot:
-    """Lets the processes act together on a number that any one of them has."""
+class CompiledSteps(Step):
+    """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
-        self._counting: Array | int = 0
+    def __init__(self, objective: Objective, options: StepOptions, mesh: DeviceMesh) -> None:
+        self._configure(objective, options)
+        self.loss, self.mesh = objective.loss, mesh
+        donating: Callable[..., Any] = functools.partial(jax.jit, donate_argnums=0)
+        self._init_step = jax.jit(self._init)
+        self.train_step, self.eval_step = donating(self._train), donating(self._evaluate)
+        self.accumulate_step, self.update_step = donating(self._accumulate), donating(self._apply)
+        self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
 
-    def cast(self, vote: int) -> int:
-        """Return the highest vote. Several processes get it a call late, and so need not wait."""
-        mesh = self._mesh
+    def start(self, model: Module, seed: int) -> TrainState:
+        placed = self.mesh.put_weights(self.mesh.from_first(model))
+        state: TrainState = self._init_step(placed, np.uint32(seed))
+        return state
+
+    def reset(self, state: TrainState) -> TrainState:
+        return state.replace(totals=self.mesh.replicate(super().reset(state).totals))
+
+    def eval_totals(self) -> Totals:
+        return self.mesh.replicate(Totals.start(self._batch_metrics))
+
+    def eval_metrics(self, totals: Totals) -> dict[str, Any]:
+        return totals.figures(self._batch_metrics)
+
+    def _sharded(self, state: TrainState) -> TrainState:
+        """Keep each part where it belongs, so that the next step reuses the program."""
+        small = {"key_data": state.key_data, "totals": state.totals}
+        large = self.mesh.split(state.replace(**dict.fromkeys(small)))
+        return large.replace(**self.mesh.gathered(small))
+
+    def _gathered(self, state: TrainState) -> TrainState:
+        """Left with split weights, XLA may gather the activations instead."""
+        return state.replace(model=self.mesh.gathered(state.model))
+
+    def _init(self, model: Module, seed: Any) -> TrainState:
+        return self._sharded(self.init(model, seed))
+
+    def _train(self, state: TrainState, batch: Any, rows: Array) -> tuple[TrainState, StepReport]:
+        state, report = self(self._gathered(state), batch, rows)
+        return self._sharded(state), report
+
+    def _accumulate(self, state: TrainState, batch: Any, rows: Array) -> TrainState:
+        return self._sharded(self.accumulate(self._gathered(state), batch, rows))
+
+    def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
+        """The next step's zeros take over the buffers of this one's gradient."""
+        state, report = self.update(state)
+        return self._sharded(state), report, self._zero_grads(state.model)
+
+    def _zero_grads(self, model: Module) -> GradAccumulator:
+        """Starting from zeros lets a step's first batch share the program of the others."""
+        grads = {id: jnp.zeros_like(upcast(x)) for id, x in model.params().items()}
+        return self.mesh.split(GradAccumulator(grads, jnp.zeros(()), jnp.zeros(())))
+
+    def _evaluate(self, totals: Totals, model: Module, batch: Any, rows: Array) -> Any:
+        loss, _, sums = self._measure(self.mesh.gathered(model).valid(), batch, rows)
+        return self.mesh.gathered((totals.add(self._batch_metrics, sums), loss))
+
+
+class Stop(NamedTuple):
+    signal: int  # Or 0.
+    is_requested: bool  # By a callback.
+
+
+class StopFlag:
+    """Lets all processes stop at the same step, when any of them has a reason to."""
+
+    def __init__(self, mesh: DeviceMesh, received: Received) -> None:
+        self._mesh, self._received, self.is_requested = mesh, received, False
+        self._under_way: Any = np.zeros(2, np.int32)
+
+    def all_reduce(self, wait: bool = False) -> Stop:
+        """Unless they `wait`, several processes get the result of the call before."""
+        mesh, own = self._mesh, Stop(self._received.signal, self.is_requested)
         if mesh.processes == 1:
-            return vote
-        votes = np.full(len(mesh.devices) // mesh.processes, vote, np.int32)
-        earlier, self._counting = self._counting, jnp.max(mesh.put_rows(votes))
-        return int(earlier)
+            return own
+        rows = np.tile(np.array(own, np.int32), (len(mesh.devices) // mesh.processes, 1))
+        earlier, self._under_way = self._under_way, jnp.max(mesh.put_rows(rows), 0)
+        number, is_requested = np.asarray(self._under_way if wait else earlier).tolist()
+        return Stop(number, bool(is_requested))
+
+
+def processes_agree(facts: Any) -> bool:
+    """Wait for all processes, and say whether each gave the same JSON-like `facts`."""
+    if jax.process_count() == 1:
+        return True
+    own = np.uint32(zlib.crc32(json.dumps(facts, sort_keys=True).encode()))
+    return len({*multihost_utils.process_allgather(own).tolist()}) == 1

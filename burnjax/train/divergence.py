@@ -1,6 +1,7 @@
 """Finding out why a run is no longer finite."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from burnjax.core import InputError, Module, apply
-from burnjax.train.scoring import Loss
+from burnjax.core.flatten import FlatModule
+from burnjax.train.losses import Loss
+from burnjax.train.state import StepReport
 
 _ADVICE = "Lower the learning rate, clip the gradients, or look for extreme values in the data."
 
@@ -44,13 +47,33 @@ def divergence(what: str, batches: Iterable[Any] = ()) -> DivergenceError:
     return DivergenceError(f"{what} {_ADVICE}")
 
 
+def of_step(
+    loss: Loss, model: Module, step: int, report: StepReport, batches: list[Any]
+) -> DivergenceError:
+    """Explain a step whose loss or gradient is not finite. An index out of range raises."""
+    check_indices(loss, model, batches, f"at step {step}")
+    culprit = None if report.faulty_param < 0 else [*model.params()][report.faulty_param]
+    if math.isfinite(report.loss):
+        what = f"The gradient of {culprit!r} stopped being finite at step {step}."
+    else:
+        also = f", as did the gradient of {culprit!r}" if culprit else ""
+        what = f"The loss stopped being finite at step {step}{also}."
+    return divergence(what, batches)
+
+
+def weights_of(model: Module) -> dict[str, Any]:
+    return {leaf.id: leaf.array for leaf in FlatModule(model).variables()}
+
+
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:
     with np.errstate(invalid="ignore"):
         return [name for name, array in arrays.items() if not np.isfinite(array).all()]
 
 
-def check_weights(arrays: Mapping[str, Any], excused: Collection[str], step: int) -> None:
-    """Arrays that held an infinity from the start, as a mask may, are `excused`."""
+def check_weights(
+    arrays: Mapping[str, Any], nonfinite_at_start: Collection[str], step: int
+) -> None:
+    """An array may have held an infinity from the start, as a mask does."""
     for name in not_finite(arrays):
-        if name not in excused:
+        if name not in nonfinite_at_start:
             raise divergence(f"{name!r} stopped being finite by step {step}.")

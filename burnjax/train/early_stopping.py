@@ -8,7 +8,7 @@ from burnjax.train.history import HistoryEntry
 
 @dataclasses.dataclass(frozen=True)
 class Monitor:
-    """Judges a history by one figure. It keeps no state, so a resume has none to lose."""
+    """Judges a history by one metric. It keeps no state, so a resume has none to lose."""
 
     split: str
     name: str

@@ -9,21 +9,21 @@ from typing import Any
 from jax import Array
 
 from burnjax.core import Module
+from burnjax.train.distributed import CompiledSteps
 from burnjax.train.divergence import check_indices
 from burnjax.train.prefetch import Batch, Prefetcher
-from burnjax.train.programs import Programs
 
 # The host reads each result this many steps late, so that the device always has work.
 READING_LAG = 2
 
 
 def evaluate(
-    programs: Programs,
+    steps: CompiledSteps,
     model: Module,
-    feed: Prefetcher,
+    batches: Prefetcher,
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    totals, count = programs.no_totals(), 0
+    totals, count = steps.eval_totals(), 0
     unread: deque[tuple[int, Array, Batch]] = deque()
     has_looked = False
 
@@ -31,12 +31,12 @@ def evaluate(
         nonlocal has_looked
         if not has_looked and not math.isfinite(loss):
             where = f"in batch {number} to evaluate"
-            check_indices(programs.scorer.loss, model.valid(), [batch.on_host], where)
-            has_looked = True  # The figures will show the NaN.
+            check_indices(steps.loss, model.valid(), [batch.on_host], where)
+            has_looked = True  # The metrics will show the NaN.
 
-    with contextlib.closing(feed.epoch()) as batches:
-        for count, batch in enumerate(batches, start=1):
-            totals, loss = programs.evaluate(totals, model, batch.arrays, batch.rows)
+    with contextlib.closing(batches.epoch()) as ready:
+        for count, batch in enumerate(ready, start=1):
+            totals, loss = steps.eval_step(totals, model, batch.arrays, batch.rows)
             unread.append((count, loss, batch))
             while len(unread) > (0 if batch.is_last else READING_LAG):
                 read(*unread.popleft())
@@ -44,5 +44,4 @@ def evaluate(
                 between_batches()
     if count == 0:
         raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
-    figures: dict[str, Any] = totals.figures(programs.scorer.metrics)
-    return figures
+    return steps.eval_metrics(totals)

@@ -1,4 +1,4 @@
-"""The figures of a run, as `metrics.jsonl` holds them."""
+"""The metrics of a run, as `metrics.jsonl` holds them."""
 
 import json
 import math
@@ -14,19 +14,19 @@ METRICS_FILE = "metrics.jsonl"
 LABELS = ("step", "epoch", "split")
 
 
-def make_entry(step: int, epoch: int, split: str, figures: Mapping[str, Any]) -> HistoryEntry:
-    return {"step": step, "epoch": epoch, "split": split, **for_json(figures)}
+def make_entry(step: int, epoch: int, split: str, metrics: Mapping[str, Any]) -> HistoryEntry:
+    return {"step": step, "epoch": epoch, "split": split, **for_json(metrics)}
 
 
-def for_json(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """A figure that is not finite becomes None, since JSON cannot hold it."""
+def for_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A metric that is not finite becomes None, since JSON cannot hold it."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, list):
             return [finite(item) for item in value]
         return value if math.isfinite(value) else None
 
-    return {name: finite(value) for name, value in figures.items()}
+    return {name: finite(value) for name, value in metrics.items()}
 
 
 def metrics_of(entry: HistoryEntry) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def metrics_of(entry: HistoryEntry) -> dict[str, Any]:
 
 
 def scalar_metrics(entry: HistoryEntry) -> dict[str, float]:
-    """Leave out the figures that are tables, or missing."""
+    """Leave out the metrics that are tables, or missing."""
     return {name: value for name, value in metrics_of(entry).items() if isinstance(value, float)}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,54 +11,74 @@ from typing import Any, Generic, Literal, TypeVar, cast
 import numpy as np
 import optax
 
+from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
+from burnjax.train import divergence
 from burnjax.train.callbacks import Callback
-from burnjax.train.checkpoint.format import Position
-from burnjax.train.checkpoint.manager import Saver
+from burnjax.train.checkpoint.format import Checkpoint, Position
+from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.checkpoint.resume import check_unused, find_checkpoint, fixed_options, rewind
 from burnjax.train.display import choose_display
-from burnjax.train.distributed import DeviceMesh, make_cpu_devices
+from burnjax.train.distributed import (
+    CompiledSteps,
+    DeviceMesh,
+    StopFlag,
+    make_cpu_devices,
+    processes_agree,
+)
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import evaluate
 from burnjax.train.history import HistoryEntry
 from burnjax.train.loop import Loop
-from burnjax.train.options import (
-    FREE_ON_RESUME,
-    ComputePrecision,
-    LearnerOptions,
-    Sharding,
-    StepOptions,
-)
+from burnjax.train.losses import Loss
+from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
 from burnjax.train.prefetch import Prefetcher
-from burnjax.train.programs import Programs
-from burnjax.train.scoring import Loss, Scorer
 from burnjax.train.signals import noting_signals
-from burnjax.train.step import Step
+from burnjax.train.state import TrainState
+from burnjax.train.step import LOSS, Objective
 
 M = TypeVar("M", bound=Module)
 
 
 @dataclasses.dataclass(frozen=True)
 class Result(Generic[M]):
-    """What `fit` returns."""
+    """What `fit` returns.
+
+    Attributes:
+        model: The last, or the best.
+        history: The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the metrics.
+        step: The one after which `model` was taken.
+    """
 
     model: M
-    history: list[
-        HistoryEntry
-    ]  # The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the figures.
-    step: int  # The one after which `model` was taken: the last, or the best.
+    history: list[HistoryEntry]
+    step: int
 
 
 class Learner:
-    """Trains a module with any optax optimizer.
+    """The trainer: a loop with metrics, checkpoints, early stopping and several devices.
 
-    `loss(model, batch)` runs inside `apply` and returns a `train.Output`. Short batches are
-    padded, which changes no loss, gradient, statistic or metric, and spares a compilation.
-    `directory` receives `metrics.jsonl` and the checkpoints. `seed` feeds the layers that draw.
-    `schedule`, the one that the optimizer has, is only for reporting the learning rate.
+    Short batches are padded, which changes no loss, gradient, statistic or metric, and spares a
+    compilation.
 
-    The keywords from `epochs` on are the keys of a config's `[train]` table: see docs/config.md.
+    Args:
+        loss: `loss(model, batch)` runs inside `apply`, and returns a `train.Output`.
+        optimizer: Any optax transformation.
+        metrics: Measured in training and in validation, besides the loss.
+        directory: Receives `metrics.jsonl` and the checkpoints.
+        seed: Feeds the layers that draw, such as dropout.
+        schedule: The one that the optimizer has. It is only for reporting the learning rate.
+        callbacks: Instances of `train.Callback`.
+        progress: Whether to show a dashboard in a terminal, or plain lines elsewhere.
+        epochs: This and the keywords after it are the keys of a config's `[train]` table, which
+            docs/config.md describes.
+
+    >>> batches = [(np.ones((4, 1)), np.full(4, 2.0))]
+    >>> learner = train.Learner(train.regression, optax.sgd(0.5), progress=False)
+    >>> learner.fit(nn.Linear(bj.Param([[0.0]])), batches).model.weight.value.item()
+    2.0
     """
 
     def __init__(
@@ -91,21 +110,30 @@ class Learner:
     ) -> None:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
-        if checkpoint_every is not None and directory is None:
+        objective = Objective(loss, optimizer, tuple(metrics), schedule)
+        self._configure(objective, options, directory, seed, callbacks, progress)
+
+    def _configure(
+        self,
+        objective: Objective,
+        options: LearnerOptions,
+        directory: str | PathLike[str] | None,
+        seed: int,
+        callbacks: Sequence[Callback],
+        progress: bool,
+    ) -> None:
+        if options.checkpoint_every is not None and directory is None:
             raise ValueError("Learner got checkpoint_every, but no directory to save into.")
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
             raise ValueError(f"Learner got seed={seed!r}, but expected an int from 0 to 2**32 - 1.")
         if not all(isinstance(each, Callback) for each in callbacks):
             raise TypeError(f"Learner got {callbacks!r}, but expected train.Callback instances.")
-        make_cpu_devices(devices)
+        make_cpu_devices(options.devices)
         self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
         self._callbacks = tuple(callbacks)
-        of_step = {name: given[name] for name in StepOptions.model_fields}
-        step = Step(loss, optimizer, metrics=metrics, schedule=schedule, **of_step)
-        scorer = Scorer(loss, metrics, options)
-        self._higher_is_better = _direction(monitor, scorer.metrics)
-        self._programs = functools.cache(functools.partial(Programs, step, scorer))
+        self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
+        self._compiled = functools.cache(functools.partial(CompiledSteps, objective, options))
 
     def fit(
         self,
@@ -121,59 +149,99 @@ class Learner:
         goes on from the directory's newest checkpoint, if it has one.
         """
         self._check_call(train_loader, valid_loader, resume)
-        options, programs = self._options, self._programs_for(model)
-        mesh = programs.mesh
-        train_feed = Prefetcher(train_loader, mesh, checks_order=self._directory is not None)
-        valid_feed = None if valid_loader is None else Prefetcher(valid_loader, mesh)
-        split = "train" if valid_feed is None else "valid"
+        options, steps = self._options, self._steps_for(model)
+        mesh, shows = steps.mesh, self._shows_progress and steps.mesh.is_first
         monitor = Monitor(
-            split, options.monitor, self._higher_is_better, options.min_delta, options.patience
+            "train" if valid_loader is None else "valid",
+            options.monitor,
+            self._higher_is_better,
+            options.min_delta,
+            options.patience,
         )
-        settings = options.model_dump(exclude={"epochs", *FREE_ON_RESUME}) | {"seed": self._seed}
-        say = functools.partial(_say, mesh)
-        saver = Saver(self._directory, options, monitor, mesh, say)
-        shows = self._shows_progress and mesh.is_first
-
-        with (
-            train_feed,
-            valid_feed or contextlib.nullcontext(),
-            saver.opened(),
-            noting_signals() as signal_received,
-        ):
+        state = steps.start(model, self._seed)
+        nonfinite = divergence.not_finite(mesh.to_host(divergence.weights_of(state.model)))
+        with contextlib.ExitStack() as stack:
+            enter, valid_batches, checkpoints = stack.enter_context, None, None
+            train_batches = enter(Prefetcher(train_loader, mesh, self._directory is not None))
+            if valid_loader is not None:
+                valid_batches = enter(Prefetcher(valid_loader, mesh))
+            if self._directory is not None:
+                checkpoints = enter(
+                    CheckpointManager(
+                        self._directory,
+                        mesh,
+                        max_to_keep=options.keep_checkpoints,
+                        monitor=monitor,
+                        keeps_epoch_start=train_batches.checks_order,
+                        nonfinite_at_start=nonfinite,
+                    )
+                )
+            stop_flag = StopFlag(mesh, enter(noting_signals()))
+            state, position = self._start(state, mesh, train_batches, checkpoints, resume)
             loop = Loop(
-                programs,
-                options,
-                monitor,
-                saver,
-                [*self._callbacks, *([choose_display(monitor)] if shows else [])],
-                train_feed,
-                valid_feed,
-                signal_received,
-                *saver.start(
-                    programs.start(model, self._seed),
-                    Position(settings | train_feed.settings()),
-                    train_feed,
-                    resume,
-                ),
+                steps=steps,
+                options=options,
+                monitor=monitor,
+                checkpoints=checkpoints,
+                callbacks=[*self._callbacks, *([choose_display(monitor)] if shows else [])],
+                train_batches=train_batches,
+                valid_batches=valid_batches,
+                stop_flag=stop_flag,
+                state=state,
+                position=position,
             )
             loop.run()
-            trained, step = saver.final_model(loop.state, loop.position)
-        if shows and monitor.is_out_of_patience(loop.position.history):
-            best = monitor.best_step(loop.position.history)
-            say(f"Stopped early: the {split} {monitor.name} has not improved since step {best}.")
+            trained, step = _final_model(loop)
+        divergence.check_weights(mesh.to_host(divergence.weights_of(trained)), nonfinite, step)
+        if shows and monitor.is_out_of_patience(position.history):
+            what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
+            logger.info("Stopped early: the %s has not improved since step %s.", what, best)
         trained = mesh.for_user(trained if model.training else trained.valid())
-        return Result(cast(M, trained), loop.position.history, step)
+        return Result(cast(M, trained), position.history, step)
 
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
-        programs = self._programs_for(model)
-        placed = programs.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
-        with Prefetcher(loader, programs.mesh) as feed:
-            return evaluate(programs, placed, feed)
+        steps = self._steps_for(model)
+        placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
+        with Prefetcher(loader, steps.mesh) as batches:
+            return evaluate(steps, placed, batches)
 
-    def _programs_for(self, model: Module) -> Programs:
+    def _steps_for(self, model: Module) -> CompiledSteps:
         options = self._options
-        return self._programs(DeviceMesh.choose(model, options.devices, options.sharding))
+        return self._compiled(DeviceMesh.choose(model, options.devices, options.sharding))
+
+    def _start(
+        self,
+        state: TrainState,
+        mesh: DeviceMesh,
+        batches: Prefetcher,
+        checkpoints: CheckpointManager | None,
+        resume: bool,
+    ) -> tuple[TrainState, Position]:
+        """Return where the run begins: at `state`, or at a checkpoint."""
+        epochs = self._options.epochs
+        position = Position(
+            fixed_options(self._options) | {"seed": self._seed} | batches.settings()
+        )
+        if checkpoints is not None and not resume:
+            check_unused(checkpoints)
+        elif checkpoints and (found := find_checkpoint(checkpoints, position.settings, batches)):
+            state, position = found.restore(state, mesh), found.position
+        if not processes_agree([position.settings, epochs]):
+            raise InputError("The processes got different options or data. Give each the same.")
+        if not processes_agree(position.steps):
+            raise InputError(
+                f"This process would resume after step {position.steps}, but another would not. "
+                "Give them one directory that they all can read."
+            )
+        if position.epoch > epochs:
+            raise InputError(
+                f"epochs is {epochs}, but the run in {self._directory} has reached epoch "
+                f"{position.epoch}. A resume can only lengthen a run."
+            )
+        if resume and checkpoints is not None and checkpoints.is_writer:
+            rewind(checkpoints, position)
+        return state, position
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options
@@ -190,6 +258,19 @@ class Learner:
             raise InputError("validate_every is set, but there is no validation data.")
 
 
+def learner_from_options(
+    objective: Objective,
+    options: LearnerOptions,
+    directory: Path,
+    seed: int,
+    callbacks: Sequence[Callback],
+) -> Learner:
+    """For a config's `[train]` table, which is validated already."""
+    learner = object.__new__(Learner)
+    learner._configure(objective, options, directory, seed, callbacks, progress=True)
+    return learner
+
+
 def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
     directions = {m.name: m.higher_is_better for m in metrics if m.higher_is_better is not None}
     if monitor not in directions:
@@ -200,6 +281,16 @@ def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
     return directions[monitor]
 
 
-def _say(mesh: DeviceMesh, line: str) -> None:
-    if mesh.is_first:
-        print(line, file=sys.stderr, flush=True)
+def _final_model(loop: Loop) -> tuple[Module, int]:
+    """Return the model that the run ends with, and its step."""
+    mesh, last = loop.steps.mesh, loop.position.steps
+    best = loop.monitor.best_step(loop.position.history) if loop.options.restores_best else 0
+    if best and loop.best_model is not None:
+        return mesh.put_weights(loop.best_model), best
+    if best not in (0, last) and loop.checkpoints is not None:
+        try:
+            found = Checkpoint.read(loop.checkpoints.path(best))
+            return found.restore(loop.state, mesh).averaged_model(), best
+        except InputError as error:
+            logger.warning("Ending with the last model, because the best is lost. %s", error)
+    return loop.state.averaged_model(), last

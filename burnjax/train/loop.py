@@ -1,30 +1,31 @@
-"""The training loop."""
+"""The training loop, which runs on the host."""
 
 import contextlib
 import dataclasses
 import math
 import signal
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.checkpoint.format import Position
-from burnjax.train.checkpoint.manager import Saver
-from burnjax.train.distributed import Ballot
+from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.distributed import CompiledSteps, StopFlag
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import READING_LAG, evaluate
-from burnjax.train.history import make_entry
+from burnjax.train.history import append_entry, make_entry
 from burnjax.train.options import LearnerOptions
 from burnjax.train.prefetch import Batch, Prefetcher
-from burnjax.train.programs import Programs
 from burnjax.train.signals import Interrupted
-from burnjax.train.step import GradAccumulator, StepReport, TrainState
+from burnjax.train.state import GradAccumulator, StepReport, TrainState
 
-_ASKED_TO_STOP = 1  # As a vote, it yields to the number of either signal.
+_STEPS_TIMED = 100
 
 
 class _Unread(NamedTuple):
@@ -34,33 +35,38 @@ class _Unread(NamedTuple):
     batches: list[Any]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Loop:
-    programs: Programs
+    """Takes `state` and `position` to the end of the run. `position` holds its one step count."""
+
+    steps: CompiledSteps
     options: LearnerOptions
     monitor: Monitor
-    saver: Saver
+    checkpoints: CheckpointManager | None
     callbacks: Sequence[Callback]
-    train_feed: Prefetcher
-    valid_feed: Prefetcher | None
-    signal_received: Callable[[], int]
+    train_batches: Prefetcher
+    valid_batches: Prefetcher | None
+    stop_flag: StopFlag
     state: TrainState
     position: Position
 
     def __post_init__(self) -> None:
-        mesh, position = self.programs.mesh, self.position
-        self._ballot, self._unread = Ballot(mesh), deque[_Unread]()
-        self._stops = self._is_out_of_patience()
-        self._zeros: GradAccumulator | None = None
+        self.best_model: Module | None = None  # On the host, if this `fit` has seen it.
+        self._unread = deque[_Unread]()
+        self._stops = self.monitor.is_out_of_patience(self.position.history)
+        self._zero_grads: GradAccumulator | None = None
+        self._step_times = deque[tuple[float, int, int]](maxlen=_STEPS_TIMED)
+        self._seconds_validating = 0.0
         self._progress = Progress(
-            self.state,
-            position.history,
-            self.options.epochs,
-            self.train_feed.batches,
-            position.steps,
-            min(position.epochs + 1, self.options.epochs),
-            position.batches,
-            mesh.own_device,
+            state=self.state,
+            epochs=self.options.epochs,
+            batches=self.train_batches.batches,
+            epoch=min(self.position.epochs + 1, self.options.epochs),
+            batch=self.position.batches,
+            _position=self.position,
+            _stop_flag=self.stop_flag,
+            _step_times=self._step_times,
+            _device=self.steps.mesh.own_device,
         )
 
     def run(self) -> None:
@@ -72,18 +78,18 @@ class Loop:
                 self._validate_and_save()
             while self.position.epochs < self.options.epochs and not self._stops:
                 self._train_epoch()
-
-    def _is_out_of_patience(self) -> bool:
-        return self.monitor.is_out_of_patience(self.position.history)
+        if self.checkpoints is not None:
+            self.checkpoints.wait()
 
     def _train_epoch(self) -> None:
         group: list[Batch] = []
         first_step, position = self.position.steps, self.position
-        with contextlib.closing(self.train_feed.epoch(position.epochs, position.batches)) as feed:
-            for batch in feed:
+        epoch = self.train_batches.epoch(position.epochs, position.batches)
+        with contextlib.closing(epoch):
+            for batch in epoch:
                 group.append(batch)
                 is_complete = batch.is_last or len(group) == self.options.accumulate
-                if report := self._take(batch, is_complete):
+                if report := self._train_on(batch, is_complete):
                     self._count_step(report, group)
                     self._after_step(batch.is_last)
                     group = []
@@ -92,17 +98,17 @@ class Loop:
         if position.steps == first_step:
             raise ValueError("The training loader gave no batch, but expected at least one.")
 
-    def _take(self, batch: Batch, is_complete: bool) -> StepReport | None:
-        programs, state = self.programs, self.state
+    def _train_on(self, batch: Batch, is_complete: bool) -> StepReport | None:
+        steps, state = self.steps, self.state
         report: StepReport | None = None
         if self.options.accumulate == 1:
-            self.state, report = programs.train(state, batch.arrays, batch.rows)
+            self.state, report = steps.train_step(state, batch.arrays, batch.rows)
         else:
-            pending = state.pending or self._zeros or programs.zero_pending(state.model)
+            pending = state.pending or self._zero_grads or steps.zero_grads(state.model)
             state = state.replace(pending=pending)
-            self.state = programs.accumulate(state, batch.arrays, batch.rows)
+            self.state = steps.accumulate_step(state, batch.arrays, batch.rows)
             if is_complete:
-                self.state, report, self._zeros = programs.update(self.state)
+                self.state, report, self._zero_grads = steps.update_step(self.state)
         return report
 
     def _count_step(self, report: StepReport, group: list[Batch]) -> None:
@@ -110,76 +116,79 @@ class Loop:
         position.steps += 1
         position.batches += len(group)
         position.checksum = group[-1].checksum
-        on_host = [batch.on_host for batch in group]
-        self._unread.append(_Unread(position.steps, position.epoch, report, on_host))
         progress.state, progress.report = self.state, report
-        progress.step, progress.epoch = position.steps, position.epoch
-        progress.batch = position.batches
+        progress.epoch, progress.batch = position.epochs + 1, position.batches
+        on_host = [batch.on_host for batch in group]
+        self._unread.append(_Unread(position.steps, progress.epoch, report, on_host))
         self._read_reports(leaving=READING_LAG)
-        progress._note_step(sum(batch.real_rows for batch in group), len(group))
+        rows = sum(batch.real_rows for batch in group)
+        self._step_times.append((time.monotonic() - self._seconds_validating, rows, len(group)))
         for callback in self.callbacks:
             callback.on_step(progress)
 
     def _after_step(self, ends_epoch: bool) -> None:
-        self.saver.poll()
-        vote = self._vote()
-        self._stops = vote == _ASKED_TO_STOP
+        checkpoints = self.checkpoints
+        if checkpoints is not None and checkpoints.writing and checkpoints.writing.done():
+            checkpoints.wait()  # A write that has failed ends the run now.
+        stop = self.stop_flag.all_reduce()
+        self._stops = stop.is_requested and not stop.signal
         validates = ends_epoch or self._stops or self._is_due(self.options.validate_every)
-        if not (vote or validates or self._is_due(self.options.checkpoint_every)):
+        if not (stop.signal or validates or self._is_due(self.options.checkpoint_every)):
             return
         self._read_reports(leaving=0)  # No step is saved before it is known to be sound.
         if validates:
-            self._finish_training_figures(ends_epoch)
-        self.position.owes_validation = validates and self.valid_feed is not None
-        if vote > _ASKED_TO_STOP:
-            raise self._saved_interruption(vote)
+            self._log_training_metrics(ends_epoch)
+        self.position.owes_validation = validates and self.valid_batches is not None
+        if stop.signal:
+            raise self._saved_interruption(stop.signal)
         if validates:
             self._validate_and_save()
         else:
-            self.saver.save(self.state, self.position)
+            self._save()
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and self.position.steps % every == 0
 
-    def _vote(self) -> int:
-        return self._ballot.cast(self.signal_received() or int(self._progress._wants_stop))
-
-    def _finish_training_figures(self, ends_epoch: bool) -> None:
-        position, figures = self.position, self.programs.step.figures(self.state)
+    def _log_training_metrics(self, ends_epoch: bool) -> None:
+        position, metrics = self.position, self.steps.metrics(self.state)
         if "learning_rate" in self._progress.recent:
-            figures["learning_rate"] = self._progress.recent["learning_rate"]
-        self._add_entry(position.steps, position.epoch, "train", figures)
+            metrics["learning_rate"] = self._progress.recent["learning_rate"]
+        self._add_entry(position.steps, position.epoch, "train", metrics)
         if ends_epoch:
             position.epochs, position.batches, position.checksum = position.epoch, 0, 0
             position.epoch_start = position.steps
-        self.state = self.programs.reset(self.state)
+        self.state = self.steps.reset(self.state)
 
     def _validate_and_save(self) -> None:
-        position = self.position
-        if self.valid_feed is not None:
+        position, started = self.position, time.monotonic()
+        if self.valid_batches is not None:
             model = self.state.averaged_model()
-            figures = evaluate(self.programs, model, self.valid_feed, self._heed_signals)
-            if not math.isfinite(figures["loss"]):
-                what = f"The validation loss after step {position.steps} is {figures['loss']}."
+            metrics = evaluate(self.steps, model, self.valid_batches, self._check_signals)
+            if not math.isfinite(metrics["loss"]):
+                what = f"The validation loss after step {position.steps} is {metrics['loss']}."
                 raise divergence.divergence(what)
-            self._add_entry(position.steps, position.epoch, "valid", figures)
-            self._progress._note_pause()
+            self._add_entry(position.steps, position.epoch, "valid", metrics)
+            self._seconds_validating += time.monotonic() - started
         position.owes_validation = False
-        self.saver.save(self.state, position)
-        self._stops = self._stops or self._is_out_of_patience() or self._heeds_callbacks()
+        self._save()
+        self._stops = self._stops or self.monitor.is_out_of_patience(position.history)
+        if not self._stops:
+            # Stop after the entry that made a callback ask for it, and not a step later.
+            stop = self.stop_flag.all_reduce(wait=True)
+            self._stops = stop.is_requested and not stop.signal
 
-    def _heeds_callbacks(self) -> bool:
-        """Stop after the entry that made a callback ask for it, and not a step later."""
-        self._vote()
-        return self._vote() == _ASKED_TO_STOP
+    def _save(self) -> None:
+        if self.checkpoints is not None:
+            self.checkpoints.save(self.state, self.position)
 
-    def _heed_signals(self) -> None:
-        if (vote := self._vote()) > _ASKED_TO_STOP:
-            raise self._saved_interruption(vote)
+    def _check_signals(self) -> None:
+        if number := self.stop_flag.all_reduce().signal:
+            raise self._saved_interruption(number)
 
     def _saved_interruption(self, number: int) -> Interrupted:
-        self.saver.save(self.state, self.position)
-        self.saver.wait()
+        if self.checkpoints is not None:
+            self.checkpoints.save(self.state, self.position)
+            self.checkpoints.wait()
         name, step = signal.Signals(number).name, self.position.steps
         return Interrupted(f"{name} stopped the run after step {step}.", number)
 
@@ -188,39 +197,33 @@ class Loop:
             unread = self._unread.popleft()
             report = jax.device_get(unread.report)
             if not math.isfinite(report.loss) or report.faulty_param >= 0:
-                raise self._fault(unread._replace(report=report))
+                model, step = self.state.model, unread.step
+                raise divergence.of_step(self.steps.loss, model, step, report, unread.batches)
             recent = {"loss": float(report.loss), "gradient_norm": float(report.gradient_norm)}
             if report.learning_rate is not None:
                 recent["learning_rate"] = float(report.learning_rate)
             self._progress.recent = recent
             if self.options.log_every:
-                self._log(unread, recent, float(report.weight))
+                self._log_step(unread, recent, float(report.weight))
 
-    def _log(self, unread: _Unread, recent: dict[str, float], weight: float) -> None:
+    def _log_step(self, unread: _Unread, recent: dict[str, float], weight: float) -> None:
         norm = recent["gradient_norm"]  # Infinite in a step that loss scaling skipped.
         terms = recent["loss"] * weight, weight, *((norm, 1) if math.isfinite(norm) else (0, 0))
         sums = [total + term for total, term in zip(self.position.unlogged, terms, strict=True)]
         if unread.step % (self.options.log_every or 1) == 0:
             loss, norm = (total / (count or math.nan) for total, count in (sums[:2], sums[2:]))
-            figures, sums = {**recent, "loss": loss, "gradient_norm": norm}, [0.0] * len(sums)
-            self._add_entry(unread.step, unread.epoch, "steps", figures)
+            metrics, sums = {**recent, "loss": loss, "gradient_norm": norm}, [0.0] * len(sums)
+            self._add_entry(unread.step, unread.epoch, "steps", metrics)
         self.position.unlogged = sums
 
-    def _add_entry(self, step: int, epoch: int, split: str, figures: dict[str, Any]) -> None:
-        entry = make_entry(step, epoch, split, figures)
-        self.saver.add_entry(entry, self.state, self.position)
+    def _add_entry(self, step: int, epoch: int, split: str, metrics: dict[str, Any]) -> None:
+        history, entry = self.position.history, make_entry(step, epoch, split, metrics)
+        history.append(entry)
+        if self.checkpoints is not None and self.checkpoints.is_writer:
+            append_entry(self.checkpoints.directory, entry)
+        is_judged = self.options.restores_best and split == self.monitor.split
+        if is_judged and self.monitor.best(history) is entry:
+            self.best_model = self.steps.mesh.to_host(self.state.averaged_model())
         self._progress.state = self.state
         for callback in self.callbacks:
             callback.on_entry(self._progress, entry)
-
-    def _fault(self, unread: _Unread) -> divergence.DivergenceError:
-        step, _, report, batches = unread
-        model = self.state.model
-        divergence.check_indices(self.programs.scorer.loss, model, batches, f"at step {step}")
-        culprit = None if report.faulty_param < 0 else [*model.params()][report.faulty_param]
-        if math.isfinite(report.loss):
-            what = f"The gradient of {culprit!r} stopped being finite at step {step}."
-        else:
-            also = f", as did the gradient of {culprit!r}" if culprit else ""
-            what = f"The loss stopped being finite at step {step}{also}."
-        return divergence.divergence(what, batches)

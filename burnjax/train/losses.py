@@ -1,24 +1,45 @@
 """What a Learner's loss function returns, and the ready ones."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from burnjax import nn, ops
 from burnjax.core import Module
-from burnjax.core.dtypes import upcast
+from burnjax.core.dtypes import describe, upcast
 from burnjax.core.param import autocast, value_of
+from burnjax.metrics import Metric
 
 
 class Output(NamedTuple):
-    """A batch's result. The Learner averages `loss`, so that padding counts nowhere."""
+    """What a Learner's loss function returns for a batch.
 
-    loss: Array  # One value a row.
-    predictions: Array | None = None  # For the metrics, with `targets`.
+    Attributes:
+        loss: `[batch]`, one value a row. The Learner averages it, so padding counts nowhere.
+        predictions: What the metrics see, with `targets`.
+        targets: The right answers.
+        weight: `[batch]`: how much each row counts in the mean, such as its number of tokens.
+    """
+
+    loss: Array
+    predictions: Array | None = None
     targets: Array | None = None
-    weight: Array | None = None  # How much each row counts, such as its number of tokens.
+    weight: Array | None = None
+
+
+Loss = Callable[[Any, Any], Output]
+
+
+class LanguageModel(Protocol):
+    """What `language_modelling` needs of a model."""
+
+    @property
+    def head(self) -> nn.Linear: ...
+
+    def features(self, tokens: Array, /) -> Array: ...
 
 
 def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
@@ -51,8 +72,10 @@ def regression(model: Module, batch: Any) -> Output:
     return Output(losses.mean(range(1, losses.ndim)), predictions, targets)
 
 
-def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()) -> Output:
-    """Cross-entropy of each next token, without forming the logits.
+def language_modelling(
+    model: LanguageModel, batch: Any, *, pad_tokens: Sequence[int] = ()
+) -> Output:
+    """Cross-entropy of each next token, through `ops.linear_cross_entropy` to save memory.
 
     A batch is `[batch, steps + 1]` tokens, or `(inputs, targets)` that are already shifted. The
     model has `features(tokens)`, and the `nn.Linear` `head` that makes logits of them. Targets in
@@ -82,3 +105,30 @@ def language_modelling(model: Any, batch: Any, *, pad_tokens: Sequence[int] = ()
     )
     tokens = (~jnp.isin(targets, pads)).sum(1)
     return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)
+
+
+def metric_inputs(metric: Metric, output: Output) -> tuple[Array, Array]:
+    if metric.reads_loss:
+        loss = upcast(output.loss)
+        return loss, jnp.ones_like(loss) if output.weight is None else upcast(output.weight)
+    if output.predictions is None or output.targets is None:
+        raise ValueError(
+            f"The metric {metric.name!r} needs predictions and targets, but the loss gave "
+            "none. Return train.Output(loss, predictions, targets)."
+        )
+    return jax.lax.stop_gradient((output.predictions, output.targets))
+
+
+def check_output(output: object, rows: int) -> None:
+    if not isinstance(output, Output):
+        raise TypeError(
+            f"The loss function returned a {type(output).__name__}, but expected a train.Output "
+            "whose loss has one value a row."
+        )
+    for name, array in (("loss", output.loss), ("weight", output.weight)):
+        if (name == "loss" or array is not None) and getattr(array, "shape", None) != (rows,):
+            raise ValueError(
+                f"The loss function returned a {name} of {describe(array)}, but expected shape "
+                f"({rows},): one value a row, so that padding can be left out. "
+                "Use reduction='none'."
+            )

@@ -11,6 +11,7 @@ from burnjax.core import Module, Param, named_modules
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, Leaf, children
 from burnjax.core.param import autocast, rewrap
+from burnjax.core.surgery import with_forwards
 
 
 def with_compute_dtype(model: Module, dtype: str) -> Module:
@@ -20,10 +21,10 @@ def with_compute_dtype(model: Module, dtype: str) -> Module:
         is_weight = isinstance(leaf.content, Param) and is_float(leaf.array)
         return rewrap(leaf.content, leaf.array, compute_dtype=dtype) if is_weight else leaf.content
 
-    return FlatModule(model).rebuild(change)
+    return with_forwards(FlatModule(model).rebuild(change), _casting_input)
 
 
-def casting_input(module: Module) -> Callable[..., Any] | None:
+def _casting_input(path: str, module: Module) -> Callable[..., Any] | None:
     """Return a `forward` for a layer of the user's, which may need its input in its weights' dtype.
 
     The layers of `nn` cast what they multiply by themselves, so that a norm's input stays whole.
@@ -43,6 +44,8 @@ _STEPS_BEFORE_GROWING = 2000
 
 
 class LossScale(struct.PyTreeNode):
+    """Dynamic loss scaling, so that small gradients do not round to zero in float16."""
+
     factor: Array
     calm_steps: Array  # Since the factor last changed.
     skipped_steps: Array

@@ -13,20 +13,24 @@ Sharding = Literal["data", "fsdp"]
 class StepOptions(Config):
     precision: ComputePrecision = Field(
         default="float32",
-        description="The dtype that layers compute in. The weights keep their own.",
+        description="Mixed precision: the dtype that layers compute in. Weights keep their own.",
     )
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = Field(
         default=None,
-        description="Validate and return a moving average of the weights, with this decay.",
+        description="Validate and return an exponential moving average (EMA) of the weights, "
+        "with this decay.",
     )
     activation_checkpointing: bool = Field(
-        default=False, description="Compute each block of the model again in the backward pass."
+        default=False,
+        description="Save memory by computing each block of the model again in the backward pass.",
     )
 
 
 class LearnerOptions(StepOptions):
-    epochs: PositiveInt = Field(default=10, description="Passes over the training data.")
-    accumulate: PositiveInt = Field(default=1, description="The batches that make up one step.")
+    epochs: PositiveInt = Field(default=1, description="Passes over the training data.")
+    accumulate: PositiveInt = Field(
+        default=1, description="Gradient accumulation: the batches that make up one step."
+    )
     validate_every: PositiveInt | None = Field(
         default=None, description="Steps between validations, besides the one after each epoch."
     )
@@ -43,14 +47,14 @@ class LearnerOptions(StepOptions):
     )
     monitor: str = Field(
         default="loss",
-        description="The figure that decides which model is best, on the validation data.",
+        description="The metric that decides which model is best, on the validation data.",
     )
     min_delta: NonNegativeFloat = Field(
-        default=0.0, description="By how much the monitored figure must improve to count."
+        default=0.0, description="By how much the monitored metric must improve to count."
     )
     patience: PositiveInt | None = Field(
         default=None,
-        description="Stop after this many validations in a row without an improvement.",
+        description="Early stopping: end after this many validations without an improvement.",
     )
     restore_best: bool | None = Field(
         default=None,
@@ -58,14 +62,19 @@ class LearnerOptions(StepOptions):
     )
     devices: PositiveInt | Literal["all"] | None = Field(
         default=None,
-        description="How many devices of each process share each batch. By default, one.",
+        description="Data parallelism: how many devices of each process share a batch. "
+        "By default, one.",
     )
     sharding: Sharding = Field(
         default="data", description="`fsdp` also splits the weights and the optimizer's state."
     )
 
+    @property
+    def restores_best(self) -> bool:
+        return self.patience is not None if self.restore_best is None else self.restore_best
 
-# A resumed run may change these, since they only watch it or place it, and may add epochs.
+
+# A resumed run may change these, which do not alter what it computes. It may also add epochs.
 FREE_ON_RESUME = (
     "log_every",
     "checkpoint_every",

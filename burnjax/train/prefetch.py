@@ -3,20 +3,18 @@
 import contextlib
 import itertools
 import zlib
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, Self, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
 
+from burnjax._utils.prefetch import prefetch
 from burnjax.core.dtypes import narrow
 from burnjax.data import DataLoader
 from burnjax.train.distributed import DeviceMesh
-
-T = TypeVar("T")
 
 _BATCHES_AHEAD = 4
 
@@ -26,7 +24,7 @@ class Batch(NamedTuple):
     rows: Any  # True for the real ones.
     on_host: Any  # This process's share, for looking into a fault.
     real_rows: int
-    checksum: int  # Of the epoch so far, if the feed keeps one.
+    checksum: int  # Of the epoch so far, if the prefetcher keeps one.
     is_last: bool = False
 
 
@@ -80,16 +78,19 @@ class Prefetcher:
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         batches, self._resumed = self._resumed or self._padded(index, skip), None
 
-        def prepare() -> Batch | None:
+        def prepare(_: object) -> Batch | None:
             with jax.enable_x64(x64):
                 if (batch := next(batches, None)) is None:
                     return None
                 arrays, rows = self._mesh.put_rows((batch.on_host, batch.rows))
                 return batch._replace(arrays=arrays, rows=rows)
 
-        with contextlib.closing(_prefetch(iter(prepare, None), self._thread)) as ready:
-            for batch, following in itertools.pairwise(itertools.chain(ready, [None])):
-                yield batch._replace(is_last=following is None)  # type: ignore[union-attr]
+        ahead = prefetch(prepare, itertools.count(), self._thread, _BATCHES_AHEAD)
+        with contextlib.closing(ahead):
+            for batch, following in itertools.pairwise(ahead):
+                if batch is None:
+                    return
+                yield batch._replace(is_last=following is None)
 
     def _padded(self, index: int, skip: int) -> Iterator[Batch]:
         loader, mesh = self.loader, self._mesh
@@ -142,17 +143,3 @@ def _checked(batch: Any) -> tuple[list[Any], Any, int]:
             "with the same number of rows, and at least one row."
         )
     return arrays, structure, len(arrays[0])
-
-
-def _prefetch(items: Iterator[T], worker: Executor) -> Generator[T]:
-    """Yield `items`, none of which is None, while a thread gets the next few.
-
-    An exception in the thread is raised here, in its turn.
-    """
-    pending = deque(worker.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
-    try:
-        while (item := pending.popleft().result()) is not None:
-            pending.append(worker.submit(next, items, None))
-            yield item
-    finally:
-        wait([future for future in pending if not future.cancel()])

@@ -11,6 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 from burnjax.core import Module, lift
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, KeyPath, children, dotted
+from burnjax.core.surgery import with_forwards
 from burnjax.ops.base.barrier import barrier
 
 
@@ -23,12 +24,17 @@ def block_paths(part: Any, path: KeyPath = (), is_listed: bool = False) -> Itera
         yield from block_paths(child, (*path, name), not isinstance(part, Module))
 
 
-def rematerialized(block: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `forward` for the block that keeps only its inputs for the backward pass."""
+def rematerialized(model: Module) -> Module:
+    """Return a model whose blocks keep only their inputs for the backward pass."""
+    blocks = set(block_paths(model))
+    return with_forwards(model, lambda path, x: _checkpointed(x) if path in blocks else None)
+
+
+def _checkpointed(block: Module) -> Callable[..., Any]:
     trace = get_opaque_trace_state()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(forward, *args, **kwargs)
+        run = functools.partial(block.forward, *args, **kwargs)
         # Under a transform of the model's own, that transform decides what is kept.
         if trace != get_opaque_trace_state():
             return run()

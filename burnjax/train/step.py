@@ -1,74 +1,69 @@
-"""The pure training step, and the state that it passes along."""
+"""The training step, as pure functions."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax import Array
 
-from burnjax.core import InputError, Module, State
+from burnjax.core import InputError, Module, State, apply
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.metrics.accumulator import Totals
-from burnjax.train.mixed_precision import LossScale
+from burnjax.metrics.loss import Mean
+from burnjax.train.history import LABELS
+from burnjax.train.losses import Loss, Output, check_output, metric_inputs
+from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.options import ComputePrecision, StepOptions
-from burnjax.train.remat import block_paths
-from burnjax.train.scoring import GRADIENT_NORM, LOSS, Loss, Scorer
-
-Arrays = dict[str, Array]
+from burnjax.train.remat import block_paths, rematerialized
+from burnjax.train.state import ArraysById, GradAccumulator, StepReport, TrainState
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
 _TRAINING_STREAM = 2**31 - 1
 
 
-class GradAccumulator(NamedTuple):
-    """The weighted means over the batches since the last update, and their whole weight."""
-
-    grads: Arrays
-    loss: Array
-    weight: Array
+LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
 
 
-class TrainState(struct.PyTreeNode):
-    """All that a step reads and changes. Read `model`, `optimizer_state` and `step`."""
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What is trained and measured, whatever the devices."""
 
-    model: Module
-    optimizer_state: optax.OptState
-    step: Array
-    batches: Array
-    key_data: Array
-    totals: Totals
-    average: Arrays | None = None
-    loss_scale: LossScale | None = None
-    pending: GradAccumulator | None = None
+    loss: Loss
+    optimizer: optax.GradientTransformation
+    metrics: Sequence[Metric]
+    schedule: optax.Schedule | None
 
-    def averaged_model(self) -> Module:
-        """Return the model with the moving average of its weights, if one is kept."""
-        flat = FlatModule(self.model)
-        dtypes = {leaf.id: leaf.array.dtype for leaf in flat.leaves}
-        return flat.with_arrays(
-            {id: x.astype(dtypes[id]) for id, x in (self.average or {}).items()}
-        )
-
-
-class StepReport(NamedTuple):
-    """The scalars of one update."""
-
-    loss: Array
-    weight: Array  # How much its rows count together.
-    gradient_norm: Array
-    learning_rate: Array | None  # If the step was given a schedule.
-    faulty_param: Array  # The place in `model.params()` of a gradient that is not finite, or -1.
+    def __post_init__(self) -> None:
+        if not hasattr(self.optimizer, "update"):
+            raise TypeError(
+                f"Got the optimizer {self.optimizer!r}, but expected an optax transformation, "
+                "such as optim.AdamWConfig().init(1e-3)."
+            )
+        names = [LOSS.name, GRADIENT_NORM.name, "learning_rate", *LABELS]
+        for metric in self.metrics:
+            if not isinstance(metric, Metric) or metric.name in names:
+                raise ValueError(
+                    f"Got the metric {metric!r}, but expected an instance, such as "
+                    f"metrics.Accuracy(), whose name is none of {', '.join(names)}."
+                )
+            names.append(metric.name)
 
 
 class Step:
-    """The Learner's step as pure functions, for a loop of your own. Put `jax.jit` around them.
+    """The Learner's step as pure functions, for a training loop of your own. Jit them yourself.
 
-    The options are the Learner's. `step(state, batch)` is `accumulate` and then `update`.
+    `step(state, batch)` is `accumulate` and then `update`. The arguments are the `Learner`'s.
+
+    >>> step = train.Step(train.regression, optax.sgd(0.1))
+    >>> state = step.init(nn.Linear(bj.Param([[0.0]])))
+    >>> state, report = jax.jit(step)(state, (jnp.ones((4, 1)), jnp.ones(4)))
+    >>> state.step.item(), report.loss.item()
+    (1, 1.0)
     """
 
     def __init__(
@@ -82,19 +77,18 @@ class Step:
         ema_decay: float | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
-        if not hasattr(optimizer, "update"):
-            raise TypeError(
-                f"Got the optimizer {optimizer!r}, but expected an optax transformation, "
-                "such as optim.AdamWConfig().init(1e-3)."
-            )
-        self._optimizer, self._schedule = optax.with_extra_args_support(optimizer), schedule
-        self._options = StepOptions(
+        options = StepOptions(
             precision=precision,
             ema_decay=ema_decay,
             activation_checkpointing=activation_checkpointing,
         )
-        self._scorer = Scorer(loss, metrics, self._options)
-        self._metrics = (*self._scorer.metrics, GRADIENT_NORM)
+        self._configure(Objective(loss, optimizer, tuple(metrics), schedule), options)
+
+    def _configure(self, objective: Objective, options: StepOptions) -> None:
+        self._loss, self._schedule, self._options = objective.loss, objective.schedule, options
+        self._optimizer = optax.with_extra_args_support(objective.optimizer)
+        self._batch_metrics = (LOSS, *objective.metrics)
+        self._step_metrics = (*self._batch_metrics, GRADIENT_NORM)
 
     def init(self, model: Module, seed: int = 0) -> TrainState:
         """Return the state before any step. `seed` feeds the layers that draw."""
@@ -116,7 +110,7 @@ class Step:
             step=jnp.int32(0),
             batches=jnp.uint32(0),
             key_data=jax.random.key_data(key),
-            totals=Totals.start(self._metrics),
+            totals=Totals.start(self._step_metrics),
             average=None if self._options.ema_decay is None else _changing_floats(model),
             loss_scale=LossScale.start() if self._options.precision == "float16" else None,
         )
@@ -129,15 +123,15 @@ class Step:
     ) -> tuple[TrainState, StepReport]:
         """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
 
-        def value_fn(params: Arrays) -> Any:  # For optimizers that search along a line.
-            return self._objective(params, state, batch, rows)[1][0]
+        def value_fn(params: ArraysById) -> Any:  # For optimizers that search along a line.
+            return self._scaled_loss(params, state, batch, rows)[1][0]
 
         extras = {"value_fn": value_fn} if state.pending is None else {}
         return self._update(self.accumulate(state, batch, rows), extras)
 
     def accumulate(self, state: TrainState, batch: Any, rows: Array | None = None) -> TrainState:
         """Add a batch to the gradient of the next update, by the weight of its rows."""
-        differentiate = jax.grad(self._objective, has_aux=True)
+        differentiate = jax.grad(self._scaled_loss, has_aux=True)
         grads, (loss, model, sums) = differentiate(state.model.params(), state, batch, rows)
         if state.loss_scale is not None:
             grads = {id: x / state.loss_scale.factor for id, x in grads.items()}
@@ -146,26 +140,45 @@ class Step:
             weight = state.pending.weight + pending.weight
             share = pending.weight / jnp.where(weight == 0, 1, weight)
             pending = jax.tree.map(_toward(share), state.pending, pending)._replace(weight=weight)
-        totals = state.totals.add(self._scorer.metrics, sums)
+        totals = state.totals.add(self._batch_metrics, sums)
         return state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
 
     def update(self, state: TrainState) -> tuple[TrainState, StepReport]:
         """Apply the gradient that has been accumulated."""
         return self._update(state, {})
 
-    def figures(self, state: TrainState) -> dict[str, Any]:
+    def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
-        return state.totals.figures(self._metrics)
+        return state.totals.figures(self._step_metrics)
+
+    def figures(self, state: TrainState) -> dict[str, Any]:
+        """The older name of `metrics`."""
+        return Step.metrics(self, state)
 
     def reset(self, state: TrainState) -> TrainState:
-        """Start the figures anew, as for a new epoch."""
-        return state.replace(totals=Totals.start(self._metrics))
+        """Start the metrics anew, as for a new epoch."""
+        return state.replace(totals=Totals.start(self._step_metrics))
 
-    def _objective(
-        self, params: Arrays, state: TrainState, batch: Any, rows: Array | None
+    def _measure(
+        self, model: Module, batch: Any, rows: Array | None, key: Array | None = None
+    ) -> tuple[Array, Module, dict[str, Any]]:
+        """Return the mean loss, the model with its new State, and each metric's sums."""
+
+        def loss(model: Module) -> Output:
+            return self._loss(_as_configured(model, self._options), batch)
+
+        output, model = apply(loss, model, key=key, rows=rows)
+        rows = jnp.ones(len(jax.tree.leaves(batch)[0]), bool) if rows is None else rows
+        check_output(output, len(rows))
+        sums = {x.name: x.measure(*metric_inputs(x, output), rows) for x in self._batch_metrics}
+        total, weight = sums[LOSS.name]
+        return total / jnp.where(weight == 0, 1, weight), model, sums
+
+    def _scaled_loss(
+        self, params: ArraysById, state: TrainState, batch: Any, rows: Array | None
     ) -> tuple[Array, Any]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.batches)
-        measured = self._scorer.measure(state.model.with_params(params), batch, rows, key)
+        measured = self._measure(state.model.with_params(params), batch, rows, key)
         return measured[0] * (1 if state.loss_scale is None else state.loss_scale.factor), measured
 
     def _update(self, state: TrainState, extras: dict[str, Any]) -> tuple[TrainState, StepReport]:
@@ -207,6 +220,13 @@ class Step:
         return state, StepReport(loss, weight, norm, rate, faulty)
 
 
+def _as_configured(model: Module, options: StepOptions) -> Module:
+    """Return the model that the loss gets: in mixed precision, and with its blocks recomputed."""
+    if options.precision != "float32":
+        model = with_compute_dtype(model, options.precision)
+    return rematerialized(model) if options.activation_checkpointing else model
+
+
 def _toward(share: Array) -> Callable[[Array, Array], Array]:
     def moved(old: Array, new: Array) -> Array:
         return jnp.where(old == new, old, old + share * (new - old)).astype(old.dtype)
@@ -214,7 +234,7 @@ def _toward(share: Array) -> Callable[[Array, Array], Array]:
     return moved
 
 
-def _changing_floats(model: Module) -> Arrays:
+def _changing_floats(model: Module) -> ArraysById:
     states = [leaf for leaf in FlatModule(model).variables(State) if not leaf.content.frozen]
     arrays = model.params() | {leaf.id: leaf.array for leaf in states if is_float(leaf.array)}
     return {id: upcast(array) for id, array in arrays.items()}

@@ -72,12 +72,10 @@ CONVNET = models.ConvNetConfig((3, 40, 40), 4, channels=(32, 32), hidden=())
 )
 def test_fsdp_gathers_weights_and_no_activation(key, config, loss, batch):
     model = jax.eval_shape(config.init, key)
-    programs = learner(loss, devices=2, sharding="fsdp")._programs_for(model)
-    state = programs._compiled_init.lower(model, np.uint32(0)).compile().out_info
+    steps = learner(loss, devices=2, sharding="fsdp")._steps_for(model)
+    state = steps._init_step.lower(model, np.uint32(0)).compile().out_info
     rows = np.ones(len(jax.tree.leaves(batch)[0]), bool)
-    text = (
-        programs.train.lower(state, *programs.placement.put_rows((batch, rows))).compile().as_text()
-    )
+    text = steps.train_step.lower(state, *steps.mesh.put_rows((batch, rows))).compile().as_text()
     moved = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute)\(", text)
     shapes = {shape for found, _ in moved for shape in re.findall(r"\[([\d,]*)\]", found)}
     weights = {tuple(sorted(leaf.shape)) for leaf in jax.tree.leaves(model)}

@@ -1,5 +1,8 @@
+import logging
 import re
+import sys
 import threading
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -53,16 +56,16 @@ def test_each_step_compiles_once_and_stays_on_the_models_device(key, make_loader
     trainer, model = learner(epochs=2), make_block(key).to_device(device)
     result = trainer.fit(model, make_loader(), make_loader())
     trainer.evaluate(result.model.valid(), make_loader())
-    programs = trainer._programs_for(model)
-    assert (programs.train._cache_size(), programs.evaluate._cache_size()) == (1, 1)
+    steps = trainer._steps_for(model)
+    assert (steps.train_step._cache_size(), steps.eval_step._cache_size()) == (1, 1)
     assert result.model.devices() == [bj.device(device)]
 
 
 def test_the_state_is_donated_and_the_users_model_is_not(key):
     trainer, model, given = learner(), make_block(key), []
-    programs = trainer._programs_for(model)
-    step = programs.train
-    programs.train = lambda state, *batch: given.append(state) or step(state, *batch)
+    steps = trainer._steps_for(model)
+    step = steps.train_step
+    steps.train_step = lambda state, *batch: given.append(state) or step(state, *batch)
     trainer.fit(model, loader())
     assert all(leaf.is_deleted() for state in given for leaf in jax.tree.leaves(state.model))
     assert_trees_equal(model, make_block(key))
@@ -319,3 +322,45 @@ def test_every_reader_of_a_weight_gets_the_compute_dtype():
     jax.eval_shape(lambda: step(step.init(nn.Sequential(layers)), X))
     in_16_bits = dict.fromkeys(["call", "forward", "matrix", "own layer"], "bfloat16")
     assert seen == in_16_bits | {"norm": "float32", "params": "float32"}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_batch_passes_through_few_files(precision, tmp_path):
+    """On its way from the loader to the optimizer, and while its step is traced."""
+    files = set()
+
+    def note(frame, event, argument):
+        path = Path(frame.f_code.co_filename)
+        if event == "call" and Path(train.__file__).parent in path.parents:
+            files.add(path.name)
+
+    class Watch(train.Callback):
+        def on_start(self, progress):
+            self.after_each_step = []
+            threading.setprofile(note)
+            sys.setprofile(note)
+
+        def on_step(self, progress):
+            self.after_each_step.append(set(files))
+
+        def on_end(self, progress):
+            threading.setprofile(None)
+            sys.setprofile(None)
+
+    watch = Watch()
+    learner(precision=precision, directory=tmp_path, callbacks=[watch]).fit(
+        nn.Linear(bj.Param(np.eye(4))), loader(2)
+    )
+    way = {"prefetch.py", "distributed.py", "loop.py", "step.py", "losses.py"}
+    assert watch.after_each_step[2] == way | (
+        {"mixed_precision.py"} if precision != "float32" else set()
+    )
+
+
+def test_messages_go_through_logging(capsys, caplog):
+    talking = learner(squared_error, progress=True)
+    talking.fit(scalar(), ONES)
+    assert "epoch 1/1" in capsys.readouterr().err
+    with caplog.at_level(logging.WARNING, "burnjax"):
+        talking.fit(scalar(), ONES)
+    assert capsys.readouterr().err == ""

@@ -6,12 +6,12 @@ import json
 import math
 import os
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from burnjax._utils.files import write_atomically
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.data.tabular import write_csv
 from burnjax.run import plots, run_dir
@@ -131,7 +131,7 @@ def _draw(groups: dict[str, list[_Run]], path: Path) -> None:
         *dict.fromkeys(name for each in curves for e in each for name in scalar_metrics(e))
     ]:
         write_atomically(path, plots.draw_curves(lines, names))
-        print(f"The curves are in {path}", file=sys.stderr)
+        logger.info(f"The curves are in {path}")
 
 
 def _show(value: Any) -> str:
@@ -144,12 +144,10 @@ def _result_names(rows: Sequence[Toml]) -> list[str]:
 
 
 def _as_table(rows: Sequence[Toml]) -> str:
-    def result(figure: Toml | None) -> str:
-        if figure is None:
+    def result(score: Toml | None) -> str:
+        if score is None:
             return "-"
-        return f"{figure['mean']:#.4g}" + (
-            "" if figure["std"] is None else f" ± {figure['std']:.2g}"
-        )
+        return f"{score['mean']:#.4g}" + ("" if score["std"] is None else f" ± {score['std']:.2g}")
 
     names = _result_names(rows)
     lines = [[*rows[0]["config"], "finished", *names, "run"]]

@@ -1,8 +1,8 @@
 """`burnjax inspect` and `burnjax convert`."""
 
-import sys
 from pathlib import Path
 
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.records import Precision, in_precision
 from burnjax.store.files import read_file, writer_for
@@ -39,8 +39,7 @@ def convert(source: Path, target: Path, precision: Precision, top_level_key: str
         raise InputError(f"{target} is the file to convert. Give the result another name.")
     write(target, Contents(tensors, layout))
     if target.suffix.lower() == ".bpk" and layout != "burn":
-        print(
+        logger.warning(
             f"{target} keeps the layout of {source} ({layout or 'not stated'}), but Burn expects "
-            "its own. For Burn, store.load the file into a model, and store.save that.",
-            file=sys.stderr,
+            "its own. For Burn, store.load the file into a model, and store.save that."
         )

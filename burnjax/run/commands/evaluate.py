@@ -7,10 +7,11 @@ from typing import Any
 import optax
 
 from burnjax import train
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run import provenance, run_dir, tasks
-from burnjax.run.commands.predict import _say
+from burnjax.run import provenance, run_dir
 from burnjax.run.config.loader import Toml
+from burnjax.run.config.objective import loss_and_metrics
 from burnjax.run.trained import Trained, load_run
 from burnjax.train.history import for_json
 
@@ -29,9 +30,10 @@ def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Tom
         split, dataset = _held_out(run, trained)
     else:
         dataset, notes = section.read_labelled(path, preprocessing, trained.data_keys_set)
-        _say(notes)
+        for note in notes:
+            logger.info(note)
     loader = section.loader(dataset, preprocessing, options.batch_size)
-    loss, chosen = tasks.choose(options, preprocessing, trained.model, loader)
+    loss, chosen = loss_and_metrics(options, preprocessing, trained.model, loader)
     learner = train.Learner(loss, optax.identity(), metrics=chosen, precision=options.precision)
     scores = learner.evaluate(trained.model, loader)
     return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(scores)}

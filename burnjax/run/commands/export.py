@@ -32,11 +32,7 @@ def _stablehlo(model: Module, preprocessing: Preprocessing) -> bytes:
     @jax.jit
     def predict(inputs: jax.Array) -> Any:
         outputs = model(preprocessing.scaled(inputs))
-        return (
-            preprocessing.in_target_units(outputs)
-            if preprocessing.task == "regression"
-            else outputs
-        )
+        return preprocessing.task.unscale_outputs(outputs, preprocessing)
 
     if not preprocessing.input_shape:
         raise InputError("The shape of this run's inputs is not known. Export with --format bpk.")

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run.commands.predict import _say
 from burnjax.run.trained import load_run
 
 
@@ -22,7 +22,7 @@ def generate(run: Path, prompt: str, tokens: int, seed: int, **sampling: Any) ->
     if not len(start):
         raise InputError(f"The prompt {prompt!r} has no tokens. Give another as --prompt.")
     if unknown := tokenizer.count_unknown(start) * bool(prompt):
-        _say([f"Tokens of the prompt that the model does not know: {unknown}."])
+        logger.warning("Tokens of the prompt that the model does not know: %s.", unknown)
     try:
         drawn = model.generate(start[None], tokens, key=jax.random.key(seed), **sampling)
     except (ValueError, OverflowError) as error:

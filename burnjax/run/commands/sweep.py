@@ -17,12 +17,13 @@ import tomli_w
 from pydantic import Field, PositiveInt, model_validator
 
 from burnjax._utils.files import write_atomically
+from burnjax._utils.logging import logger
 from burnjax.core import Config, InputError
 from burnjax.run import run_dir
 from burnjax.run.config.loader import Toml, anchor_paths, flattened, read_tables, set_key
 from burnjax.run.config.run_config import RunConfig
 from burnjax.train import Interrupted
-from burnjax.train.checkpoint.directory import locked
+from burnjax.train.checkpoint.manager import locked
 from burnjax.train.signals import noting_signals
 
 MAX_RUNS = 10_000
@@ -117,10 +118,10 @@ def sweep(
         for number, (name, (variant, tables)) in enumerate(trials.items(), start=1):
             if run_dir.read_summary(out / name).get("status") == "finished":
                 continue
-            print(f"Trial {number} of {len(trials)}: {json.dumps(variant)}", file=sys.stderr)
+            logger.info(f"Trial {number} of {len(trials)}: {json.dumps(variant)}")
             write_atomically(config := out / _CONFIGS / f"{name}.toml", tomli_w.dumps(tables))
             if status := run_trial(config, out / name):
-                print(f"Trial {number} failed with the status {status}.", file=sys.stderr)
+                logger.error(f"Trial {number} failed with the status {status}.")
                 failures += 1
     return [out / name for name in trials if run_dir.holds_run(out / name)], failures
 
@@ -169,7 +170,7 @@ def run_trial(config: Path, out: Path) -> int:
     options: Any = {"stdout": subprocess.DEVNULL, "start_new_session": True}
     with noting_signals() as received, subprocess.Popen(command, **options) as trial:
         try:
-            while not received():
+            while not received.signal:
                 try:
                     return trial.wait(0.1)
                 except subprocess.TimeoutExpired:
@@ -178,4 +179,4 @@ def run_trial(config: Path, out: Path) -> int:
             trial.wait()
         finally:
             trial.kill()
-    raise Interrupted("The sweep has stopped.", received())
+    raise Interrupted("The sweep has stopped.", received.signal)

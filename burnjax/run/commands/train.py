@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,17 +9,26 @@ import jax
 
 from burnjax import metrics, store, train
 from burnjax._utils.files import write_atomically
+from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
-from burnjax.run import plots, provenance, run_dir, tasks
-from burnjax.run.cluster import Cluster, barrier, is_first
+from burnjax.run import plots, provenance, run_dir
+from burnjax.run.cluster import Cluster
 from burnjax.run.config.loader import Toml, read_tables
+from burnjax.run.config.objective import loss_and_metrics
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.train.checkpoint.directory import locked
-from burnjax.train.distributed import chosen_devices, make_cpu_devices
+from burnjax.train.checkpoint.manager import locked
+from burnjax.train.distributed import (
+    CompiledSteps,
+    DeviceMesh,
+    chosen_devices,
+    make_cpu_devices,
+    processes_agree,
+)
 from burnjax.train.history import HistoryEntry, make_entry, metrics_of, write_history
-from burnjax.train.options import LearnerOptions, StepOptions
+from burnjax.train.learner import learner_from_options
+from burnjax.train.step import Objective
 
 _MAX_CLASSES_IN_A_PICTURE = 1000
 _PICTURED = "picture"  # The name of a confusion matrix apart from one that the config asks for.
@@ -53,9 +60,10 @@ def train_from_config(
     if out is not None:
         is_longer = run_dir.check_same_run(out, resolved, fingerprint)
         if not is_longer and (summary := run_dir.read_summary(out)).get("status") == "finished":
-            _say(f"The run in {out} has already finished.")
+            logger.info(f"The run in {out} has already finished.")
             return summary
-    _say(*prepared.notes)
+    for note in prepared.notes:
+        logger.info(note)
     loaders = {
         split: config.data.loader(
             rows,
@@ -73,14 +81,17 @@ def train_from_config(
             loaders,
         )
         run.dry_run()
-        barrier(json.dumps([fingerprint, *map(resolved.get, ("model", "optimizer", "schedule"))]))
+        if not processes_agree(
+            [fingerprint, *map(resolved.get, ("model", "optimizer", "schedule"))]
+        ):
+            raise InputError("The processes have different configs or data. Give each the same.")
         out = run_dir.create(out, path.stem)
         sizes = ", ".join(f"{len(loader.dataset):,} {split}" for split, loader in loaders.items())
-        _say(
+        logger.info(
             f"Training {config.kinds['model']} ({run.model.num_params():,} parameters) on "
             f"{config.kinds['data']} ({sizes}) in {out}"
         )
-        if not is_first():
+        if not is_first_process():
             return run.fit_and_test(out)
         with locked(out):
             run_dir.begin(out, resolved, preprocessing, fingerprint)
@@ -99,11 +110,6 @@ def _recording_failure(out: Path, run: Callable[[], Toml]) -> Toml:
         raise
 
 
-def _say(*lines: str) -> None:
-    for line in lines if is_first() else ():
-        print(line, file=sys.stderr)
-
-
 @dataclasses.dataclass
 class _Run:
     config: RunConfig
@@ -114,35 +120,29 @@ class _Run:
     def __post_init__(self) -> None:
         options, optimizer = self.config.train, self.config.optimizer
         steps = options.epochs * -(-len(self.loaders["train"]) // options.accumulate)
-        self._schedule = self.config.schedule.init(optimizer.lr, steps)
-        self._optimizer = optimizer.build(self._schedule)
-        self._loss, self._metrics = tasks.choose(
+        schedule = self.config.schedule.init(optimizer.lr, steps)
+        built = optimizer.build(schedule)
+        loss, chosen = loss_and_metrics(
             options, self.preprocessing, self.model, self.loaders["train"]
         )
+        self._objective = Objective(loss, built, chosen, schedule)
 
     def dry_run(self) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
-        self._learner(Path(), self._metrics)
+        self._learner(Path(), self._objective)
         if self.config.train.validate_every and "valid" not in self.loaders:
             raise InputError("train.validate_every is set, but no rows are held out to validate.")
-        options = self.config.train.model_dump(include={*StepOptions.model_fields})
-        jax.eval_shape(train.Step(self._loss, self._optimizer, **options).init, self.model)
-
-    def _learner(self, out: Path, chosen: Sequence[metrics.Metric]) -> train.Learner:
-        options = self.config.train
-        return train.Learner(
-            self._loss,
-            self._optimizer,
-            metrics=chosen,
-            directory=out,
-            seed=self.config.top.seed,
-            schedule=self._schedule,
-            callbacks=[train.TensorBoard(out / run_dir.TENSORBOARD)] if options.tensorboard else [],
-            **options.model_dump(include={*LearnerOptions.model_fields}),
+        jax.eval_shape(
+            CompiledSteps(self._objective, self.config.train, DeviceMesh([])).init, self.model
         )
 
+    def _learner(self, out: Path, objective: Objective) -> train.Learner:
+        options = self.config.train
+        callbacks = [train.TensorBoard(out / run_dir.TENSORBOARD)] if options.tensorboard else []
+        return learner_from_options(objective, options, out, self.config.top.seed, callbacks)
+
     def fit_and_test(self, out: Path) -> Toml:
-        result = self._learner(out, self._metrics).fit(
+        result = self._learner(out, self._objective).fit(
             self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
         )
         history, split = list(result.history), list(self.loaders)[-1]
@@ -151,7 +151,7 @@ class _Run:
         if split == "test":
             epoch = _entries_at(history, result.step)[-1]["epoch"]
             history.append(make_entry(result.step, epoch, split, scores))
-        if is_first():
+        if is_first_process():
             store.save(result.model, out / run_dir.MODEL)
             write_history(out, history)
             write_atomically(out / run_dir.CURVES, plots.draw_history(history))
@@ -166,15 +166,16 @@ class _Run:
         }
 
     def _score(self, out: Path, model: Module, split: str) -> Toml:
-        """One pass gives both the test's figures and the counts for the confusion picture."""
-        chosen, classes = list(self._metrics), len(self.preprocessing.classes)
+        """One pass gives both the test's metrics and the counts for the confusion picture."""
+        chosen, classes = list(self._objective.metrics), len(self.preprocessing.classes)
         predicts_classes = any(isinstance(each, metrics.Accuracy) for each in chosen)
         if predicts_classes and 0 < classes <= _MAX_CLASSES_IN_A_PICTURE:
             chosen.append(matrix := metrics.ConfusionMatrix(classes))
             matrix.name = _PICTURED
         elif split != "test":
             return {}
-        return self._learner(out, chosen).evaluate(model, self.loaders[split])
+        objective = dataclasses.replace(self._objective, metrics=chosen)
+        return self._learner(out, objective).evaluate(model, self.loaders[split])
 
 
 def _entries_at(history: Sequence[HistoryEntry], step: int) -> list[HistoryEntry]:

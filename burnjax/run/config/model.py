@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from burnjax.run import plugins
 from burnjax.run.config.data.base import DataRequirements
 from burnjax.run.config.loader import Toml
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import TOKENS_WITH_A_TARGET
 
 _FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig)
 _FIXED_BY_WEIGHTS = {
@@ -100,22 +100,12 @@ class ModelSection:
         return config
 
     def _check_fits(self, preprocessing: Preprocessing) -> None:
-        if preprocessing.task == "language_modelling":
-            what, fitting = "text to continue", ["gpt"]
-        elif preprocessing.vocab_size is not None or (
-            "vocab_size" in self.options and preprocessing.input_shape
-        ):
-            what, fitting = "tokens with a target", ["transformer_classifier"]
-        elif preprocessing.task == "custom":
+        task = preprocessing.task
+        has_own_tokens = task.has_targets and "vocab_size" in self.options
+        found = TOKENS_WITH_A_TARGET if has_own_tokens else task.fitting_models(preprocessing)
+        if found is None:
             return
-        else:
-            rank = len(preprocessing.input_shape)
-            what = f"numbers in rows of shape {preprocessing.input_shape}"
-            fitting = [
-                "mlp",
-                *["lstm"] * (rank > 1),
-                *["convnet", "resnet", "mobilenet"] * (rank == 3),
-            ]
+        what, fitting = found
         if self.name not in fitting:
             raise InputError(
                 f"model.kind is {self.name!r}, but the data is {what}, which needs "
@@ -181,9 +171,8 @@ def _head_of(model: Module) -> str:
 
 def _sizes(preprocessing: Preprocessing) -> Toml:
     """The options of a model that the data decides."""
-    sizes: Toml = {}
-    if preprocessing.task in ("classification", "regression"):
-        sizes["d_output"] = len(preprocessing.classes) or math.prod(preprocessing.target_shape)
+    d_output = preprocessing.task.d_output(preprocessing)
+    sizes: Toml = {} if d_output is None else {"d_output": d_output}
     if preprocessing.vocab_size is not None:
         tokens = {"vocab_size": preprocessing.vocab_size, "pad_token": preprocessing.pad_token}
         return sizes | tokens | {"max_length": preprocessing.input_shape[0]}

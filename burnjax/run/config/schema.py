@@ -28,6 +28,7 @@ class TopLevel(Config):
 
 
 class Train(LearnerOptions):
+    epochs: PositiveInt = Field(default=10, description="Passes over the training data.")
     batch_size: PositiveInt = Field(
         default=64, description="Rows in a batch, over all devices together."
     )

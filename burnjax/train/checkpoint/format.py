@@ -15,7 +15,7 @@ from burnjax.core.dtypes import as_plain, describe
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.history import HistoryEntry
-from burnjax.train.step import TrainState
+from burnjax.train.state import TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
 
@@ -102,6 +102,9 @@ class Checkpoint:
         """Copy what training is about to change."""
         lists: Any = {"history": list(position.history), "unlogged": list(position.unlogged)}
         return cls(mesh.to_host(_by_name(state)), dataclasses.replace(position, **lists))
+
+    def weight(self, id: str) -> Any:
+        return self.arrays[f"{_STORED_STATE['model']}/{id}"]
 
     def write(self, path: Path) -> None:
         text = self.position.to_json().encode()

@@ -1,77 +1,98 @@
-"""Choosing the checkpoint to go on from."""
+"""Whether a run may resume, and from which checkpoint."""
 
-import json
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jax.experimental import multihost_utils
-
+from burnjax._utils.files import remove_unfinished
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.train.checkpoint.directory import Checkpoints
 from burnjax.train.checkpoint.format import Checkpoint, Position
+from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.history import METRICS_FILE, write_history
+from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.prefetch import Prefetcher
 
 
+def fixed_options(options: LearnerOptions) -> dict[str, Any]:
+    """Return those that a resume may not change."""
+    return options.model_dump(include={*LearnerOptions.model_fields} - {"epochs", *FREE_ON_RESUME})
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}."
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+
+
+def refuse_changes(directory: Path, what: str, changes: Sequence[str], advice: str) -> None:
+    if changes:
+        raise InputError("\n  ".join([f"Cannot resume {directory} with {what}:", *changes, advice]))
+
+
+def check_unused(manager: CheckpointManager) -> None:
+    if manager.steps() or (manager.directory / METRICS_FILE).exists():
+        raise InputError(
+            f"{manager.directory} already holds a run. Pass resume=True to go on with it, "
+            "or choose another directory."
+        )
+
+
 def find_checkpoint(
-    checkpoints: Checkpoints, settings: dict[str, Any], feed: Prefetcher, say: Callable[[str], None]
+    manager: CheckpointManager, settings: dict[str, Any], batches: Prefetcher
 ) -> Checkpoint | None:
     """Return the newest one that is whole, and from which each row is seen once an epoch."""
     damaged, order_has_changed = [], False
-    for step in reversed(checkpoints.steps()):
+    for step in reversed(manager.steps()):
         try:
-            checkpoint = Checkpoint.read(checkpoints.path(step))
+            checkpoint = Checkpoint.read(manager.path(step))
         except InputError as error:
             damaged.append(str(error))
             continue
         position = checkpoint.position
-        _check_same_settings(position.settings, settings, checkpoints)
+        _check_same_settings(manager.directory, position.settings, settings)
         if position.batches and order_has_changed:
             continue
-        if feed.can_resume(position.epochs, position.batches, position.checksum):
+        if batches.can_resume(position.epochs, position.batches, position.checksum):
             for problem in damaged:
-                say(f"Falling back to an earlier checkpoint, past a damaged one. {problem}")
+                logger.warning(
+                    "Falling back to an earlier checkpoint, past a damaged one. %s", problem
+                )
             return checkpoint
         order_has_changed = True
-        _explain_restart(feed, position, say)
+        _explain_restart(batches, position)
     if order_has_changed and position.epochs == 0:
         return None
-    if checkpoints.steps():
-        advice = f"To start again from the first step, move {checkpoints.folder} away."
+    if manager.steps():
+        advice = f"To start again from the first step, move {manager.folder} away."
         raise InputError("\n  ".join(["No checkpoint can be resumed from.", *damaged, advice]))
     return None
 
 
-def _explain_restart(feed: Prefetcher, position: Position, say: Callable[[str], None]) -> None:
+def _check_same_settings(directory: Path, stored: dict[str, Any], new: dict[str, Any]) -> None:
+    old = fixed_options(LearnerOptions()) | stored  # An option added since has its default.
+    shared = [name for name in old if name in new]  # Only a DataLoader shows its settings.
+    changes = changed_settings(*({name: each[name] for name in shared} for each in (old, new)))
+    refuse_changes(directory, "other settings", changes, "Undo that, or use a new directory.")
+
+
+def _explain_restart(batches: Prefetcher, position: Position) -> None:
     problem = (
         f"The loader does not repeat the first {position.batches} batches of epoch "
         f"{position.epoch}, as a data.DataLoader would"
     )
-    if isinstance(feed.loader, Iterator):
+    if isinstance(batches.loader, Iterator):
         raise InputError(f"{problem}. Resume with one that does.")
-    say(f"{problem}, so that epoch starts again from its first checkpoint.")
+    logger.warning("%s, so that epoch starts again from its first checkpoint.", problem)
 
 
-def _check_same_settings(old: dict[str, Any], new: dict[str, Any], where: Checkpoints) -> None:
-    changes = [
-        f"{name} was {old[name]!r}, and is now {new[name]!r}."
-        for name in old
-        if name in new and old[name] != new[name]
-    ]
-    if changes:
-        headline = f"Cannot resume {where.folder.parent} with other settings:"
-        raise InputError("\n  ".join([headline, *changes, "Undo that, or use a new directory."]))
-
-
-def check_processes_agree(position: Position, epochs: int) -> None:
-    facts = json.dumps([position.settings, epochs], sort_keys=True).encode()
-    own = np.array([position.steps, zlib.crc32(facts)], np.uint32)
-    steps, settings = multihost_utils.process_allgather(own).T
-    if len({*settings}) > 1:
-        raise InputError("The processes got different options or data. Give each the same.")
-    if len({*steps}) > 1:
-        raise InputError(
-            f"The processes would resume after the steps {steps.tolist()}, but must agree. Give "
-            "them one directory that they all can read."
-        )
+def rewind(manager: CheckpointManager, position: Position) -> None:
+    """Leave the directory as it was at `position`. Later checkpoints are set aside, not deleted."""
+    for step in manager.steps():
+        if step > position.steps:
+            manager.path(step).replace(manager.path(step).with_suffix(".unusable"))
+    remove_unfinished(manager.folder)
+    remove_unfinished(manager.directory)
+    write_history(manager.directory, position.history)

@@ -4,11 +4,11 @@ import rich.console
 
 from burnjax.train.callbacks import Callback
 from burnjax.train.display.dashboard import Dashboard
-from burnjax.train.display.plain import Lines
+from burnjax.train.display.plain import PlainLines
 from burnjax.train.early_stopping import Monitor
 
 
 def choose_display(monitor: Monitor) -> Callback:
     console = rich.console.Console(stderr=True)
     is_live = console.is_interactive and not console.is_jupyter
-    return Dashboard(console, monitor) if is_live else Lines()
+    return Dashboard(console, monitor) if is_live else PlainLines()

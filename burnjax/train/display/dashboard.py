@@ -63,13 +63,13 @@ class Dashboard(Callback):
             self._latest["best"] = best
 
     def render(self) -> RenderableType:
-        width, figures = min(self._console.width, _MAX_WIDTH), self._figures()
-        body: list[RenderableType] = [figures]
+        width, metrics = min(self._console.width, _MAX_WIDTH), self._metrics()
+        body: list[RenderableType] = [metrics]
         curves = {_STYLES[split]: c.points for split, c in self._curves.items() if c.points}
         is_wide = width >= _MIN_WIDTH_SIDE_BY_SIDE
-        height = min(_PLOT_HEIGHT, self._console.height - 8 - (0 if is_wide else figures.row_count))
+        height = min(_PLOT_HEIGHT, self._console.height - 8 - (0 if is_wide else metrics.row_count))
         if curves and height >= 3:
-            room = width - (self._console.measure(figures).maximum + 3 if is_wide else 0)
+            room = width - (self._console.measure(metrics).maximum + 3 if is_wide else 0)
             body.append(plot.draw(curves, room, height, not self._console.options.ascii_only))
         if is_wide:
             beside = Table.grid(padding=(0, 3))
@@ -87,13 +87,13 @@ class Dashboard(Callback):
         row.add_row(Text(title, "bold", no_wrap=True), bar, Text(after, no_wrap=True))
         return row
 
-    def _figures(self) -> Table:
+    def _metrics(self) -> Table:
         latest = self._latest.copy()  # The training thread may add to it.
         columns = {split: scalar_metrics(latest[split]) for split in _STYLES if split in latest}
         table = Table("", box=None, pad_edge=False)
         for split in columns:
             table.add_column(Text(split, _STYLES[split]), justify="right", no_wrap=True)
-        names = dict.fromkeys(name for figures in columns.values() for name in figures)
+        names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
         for name in [name for name in names if name not in ("gradient_norm", "learning_rate")]:
             cells = (number(each[name]) if name in each else "" for each in columns.values())
             table.add_row(*map(Text, (name, *cells)))
@@ -102,7 +102,7 @@ class Dashboard(Callback):
     def _footer(self) -> Text:
         parts = named(self._progress.recent) + speed_and_memory(self._progress)
         lines = [""]
-        for part in parts:  # Break between figures, and never inside one.
+        for part in parts:  # Break between metrics, and never inside one.
             if lines[-1] and len(lines[-1]) + len(part) > self._console.width:
                 lines.append("")
             lines[-1] += f"{part}  "

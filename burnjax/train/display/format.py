@@ -1,4 +1,4 @@
-"""How figures read."""
+"""Formatting metrics, speeds and times."""
 
 import datetime
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ def number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
 
 
-def named(figures: Mapping[str, float]) -> list[str]:
-    return [f"{name} {number(value)}" for name, value in figures.items()]
+def named(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name} {number(value)}" for name, value in metrics.items()]
 
 
 def speed_and_memory(progress: Progress) -> list[str]:

@@ -1,8 +1,8 @@
 """Progress as plain lines, for a pipe or a log file."""
 
-import sys
 import time
 
+from burnjax._utils.logging import logger
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display.format import named, speed_and_memory, time_left
 from burnjax.train.history import HistoryEntry, scalar_metrics
@@ -10,24 +10,24 @@ from burnjax.train.history import HistoryEntry, scalar_metrics
 _SECONDS_BETWEEN_LINES = 30
 
 
-class Lines(Callback):
+class PlainLines(Callback):
     def on_start(self, progress: Progress) -> None:
         self._last_line = time.monotonic()
         if progress.step:
-            self._say([f"Resuming after step {progress.step}."])
+            self._log([f"Resuming after step {progress.step}."])
 
     def on_step(self, progress: Progress) -> None:
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             place = f"epoch {progress.epoch}/{progress.epochs}"
             batch = f"batch {progress.batch}/{progress.batches or '?'}"
             pace = speed_and_memory(progress) + time_left(progress)
-            self._say([place, batch, *named(progress.recent), *pace])
+            self._log([place, batch, *named(progress.recent), *pace])
 
     def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         place = f"epoch {entry['epoch']}/{progress.epochs}  step {entry['step']}  {entry['split']}"
         pace = speed_and_memory(progress) + time_left(progress) if entry["split"] == "train" else []
-        self._say([place, *named(scalar_metrics(entry)), *pace])
+        self._log([place, *named(scalar_metrics(entry)), *pace])
 
-    def _say(self, parts: list[str]) -> None:
+    def _log(self, parts: list[str]) -> None:
         self._last_line = time.monotonic()
-        print("  ".join(parts), file=sys.stderr, flush=True)
+        logger.info("  ".join(parts))

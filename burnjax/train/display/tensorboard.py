@@ -32,12 +32,12 @@ class TensorBoard(Callback):
         )
 
     def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
-        figures = {
+        metrics = {
             f"{name}/{entry['split']}": value for name, value in scalar_metrics(entry).items()
         }
         if entry["split"] != "valid" and (rate := progress.rows_per_second):
-            figures |= {"rows_per_second": rate, "memory_bytes": progress.memory_bytes}
-        for tag, value in figures.items():
+            metrics |= {"rows_per_second": rate, "memory_bytes": progress.memory_bytes}
+        for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, entry["step"])
 
     def on_end(self, progress: Progress) -> None:

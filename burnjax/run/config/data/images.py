@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.data.vision.image_folder import load_labelled_images
+from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import read_array
 from burnjax.run.preprocessing import Preprocessing, measure
@@ -40,7 +41,11 @@ class Images(DataSection):
 def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
     mean, std = measure(images)
     return Preprocessing(
-        "classification", input_shape=images.shape[1:], mean=mean, std=std, classes=tuple(classes)
+        tasks.CLASSIFICATION,
+        input_shape=images.shape[1:],
+        mean=mean,
+        std=std,
+        classes=tuple(classes),
     )
 
 

@@ -13,6 +13,7 @@ from burnjax.core import InputError
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.data.npz import load_npz_inputs
+from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing, measure
 
@@ -158,10 +159,10 @@ def _targets(y: NDArray[Any], own_names: Sequence[str], classes: Sequence[str]) 
 
 def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
     if classes:
-        return {"task": "classification", "classes": classes}
+        return {"task": tasks.CLASSIFICATION, "classes": classes}
     mean, std = measure(y, by_column=y.ndim > 1)
     scaling = {"target_mean": mean, "target_std": std}
-    return {"task": "regression", "target_shape": y.shape[1:], **scaling}
+    return {"task": tasks.REGRESSION, "target_shape": y.shape[1:], **scaling}
 
 
 def task_note(preprocessing: Preprocessing) -> str:

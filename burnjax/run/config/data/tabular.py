@@ -13,6 +13,7 @@ from burnjax import data
 from burnjax.core.config import FractionBelowOne
 from burnjax.data.tabular import FileOptions, TableOptions, prepare_table
 from burnjax.data.tabular.targets import RegressionTarget
+from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing
 
@@ -41,9 +42,13 @@ class Csv(TableOptions, DataSection):
         encoder, notes = table.encoder, list(table.notes)
         facts: dict[str, Any] = {"table": encoder, "input_shape": (encoder.width,)}
         if isinstance(target := encoder.target, RegressionTarget):
-            facts |= {"task": "regression", "target_mean": target.mean, "target_std": target.std}
+            facts |= {
+                "task": tasks.REGRESSION,
+                "target_mean": target.mean,
+                "target_std": target.std,
+            }
         else:
-            facts |= {"task": "classification", "classes": target.classes}
+            facts |= {"task": tasks.CLASSIFICATION, "classes": target.classes}
         if wants_text:
             texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
             facts |= self._text_facts(texts, requirements, notes)

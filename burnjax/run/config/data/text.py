@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
+from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.preprocessing import Preprocessing
 
@@ -38,7 +39,7 @@ class Text(DataSection):
             self.path, length, tokenizer=tokenizer, valid_fraction=self.valid_fraction
         )
         preprocessing = Preprocessing(
-            "language_modelling",
+            tasks.LANGUAGE_MODELLING,
             input_shape=(length,),
             vocab_size=corpus.tokenizer.vocab_size,
             tokenizer=json.loads(corpus.tokenizer.to_json()),

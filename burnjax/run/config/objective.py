@@ -1,0 +1,40 @@
+"""The loss and the metrics that the `[train]` table asks for."""
+
+import jax
+import numpy as np
+
+from burnjax.core import InputError, Module, apply
+from burnjax.data import DataLoader
+from burnjax.metrics import Metric
+from burnjax.run import plugins
+from burnjax.run.config.schema import Train
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.train.losses import Loss
+
+
+def loss_and_metrics(
+    options: Train, preprocessing: Preprocessing, model: Module, loader: DataLoader
+) -> tuple[Loss, list[Metric]]:
+    """The task's default metrics come first, as far as the loss gives what they need."""
+    task, batch = preprocessing.task, next(loader.read([np.arange(1)], 0))
+    own = plugins.load_function("train.loss", options.loss) if options.loss else None
+    loss = task.for_metrics(own or task.default_loss(), preprocessing)
+    defaults = task.default_metrics
+    if own is not None and task.has_targets:
+        output, _ = jax.eval_shape(
+            lambda: apply(loss, model, jax.device_put(batch), key=jax.random.key(0))
+        )
+        defaults = () if getattr(output, "predictions", None) is None else defaults
+    return loss, [
+        (_users_metric if plugins.is_plugin(name) else task.metric)(name, preprocessing)
+        for name in dict.fromkeys([*defaults, *options.metrics])
+    ]
+
+
+def _users_metric(name: str, preprocessing: Preprocessing) -> Metric:
+    metric = plugins.load("train.metrics", name)
+    if callable(metric):
+        metric = plugins.call("train.metrics", name, {}, {"classes": len(preprocessing.classes)})
+    if not isinstance(metric, Metric):
+        raise InputError(f"{name} gives {metric!r:.60}, but expected a burnjax.metrics.Metric.")
+    return metric

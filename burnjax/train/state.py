@@ -1,0 +1,74 @@
+"""What a training step passes along, and what it reports."""
+
+from typing import NamedTuple
+
+import optax
+from flax import struct
+from jax import Array
+
+from burnjax.core import Module
+from burnjax.core.flatten import FlatModule
+from burnjax.metrics.accumulator import Totals
+from burnjax.train.mixed_precision import LossScale
+
+ArraysById = dict[str, Array]
+
+
+class GradAccumulator(NamedTuple):
+    """The weighted means over the batches since the last update, and their whole weight."""
+
+    grads: ArraysById
+    loss: Array
+    weight: Array
+
+
+class TrainState(struct.PyTreeNode):
+    """All that a `Step` reads and changes, as one pytree. A checkpoint stores it.
+
+    Attributes:
+        model: With the latest weights.
+        optimizer_state: optax's, over `model.params()`.
+        step: The number of updates so far.
+        batches: The number of batches so far, which is folded into the random key.
+        key_data: The random key's words.
+        totals: The metrics' sums.
+        average: The exponential moving average (EMA) of the weights, if one is kept.
+        loss_scale: The state of dynamic loss scaling, in float16.
+        pending: The gradient accumulated since the last update.
+    """
+
+    model: Module
+    optimizer_state: optax.OptState
+    step: Array
+    batches: Array
+    key_data: Array
+    totals: Totals
+    average: ArraysById | None = None
+    loss_scale: LossScale | None = None
+    pending: GradAccumulator | None = None
+
+    def averaged_model(self) -> Module:
+        """Return the model with the moving average of its weights, if one is kept."""
+        flat = FlatModule(self.model)
+        dtypes = {leaf.id: leaf.array.dtype for leaf in flat.leaves}
+        return flat.with_arrays(
+            {id: x.astype(dtypes[id]) for id, x in (self.average or {}).items()}
+        )
+
+
+class StepReport(NamedTuple):
+    """The scalars of one update.
+
+    Attributes:
+        loss: The weighted mean over its rows.
+        weight: How much its rows count together.
+        gradient_norm: Over all parameters, before any clipping.
+        learning_rate: If the step was given a schedule.
+        faulty_param: The place in `model.params()` of a gradient that is not finite, or -1.
+    """
+
+    loss: Array
+    weight: Array
+    gradient_norm: Array
+    learning_rate: Array | None
+    faulty_param: Array
