@@ -47,9 +47,18 @@ class _ModuleMeta(abc.ABCMeta):
 class Module(Node, metaclass=_ModuleMeta):
     """A frozen dataclass and a pytree. Subclass it, declare fields, and define `forward`.
 
-    A field holds a `Param`, a `State`, a bare array (a constant), a module, or a list, tuple or
-    dict of these. Anything else is static. An array's id is its dotted path, and one `Param` in
-    two places is a tie.
+    A field holds a `Param`, a `State`, a bare array (a constant: neither trained nor saved), a
+    module, or a list, tuple or dict of these. Anything else is static. An array's id is its dotted
+    path. One `Param` in two places is weight tying.
+
+    >>> class Scale(bj.Module):
+    ...     factor: bj.Param
+    ...
+    ...     def forward(self, x):
+    ...         return self.factor.value * x
+    >>> model = Scale(bj.Param(2.0))
+    >>> model(3.0).item(), list(model.params())
+    (6.0, ['factor'])
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -113,7 +122,7 @@ class Module(Node, metaclass=_ModuleMeta):
         return self._training
 
     def valid(self) -> Self:
-        """Return the inference module, which can be called with no `apply` and no key."""
+        """Return a copy in eval mode, which can be called with no `apply` and no key."""
         return FlatModule(self).rebuild(lambda leaf: leaf.content, training=False)
 
     def train(self) -> Self:

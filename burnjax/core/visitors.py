@@ -25,12 +25,15 @@ class ModuleMapper:
     """Replaces each Param's and State's array. Kinds that you do not override stay as they are."""
 
     def map_float(self, id: str, array: Array) -> Array:
+        """Return what replaces a float array."""
         return array
 
     def map_int(self, id: str, array: Array) -> Array:
+        """Return what replaces an integer array."""
         return array
 
     def map_bool(self, id: str, array: Array) -> Array:
+        """Return what replaces a bool array."""
         return array
 
 

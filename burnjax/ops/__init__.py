@@ -1,4 +1,9 @@
-"""Pure functions over `jax.Array`, with Burn's names and hand-written backward rules."""
+"""Pure functions over `jax.Array`, with Burn's names and hand-written backward rules.
+
+An op whose description gives no shapes is elementwise: it keeps the shape of its input, and several
+inputs broadcast as in NumPy. Shapes, dims and modes are static, and all other arguments may be
+traced. A negative `dim` counts from the end.
+"""
 
 from burnjax.ops.nn.activation import (
     celu,

@@ -72,7 +72,7 @@ def test_a_frozen_run_exports_for_burn_and_for_a_process_without_burnjax():
     assert main(["train", "run.toml", "--set", "model.freeze=true", "--out", "run"]) == 0
     assert main(["export", "run"]) == 0
     trained = load_run(Path("run"))
-    model, scaling = trained.model, trained.known
+    model, scaling = trained.model, trained.preprocessing
     start = models.ConvNetConfig((1, 6, 6), 3, channels=[2], hidden=[]).init(jax.random.key(0))
     assert_trees_equal(model.blocks, start.valid().blocks)
     assert (model.head.output.bias.value != start.head.output.bias.value).all()

@@ -87,7 +87,7 @@ _gelu = elementwise("gelu", lambda xp, x: x * _normal_cdf(xp, x), _gelu_rule)
 
 
 def gelu_approximate(x: ArrayLike) -> Array:
-    """Return `gelu` in the form with tanh, which GPT-2 uses."""
+    """Return `x / 2 * (1 + tanh(sqrt(2 / π) * (x + 0.044715 x³)))`, the `gelu` of GPT-2."""
     return _gelu_approximate(operand("gelu_approximate", x, FLOATS))
 
 
@@ -139,7 +139,7 @@ _softplus = elementwise("softplus", _log_one_plus_exp, lambda xp, dy, x: dy * xp
 
 
 def silu(x: ArrayLike) -> Array:
-    """Return `x * sigmoid(x)`."""
+    """Return `x * sigmoid(x)`, also called swish."""
     return _silu(operand("silu", x, FLOATS))
 
 
@@ -170,7 +170,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 
 
 def selu(x: ArrayLike) -> Array:
-    """Return `elu` with the constants that keep a mean of 0 and a variance of 1."""
+    """Return `1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
     values = operand("selu", x, FLOATS)
     return cast(mul_scalar(elu(upcast_op(values), _SELU_ALPHA), _SELU_SCALE), values.dtype)
 
@@ -217,7 +217,11 @@ def glu(x: ArrayLike, dim: int) -> Array:
 
 
 def softmax(x: ArrayLike, dim: int) -> Array:
-    """Turn scores into probabilities along `dim`."""
+    """Return `exp(x) / sum(exp(x))` along `dim`: probabilities, in the shape of `x`.
+
+    >>> ops.softmax(jnp.array([1000.0, 1000.0]), 0).tolist()
+    [0.5, 0.5]
+    """
     scores = operand("softmax", x, FLOATS)
     return _softmax(scores, dim=resolve_dim("softmax", dim, scores.ndim))
 
@@ -250,7 +254,7 @@ _softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
 
 
 def log_softmax(x: ArrayLike, dim: int) -> Array:
-    """Turn scores into log-probabilities along `dim`."""
+    """Return `x - log(sum(exp(x)))` along `dim`: log-probabilities, in the shape of `x`."""
     scores = operand("log_softmax", x, FLOATS)
     return _log_softmax(scores, dim=resolve_dim("log_softmax", dim, scores.ndim))
 

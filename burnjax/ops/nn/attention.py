@@ -33,15 +33,25 @@ def attention(
     dropout: ArrayLike = 0.0,
     dropout_key: Array | None = None,
 ) -> Array:
-    """Attend over `[batch, heads, seq, dim]`. Key and value may have a divisor of the heads.
+    """Scaled dot-product attention: `softmax(scale * query @ key.mT + attn_bias) @ value`.
 
-    The scores are scaled (by `1 / sqrt(dim)` unless told), capped by `softcap * tanh(s / softcap)`,
-    masked, and shifted by `attn_bias`. Dropout follows the softmax, to whose divisor
-    `quiet_softmax` adds 1.
+    Args:
+        query: `[batch, heads, seq_q, dim]`.
+        key: `[batch, kv_heads, seq_k, dim]`. A divisor of `heads` gives grouped-query attention.
+        value: `[batch, kv_heads, seq_k, dim_v]`.
+        mask: True hides a key. It broadcasts to `[batch, heads, seq_q, seq_k]`, like `attn_bias`.
+        scale: By default, `1 / sqrt(dim)`.
+        softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`, before the bias.
+        is_causal: Query `i` sees only the keys up to `i + seq_k - seq_q`.
+        quiet_softmax: Adds 1 to the softmax's divisor, so that a query can attend to nothing.
+        dropout: The probability of dropping a weight after the softmax. It needs `dropout_key`.
 
-    A true `mask` entry hides a key. `mask` and `attn_bias` broadcast to `[batch, heads, seq_q,
-    seq_k]`. With `is_causal`, query `i` sees the keys up to `i + seq_k - seq_q`. A query that sees
-    no key gives zeros.
+    Returns:
+        `[batch, heads, seq_q, dim_v]`. A query that sees no key gives zeros.
+
+    >>> value = jnp.array([2.0, 4.0]).reshape(1, 1, 2, 1)
+    >>> ops.attention(0 * value, value, value, is_causal=True).ravel().tolist()
+    [2.0, 3.0]
     """
     op = "attention"
     queries, keys, values = floats(op, query=query, key=key, value=value)

@@ -34,7 +34,7 @@ def conv1d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """Cross-correlate `[batch, in, length]` with `[out, in / groups, *kernel]`, and add `[out]`."""
+    """Convolve `[batch, in, length]` with `[out, in / groups, kernel]`, as `conv2d` does."""
     return _convolve(1, (x, weight, bias), (stride, padding, dilation), groups)
 
 
@@ -48,7 +48,23 @@ def conv2d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """Cross-correlate `[batch, in, h, w]` with `[out, in / groups, *kernel]`, and add `[out]`."""
+    """Convolve images. As in PyTorch, this is a cross-correlation: the kernel is not flipped.
+
+    Args:
+        x: `[batch, in, height, width]`.
+        weight: `[out, in / groups, kernel_height, kernel_width]`.
+        bias: `[out]`.
+        stride: One int, or one for each spatial dim, like `dilation`.
+        padding: Zeros on both sides. A dim's entry may be `(before, after)`.
+        groups: Splits the channels into this many convolutions. With `in`, it is depthwise.
+
+    Returns:
+        `[batch, out, height', width']`, where a side is
+        `(side + before + after - dilation * (kernel - 1) - 1) // stride + 1`.
+
+    >>> ops.conv2d(jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3)), stride=2, padding=1).shape
+    (1, 4, 4, 4)
+    """
     return _convolve(2, (x, weight, bias), (stride, padding, dilation), groups)
 
 
@@ -62,7 +78,7 @@ def conv3d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """Cross-correlate `[batch, in, d, h, w]` with `[out, in / groups, *kernel]`, plus `[out]`."""
+    """Convolve `[batch, in, d, h, w]` with `[out, in / groups, *kernel]`, as `conv2d` does."""
     return _convolve(3, (x, weight, bias), (stride, padding, dilation), groups)
 
 
@@ -77,7 +93,7 @@ def conv_transpose1d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """The transpose of `conv1d`. The weight is `[in, out / groups, *kernel]`."""
+    """As `conv_transpose2d`, for `[batch, in, length]` and `[in, out / groups, kernel]`."""
     return _deconvolve(1, (x, weight, bias), (stride, padding, dilation), padding_out, groups)
 
 
@@ -92,7 +108,23 @@ def conv_transpose2d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """The transpose of `conv2d`. The weight is `[in, out / groups, *kernel]`."""
+    """The transposed convolution: the gradient of `conv2d` for its input, which upsamples.
+
+    Args:
+        x: `[batch, in, height, width]`.
+        weight: `[in, out / groups, kernel_height, kernel_width]`.
+        bias: `[out]`.
+        stride: As in `conv2d`, like `dilation` and `groups`.
+        padding: Crops the output.
+        padding_out: Lengthens the output at its end. PyTorch calls it `output_padding`.
+
+    Returns:
+        `[batch, out, height', width']`, where a side is
+        `(side - 1) * stride + dilation * (kernel - 1) + 1 - before - after + padding_out`.
+
+    >>> ops.conv_transpose2d(jnp.ones((1, 3, 4, 4)), jnp.ones((3, 2, 2, 2)), stride=2).shape
+    (1, 2, 8, 8)
+    """
     return _deconvolve(2, (x, weight, bias), (stride, padding, dilation), padding_out, groups)
 
 
@@ -107,7 +139,7 @@ def conv_transpose3d(
     dilation: PerDim = 1,
     groups: int = 1,
 ) -> Array:
-    """The transpose of `conv3d`. The weight is `[in, out / groups, *kernel]`."""
+    """As `conv_transpose2d`, for `[batch, in, d, h, w]` and `[in, out / groups, *kernel]`."""
     return _deconvolve(3, (x, weight, bias), (stride, padding, dilation), padding_out, groups)
 
 

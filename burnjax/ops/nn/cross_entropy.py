@@ -54,17 +54,29 @@ def cross_entropy(
     pad_tokens: Sequence[int] = (),
     reduction: Reduction = "mean",
 ) -> Array:
-    """Score `[..., classes]` logits against `[...]` integer targets.
+    """Softmax cross-entropy: `-log_softmax(logits)[target]` for each row.
 
-    `weights` has one value a class, and the mean divides by the weights of the targets.
-    `smoothing` spreads that share of each target over all classes. A target in `pad_tokens`
-    counts nowhere. Any other target out of range raises `IndexError`, or gives NaN under jit.
+    Args:
+        logits: `[..., classes]`.
+        targets: `[...]` class numbers. One out of range raises `IndexError`, or gives NaN under jit.
+        weights: `[classes]`. The mean then divides by the weights of the targets.
+        smoothing: Label smoothing: the share of each target that is spread over all classes.
+        pad_tokens: Targets that count nowhere, like PyTorch's `ignore_index`.
+        reduction: `"mean"`, `"sum"`, or `"none"` for a result of `[...]`.
+
+    >>> round(ops.cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, 1])).item(), 4)
+    0.6931
     """
     op = "cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
     scores = operand(op, logits, FLOATS, "logits")
     checked = check_targets(op, scores.shape, scores.dtype, targets, weights, smoothing, pad_tokens)
-    return _cross_entropy(scores, *checked, reduction=reduction)
+    return _cross_entropy(scores, *checked, reduction=reduction, is_normalized=False)
+
+
+def nll_loss(log_probs: Array, targets: Targets, reduction: Reduction) -> Array:
+    """`cross_entropy` without its softmax."""
+    return _cross_entropy(log_probs, *targets, reduction=reduction, is_normalized=True)
 
 
 def check_targets(
@@ -135,9 +147,11 @@ def _loss(
     weights: XpArray,
     smoothing: XpArray,
     reduction: Reduction,
+    is_normalized: bool,
 ) -> tuple[XpArray, XpArray, XpArray]:
     # Padded rows are blanked, so that not even a NaN in one can count.
-    log_probs = log_probabilities(xp, xp.where(counted[..., None], logits, 0), -1)
+    log_probs = xp.where(counted[..., None], logits, 0)
+    log_probs = log_probs if is_normalized else log_probabilities(xp, log_probs, -1)
     hot, uniform = _spread(xp, labels, counted, log_probs)
     mass = _weighted((1 - smoothing) * hot + smoothing * uniform, weights)
     loss = xp.sum(_nll(xp, mass, log_probs), axis=-1)
@@ -154,6 +168,7 @@ def _loss_rule(
     divisor: XpArray,
     *targets: XpArray,
     reduction: Reduction,
+    is_normalized: bool,
 ) -> tuple[XpArray, XpArray, XpArray]:
     labels, counted, weights, smoothing = targets
     hot, uniform = _spread(xp, labels, counted, log_probs)
@@ -161,7 +176,8 @@ def _loss_rule(
     mass, drow = _weighted(shares, weights), (dy / divisor)[..., None]
 
     # Without weights a row's mass is 1, and this is the familiar softmax minus target.
-    dlogits = drow * (xp.sum(mass, axis=-1, keepdims=True) * xp.exp(log_probs) - mass)
+    softmax = 0 if is_normalized else xp.sum(mass, axis=-1, keepdims=True) * xp.exp(log_probs)
+    dlogits = drow * (softmax - mass)
     dsmoothing = xp.sum(drow * _nll(xp, _weighted(uniform - hot, weights), log_probs))
     if weights is None:
         return dlogits, None, dsmoothing
@@ -172,16 +188,16 @@ def _loss_rule(
 
 
 def _cross_entropy_forward(
-    backend: Backend, logits: Array, *targets: Array, reduction: Reduction
+    backend: Backend, logits: Array, *targets: Array, **options: Any
 ) -> tuple[Array, tuple[Array, ...]]:
-    loss, *kept = run_formula(backend, _loss, upcast(logits), *targets, reduction=reduction)
+    loss, *kept = run_formula(backend, _loss, upcast(logits), *targets, **options)
     return loss.astype(logits.dtype), (loss, *kept, *targets)
 
 
 def _cross_entropy_backward(
-    backend: Backend, saved: tuple[Array, ...], dy: Array, reduction: Reduction
+    backend: Backend, saved: tuple[Array, ...], dy: Array, **options: Any
 ) -> tuple[Any, ...]:
-    dlogits, *others = run_formula(backend, _loss_rule, upcast(dy), *saved, reduction=reduction)
+    dlogits, *others = run_formula(backend, _loss_rule, upcast(dy), *saved, **options)
     return dlogits.astype(dy.dtype), None, None, *others
 
 

@@ -69,10 +69,17 @@ def _adaptive_pool(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> Arr
 def interpolate(
     x: ArrayLike, output_size: PerDim, *, mode: str = "nearest", align_corners: bool = True
 ) -> Array:
-    """Resize `[batch, channels, height, width]`, without antialiasing.
+    """Resize images, without antialiasing.
 
-    `"nearest"` reads `floor(i * in / out)`. `"bilinear"` and `"bicubic"` repeat the edge, and
-    `"lanczos3"` leaves out the taps beyond it.
+    Args:
+        x: `[batch, channels, height, width]`.
+        output_size: The new height and width, or one int for both.
+        mode: `"nearest"` reads `floor(i * in / out)`. `"bilinear"` and `"bicubic"` repeat the edge,
+            and `"lanczos3"` leaves out the taps beyond it.
+        align_corners: Whether the corner pixels' centers stay in place. PyTorch defaults to False.
+
+    >>> ops.interpolate(jnp.array([[[[0.0, 2.0]]]]), (1, 3), mode="bilinear").tolist()
+    [[[[0.0, 1.0, 2.0]]]]
     """
     check_choice("interpolate", "mode", mode, ["nearest", *_FILTERS])
     values, size = _checked("interpolate", 2, x, output_size)

@@ -26,12 +26,18 @@ def _epsilon(op: str, epsilon: ArrayLike, x: Array) -> Array:
 def layer_norm(
     x: ArrayLike, gamma: ArrayLike, beta: ArrayLike | None = None, epsilon: ArrayLike = 1e-5
 ) -> Array:
-    """Normalize the last dim, and then scale and shift it by `[d]` vectors."""
+    """LayerNorm: `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last dim.
+
+    `x` is `[..., d]`, and `gamma` and `beta` are `[d]`. The variance is the biased one.
+
+    >>> ops.layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), epsilon=0).tolist()
+    [-1.0, 1.0]
+    """
     return _over_last_dim("layer_norm", x, gamma, beta, epsilon, center=True)
 
 
 def rms_norm(x: ArrayLike, gamma: ArrayLike, epsilon: ArrayLike = 1e-5) -> Array:
-    """Divide the last dim by its root mean square, and then scale it by a `[d]` vector."""
+    """RMSNorm: `x / sqrt(mean(x²) + epsilon) * gamma`, over the last dim of `[..., d]`."""
     return _over_last_dim("rms_norm", x, gamma, None, epsilon, center=False)
 
 
@@ -57,7 +63,10 @@ def group_norm(
     beta: ArrayLike | None = None,
     epsilon: ArrayLike = 1e-5,
 ) -> Array:
-    """Normalize each run of adjacent channels of `[batch, channels, ...]`, row by row."""
+    """GroupNorm: as `layer_norm`, over each of `num_groups` runs of adjacent channels in a row.
+
+    `x` is `[batch, channels, ...]`, and `gamma` and `beta` are `[channels]`.
+    """
     op = "group_norm"
     values, *vectors = floats(op, x=x, gamma=gamma, beta=beta)
     check_rank(op, "input", values, "batch", "channels", "...")
@@ -117,10 +126,19 @@ def batch_norm(
     *,
     rows: ArrayLike | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Normalize `[batch, channels, ...]` by each channel's statistics over the batch.
+    """BatchNorm in training: `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, by channel.
 
-    Only the rows where the bool vector `rows` is true count. Returns the result, and the mean and
-    biased variance as `[channels]` in at least float32.
+    Args:
+        x: `[batch, channels, ...]`.
+        gamma: `[channels]`, like `beta`.
+        rows: `bool[batch]`. Only the rows where it is true count in the statistics.
+
+    Returns:
+        The result, and the mean and the biased variance as `[channels]` in at least float32.
+
+    >>> y, mean, variance = ops.batch_norm(jnp.array([[1.0], [5.0]]), jnp.ones(1), jnp.zeros(1))
+    >>> mean.item(), variance.item()
+    (3.0, 4.0)
     """
     inputs, scale, shift = _batch_operands(x, gamma, beta)
     if rows is not None:

@@ -107,9 +107,17 @@ def max_pool2d(
     dilation: PerDim = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    """Take the maximum of each window of `[batch, channels, height, width]`.
+    """Take the maximum of each window. The gradient of a tie goes to its first cell.
 
-    `stride` defaults to `kernel_size`. The gradient of a tie goes to its first cell.
+    Args:
+        x: `[batch, channels, height, width]`. The result's sides are as in `conv2d`.
+        kernel_size: One int, or one for each spatial dim.
+        stride: By default, `kernel_size`.
+        padding: As in `conv2d`, like `dilation`, but with `-inf`.
+        ceil_mode: Whether a last, partial window counts.
+
+    >>> ops.max_pool2d(jnp.arange(8.0).reshape(1, 1, 2, 4), 2).tolist()
+    [[[[5.0, 7.0]]]]
     """
     values, windows = _max_operands(
         "max_pool2d", 2, x, (kernel_size, stride, padding), dilation, ceil_mode
@@ -209,9 +217,18 @@ def avg_pool2d(
     count_include_pad: bool = True,
     ceil_mode: bool = False,
 ) -> Array:
-    """Average each window of `[batch, channels, height, width]`.
+    """Average each window.
 
-    `stride` defaults to `kernel_size`. The overhang that `ceil_mode` adds is never counted.
+    Args:
+        x: `[batch, channels, height, width]`. The result's sides are as in `conv2d`.
+        kernel_size: One int, or one for each spatial dim.
+        stride: By default, `kernel_size`.
+        padding: As in `conv2d`.
+        count_include_pad: Whether the padding counts in the divisor.
+        ceil_mode: Whether a last, partial window counts. Its overhang is never in the divisor.
+
+    >>> ops.avg_pool2d(jnp.arange(8.0).reshape(1, 1, 2, 4), 2).tolist()
+    [[[[2.5, 4.5]]]]
     """
     return average_pool(
         "avg_pool2d", 2, x, (kernel_size, stride, padding), count_include_pad, ceil_mode

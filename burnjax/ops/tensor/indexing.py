@@ -78,7 +78,13 @@ def _positions(
 
 
 def gather(x: ArrayLike, dim: int, indices: ArrayLike) -> Array:
-    """Read along `dim` at `indices`, which has the sizes of `x` in every other dim."""
+    """Read along `dim` at `indices`, which has the sizes of `x` in every other dim.
+
+    For `dim=1`, the result at `[i, j]` is `x[i, indices[i, j]]`.
+
+    >>> ops.gather(jnp.array([[1, 2], [3, 4]]), 1, jnp.array([[1], [0]])).tolist()
+    [[2], [3]]
+    """
     values = operand("gather", x)
     dim, positions = _positions("gather", values, dim, indices, per_cell=True)
     return take(values, positions, dim=dim)
@@ -144,7 +150,13 @@ take = Primitive("gather", _take_forward, _take_backward)
 def scatter(
     x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str = "add"
 ) -> Array:
-    """Add `values` where `gather` would read them. Repeats add up, and bools combine by or."""
+    """Add `values` where `gather` would read them. Repeats add up, and bools combine by or.
+
+    `indices` and `values` have one shape, with the sizes of `x` in every dim but `dim`.
+
+    >>> ops.scatter(jnp.zeros(3), 0, jnp.array([2, 2]), jnp.ones(2)).tolist()
+    [0.0, 0.0, 2.0]
+    """
     return _scatter("scatter", x, dim, indices, values, update)
 
 

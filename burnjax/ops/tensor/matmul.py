@@ -51,7 +51,13 @@ _matmul = Primitive("matmul", _matmul_forward, _matmul_backward)
 
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
-    """Return `x @ weight + bias`: `[..., in]`, `[in, out]` and `[out]` give `[..., out]`."""
+    """Return `x @ weight + bias`: `[..., in]`, `[in, out]` and `[out]` give `[..., out]`.
+
+    The weight is the transpose of PyTorch's.
+
+    >>> ops.linear(jnp.ones((5, 2)), jnp.ones((2, 3)), jnp.ones(3))[0].tolist()
+    [3.0, 3.0, 3.0]
+    """
     return _linear(*linear_operands("linear", x, weight, bias))
 
 

@@ -33,9 +33,9 @@ _CONFIGS = "configs"
 class Range(Config):
     """Two integers give integers."""
 
-    min: int | float = Field(kw_only=True)
-    max: int | float = Field(kw_only=True)
-    log: bool = False
+    min: int | float = Field(kw_only=True, description="The lowest value.")
+    max: int | float = Field(kw_only=True, description="The highest value.")
+    log: bool = Field(default=False, description="Draw uniformly on a log scale.")
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import optax
@@ -14,18 +14,26 @@ from burnjax.core.config import FractionBelowOne
 from burnjax.optim.base import OptimizerConfig, Transformation, clip
 from burnjax.optim.schedules import Gamma
 
+LearningRate = Annotated[
+    PositiveFloat, Field(description="The learning rate at the schedule's peak.")
+]
+WarmupFraction = Annotated[
+    FractionBelowOne, Field(description="The share of the steps that warm up linearly.")
+]
+Factor = Annotated[Gamma, Field(description="What the rate is multiplied by.")]
+
 
 class Group(Config):
-    """The weights whose ids match a glob of `pattern`. The first group that matches counts."""
+    """A parameter group. Each weight belongs to the first group that matches it."""
 
-    pattern: str | tuple[str, ...]
-    lr: PositiveFloat | None = None
-    weight_decay: NonNegativeFloat | None = None
+    pattern: str | tuple[str, ...] = Field(description="Globs over the weights' ids.")
+    lr: PositiveFloat | None = Field(default=None, description="By default, the optimizer's.")
+    weight_decay: NonNegativeFloat | None = Field(default=None, description="Likewise.")
 
 
 class OptimizerSection(OptimizerConfig):
-    lr: PositiveFloat = 3e-3  # The schedule's peak.
-    groups: tuple[Group, ...] = ()
+    lr: LearningRate = 3e-3
+    groups: tuple[Group, ...] = Field(default=(), description="Weights with another rate or decay.")
 
     def build(self, schedule: optax.Schedule) -> Transformation:
         """Each group follows the schedule from its own peak. Clipping sees all groups at once."""
@@ -55,15 +63,15 @@ class Adan(OptimizerSection, optim.AdanConfig): ...
 
 
 class Sgd(OptimizerSection, optim.SgdConfig):
-    lr: PositiveFloat = 0.1
+    lr: LearningRate = 0.1
 
 
 class AdaGrad(OptimizerSection, optim.AdaGradConfig):
-    lr: PositiveFloat = 0.01
+    lr: LearningRate = 0.01
 
 
 class RmsProp(OptimizerSection, optim.RmsPropConfig):
-    lr: PositiveFloat = 3e-4
+    lr: LearningRate = 3e-4
 
 
 class Muon(OptimizerSection, optim.MuonConfig):
@@ -79,7 +87,7 @@ class Muon(OptimizerSection, optim.MuonConfig):
 
 
 class ScheduleSection(Config):
-    warmup_fraction: FractionBelowOne = 0.1
+    warmup_fraction: WarmupFraction = 0.1
 
     @abc.abstractmethod
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
@@ -93,7 +101,7 @@ class ScheduleSection(Config):
 class Constant(ScheduleSection):
     """Stays at `optimizer.lr`."""
 
-    warmup_fraction: FractionBelowOne = 0.0
+    warmup_fraction: WarmupFraction = 0.0
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         return optim.ConstantLrSchedulerConfig(lr, warmup_steps=warmup)
@@ -102,7 +110,7 @@ class Constant(ScheduleSection):
 class Cosine(ScheduleSection):
     """Falls along half a cosine, to `min_lr` at the last step."""
 
-    min_lr: NonNegativeFloat = 0.0
+    min_lr: NonNegativeFloat = Field(default=0.0, description="The rate at the last step.")
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         return optim.CosineAnnealingLrSchedulerConfig(
@@ -120,7 +128,7 @@ class Linear(Cosine):
 class Exponential(ScheduleSection):
     """Multiplies the rate by `gamma` after each step."""
 
-    gamma: Gamma = Field(kw_only=True)
+    gamma: Factor = Field(kw_only=True)
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         return optim.ExponentialLrSchedulerConfig(lr, self.gamma, warmup_steps=warmup)
@@ -129,8 +137,8 @@ class Exponential(ScheduleSection):
 class StepDecay(ScheduleSection):
     """Multiplies the rate by `gamma` after every `step_size` steps."""
 
-    step_size: PositiveInt = Field(kw_only=True)
-    gamma: Gamma = 0.1
+    step_size: PositiveInt = Field(kw_only=True, description="The steps between two changes.")
+    gamma: Factor = 0.1
 
     def _config(self, lr: float, steps: int, warmup: int) -> Any:
         return optim.StepLrSchedulerConfig(
