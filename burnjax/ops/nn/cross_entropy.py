@@ -58,7 +58,7 @@ def cross_entropy(
 
     Args:
         logits: `[..., classes]`.
-        targets: `[...]` class numbers. One out of range raises `IndexError`, or gives NaN under jit.
+        targets: `[...]` class numbers. One out of range raises, or gives NaN under jit.
         weights: `[classes]`. The mean then divides by the weights of the targets.
         smoothing: Label smoothing: the share of each target that is spread over all classes.
         pad_tokens: Targets that count nowhere, like PyTorch's `ignore_index`.
