@@ -1,5 +1,6 @@
 import codecs
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -115,6 +116,32 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, c
     assert tokens_of(tmp_path / "a.txt") == list(TEXT.encode())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["é", "½ ¼ ±§¶ €€€", "Spaß“" + "a" * 2**20 + "é é", "a" * (2**20 - 1) + "€", "€€ " * 2**18],
+    ids=["one letter", "symbols", "valid UTF-8 by chance", "late", "over the sample"],
+)
+def test_the_encoding_is_found_from_little_or_late_evidence(tmp_path, text, encoding):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    files = text_files.TextFiles.find(tmp_path / "a")
+    assert list(files.encodings.values()) == [
+        {"utf-8": "UTF-8", "cp1252": "Windows-1252"}[encoding]
+    ]
+    assert "".join(files).split("a") == text.split("a")
+    assert len(files.notes) == (encoding == "cp1252")
+
+
+def test_a_large_file_is_streamed(tmp_path):
+    (tmp_path / "a").write_bytes(b"plain text\n" * 2**21 + b"caf\xe9")
+    tracemalloc.start()
+    count = sum(map(len, text_files.TextFiles.find(tmp_path / "a")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == (tmp_path / "a").stat().st_size
+    assert peak < count / 3
+
+
 def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
     files = {
         "b": b"tw\xf6\n",
@@ -142,10 +169,14 @@ def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
         (TEXT.encode() + b"caf\xe9", {}, "line 10 is not"),
         (TEXT.encode("utf-16")[:-1], {}, "damaged"),
         (None, {}, "no file or folder"),
+        (TEXT.encode("utf-8-sig")[:3] + TEXT.encode("cp1252"), {}, "line 1 is not UTF-8"),
+        (b"one\ntwo \x81", {}, "line 2 is not UTF-8"),
+        (b"text" * 2**19 + b"\0", {}, "binary"),
+        (b"text", {"tokenizer": "word"}, "expected 'byte', 'character', or the path"),
         (b"text", {"tokenizer": "char"}, "'character'"),
         (b"text", {"tokenizer": __file__}, "as a tokenizer.json"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_text_is_refused(tmp_path, content, options, message):
     if content is not None:

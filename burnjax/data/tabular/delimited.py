@@ -22,17 +22,10 @@ _Row = tuple[int, list[str]]
 
 
 def read_delimited(path: Path, options: FileOptions, known_names: Collection[str]) -> Table:
-    declared = decoding.declared_encoding(path, options.encoding)
+    encoding, notes = decoding.choose_encoding(path, options)
     limit_before = csv.field_size_limit(MAX_CHARACTERS_IN_A_FIELD)  # The limit is global.
     try:
-        with contextlib.suppress(UnicodeError):
-            return _read(path, declared or "utf-8", options, known_names, [])
-        if not declared and (options.encoding or not decoding.holds_some_utf8(path)):
-            encoding = options.encoding or "Windows-1252"
-            note = f"Read as {encoding}, because it is not UTF-8. data.encoding names another."
-            with contextlib.suppress(UnicodeError):
-                return _read(path, encoding, options, known_names, [note])
-        raise decoding.undecodable(path, declared or options.encoding or "UTF-8")
+        return _read(path, encoding, options, known_names, notes)
     finally:
         csv.field_size_limit(limit_before)
 

@@ -1,18 +1,18 @@
 """Reading a text file, or a folder of them, a chunk at a time."""
 
+import contextlib
 import dataclasses
-import re
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from burnjax._utils.encoding import wide_encoding
+from burnjax._utils import encoding as encodings
 from burnjax.core import InputError
 from burnjax.data.folders import note_of, walk
 
 CHUNK_CHARACTERS = 2**18
 
-_ESCAPED = re.compile("[\udc80-\udcff]")  # How a byte that is not UTF-8 comes out.
 _SAVE_AGAIN = "Save it as plain UTF-8 text."
 
 
@@ -26,25 +26,25 @@ class TextFiles:
     @classmethod
     def find(cls, path: Path) -> Self:
         skipped: list[Path] = []
-        encodings: dict[Path, str] = {}
+        found: dict[Path, str] = {}
         seen = set()
         for file in walk(path, skipped) if path.is_dir() else [path]:
             # A second link to a file would put its text into both training and validation.
             if file.resolve() not in seen and (encoding := _encoding_of(file)):
-                encodings[file] = encoding
+                found[file] = encoding
                 seen.add(file.resolve())
             else:
                 skipped.append(file)
-        if not encodings and path.is_dir():
+        if not found and path.is_dir():
             raise InputError(f"{path} holds no text files. Give a text file, or a folder of them.")
-        if not encodings:
+        if not found:
             raise InputError(
                 f"{path} holds NUL bytes, so it is binary, compressed, or UTF-16 without a "
                 f"byte-order mark. {_SAVE_AGAIN}"
             )
-        legacy = [file for file, encoding in encodings.items() if encoding == "cp1252"]
+        legacy = [file for file, encoding in found.items() if encoding == encodings.WINDOWS_1252]
         notes = note_of("Skipped as hidden, binary or a second link to a file", skipped)
-        return cls(encodings, notes + note_of("Not UTF-8, so read as Windows-1252", legacy))
+        return cls(found, notes + note_of("Not UTF-8, so read as Windows-1252", legacy))
 
     def __iter__(self) -> Iterator[str]:
         chunk = "\n"
@@ -59,36 +59,37 @@ def _encoding_of(path: Path) -> str | None:
     """Return the encoding, or None for a binary file."""
     if not path.is_file():
         raise InputError(f"There is no file or folder {path}. Expected text.")
-    start = next(_chunks(path, "latin-1"), "")[:4].encode("latin-1")
-    if encoding := wide_encoding(start):
-        return encoding
-    valid = invalid = 0  # What lies beyond ASCII: characters of UTF-8, and bytes that are not.
-    lines_before_invalid = 0
-    for chunk in _chunks(path, "utf-8", errors="surrogateescape"):
-        if "\0" in chunk:
+    with _open(path) as file:
+        declared = encodings.bom_encoding(file.read(4))
+        allows_nul = declared in ("UTF-16", "UTF-32")
+        if not allows_nul and any(b"\0" in block for block in encodings.read_blocks(file)):
             return None
-        decodable = chunk.encode(errors="ignore").decode()
-        if not invalid:
-            clean = chunk if len(decodable) == len(chunk) else _ESCAPED.split(chunk, 1)[0]
-            lines_before_invalid += clean.count("\n")
-        valid += len(decodable) - len(chunk.encode("ascii", "ignore"))
-        invalid += len(chunk) - len(decodable)
-    if 0 < invalid <= valid:
-        raise InputError(
-            f"{path} is mostly UTF-8, but line {lines_before_invalid + 1:,} is not, so it is "
-            f"damaged or mixes encodings. {_SAVE_AGAIN}"
-        )
-    return "cp1252" if invalid else "utf-8-sig"
+        encoding = declared or encodings.detect_encoding(encodings.read_blocks(file))
+        # Prose holds a little valid UTF-8 by chance. With more it is mixed, and reading says where.
+        is_legacy = encoding == encodings.WINDOWS_1252
+        if is_legacy and encodings.utf8_share(encodings.read_blocks(file)) >= 0.5:
+            return encodings.UTF_8
+        return encoding or encodings.UTF_8
 
 
-def _chunks(path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
+def _chunks(path: Path, encoding: str) -> Iterator[str]:
+    line = 1
+    with _open(path) as file, encodings.open_text(file, encoding, newline=None) as text:
+        while chunk := text.read(CHUNK_CHARACTERS):
+            valid, undecodable, _ = chunk.partition(encodings.UNDECODABLE)
+            line += valid.count("\n")
+            if undecodable:
+                raise InputError(
+                    f"{path}: line {line:,} is not {encoding.removesuffix('-sig')} text, so the "
+                    f"file is damaged, mixes encodings, or has an unsupported one. {_SAVE_AGAIN}"
+                )
+            yield chunk
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        with path.open(encoding=encoding, errors=errors) as file:
-            while chunk := file.read(CHUNK_CHARACTERS):
-                yield chunk
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise InputError(
-            f"{path} is damaged, or is not in UTF-8, UTF-16 or Windows-1252. {_SAVE_AGAIN}"
-        ) from None

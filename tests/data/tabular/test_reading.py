@@ -95,9 +95,10 @@ def test_options_settle_the_rest(save, content, options):
         ("5.1,3.5,a\n4.9,3.0,b\n", r"row 1 holds '5.1'.*data\.header_row = 0"),
         ("1,2,a\nx,z,y\n3,4,b\n", r"row 1 above them looks like data.*data\.header_row"),
         ("x,y\né,a\n".encode() + b"\xe9,b\n", r"row 3 is not UTF-8 text.*data\.encoding"),
+        (b"x,y\n" + b"\xe9,b\n" * 9 + "é,a\n".encode(), "row 2 is not UTF-8"),
         (b"x,y\n\x81,a\n", "row 2 is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
-        (CLEAN.encode("utf-16")[:-1], "not utf-16 text"),
+        (CLEAN.encode("utf-16")[:-1], "row 4 is not UTF-16 text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
         (b"PK\x03\x04 a workbook", "Save its table as CSV"),
         (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
@@ -149,6 +150,23 @@ def test_guesses_are_noted_and_rows_keep_their_lines(save):
     assert read.lines.tolist() == [3, 6]
     for note, words in zip(read.notes, ["Windows-1252", "row 2", "first in row 3"], strict=True):
         assert words in note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_the_only_non_ascii_character_may_come_late(save, encoding, pack):
+    content = "x,y\n" + f"{'a' * 1000},b\n" * 1100 + "€,c\n"
+    assert cells(save(pack(content.encode(encoding))))["x"][-1] == "€"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_what_lies_below_the_last_row_may_have_another_encoding(save, end):
+    content = CLEAN.replace("\n", end).encode() + "© a census".encode("cp1252")
+    assert cells(save(content), last_row=4) == CELLS
+
+
+def test_a_replacement_character_does_not_make_a_file_mixed(save):
+    assert cells(save("x,y\né,ï¿½\n".encode("cp1252"))) == {"x": ["é"], "y": ["ï¿½"]}
 
 
 def test_quotes_may_be_plain_text(save):
