@@ -28,10 +28,11 @@ from burnjax.data.views import (
     WindowsDataset,
 )
 from burnjax.data.vision.augmentation import Augmentation
+from burnjax.data.vision.digits import load_digits
 from burnjax.data.vision.idx import load_idx
 from burnjax.data.vision.image_folder import load_image_folder, load_images
 from burnjax.data.vision.images import ImageDataset
-from burnjax.data.vision.mnist import load_digits, load_fashion_mnist, load_mnist
+from burnjax.data.vision.mnist import load_fashion_mnist, load_mnist
 
 __all__ = [
     "ArrayDataset",

@@ -9,8 +9,9 @@ from pathlib import Path
 from burnjax.core import InputError
 from burnjax.data.tabular.delimited import read_delimited
 from burnjax.data.tabular.options import FileOptions
+from burnjax.data.tabular.parquet import read_parquet
+from burnjax.data.tabular.sqlite import read_sqlite
 from burnjax.data.tabular.table import Table
-from burnjax.data.tabular.typed import read_parquet, read_sqlite
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 

@@ -1,18 +1,14 @@
-"""Well-known data sets."""
+"""MNIST and Fashion-MNIST, from a local folder or a checksummed download."""
 
 import dataclasses
-from importlib import resources
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-
 from burnjax.core import InputError
-from burnjax.data.datasets import ArrayDataset, LabelledImages, stratified_split
+from burnjax.data.datasets import LabelledImages
 from burnjax.data.download import cache_folder, fetch
 from burnjax.data.vision.idx import load_idx
 
-_DIGITS = tuple("0123456789")
 _FILES = (
     "train-images-idx3-ubyte.gz",
     "train-labels-idx1-ubyte.gz",
@@ -32,7 +28,7 @@ class Source:
 
 MNIST = Source(
     name="mnist",
-    classes=_DIGITS,
+    classes=tuple("0123456789"),
     mirrors=(
         "https://storage.googleapis.com/cvdf-datasets/mnist",
         "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -73,18 +69,6 @@ FASHION_MNIST = Source(
 )
 
 
-def load_digits() -> LabelledImages:
-    """Return the 1,797 UCI digits of E. Alpaydin and C. Kaynak, which ship with burnjax.
-
-    Images are `[1, 8, 8]`, from 0 to 16. The same fifth of each class is always the test set.
-    """
-    with resources.as_file(resources.files("burnjax.data") / "assets" / "digits.csv.gz") as path:
-        table = np.loadtxt(path, np.uint8, delimiter=",")
-    digits = ArrayDataset(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].astype(np.int32))
-    train, test = stratified_split(digits.arrays[1], 0.2)
-    return LabelledImages(ArrayDataset(*digits[train]), ArrayDataset(*digits[test]), _DIGITS)
-
-
 def load_mnist(path: str | PathLike[str] | None = None) -> LabelledImages:
     """Return MNIST (Y. LeCun, C. Cortes and C. Burges) from `path`, or by a cached download.
 
@@ -107,7 +91,8 @@ def _load(source: Source, path: str | PathLike[str] | None) -> LabelledImages:
     if len(images.classes) > len(source.classes):
         raise InputError(
             f"{folder} holds {len(images.classes)} classes, but {source.name} has "
-            f"{len(source.classes)}. Read other data sets with the kind 'idx'."
+            f"{len(source.classes)}. Read other IDX data with load_idx, or in a config with "
+            "the kind 'idx'."
         )
     return dataclasses.replace(images, classes=source.classes)
 
