@@ -40,5 +40,5 @@ def fetch(target: Path, sha256: str, mirrors: Sequence[str]) -> None:
             write_atomically(target, content)
             return
         failures.append(f"{url}: its SHA-256 checksum is {found}, but expected {sha256}")
-    advice = "Check the connection, or put the files in a folder and give it as data.path."
+    advice = "Check the connection, or put the files in a folder and give its path."
     raise InputError("\n  ".join([f"Could not download {target.name}.", *failures, advice]))

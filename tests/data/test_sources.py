@@ -73,7 +73,7 @@ def test_a_damaged_cache_is_mended(requests, tmp_path):
 
 def test_a_wrong_checksum_caches_nothing(requests, served, tmp_path):
     (served / "train-images-idx3-ubyte.gz").write_bytes(b"something else")
-    with pytest.raises(bj.InputError, match=r"(?s)404.*checksum.*data\.path"):
+    with pytest.raises(bj.InputError, match=r"(?s)404.*checksum.*give its path"):
         data.load_mnist()
     assert not (tmp_path / "cache").exists()
 

@@ -8,6 +8,7 @@ import pytest
 from burnjax import InputError, data
 from burnjax.data.text import files as text_files
 from burnjax.data.text.corpus import encode_chunks
+from burnjax.data.text.tokenizers import TOKENIZER_NAMES, make_tokenizer
 from tests.helpers import assert_trees_equal
 
 TEXT = "„Spaß“, said the café’s cat.\nIt cost €5 — naïve!\n\n" * 3  # noqa: RUF001
@@ -87,6 +88,14 @@ def test_words_are_lower_cased_ranked_and_capped():
     tokenizer = data.WordTokenizer.fit(["The cat, the DOG,", "the cat yak"], max_vocab_size=5)
     assert json.loads(tokenizer.to_json()) == {"kind": "word", "words": ["the", ",", "cat"]}
     assert tokenizer.encode_padded(["Cat, dog THE"], 5).tolist() == [[4, 3, 1, 2, 0]]
+
+
+def test_a_name_fits_a_built_in_tokenizer_and_anything_else_is_a_path():
+    made = {name: make_tokenizer(name, ["a b", "b c"]) for name in TOKENIZER_NAMES}
+    assert [each.kind for each in made.values()] == list(made)
+    assert (made["word"].words, made["character"].characters) == (("b",), " abc")
+    with pytest.raises(InputError, match="'words', but expected 'word', 'byte', 'character', or"):
+        make_tokenizer("words", [])
 
 
 def test_windows_tile_the_text_and_the_tail_decides_no_vocabulary(tmp_path):

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
 from burnjax.core import Config, InputError
+from burnjax.data.standardization import column_mean_and_std
 from burnjax.data.tabular import categories
 from burnjax.data.tabular.numbers import (
     neither_numbers_nor_placeholders,
@@ -37,15 +38,6 @@ class Scale(Config):
         return scaled[column.codes]
 
 
-def mean_and_std(numbers: NDArray[np.float64]) -> tuple[float, float]:
-    known = numbers[~np.isnan(numbers)]
-    if not len(known):
-        return 0.0, 1.0
-    # The std of equal numbers may be a rounding error and not 0.
-    std = float(known.std()) if known.min() < known.max() else 0.0
-    return float(known.mean()), std or max(abs(float(known[0])), 1.0)
-
-
 class Numeric(Scale):
     """A blank gets the mean. If training had blanks, a second input says where."""
 
@@ -54,7 +46,7 @@ class Numeric(Scale):
     @classmethod
     def fit(cls, table: Table, column: Column, decimal: str, rows: NDArray[np.intp]) -> Self:
         numbers = _numbers(table, column, decimal)[column.codes[rows]]
-        return cls(column.name, *mean_and_std(numbers), bool(np.isnan(numbers).any()))
+        return cls(column.name, *column_mean_and_std(numbers), bool(np.isnan(numbers).any()))
 
     def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
         """Return each row's standardized number, or NaN for a blank."""

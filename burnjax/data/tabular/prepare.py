@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from burnjax.core import InputError
 from burnjax.data.datasets import stratified_split
+from burnjax.data.standardization import column_mean_and_std
 from burnjax.data.tabular import categories, inference, targets
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
-from burnjax.data.tabular.features import Categorical, Numeric, mean_and_std
+from burnjax.data.tabular.features import Categorical, Numeric
 from burnjax.data.tabular.numbers import find_decimal
 from burnjax.data.tabular.options import FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
@@ -120,7 +121,8 @@ def _fit_target(
     # Each stratum keeps a row for training, so it needs several rows.
     edges = np.linspace(0, 1, min(_QUANTILES, len(numbers) // 5), endpoint=False)[1:]
     splits = _split(np.searchsorted(np.quantile(numbers, edges), numbers), *fractions, seed)
-    return targets.RegressionTarget(column.name, *mean_and_std(numbers[splits["train"]])), splits
+    mean, std = column_mean_and_std(numbers[splits["train"]])
+    return targets.RegressionTarget(column.name, mean, std), splits
 
 
 def _split(strata: NDArray[Any], valid_fraction: float, test_fraction: float, seed: int) -> _Splits:

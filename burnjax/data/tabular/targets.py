@@ -13,10 +13,7 @@ from burnjax.data.tabular.features import Scale
 from burnjax.data.tabular.inference import FEW, are_typos, is_mostly_distinct
 from burnjax.data.tabular.numbers import not_a_number, not_numbers, parse_numbers
 from burnjax.data.tabular.table import Column, Table, counted, listed, show
-
-MAX_CLASSES = 10_000
-
-_MAX_CLASS_NUMBER = 100
+from burnjax.data.task_inference import MAX_CLASSES, is_label_column
 
 
 class Classes(Config):
@@ -89,6 +86,4 @@ def is_classification(table: Table, column: Column, decimal: str) -> bool:
                 'Check data.target, or set data.task = "classification".'
             )
         return True
-    levels = np.unique(numbers[1:])
-    are_small = (levels % 1 == 0).all() and np.abs(levels).max() <= _MAX_CLASS_NUMBER
-    return len(levels) <= 2 or bool(are_small and len(levels) <= min(FEW, len(table) / 2))
+    return is_label_column(np.unique(numbers[1:]), len(table))

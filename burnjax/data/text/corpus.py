@@ -13,13 +13,7 @@ from numpy.typing import NDArray
 from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index, check_ints
 from burnjax.data.text.files import TextFiles
-from burnjax.data.text.tokenizers import (
-    ByteTokenizer,
-    CharacterTokenizer,
-    Tokenizer,
-    Tokens,
-    load_tokenizer,
-)
+from burnjax.data.text.tokenizers import TOKENIZER_NAMES, Tokenizer, Tokens, make_tokenizer
 
 _OVERLAP_CHARACTERS = 2048
 
@@ -87,7 +81,9 @@ def load_text(
 
     files = TextFiles.find(Path(path))
     if not isinstance(tokenizer, Tokenizer):
-        tokenizer = _make_tokenizer(tokenizer, files, training_part)
+        # Words lose case and spacing, which a language model must be able to generate.
+        names = [name for name in TOKENIZER_NAMES if name != "word"]
+        tokenizer = make_tokenizer(tokenizer, _training_characters(files, training_part), names)
     dtype, count, unknown = np.min_scalar_type(tokenizer.vocab_size - 1), 0, 0
     with tempfile.TemporaryFile() as file:  # The mapping outlives it.
         for chunk in encode_chunks(tokenizer, files):
@@ -103,25 +99,15 @@ def load_text(
     return Corpus(train, valid or None, tokenizer, tuple(files.encodings), tuple(notes))
 
 
-def _make_tokenizer(
-    name: str | PathLike[str], files: TextFiles, training_part: Callable[[int], int]
-) -> Tokenizer:
-    if name == "byte":
-        return ByteTokenizer()
-    if name == "character":
-        first_seen: dict[str, int] = {}
-        count = 0
-        for chunk in files:
-            first_seen |= {new: count + chunk.index(new) for new in set(chunk) - first_seen.keys()}
-            count += len(chunk)
-        cut = training_part(count)
-        return CharacterTokenizer(each for each, place in first_seen.items() if place < cut)
-    if not Path(name).exists():
-        raise InputError(
-            f"Got the tokenizer {str(name)!r}, but expected 'byte', 'character', or the path of a "
-            "tokenizer.json or its folder."
-        )
-    return load_tokenizer(name)
+def _training_characters(files: TextFiles, training_part: Callable[[int], int]) -> Iterator[str]:
+    """Yield the distinct characters before the held-out part. Nothing is read until asked for."""
+    first_seen: dict[str, int] = {}
+    count = 0
+    for chunk in files:
+        first_seen |= {new: count + chunk.index(new) for new in set(chunk) - first_seen.keys()}
+        count += len(chunk)
+    cut = training_part(count)
+    yield from (character for character, index in first_seen.items() if index < cut)
 
 
 def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[Tokens]:

@@ -2,11 +2,12 @@
 
 import abc
 import json
+import os
 import re
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -214,6 +215,29 @@ def load_tokenizer(path: str | PathLike[str]) -> Tokenizer:
     except (OSError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).rstrip(".")
         raise InputError(f"Cannot use {file} as a tokenizer.json: {reason}.") from None
+
+
+_BUILT_IN: dict[str, Callable[[Iterable[str]], Tokenizer]] = {
+    # Words seen once become the unknown token, so that it gets trained too.
+    "word": lambda texts: WordTokenizer.fit(texts, min_count=2),
+    "byte": lambda texts: ByteTokenizer(),
+    "character": CharacterTokenizer,
+}
+TOKENIZER_NAMES = tuple(_BUILT_IN)  # Any other string is a path.
+
+
+def make_tokenizer(
+    name_or_path: str | PathLike[str], texts: Iterable[str], names: Sequence[str] = TOKENIZER_NAMES
+) -> Tokenizer:
+    """Fit the built-in tokenizer of one of these `names` on the training `texts`, or load a file."""
+    if isinstance(name_or_path, str) and name_or_path in names:
+        return _BUILT_IN[name_or_path](texts)
+    if not os.path.exists(name_or_path):  # noqa: PTH110  # Unlike pathlib's, it never raises.
+        raise InputError(
+            f"Got the tokenizer {str(name_or_path)!r}, but expected {', '.join(map(repr, names))}, "
+            "or the path of a tokenizer.json or its folder."
+        )
+    return load_tokenizer(name_or_path)
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 
 from burnjax.core import InputError
 from burnjax.data.datasets import ArrayDataset, LabelledImages
-
-MAX_CLASSES = 100_000
+from burnjax.data.task_inference import MAX_CLASSES
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NAME = re.compile(

@@ -103,7 +103,7 @@ def test_a_hopeless_target(prepare, cells, message):
 
 def test_too_many_classes(prepare):
     rows = range(targets.MAX_CLASSES + 1)
-    with pytest.raises(InputError, match="10,001 classes, but the limit is 10,000"):
+    with pytest.raises(InputError, match="100,001 classes, but the limit is 100,000"):
         prepare({"x": rows, "y": rows}, task="classification")
 
 
