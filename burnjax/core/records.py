@@ -1,8 +1,10 @@
 """Records: a module's Params and States as host arrays, by id."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +12,14 @@ from numpy.typing import NDArray
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
-from burnjax.core.flatten import FlatModule
+from burnjax.core.flatten import FlatModule, Leaf
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]
 Record = dict[str, NDArray[Any]]
 
 _FLOAT_AND_INT = {"half": (np.float16, np.int16), "double": (np.float64, np.int64)}
+_MAX_SUGGESTIONS = 20  # Each compares a name with all the unexpected ones.
 
 
 def into_record(module: object, precision: Precision) -> Record:
@@ -44,26 +47,42 @@ def load_record(module: T, record: Mapping[str, Any]) -> T:
     flat = FlatModule(module)
     known = {id for leaf in flat.variables() for id in leaf.ids}
     missing = [leaf.id for leaf in flat.variables() if not any(id in record for id in leaf.ids)]
-    problems = [f"{id!r} is missing." for id in missing]
-    for name in record:
-        if name not in known:
-            problems.append(f"{name!r} is unexpected. {suggest(name, missing) if missing else ''}")
-
-    arrays = {}
-    for leaf in flat.variables():
-        if found := {id: np.asarray(record[id]) for id in leaf.ids if id in record}:
-            try:
-                arrays[leaf.id] = place_like(fitted(found, leaf.array), leaf.array)
-            except ValueError as error:
-                problems.append(str(error))
-    if problems:
-        lines = "".join(f"\n  {problem.strip()}" for problem in problems)
-        raise InputError(f"The record does not fit this {type(module).__name__}:{lines}")
+    unexpected = [name for name in record if name not in known]
+    arrays, problems = take_arrays(flat.variables(), dict(record))
+    if problems := [*name_problems({id: id for id in missing}, unexpected), *problems]:
+        heading = f"The record does not fit this {type(module).__name__}:"
+        raise InputError("\n  ".join([heading, *problems]))
     return flat.with_arrays(arrays)
 
 
-def fitted(found: Record, target: Any) -> NDArray[Any]:
-    """Return the values for one box, which a record may hold under each of a tie's names."""
+def name_problems(missing: Mapping[str, str], unexpected: Sequence[str]) -> list[str]:
+    """Word what is missing and unexpected. `missing` maps each id to the name it was sought by."""
+    problems = []
+    for number, (id, name) in enumerate(missing.items()):
+        near = difflib.get_close_matches(name, unexpected, 1) if number < _MAX_SUGGESTIONS else []
+        sought = f" (as {name!r})" * (name != id)
+        problems.append(f"{id!r} is missing{sought}." + "".join(f" Is it {x!r}?" for x in near))
+    return problems + [f"{name!r} is unexpected." for name in unexpected]
+
+
+def take_arrays(leaves: Iterable[Leaf], record: Record) -> tuple[dict[str, Any], list[str]]:
+    """Return the record's array for each leaf, in its dtype and on its devices, and any problems.
+
+    This empties `record` as it goes, so that the weights are held about once.
+    """
+    arrays, problems = {}, []
+    for leaf in leaves:
+        if found := {id: np.asarray(record.pop(id)) for id in leaf.ids if id in record}:
+            try:
+                placed = place_like(_checked_copy(found, leaf.array), leaf.array)
+                arrays[leaf.id] = jax.block_until_ready(placed)
+            except ValueError as error:
+                problems.append(str(error))
+    return arrays, problems
+
+
+def _checked_copy(found: Record, target: Any) -> NDArray[Any]:
+    """Return the values for one Param or State, which if tied may be found under several ids."""
     (id, values), *others = found.items()
     if values.shape != target.shape:
         raise ValueError(f"{id!r} has shape {values.shape}, but the module's is {target.shape}.")

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from burnjax.core import InputError, Module
-from burnjax.core.devices import place_like
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.records import Precision, Record, fitted
-from burnjax.store.adapters.burn import LAYOUTS, entries_of
+from burnjax.core.records import Precision, Record, take_arrays
+from burnjax.store.adapters import ADAPTERS, tensor_specs
 from burnjax.store.files import read_file, writer_for
 from burnjax.store.formats.contents import Contents, Layout
 from burnjax.store.formats.flax_file import from_tree
@@ -36,8 +35,8 @@ def save(
     tensors = record = model.into_record(precision)
     if layout != "burn" or path.suffix.lower() == ".bpk":  # Their readers know nothing of ties.
         by_id = {id: record[leaf.id] for leaf in FlatModule(model).variables() for id in leaf.ids}
-        entries = entries_of(model, layout)
-        tensors = {entry.name: entry.join([by_id[id] for id in entry.ids]) for entry in entries}
+        specs = tensor_specs(model, layout)
+        tensors = {spec.name: spec.join([by_id[id] for id in spec.ids]) for spec in specs}
     write(path, Contents(tensors, layout))
 
 
@@ -66,7 +65,9 @@ def load(
         tensors = selected(tensors, top_level_key, rename)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         patterns = [skip] if isinstance(skip, str) else skip
-        plan = make_plan(model, shapes, layout or (stated if stated in LAYOUTS else None), patterns)
+        plan = make_plan(
+            model, shapes, layout or (stated if stated in ADAPTERS else None), patterns
+        )
         if on_report is not None:
             on_report(plan.report)
         if plan.report.problems and not (partial and plan.report.loaded):
@@ -87,15 +88,13 @@ def load(
 def _filled(model: M, plan: Plan, tensors: Record) -> M:
     """Empty `tensors` as the model fills, so that the weights are held about once."""
     found: Record = {}
-    flat, arrays = FlatModule(model), {}
-    for entry in plan.entries:
-        found |= dict(zip(entry.ids, entry.split(tensors[entry.name]), strict=True))
+    for spec in plan.specs:
+        found |= dict(zip(spec.ids, spec.split(tensors[spec.name]), strict=True))
     tensors.clear()
-    wanted = set(plan.report.loaded)
-    for leaf in flat.variables():
-        if leaf.id in wanted:
-            values = fitted({id: found.pop(id) for id in leaf.ids if id in found}, leaf.array)
-            arrays[leaf.id] = place_like(values, leaf.array).block_until_ready()
+    flat, wanted = FlatModule(model), set(plan.report.loaded)
+    arrays, problems = take_arrays([x for x in flat.variables() if x.id in wanted], found)
+    if problems:
+        raise InputError("\n  ".join(problems))
     return flat.with_arrays(arrays)
 
 
@@ -107,5 +106,5 @@ def read(path: str | PathLike[str]) -> Record:
 def _check_arguments(caller: str, model: object, layout: str) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"{caller} got a {type(model).__name__} first, but expected (model, path).")
-    if layout not in LAYOUTS:
-        raise ValueError(f"There is no layout {layout!r}. {suggest(layout, LAYOUTS)}")
+    if layout not in ADAPTERS:
+        raise ValueError(f"There is no layout {layout!r}. {suggest(layout, ADAPTERS)}")

@@ -1,7 +1,6 @@
 """Matching the tensors of a file to the arrays of a model, by name."""
 
 import dataclasses
-import difflib
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,8 +9,9 @@ from typing import Any
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.records import Record
-from burnjax.store.adapters.burn import LAYOUTS, TensorSpec, entries_of
+from burnjax.core.records import Record, name_problems
+from burnjax.store.adapters import ADAPTERS, tensor_specs
+from burnjax.store.adapters.tensor_spec import TensorSpec
 
 Shape = tuple[int, ...]
 Renames = Sequence[tuple[str, Any]]
@@ -63,7 +63,7 @@ def selected(tensors: Record, top_level_key: str | None, renames: Renames) -> Re
 @dataclasses.dataclass(frozen=True)
 class Plan:
     layout: str
-    entries: list[TensorSpec]  # Those to read.
+    specs: list[TensorSpec]  # Those to read.
     report: LoadReport
 
 
@@ -73,15 +73,15 @@ def make_plan(
     """Without a layout, take the best fit, unless an equal one reads the file otherwise."""
     if layout is not None:
         return _plan(model, shapes, layout, skip)
-    plans = [_plan(model, shapes, each, skip) for each in LAYOUTS]
+    plans = [_plan(model, shapes, each, skip) for each in ADAPTERS]
 
     def fit(plan: Plan) -> tuple[int, int]:
         return len(plan.report.loaded), -len(plan.report.problems)
 
     best = max(plans, key=fit)
     for plan in plans:
-        if fit(plan) == fit(best) and plan.entries != best.entries:
-            name = next(entry.name for entry in best.entries if entry not in plan.entries)
+        if fit(plan) == fit(best) and plan.specs != best.specs:
+            name = next(spec.name for spec in best.specs if spec not in plan.specs)
             raise InputError(
                 f"it does not say how its weights are laid out, and {name!r} could be read both "
                 f"ways. Pass layout={best.layout!r} or layout={plan.layout!r}."
@@ -93,7 +93,7 @@ def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[s
     def is_skipped(*names: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in skip)
 
-    leaves, entries = FlatModule(model).variables(), entries_of(model, layout, shapes)
+    leaves, specs = FlatModule(model).variables(), tensor_specs(model, layout, shapes)
     first_id = {id: leaf.id for leaf in leaves for id in leaf.ids}
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in (*first_id, *shapes)):
@@ -101,26 +101,22 @@ def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[s
                 f"skip has {pattern!r}, which matches nothing. {suggest(pattern, first_id)}"
             )
     skipped = {leaf.id for leaf in leaves if is_skipped(*leaf.ids)}
-    wanted = [x for x in entries if not {first_id[id] for id in x.ids} <= skipped]
-    fitting = [entry for entry in wanted if shapes.get(entry.name) == entry.shape]
-    misfits = [entry for entry in wanted if shapes.get(entry.name, entry.shape) != entry.shape]
+    wanted = [x for x in specs if not {first_id[id] for id in x.ids} <= skipped]
+    fitting = [spec for spec in wanted if shapes.get(spec.name) == spec.shape]
+    mismatched = [spec for spec in wanted if shapes.get(spec.name, spec.shape) != spec.shape]
     loaded, wrong = (
-        {first_id[id] for x in some for id in x.ids} - skipped for some in (fitting, misfits)
+        {first_id[id] for x in some for id in x.ids} - skipped for some in (fitting, mismatched)
     )
-    name_of = {id: entry.name for entry in entries for id in entry.ids}
+    name_of = {id: spec.name for spec in specs for id in spec.ids}
     missing = [leaf.id for leaf in leaves if leaf.id not in loaded | wrong | skipped]
-    known = {entry.name for entry in entries}
+    known = {spec.name for spec in specs}
     unexpected = [name for name in shapes if name not in known and not is_skipped(name)]
 
     problems = [_top_level_hint([name_of[id] for id in missing], unexpected)]
     problems += [
-        f"{x.name!r} has shape {shapes[x.name]}, but the model needs {x.shape}." for x in misfits
+        f"{x.name!r} has shape {shapes[x.name]}, but the model needs {x.shape}." for x in mismatched
     ]
-    for number, id in enumerate(missing):
-        near = difflib.get_close_matches(name_of[id], unexpected, 1) if number < _MAX_SHOWN else []
-        sought = f" (as {name_of[id]!r})" * (name_of[id] != id)
-        problems.append(f"{id!r} is missing{sought}." + "".join(f" Is it {x!r}?" for x in near))
-    problems += [f"{name!r} is unexpected." for name in unexpected]
+    problems += name_problems({id: name_of[id] for id in missing}, unexpected)
 
     def in_order(ids: set[str]) -> tuple[str, ...]:
         return tuple(leaf.id for leaf in leaves if leaf.id in ids)

@@ -63,7 +63,7 @@ def test_wrong_shapes_are_all_named(key):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"cuont": np.array([1])}, "(?s)'count' is missing.*'cuont' is unexpected.*mean 'count'"),
+        ({"cuont": np.array([1])}, "(?s)'count' is missing. Is it 'cuont'.*'cuont' is unexp"),
         ({"count": np.array([2**40 + 5])}, "does not fit int32"),
         ({"count": np.array([1.5])}, "is float64"),
     ],

@@ -229,7 +229,7 @@ TOKENIZER_NAMES = tuple(_BUILT_IN)  # Any other string is a path.
 def make_tokenizer(
     name_or_path: str | PathLike[str], texts: Iterable[str], names: Sequence[str] = TOKENIZER_NAMES
 ) -> Tokenizer:
-    """Fit the built-in tokenizer of one of these `names` on the training `texts`, or load a file."""
+    """Fit a built-in tokenizer, one of `names`, on the training `texts`, or else load a file."""
     if isinstance(name_or_path, str) and name_or_path in names:
         return _BUILT_IN[name_or_path](texts)
     if not os.path.exists(name_or_path):  # noqa: PTH110  # Unlike pathlib's, it never raises.

@@ -93,7 +93,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved_id: Any) -> _Storage:
         tag, kind, key, _, length, *view = saved_id
         if tag != "storage" or kind not in _DTYPES or any(view) or type(length) is not int:
-            raise ValueError("it holds a storage of an unknown sort")
+            raise ValueError("it holds a storage of an unknown kind")
         return self.storages.setdefault(str(key), _Storage(str(key), kind, length))
 
 
