@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from burnjax import store
 from burnjax._utils.files import parse_errors
@@ -16,7 +15,6 @@ from burnjax.core import InputError
 from burnjax.core.records import Record
 from burnjax.models.families.gpt2 import Gpt, GptConfig
 from burnjax.models.families.resnet import ResNet, ResNetConfig
-from burnjax.store.load_plan import selected
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -36,16 +34,16 @@ _FROM_GPT2 = [
     (r"^wpe\.", "embedding.position."),
     (r"^lm_head\.", "head."),
     (r"^h\.", "encoder.layers."),
-    (r"(ln_.)\.weight", r"\1.gamma"),
-    (r"(ln_.)\.bias", r"\1.beta"),
     (r"^ln_f\.", "norm."),
     (r"\.ln_1\.", ".norm_2."),
     (r"\.ln_2\.", ".norm_1."),
-    (r"\.attn\.c_proj\.", ".mha.output."),
-    (r"\.attn\.c_attn\.", ".mha."),
+    (r"\.attn\.c_proj\.", ".mha.out_proj."),
+    (r"\.attn\.c_attn\.", ".mha.in_proj_"),
     (r"\.mlp\.c_fc\.", ".pwff.linear_inner."),
     (r"\.mlp\.c_proj\.", ".pwff.linear_outer."),
 ]
+_GPT2_CONV1D_WEIGHTS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
+_GPT2_MASKS = (".attn.bias", ".attn.masked_bias")  # Older files hold the causal mask.
 # Options that change what GPT-2 computes, with the value that `Gpt` has.
 _GPT2_OPTIONS = {
     "activation_function": "gelu_new",
@@ -66,7 +64,8 @@ class Pretrained(NamedTuple):
         if isinstance(shapes, ResNet):
             return store.load(shapes, self.weights, layout="pytorch", rename=_FROM_TIMM)
         try:
-            model: Gpt = store.load(shapes, _gpt2_record(self.weights), layout="burn")
+            tensors = _gpt2_tensors(self.weights)
+            model: Gpt = store.load(shapes, tensors, layout="pytorch", rename=_FROM_GPT2)
         except InputError as error:
             raise InputError(f"{self.weights}: {error}") from None
         return model
@@ -165,14 +164,10 @@ def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
     )
 
 
-def _gpt2_record(path: Path) -> Record:
-    """GPT-2 keeps its dense weights as Burn does, but query, key and value side by side."""
-    record: Record = {}
-    for name, tensor in selected(store.read(path), None, _FROM_GPT2).items():
-        layer, _, field = name.rpartition(".")
-        if layer.endswith(".mha"):
-            parts = zip(("query", "key", "value"), np.array_split(tensor, 3, -1), strict=True)
-            record |= {f"{layer}.{part}.{field}": array for part, array in parts}
-        elif not layer.endswith(".attn"):  # There, old files hold the causal mask.
-            record[name] = tensor
-    return record
+def _gpt2_tensors(path: Path) -> Record:
+    """Transpose GPT-2's `Conv1D` weights into those of Linears, which gives PyTorch's layout."""
+    return {
+        name: tensor.T if name.endswith(_GPT2_CONV1D_WEIGHTS) else tensor
+        for name, tensor in store.read(path).items()
+        if not name.endswith(_GPT2_MASKS)
+    }

@@ -1,4 +1,4 @@
-"""Models from the Hugging Face Hub, beside the libraries that published them."""
+"""Pretrained models: random checkpoints against NumPy, and real ones against their libraries."""
 
 import importlib
 import json
@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import burnjax as bj
 from burnjax import models, store
@@ -20,6 +21,125 @@ downloads = pytest.mark.skipif(
     "BURNJAX_DOWNLOADS" not in os.environ,
     reason="Downloads 500 MB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.",
 )
+
+
+class RandomCheckpoint(dict):
+    """Draws each tensor when a reference implementation first asks for it by name."""
+
+    def draw(self, name, *shape, mean=0.0, scale=0.3):
+        # Uniform values, since a ResNet has millions and these are the quickest to draw.
+        values = np.random.default_rng(len(self)).random(shape, np.float32)
+        self[name] = (2 * values - 1) * np.float32(scale) + np.float32(mean)
+        return self[name]
+
+
+def write_checkpoint(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def numpy_resnet(x, depth, classes, tensors):
+    """timm's ResNet in inference mode, under its tensor names."""
+
+    def windows(x, size, stride, fill):
+        padded = np.pad(x, [(0, 0)] * 2 + [(size // 2,) * 2] * 2, constant_values=fill)
+        every = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
+        return every[:, :, ::stride, ::stride]
+
+    def conv_norm(x, conv, norm, channels, size, stride=1):
+        shape = channels, x.shape[1], size, size
+        weight = tensors.draw(f"{conv}.weight", *shape, scale=2 / np.prod(shape[1:]) ** 0.5)
+        y = np.tensordot(windows(x, size, stride, 0), weight, [(1, 4, 5), (1, 2, 3)])
+        mean, shift = (tensors.draw(f"{norm}.{n}", channels) for n in ("running_mean", "bias"))
+        var, gain = (
+            tensors.draw(f"{norm}.{n}", channels, mean=1) for n in ("running_var", "weight")
+        )
+        tensors[f"{norm}.num_batches_tracked"] = np.array(9)
+        y = (y - mean) / np.sqrt(var + 1e-5) * gain + shift
+        return y.transpose(0, 3, 1, 2)
+
+    def block(x, name, width, stride):
+        basic = [(width, 3, stride), (width, 3, 1)]
+        bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        y = x
+        for n, layer in enumerate(bottleneck if depth == 50 else basic, 1):
+            y = conv_norm(y.clip(0), f"{name}.conv{n}", f"{name}.bn{n}", *layer)
+        if stride != 1 or x.shape[1] != y.shape[1]:
+            x = conv_norm(x, f"{name}.downsample.0", f"{name}.downsample.1", y.shape[1], 1, stride)
+        return (x + y).clip(0)
+
+    x = conv_norm(x, "conv1", "bn1", 64, 7, 2).clip(0)
+    x = windows(x, 3, 2, -np.inf).max((4, 5))
+    for stage, count in enumerate((3, 4, 6, 3) if depth == 50 else (2, 2, 2, 2)):
+        for n in range(count):
+            x = block(x, f"layer{stage + 1}.{n}", 64 << stage, 2 if stage and not n else 1)
+    weight = tensors.draw("fc.weight", classes, x.shape[1])
+    return x.mean((2, 3)) @ weight.T + tensors.draw("fc.bias", classes)
+
+
+def numpy_gpt2(tokens, config, tensors):
+    """GPT-2, under the tensor names of transformers."""
+    (batch, steps), width = tokens.shape, config["n_embd"]
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        gain = tensors.draw(f"{name}.weight", width, mean=1)
+        return x * gain + tensors.draw(f"{name}.bias", width)
+
+    def dense(x, name, outputs):
+        weight = tensors.draw(f"{name}.weight", x.shape[-1], outputs, scale=0.7)
+        return x @ weight + tensors.draw(f"{name}.bias", outputs)
+
+    def attention(x, name):
+        fused = dense(x, f"{name}.c_attn", 3 * width)
+        q, k, v = fused.reshape(batch, steps, 3, config["n_head"], -1).transpose(2, 0, 3, 1, 4)
+        weights = np.tril(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
+        heads = weights / weights.sum(-1, keepdims=True) @ v
+        return dense(heads.swapaxes(1, 2).reshape(x.shape), f"{name}.c_proj", width)
+
+    embedding = tensors.draw("wte.weight", config["vocab_size"], width)
+    x = embedding[tokens] + tensors.draw("wpe.weight", config["n_positions"], width)[:steps]
+    for name in (f"h.{n}" for n in range(config["n_layer"])):
+        x = x + attention(norm(x, f"{name}.ln_1"), f"{name}.attn")
+        y = dense(norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", 4 * width)
+        y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
+        x = x + dense(y, f"{name}.mlp.c_proj", width)
+    return norm(x, "ln_f") @ embedding.T
+
+
+@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_resnet_in_timms_names_gives_numpys_logits(tmp_path, depth):
+    x, tensors = normal(2, 3, 40, 36), RandomCheckpoint()
+    expected = numpy_resnet(x, depth, 5, tensors)
+    write_checkpoint(tmp_path, {"architecture": f"resnet{depth}", "num_classes": 5}, tensors)
+    logits = jax.jit(models.ResNet.forward)(models.from_pretrained(tmp_path), x)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
+GPT2 = {"model_type": "gpt2", "vocab_size": 11, "n_positions": 6, "n_embd": 8, "n_head": 2}
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_gpt2_in_the_names_of_transformers_gives_numpys_logits(tmp_path, has_head):
+    config, tensors = GPT2 | {"n_layer": 2}, RandomCheckpoint()
+    tokens = np.array([[3, 0, 10, 3, 7], [1, 2, 9, 4, 4]])
+    expected = numpy_gpt2(tokens, config, tensors)
+    if has_head:  # With the causal mask too, as older files have it.
+        tensors |= {"h.0.attn.bias": np.tri(6)[None, None], "h.0.attn.masked_bias": np.array(-1e4)}
+        head = {"lm_head.weight": tensors["wte.weight"]}
+        tensors = {f"transformer.{name}": x for name, x in tensors.items()} | head
+    write_checkpoint(tmp_path, config, tensors)
+    model = models.from_pretrained(tmp_path)
+    assert model.head.weight is model.embedding.token.weight
+    np.testing.assert_allclose(jax.jit(models.Gpt.forward)(model, tokens), expected, atol=1e-5)
+
+
+def test_weights_that_lack_a_layer_of_the_config_are_refused(tmp_path):
+    tensors = RandomCheckpoint()
+    numpy_gpt2(np.array([[0]]), GPT2 | {"n_layer": 1}, tensors)
+    write_checkpoint(tmp_path, GPT2 | {"n_layer": 2}, tensors)
+    with pytest.raises(bj.InputError, match=r"(?s)model\.safetensors.*layers\.1\..* is missing"):
+        models.from_pretrained(tmp_path)
 
 
 @pytest.fixture
