@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import gzip
 import io
 import math
 import re
@@ -12,6 +13,8 @@ import charset_normalizer
 from charset_normalizer.utils import identify_sig_or_bom
 
 from burnjax.core import InputError
+
+BinaryFile = io.BufferedReader | gzip.GzipFile
 
 UTF_8, WINDOWS_1252 = "UTF-8", "Windows-1252"
 UNDECODABLE = "\udcff"  # A lone surrogate, which no valid text holds.
@@ -25,7 +28,7 @@ _ASCII_RUN = re.compile(rb"[\0-\x7f]+")
 codecs.register_error("burnjax.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
 
-def read_blocks(file: io.BufferedIOBase) -> Iterator[bytes]:
+def read_blocks(file: BinaryFile) -> Iterator[bytes]:
     """Yield the whole file, from its start."""
     file.seek(0)
     return iter(functools.partial(file.read, _BLOCK_BYTES), b"")
@@ -67,9 +70,9 @@ def utf8_share(blocks: Iterable[bytes], ignored: str = "") -> float:
     return valid / max(total, 1)
 
 
-def open_text(file: io.BufferedIOBase, encoding: str, newline: str | None) -> io.TextIOWrapper:
+def open_text(file: BinaryFile, encoding: str, newline: str | None) -> io.TextIOWrapper:
     """Decode as the file is read. Bad bytes become `UNDECODABLE`, so a reader can name the line."""
-    return io.TextIOWrapper(file, encoding, "burnjax.mark", newline)  # type: ignore[type-var]
+    return io.TextIOWrapper(file, encoding, "burnjax.mark", newline)
 
 
 def decode_unicode(content: bytes, path: Path) -> str:

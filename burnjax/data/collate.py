@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from burnjax.data.datasets import ArrayDataset, Dataset, Indices, SelectionDataset, check_ints
 
-_SHORTEST_PADDED = 16
+_MIN_PADDED_LENGTH = 16
 
 
 def batch_reader(dataset: Dataset) -> Callable[[Indices], Any] | None:
@@ -47,11 +47,21 @@ def stack(items: Sequence[Any], indices: Indices) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class PaddingBatcher:
-    """Batches sequences, `[steps, ...]` each, as `[batch, length, ...]`, padded at the end.
+    """A `DataLoader`'s `batcher` for sequences of different lengths.
 
-    `length` is the next power of two, from 16, so that few shapes compile. It is at most
-    `max_length`, where longer sequences are cut. Scalars, such as labels, are only stacked, and so
-    are the fields in `keep`: positions in a tuple item, or keys of a dict item.
+    Arrays of `[steps, ...]` become `[batch, length, ...]`, padded at the end. `length` is the next
+    power of two, at least 16, so that jit compiles for few shapes. Scalars, such as labels, are
+    only stacked.
+
+    Args:
+        pad_value: The value to pad with.
+        max_length: The maximum of `length`. Longer sequences are truncated.
+        keep: Fields to stack without padding: positions in a tuple item, or keys of a dict item.
+
+    Example:
+        >>> tokens, labels = data.PaddingBatcher(max_length=3)([([5], 0), ([6, 7, 8, 9], 1)])
+        >>> tokens.tolist()
+        [[5, 0, 0], [6, 7, 8]]
     """
 
     pad_value: float = 0
@@ -63,6 +73,7 @@ class PaddingBatcher:
             check_ints(self, 1, max_length=self.max_length)
 
     def __call__(self, items: Sequence[Any]) -> Any:
+        """Return the batch, with the tuple or dict structure of an item."""
         if not self.keep:
             return _map_fields(self._pad, items)
         is_dict = isinstance(items[0], dict)
@@ -89,7 +100,7 @@ class PaddingBatcher:
                 f"PaddingBatcher got arrays of shapes {sorted({row.shape for row in filled})}, "
                 "but expected them to differ in the first dim only. Put the steps first."
             )
-        length = max(_SHORTEST_PADDED, 1 << (max(map(len, rows)) - 1).bit_length())
+        length = max(_MIN_PADDED_LENGTH, 1 << (max(map(len, rows)) - 1).bit_length())
         length = min(length, self.max_length or length)
         batch = np.empty(
             (len(rows), length, *filled[0].shape[1:]),

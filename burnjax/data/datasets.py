@@ -19,7 +19,11 @@ SPLIT_NAMES = {
 
 
 class Dataset(Protocol):
-    """Anything with a length and integer indexing."""
+    """A map-style dataset: anything with a length and integer indexing.
+
+    This is a protocol, so there is no need to subclass it. Lists, NumPy arrays and PyTorch's
+    datasets all fit. An item is an array, or a tuple or dict of arrays.
+    """
 
     def __len__(self) -> int: ...
 
@@ -27,7 +31,20 @@ class Dataset(Protocol):
 
 
 class ArrayDataset:
-    """Arrays of one length. Indexing gives a tuple with that row, or those rows, of each."""
+    """A dataset of in-memory arrays, like PyTorch's `TensorDataset`.
+
+    Args:
+        *arrays: One or more `[rows, ...]` arrays, with the same number of rows.
+
+    Attributes:
+        arrays: Those arrays, as a tuple of NumPy arrays.
+
+    Example:
+        >>> dataset = data.ArrayDataset(np.zeros((5, 3)), np.arange(5))
+        >>> inputs, target = dataset[2]
+        >>> len(dataset), inputs.shape, int(target)
+        (5, (3,), 2)
+    """
 
     def __init__(self, *arrays: ArrayLike) -> None:
         self.arrays: tuple[NDArray[Any], ...] = tuple(np.asarray(array) for array in arrays)
@@ -42,11 +59,17 @@ class ArrayDataset:
         return len(self.arrays[0])
 
     def __getitem__(self, index: int | slice | NDArray[Any]) -> tuple[Any, ...]:
+        """Return a tuple with that row, or those rows, of each array."""
         return tuple(array[index] for array in self.arrays)
 
 
 class SelectionDataset:
-    """Item `i` is `dataset[indices[i]]`. The `[count]` indices may repeat."""
+    """A subset of a dataset, like PyTorch's `Subset`: item `i` is `dataset[indices[i]]`.
+
+    Args:
+        dataset: The dataset to select from.
+        indices: `[count]` indices from 0, which may repeat.
+    """
 
     def __init__(self, dataset: Dataset, indices: ArrayLike) -> None:
         check_dataset(self, dataset)
@@ -76,7 +99,14 @@ class SelectionDataset:
 
 @dataclass(frozen=True)
 class LabelledImages:
-    """Sets of `(image, label)`. An image is `[channels, height, width]`, with unscaled pixels."""
+    """An image classification dataset in memory.
+
+    Attributes:
+        train: Items `(image, label)`. An image is `[channels, height, width]`, with unscaled
+            pixels, and a label is an int32 index into `classes`.
+        test: The test set, if there is one.
+        classes: The class names.
+    """
 
     train: ArrayDataset
     test: ArrayDataset | None
@@ -85,7 +115,15 @@ class LabelledImages:
 
 @dataclass(frozen=True)
 class Splits(Generic[D]):
-    """The sets that a file or folder holds, its class names if any, and lines on reading it."""
+    """The datasets that a file or folder holds.
+
+    Attributes:
+        train: The training set.
+        valid: The validation set, if there is one.
+        test: The test set, if there is one.
+        classes: The class names, which labels index. Empty if the data names none.
+        notes: Messages about what was skipped or converted.
+    """
 
     train: D
     valid: D | None
@@ -97,9 +135,21 @@ class Splits(Generic[D]):
 def stratified_split(
     labels: ArrayLike, fraction: float, seed: int = 0
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the indices to keep, and those of about `fraction` of each class to hold out.
+    """Split indices in two, so that each class has about the same share of both parts.
 
-    Each class keeps at least one item.
+    Args:
+        labels: `[count]` class labels.
+        fraction: The share to hold out, at least 0 and below 1. Each class keeps at least one item.
+        seed: Seeds the choice of items.
+
+    Returns:
+        The sorted indices to keep, and those to hold out.
+
+    Example:
+        >>> labels = np.array([0, 0, 0, 0, 1, 1])
+        >>> train, valid = data.stratified_split(labels, 0.5)
+        >>> labels[valid].tolist()
+        [0, 0, 1]
     """
     if not 0 <= fraction < 1:
         raise ValueError(f"Got the fraction {fraction}, but expected at least 0 and less than 1.")
@@ -120,11 +170,11 @@ def check_dataset(owner: object, dataset: Any) -> None:
         raise TypeError(f"{given} It needs a length and indexing, as a list has.")
 
 
-def check_ints(owner: object, least: int, **values: object) -> None:
+def check_ints(owner: object, minimum: int, **values: object) -> None:
     for name, value in values.items():
-        if not isinstance(value, int | np.integer) or value < least:
+        if not isinstance(value, int | np.integer) or value < minimum:
             raise ValueError(
-                f"{_name(owner)} got {name}={value!r}, but expected an int >= {least}."
+                f"{_name(owner)} got {name}={value!r}, but expected an int >= {minimum}."
             )
 
 

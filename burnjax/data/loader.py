@@ -22,16 +22,28 @@ class DataLoader:
     """Yields batches of NumPy arrays, in an order that depends only on `seed` and the epoch.
 
     Items are arrays, or tuples or dicts of arrays, and a batch stacks them: `[...]` becomes
-    `[batch, ...]`. The last batch may be short, unless `drop_last`. Each `iter` starts the next
-    epoch.
+    `[batch, ...]`. If the dataset has a method `batch(indices)`, with that parameter name, whole
+    batches are read through it, unless `augment` or `batcher` is given.
 
-    Each item goes through `augment(item, rng)`, with a generator seeded by the seed, the epoch and
-    the item's index. `batcher(items)` replaces the stacking, and `transform(batch)` comes last.
-    `workers` threads do all this ahead of time. With `lengths`, one number an item, a batch holds
-    items of similar length.
+    Args:
+        dataset: Anything with a length and integer indexing.
+        batch_size: The number of items in a batch.
+        shuffle: Whether each epoch has a new random order.
+        seed: Seeds the shuffling and `augment`.
+        transform: `transform(batch)` is applied last, to each batch.
+        batcher: `batcher(items)` replaces the stacking, like PyTorch's `collate_fn`.
+        lengths: `[len(dataset)]` sequence lengths. A batch then holds items of similar length
+            (bucketing), and so needs less padding.
+        augment: `augment(item, rng)` is applied to each item. The NumPy generator is seeded by
+            `seed`, the epoch and the item's index.
+        workers: The number of threads that prefetch batches. With 0, the caller's thread reads.
+        drop_last: Whether to leave out a last batch that is short.
 
-    A dataset with a method `batch(indices)`, its parameter so named, is asked for whole batches
-    where there is no `augment` and no `batcher`.
+    Example:
+        >>> dataset = data.ArrayDataset(np.ones((10, 3)), np.arange(10))
+        >>> loader = data.DataLoader(dataset, batch_size=4, shuffle=True)
+        >>> [inputs.shape for inputs, targets in loader]
+        [(4, 3), (4, 3), (2, 3)]
     """
 
     dataset: Dataset
@@ -58,10 +70,12 @@ class DataLoader:
             )
 
     def __len__(self) -> int:
+        """Return the number of batches in an epoch."""
         full, rest = divmod(len(self.dataset), self.batch_size)
         return full + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Generator[Any]:
+        """Start the next epoch, and yield its batches."""
         object.__setattr__(self, "_epochs_started", self._epochs_started + 1)
         return self.epoch(self._epochs_started - 1)
 

@@ -22,11 +22,18 @@ NamedArrays = Mapping[str, NDArray[Any]]
 def load_npz(
     path: str | PathLike[str], *, inputs: str | None = None, targets: str | None = None
 ) -> Splits[ArrayDataset]:
-    """Read `[rows, ...]` inputs and `[rows, ...]` targets, with the shapes and dtypes they have.
+    """Read inputs and targets from an `.npz` file, with the shapes and dtypes that they have.
 
-    The arrays are named `x`, `inputs` or `images`, and `y`, `targets` or `labels`, or as `inputs`
-    and `targets` say. A name may carry a split, as in `x_train` or `val_images`. Targets that are
-    strings become int32 numbers, and the training strings are the `classes`.
+    An array's name may carry a split, as in `x_train` or `val_images`. Nothing is unpickled.
+
+    Args:
+        path: The file.
+        inputs: The name of the `[rows, ...]` inputs. By default `x`, `inputs` or `images`.
+        targets: The name of the `[rows, ...]` targets. By default `y`, `targets` or `labels`.
+
+    Returns:
+        Splits of `(input, target)` items. String targets become int32 indices into `classes`,
+        which are the training set's strings, sorted.
     """
     with _opened(Path(path)) as arrays:
         x_names = _find(path, arrays, "inputs", inputs)

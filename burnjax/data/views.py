@@ -13,7 +13,7 @@ from burnjax.data.sampler import permutation
 
 
 class MapperDataset:
-    """Item `i` is `function(dataset[i])`."""
+    """Applies a function lazily: item `i` is `function(dataset[i])`, computed at each access."""
 
     def __init__(self, dataset: Dataset, function: Callable[[Any], Any]) -> None:
         check_dataset(self, dataset)
@@ -35,7 +35,7 @@ class ShuffledDataset(SelectionDataset):
 
 
 class PartialDataset(SelectionDataset):
-    """The items from `start` up to, and without, `stop`, which is the end by default."""
+    """The slice `[start:stop]` of a dataset. `stop` defaults to its length."""
 
     def __init__(self, dataset: Dataset, start: int, stop: int | None = None) -> None:
         stop = len(dataset) if stop is None else stop
@@ -55,9 +55,14 @@ class PartialDataset(SelectionDataset):
 
 
 class SamplerDataset(SelectionDataset):
-    """`size` items, drawn once and for all by `seed`.
+    """A random sample of a dataset. It is drawn once, so every epoch sees the same items.
 
-    Without replacement, no item comes again until every item has come.
+    Args:
+        dataset: The dataset to sample from.
+        size: The number of items to draw, which may exceed the dataset's length.
+        replacement: Whether to sample with replacement. Without, an item repeats only after all
+            have been drawn.
+        seed: Seeds the sample.
     """
 
     def __init__(
@@ -74,7 +79,7 @@ class SamplerDataset(SelectionDataset):
 
 
 class ComposedDataset:
-    """Several datasets, one after another."""
+    """The concatenation of several datasets, like PyTorch's `ConcatDataset`."""
 
     def __init__(self, datasets: Iterable[Dataset]) -> None:
         self.datasets = tuple(datasets)
@@ -92,7 +97,14 @@ class ComposedDataset:
 
 
 class WindowsDataset:
-    """Item `i` is `size` consecutive items, from `i * stride`, stacked as `[size, ...]`."""
+    """Sliding windows over a dataset, as for a time series.
+
+    Item `i` is the `size` consecutive items from `i * stride` on, stacked as `[size, ...]`.
+
+    Example:
+        >>> [window.tolist() for window in data.WindowsDataset(range(5), 3, stride=2)]
+        [[0, 1, 2], [2, 3, 4]]
+    """
 
     def __init__(self, dataset: Dataset, size: int, stride: int = 1) -> None:
         check_dataset(self, dataset)

@@ -26,9 +26,20 @@ def save(
     precision: Precision = "full",
     layout: Layout = "burn",
 ) -> None:
-    """Write a `.safetensors` or `.bpk` file. A failed save leaves the old file whole.
+    """Write a model's Params and States to a file. A failed save leaves the old file intact.
 
-    `layout` gives the arrays the names and the order of dims that that framework expects.
+    Args:
+        model: The module to save.
+        path: A name that ends in `.safetensors`, or in `.bpk` for Burn's Burnpack.
+        precision: `"full"` keeps each array's dtype. `"half"` and `"double"` write floats and
+            signed integers in 16 or 64 bits, and raise on overflow.
+        layout: `"burn"`, `"pytorch"` or `"flax"`: the framework whose tensor names and order of
+            dims the file gets.
+
+    Example:
+        >>> store.save(nn.LinearConfig(3, 2).init(key), "linear.safetensors", layout="pytorch")
+        >>> store.read("linear.safetensors")["weight"].shape
+        (2, 3)
     """
     _check_arguments("save", model, layout)
     path, write = Path(path), writer_for(Path(path))
@@ -51,12 +62,30 @@ def load(
     partial: bool = False,
     on_report: Callable[[LoadReport], object] | None = None,
 ) -> M:
-    """Return `model` with the values in a file, or in a tree of arrays such as Flax's parameters.
+    """Return a copy of `model` with the weights of a file, matched by name.
 
-    `layout` defaults to what the file says of itself. `top_level_key` picks a part of the file,
-    `rename` holds `(regex, replacement)` pairs for its names, and `skip` holds globs over the ids
-    to leave as they are. Everything else must match, unless `partial` is set. A partial load gives
-    its report to `on_report`, or else warns. The model keeps its dtypes and its devices.
+    Args:
+        model: Gives the structure, the dtypes and the devices. It may come from `jax.eval_shape`.
+        path: A file of burnjax, Burn, PyTorch or Flax, or a nested dict of arrays.
+        layout: `"burn"`, `"pytorch"` or `"flax"`. By default the layout that the file states, or
+            else the one that fits best.
+        top_level_key: Load only what is under this key, such as `"state_dict"`.
+        rename: `(regex, replacement)` pairs, applied in turn to the file's tensor names.
+        skip: Globs for the model's ids to leave as they are, and for the file's names to ignore.
+        partial: Load what fits and warn about the rest, like PyTorch's `strict=False`.
+        on_report: Is called with the `LoadReport`, and replaces that warning.
+
+    Raises:
+        InputError: The file cannot be read, or does not fit the model. The message lists the
+            tensors that are missing, unexpected or of the wrong shape.
+
+    Example:
+        >>> config = nn.LinearConfig(3, 2)
+        >>> model = config.init(key)
+        >>> store.save(model, "linear.bpk")
+        >>> loaded = store.load(jax.eval_shape(config.init, key), "linear.bpk")
+        >>> bool((loaded.weight.value == model.weight.value).all())
+        True
     """
     _check_arguments("load", model, layout or "burn")
     source = "the tree" if isinstance(path, Mapping) else str(path)

@@ -21,14 +21,23 @@ _MAX_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True)
 class LoadReport:
-    """What a load did. Ids are the model's, and names the file's after renaming."""
+    """What `load` matched. Ids are the model's dotted paths, and names the file's after `rename`.
+
+    Attributes:
+        loaded: The ids that got values from the file.
+        missing: The ids for which the file has no tensor.
+        unexpected: The names for which the model has no array.
+        wrong_shape: The ids whose tensor has another shape.
+        skipped: The ids that `skip` matched.
+        problems: A sentence for each that is missing, unexpected or of the wrong shape.
+    """
 
     loaded: tuple[str, ...]
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
     wrong_shape: tuple[str, ...]
     skipped: tuple[str, ...]
-    problems: tuple[str, ...]  # One sentence for each that is missing, unexpected or wrong.
+    problems: tuple[str, ...]
 
     def __str__(self) -> str:
         more = len(self.problems) - _MAX_SHOWN

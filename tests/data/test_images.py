@@ -57,7 +57,7 @@ def test_exif_rotation_decides_size_and_pixels(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     best = {"JPG": {"quality": 100}, "webp": {"lossless": True}}.get(suffix, {})
     Image.fromarray(np.rot90(GREY)).save(path, exif=exif, **best)
-    assert images.survey([path])[0].size == (2, 3)
+    assert images.inspect_images([path])[0].size == (2, 3)
     np.testing.assert_allclose(read(path, 1)[..., 0], GREY, atol=1)
 
 
@@ -95,16 +95,16 @@ def test_the_shape_comes_from_the_images_unless_given(tmp_path):
     )
 
 
-@pytest.mark.parametrize("room", [0, 100])
-def test_a_set_is_kept_in_memory_only_if_it_fits(tmp_path, monkeypatch, room):
-    monkeypatch.setattr(images, "MAX_BYTES_KEPT", room)
+@pytest.mark.parametrize("capacity", [0, 100])
+def test_a_set_is_cached_in_memory_only_if_it_fits(tmp_path, monkeypatch, capacity):
+    monkeypatch.setattr(images, "MAX_CACHED_BYTES", capacity)
     write(write(tmp_path, "a/1.png"), "b/1.png", colour=3)
     loader = data.DataLoader(data.load_image_folder(tmp_path).train, 2)
     ((pixels, labels),) = loader
     assert (pixels[:, 0, 0, 0].tolist(), labels.tolist()) == ([9, 3], [0, 1])
     pixels[:] = 0
     (tmp_path / "b/1.png").unlink()
-    if room:
+    if capacity:
         assert next(iter(loader))[0][:, 0, 0, 0].tolist() == [9, 3]
     else:
         with pytest.raises(InputError, match=r"Item 1 .*1\.png: there is no such file"):

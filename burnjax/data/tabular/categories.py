@@ -38,13 +38,13 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def look_up(column: Column, names: Sequence[str]) -> Codes:
-    """Return the place in `names` of each of the column's values, or -1."""
-    places = {identity(name): place for place, name in enumerate(names)}
-    return np.array([places.get(identity(cell), -1) for cell in column.values.tolist()], np.int32)
+    """Return the index in `names` of each of the column's values, or -1."""
+    indices = {identity(name): index for index, name in enumerate(names)}
+    return np.array([indices.get(identity(cell), -1) for cell in column.values.tolist()], np.int32)
 
 
 def spelling_notes(column: Column) -> list[str]:
-    """Tell of spellings that were merged, and of those kept apart that may be slips."""
+    """Tell of spellings that were merged, and of those kept apart that may be typos."""
     first: dict[Decimal | str, str] = {}
     merged: list[str] = []
     apart: list[str] = []

@@ -1,7 +1,6 @@
 """From the bytes of a table, gzipped or not, to lines of text."""
 
 import gzip
-import io
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -75,7 +74,7 @@ def _undecodable(path: Path, row: int, encoding: str) -> InputError:
     )
 
 
-def _open(path: Path) -> io.BufferedIOBase:
+def _open(path: Path) -> encodings.BinaryFile:
     with path.open("rb") as file:
         is_gzip = file.read(2) == b"\x1f\x8b"
     return gzip.GzipFile(path) if is_gzip else path.open("rb")

@@ -45,7 +45,7 @@ class _Record:
     @property
     def extent(self) -> int:
         """The number of cells up to the last filled one."""
-        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+        return max(index for index, cell in enumerate(self.cells, 1) if cell.strip())
 
 
 def split_fields(lines: Iterable[str], delimiter: str, quotes: bool, strict: bool = True) -> Any:
@@ -73,8 +73,8 @@ def find_dialect(
         raise InputError(f"{path} is empty{below}, but expected a table.")
     if options.header_row == 0:
         records = max(readings, key=_regularity)
-        width = _usual_width(records)
-        names = [f"column_{place}" for place in range(1, width + 1)]
+        width = _most_common_width(records)
+        names = [f"column_{index}" for index in range(1, width + 1)]
         return Dialect(records[0].delimiter, names, skipped, 0, width)
 
     known = set(map(fold, known_names))
@@ -83,7 +83,9 @@ def find_dialect(
     if options.header_row is None:
         _check_header(path, header, above, known)
     names = header.cells[: header.extent]
-    fields = _usual_width([record for record in records if record.line > header.line] or [header])
+    fields = _most_common_width(
+        [record for record in records if record.line > header.line] or [header]
+    )
     delimiter = header.delimiter if len(header.cells) > 1 else ""
     return Dialect(delimiter, names, header.line, header.height, fields, has_title=bool(above))
 
@@ -98,12 +100,12 @@ def _records(lines: Sequence[str], skipped: int, delimiter: str, quotes: bool) -
             done = reader.line_num
 
 
-def _usual_width(records: list[_Record]) -> int:
+def _most_common_width(records: list[_Record]) -> int:
     return statistics.mode(len(record.cells) for record in reversed(records))
 
 
 def _regularity(records: list[_Record]) -> float:
-    width = _usual_width(records)
+    width = _most_common_width(records)
     return (width > 1) * statistics.fmean(len(record.cells) == width for record in records)
 
 
@@ -129,7 +131,7 @@ def _check_header(path: Path, header: _Record, above: list[_Record], known: set[
     numbers = [cell.strip() for cell in header.cells if is_number(cell.strip())]
     found = known.intersection(map(fold, header.cells))
     is_known = len(found) > 1 or not all(map(is_number, found))  # One number may be chance.
-    counts_columns = numbers == [str(place) for place in range(len(header.cells))]  # As in pandas.
+    counts_columns = numbers == [str(index) for index in range(len(header.cells))]  # As in pandas.
     if 2 * len(numbers) >= header.filled and not is_known and not counts_columns:
         raise InputError(
             f"{path}: row {header.line} holds {listed(map(show, header.cells), 4)}, which look "

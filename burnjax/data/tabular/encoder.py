@@ -20,15 +20,21 @@ from burnjax.data.tabular.totals import refuse_totals
 
 
 class Encoder(Config):
-    """Turns a table into a dataset. The inputs are the numbers, blank marks, then categories."""
+    """Turns a table into a dataset: numeric features, missing indicators, then one-hot ones."""
 
-    target: Classes | RegressionTarget
-    file: FileOptions  # How the training file was read, with its delimiter and decimal mark.
-    numeric: tuple[Numeric, ...] = ()
-    categorical: tuple[Categorical, ...] = ()
-    text: str | None = None
-    unnamed_columns: int = Field(default=0, ge=0)  # How many, if the file had no header.
-    version: Literal[1] = 1
+    target: Classes | RegressionTarget = Field(description="The column to predict.")
+    file: FileOptions = Field(
+        description="How the training file was read, with its delimiter and decimal mark."
+    )
+    numeric: tuple[Numeric, ...] = Field(default=(), description="The numeric input columns.")
+    categorical: tuple[Categorical, ...] = Field(
+        default=(), description="The categorical input columns."
+    )
+    text: str | None = Field(default=None, description="The column that a text model reads.")
+    unnamed_columns: int = Field(
+        default=0, ge=0, description="The number of columns, if the training file had no header."
+    )
+    version: Literal[1] = Field(default=1, description="The version of this stored format.")
 
     @model_validator(mode="after")
     def _check_inputs(self) -> Self:
@@ -72,9 +78,9 @@ class Encoder(Config):
             notes += dropped
             measured += [] if self.classes else [name]
         # The training file's mark settles 1,234 only in a file that was saved the same way.
-        usual = self.file.decimal if table.delimiter in (self.file.delimiter or "", "") else None
+        default = self.file.decimal if table.delimiter in (self.file.delimiter or "", "") else None
         columns = [_needed(table, name) for name in measured]
-        decimal = given.get("decimal") or find_decimal(table, columns, usual) or "."
+        decimal = given.get("decimal") or find_decimal(table, columns, default) or "."
         if decimal == ",":
             notes.append("Read numbers with a decimal comma.")
         if with_targets and given.get("last_row") is None:
@@ -100,24 +106,24 @@ class Encoder(Config):
 
     def _features(self, table: Table, decimal: str, notes: list[str]) -> Features:
         numbers = np.empty((len(table), len(self.numeric)), np.float32)
-        for place, numeric in enumerate(self.numeric):
-            numbers[:, place] = numeric.encode(table, _needed(table, numeric.name), decimal)
+        for index, numeric in enumerate(self.numeric):
+            numbers[:, index] = numeric.encode(table, _needed(table, numeric.name), decimal)
         is_blank = np.isnan(numbers)
         numbers[is_blank] = 0
         filled = zip(self.numeric, is_blank.sum(0), strict=True)
         if counts := [f"{count:,} in {show(each.name)}" for each, count in filled if count]:
             notes.append(f"Filled blanks with the training mean: {listed(counts)}.")
 
-        marked = [place for place, numeric in enumerate(self.numeric) if numeric.marks_blanks]
+        marked = [index for index, numeric in enumerate(self.numeric) if numeric.marks_blanks]
         ones = np.empty((len(table), len(marked) + len(self.categorical)), np.int32)
         start = len(self.numeric) + len(marked)
         ones[:, : len(marked)] = np.where(is_blank[:, marked], range(len(self.numeric), start), -1)
-        for place, feature in enumerate(self.categorical, len(marked)):
+        for index, feature in enumerate(self.categorical, len(marked)):
             column = _needed(table, feature.name)
-            places = feature.encode(column)
-            ones[:, place] = np.where(places < 0, -1, start + places)
+            indices = feature.encode(column)
+            ones[:, index] = np.where(indices < 0, -1, start + indices)
             start += len(feature.categories)
-            notes += _category_notes(feature, column, column.take(places < 0))
+            notes += _category_notes(feature, column, column.take(indices < 0))
         return Features(numbers, ones, self.width)
 
     def _carried_over(self) -> dict[str, object]:
@@ -139,8 +145,8 @@ class Encoder(Config):
         return dataclasses.replace(table, exact_names=frozenset(names))
 
     def _with_target_left_out(self, table: Table) -> Table:
-        """Columns without names go by place, so those after the target have moved."""
-        names = [f"column_{place + 1}" for place in range(self.unnamed_columns)]
+        """Columns without names go by position, so those after the target have moved."""
+        names = [f"column_{index + 1}" for index in range(self.unnamed_columns)]
         names = [name for name in names if name != self.target.name]
         if len(table.columns) != len(names):
             raise InputError(

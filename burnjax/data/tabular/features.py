@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from burnjax.core import Config, InputError
 from burnjax.data.standardization import column_mean_and_std
@@ -20,9 +20,11 @@ MAX_CATEGORIES = 1_000
 
 
 class Scale(Config):
-    name: str
-    mean: float
-    std: PositiveFloat
+    """The standardization of one column, as `(value - mean) / std`."""
+
+    name: str = Field(description="The column.")
+    mean: float = Field(description="Its mean over the training rows.")
+    std: PositiveFloat = Field(description="Its standard deviation over the training rows.")
 
     def standardize(
         self, table: Table, column: Column, numbers: NDArray[np.float64]
@@ -39,9 +41,9 @@ class Scale(Config):
 
 
 class Numeric(Scale):
-    """A blank gets the mean. If training had blanks, a second input says where."""
+    """A standardized input, whose missing values are imputed with the mean."""
 
-    marks_blanks: bool
+    marks_blanks: bool = Field(description="Whether a second input is a missing indicator.")
 
     @classmethod
     def fit(cls, table: Table, column: Column, decimal: str, rows: NDArray[np.intp]) -> Self:
@@ -54,10 +56,10 @@ class Numeric(Scale):
 
 
 class Categorical(Config):
-    """One input for each category, of which the blank may be one. Any other sets none."""
+    """A one-hot input. The blank may be a category, and an unknown category is all zeros."""
 
-    name: str
-    categories: tuple[str, ...]
+    name: str = Field(description="The column.")
+    categories: tuple[str, ...] = Field(description="The categories, in the inputs' order.")
 
     @classmethod
     def fit(cls, column: Column, rows: NDArray[np.intp]) -> Self:
@@ -66,7 +68,7 @@ class Categorical(Config):
         return cls(column.name, categories.in_order(commonest))
 
     def encode(self, column: Column) -> Codes:
-        """Return each row's place among the categories, or -1."""
+        """Return each row's index among the categories, or -1."""
         return categories.look_up(column, self.categories)[column.codes]
 
 

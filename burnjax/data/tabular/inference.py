@@ -23,7 +23,7 @@ ColumnKind = Literal[
     "numeric", "categorical", "text", "identifier", "date", "constant", "empty", "ignore"
 ]
 
-FEW = 20  # So many distinct values are categories, however short the table.
+SMALL_CARDINALITY = 20  # So many distinct values are categories, however short the table.
 
 _HEADINGS: dict[ColumnKind, str] = {
     "numeric": "Numeric",
@@ -114,14 +114,14 @@ def find_text(table: Table, columns: list[Column], asked: dict[str, ColumnKind])
 
 def is_mostly_distinct(column: Column) -> bool:
     is_unique = column.distinct == len(column.codes) > 2
-    return is_unique or column.distinct > max(FEW, column.counts[1:].sum() / 2)
+    return is_unique or column.distinct > max(SMALL_CARDINALITY, column.counts[1:].sum() / 2)
 
 
 def are_typos(column: Column, numbers: NDArray[np.float64], odd: Mask) -> bool:
     """Tell faults in a column of numbers from levels such as `3+` and codes such as `A/5 21`."""
     is_value = ~np.isnan(numbers)
     good, bad = column.counts[is_value].sum(), column.counts[odd].sum()
-    if is_value.sum() > FEW // 2:
+    if is_value.sum() > SMALL_CARDINALITY // 2:
         return bool(odd.sum() <= 5 or good >= 4 * bad)
     return bool(good > 2 * bad and column.counts[odd].min() <= 2)
 
@@ -161,7 +161,7 @@ def _kind_of_numbers(
     is_padded = len(set(map(len, cells))) == 1 and any(re.fullmatch(r"0\d+", c) for c in cells)
     if is_padded:  # Such as postcodes.
         return "identifier" if is_mostly_distinct(column) else "categorical"
-    if len(numbers) > FEW and (np.diff(numbers) == 1).all():
+    if len(numbers) > SMALL_CARDINALITY and (np.diff(numbers) == 1).all():
         remarks.append(
             f"{column.name!r} counts up by one. If it only numbers the rows, list it in "
             "data.ignore: in a sorted table it gives the target away."

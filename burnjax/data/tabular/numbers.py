@@ -13,7 +13,7 @@ from burnjax.core import InputError
 from burnjax.data.tabular.options import DEFAULT_MISSING
 from burnjax.data.tabular.table import Column, Mask, Table
 
-LARGEST = 1e100  # So that a variance cannot overflow.
+MAX_MAGNITUDE = 1e100  # So that a variance cannot overflow.
 
 # These may be real categories, so they are blanks only among numbers.
 _PLACEHOLDERS = {"none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
@@ -48,7 +48,7 @@ def parse_numbers(column: Column, decimal: str) -> NDArray[np.float64]:
     numbers = np.concatenate(
         [[np.nan], _parse_plain(cells, decimal) or _parse_each(cells, decimal)]
     )
-    return np.where(np.abs(numbers) <= LARGEST, numbers, np.nan)
+    return np.where(np.abs(numbers) <= MAX_MAGNITUDE, numbers, np.nan)
 
 
 def neither_numbers_nor_placeholders(column: Column, numbers: NDArray[np.float64]) -> Mask:
@@ -72,10 +72,10 @@ def not_a_number(table: Table, column: Column, odd: Mask, otherwise: str = "") -
     )
 
 
-def find_decimal(table: Table, columns: Iterable[Column], usual: str | None = None) -> str | None:
+def find_decimal(table: Table, columns: Iterable[Column], default: str | None = None) -> str | None:
     """Return the decimal mark that these columns show, or None if none is needed.
 
-    `1,234` shows nothing. `usual` settles that, and otherwise it is an error.
+    `1,234` shows nothing. `default` settles that, and otherwise it is an error.
     """
     shown: dict[str, str] = {}
     unclear = None
@@ -85,19 +85,19 @@ def find_decimal(table: Table, columns: Iterable[Column], usual: str | None = No
                 shown.setdefault(marks[0], table.first_cell(column, code))
                 break
             # Only where semicolons suggest decimal commas is there any doubt about 1.234.
-            if not unclear and ("," in cell or table.delimiter == ";" or usual == ","):
+            if not unclear and ("," in cell or table.delimiter == ";" or default == ","):
                 unclear = table.first_cell(column, code)
     if len(shown) == 2:
         raise InputError(
             f"{table.path}: {shown['.']}, as with a decimal point, but {shown[',']}, as with a "
             "decimal comma. Correct one, or list its column in data.categorical or data.ignore."
         )
-    if unclear and not shown and not usual:
+    if unclear and not shown and not default:
         raise InputError(
             f"{table.path}: {unclear}, whose mark may be a decimal one or separate thousands. "
             'Set data.decimal = "." or ",".'
         )
-    return next(iter(shown), usual if unclear else None)
+    return next(iter(shown), default if unclear else None)
 
 
 def _is_mostly_numbers(column: Column) -> bool:
@@ -141,9 +141,9 @@ def _parse_plain(cells: list[str], decimal: str) -> list[float] | None:
 def _parse_each(cells: list[str], decimal: str) -> list[float]:
     parsed = [_parse(cell, decimal) for cell in cells]
     units = collections.Counter(unit for _, unit in parsed if unit is not None)
-    usual = max(units, key=units.__getitem__, default="")
+    main_unit = max(units, key=units.__getitem__, default="")
     # 5 among percentages, or €5 among dollars, is not comparable with the rest.
-    return [number if unit == usual or number == 0 else np.nan for number, unit in parsed]
+    return [number if unit == main_unit or number == 0 else np.nan for number, unit in parsed]
 
 
 def _parse(cell: str, decimal: str) -> tuple[float, str | None]:

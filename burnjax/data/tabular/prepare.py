@@ -117,7 +117,7 @@ def _fit_target(
     ):
         classes = targets.Classes.fit(table, column)
         return classes, _split(classes.encode(table, column, decimal), *fractions, seed)
-    numbers = targets.quantities(table, column, decimal)[column.codes]
+    numbers = targets.numeric_targets(table, column, decimal)[column.codes]
     # Each stratum keeps a row for training, so it needs several rows.
     edges = np.linspace(0, 1, min(_QUANTILES, len(numbers) // 5), endpoint=False)[1:]
     splits = _split(np.searchsorted(np.quantile(numbers, edges), numbers), *fractions, seed)
@@ -142,7 +142,7 @@ def _target_notes(
     sizes = listed(f"{show(name)} ({counts[name]:,})" for name in target.classes)
     notes = [f"Classification of {target.name!r} into {len(counts):,} classes: {sizes}.{overrule}"]
     if alone := [show(name) for name in target.classes if counts[name] == 1]:
-        notes.append(f"These classes have a single row, and may be slips: {listed(alone)}.")
+        notes.append(f"These classes have a single row, and may be typos: {listed(alone)}.")
     return notes + categories.spelling_notes(column)
 
 

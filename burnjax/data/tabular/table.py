@@ -104,10 +104,10 @@ def show(cell: str) -> str:
     return repr(cell if len(cell) <= 40 else cell[:37] + "...")
 
 
-def listed(items: Iterable[str], most: int = 8) -> str:
+def listed(items: Iterable[str], limit: int = 8) -> str:
     first = list(items)
-    rest = f" and {len(first) - most:,} more" if len(first) > most else ""
-    return ", ".join(first[:most]) + rest
+    rest = f" and {len(first) - limit:,} more" if len(first) > limit else ""
+    return ", ".join(first[:limit]) + rest
 
 
 def counted(count: int | np.integer[Any], noun: str) -> str:
@@ -140,15 +140,15 @@ def gather(
 def _checked_names(path: Path, names: Sequence[str]) -> list[str]:
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(names):,} columns, but the limit is {MAX_COLUMNS:,}.")
-    places: dict[str, int] = {}
-    for place, given in enumerate(names, 1):
-        name = clean(given) or f"unnamed_{place}"
-        if places.setdefault(name, place) != place:
+    indices: dict[str, int] = {}
+    for index, given in enumerate(names, 1):
+        name = clean(given) or f"unnamed_{index}"
+        if indices.setdefault(name, index) != index:
             raise InputError(
-                f"{path}: columns {places[name]} and {place} are both named {show(name)}. Rename "
+                f"{path}: columns {indices[name]} and {index} are both named {show(name)}. Rename "
                 "one, or set data.header_row if the names are in another row."
             )
-    return list(places)
+    return list(indices)
 
 
 def _factorize(cells: Sequence[str]) -> tuple[NDArray[Any], Codes]:

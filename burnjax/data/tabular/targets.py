@@ -1,6 +1,6 @@
 """The column to predict: its task, and its values as a model sees them."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from burnjax.core.config import Config
 from burnjax.core.errors import InputError
 from burnjax.data.tabular import categories
 from burnjax.data.tabular.features import Scale
-from burnjax.data.tabular.inference import FEW, are_typos, is_mostly_distinct
+from burnjax.data.tabular.inference import SMALL_CARDINALITY, are_typos, is_mostly_distinct
 from burnjax.data.tabular.numbers import not_a_number, not_numbers, parse_numbers
 from burnjax.data.tabular.table import Column, Table, counted, listed, show
 from burnjax.data.task_inference import MAX_CLASSES, is_label_column
@@ -19,8 +19,8 @@ from burnjax.data.task_inference import MAX_CLASSES, is_label_column
 class Classes(Config):
     """Class `i` is `classes[i]`, spelled as in the training file."""
 
-    name: str
-    classes: Annotated[tuple[str, ...], Field(min_length=2)]
+    name: str = Field(description="The column.")
+    classes: tuple[str, ...] = Field(min_length=2, description="The class names.")
 
     @classmethod
     def fit(cls, table: Table, column: Column) -> Self:
@@ -32,27 +32,27 @@ class Classes(Config):
         return cls(column.name, categories.in_order(list(categories.tally(column))))
 
     def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.int32]:
-        places = categories.look_up(column, self.classes)
-        if (places[1:] < 0).any():
+        indices = categories.look_up(column, self.classes)
+        if (indices[1:] < 0).any():
             raise InputError(
-                f"{table.path}: {table.first_cell(column, places < 0)}, but the model's classes "
+                f"{table.path}: {table.first_cell(column, indices < 0)}, but the model's classes "
                 f"are {listed(map(show, self.classes))}. Correct or delete the row."
             )
-        return places[column.codes]
+        return indices[column.codes]
 
 
 class RegressionTarget(Scale):
     """A model predicts `(value - mean) / std`."""
 
     def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
-        return self.standardize(table, column, quantities(table, column, decimal))
+        return self.standardize(table, column, numeric_targets(table, column, decimal))
 
     def decode(self, outputs: Any) -> NDArray[np.float64]:
         """Return a model's outputs in the units of the column."""
         return np.asarray(outputs, np.float64) * self.std + self.mean
 
 
-def quantities(table: Table, column: Column, decimal: str) -> NDArray[np.float64]:
+def numeric_targets(table: Table, column: Column, decimal: str) -> NDArray[np.float64]:
     """Return each of the target's values as a number."""
     numbers = parse_numbers(column, decimal)
     if (odd := not_numbers(numbers)).any():
@@ -79,7 +79,7 @@ def is_classification(table: Table, column: Column, decimal: str) -> bool:
         if are_typos(column, numbers, odd):
             otherwise = 'If these are classes, set data.task = "classification".'
             raise not_a_number(table, column, odd, otherwise)
-        if column.distinct > FEW and is_mostly_distinct(column):
+        if column.distinct > SMALL_CARDINALITY and is_mostly_distinct(column):
             raise InputError(
                 f"{table.path}: the target has {column.distinct:,} values in {len(table):,} rows, "
                 f"too many for classes, and {table.first_cell(column, odd)}, which is no number. "

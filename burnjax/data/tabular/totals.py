@@ -9,7 +9,7 @@ from burnjax.data.tabular.numbers import is_number, parse_numbers
 from burnjax.data.tabular.table import Column, Table
 
 _LABEL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
-_FEWEST_TERMS = 5  # Fewer add up by chance.
+_MIN_TERMS = 5  # Fewer add up by chance.
 
 
 def refuse_totals(table: Table, decimal: str) -> None:
@@ -36,6 +36,6 @@ def _ends_with_sum(column: Column, decimal: str) -> bool:
         return False
     numbers = np.nan_to_num(parse_numbers(column, decimal)[column.codes])
     above, last = numbers[:-1], numbers[-1]
-    if np.count_nonzero(above) < _FEWEST_TERMS or abs(last) <= np.abs(above).max():
+    if np.count_nonzero(above) < _MIN_TERMS or abs(last) <= np.abs(above).max():
         return False
     return bool(np.isclose(above.sum(), last, rtol=1e-3, atol=0))  # The cells may be rounded.

@@ -42,7 +42,16 @@ class TokenWindows:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Windows of tokens, their tokenizer, the files they came from, and lines on reading them."""
+    """A tokenized text, as `load_text` returns it.
+
+    Attributes:
+        train: A dataset of int32 windows of `[length + 1]` tokens. Consecutive windows overlap by
+            one token, so that each token is a target once.
+        valid: The same for the held-out end of the text, if there is one.
+        tokenizer: The tokenizer that made the tokens.
+        paths: The files that were read, in order.
+        notes: Messages about skipped files, legacy encodings and unknown tokens.
+    """
 
     train: TokenWindows
     valid: TokenWindows | None
@@ -58,11 +67,24 @@ def load_text(
     tokenizer: Tokenizer | str | PathLike[str] = "byte",
     valid_fraction: float = 0.1,
 ) -> Corpus:
-    """Read a text file, or a folder of them, as int32 windows of `[length + 1]` tokens.
+    """Read and tokenize text for a language model.
 
-    `tokenizer` is `"byte"`, `"character"`, a path for `load_tokenizer`, or a `Tokenizer`. The last
-    `valid_fraction` of the tokens, and at least one window, is held out. The tokens are mapped
-    from a temporary file, so they may exceed memory.
+    The tokens are memory-mapped from a temporary file, so the text may exceed memory.
+
+    Args:
+        path: A text file, or a folder of them.
+        length: The context length. An item has `length + 1` tokens: the inputs, and one more for
+            the last target.
+        tokenizer: `"byte"`, `"character"`, a path for `load_tokenizer`, or a `Tokenizer`.
+        valid_fraction: The share of the tokens to hold out, from the end. Unless it is 0, at least
+            one window is held out.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("verse.txt").write_text("to be or not to be, " * 10)
+        >>> corpus = data.load_text("verse.txt", 4, tokenizer="character")
+        >>> corpus.tokenizer.decode(corpus.train[0])
+        'to be'
     """
     check_ints("load_text", 1, length=length)
     if not 0 <= valid_fraction < 1:

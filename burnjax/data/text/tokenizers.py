@@ -25,7 +25,13 @@ _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer(abc.ABC):
-    """Maps text to tokens below `vocab_size`. What it does not know becomes `unknown_token`."""
+    """The base class of tokenizers, which map text to token ids and back.
+
+    Attributes:
+        kind: The name of the tokenizer's type in `to_json()`.
+        vocab_size: Every token that `encode` returns is below this.
+        unknown_token: The token for text outside the vocabulary, or None if there is no such text.
+    """
 
     kind: ClassVar[str]
     vocab_size: int
@@ -38,6 +44,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def padded_vocab_size(self) -> int:
+        """The size of an embedding table that also has a row for `pad_token`."""
         return max(self.vocab_size, self.pad_token + 1)
 
     @abc.abstractmethod
@@ -45,7 +52,7 @@ class Tokenizer(abc.ABC):
         """Return the `[steps]` int32 tokens of `text`."""
 
     def encode_padded(self, texts: Sequence[str], length: int) -> Tokens:
-        """Return `[len(texts), length]` tokens, each row cut or filled up with `pad_token`."""
+        """Return `[len(texts), length]` tokens, each row truncated or padded with `pad_token`."""
         rows = np.full((len(texts), length), self.pad_token, np.int32)
         for row, text in zip(rows, texts, strict=True):
             tokens = self.encode(text)[:length]
@@ -94,12 +101,18 @@ class Tokenizer(abc.ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    """A token for each byte of the text's UTF-8."""
+    """A token for each byte of the text's UTF-8, so that no text is unknown.
+
+    Example:
+        >>> data.ByteTokenizer().encode("hé").tolist()
+        [104, 195, 169]
+    """
 
     kind = "byte"
     vocab_size = 256
 
     def encode(self, text: str) -> Tokens:
+        """Return the `[bytes]` int32 tokens of `text`."""
         return np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int32)
 
     def _decode(self, tokens: list[int]) -> str:
@@ -107,7 +120,14 @@ class ByteTokenizer(Tokenizer):
 
 
 class CharacterTokenizer(Tokenizer):
-    """A token for each distinct one of `characters`, in sorted order, after 0 for the unknown."""
+    """A token for each known character, from 1 in sorted order. Token 0 is the unknown one.
+
+    Args:
+        characters: A text, or several, whose distinct characters are the vocabulary.
+
+    Attributes:
+        characters: The vocabulary, as a sorted string.
+    """
 
     kind = "character"
     unknown_token = 0
@@ -119,6 +139,7 @@ class CharacterTokenizer(Tokenizer):
         self._tokens[_code_points(self.characters)] = np.arange(1, self.vocab_size)
 
     def encode(self, text: str) -> Tokens:
+        """Return the `[len(text)]` int32 tokens of `text`."""
         return self._tokens[_code_points(text)]
 
     def _decode(self, tokens: list[int]) -> str:
@@ -129,9 +150,17 @@ class CharacterTokenizer(Tokenizer):
 
 
 class WordTokenizer(Tokenizer):
-    """A token for each of `words`, after 0 for padding and 1 for the unknown.
+    """A token for each known word, from 2. Token 0 is padding, and 1 is the unknown word.
 
-    Text is lower-cased, and cut into words and single marks of punctuation.
+    Text is lower-cased, and split into words and single punctuation marks.
+
+    Args:
+        words: The vocabulary, in the order of its tokens. `fit` builds one from texts.
+
+    Example:
+        >>> tokenizer = data.WordTokenizer.fit(["Good film.", "good cast"])
+        >>> tokenizer.encode_padded(["GOOD plot"], 3).tolist()
+        [[2, 1, 0]]
     """
 
     kind = "word"
@@ -145,7 +174,13 @@ class WordTokenizer(Tokenizer):
 
     @classmethod
     def fit(cls, texts: Iterable[str], max_vocab_size: int = 20_000, min_count: int = 1) -> Self:
-        """Keep the most common words of `texts`, of those that come `min_count` times or more."""
+        """Build a vocabulary of the most frequent words.
+
+        Args:
+            texts: The training texts.
+            max_vocab_size: The maximum of `vocab_size`, padding and the unknown word included.
+            min_count: Words that occur less often are left out.
+        """
         check_ints("WordTokenizer.fit", 3, max_vocab_size=max_vocab_size)
         texts = [texts] if isinstance(texts, str) else texts
         counts = Counter(word for text in texts for word in _words(text))
@@ -153,6 +188,7 @@ class WordTokenizer(Tokenizer):
         return cls([word for _, word in ranked[: max_vocab_size - 2]])
 
     def encode(self, text: str) -> Tokens:
+        """Return the `[words]` int32 tokens of `text`."""
         return np.array([self._tokens.get(word, 1) for word in _words(text)], np.int32)
 
     def _decode(self, tokens: list[int]) -> str:
@@ -208,7 +244,11 @@ _KINDS: dict[str, type[Tokenizer]] = {
 
 
 def load_tokenizer(path: str | PathLike[str]) -> Tokenizer:
-    """Read a `tokenizer.json` of the `tokenizers` library, or a folder that holds one."""
+    """Read a Hugging Face `tokenizer.json`, or a folder that holds one.
+
+    The tokenizer adds no special tokens, and ignores the file's truncation, padding and BPE
+    dropout. It needs the extra `burnjax[tokenizers]`.
+    """
     file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
     try:
         return _LibraryTokenizer(json.loads(file.read_bytes()))

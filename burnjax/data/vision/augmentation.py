@@ -27,6 +27,7 @@ class Augmentation(Config):
     )
 
     def __call__(self, item: Any, rng: np.random.Generator) -> Any:
+        """Return the item with an augmented copy of its image, drawing from `rng`."""
         if isinstance(item, tuple):
             return (self(item[0], rng), *item[1:])
         image = np.asarray(item)

@@ -13,7 +13,14 @@ from burnjax.core import InputError
 from burnjax.core.errors import suggest
 from burnjax.data.datasets import SPLIT_NAMES, Splits
 from burnjax.data.folders import note_of, plain_name, walk
-from burnjax.data.vision.images import MAX_PIXELS, SUFFIXES, ImageDataset, Look, Shape, survey
+from burnjax.data.vision.images import (
+    MAX_PIXELS,
+    SUFFIXES,
+    ImageDataset,
+    ImageInfo,
+    Shape,
+    inspect_images,
+)
 
 MAX_SIDE = 224
 
@@ -29,11 +36,17 @@ def load_image_folder(
     size: int | tuple[int, int] | None = None,
     channels: int | None = None,
 ) -> Splits[ImageDataset]:
-    """Read a folder for each class, with or without `train`, `valid` and `test` folders above.
+    """Read an image classification dataset with a folder for each class, as in `cat/1.png`.
 
-    Items are `(uint8 [channels, height, width], int32 label)`. `size` is a side or
-    `(height, width)`, and defaults to the most common size of the training images, scaled down to
-    at most 224. `channels` is 1 or 3, and defaults to 1 if all training images are grey.
+    Args:
+        path: The folder of the classes, or a folder with `train`, and optionally `valid` and
+            `test`, each of which holds classes.
+        size: A side, or `(height, width)`, to resize to. By default the most common size of the
+            training images, scaled down to at most 224.
+        channels: 1 or 3. By default 1 if all training images are grey.
+
+    Returns:
+        Splits whose items are `(uint8 [channels, height, width], int32 label)`.
     """
     size = (size, size) if isinstance(size, int) else size
     _check_shape((1 if channels is None else channels, *((1, 1) if size is None else size)))
@@ -45,16 +58,16 @@ def load_image_folder(
             f"{root} holds the training classes {list(classes)}, but needs two or more. {_LAYOUT}"
         )
     labelled = {split: _labelled(images, classes) for split, images in found.items()}
-    looks = survey([path for paths, _ in labelled.values() for path in paths])
-    training = looks[: len(labelled["train"][0])]
+    infos = inspect_images([path for paths, _ in labelled.values() for path in paths])
+    training = infos[: len(labelled["train"][0])]
     shape = (
-        channels or (1 if all(look.is_grey for look in training) else 3),
-        *(size or _usual_size(training)),
+        channels or (1 if all(info.is_grey for info in training) else 3),
+        *(size or _most_common_size(training)),
     )
     sets = {
         split: ImageDataset(paths, shape, labels) for split, (paths, labels) in labelled.items()
     }
-    notes += _notes_on_changes(looks, shape)
+    notes += _notes_on_changes(infos, shape)
     return Splits(sets["train"], sets.get("valid"), sets.get("test"), classes, tuple(notes))
 
 
@@ -71,23 +84,28 @@ def load_labelled_images(
     if len(found) > 1:
         notes.append(f"Of the splits in {path}, read only {split}.")
     paths, labels = _labelled(found[split], classes)
-    notes += _notes_on_changes(survey(paths), shape)
+    notes += _notes_on_changes(inspect_images(paths), shape)
     return ImageDataset(paths, shape, labels), tuple(notes)
 
 
 def load_images(
     paths: Iterable[str | PathLike[str]], shape: Shape
 ) -> tuple[ImageDataset, tuple[str, ...]]:
-    """Return the images in these files and folders, without labels, and notes on reading them.
+    """Read images without labels, as for prediction.
 
-    Items are `uint8` images of `shape`, which is `(channels, height, width)`.
+    Args:
+        paths: Image files, and folders to search at any depth.
+        shape: The `(channels, height, width)` to convert each image to.
+
+    Returns:
+        A dataset of uint8 images, and messages about what was skipped or converted.
     """
     _check_shape(shape)
     files: list[Path] = []
     skipped: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
         files += _find_images(path, skipped) if path.is_dir() else [path]
-    notes = note_of(_SKIPPED, skipped) + _notes_on_changes(survey(files), shape)
+    notes = note_of(_SKIPPED, skipped) + _notes_on_changes(inspect_images(files), shape)
     return ImageDataset(files, shape), tuple(notes)
 
 
@@ -162,22 +180,22 @@ def _labelled(images: Classes, classes: Sequence[str]) -> tuple[list[Path], NDAr
     return [path for paths in images.values() for path in paths], np.array(labels, np.int32)
 
 
-def _usual_size(looks: list[Look]) -> tuple[int, int]:
+def _most_common_size(infos: list[ImageInfo]) -> tuple[int, int]:
     # Where all sizes differ they all tie, and the middle one is the most typical.
-    sizes = sorted(statistics.multimode(look.size for look in looks), key=math.prod)
+    sizes = sorted(statistics.multimode(info.size for info in infos), key=math.prod)
     height, width = sizes[len(sizes) // 2]
     scale = min(1, MAX_SIDE / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def _notes_on_changes(looks: list[Look], shape: Shape) -> list[str]:
+def _notes_on_changes(infos: list[ImageInfo], shape: Shape) -> list[str]:
     channels, height, width = shape
     changes = {
-        f"to {height} high and {width} wide": sum(look.size != (height, width) for look in looks),
-        "to grey": sum(channels == 1 and not look.is_grey for look in looks),
+        f"to {height} high and {width} wide": sum(info.size != (height, width) for info in infos),
+        "to grey": sum(channels == 1 and not info.is_grey for info in infos),
     }
     return [
-        f"Converted {count:,} of {len(looks):,} images {change}."
+        f"Converted {count:,} of {len(infos):,} images {change}."
         for change, count in changes.items()
         if count
     ]

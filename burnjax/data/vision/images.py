@@ -17,7 +17,7 @@ from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index
 
 MAX_PIXELS = 80_000_000
-MAX_BYTES_KEPT = 2**29
+MAX_CACHED_BYTES = 2**29
 
 # Only these decoders see a file, whatever it holds. Some others start outside programs.
 _SUFFIXES = {
@@ -38,18 +38,26 @@ Shape = tuple[int, int, int]
 
 
 class ImageDataset:
-    """Image files, decoded when first asked for and stretched to `shape`.
+    """Image files, decoded on first access. Up to 512 MiB of images are then cached in memory.
 
-    An item is `(uint8 [channels, height, width], int32 label)`, or the image alone where `labels`
-    is None. A set of up to 512 MiB stays in memory once decoded.
+    An item is `(uint8 [channels, height, width], int32 label)`, or without labels the image alone.
+
+    Args:
+        paths: The image files.
+        shape: `(channels, height, width)`, with 1 or 3 channels. Images are resized to it, without
+            keeping their aspect ratio.
+        labels: `[len(paths)]` class indices, or None.
     """
 
     def __init__(
         self, paths: Sequence[Path], shape: Shape, labels: NDArray[np.int32] | None = None
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
-        room = len(paths) if len(paths) * math.prod(shape) <= MAX_BYTES_KEPT else 0
-        self._kept, self._is_kept = np.empty((room, *shape), np.uint8), np.zeros(room, bool)
+        capacity = len(paths) if len(paths) * math.prod(shape) <= MAX_CACHED_BYTES else 0
+        self._cache, self._is_cached = (
+            np.empty((capacity, *shape), np.uint8),
+            np.zeros(capacity, bool),
+        )
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -65,36 +73,36 @@ class ImageDataset:
         return images if self.labels is None else (images, self.labels[indices])
 
     def _images(self, indices: Indices) -> NDArray[np.uint8]:
-        if not len(self._kept):
+        if not len(self._cache):
             return np.array([_decode(self.paths[index], self.shape) for index in indices])
-        for index in indices[~self._is_kept[indices]]:
-            self._kept[index] = _decode(self.paths[index], self.shape)
-            self._is_kept[index] = True
-        return self._kept[indices]
+        for index in indices[~self._is_cached[indices]]:
+            self._cache[index] = _decode(self.paths[index], self.shape)
+            self._is_cached[index] = True
+        return self._cache[indices]
 
 
-class Look(NamedTuple):
+class ImageInfo(NamedTuple):
     size: tuple[int, int]  # The height and width, once upright.
     is_grey: bool
 
 
-def survey(paths: Sequence[Path]) -> list[Look]:
+def inspect_images(paths: Sequence[Path]) -> list[ImageInfo]:
     """Decode every image once, or raise an error that names all that cannot be read."""
     tasks = (paths[at : at + _FILES_PER_TASK] for at in range(0, len(paths), _FILES_PER_TASK))
     with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower.
-        done = pool.map(lambda task: [_look_or_error(path) for path in task], tasks)
+        done = pool.map(lambda task: [_info_or_error(path) for path in task], tasks)
         results = list(itertools.chain.from_iterable(done))
-    looks = [each for each in results if isinstance(each, Look)]
+    infos = [each for each in results if isinstance(each, ImageInfo)]
     if errors := [each for each in results if isinstance(each, str)]:
         summary = (
             f"{len(errors):,} of {len(paths):,} images cannot be read. Replace or remove them."
         )
         raise InputError("\n  ".join([summary, *errors]))
-    return looks
+    return infos
 
 
-def _look_or_error(path: Path) -> Look | str:
+def _info_or_error(path: Path) -> ImageInfo | str:
     try:
         with _opened(path) as image:
             width, height = image.size
@@ -105,7 +113,7 @@ def _look_or_error(path: Path) -> Look | str:
     except InputError as error:
         return str(error)
     is_grey = pixels.mode == "L" or len({band.tobytes() for band in pixels.split()}) == 1
-    return Look((height, width), is_grey)
+    return ImageInfo((height, width), is_grey)
 
 
 def _decode(path: Path, shape: Shape) -> NDArray[np.uint8]:

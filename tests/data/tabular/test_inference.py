@@ -113,7 +113,7 @@ def test_what_is_doubtful_is_noted(prepare):
     assert len(prepared.splits["train"]) == 58
     for words in (
         "Dropped 2 rows whose target is blank or in data.missing: 2, 3.",
-        "single row, and may be slips: 'c'",
+        "single row, and may be typos: 'c'",
         "'t' counts up by one",
         "Not read as numbers, because row 6, column 'k' holds 'Rome'",
         "the same: '1' and '1.0'",
