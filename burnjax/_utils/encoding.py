@@ -85,6 +85,3 @@ def decode_unicode(content: bytes, path: Path) -> str:
             f"{path} is not {encoding.removesuffix('-sig')} text, at line {line}. Save it as UTF-8."
         )
     return text
-
-
-wide_encoding = bom_encoding  # Until run/config/loader.py calls `decode_unicode`.

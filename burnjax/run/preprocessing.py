@@ -11,12 +11,9 @@ from pydantic import PlainSerializer, PlainValidator
 from burnjax.core import Config
 from burnjax.core.errors import suggest
 from burnjax.data import Tokenizer
+from burnjax.data.standardization import Statistic
 from burnjax.data.tabular import Encoder
 from burnjax.run.tasks import TASKS, Task
-
-Statistic = float | tuple[float, ...]  # For all values, or for each place on the last dim.
-
-_VALUES_AT_A_TIME = 2**22
 
 
 def _task_named(name: Any) -> Task:
@@ -78,14 +75,3 @@ class Preprocessing(Config):
 
 def _along_last(scale: Any, rank: int, dtype: Any) -> NDArray[Any]:
     return np.array(scale, dtype, ndmin=rank)
-
-
-def measure(values: NDArray[Any], by_column: bool = False) -> tuple[Statistic, Statistic]:
-    """Return the mean and the standard deviation, which is 1 for a constant."""
-    rows = values.reshape(-1, values.shape[-1] if by_column else 1)
-    mean = rows.mean(0, dtype=np.float64)
-    # In chunks, because a float copy of the whole set is several times its size.
-    chunks = np.array_split(rows, -(-rows.size // _VALUES_AT_A_TIME))
-    std = np.sqrt(sum(np.square(chunk - mean).sum(0) for chunk in chunks) / len(rows))
-    std[rows.min(0) == rows.max(0)] = 1
-    return (tuple(mean.tolist()), tuple(std.tolist())) if by_column else (mean.item(), std.item())

@@ -10,8 +10,9 @@ import tomli_w
 
 from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core import InputError
-from burnjax.run.config.loader import Toml, flattened, read_tables
+from burnjax.run.config.loader import flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
+from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import environment
 from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER

@@ -15,7 +15,8 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.data.tabular import write_csv
 from burnjax.run import plots, run_dir
-from burnjax.run.config.loader import Toml, flattened, read_tables
+from burnjax.run.config.loader import flattened, read_tables
+from burnjax.run.config.types import Toml
 from burnjax.train.history import HistoryEntry, read_history, scalar_metrics
 
 # A seed's split can change these, which must not part the seeds of one config.

@@ -10,8 +10,8 @@ from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.run import provenance, run_dir
-from burnjax.run.config.loader import Toml
 from burnjax.run.config.objective import loss_and_metrics
+from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
 from burnjax.train.history import for_json
 

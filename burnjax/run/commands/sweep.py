@@ -20,8 +20,9 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import logger
 from burnjax.core import Config, InputError
 from burnjax.run import run_dir
-from burnjax.run.config.loader import Toml, anchor_paths, flattened, read_tables, set_key
+from burnjax.run.config.loader import anchor_paths, flattened, read_tables, set_key
 from burnjax.run.config.run_config import RunConfig
+from burnjax.run.config.types import Toml
 from burnjax.train import Interrupted
 from burnjax.train.checkpoint.manager import locked
 from burnjax.train.signals import noting_signals

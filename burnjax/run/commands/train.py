@@ -14,9 +14,10 @@ from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
 from burnjax.run import plots, provenance, run_dir
 from burnjax.run.cluster import Cluster
-from burnjax.run.config.loader import Toml, read_tables
+from burnjax.run.config.loader import read_tables
 from burnjax.run.config.objective import loss_and_metrics
 from burnjax.run.config.run_config import RunConfig
+from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.train.checkpoint.manager import locked
 from burnjax.train.distributed import (

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnjax._utils.encoding import wide_encoding
+from burnjax._utils.encoding import decode_unicode
 from burnjax.core import InputError
-
-Toml = dict[str, Any]
+from burnjax.run.config.schema import KINDS
+from burnjax.run.config.types import IsPath, Toml
 
 MAX_LEVELS = 32
 _MAX_BYTES = 2**20
@@ -37,11 +37,7 @@ def _parse_file(path: Path) -> Toml:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(content) > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES:,} bytes, but expected a short TOML config.")
-    try:
-        text = content.decode(wide_encoding(content) or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None
+    text = decode_unicode(content, path)
     if _LONG_DOTTED_KEY.search(text):
         raise _too_deep(path)
     try:
@@ -71,11 +67,9 @@ def anchor_paths(tables: Toml, base: Path) -> None:
     data, model = (
         x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model")
     )
-    if isinstance(data.get("path"), str):
-        data["path"] = _anchored("data.path", data["path"], base)
-    name = data.get("tokenizer") if data.get("kind") in ("text", "csv") else None
-    if isinstance(name, str) and name not in ("word", "byte", "character"):
-        data["tokenizer"] = _anchored("data.tokenizer", name, base)
+    for key, marker in _path_keys(data.get("kind")).items():
+        if isinstance(data.get(key), str) and data[key] not in marker.names:
+            data[key] = _anchored(f"data.{key}", data[key], base)
     if isinstance(folders := tables.get("python_path"), list):
         tables["python_path"] = [_anchored("python_path", str(each), base) for each in folders]
     # What is not a folder stays as it is, as the name of a model to download.
@@ -83,6 +77,14 @@ def anchor_paths(tables: Toml, base: Path) -> None:
         folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
         if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
             model["pretrained"] = str(Path(folder).resolve())
+
+
+def _path_keys(kind: Any) -> dict[str, IsPath]:
+    """`path` is one for every kind, a user's function included."""
+    section = KINDS["data"].get(str(kind))
+    fields = section.model_fields.items() if section else ()
+    marked = {key: x for key, field in fields for x in field.metadata if isinstance(x, IsPath)}
+    return {"path": IsPath(), **marked}
 
 
 def _anchored(key: str, path: str, base: Path) -> str:

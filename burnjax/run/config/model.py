@@ -16,7 +16,7 @@ from burnjax.core.flatten import FlatModule
 from burnjax.models.hub import Pretrained, find_pretrained
 from burnjax.run import plugins
 from burnjax.run.config.data.base import DataRequirements
-from burnjax.run.config.loader import Toml
+from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import TOKENS_WITH_A_TARGET
 

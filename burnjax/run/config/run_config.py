@@ -13,10 +13,10 @@ from burnjax.run import plugins
 from burnjax.run.config import schema
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.loader import Toml
 from burnjax.run.config.model import ModelSection, PretrainedOptions
 from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
+from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 
 _SECTIONS = (*KINDS, "train")

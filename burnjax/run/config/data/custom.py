@@ -10,9 +10,10 @@ from pydantic import Field
 
 from burnjax import data
 from burnjax.core import InputError
+from burnjax.data.task_inference import dataset_classes
 from burnjax.run import plugins, tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
-from burnjax.run.config.data.npz import classes_of, describe_targets, read_array, task_note
+from burnjax.run.config.data.npz import describe_targets, read_array, task_note
 from burnjax.run.preprocessing import Preprocessing
 
 _SPLITS = ("train", "valid", "test")
@@ -44,7 +45,8 @@ class Custom(DataSection):
             splits = self._with_validation(sets, strata, requirements.seed)
             return PreparedData(splits, preprocessing, [np.array(list(map(len, sets.values())))])
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
-        classes = self._classes(np.concatenate(list(targets.values())), names)
+        every_target = np.concatenate(list(targets.values()))
+        classes = dataset_classes(every_target, self.task, names, self.kind)
         splits = self._with_validation(
             sets, targets["train"] if classes else strata, requirements.seed
         )
@@ -80,19 +82,6 @@ class Custom(DataSection):
             return np.asarray(listed)  # As torchvision's have it, which spares reading the inputs.
         loader = data.DataLoader(dataset, 256, workers=self.workers)
         return np.concatenate([targets for _, targets in loader])
-
-    def _classes(self, targets: Any, names: Sequence[str]) -> Sequence[str]:
-        are_labels = targets.dtype.kind in "iu" and targets.ndim == 1
-        if self.task == "regression" or not (are_labels or self.task):
-            return ()
-        classes_of(targets, "classification")
-        if not are_labels or targets.min() < 0 or targets.max() >= (len(names) or len(targets)):
-            raise InputError(
-                f"{self.kind} gave targets of {targets.dtype} from {targets.min()} to "
-                f"{targets.max()}, but expected class numbers from 0. If they are quantities, set "
-                'data.task = "regression".'
-            )
-        return names or [str(number) for number in range(targets.max() + 1)]
 
     def read_labelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]

@@ -10,11 +10,12 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
+from burnjax.data.standardization import mean_and_std
 from burnjax.data.vision.image_folder import load_labelled_images
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import read_array
-from burnjax.run.preprocessing import Preprocessing, measure
+from burnjax.run.preprocessing import Preprocessing
 
 _IMAGES_MEASURED = 1024
 
@@ -39,7 +40,7 @@ class Images(DataSection):
 
 
 def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
-    mean, std = measure(images)
+    mean, std = mean_and_std(images)
     return Preprocessing(
         tasks.CLASSIFICATION,
         input_shape=images.shape[1:],

@@ -13,11 +13,13 @@ from burnjax.core import InputError
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.data.npz import load_npz_inputs
+from burnjax.data.standardization import mean_and_std
+from burnjax.data.task_inference import array_classes, class_name
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
-from burnjax.run.preprocessing import Preprocessing, measure
+from burnjax.run.preprocessing import Preprocessing
 
-_MAX_CLASSES, _MAX_CLASSES_OF_FLOATS, _MAX_TOKENS = 100_000, 20, 2**24
+_MAX_TOKENS = 2**24
 _CHANNELS = (1, 3, 4)
 
 
@@ -39,7 +41,7 @@ class Npz(DataSection):
         found = data.load_npz(self.path, inputs=self.inputs, targets=self.targets)
         sets = {name: x for name in ("train", "valid", "test") if (x := getattr(found, name))}
         every_target = np.concatenate([each.arrays[1] for each in sets.values()])
-        classes = found.classes or classes_of(every_target, self.task)
+        classes = found.classes or array_classes(every_target, self.task)
         splits = {}
         for name, each in sets.items():
             x = as_images(each.arrays[0]) if requirements.images else _with_columns(each.arrays[0])
@@ -54,7 +56,7 @@ class Npz(DataSection):
             facts["pad_token"] = self.pad_token
             facts["vocab_size"] = _count_tokens([each.arrays[0] for each in splits.values()])
         else:
-            facts["mean"], facts["std"] = measure(x, by_column=x.ndim == 2)
+            facts["mean"], facts["std"] = mean_and_std(x, by_column=x.ndim == 2)
         preprocessing = Preprocessing.from_dict(facts)
         return PreparedData(
             splits, preprocessing, [Path(self.path)], [*found.notes, task_note(preprocessing)]
@@ -122,35 +124,13 @@ def _count_tokens(arrays: list[NDArray[Any]]) -> int:
     return max(int(x.max()) for x in arrays) + 1
 
 
-def classes_of(targets: NDArray[Any], task: str | None) -> tuple[str, ...]:
-    """Return the names of the classes, or none if the targets are quantities."""
-    if task == "regression":
-        return ()
-    values = np.unique(targets)
-    is_column = targets.size == len(targets)
-    most = _MAX_CLASSES_OF_FLOATS if targets.dtype.kind == "f" else _MAX_CLASSES
-    are_few = len(values) <= max(2, min(most, len(targets) / 4))
-    if task is None and not (is_column and are_few and (values % 1 == 0).all()):
-        return ()
-    if not is_column or not 2 <= len(values) <= _MAX_CLASSES:
-        raise InputError(
-            f"The targets are {describe(targets)} with {len(values):,} values, but classification "
-            f"needs one a row, of 2 to {_MAX_CLASSES:,} classes. For one-hot rows, take argmax(1)."
-        )
-    return tuple(map(_name, values.tolist()))
-
-
-def _name(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value % 1 == 0 else value)
-
-
 def _targets(y: NDArray[Any], own_names: Sequence[str], classes: Sequence[str]) -> NDArray[Any]:
     """Number the targets by `classes`, if there are any. Numbers may stand for `own_names`."""
     if not classes:
         return y
     values, places = np.unique(y.reshape(len(y), -1)[:, 0], return_inverse=True)
     numbers = {name: number for number, name in enumerate(classes)}
-    names = [own_names[value] if own_names else _name(value) for value in values.tolist()]
+    names = [own_names[value] if own_names else class_name(value) for value in values.tolist()]
     for name in names:
         if name not in numbers:
             raise InputError(f"The model has no class {name!r}. {suggest(name, classes)}")
@@ -160,7 +140,7 @@ def _targets(y: NDArray[Any], own_names: Sequence[str], classes: Sequence[str]) 
 def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
     if classes:
         return {"task": tasks.CLASSIFICATION, "classes": classes}
-    mean, std = measure(y, by_column=y.ndim > 1)
+    mean, std = mean_and_std(y, by_column=y.ndim > 1)
     scaling = {"target_mean": mean, "target_std": std}
     return {"task": tasks.REGRESSION, "target_shape": y.shape[1:], **scaling}
 

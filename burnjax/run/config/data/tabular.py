@@ -4,17 +4,18 @@ import itertools
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from burnjax import data
 from burnjax.core.config import FractionBelowOne
 from burnjax.data.tabular import FileOptions, TableOptions, prepare_table
 from burnjax.data.tabular.targets import RegressionTarget
+from burnjax.data.text.tokenizers import TOKENIZER_NAMES, make_tokenizer
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
+from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
 
 _MAX_TEXT_LENGTH, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
@@ -27,7 +28,7 @@ class Csv(TableOptions, DataSection):
     test_fraction: FractionBelowOne = Field(
         default=0.0, description="The share held out as a test set."
     )
-    tokenizer: str = Field(
+    tokenizer: Annotated[str, IsPath(TOKENIZER_NAMES)] = Field(
         default="word",
         description="For a text column: `word`, `byte`, `character`, or the path of a "
         "`tokenizer.json`.",
@@ -57,7 +58,7 @@ class Csv(TableOptions, DataSection):
     def _text_facts(
         self, texts: dict[str, Any], requirements: DataRequirements, notes: list[str]
     ) -> dict[str, Any]:
-        tokenizer = self._fit_tokenizer(texts["train"])
+        tokenizer = make_tokenizer(self.tokenizer, texts["train"])
         # From all the rows, so that the seed does not change the model's size.
         every = sorted(itertools.chain(*texts.values()))
         some = every[:: -(-len(every) // _TEXTS_MEASURED)]
@@ -74,17 +75,6 @@ class Csv(TableOptions, DataSection):
             "pad_token": tokenizer.pad_token,
             "tokenizer": json.loads(tokenizer.to_json()),
         }
-
-    def _fit_tokenizer(self, texts: Any) -> data.Tokenizer:
-        match self.tokenizer:
-            case "word":
-                # Words seen once become the unknown token, which so gets trained as well.
-                return data.WordTokenizer.fit(texts, min_count=2)
-            case "character":
-                return data.CharacterTokenizer(texts)
-            case "byte":
-                return data.ByteTokenizer()
-        return data.load_tokenizer(self.tokenizer)
 
     def _read(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
+from burnjax.data.text.tokenizers import TOKENIZER_NAMES
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
+from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
 
 _DEFAULT_LENGTH = 128
@@ -20,7 +22,7 @@ class Text(DataSection):
     """A text file, or a folder of them. Its end is held out for validation."""
 
     path: str = Field(kw_only=True, description="The file or folder.")
-    tokenizer: str | None = Field(
+    tokenizer: Annotated[str | None, IsPath(TOKENIZER_NAMES)] = Field(
         default=None,
         description="`byte`, `character`, or the path of a `tokenizer.json`. By default, that of "
         "a pretrained model, or else `byte`.",
@@ -32,7 +34,7 @@ class Text(DataSection):
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         length = self.length or requirements.max_length or _DEFAULT_LENGTH
-        if requirements.tokenizer and self.tokenizer in ("byte", "character"):
+        if requirements.tokenizer and self.tokenizer in TOKENIZER_NAMES:
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
         tokenizer = self.tokenizer or requirements.tokenizer or "byte"
         corpus = data.load_text(
