@@ -7,6 +7,7 @@ from hypothesis import settings
 from jax.extend.core import Var
 
 from burnjax import ops, testing
+from burnjax.testing.assertions import assert_close, compiled
 from burnjax.testing.cases import CASES
 from burnjax.testing.properties import for_calls
 
@@ -47,3 +48,19 @@ def test_the_whole_gradient_is_hand_written(op):
 
 def test_a_gradient_that_is_only_partly_hand_written_would_be_noticed():
     assert steps_left_to_jax(lambda x: jnp.tanh(ops.reshape(x, [1])), 1.0) == {"tanh"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "op", [op for op, case in CASES.items() if case.has_slope and op != "cast"]
+)
+def test_bfloat16_gives_the_values_of_float32_but_for_rounding(op):
+    def check(call):
+        def both(*inputs):
+            return call.function(*inputs), call.function(*(x.astype("float32") for x in inputs))
+
+        actual, expected = compiled(both)(*call.inputs)
+        actual = jax.tree.map(lambda x, like: x.astype(like.dtype), actual, expected)
+        assert_close("The output", actual, expected, "float32", tolerance=2**-6)  # Two ulps.
+
+    for_calls(op, check, 3, ["bfloat16"])
