@@ -1,5 +1,6 @@
 """The base class of configs: frozen, validated, positional, and convertible to JSON."""
 
+import inspect
 import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self, dataclass_transform, get_args
@@ -8,6 +9,7 @@ import numpy as np
 import pydantic
 from pydantic_core import ErrorDetails
 
+from burnjax.core import config_help
 from burnjax.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -33,14 +35,57 @@ class _ConfigMeta(ModelMetaclass):
                 )
             return cls.from_dict({**dict(zip(names, args, strict=False)), **kwargs})
 
+        # These two are worked out when they are read, so that an import does not pay for them.
+        @property
+        def __signature__(cls) -> inspect.Signature:  # noqa: N805
+            return config_help.signature(cls)
+
+        @__signature__.setter
+        def __signature__(cls, _: object) -> None:  # noqa: N805
+            """Drop the one that pydantic assigns, in which every field is keyword-only."""
+
+        @property
+        def __doc__(cls) -> str | None:  # noqa: N805
+            return config_help.docstring(cls)
+
+        @__doc__.setter
+        def __doc__(cls, text: str | None) -> None:  # noqa: N805
+            vars(type)["__doc__"].__set__(cls, text)
+
+        def __dir__(cls) -> list[str]:  # noqa: N805
+            """Keep pydantic's members out of `help`. They still work."""
+            names = set(super().__dir__()) - set(dir(pydantic.BaseModel))
+            return [name for name in names if not name.startswith("_")]
+
 
 @dataclass_transform(frozen_default=True, field_specifiers=(pydantic.Field,))
 class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
-    """A frozen, validated set of options. Required fields may be given by position."""
+    """A frozen, validated set of options. Subclass it and declare fields, as for a pydantic model.
+
+    Required fields may be given by position, and the others by keyword. A bad value raises an
+    `InputError`. `help` shows each field with its default and its description, which comes from
+    the docstring's `Attributes:` section, from `pydantic.Field(description=...)`, or from a base
+    class.
+
+    >>> class BlockConfig(bj.Config):
+    ...     width: int
+    ...     dropout: float = 0.1
+    >>> BlockConfig(64).replace(dropout=0.0)
+    BlockConfig(width=64, dropout=0.0)
+    """
 
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        config_help.describe_fields(cls)
+
+    @classmethod
+    def __pydantic_on_complete__(cls) -> None:
+        config_help.describe_fields(cls)  # A field with a forward reference was made anew.
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -60,9 +105,11 @@ class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """Build the config from what `to_json` wrote, with the checks of `from_dict`."""
         return cls.from_dict(json.loads(text))
 
     def to_json(self) -> str:
+        """Return every field as indented JSON, those at their default too."""
         return self.model_dump_json(indent=2)
 
     def replace(self, **changes: Any) -> Self:
