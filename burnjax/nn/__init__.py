@@ -1,4 +1,8 @@
-"""Layers and losses, with Burn's config names, defaults and record names. Channels come first."""
+"""Layers and losses, with Burn's config names, defaults and record names.
+
+A config's `init` builds its layer, and takes a key if it draws weights. Images are
+`[batch, channels, height, width]`, and sequences `[batch, steps, features]`.
+"""
 
 from burnjax.nn.activation import (
     Celu,
@@ -8,8 +12,6 @@ from burnjax.nn.activation import (
     Gelu,
     GeluApproximateConfig,
     GeluConfig,
-    Glu,
-    GluConfig,
     HardShrink,
     HardShrinkConfig,
     HardSigmoid,
@@ -38,8 +40,6 @@ from burnjax.nn.activation import (
     SoftShrinkConfig,
     Softsign,
     SoftsignConfig,
-    SwiGlu,
-    SwiGluConfig,
     Tanh,
     TanhConfig,
     ThresholdedRelu,
@@ -60,6 +60,8 @@ from burnjax.nn.conv import (
     Conv2dConfig,
     Conv3d,
     Conv3dConfig,
+)
+from burnjax.nn.conv_transpose import (
     ConvTranspose1d,
     ConvTranspose1dConfig,
     ConvTranspose2d,
@@ -69,6 +71,8 @@ from burnjax.nn.conv import (
 )
 from burnjax.nn.dropout import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
 from burnjax.nn.embedding import Embedding, EmbeddingConfig
+from burnjax.nn.feed_forward import PositionWiseFeedForward, PositionWiseFeedForwardConfig
+from burnjax.nn.glu import Glu, GluConfig, SwiGlu, SwiGluConfig
 from burnjax.nn.initializers import (
     Constant,
     KaimingNormal,
@@ -158,8 +162,6 @@ from burnjax.nn.rnn import (
     RnnConfig,
 )
 from burnjax.nn.transformer import (
-    PositionWiseFeedForward,
-    PositionWiseFeedForwardConfig,
     TransformerDecoder,
     TransformerDecoderConfig,
     TransformerDecoderLayer,

@@ -1,5 +1,6 @@
-"""Activations as layers. Those without weights can also be the `activation` of another config."""
+"""Activations. Each acts on every value alone, and keeps its input's shape."""
 
+import abc
 from typing import Annotated, Literal
 
 import jax.numpy as jnp
@@ -11,13 +12,25 @@ from burnjax._utils.checks import FLOATS, operand
 from burnjax.core import Config, Module, Param
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.param import autocast
-from burnjax.core.scope import split_key
-from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
-from burnjax.nn.linear import Linear, LinearConfig, WeightLayout
+
+
+class _ActivationConfig(Config):
+    """An activation without weights, which can be the `activation` of another config.
+
+    Attributes:
+        kind: The name that stands for this config, as in `activation="relu"`.
+    """
+
+    @abc.abstractmethod
+    def init(self) -> Module:
+        """Return the layer, which has no weights."""
 
 
 class Gelu(Module):
-    """The exact form with erf, or the one with tanh if `approximate`."""
+    """GELU: `x * Φ(x)`, where `Φ` is the standard normal distribution function.
+
+    With `approximate`, `Φ` has the tanh form that GPT-2 uses: PyTorch's `GELU(approximate="tanh")`.
+    """
 
     approximate: bool = False
 
@@ -25,14 +38,18 @@ class Gelu(Module):
         return ops.gelu_approximate(x) if self.approximate else ops.gelu(x)
 
 
-class GeluConfig(Config):
+class GeluConfig(_ActivationConfig):
+    """Builds the exact `Gelu`, with erf."""
+
     kind: Literal["gelu"] = "gelu"
 
     def init(self) -> Gelu:
         return Gelu()
 
 
-class GeluApproximateConfig(Config):
+class GeluApproximateConfig(_ActivationConfig):
+    """Builds the `Gelu` with the tanh approximation."""
+
     kind: Literal["gelu_approximate"] = "gelu_approximate"
 
     def init(self) -> Gelu:
@@ -40,13 +57,19 @@ class GeluApproximateConfig(Config):
 
 
 class Relu(Module):
-    """`ops.relu` as a layer."""
+    """ReLU: `max(x, 0)`.
+
+    >>> nn.Relu()(jnp.array([-1.0, 2.0])).tolist()
+    [0.0, 2.0]
+    """
 
     def forward(self, x: Array) -> Array:
         return ops.relu(x)
 
 
-class ReluConfig(Config):
+class ReluConfig(_ActivationConfig):
+    """Builds a `Relu`."""
+
     kind: Literal["relu"] = "relu"
 
     def init(self) -> Relu:
@@ -54,13 +77,15 @@ class ReluConfig(Config):
 
 
 class Selu(Module):
-    """`ops.selu` as a layer."""
+    """SELU: `1.0507 * elu(x, alpha=1.6733)`, the activation of self-normalizing networks."""
 
     def forward(self, x: Array) -> Array:
         return ops.selu(x)
 
 
-class SeluConfig(Config):
+class SeluConfig(_ActivationConfig):
+    """Builds a `Selu`."""
+
     kind: Literal["selu"] = "selu"
 
     def init(self) -> Selu:
@@ -68,13 +93,15 @@ class SeluConfig(Config):
 
 
 class Silu(Module):
-    """`ops.silu` as a layer."""
+    """SiLU, also called swish: `x * sigmoid(x)`."""
 
     def forward(self, x: Array) -> Array:
         return ops.silu(x)
 
 
-class SiluConfig(Config):
+class SiluConfig(_ActivationConfig):
+    """Builds a `Silu`."""
+
     kind: Literal["silu"] = "silu"
 
     def init(self) -> Silu:
@@ -82,13 +109,15 @@ class SiluConfig(Config):
 
 
 class Mish(Module):
-    """`ops.mish` as a layer."""
+    """Mish: `x * tanh(softplus(x))`."""
 
     def forward(self, x: Array) -> Array:
         return ops.mish(x)
 
 
-class MishConfig(Config):
+class MishConfig(_ActivationConfig):
+    """Builds a `Mish`."""
+
     kind: Literal["mish"] = "mish"
 
     def init(self) -> Mish:
@@ -96,13 +125,15 @@ class MishConfig(Config):
 
 
 class Sigmoid(Module):
-    """`ops.sigmoid` as a layer."""
+    """The logistic function: `1 / (1 + exp(-x))`."""
 
     def forward(self, x: Array) -> Array:
         return ops.sigmoid(x)
 
 
-class SigmoidConfig(Config):
+class SigmoidConfig(_ActivationConfig):
+    """Builds a `Sigmoid`."""
+
     kind: Literal["sigmoid"] = "sigmoid"
 
     def init(self) -> Sigmoid:
@@ -110,13 +141,15 @@ class SigmoidConfig(Config):
 
 
 class Tanh(Module):
-    """`ops.tanh` as a layer."""
+    """The hyperbolic tangent."""
 
     def forward(self, x: Array) -> Array:
         return ops.tanh(x)
 
 
-class TanhConfig(Config):
+class TanhConfig(_ActivationConfig):
+    """Builds a `Tanh`."""
+
     kind: Literal["tanh"] = "tanh"
 
     def init(self) -> Tanh:
@@ -124,13 +157,15 @@ class TanhConfig(Config):
 
 
 class HardSwish(Module):
-    """`ops.hard_swish` as a layer."""
+    """`x * clamp(x / 6 + 1 / 2, 0, 1)`. PyTorch's `Hardswish`."""
 
     def forward(self, x: Array) -> Array:
         return ops.hard_swish(x)
 
 
-class HardSwishConfig(Config):
+class HardSwishConfig(_ActivationConfig):
+    """Builds a `HardSwish`."""
+
     kind: Literal["hard_swish"] = "hard_swish"
 
     def init(self) -> HardSwish:
@@ -138,14 +173,16 @@ class HardSwishConfig(Config):
 
 
 class Softsign(Module):
-    """Returns `x / (1 + |x|)`."""
+    """`x / (1 + |x|)`."""
 
     def forward(self, x: Array) -> Array:
         x = operand("Softsign", x, FLOATS)
         return ops.div(x, ops.add_scalar(ops.abs(x), 1))
 
 
-class SoftsignConfig(Config):
+class SoftsignConfig(_ActivationConfig):
+    """Builds a `Softsign`."""
+
     kind: Literal["softsign"] = "softsign"
 
     def init(self) -> Softsign:
@@ -153,7 +190,7 @@ class SoftsignConfig(Config):
 
 
 class LeakyRelu(Module):
-    """`ops.leaky_relu` as a layer."""
+    """Leaky ReLU: `negative_slope * x` where `x` is negative, and `x` elsewhere."""
 
     negative_slope: float = 0.01
 
@@ -161,7 +198,13 @@ class LeakyRelu(Module):
         return ops.leaky_relu(x, self.negative_slope)
 
 
-class LeakyReluConfig(Config):
+class LeakyReluConfig(_ActivationConfig):
+    """Builds a `LeakyRelu`.
+
+    Attributes:
+        negative_slope: The factor for negative values.
+    """
+
     negative_slope: float = 0.01
     kind: Literal["leaky_relu"] = "leaky_relu"
 
@@ -170,7 +213,7 @@ class LeakyReluConfig(Config):
 
 
 class Elu(Module):
-    """`ops.elu` as a layer."""
+    """ELU: `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
 
     alpha: float = 1.0
 
@@ -178,7 +221,13 @@ class Elu(Module):
         return ops.elu(x, self.alpha)
 
 
-class EluConfig(Config):
+class EluConfig(_ActivationConfig):
+    """Builds an `Elu`.
+
+    Attributes:
+        alpha: The output tends to `-alpha` as the input falls.
+    """
+
     alpha: float = 1.0
     kind: Literal["elu"] = "elu"
 
@@ -187,7 +236,7 @@ class EluConfig(Config):
 
 
 class Celu(Module):
-    """`ops.celu` as a layer."""
+    """CELU: `x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
 
     alpha: float = 1.0
 
@@ -195,7 +244,13 @@ class Celu(Module):
         return ops.celu(x, self.alpha)
 
 
-class CeluConfig(Config):
+class CeluConfig(_ActivationConfig):
+    """Builds a `Celu`.
+
+    Attributes:
+        alpha: The output tends to `-alpha` as the input falls.
+    """
+
     alpha: PositiveFloat = 1.0
     kind: Literal["celu"] = "celu"
 
@@ -204,7 +259,7 @@ class CeluConfig(Config):
 
 
 class Softplus(Module):
-    """`ops.softplus` as a layer."""
+    """`log(1 + exp(beta * x)) / beta`, a smooth ReLU."""
 
     beta: float = 1.0
 
@@ -212,7 +267,13 @@ class Softplus(Module):
         return ops.softplus(x, self.beta)
 
 
-class SoftplusConfig(Config):
+class SoftplusConfig(_ActivationConfig):
+    """Builds a `Softplus`.
+
+    Attributes:
+        beta: The larger it is, the closer the curve is to a ReLU.
+    """
+
     beta: PositiveFloat = 1.0
     kind: Literal["softplus"] = "softplus"
 
@@ -221,7 +282,7 @@ class SoftplusConfig(Config):
 
 
 class HardSigmoid(Module):
-    """Clamps `alpha * x + beta` to `[0, 1]`. PyTorch's `alpha` is 1 / 6."""
+    """`clamp(alpha * x + beta, 0, 1)`. PyTorch's `Hardsigmoid` has an `alpha` of 1 / 6."""
 
     alpha: float = 0.2
     beta: float = 0.5
@@ -230,7 +291,14 @@ class HardSigmoid(Module):
         return ops.hard_sigmoid(x, self.alpha, self.beta)
 
 
-class HardSigmoidConfig(Config):
+class HardSigmoidConfig(_ActivationConfig):
+    """Builds a `HardSigmoid`.
+
+    Attributes:
+        alpha: The slope. PyTorch's is 1 / 6.
+        beta: The output at 0.
+    """
+
     alpha: float = 0.2
     beta: float = 0.5
     kind: Literal["hard_sigmoid"] = "hard_sigmoid"
@@ -240,7 +308,7 @@ class HardSigmoidConfig(Config):
 
 
 class ThresholdedRelu(Module):
-    """Zeroes the values that are at most `alpha`."""
+    """`x` where it is above `alpha`, and 0 elsewhere. PyTorch's `Threshold(alpha, 0)`."""
 
     alpha: float = 1.0
 
@@ -248,7 +316,13 @@ class ThresholdedRelu(Module):
         return ops.mask_fill(x, ops.lower_equal_elem(x, self.alpha), 0)
 
 
-class ThresholdedReluConfig(Config):
+class ThresholdedReluConfig(_ActivationConfig):
+    """Builds a `ThresholdedRelu`.
+
+    Attributes:
+        alpha: Values up to this become 0.
+    """
+
     alpha: float = 1.0
     kind: Literal["thresholded_relu"] = "thresholded_relu"
 
@@ -257,7 +331,7 @@ class ThresholdedReluConfig(Config):
 
 
 class HardShrink(Module):
-    """Zeroes the values within `lambda_` of 0."""
+    """`x` where `|x| > lambda_`, and 0 elsewhere. PyTorch's `Hardshrink`."""
 
     lambda_: float = 0.5
 
@@ -265,7 +339,13 @@ class HardShrink(Module):
         return _shrink(x, self.lambda_, 0)
 
 
-class HardShrinkConfig(Config):
+class HardShrinkConfig(_ActivationConfig):
+    """Builds a `HardShrink`.
+
+    Attributes:
+        lambda_: Values within this distance of 0 become 0.
+    """
+
     lambda_: NonNegativeFloat = 0.5
     kind: Literal["hard_shrink"] = "hard_shrink"
 
@@ -274,7 +354,7 @@ class HardShrinkConfig(Config):
 
 
 class SoftShrink(Module):
-    """Moves each value `lambda_` closer to 0, and no further."""
+    """Soft thresholding: `sign(x) * max(|x| - lambda_, 0)`. PyTorch's `Softshrink`."""
 
     lambda_: float = 0.5
 
@@ -282,7 +362,13 @@ class SoftShrink(Module):
         return _shrink(x, self.lambda_, self.lambda_)
 
 
-class SoftShrinkConfig(Config):
+class SoftShrinkConfig(_ActivationConfig):
+    """Builds a `SoftShrink`.
+
+    Attributes:
+        lambda_: How far each value moves towards 0, where it stops.
+    """
+
     lambda_: NonNegativeFloat = 0.5
     kind: Literal["soft_shrink"] = "soft_shrink"
 
@@ -291,7 +377,7 @@ class SoftShrinkConfig(Config):
 
 
 class Shrink(Module):
-    """Zeroes the values within `lambda_` of 0, and moves the others `bias` towards it."""
+    """`x - sign(x) * bias` where `|x| > lambda_`, and 0 elsewhere."""
 
     lambda_: float = 0.5
     bias: float = 0.5
@@ -300,7 +386,14 @@ class Shrink(Module):
         return _shrink(x, self.lambda_, self.bias)
 
 
-class ShrinkConfig(Config):
+class ShrinkConfig(_ActivationConfig):
+    """Builds a `Shrink`.
+
+    Attributes:
+        lambda_: Values within this distance of 0 become 0.
+        bias: How far the other values move towards 0.
+    """
+
     lambda_: NonNegativeFloat = 0.5
     bias: float = 0.5
     kind: Literal["shrink"] = "shrink"
@@ -340,7 +433,11 @@ Activation = Annotated[_Configs, chosen_by_kind(_Configs)]
 
 
 class PRelu(Module):
-    """Scales negative values by a trained slope: one in all, or one for each channel of dim 1."""
+    """PReLU: a leaky ReLU whose slope for negative values is trained.
+
+    Attributes:
+        alpha: `[1]` for one slope, or `[channels]` for one a channel of `[batch, channels, ...]`.
+    """
 
     alpha: Param
 
@@ -349,45 +446,16 @@ class PRelu(Module):
 
 
 class PReluConfig(Config):
+    """Builds a `PRelu`.
+
+    Attributes:
+        num_parameters: The number of slopes: 1, or the number of channels on dim 1.
+        alpha: The slopes' initial value.
+    """
+
     num_parameters: PositiveInt = 1
     alpha: float = 0.25
 
     def init(self) -> PRelu:
+        """Return the layer, with every slope at `alpha`."""
         return PRelu(Param(jnp.full(self.num_parameters, self.alpha, jnp.float32)))
-
-
-class Glu(Module):
-    """Returns the first half of `dim` times the sigmoid of its second half."""
-
-    dim: int
-
-    def forward(self, x: Array) -> Array:
-        return ops.glu(x, self.dim)
-
-
-class GluConfig(Config):
-    dim: int
-
-    def init(self) -> Glu:
-        return Glu(self.dim)
-
-
-class SwiGlu(Module):
-    """Maps `[..., d_input]` to `[..., d_output]`, as `silu(linear_inner(x)) * linear_outer(x)`."""
-
-    linear_inner: Linear
-    linear_outer: Linear
-
-    def forward(self, x: Array) -> Array:
-        return ops.mul(ops.silu(self.linear_inner(x)), self.linear_outer(x))
-
-
-class SwiGluConfig(Config):
-    d_input: PositiveInt
-    d_output: PositiveInt
-    bias: bool = False
-    initializer: Initializer = DEFAULT_INITIALIZER
-    layout: WeightLayout = "row"
-
-    def init(self, key: Array) -> SwiGlu:
-        return SwiGlu(*map(LinearConfig(**dict(self)).init, split_key(key, 2)))

@@ -1,4 +1,4 @@
-"""Attention layers over `[batch, steps, width]`. In a mask, true means hidden."""
+"""Attention. Inputs are `[batch, steps, width]`, and true in a mask hides a key."""
 
 import math
 from typing import Self
@@ -52,14 +52,12 @@ class _Attention(Module):
             )
         return mask
 
-    def _combined_mask(
-        self, queries: Array, memory: KeyValue, mask_attn: Array | None
-    ) -> Array | None:
+    def _combined_mask(self, queries: Array, kv: KeyValue, mask_attn: Array | None) -> Array | None:
         """Join the masks into one that broadcasts to `[batch, heads, queries, keys]`."""
-        padded = None if memory.mask_pad is None else memory.mask_pad[:, None, None]
+        padded = None if kv.mask_pad is None else kv.mask_pad[:, None, None]
         if mask_attn is None:
             return padded
-        pairs = (queries.shape[2], memory.key.shape[2])
+        pairs = (queries.shape[2], kv.key.shape[2])
         mask = self._mask("mask_attn", mask_attn, (queries.shape[0], *pairs), pairs, (1, *pairs))
         mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
         return mask if padded is None else mask | padded
@@ -67,16 +65,16 @@ class _Attention(Module):
     def _attend(
         self,
         query: Array,
-        memory: KeyValue,
+        kv: KeyValue,
         mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
         queries, drops = self._heads("query", query), self.dropout.is_active
         context = ops.attention(
             queries,
-            memory.key,
-            memory.value,
-            self._combined_mask(queries, memory, mask_attn),
+            kv.key,
+            kv.value,
+            self._combined_mask(queries, kv, mask_attn),
             is_causal=is_causal,
             quiet_softmax=self.quiet_softmax,
             dropout=self.dropout.prob if drops else 0.0,
@@ -86,7 +84,24 @@ class _Attention(Module):
 
 
 class MultiHeadAttention(_Attention):
-    """Attention whose heads are contiguous slices of `d_model`."""
+    """Multi-head attention over `[batch, steps, d_model]`.
+
+    Each head computes `softmax(q @ k.T / sqrt(d_head)) @ v` on its own slice of the projected
+    features, where `d_head` is `d_model / n_heads`. It is PyTorch's `MultiheadAttention` with
+    `batch_first=True`, but returns the output alone. A query whose keys are all masked attends to
+    nothing, and gives no NaN.
+
+    Attributes:
+        query: The projection of the queries, from `d_model` to `d_model`.
+        key: The projection of the keys.
+        value: The projection of the values.
+        output: The projection of the concatenated heads.
+        dropout: Acts on the attention weights.
+
+    >>> layer = nn.MultiHeadAttentionConfig(4, 2).init(key).valid()
+    >>> layer(jnp.ones((1, 3, 4)), is_causal=True).shape
+    (1, 3, 4)
+    """
 
     def forward(
         self,
@@ -98,14 +113,21 @@ class MultiHeadAttention(_Attention):
         mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
-        """Return the context, in the shape of `query`. `key` defaults to it, and `value` to `key`.
+        """Attend, and return `[batch, queries, d_model]`.
 
-        `mask_pad` is `[batch, keys]`, and `mask_attn` `[batch, queries, keys]` or
-        `[queries, keys]`. Give `key` by position to `apply`, whose own `key` is the random one.
+        Args:
+            query: `[batch, queries, d_model]`.
+            key: `[batch, keys, d_model]`. By default `query`, which is self-attention. Give it by
+                position to `apply`, whose own `key` is the random one.
+            value: `[batch, keys, d_model]`. By default, `key`.
+            mask_pad: `[batch, keys]`, true at padding. PyTorch's `key_padding_mask`.
+            mask_attn: `[batch, queries, keys]` or `[queries, keys]`, true where a query may not see
+                a key. PyTorch's `attn_mask`.
+            is_causal: Whether to hide the keys that come after each query.
         """
         key = query if key is None else key
-        memory = self._project_kv(key, key if value is None else value, mask_pad)
-        return self._attend(query, memory, mask_attn, is_causal)
+        kv = self._project_kv(key, key if value is None else value, mask_pad)
+        return self._attend(query, kv, mask_attn, is_causal)
 
     def attention_weights(
         self,
@@ -118,19 +140,19 @@ class MultiHeadAttention(_Attention):
     ) -> Array:
         """Return the `[batch, heads, queries, keys]` weights of `forward`, before dropout."""
         key = query if key is None else key
-        queries, memory = self._heads("query", query), self._project_kv(key, key, mask_pad)
-        scores = ops.matmul(queries, ops.transpose(memory.key)) / math.sqrt(queries.shape[3])
+        queries, kv = self._heads("query", query), self._project_kv(key, key, mask_pad)
+        scores = ops.matmul(queries, ops.transpose(kv.key)) / math.sqrt(queries.shape[3])
         rows, columns = scores.shape[2:]
-        if (hidden := self._combined_mask(queries, memory, mask_attn)) is not None:
-            scores = ops.mask_fill(scores, hidden, -math.inf)
+        if (mask := self._combined_mask(queries, kv, mask_attn)) is not None:
+            scores = ops.mask_fill(scores, mask, -math.inf)
         if is_causal:
             scores = ops.mask_fill(scores, ~jnp.tri(rows, columns, columns - rows, bool), -math.inf)
-        # One more key takes the quiet softmax's share, or all the weight of a fully hidden row.
+        # One more key takes the quiet softmax's share, or all the weight of a fully masked row.
         sink = 0 if self.quiet_softmax else -largest_float(scores.dtype)
         return ops.softmax(ops.pad(scores, [(0, 1)], value=sink), 3)[..., :-1]
 
     def init_cache(self, batch: int, length: int) -> KeyValueCache:
-        """Return an empty cache for `decode`, with room for `length` steps."""
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
         batch, length = (
             integer("init_cache", "batch", batch, 1),
             integer("init_cache", "length", length, 1),
@@ -144,9 +166,17 @@ class MultiHeadAttention(_Attention):
     def decode(
         self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
     ) -> tuple[Array, KeyValueCache]:
-        """Go on with causal self-attention, by one step or several. `mask_pad` covers these steps.
+        """Run causal self-attention on new steps, which follow those in the KV cache.
 
         Going past the cache's length raises, or gives NaN under jit.
+
+        Args:
+            x: `[batch, steps, d_model]`, with one step or several.
+            cache: From `init_cache`, or from the last `decode`.
+            mask_pad: `[batch, steps]`, true at the padding among these steps. The cache keeps it.
+
+        Returns:
+            The output in the shape of `x`, and the cache with these steps added.
         """
         new, (old, position) = self._project_kv(x, x, mask_pad), cache
         batch, _, steps, _ = new.key.shape
@@ -163,14 +193,27 @@ class MultiHeadAttention(_Attention):
             new = jnp.zeros((batch, steps), bool) if new is None else new
             return lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), position, axis)
 
-        memory = KeyValue(*map(written, old, new, (2, 2, 1)))
+        kv = KeyValue(*map(written, old, new, (2, 2, 1)))
         later = jnp.arange(length)[None] > position + jnp.arange(steps)[:, None]
-        context = nan_unless(fits, self._attend(x, memory, later))
-        return context, KeyValueCache(memory, position + steps)
+        context = nan_unless(fits, self._attend(x, kv, later))
+        return context, KeyValueCache(kv, position + steps)
 
 
 class MultiHeadAttentionConfig(Config):
-    """`dropout` acts on the weights. `quiet_softmax` lets a query attend to nothing."""
+    """Builds a `MultiHeadAttention`.
+
+    Attributes:
+        d_model: The size of the inputs' and the output's last dim. PyTorch's `embed_dim`.
+        n_heads: The number of heads. It must divide `d_model`.
+        dropout: The probability of dropping an attention weight in training.
+        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
+            nothing.
+        initializer: How the four projections are drawn.
+        query_bias: Whether the query projection has a bias.
+        key_bias: Whether the key projection has a bias.
+        value_bias: Whether the value projection has a bias.
+        output_bias: Whether the output projection has a bias.
+    """
 
     d_model: PositiveInt
     n_heads: PositiveInt
@@ -188,6 +231,7 @@ class MultiHeadAttentionConfig(Config):
         return self
 
     def init(self, key: Array) -> MultiHeadAttention:
+        """Return the layer, with weights drawn from `key`."""
         square = LinearConfig(self.d_model, self.d_model, initializer=self.initializer)
         biases = (self.query_bias, self.key_bias, self.value_bias, self.output_bias)
         query, keys, value, output = (
@@ -200,14 +244,44 @@ class MultiHeadAttentionConfig(Config):
 
 
 class CrossAttention(_Attention):
-    """Attention to a context of another width, whose key heads may each serve several queries."""
+    """Attention from one sequence to another, whose width may differ.
+
+    The formula is that of `MultiHeadAttention`. With fewer key and value heads than query heads, it
+    is grouped-query attention (GQA), and with one, multi-query attention (MQA).
+
+    Attributes:
+        query: The projection from `d_model` to `n_heads * d_head`.
+        key: The projection from `d_context` to `n_heads_kv * d_head`.
+        value: Another projection of that shape.
+        output: The projection from `n_heads * d_head` to `d_model`.
+        dropout: Acts on the attention weights.
+    """
 
     def forward(self, query: Array, context: Array, *, mask_pad: Array | None = None) -> Array:
-        """Attend from `[batch, queries, d_model]` to `[batch, keys, d_context]`."""
+        """Attend, and return `[batch, queries, d_model]`.
+
+        Args:
+            query: `[batch, queries, d_model]`.
+            context: `[batch, keys, d_context]`, which gives the keys and the values.
+            mask_pad: `[batch, keys]`, true at the context's padding.
+        """
         return self._attend(query, self._project_kv(context, context, mask_pad))
 
 
 class CrossAttentionConfig(Config):
+    """Builds a `CrossAttention`.
+
+    Attributes:
+        d_model: The size of the query's and the output's last dim.
+        d_context: The size of the context's last dim.
+        n_heads: The number of query heads.
+        n_heads_kv: The number of key and value heads. It must divide `n_heads`.
+        d_head: The size of each head.
+        dropout: The probability of dropping an attention weight in training.
+        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
+            nothing.
+    """
+
     d_model: PositiveInt
     d_context: PositiveInt
     n_heads: PositiveInt
@@ -222,6 +296,7 @@ class CrossAttentionConfig(Config):
         return self
 
     def init(self, key: Array) -> CrossAttention:
+        """Return the layer, with weights drawn from `key`."""
         inner, initializer = self.n_heads * self.d_head, KaimingUniform(self.d_head**-0.5)
         shared = (self.d_context, self.n_heads_kv * self.d_head)
         shapes = [(self.d_model, inner), shared, shared, (inner, self.d_model)]

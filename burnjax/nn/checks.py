@@ -42,7 +42,7 @@ def require(layer: str, name: str, values: Array, is_valid: Array, expected: str
 
 
 def nan_unless(is_valid: ArrayLike, result: Array) -> Array:
-    """Spoil what an invalid input gave under jit, where no error can be raised."""
+    """Give NaN where the input was invalid, for use under jit, where no error can be raised."""
     return ops.mask_fill(result, ~jnp.asarray(is_valid), jnp.nan)
 
 

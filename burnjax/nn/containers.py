@@ -1,4 +1,4 @@
-"""A chain of layers."""
+"""Containers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, overload
@@ -11,11 +11,15 @@ Layer = Callable[[Any], Any]
 class Sequential(Module):
     """Calls modules, or functions such as `ops.relu`, in turn. Ids start with `layers.0`.
 
-    An index gives a layer, and a slice a shorter `Sequential` with the same weights.
+    An index gives a layer, and a slice a shorter `Sequential` with the same weights. `len` and
+    `for` work as on a list.
 
-    >>> model = nn.Sequential(nn.LinearConfig(2, 3).init(key), ops.relu, nn.Dropout(0.1))
-    >>> len(model), model[-1], model[:2](jnp.ones((4, 2))).shape
-    (3, Dropout(prob=0.1), (4, 3))
+    Args:
+        *layers: The layers, one by one or in a list. Each takes the output of the one before.
+
+    >>> model = nn.Sequential(nn.LinearConfig(4, 3).init(key), ops.relu, nn.Dropout(0.1))
+    >>> len(model), model[-1], model[:2](jnp.ones((2, 4))).shape
+    (3, Dropout(prob=0.1), (2, 3))
     """
 
     layers: list[Layer]

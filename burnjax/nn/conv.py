@@ -1,11 +1,11 @@
-"""Convolution layers, and their transposes."""
+"""Convolutions."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from jax import Array
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
@@ -13,19 +13,14 @@ from burnjax.core.param import autocast, value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 from burnjax.nn.padding import (
     AnyPadding,
-    Cells1d,
-    Cells2d,
-    Cells3d,
     Padding1d,
     Padding2d,
     Padding3d,
     Pair,
-    PairFromZero,
     Triple,
-    TripleFromZero,
     resolve_padding,
 )
-from burnjax.ops.base.windows import Padding, PerDim
+from burnjax.ops.base.windows import PerDim
 
 Channels = tuple[PositiveInt, PositiveInt]
 
@@ -54,95 +49,110 @@ class _Conv(Module):
 
 
 class Conv1d(_Conv):
-    """Maps `[batch, in, length]` to `[batch, out, length']`, as `ops.conv1d`."""
+    """A convolution from `[batch, in, length]` to `[batch, out, length']`.
+
+    It is `Conv2d` with one spatial dim. `Conv1dConfig` describes the options.
+
+    Attributes:
+        weight: `[out, in / groups, kernel_size]`.
+        bias: `[out]`, or None.
+    """
 
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv1d, x)
 
 
 class Conv2d(_Conv):
-    """Maps `[batch, in, h, w]` to `[batch, out, h', w']`, as `ops.conv2d`."""
+    """A convolution from `[batch, in, height, width]` to `[batch, out, height', width']`.
+
+    As in PyTorch, it is a cross-correlation: the kernel is not flipped. `Conv2dConfig` describes
+    the options. Along each spatial dim, with `padding` on both sides:
+
+        size' = (size + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1
+
+    Attributes:
+        weight: `[out, in / groups, *kernel_size]`.
+        bias: `[out]`, or None.
+
+    >>> layer = nn.Conv2dConfig((2, 3), 3, stride=2, padding="same").init(key)
+    >>> layer(jnp.ones((1, 2, 4, 4))).shape
+    (1, 3, 2, 2)
+    """
 
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv2d, x)
 
 
 class Conv3d(_Conv):
-    """Maps `[batch, in, d, h, w]` to `[batch, out, d', h', w']`, as `ops.conv3d`."""
+    """A convolution from `[batch, in, d, h, w]` to `[batch, out, d', h', w']`.
+
+    It is `Conv2d` with three spatial dims. `Conv3dConfig` describes the options.
+
+    Attributes:
+        weight: `[out, in / groups, *kernel_size]`.
+        bias: `[out]`, or None.
+    """
 
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv3d, x)
 
 
-class _ConvTranspose(Module):
-    weight: Param
-    bias: Param | None = None
-    stride: PerDim = 1
-    dilation: PerDim = 1
-    groups: int = 1
-    padding: Padding = 0
-    padding_out: PerDim = 0
+class _WeightOptions(Protocol):
+    """The fields that decide a convolution's weights."""
 
-    def _run(self, op: Callable[..., Array], x: Array) -> Array:
-        return op(
-            autocast(x, self.weight),
-            self.weight.value,
-            value_of(self.bias),
-            stride=self.stride,
-            padding=self.padding,
-            padding_out=self.padding_out,
-            dilation=self.dilation,
-            groups=self.groups,
-        )
+    @property
+    def channels(self) -> Channels: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def bias(self) -> bool: ...
+    @property
+    def initializer(self) -> Initializer: ...
 
 
-class ConvTranspose1d(_ConvTranspose):
-    """Maps `[batch, in, length]` to `[batch, out, length']`, as `ops.conv_transpose1d`."""
-
-    def forward(self, x: Array) -> Array:
-        return self._run(ops.conv_transpose1d, x)
+C = TypeVar("C", bound=_WeightOptions)
 
 
-class ConvTranspose2d(_ConvTranspose):
-    """Maps `[batch, in, h, w]` to `[batch, out, h', w']`, as `ops.conv_transpose2d`."""
+class ConvConfig(Config):
+    """What the configs share. Each declares its own fields, since their types and order differ.
 
-    def forward(self, x: Array) -> Array:
-        return self._run(ops.conv_transpose2d, x)
-
-
-class ConvTranspose3d(_ConvTranspose):
-    """Maps `[batch, in, d, h, w]` to `[batch, out, d', h', w']`, as `ops.conv_transpose3d`."""
-
-    def forward(self, x: Array) -> Array:
-        return self._run(ops.conv_transpose3d, x)
-
-
-L = TypeVar("L", bound=_Conv | _ConvTranspose)
-
-
-class _ConvConfig(Config):
-    """What the six configs share. Each declares its own fields, since their types differ."""
+    Attributes:
+        channels: The numbers of channels, as `(in, out)`.
+        kernel_size: The size of the kernel.
+        stride: The step from one window to the next.
+        dilation: The distance between the kernel's taps.
+        groups: Splits the channels into this many separate convolutions. One for each input channel
+            gives a depthwise convolution.
+        padding: Zeros around the input: `"valid"` for none, `"same"` for an output of
+            `ceil(size / stride)`, one int, or an int or `(before, after)` for each spatial dim.
+        bias: Whether to add a trained bias to each output channel.
+        initializer: How the weight and the bias are drawn.
+    """
 
     @model_validator(mode="after")
-    def _check_groups(self: Any) -> Any:
+    def _check_groups(self: C) -> C:
         if any(count % self.groups for count in self.channels):
             raise ValueError(f"groups is {self.groups}, but should divide both of {self.channels}.")
         return self
 
-    def _build(self: Any, layer: type[L], key: Array, kernel: Sequence[int], **more: Any) -> L:
-        inputs, outputs = self.channels
-        fans = Fans(*(count // self.groups * math.prod(kernel) for count in self.channels))
-        whole, split = outputs, inputs
-        if issubclass(layer, _ConvTranspose):
-            # As in Burn and PyTorch, the fans follow the weight's layout.
-            whole, split, fans = inputs, outputs, Fans(fans.fan_out, fans.fan_in)
-        shape = (whole, split // self.groups, *kernel)
-        params = weight_and_bias(self.initializer, key, shape, outputs if self.bias else None, fans)
-        options = self.stride, self.dilation, self.groups, self.padding
-        return layer(*params, *options, **more)
+    def _params(
+        self: _WeightOptions, key: Array, kernel: Sequence[int], *, transposed: bool = False
+    ) -> tuple[Param, Param | None]:
+        # As in Burn and PyTorch, the fans follow the weight's layout, also if it is transposed.
+        first, second = self.channels if transposed else self.channels[::-1]
+        fans = Fans(*(count // self.groups * math.prod(kernel) for count in (second, first)))
+        shape, bias_size = (first, second // self.groups, *kernel), self.channels[1]
+        return weight_and_bias(self.initializer, key, shape, bias_size if self.bias else None, fans)
 
 
-class Conv1dConfig(_ConvConfig):
+class Conv1dConfig(ConvConfig):
+    """Builds a `Conv1d`.
+
+    Attributes:
+        channels_in: The number of input channels.
+        channels_out: The number of output channels.
+    """
+
     channels_in: PositiveInt
     channels_out: PositiveInt
     kernel_size: PositiveInt
@@ -155,14 +165,17 @@ class Conv1dConfig(_ConvConfig):
 
     @property
     def channels(self) -> Channels:
+        """`(channels_in, channels_out)`, as the other convolutions' configs have it."""
         return self.channels_in, self.channels_out
 
     def init(self, key: Array) -> Conv1d:
-        return self._build(Conv1d, key, [self.kernel_size])
+        """Return the layer, with weights drawn from `key`."""
+        weight, bias = self._params(key, [self.kernel_size])
+        return Conv1d(weight, bias, self.stride, self.dilation, self.groups, self.padding)
 
 
-class Conv2dConfig(_ConvConfig):
-    """`channels` is `(in, out)`."""
+class Conv2dConfig(ConvConfig):
+    """Builds a `Conv2d`. A size is one int, or `(height, width)`."""
 
     channels: Channels
     kernel_size: Pair
@@ -174,11 +187,13 @@ class Conv2dConfig(_ConvConfig):
     initializer: Initializer = DEFAULT_INITIALIZER
 
     def init(self, key: Array) -> Conv2d:
-        return self._build(Conv2d, key, self.kernel_size)
+        """Return the layer, with weights drawn from `key`."""
+        weight, bias = self._params(key, self.kernel_size)
+        return Conv2d(weight, bias, self.stride, self.dilation, self.groups, self.padding)
 
 
-class Conv3dConfig(_ConvConfig):
-    """`channels` is `(in, out)`."""
+class Conv3dConfig(ConvConfig):
+    """Builds a `Conv3d`. A size is one int, or `(depth, height, width)`."""
 
     channels: Channels
     kernel_size: Triple
@@ -190,55 +205,6 @@ class Conv3dConfig(_ConvConfig):
     initializer: Initializer = DEFAULT_INITIALIZER
 
     def init(self, key: Array) -> Conv3d:
-        return self._build(Conv3d, key, self.kernel_size)
-
-
-class ConvTranspose1dConfig(_ConvConfig):
-    """`channels` is `(in, out)`. `padding` crops the output, and `padding_out` lengthens it."""
-
-    channels: Channels
-    kernel_size: PositiveInt
-    stride: PositiveInt = 1
-    dilation: PositiveInt = 1
-    groups: PositiveInt = 1
-    padding: Cells1d = 0
-    padding_out: NonNegativeInt = 0
-    bias: bool = True
-    initializer: Initializer = DEFAULT_INITIALIZER
-
-    def init(self, key: Array) -> ConvTranspose1d:
-        return self._build(ConvTranspose1d, key, [self.kernel_size], padding_out=self.padding_out)
-
-
-class ConvTranspose2dConfig(_ConvConfig):
-    """`channels` is `(in, out)`. `padding` crops the output, and `padding_out` lengthens it."""
-
-    channels: Channels
-    kernel_size: Pair
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
-    groups: PositiveInt = 1
-    padding: Cells2d = 0
-    padding_out: PairFromZero = (0, 0)
-    bias: bool = True
-    initializer: Initializer = DEFAULT_INITIALIZER
-
-    def init(self, key: Array) -> ConvTranspose2d:
-        return self._build(ConvTranspose2d, key, self.kernel_size, padding_out=self.padding_out)
-
-
-class ConvTranspose3dConfig(_ConvConfig):
-    """`channels` is `(in, out)`. `padding` crops the output, and `padding_out` lengthens it."""
-
-    channels: Channels
-    kernel_size: Triple
-    stride: Triple = (1, 1, 1)
-    dilation: Triple = (1, 1, 1)
-    groups: PositiveInt = 1
-    padding: Cells3d = 0
-    padding_out: TripleFromZero = (0, 0, 0)
-    bias: bool = True
-    initializer: Initializer = DEFAULT_INITIALIZER
-
-    def init(self, key: Array) -> ConvTranspose3d:
-        return self._build(ConvTranspose3d, key, self.kernel_size, padding_out=self.padding_out)
+        """Return the layer, with weights drawn from `key`."""
+        weight, bias = self._params(key, self.kernel_size)
+        return Conv3d(weight, bias, self.stride, self.dilation, self.groups, self.padding)

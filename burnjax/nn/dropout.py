@@ -1,4 +1,4 @@
-"""Layers that disturb their input in training, and pass it on unchanged after `valid()`."""
+"""Dropout and noise. Both act in training only, and pass their input on after `valid()`."""
 
 from jax import Array
 from pydantic import NonNegativeFloat
@@ -10,12 +10,22 @@ from burnjax.core.config import Fraction
 
 
 class Dropout(Module):
-    """In training, zeroes values with probability `prob` and divides the rest by `1 - prob`."""
+    """Zeroes each value with probability `prob`, and divides the others by `1 - prob`.
+
+    In training it needs random numbers, so call the model through `apply` with a `key`. After
+    `valid()` it returns its input.
+
+    >>> layer, x = nn.Dropout(0.5), jnp.ones(100)
+    >>> y, _ = layer.apply(x, key=key)
+    >>> sorted(set(y.tolist())), set(layer.valid()(x).tolist())
+    ([0.0, 2.0], {1.0})
+    """
 
     prob: float
 
     @property
     def is_active(self) -> bool:
+        """Whether a call drops anything: in training, and with a `prob` above 0."""
         return self.training and self.prob != 0
 
     def forward(self, x: Array) -> Array:
@@ -23,14 +33,25 @@ class Dropout(Module):
 
 
 class DropoutConfig(Config):
+    """Builds a `Dropout`.
+
+    Attributes:
+        prob: The probability that a value is zeroed. PyTorch's `p`.
+    """
+
     prob: Fraction
 
     def init(self) -> Dropout:
+        """Return the layer, in training mode."""
         return Dropout(self.prob)
 
 
 class GaussianNoise(Module):
-    """In training, adds normal noise with the standard deviation `std`."""
+    """Adds normal noise with a mean of 0 and the standard deviation `std` to each value.
+
+    Like `Dropout`, it needs the `key` of `apply` in training, and returns its input after
+    `valid()`.
+    """
 
     std: float
 
@@ -42,7 +63,14 @@ class GaussianNoise(Module):
 
 
 class GaussianNoiseConfig(Config):
+    """Builds a `GaussianNoise`.
+
+    Attributes:
+        std: The standard deviation of the noise.
+    """
+
     std: NonNegativeFloat
 
     def init(self) -> GaussianNoise:
+        """Return the layer, in training mode."""
         return GaussianNoise(self.std)

@@ -1,5 +1,6 @@
-"""How weights start. No normal draw is truncated."""
+"""Initializers. No normal draw is truncated."""
 
+import abc
 import math
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -31,21 +32,43 @@ def _normal(key: Array, shape: _Shape, std: float) -> Array:
     return std * jax.random.normal(key, shape, jnp.float32)
 
 
-class Zeros(Config):
+class _Initializer(Config):
+    """How a layer's weights start.
+
+    Attributes:
+        kind: The name that stands for this initializer in JSON.
+    """
+
+    @abc.abstractmethod
+    def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
+        """Return a float32 array of `shape`. `fans` has the layer's `fan_in` and `fan_out`."""
+
+
+class Zeros(_Initializer):
+    """Starts every value at 0."""
+
     kind: Literal["zeros"] = "zeros"
 
     def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
         return jnp.zeros(shape, jnp.float32)
 
 
-class Ones(Config):
+class Ones(_Initializer):
+    """Starts every value at 1."""
+
     kind: Literal["ones"] = "ones"
 
     def draw(self, key: Array, shape: _Shape, fans: Fans) -> Array:
         return jnp.ones(shape, jnp.float32)
 
 
-class Constant(Config):
+class Constant(_Initializer):
+    """Starts every value at the same number.
+
+    Attributes:
+        value: That number.
+    """
+
     value: float
     kind: Literal["constant"] = "constant"
 
@@ -53,7 +76,14 @@ class Constant(Config):
         return jnp.full(shape, self.value, jnp.float32)
 
 
-class Uniform(Config):
+class Uniform(_Initializer):
+    """Draws from a uniform distribution.
+
+    Attributes:
+        min: The lower bound.
+        max: The upper bound.
+    """
+
     min: float
     max: float
     kind: Literal["uniform"] = "uniform"
@@ -68,7 +98,14 @@ class Uniform(Config):
         return jax.random.uniform(key, shape, jnp.float32, self.min, self.max)
 
 
-class Normal(Config):
+class Normal(_Initializer):
+    """Draws from a normal distribution, which is not truncated.
+
+    Attributes:
+        mean: Its mean.
+        std: Its standard deviation.
+    """
+
     mean: float
     std: NonNegativeFloat
     kind: Literal["normal"] = "normal"
@@ -77,7 +114,15 @@ class Normal(Config):
         return self.mean + _normal(key, shape, self.std)
 
 
-class _Kaiming(Config):
+class _Kaiming(_Initializer):
+    """Scales by one of the fans.
+
+    Attributes:
+        gain: A factor on the standard deviation. `sqrt(2)` suits a ReLU.
+        fan_out_only: Whether `fan` is the fan-out instead of the fan-in. PyTorch's
+            `mode="fan_out"`.
+    """
+
     gain: NonNegativeFloat
     fan_out_only: bool = False
 
@@ -86,7 +131,7 @@ class _Kaiming(Config):
 
 
 class KaimingUniform(_Kaiming):
-    """Uniform with a standard deviation of `gain / sqrt(fan)`."""
+    """Kaiming (He) initialization: uniform, with a standard deviation of `gain / sqrt(fan)`."""
 
     kind: Literal["kaiming_uniform"] = "kaiming_uniform"
 
@@ -95,7 +140,12 @@ class KaimingUniform(_Kaiming):
 
 
 class KaimingNormal(_Kaiming):
-    """Normal with a standard deviation of `gain / sqrt(fan)`."""
+    """Kaiming (He) initialization: normal, with a standard deviation of `gain / sqrt(fan)`.
+
+    >>> config = nn.LinearConfig(4, 3, initializer=nn.KaimingNormal(2**0.5))
+    >>> config.init(key).weight
+    Param(float32[4, 3])
+    """
 
     kind: Literal["kaiming_normal"] = "kaiming_normal"
 
@@ -103,7 +153,13 @@ class KaimingNormal(_Kaiming):
         return _normal(key, shape, self._std(fans))
 
 
-class _Xavier(Config):
+class _Xavier(_Initializer):
+    """Scales by both fans.
+
+    Attributes:
+        gain: A factor on the standard deviation.
+    """
+
     gain: NonNegativeFloat
 
     def _std(self, fans: Fans) -> float:
@@ -111,7 +167,7 @@ class _Xavier(Config):
 
 
 class XavierUniform(_Xavier):
-    """Uniform with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
+    """Xavier (Glorot) initialization: uniform, with `std = gain * sqrt(2 / (fan_in + fan_out))`."""
 
     kind: Literal["xavier_uniform"] = "xavier_uniform"
 
@@ -120,7 +176,7 @@ class XavierUniform(_Xavier):
 
 
 class XavierNormal(_Xavier):
-    """Normal with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
+    """Xavier (Glorot) initialization: normal, with `std = gain * sqrt(2 / (fan_in + fan_out))`."""
 
     kind: Literal["xavier_normal"] = "xavier_normal"
 
@@ -128,10 +184,13 @@ class XavierNormal(_Xavier):
         return _normal(key, shape, self._std(fans))
 
 
-class Orthogonal(Config):
-    """The weight, seen as `[shape[0], rest]`, has orthogonal rows or columns of length `gain`.
+class Orthogonal(_Initializer):
+    """Draws a weight whose rows or columns are orthogonal, seen as `[shape[0], rest]`.
 
     A bias starts at zero.
+
+    Attributes:
+        gain: The length of those rows or columns.
     """
 
     gain: NonNegativeFloat

@@ -1,4 +1,4 @@
-"""Layers that resample an input or lay out its windows."""
+"""Interpolation and unfolding."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax.core import Config, Module
-from burnjax.nn.padding import Cells2d, Pair, for_each_of
+from burnjax.nn.padding import ExplicitPadding2d, Pair, for_each_of
 from burnjax.ops.nn.pooling import images
 
 Mode = Literal["nearest", "linear", "cubic", "lanczos"]
@@ -18,7 +18,10 @@ _OP_MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic", "la
 
 
 class Interpolate1d(Module):
-    """Resizes the last dim of `[batch, channels, length]`, as `ops.interpolate` does."""
+    """Resizes `[batch, channels, length]` to `[batch, channels, length']`.
+
+    It is `Interpolate2d` with one spatial dim. `Interpolate1dConfig` describes the options.
+    """
 
     output_size: int | None
     scale_factor: float | None
@@ -32,7 +35,13 @@ class Interpolate1d(Module):
 
 
 class Interpolate2d(Module):
-    """Resizes `[batch, channels, height, width]`, as `ops.interpolate` does."""
+    """Resizes `[batch, channels, height, width]`, without antialiasing. PyTorch's `Upsample`.
+
+    It calls `ops.interpolate`. `Interpolate2dConfig` describes the options.
+
+    >>> nn.Interpolate2dConfig(scale_factor=2).init()(jnp.ones((1, 3, 2, 2))).shape
+    (1, 3, 4, 4)
+    """
 
     output_size: tuple[int, int] | None
     scale_factor: tuple[float, float] | None
@@ -60,6 +69,16 @@ def _resize(layer: Interpolate1d | Interpolate2d, x: Array, size: Sequence[int])
 
 
 class _InterpolateConfig(Config):
+    """What both configs share.
+
+    Attributes:
+        output_size: The output's size. Set either this or `scale_factor`.
+        scale_factor: Gives an output of `floor(size * scale_factor)`.
+        mode: `"nearest"`, `"linear"` (bilinear in 2-D), `"cubic"` (bicubic) or `"lanczos"`.
+        align_corners: Whether the first and last outputs lie on the first and last inputs.
+            `"nearest"` ignores it. PyTorch's default is false.
+    """
+
     output_size: Any = None
     scale_factor: Any = None
     mode: Mode = "nearest"
@@ -76,32 +95,38 @@ class _InterpolateConfig(Config):
 
 
 class Interpolate1dConfig(_InterpolateConfig):
-    """Set `output_size`, or `scale_factor` for a length of `floor(length * scale_factor)`."""
+    """Builds an `Interpolate1d`."""
 
     output_size: PositiveInt | None = None
     scale_factor: PositiveFloat | None = None
 
     def init(self) -> Interpolate1d:
+        """Return the layer, which has no weights."""
         return Interpolate1d(**dict(self))
 
 
 class Interpolate2dConfig(_InterpolateConfig):
-    """Set `output_size`, or `scale_factor` for sides of `floor(side * scale_factor)`."""
+    """Builds an `Interpolate2d`. A size or a factor is one number, or `(height, width)`."""
 
     output_size: Pair | None = None
     scale_factor: Annotated[tuple[PositiveFloat, PositiveFloat], for_each_of(2)] | None = None
 
     def init(self) -> Interpolate2d:
+        """Return the layer, which has no weights."""
         return Interpolate2d(**dict(self))
 
 
 class Unfold4d(Module):
-    """Lays out the windows of `[batch, c, h, w]` as `[batch, c * kh * kw, windows]`."""
+    """Makes a column of each sliding window: im2col, or PyTorch's `Unfold`.
+
+    Maps `[batch, channels, height, width]` to
+    `[batch, channels * kernel_height * kernel_width, windows]`.
+    """
 
     kernel_size: Pair
     stride: Pair
     dilation: Pair
-    padding: Cells2d
+    padding: ExplicitPadding2d
 
     def forward(self, x: Array) -> Array:
         return ops.unfold4d(
@@ -110,10 +135,21 @@ class Unfold4d(Module):
 
 
 class Unfold4dConfig(Config):
+    """Builds an `Unfold4d`. A size is one int, or `(height, width)`.
+
+    Attributes:
+        kernel_size: The size of each window.
+        stride: The step from one window to the next.
+        dilation: The distance between the values that a window reads.
+        padding: Zeros around the input: one int, or an int or `(before, after)` for each spatial
+            dim.
+    """
+
     kernel_size: Pair
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
-    padding: Cells2d = 0
+    padding: ExplicitPadding2d = 0
 
     def init(self) -> Unfold4d:
+        """Return the layer, which has no weights."""
         return Unfold4d(**dict(self))

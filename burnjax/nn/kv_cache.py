@@ -14,7 +14,7 @@ class KeyValue(NamedTuple):
 
 
 class KeyValueCache(NamedTuple):
-    """Room for a fixed number of steps, so that decoding never changes a shape."""
+    """The keys and values of past steps. Its length is fixed, so decoding changes no shape."""
 
     memory: KeyValue
     position: Array  # How many steps it holds.

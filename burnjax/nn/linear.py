@@ -1,4 +1,4 @@
-"""The dense layer."""
+"""Linear layer."""
 
 from typing import Literal
 
@@ -14,10 +14,19 @@ WeightLayout = Literal["row", "col"]
 
 
 class Linear(Module):
-    """Maps `[..., d_input]` to `[..., d_output]`.
+    """A dense, or fully connected, layer: `x @ weight + bias`.
 
-    The weight is `[d_input, d_output]`. With the layout `"col"` it is `[d_output, d_input]`, and
-    can be tied to an embedding's.
+    Maps `[..., d_input]` to `[..., d_output]`. For weight tying, give it an embedding's Param:
+    `nn.Linear(embedding.weight, layout="col")`.
+
+    Attributes:
+        weight: `[d_input, d_output]`, or `[d_output, d_input]` in the `"col"` layout.
+        bias: `[d_output]`, or None.
+        layout: `"row"`, or `"col"`, which is PyTorch's.
+
+    >>> layer = nn.LinearConfig(4, 3).init(key)
+    >>> layer(jnp.ones((2, 4))).shape
+    (2, 3)
     """
 
     weight: Param
@@ -31,6 +40,7 @@ class Linear(Module):
 
     @property
     def d_input(self) -> int:
+        """The size of the input's last dim, whatever the layout."""
         return self.weight.value.shape[self.layout == "col"]
 
     def forward(self, x: Array) -> Array:
@@ -38,6 +48,18 @@ class Linear(Module):
 
 
 class LinearConfig(Config):
+    """Builds a `Linear`.
+
+    Attributes:
+        d_input: The size of the input's last dim. PyTorch's `in_features`.
+        d_output: The size of the output's last dim. PyTorch's `out_features`.
+        bias: Whether to add a trained bias.
+        initializer: How the weight and the bias are drawn. The default is uniform within
+            `±1 / sqrt(d_input)`, as in PyTorch.
+        layout: `"row"` stores the weight as `[d_input, d_output]`, and `"col"` as
+            `[d_output, d_input]`.
+    """
+
     d_input: PositiveInt
     d_output: PositiveInt
     bias: bool = True
@@ -45,6 +67,7 @@ class LinearConfig(Config):
     layout: WeightLayout = "row"
 
     def init(self, key: Array) -> Linear:
+        """Return the layer, with weights drawn from `key`."""
         fans = Fans(self.d_input, self.d_output)
         shape = fans[:] if self.layout == "row" else fans[::-1]
         bias_size = self.d_output if self.bias else None

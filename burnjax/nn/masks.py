@@ -1,4 +1,4 @@
-"""Making attention masks, in which true means hidden."""
+"""Attention masks. In each, true hides a key."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,14 @@ class PaddedTokens(NamedTuple):
 
 
 def generate_autoregressive_mask(batch_size: int, seq_length: int) -> Array:
-    """Return a `[batch, seq, seq]` mask that hides later steps. `is_causal=True` is cheaper."""
+    """Return a causal mask of `[batch_size, seq_length, seq_length]`, for `mask_attn`.
+
+    It is true above the diagonal, which hides the later steps. `is_causal=True` does the same more
+    cheaply.
+
+    >>> nn.generate_autoregressive_mask(1, 2).tolist()
+    [[[False, True], [False, False]]]
+    """
     batch = integer("generate_autoregressive_mask", "batch_size", batch_size, minimum=0)
     steps = integer("generate_autoregressive_mask", "seq_length", seq_length, minimum=0)
     return jnp.broadcast_to(~jnp.tri(steps, dtype=bool), (batch, steps, steps))
@@ -26,9 +33,20 @@ def generate_autoregressive_mask(batch_size: int, seq_length: int) -> Array:
 def generate_padding_mask(
     pad_token: int, tokens_list: Sequence[Sequence[int]], max_seq_length: int | None = None
 ) -> PaddedTokens:
-    """Pad sequences to the longest, cut at `max_seq_length`, and mask each `pad_token`.
+    """Pad sequences of tokens at the end to one length, and make their `mask_pad`.
 
-    The tokens and the mask are both `[sequences, steps]`.
+    Args:
+        pad_token: The token to pad with.
+        tokens_list: The sequences, of any lengths.
+        max_seq_length: Longer sequences are cut to this.
+
+    Returns:
+        The named tuple `(tensor, mask)`, both `[sequences, steps]`. The mask is true wherever the
+        token is `pad_token`.
+
+    >>> tokens, mask = nn.generate_padding_mask(0, [[5, 6], [7]])
+    >>> tokens.tolist(), mask.tolist()
+    ([[5, 6], [7, 0]], [[False, False], [False, True]])
     """
     caller = "generate_padding_mask"
     if max_seq_length is not None:

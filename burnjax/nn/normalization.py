@@ -1,4 +1,4 @@
-"""Normalization layers."""
+"""Normalization."""
 
 import math
 from typing import Self
@@ -18,12 +18,12 @@ from burnjax.ops.nn.normalization import batch_norm_inference
 from burnjax.ops.tensor.reduction import upcast_op
 
 
-def _filled(size: int, value: float) -> Array:
+def _full(size: int, value: float) -> Array:
     return jnp.full(size, value, jnp.float32)
 
 
 def _gamma_and_beta(size: int, affine: bool) -> tuple[Param | None, Param | None]:
-    return (Param(_filled(size, 1)), Param(_filled(size, 0))) if affine else (None, None)
+    return (Param(_full(size, 1)), Param(_full(size, 0))) if affine else (None, None)
 
 
 def _features(layer: Module, x: Array, gamma: Param) -> Array:
@@ -47,16 +47,31 @@ def _channels(layer: Module, x: Array, count: int | None = None) -> Array:
 
 
 class BatchNorm(Module):
-    """Normalizes each channel of `[batch, channels, ...]`.
+    """Batch normalization of `[batch, channels, ...]`. PyTorch's `BatchNorm1d` to `BatchNorm3d`.
 
-    In training it uses the statistics of the batch's real rows, and moves its running statistics
-    towards them. After `valid()`, or when frozen, it uses the running statistics and keeps them.
+        y = (x - mean) / sqrt(variance + epsilon) * gamma + beta
+
+    In training, each channel's mean and variance are the batch's, without the rows that `apply`
+    marks as padding. The running statistics move towards them, in the module that `apply` returns.
+    After `valid()`, or when frozen, it uses the running statistics and leaves them as they are.
+
+    Attributes:
+        gamma: The `[channels]` scale. PyTorch's `weight`.
+        beta: The `[channels]` shift. PyTorch's `bias`.
+        running_mean: `[channels]`.
+        running_var: `[channels]`. It averages the biased variance, where PyTorch averages the
+            unbiased one.
+
+    >>> layer = nn.BatchNormConfig(1, momentum=0.5).init()
+    >>> y, layer = layer.apply(jnp.array([[1.0], [3.0]]))
+    >>> layer.running_mean.value.tolist()
+    [1.0]
     """
 
     gamma: Param
     beta: Param
     running_mean: State
-    running_var: State  # Of the biased variance, as in Burn and unlike PyTorch.
+    running_var: State
     momentum: float = 0.1
     epsilon: float = 1e-5
 
@@ -79,26 +94,44 @@ class BatchNorm(Module):
 
 
 class BatchNormConfig(Config):
-    """`momentum` is the weight of each new batch in the running statistics."""
+    """Builds a `BatchNorm`.
+
+    Attributes:
+        num_features: The number of channels, on dim 1.
+        epsilon: Added to the variance before its root is taken.
+        momentum: The weight of each new batch in the running statistics, as in PyTorch.
+    """
 
     num_features: PositiveInt
     epsilon: PositiveFloat = 1e-5
     momentum: Fraction = 0.1
 
     def init(self) -> BatchNorm:
+        """Return the layer, with a scale and a variance of 1, and a shift and a mean of 0."""
         size = self.num_features
         return BatchNorm(
-            gamma=Param(_filled(size, 1)),
-            beta=Param(_filled(size, 0)),
-            running_mean=State(_filled(size, 0)),
-            running_var=State(_filled(size, 1)),
+            gamma=Param(_full(size, 1)),
+            beta=Param(_full(size, 0)),
+            running_mean=State(_full(size, 0)),
+            running_var=State(_full(size, 1)),
             momentum=self.momentum,
             epsilon=self.epsilon,
         )
 
 
 class LayerNorm(Module):
-    """Normalizes the last dim of `[..., d_model]`."""
+    """Layer normalization, over the last dim of `[..., d_model]`.
+
+        y = (x - mean) / sqrt(variance + epsilon) * gamma + beta
+
+    Attributes:
+        gamma: The `[d_model]` scale. PyTorch's `weight`.
+        beta: The `[d_model]` shift, or None. PyTorch's `bias`.
+
+    >>> y = nn.LayerNormConfig(2).init()(jnp.array([1.0, 3.0]))
+    >>> [round(x, 3) for x in y.tolist()]
+    [-1.0, 1.0]
+    """
 
     gamma: Param
     beta: Param | None = None
@@ -110,17 +143,30 @@ class LayerNorm(Module):
 
 
 class LayerNormConfig(Config):
+    """Builds a `LayerNorm`.
+
+    Attributes:
+        d_model: The size of the last dim.
+        epsilon: Added to the variance before its root is taken.
+        bias: Whether to add a trained shift, `beta`.
+    """
+
     d_model: PositiveInt
     epsilon: PositiveFloat = 1e-5
     bias: bool = True
 
     def init(self) -> LayerNorm:
-        beta = Param(_filled(self.d_model, 0)) if self.bias else None
-        return LayerNorm(Param(_filled(self.d_model, 1)), beta, self.epsilon)
+        """Return the layer. Any scale starts at 1, and any shift at 0."""
+        beta = Param(_full(self.d_model, 0)) if self.bias else None
+        return LayerNorm(Param(_full(self.d_model, 1)), beta, self.epsilon)
 
 
 class RmsNorm(Module):
-    """Divides the last dim of `[..., d_model]` by its root mean square."""
+    """RMSNorm, over the last dim of `[..., d_model]`: `x / sqrt(mean(x²) + epsilon) * gamma`.
+
+    Attributes:
+        gamma: The `[d_model]` scale. PyTorch's `weight`.
+    """
 
     gamma: Param
     epsilon: float = 1e-5
@@ -130,15 +176,33 @@ class RmsNorm(Module):
 
 
 class RmsNormConfig(Config):
+    """Builds an `RmsNorm`.
+
+    Attributes:
+        d_model: The size of the last dim.
+        epsilon: Added to the mean square before its root is taken.
+    """
+
     d_model: PositiveInt
     epsilon: PositiveFloat = 1e-5
 
     def init(self) -> RmsNorm:
-        return RmsNorm(Param(_filled(self.d_model, 1)), self.epsilon)
+        """Return the layer, with a scale of 1."""
+        return RmsNorm(Param(_full(self.d_model, 1)), self.epsilon)
 
 
 class GroupNorm(Module):
-    """Normalizes each run of adjacent channels of `[batch, channels, ...]`, row by row."""
+    """Group normalization of `[batch, channels, ...]`.
+
+        y = (x - mean) / sqrt(variance + epsilon) * gamma + beta
+
+    The mean and the variance are those of one row's group of adjacent channels, so they do not
+    depend on the batch.
+
+    Attributes:
+        gamma: The `[channels]` scale, or None. PyTorch's `weight`.
+        beta: The `[channels]` shift, or None. PyTorch's `bias`.
+    """
 
     gamma: Param | None
     beta: Param | None
@@ -152,6 +216,15 @@ class GroupNorm(Module):
 
 
 class GroupNormConfig(Config):
+    """Builds a `GroupNorm`.
+
+    Attributes:
+        num_groups: The number of groups. It must divide `num_channels`.
+        num_channels: The number of channels, on dim 1.
+        epsilon: Added to the variance before its root is taken.
+        affine: Whether each channel has a trained scale and shift.
+    """
+
     num_groups: PositiveInt
     num_channels: PositiveInt
     epsilon: PositiveFloat = 1e-5
@@ -163,12 +236,20 @@ class GroupNormConfig(Config):
         return self
 
     def init(self) -> GroupNorm:
+        """Return the layer. Any scale starts at 1, and any shift at 0."""
         gamma, beta = _gamma_and_beta(self.num_channels, self.affine)
         return GroupNorm(gamma, beta, self.num_groups, self.num_channels, self.epsilon)
 
 
 class InstanceNorm(Module):
-    """Normalizes each channel of each row of `[batch, channels, ...]`."""
+    """Instance normalization of `[batch, channels, ...]`: a `GroupNorm` with a group a channel.
+
+    It is PyTorch's `InstanceNorm1d` to `InstanceNorm3d`, and keeps no running statistics.
+
+    Attributes:
+        gamma: The `[channels]` scale, or None. PyTorch's `weight`.
+        beta: The `[channels]` shift, or None. PyTorch's `bias`.
+    """
 
     gamma: Param | None
     beta: Param | None
@@ -186,19 +267,31 @@ class InstanceNorm(Module):
 
 
 class InstanceNormConfig(Config):
+    """Builds an `InstanceNorm`.
+
+    Attributes:
+        num_channels: The number of channels, on dim 1.
+        epsilon: Added to the variance before its root is taken.
+        affine: Whether each channel has a trained scale and shift. PyTorch's default is false.
+    """
+
     num_channels: PositiveInt
     epsilon: PositiveFloat = 1e-5
     affine: bool = True
 
     def init(self) -> InstanceNorm:
+        """Return the layer. Any scale starts at 1, and any shift at 0."""
         gamma, beta = _gamma_and_beta(self.num_channels, self.affine)
         return InstanceNorm(gamma, beta, self.num_channels, self.epsilon)
 
 
 class LocalResponseNorm(Module):
-    """Divides `[batch, channels, ...]` by `(k + alpha * mean(x²)) ** beta`.
+    """Local response normalization of `[batch, channels, ...]`, as in AlexNet.
 
-    The mean is over `size` neighbouring channels, of which an odd one out comes after.
+        y = x / (k + alpha * mean(x²)) ** beta
+
+    The mean is over `size` neighbouring channels, with zeros past the ends. An even window has one
+    more channel after its centre than before it.
     """
 
     size: int
@@ -216,10 +309,20 @@ class LocalResponseNorm(Module):
 
 
 class LocalResponseNormConfig(Config):
+    """Builds a `LocalResponseNorm`.
+
+    Attributes:
+        size: The number of channels in each window.
+        alpha: The factor on the mean square.
+        beta: The exponent of the divisor.
+        k: Added to the scaled mean square.
+    """
+
     size: PositiveInt
     alpha: NonNegativeFloat = 1e-4
     beta: float = 0.75
     k: PositiveFloat = 1.0
 
     def init(self) -> LocalResponseNorm:
+        """Return the layer, which has no weights."""
         return LocalResponseNorm(**dict(self))

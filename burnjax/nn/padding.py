@@ -38,22 +38,22 @@ def _bare_pair(value: Any) -> Any:
 
 Pair = Annotated[tuple[PositiveInt, PositiveInt], for_each_of(2)]
 Triple = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], for_each_of(3)]
-PairFromZero = Annotated[tuple[NonNegativeInt, NonNegativeInt], for_each_of(2)]
-TripleFromZero = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], for_each_of(3)]
+NonNegativePair = Annotated[tuple[NonNegativeInt, NonNegativeInt], for_each_of(2)]
+NonNegativeTriple = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], for_each_of(3)]
 
 _Named = Literal["valid", "same"]
 _Sides = NonNegativeInt | tuple[NonNegativeInt, NonNegativeInt]
-_Cells1d = NonNegativeInt | tuple[_Sides]
-_Cells2d = NonNegativeInt | tuple[_Sides, _Sides]
-_Cells3d = NonNegativeInt | tuple[_Sides, _Sides, _Sides]
+_ExplicitPadding1d = NonNegativeInt | tuple[_Sides]
+_ExplicitPadding2d = NonNegativeInt | tuple[_Sides, _Sides]
+_ExplicitPadding3d = NonNegativeInt | tuple[_Sides, _Sides, _Sides]
 _EXPLAINED = WrapValidator(_explain_padding)
 
-Cells1d = Annotated[_Cells1d, BeforeValidator(_bare_pair), _EXPLAINED]
-Cells2d = Annotated[_Cells2d, _EXPLAINED]
-Cells3d = Annotated[_Cells3d, _EXPLAINED]
-Padding1d = Annotated[_Named | _Cells1d, BeforeValidator(_bare_pair), _EXPLAINED]
-Padding2d = Annotated[_Named | _Cells2d, _EXPLAINED]
-Padding3d = Annotated[_Named | _Cells3d, _EXPLAINED]
+ExplicitPadding1d = Annotated[_ExplicitPadding1d, BeforeValidator(_bare_pair), _EXPLAINED]
+ExplicitPadding2d = Annotated[_ExplicitPadding2d, _EXPLAINED]
+ExplicitPadding3d = Annotated[_ExplicitPadding3d, _EXPLAINED]
+Padding1d = Annotated[_Named | _ExplicitPadding1d, BeforeValidator(_bare_pair), _EXPLAINED]
+Padding2d = Annotated[_Named | _ExplicitPadding2d, _EXPLAINED]
+Padding3d = Annotated[_Named | _ExplicitPadding3d, _EXPLAINED]
 AnyPadding = _Named | Padding
 
 
@@ -64,7 +64,7 @@ def resolve_padding(
     stride: PerDim,
     dilation: PerDim = 1,
 ) -> Padding:
-    """Turn `"valid"` and `"same"` into numbers. `"same"` puts an odd cell at the end."""
+    """Turn `"valid"` and `"same"` into numbers. If `"same"` is uneven, the end gets more."""
     if not isinstance(padding, str):
         return padding
     if padding == "valid" or len(input_shape) != len(kernel_size) + 2:  # The op reports a bad rank.

@@ -1,4 +1,4 @@
-"""Pools over `[batch, channels, length]` and `[batch, channels, height, width]`."""
+"""Pooling."""
 
 from jax import Array
 from pydantic import PositiveInt
@@ -8,8 +8,26 @@ from burnjax.core import Config, Module
 from burnjax.nn.padding import Padding1d, Padding2d, Pair, resolve_padding
 
 
+class _PoolConfig(Config):
+    """What the pools share. Each declares its own fields, since their types differ.
+
+    Attributes:
+        kernel_size: The size of each window.
+        stride: The step from one window to the next. By default, `kernel_size`.
+        strides: The steps from one window to the next. By default, `kernel_size`.
+        padding: `"valid"` for none, `"same"` for an output of `ceil(size / stride)`, one int, or an
+            int or `(before, after)` for each spatial dim.
+        dilation: The distance between the values that a window reads.
+        count_include_pad: Whether the padding counts in the average, as zeros.
+        ceil_mode: Whether to round the output's size up, which keeps a last, partial window.
+    """
+
+
 class MaxPool1d(Module):
-    """Takes the maximum of each window of `[batch, channels, length]`."""
+    """Takes the maximum of each window of `[batch, channels, length]`.
+
+    It is `MaxPool2d` with one spatial dim. `MaxPool1dConfig` describes the options.
+    """
 
     kernel_size: int
     stride: int
@@ -23,8 +41,8 @@ class MaxPool1d(Module):
         return ops.max_pool1d(x, size, stride, padding, dilation, self.ceil_mode)
 
 
-class MaxPool1dConfig(Config):
-    """`stride` defaults to `kernel_size`."""
+class MaxPool1dConfig(_PoolConfig):
+    """Builds a `MaxPool1d`."""
 
     kernel_size: PositiveInt
     stride: PositiveInt | None = None
@@ -33,12 +51,21 @@ class MaxPool1dConfig(Config):
     ceil_mode: bool = False
 
     def init(self) -> MaxPool1d:
+        """Return the layer, which has no weights."""
         stride = self.stride or self.kernel_size
         return MaxPool1d(self.kernel_size, stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class MaxPool2d(Module):
-    """Takes the maximum of each window of `[batch, channels, height, width]`."""
+    """Takes the maximum of each window of `[batch, channels, height, width]`.
+
+    `MaxPool2dConfig` describes the options. Along each spatial dim, without `ceil_mode`:
+
+        size' = (size + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1
+
+    >>> nn.MaxPool2dConfig(2).init()(np.arange(16.0).reshape(1, 1, 4, 4)).tolist()
+    [[[[5.0, 7.0], [13.0, 15.0]]]]
+    """
 
     kernel_size: Pair
     stride: Pair
@@ -52,8 +79,8 @@ class MaxPool2d(Module):
         return ops.max_pool2d(x, size, stride, padding, dilation, self.ceil_mode)
 
 
-class MaxPool2dConfig(Config):
-    """`strides` defaults to `kernel_size`."""
+class MaxPool2dConfig(_PoolConfig):
+    """Builds a `MaxPool2d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
     strides: Pair | None = None
@@ -62,12 +89,16 @@ class MaxPool2dConfig(Config):
     ceil_mode: bool = False
 
     def init(self) -> MaxPool2d:
+        """Return the layer, which has no weights."""
         stride = self.strides or self.kernel_size
         return MaxPool2d(self.kernel_size, stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class AvgPool1d(Module):
-    """Averages each window of `[batch, channels, length]`."""
+    """Averages each window of `[batch, channels, length]`.
+
+    It is `AvgPool2d` with one spatial dim. `AvgPool1dConfig` describes the options.
+    """
 
     kernel_size: int
     stride: int
@@ -81,8 +112,8 @@ class AvgPool1d(Module):
         return ops.avg_pool1d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
 
 
-class AvgPool1dConfig(Config):
-    """`stride` defaults to `kernel_size`."""
+class AvgPool1dConfig(_PoolConfig):
+    """Builds an `AvgPool1d`."""
 
     kernel_size: PositiveInt
     stride: PositiveInt | None = None
@@ -91,12 +122,18 @@ class AvgPool1dConfig(Config):
     ceil_mode: bool = False
 
     def init(self) -> AvgPool1d:
+        """Return the layer, which has no weights."""
         size, stride = self.kernel_size, self.stride or self.kernel_size
         return AvgPool1d(size, stride, self.padding, self.count_include_pad, self.ceil_mode)
 
 
 class AvgPool2d(Module):
-    """Averages each window of `[batch, channels, height, width]`."""
+    """Averages each window of `[batch, channels, height, width]`.
+
+    `AvgPool2dConfig` describes the options. Along each spatial dim, without `ceil_mode`:
+
+        size' = (size + 2 * padding - kernel_size) // stride + 1
+    """
 
     kernel_size: Pair
     stride: Pair
@@ -110,8 +147,8 @@ class AvgPool2d(Module):
         return ops.avg_pool2d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
 
 
-class AvgPool2dConfig(Config):
-    """`strides` defaults to `kernel_size`."""
+class AvgPool2dConfig(_PoolConfig):
+    """Builds an `AvgPool2d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
     strides: Pair | None = None
@@ -120,12 +157,17 @@ class AvgPool2dConfig(Config):
     ceil_mode: bool = False
 
     def init(self) -> AvgPool2d:
+        """Return the layer, which has no weights."""
         size, stride = self.kernel_size, self.strides or self.kernel_size
         return AvgPool2d(size, stride, self.padding, self.count_include_pad, self.ceil_mode)
 
 
 class AdaptiveAvgPool1d(Module):
-    """Averages `[batch, channels, length]` into `[batch, channels, output_size]`."""
+    """Averages `[batch, channels, length]` into `[batch, channels, output_size]`.
+
+    Output `i` averages the inputs from `floor(i * length / output_size)` up to, but without,
+    `ceil((i + 1) * length / output_size)`.
+    """
 
     output_size: int
 
@@ -134,14 +176,24 @@ class AdaptiveAvgPool1d(Module):
 
 
 class AdaptiveAvgPool1dConfig(Config):
+    """Builds an `AdaptiveAvgPool1d`.
+
+    Attributes:
+        output_size: The output's length. 1 gives global average pooling.
+    """
+
     output_size: PositiveInt
 
     def init(self) -> AdaptiveAvgPool1d:
+        """Return the layer, which has no weights."""
         return AdaptiveAvgPool1d(self.output_size)
 
 
 class AdaptiveAvgPool2d(Module):
-    """Averages `[batch, channels, height, width]` into `[batch, channels, *output_size]`."""
+    """Averages `[batch, channels, height, width]` into `[batch, channels, *output_size]`.
+
+    Along each spatial dim, the bins are those of `AdaptiveAvgPool1d`.
+    """
 
     output_size: Pair
 
@@ -150,7 +202,15 @@ class AdaptiveAvgPool2d(Module):
 
 
 class AdaptiveAvgPool2dConfig(Config):
+    """Builds an `AdaptiveAvgPool2d`.
+
+    Attributes:
+        output_size: The output's `(height, width)`, or one int for both. 1 gives global average
+            pooling.
+    """
+
     output_size: Pair
 
     def init(self) -> AdaptiveAvgPool2d:
+        """Return the layer, which has no weights."""
         return AdaptiveAvgPool2d(self.output_size)

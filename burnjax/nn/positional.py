@@ -1,4 +1,4 @@
-"""Encodings of a step's position. Their tables are computed as needed, and never stored."""
+"""Positional encodings. Their tables are computed as needed, and never stored."""
 
 from typing import Annotated
 
@@ -39,14 +39,18 @@ def _interleaved(even: Array, odd: Array) -> Array:
 
 
 class PositionalEncoding(Module):
-    """Adds sines to the even features of `[..., steps, d_model]`, and cosines to the odd ones."""
+    """Adds the sinusoidal positional encoding to `[..., steps, d_model]`.
+
+    With `angle = position / max_timescale ** (2 * i / d_model)`, feature `2 * i` gains
+    `sin(angle)`, and feature `2 * i + 1` gains `cos(angle)`.
+    """
 
     d_model: int
     max_sequence_size: int
     max_timescale: float
 
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
-        """`start` is the position of the first step, and may be traced."""
+        """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("PositionalEncoding", x, FLOATS)
         options = self.d_model, self.max_timescale, self.max_sequence_size
         return ops.add(
@@ -55,23 +59,41 @@ class PositionalEncoding(Module):
 
 
 class PositionalEncodingConfig(Config):
+    """Builds a `PositionalEncoding`.
+
+    Attributes:
+        d_model: The size of the last dim. It must be even.
+        max_sequence_size: The number of positions. Going past it raises, or gives NaN under jit.
+        max_timescale: The base of the wavelengths, which grow from `2π` towards `2π` times this.
+    """
+
     d_model: _Even
     max_sequence_size: PositiveInt = 5000
     max_timescale: PositiveFloat = 10000.0
 
     def init(self) -> PositionalEncoding:
+        """Return the layer, which has no weights."""
         return PositionalEncoding(**dict(self))
 
 
 class RotaryEncoding(Module):
-    """Rotates each pair of adjacent features of `[..., steps, d_model]` by its step's angle."""
+    """Rotary position embedding (RoPE), for queries or keys of `[..., steps, d_model]`.
+
+    Features `2 * i` and `2 * i + 1` are rotated together, by the angle
+    `position / theta ** (2 * i / d_model)`. This is the interleaved form. The "rotate half" form
+    pairs feature `i` with `i + d_model / 2` instead.
+
+    >>> rope = nn.RotaryEncodingConfig(16, 2).init()
+    >>> rope(jnp.array([[1.0, 0.0]]), start=1)  # cos(1) and sin(1)
+    Array([[0.540..., 0.841...]], dtype=float32)
+    """
 
     max_sequence_length: int
     d_model: int
     theta: float
 
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
-        """`start` is the position of the first step, and may be traced."""
+        """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("RotaryEncoding", x, FLOATS)
         options = self.d_model, self.theta, self.max_sequence_length
         sin, cos = _sines_and_cosines("RotaryEncoding", x, start, *options)
@@ -82,11 +104,18 @@ class RotaryEncoding(Module):
 
 
 class RotaryEncodingConfig(Config):
-    """`d_model` is the width of one head."""
+    """Builds a `RotaryEncoding`.
+
+    Attributes:
+        max_sequence_length: The number of positions. Going past it raises, or gives NaN under jit.
+        d_model: The size of one attention head. It must be even.
+        theta: The base of the wavelengths, often called `rope_theta`.
+    """
 
     max_sequence_length: PositiveInt
     d_model: _Even
     theta: PositiveFloat = 10000.0
 
     def init(self) -> RotaryEncoding:
+        """Return the layer, which has no weights."""
         return RotaryEncoding(**dict(self))

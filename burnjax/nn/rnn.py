@@ -1,4 +1,4 @@
-"""Recurrent layers that read a sequence in one direction."""
+"""Recurrent layers."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -25,20 +25,32 @@ Cell = Callable[[S, Array], tuple[S, Array]]
 
 
 class LstmState(NamedTuple):
-    """Each is `[batch, d_hidden]`, or `[2, batch, d_hidden]` for a layer that runs both ways."""
+    """The state of an `Lstm`. PyTorch's is `(h, c)`, in the other order.
+
+    Attributes:
+        cell: The cell state `c`: `[batch, d_hidden]`, or `[2, batch, d_hidden]` for a `BiLstm`.
+        hidden: The hidden state `h`, of the same shape.
+    """
 
     cell: Array
     hidden: Array
 
 
 class GateController(Module):
-    """One gate's weights. Its value is `input_transform(x) + hidden_transform(hidden)`."""
+    """The weights of one gate of a recurrent layer. It only holds them, and cannot be called.
+
+    The layers' formulas write `gate(x, h)` for `input_transform(x) + hidden_transform(h)`.
+
+    Attributes:
+        input_transform: From `d_input` to `d_hidden`.
+        hidden_transform: From `d_hidden` to `d_hidden`.
+    """
 
     input_transform: Linear
     hidden_transform: Linear
 
 
-def _side_by_side(layers: Sequence[Linear]) -> Linear:
+def _fuse(layers: Sequence[Linear]) -> Linear:
     """Join layers that read the same input, so that one product serves them all."""
     matrix = ops.cat([layer.matrix for layer in layers], 1)
     biases = [
@@ -73,10 +85,18 @@ class Recurrent(Module, Generic[S]):
     def forward(
         self, x: Array, state: S | None = None, *, lengths: Array | None = None
     ) -> tuple[Array, S]:
-        """Map `[batch, steps, d_input]` to `[batch, steps, d_hidden]` and the last state.
+        """Run over a sequence.
 
-        A state is `[batch, d_hidden]`, and starts at zero. With `lengths`, the steps past a row's
-        length give zeros and leave its state alone. Without `batch_first`, steps come first.
+        Args:
+            x: `[batch, steps, d_input]`, or `[steps, batch, d_input]` without `batch_first`.
+            state: The initial state: `[batch, d_hidden]`, or an `LstmState` of two such. By
+                default, zeros.
+            lengths: `[batch]` integers, in place of PyTorch's packed sequences. The steps past a
+                row's length give zeros, and leave its state alone.
+
+        Returns:
+            Every step's hidden state, laid out like `x` with `d_hidden` features, and the last
+            state.
         """
         name = type(self).__name__
         if state is not None:
@@ -97,7 +117,7 @@ class Recurrent(Module, Generic[S]):
             new = jax.tree.map(lambda old, new: ops.mask_where(old, real, new), old, new)
             return new, ops.mask_fill(hidden, ~real, 0)
 
-        projected = _side_by_side([gate.input_transform for gate in self._gates()])(x)
+        projected = _fuse([gate.input_transform for gate in self._gates()])(x)
         return lax.scan(masked_step, state, (projected, is_real), reverse=self.reverse)[::-1]
 
     def _steps_first(self, name: str, x: Array) -> Array:
@@ -140,7 +160,10 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
 
 
 class Rnn(Recurrent[Array]):
-    """`hidden = hidden_activation(gate)`. The state is `hidden`."""
+    """An Elman RNN, one layer deep: `h = tanh(gate(x, h))` at each step. Its state is `h`.
+
+    `gate` is a `GateController`. `RnnConfig` describes the options, which can replace the tanh.
+    """
 
     gate: GateController
 
@@ -157,7 +180,22 @@ class Rnn(Recurrent[Array]):
 
 
 class Lstm(Recurrent[LstmState]):
-    """Long short-term memory. The state is `(cell, hidden)`, the reverse of PyTorch's order."""
+    """Long short-term memory (LSTM), one layer deep. Its state is an `LstmState`.
+
+    Each gate is a `GateController`. `LstmConfig` describes the options, which can replace the
+    activations. At each step:
+
+        i = sigmoid(input_gate(x, h))
+        f = sigmoid(forget_gate(x, h))
+        o = sigmoid(output_gate(x, h))
+        c = f * c + i * tanh(cell_gate(x, h))
+        h = o * tanh(c)
+
+    >>> layer = nn.LstmConfig(4, 4, bias=False).init(key)
+    >>> sequence, state = layer(jnp.ones((1, 3, 4)))
+    >>> sequence.shape, state.hidden.shape
+    ((1, 3, 4), (1, 4))
+    """
 
     input_gate: GateController
     forget_gate: GateController
@@ -178,8 +216,8 @@ class Lstm(Recurrent[LstmState]):
         is_standard = list(map(type, activations)) == [Sigmoid, Tanh, Tanh]
         if not is_standard or self.input_forget or self.clip is not None:
             return super()._loop(x, state, is_real)
-        inputs = _side_by_side([gate.input_transform for gate in self._gates()])
-        recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
+        inputs = _fuse([gate.input_transform for gate in self._gates()])
+        recur = _fuse([gate.hidden_transform for gate in self._gates()])
         bias = sum(layer.bias.value for layer in (inputs, recur) if layer.bias is not None)
         sequence, cell, hidden = lstm_steps(
             ops.linear(x, inputs.matrix), recur.matrix, bias, *state, is_real, reverse=self.reverse
@@ -187,7 +225,7 @@ class Lstm(Recurrent[LstmState]):
         return sequence, LstmState(cell, hidden)
 
     def _make_cell(self) -> Cell[LstmState]:
-        recur = _side_by_side([gate.hidden_transform for gate in self._gates()])
+        recur = _fuse([gate.hidden_transform for gate in self._gates()])
 
         def step(state: LstmState, projected: Array) -> tuple[LstmState, Array]:
             *gates, candidate = ops.chunk(projected + recur(state.hidden), 4, 1)
@@ -201,7 +239,18 @@ class Lstm(Recurrent[LstmState]):
 
 
 class Gru(Recurrent[Array]):
-    """A gated recurrent unit. The state is `hidden`."""
+    """A gated recurrent unit (GRU), one layer deep. Its state is `h`.
+
+    Each gate is a `GateController`. `GruConfig` describes the options, which can replace the
+    activations. At each step:
+
+        z = sigmoid(update_gate(x, h))
+        r = sigmoid(reset_gate(x, h))
+        n = tanh(new_gate.input_transform(x) + r * new_gate.hidden_transform(h))
+        h = (1 - z) * n + z * h
+
+    Without `reset_after`, `n` is `tanh(new_gate(x, r * h))`.
+    """
 
     update_gate: GateController
     reset_gate: GateController
@@ -214,16 +263,17 @@ class Gru(Recurrent[Array]):
 
     def _make_cell(self) -> Cell[Array]:
         joined = self._gates() if self.reset_after else self._gates()[:2]
-        recur = _side_by_side([gate.hidden_transform for gate in joined])
+        recur = _fuse([gate.hidden_transform for gate in joined])
 
         def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
-            inputs, memory = ops.chunk(projected, 3, 1), ops.chunk(recur(hidden), len(joined), 1)
-            update, reset = (self.gate_activation(inputs[at] + memory[at]) for at in (0, 1))
+            inputs = ops.chunk(projected, 3, 1)
+            hiddens = ops.chunk(recur(hidden), len(joined), 1)
+            update, reset = (self.gate_activation(inputs[at] + hiddens[at]) for at in (0, 1))
             if self.reset_after:
-                recalled = reset * memory[2]
+                from_hidden = reset * hiddens[2]
             else:
-                recalled = self.new_gate.hidden_transform(reset * hidden)
-            new = self.hidden_activation(inputs[2] + recalled)
+                from_hidden = self.new_gate.hidden_transform(reset * hidden)
+            new = self.hidden_activation(inputs[2] + from_hidden)
             hidden = self._clipped((1 - update) * new + update * hidden)
             return hidden, hidden
 
@@ -231,6 +281,20 @@ class Gru(Recurrent[Array]):
 
 
 class RecurrentOptions(Config):
+    """What the recurrent layers' configs share. Only those of one direction have `reverse`.
+
+    Attributes:
+        d_input: The number of features in each step. PyTorch's `input_size`.
+        d_hidden: The size of the hidden state. PyTorch's `hidden_size`.
+        bias: Whether each gate's two linear layers have a bias.
+        initializer: How the gates' weights and biases are drawn.
+        batch_first: Whether sequences are `[batch, steps, features]`, and not
+            `[steps, batch, features]`.
+        clip: Clamps the hidden state to `±clip` after each step.
+        hidden_activation: Makes the new hidden state: an activation's config, or its name.
+        reverse: Whether to read the last step first. The output keeps the input's order.
+    """
+
     d_input: PositiveInt
     d_hidden: PositiveInt
     bias: bool
@@ -260,32 +324,56 @@ class RecurrentOptions(Config):
 
 
 class LstmOptions(RecurrentOptions):
+    """What an LSTM has in one direction and in both.
+
+    Attributes:
+        clip: Clamps the cell state to `±clip` at each step.
+        hidden_activation: Acts on the cell state before the output gate: an activation's config, or
+            its name.
+        input_forget: Whether to couple the gates, so that the forget gate is 1 minus the input
+            gate.
+        gate_activation: The activation of the input, forget and output gates.
+        cell_activation: The activation of the candidate for the cell state.
+    """
+
     input_forget: bool = False
     gate_activation: Activation = SigmoidConfig()
     cell_activation: Activation = TanhConfig()
 
 
 class GruOptions(RecurrentOptions):
+    """What a GRU has in one direction and in both.
+
+    Attributes:
+        hidden_activation: Makes the candidate for the hidden state: an activation's config, or its
+            name.
+        reset_after: Whether the reset gate acts after the hidden state's linear layer, as in
+            PyTorch, and not before it.
+        gate_activation: The activation of the update and reset gates.
+    """
+
     reset_after: bool = True
     gate_activation: Activation = SigmoidConfig()
 
 
 class RnnConfig(RecurrentOptions):
-    """`clip` bounds the hidden state. With `reverse`, the last step is read first."""
+    """Builds an `Rnn`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Rnn:
+        """Return the layer, with weights drawn from `key`."""
         (gate,) = self._draw_gates(key, 1)
         return Rnn(gate, **self._shared_fields(self.reverse))
 
 
 class LstmConfig(LstmOptions):
-    """`clip` bounds the cell. With `input_forget`, the forget gate is 1 minus the input gate."""
+    """Builds an `Lstm`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Lstm:
+        """Return the layer, with weights drawn from `key`."""
         input_gate, forget_gate, output_gate, cell_gate = self._draw_gates(key, 4)
         return Lstm(
             input_gate,
@@ -300,11 +388,12 @@ class LstmConfig(LstmOptions):
 
 
 class GruConfig(GruOptions):
-    """With `reset_after`, the reset gate acts after the hidden product, as in PyTorch."""
+    """Builds a `Gru`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Gru:
+        """Return the layer, with weights drawn from `key`."""
         update_gate, reset_gate, new_gate = self._draw_gates(key, 3)
         return Gru(
             update_gate,

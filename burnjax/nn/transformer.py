@@ -1,4 +1,4 @@
-"""The Transformer's encoder and decoder, over `[batch, steps, d_model]`.
+"""Transformer encoder and decoder.
 
 Neither ends in a norm of its own. The norms keep Burn's names: with `norm_first`, the last one
 serves the first sublayer.
@@ -18,42 +18,13 @@ from burnjax.nn.activation import Activation, GeluConfig
 from burnjax.nn.attention import MultiHeadAttention, MultiHeadAttentionConfig
 from burnjax.nn.checks import check_divides, sequences
 from burnjax.nn.dropout import Dropout
+from burnjax.nn.feed_forward import PositionWiseFeedForward, PositionWiseFeedForwardConfig
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.kv_cache import KeyValue, KeyValueCache
-from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.normalization import LayerNorm, LayerNormConfig
 
 T = TypeVar("T")
 Sublayer = Callable[[Array], Array]
-
-
-class PositionWiseFeedForward(Module):
-    """Maps `[..., d_model]` through a wider layer and back."""
-
-    linear_inner: Linear
-    linear_outer: Linear
-    dropout: Dropout
-    activation: Module
-
-    def forward(self, x: Array) -> Array:
-        return self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
-
-
-class PositionWiseFeedForwardConfig(Config):
-    d_model: PositiveInt
-    d_ff: PositiveInt
-    dropout: Fraction = 0.1
-    initializer: Initializer = DEFAULT_INITIALIZER
-    activation: Activation = GeluConfig()
-
-    def init(self, key: Array) -> PositionWiseFeedForward:
-        inner_key, outer_key = split_key(key, 2)
-        return PositionWiseFeedForward(
-            LinearConfig(self.d_model, self.d_ff, initializer=self.initializer).init(inner_key),
-            LinearConfig(self.d_ff, self.d_model, initializer=self.initializer).init(outer_key),
-            Dropout(self.dropout),
-            self.activation.init(),
-        )
 
 
 def in_norm_first_order(norms: list[T]) -> list[T]:
@@ -77,7 +48,7 @@ def _residuals(
     return x
 
 
-class _Decoding:
+class _CachedAttention:
     """Self-attention as a sublayer that reads and advances a cache."""
 
     def __init__(self, layer: MultiHeadAttention, cache: KeyValueCache, mask_pad: Array | None):
@@ -89,7 +60,20 @@ class _Decoding:
 
 
 class TransformerEncoderLayer(Module):
-    """Self-attention over `[batch, steps, d_model]`, and then a feed-forward layer."""
+    """One layer of a `TransformerEncoder`: self-attention, and then a feed-forward layer.
+
+    Each of these sublayers `f` keeps the shape `[batch, steps, d_model]`, and has a residual
+    connection:
+
+        x = norm(x + dropout(f(x)))  # Post-norm, the default.
+        x = x + dropout(f(norm(x)))  # Pre-norm, with norm_first.
+
+    Attributes:
+        mha: The self-attention.
+        pwff: The feed-forward layer.
+        norm_1: After the attention. With `norm_first`, before the feed-forward layer.
+        norm_2: After the feed-forward layer. With `norm_first`, before the attention.
+    """
 
     mha: MultiHeadAttention
     pwff: PositionWiseFeedForward
@@ -106,17 +90,20 @@ class TransformerEncoderLayer(Module):
         mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
+        """Run the layer. The arguments are those of `TransformerEncoder.forward`."""
         return self._run(
             x, lambda x: self.mha(x, mask_pad=mask_pad, mask_attn=mask_attn, is_causal=is_causal)
         )
 
     def init_cache(self, batch: int, length: int) -> KeyValueCache:
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
         return self.mha.init_cache(batch, length)
 
     def decode(
         self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
     ) -> tuple[Array, KeyValueCache]:
-        attend = _Decoding(self.mha, cache, mask_pad)
+        """Run the layer causally on new steps, as `TransformerEncoder.decode` does."""
+        attend = _CachedAttention(self.mha, cache, mask_pad)
         return self._run(x, attend), attend.cache
 
     def _run(self, x: Array, attend: Sublayer) -> Array:
@@ -129,7 +116,18 @@ class DecoderCache(NamedTuple):
 
 
 class TransformerDecoderLayer(Module):
-    """One layer of a `TransformerDecoder`: self-attention, attention to a memory, feed-forward."""
+    """One layer of a `TransformerDecoder`: self-attention, cross-attention and feed-forward.
+
+    Each sublayer has a residual connection and a norm, as in a `TransformerEncoderLayer`.
+
+    Attributes:
+        cross_attn: The attention to the memory.
+        self_attn: The self-attention.
+        pwff: The feed-forward layer.
+        norm_1: After the self-attention. With `norm_first`, before the cross-attention.
+        norm_2: After the cross-attention. With `norm_first`, before the feed-forward layer.
+        norm_3: After the feed-forward layer. With `norm_first`, before the self-attention.
+    """
 
     cross_attn: MultiHeadAttention
     self_attn: MultiHeadAttention
@@ -151,6 +149,7 @@ class TransformerDecoderLayer(Module):
         memory_mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
+        """Run the layer. The arguments are those of `TransformerDecoder.forward`."""
         return self._run(
             x,
             lambda x: self.self_attn(
@@ -169,6 +168,7 @@ class TransformerDecoderLayer(Module):
         *,
         memory_mask_pad: Array | None = None,
     ) -> DecoderCache:
+        """Return this layer's empty KV cache, as `TransformerDecoder.init_cache` does."""
         own = self.self_attn.init_cache(batch, length)
         return DecoderCache(own, self._projected(memory, memory_mask_pad))
 
@@ -181,15 +181,16 @@ class TransformerDecoderLayer(Module):
         target_mask_pad: Array | None = None,
         memory_mask_pad: Array | None = None,
     ) -> tuple[Array, DecoderCache]:
+        """Run the layer causally on new steps, as `TransformerDecoder.decode` does."""
         given = self._projected(memory, memory_mask_pad)
-        recalled = given or cache.memory
-        if recalled is None or (given and cache.memory):
+        kv = given or cache.memory
+        if kv is None or (given and cache.memory):
             raise ValueError(
                 f"decode got the memory {'twice' if given else 'nowhere'}, but expected it once. "
                 "Give it to init_cache, which projects it for all steps, or to each decode."
             )
-        attend = _Decoding(self.self_attn, cache.own, target_mask_pad)
-        y = self._run(x, attend, lambda x: self.cross_attn._attend(x, recalled))
+        attend = _CachedAttention(self.self_attn, cache.own, target_mask_pad)
+        y = self._run(x, attend, lambda x: self.cross_attn._attend(x, kv))
         return y, cache._replace(own=attend.cache)
 
     def _projected(self, memory: Array | None, mask_pad: Array | None) -> KeyValue | None:
@@ -197,24 +198,32 @@ class TransformerDecoderLayer(Module):
             raise ValueError("Got memory_mask_pad without the memory. Pass them together.")
         return None if memory is None else self.cross_attn._project_kv(memory, memory, mask_pad)
 
-    def _run(self, x: Array, attend: Sublayer, recall: Sublayer) -> Array:
+    def _run(self, x: Array, attend: Sublayer, cross_attend: Sublayer) -> Array:
         norms = [self.norm_1, self.norm_2, self.norm_3]
-        return _residuals(self, x, norms, [attend, recall, self.pwff])
+        return _residuals(self, x, norms, [attend, cross_attend, self.pwff])
 
 
 class _Stack(Module):
     layers: list[Any]
 
     def _decode(self, x: Array, cache: Any, *args: Any, **masks: Any) -> tuple[Array, Any]:
-        advanced = []
+        caches = []
         for layer, own in zip(self.layers, cache, strict=True):
             x, own = layer.decode(x, own, *args, **masks)
-            advanced.append(own)
-        return x, tuple(advanced)
+            caches.append(own)
+        return x, tuple(caches)
 
 
 class TransformerEncoder(_Stack):
-    """Self-attention layers over `[batch, steps, d_model]`. With `is_causal`, a GPT's body."""
+    """A stack of `TransformerEncoderLayer`s, which keeps the shape `[batch, steps, d_model]`.
+
+    With `is_causal`, it is the body of a decoder-only model such as GPT. It adds no positional
+    encoding, and ends in no norm of its own.
+
+    >>> config = nn.TransformerEncoderConfig(d_model=4, d_ff=4, n_heads=2, n_layers=1)
+    >>> config.init(key).valid()(jnp.ones((1, 3, 4)), is_causal=True).shape
+    (1, 3, 4)
+    """
 
     layers: list[TransformerEncoderLayer]
 
@@ -226,26 +235,47 @@ class TransformerEncoder(_Stack):
         mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
-        """The masks are those of `MultiHeadAttention`."""
+        """Run each layer in turn.
+
+        Args:
+            x: `[batch, steps, d_model]`.
+            mask_pad: `[batch, steps]`, true at padding. PyTorch's `src_key_padding_mask`.
+            mask_attn: `[batch, steps, steps]` or `[steps, steps]`, true where a query may not see a
+                key.
+            is_causal: Whether to hide the steps that come after each step.
+        """
         for layer in self.layers:
             x = layer(x, mask_pad=mask_pad, mask_attn=mask_attn, is_causal=is_causal)
         return x
 
     def init_cache(self, batch: int, length: int) -> tuple[KeyValueCache, ...]:
-        """Return an empty cache for `decode`, with room for `length` steps."""
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
         return tuple(layer.init_cache(batch, length) for layer in self.layers)
 
     def decode(
         self, x: Array, cache: tuple[KeyValueCache, ...], *, mask_pad: Array | None = None
     ) -> tuple[Array, tuple[KeyValueCache, ...]]:
-        """Go on with a causal pass, by one step or several. `mask_pad` covers these steps."""
+        """Run causally on new steps, which follow those in the KV cache.
+
+        Going past the cache's length raises, or gives NaN under jit.
+
+        Args:
+            x: `[batch, steps, d_model]`, with one step or several.
+            cache: From `init_cache`, or from the last `decode`.
+            mask_pad: `[batch, steps]`, true at the padding among these steps. The cache keeps it.
+
+        Returns:
+            The output in the shape of `x`, and the cache with these steps added.
+        """
         return self._decode(x, cache, mask_pad=mask_pad)
 
 
 class TransformerDecoder(_Stack):
-    """Layers over `[batch, steps, d_model]` that also attend to a memory.
+    """A stack of `TransformerDecoderLayer`s: the decoder of an encoder-decoder model.
 
-    The memory, such as an encoder's output, is `[batch, memory_steps, d_model]`.
+    It keeps the shape `[batch, steps, d_model]`, and also attends to a memory, such as an encoder's
+    output. It ends in no norm of its own. For a decoder-only model, use `TransformerEncoder` with
+    `is_causal`.
     """
 
     layers: list[TransformerDecoderLayer]
@@ -261,7 +291,19 @@ class TransformerDecoder(_Stack):
         memory_mask_attn: Array | None = None,
         is_causal: bool = False,
     ) -> Array:
-        """The target masks and `is_causal` act on `x`. Nothing is hidden unless asked for."""
+        """Run each layer in turn. Nothing is masked unless asked for, not even later steps.
+
+        Args:
+            x: The target sequence, `[batch, steps, d_model]`.
+            memory: `[batch, memory_steps, d_model]`.
+            target_mask_pad: `[batch, steps]`, true at the padding of `x`.
+            target_mask_attn: `[batch, steps, steps]` or `[steps, steps]`, true where a step may not
+                see another.
+            memory_mask_pad: `[batch, memory_steps]`, true at the padding of `memory`.
+            memory_mask_attn: `[batch, steps, memory_steps]` or `[steps, memory_steps]`, true where
+                a step may not see a step of `memory`.
+            is_causal: Whether self-attention hides the steps that come after each step.
+        """
         for layer in self.layers:
             x = layer(
                 x,
@@ -282,7 +324,10 @@ class TransformerDecoder(_Stack):
         *,
         memory_mask_pad: Array | None = None,
     ) -> tuple[DecoderCache, ...]:
-        """Return an empty cache for `decode`. A `memory` given here is projected only once."""
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps.
+
+        The keys and values of a `memory` that is given here are projected once, and cached too.
+        """
         return tuple(
             layer.init_cache(batch, length, memory, memory_mask_pad=memory_mask_pad)
             for layer in self.layers
@@ -297,13 +342,38 @@ class TransformerDecoder(_Stack):
         target_mask_pad: Array | None = None,
         memory_mask_pad: Array | None = None,
     ) -> tuple[Array, tuple[DecoderCache, ...]]:
-        """Go on with a causal pass. Give `memory` here, unless `init_cache` got it."""
+        """Run causally on new steps, which follow those in the KV cache.
+
+        Give `memory` and its mask here, unless `init_cache` got them. `target_mask_pad` covers the
+        new steps alone.
+
+        Returns:
+            The output in the shape of `x`, and the cache with these steps added.
+        """
         return self._decode(
             x, cache, memory, target_mask_pad=target_mask_pad, memory_mask_pad=memory_mask_pad
         )
 
 
 class _TransformerConfig(Config):
+    """What the encoder and the decoder share.
+
+    Attributes:
+        d_model: The size of the input's and the output's last dim.
+        d_ff: The hidden size of each feed-forward layer. PyTorch's `dim_feedforward`.
+        n_heads: The number of attention heads. It must divide `d_model`.
+        n_layers: The number of layers.
+        dropout: The dropout probability for the attention weights, the feed-forward layers' hidden
+            values, and each sublayer's output.
+        norm_first: Whether to normalize each sublayer's input (pre-norm) instead of the residual
+            sum after it (post-norm).
+        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
+            nothing.
+        initializer: How the linear layers are drawn.
+        activation: The feed-forward layers' activation: a config, or its name, such as `"relu"`.
+        layer_norm_eps: The `epsilon` of each `LayerNorm`.
+    """
+
     d_model: PositiveInt
     d_ff: PositiveInt
     n_heads: PositiveInt
@@ -340,14 +410,16 @@ class _TransformerConfig(Config):
 
 
 class TransformerEncoderConfig(_TransformerConfig):
-    """`norm_first` normalizes each sublayer's input, instead of the sum that follows it."""
+    """Builds a `TransformerEncoder`."""
 
     def init(self, key: Array) -> TransformerEncoder:
+        """Return the stack, in which each layer has its own weights, drawn from `key`."""
         return TransformerEncoder(self._layers(TransformerEncoderLayer, 1, key))
 
 
 class TransformerDecoderConfig(_TransformerConfig):
-    """`norm_first` normalizes each sublayer's input, instead of the sum that follows it."""
+    """Builds a `TransformerDecoder`."""
 
     def init(self, key: Array) -> TransformerDecoder:
+        """Return the stack, in which each layer has its own weights, drawn from `key`."""
         return TransformerDecoder(self._layers(TransformerDecoderLayer, 2, key))

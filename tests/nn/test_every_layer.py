@@ -1,11 +1,12 @@
 """What each layer and loss must withstand."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import burnjax as bj
 from burnjax import nn
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, assert_trees_equal, drawn
@@ -22,7 +23,9 @@ def test_the_catalogue_is_whole():
 )
 def test_a_layer_works_with_the_rest_of_the_framework(config, inputs, key):
     assert type(config).from_json(config.to_json()) == config
-    withstand(drawn(lambda: build(config, key)), inputs, key)
+    layer = drawn(lambda: build(config, key))
+    assert type(layer) is getattr(nn, re.sub("(Approximate)?Config", "", type(config).__name__))
+    withstand(layer, inputs, key)
 
 
 def test_so_does_a_sequential(key):
@@ -61,5 +64,8 @@ def withstand(layer, inputs, key):
     assert_trees_equal(results["frozen"], frozen)
     blank = layer.map(lambda _, x: np.zeros(x.shape, x.dtype))
     assert_trees_equal(blank.load_record(layer.into_record()), layer)
-    assert isinstance(layer, bj.Module)
-    assert repr(layer).startswith(type(layer).__name__)
+
+    shown, count = repr(layer), sum(x.size for x in layer.params().values())
+    for id, array in layer.into_record().items():
+        assert f"{id.rpartition('.')[2]}={array.dtype}{list(array.shape)}" in shown
+    assert re.findall(r"# (\d+) parameter", shown.splitlines()[0]) == [str(count)] * (count > 0)

@@ -1,4 +1,4 @@
-"""Losses for classes and for distributions."""
+"""Classification losses."""
 
 import math
 from typing import Literal, get_args
@@ -32,7 +32,15 @@ def _probabilities(loss: str, name: str, x: Array, advice: str = "") -> Array:
 
 
 class CrossEntropyLoss(Module):
-    """Scores `[..., classes]` against `[...]` integer targets, as `ops.cross_entropy`."""
+    """The cross-entropy of class scores: `-log(softmax(output)[target])`.
+
+    Classes are on the last dim, where PyTorch has them on dim 1. It calls `ops.cross_entropy`, and
+    `CrossEntropyLossConfig` describes the options.
+
+    >>> loss = nn.CrossEntropyLossConfig().init()
+    >>> round(float(loss(jnp.zeros((1, 2)), jnp.array([1]))), 3)  # log(2)
+    0.693
+    """
 
     weights: Array | None
     pad_tokens: tuple[int, ...]
@@ -40,6 +48,15 @@ class CrossEntropyLoss(Module):
     logits: bool = True
 
     def forward(self, output: Array, targets: Array, reduction: Reduction = "mean") -> Array:
+        """Score the output against the target classes.
+
+        Args:
+            output: `[..., classes]` logits, or probabilities if `logits` is false.
+            targets: `[...]` integers. One that is no class and no padding raises, or gives NaN
+                under jit.
+            reduction: `"mean"`, `"sum"`, or `"none"` for a loss of `[...]`. The mean divides by the
+                total weight of the targets that are not padding.
+        """
         if not self.logits:
             return self._from_probabilities(output, targets, reduction)
         return ops.cross_entropy(
@@ -54,27 +71,32 @@ class CrossEntropyLoss(Module):
     def _from_probabilities(self, output: Array, targets: Array, reduction: Reduction) -> Array:
         name = "CrossEntropyLoss"
         output = operand(name, output, FLOATS, "output")
-        labels, counted, weights, share = check_targets(
+        labels, counted, weights, smoothing = check_targets(
             name, output.shape, output.dtype, targets, self.weights, self.smoothing, self.pad_tokens
         )
         probs = ops.mask_fill(upcast_op(output), ~counted[..., None], 1)
         probs = _probabilities(name, "output", probs, ". For scores, set logits=True")
         nll = -ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
         classes = probs.shape[-1]
-        hot = ops.equal(labels[..., None], jnp.arange(classes)).astype(probs.dtype)
-        hot = nan_unless(hot.any(-1, keepdims=True) | ~counted[..., None], hot)
+        one_hot = ops.equal(labels[..., None], jnp.arange(classes)).astype(probs.dtype)
+        one_hot = nan_unless(one_hot.any(-1, keepdims=True) | ~counted[..., None], one_hot)
         scale = ops.mul(counted[..., None].astype(probs.dtype), 1 if weights is None else weights)
-        losses = (scale * ((1 - share) * hot + share / classes) * nll).sum(-1)
+        losses = (scale * ((1 - smoothing) * one_hot + smoothing / classes) * nll).sum(-1)
         if reduction == "mean":
-            mass = (scale * hot).sum()
+            mass = (scale * one_hot).sum()
             return ops.cast(losses.sum() / jnp.where(mass == 0, 1, mass), output.dtype)
         return reduced(self, losses, reduction, output.dtype)
 
 
 class CrossEntropyLossConfig(Config):
-    """`weights` has one value a class. Targets in `pad_tokens` count nowhere.
+    """Builds a `CrossEntropyLoss`.
 
-    Without `logits`, the output holds probabilities, which count as at least 1e-19 in float32.
+    Attributes:
+        pad_tokens: Targets that are left out of the loss. PyTorch's `ignore_index`.
+        weights: A weight for each class.
+        smoothing: Label smoothing: the fraction of each target that is spread over all classes.
+        logits: Whether the output holds logits. Otherwise it holds probabilities, which count as at
+            least 1e-19 in float32.
     """
 
     pad_tokens: tuple[int, ...] | None = None
@@ -83,12 +105,22 @@ class CrossEntropyLossConfig(Config):
     logits: bool = True
 
     def init(self) -> CrossEntropyLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         weights = _as_constant(self.weights)
         return CrossEntropyLoss(weights, self.pad_tokens or (), self.smoothing or 0.0, self.logits)
 
 
 class BinaryCrossEntropyLoss(PointwiseLoss):
-    """Scores `[batch]`, or `[..., labels]` for several labels, against targets from 0 to 1."""
+    """Binary cross-entropy: `-t * log(p) - (1 - t) * log(1 - p)`, for targets `t` from 0 to 1.
+
+    The output is `[batch]`, or `[..., labels]` for multi-label classification. It is PyTorch's
+    `BCELoss`, or with `logits` its `BCEWithLogitsLoss`. `BinaryCrossEntropyLossConfig` describes
+    the options.
+
+    >>> loss = nn.BinaryCrossEntropyLossConfig(logits=True).init()
+    >>> round(float(loss(jnp.zeros(2), jnp.ones(2))), 3)  # log(2)
+    0.693
+    """
 
     weights: Array | None
     smoothing: float
@@ -99,12 +131,12 @@ class BinaryCrossEntropyLoss(PointwiseLoss):
         targets = _probabilities(name, "targets", targets)
         classes = output.shape[-1] if output.ndim > 1 else 2
         if self.logits:
-            log_yes, log_no = ops.log_sigmoid(output), ops.log_sigmoid(-output)
+            log_p, log_1mp = ops.log_sigmoid(output), ops.log_sigmoid(-output)
         else:
             probs = _probabilities(name, "output", output, ". For scores, set logits=True")
-            log_yes, log_no = _floored_log(probs), _floored_log(1 - probs)
-        yes = targets * (1 - self.smoothing) + self.smoothing / classes
-        losses = -_weighted_log(yes, log_yes) - _weighted_log(1 - yes, log_no)
+            log_p, log_1mp = _floored_log(probs), _floored_log(1 - probs)
+        smoothed = targets * (1 - self.smoothing) + self.smoothing / classes
+        losses = -_weighted_log(smoothed, log_p) - _weighted_log(1 - smoothed, log_1mp)
         if self.weights is None:
             return losses
         if self.weights.shape != (classes,):
@@ -129,10 +161,15 @@ def _weighted_log(mass: Array, log: Array) -> Array:
 
 
 class BinaryCrossEntropyLossConfig(Config):
-    """The output holds probabilities, whose logs count as at least -100, unless `logits` is set.
+    """Builds a `BinaryCrossEntropyLoss`.
 
-    For a vector, `weights` are those of the targets 0 and 1, and `smoothing` is shared by these
-    two. Otherwise both go by the labels of the last dim. The mean ignores the weights.
+    Attributes:
+        weights: For a `[batch]` output, the weights of the targets 0 and 1. Otherwise, one for each
+            label. The mean still divides by the number of values.
+        smoothing: Label smoothing: a target becomes `t * (1 - smoothing) + smoothing / n`, where
+            `n` is 2 for a `[batch]` output, and otherwise the number of labels.
+        logits: Whether the output holds logits. Otherwise it holds probabilities, whose logs count
+            as at least -100.
     """
 
     weights: tuple[PositiveFloat, ...] | None = None
@@ -140,20 +177,30 @@ class BinaryCrossEntropyLossConfig(Config):
     logits: bool = False
 
     def init(self) -> BinaryCrossEntropyLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return BinaryCrossEntropyLoss(
             _as_constant(self.weights), self.smoothing or 0.0, self.logits
         )
 
 
 class KLDivLoss(PointwiseLoss):
-    """`target * (log(target) - output)`, where `output` holds log-probabilities."""
+    """The Kullback-Leibler divergence: `targets * (log(targets) - output)`.
+
+    The output holds log-probabilities. The targets are probabilities, or with `log_target` their
+    logs.
+    """
 
     log_target: bool = False
 
     def forward(
         self, output: Array, targets: Array, reduction: Reduction | Literal["batch_mean"] = "mean"
     ) -> Array:
-        """`"batch_mean"` divides the sum by the batch size, and so gives the divergence itself."""
+        """Compare `output` with `targets` of the same shape.
+
+        `reduction` is `"mean"`, `"sum"`, `"none"`, or `"batch_mean"`, which is PyTorch's
+        `"batchmean"`. That one divides the sum by the batch size, and so gives the divergence
+        itself.
+        """
         check_choice("KLDivLoss", "reduction", reduction, [*get_args(Reduction), "batch_mean"])
         if reduction != "batch_mean":
             return super().forward(output, targets, reduction)
@@ -172,7 +219,14 @@ class KLDivLoss(PointwiseLoss):
 
 
 class KLDivLossConfig(Config):
+    """Builds a `KLDivLoss`.
+
+    Attributes:
+        log_target: Whether the targets are log-probabilities too.
+    """
+
     log_target: bool = False
 
     def init(self) -> KLDivLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return KLDivLoss(self.log_target)

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification."""
+"""CTC loss."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,10 @@ _IMPOSSIBLE = -1e20
 
 
 class CTCLoss(Module):
-    """The negative log-likelihood of a label sequence, summed over its alignments."""
+    """Connectionist temporal classification, for labels that are not aligned with the input.
+
+    The loss is `-log(p)`, where `p` sums the probabilities of all alignments that give the labels.
+    """
 
     blank: int = 0
     zero_infinity: bool = False
@@ -32,9 +35,15 @@ class CTCLoss(Module):
         target_lengths: Array,
         reduction: Reduction = "mean",
     ) -> Array:
-        """Score `[steps, batch, classes]` against `[batch, labels]`. Logits give the same loss.
+        """Score each row's steps against its labels.
 
-        The mean divides each row's loss by its target length first.
+        Args:
+            log_probs: `[steps, batch, classes]`. Logits give the same loss.
+            targets: `[batch, labels]` integers, padded at the end.
+            input_lengths: `[batch]`: the number of each row's steps, without padding.
+            target_lengths: `[batch]`: the number of each row's labels, without padding.
+            reduction: `"mean"`, `"sum"`, or `"none"` for a loss of `[batch]`. The mean first
+                divides each row's loss by its target length.
         """
         name = "CTCLoss"
         scores = operand(name, log_probs, FLOATS, "log_probs")
@@ -83,10 +92,16 @@ def _row_losses(
 
 
 class CTCLossConfig(Config):
-    """A target that no alignment can give costs infinity, or nothing with `zero_infinity`."""
+    """Builds a `CTCLoss`.
+
+    Attributes:
+        blank: The class that stands for no label.
+        zero_infinity: Whether a target that no alignment can give costs 0 instead of infinity.
+    """
 
     blank: NonNegativeInt = 0
     zero_infinity: bool = False
 
     def init(self) -> CTCLoss:
+        """Return the loss, to call as `loss(log_probs, targets, input_lengths, target_lengths)`."""
         return CTCLoss(self.blank, self.zero_infinity)

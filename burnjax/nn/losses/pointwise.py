@@ -25,7 +25,13 @@ class PointwiseLoss(Module):
     def _losses(self, output: Array, targets: Array) -> Array: ...
 
     def forward(self, output: Array, targets: Array, reduction: Reduction = "mean") -> Array:
-        """Score `output` against `targets` of the same shape. `"none"` keeps that shape."""
+        """Compare `output` with `targets`, value by value.
+
+        Args:
+            output: Floats of any shape.
+            targets: The same shape. Shapes never broadcast.
+            reduction: `"mean"`, `"sum"`, or `"none"` for a loss of that shape.
+        """
         name = type(self).__name__
         output, targets = operand(name, output, FLOATS, "output"), operand(name, targets)
         if output.shape != targets.shape:

@@ -1,4 +1,4 @@
-"""Losses for real values and for counts."""
+"""Regression losses."""
 
 import math
 
@@ -12,7 +12,11 @@ from burnjax.nn.losses.pointwise import PointwiseLoss
 
 
 class MseLoss(PointwiseLoss):
-    """The squared error, with no factor of a half."""
+    """The mean squared error: `(output - targets)²`, with no factor of a half.
+
+    >>> float(nn.MseLoss()(jnp.array([1.0, 3.0]), jnp.zeros(2)))
+    5.0
+    """
 
     def _losses(self, output: Array, targets: Array) -> Array:
         error = ops.sub(output, targets)
@@ -20,12 +24,15 @@ class MseLoss(PointwiseLoss):
 
 
 class MseLossConfig(Config):
+    """Builds an `MseLoss`."""
+
     def init(self) -> MseLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return MseLoss()
 
 
 class LpLoss(PointwiseLoss):
-    """`|error| ** p`, with no root. A `p` of 1 gives the absolute error."""
+    """`|output - targets| ** p`, with no root. With a `p` of 1, it is PyTorch's `L1Loss`."""
 
     p: float
 
@@ -38,9 +45,16 @@ class LpLoss(PointwiseLoss):
 
 
 class LpLossConfig(Config):
+    """Builds an `LpLoss`.
+
+    Attributes:
+        p: The exponent: 1 for the absolute error, and 2 for the squared error.
+    """
+
     p: PositiveFloat
 
     def init(self) -> LpLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return LpLoss(self.p)
 
 
@@ -51,7 +65,11 @@ def _huber(output: Array, targets: Array, delta: float) -> Array:
 
 
 class HuberLoss(PointwiseLoss):
-    """Half the squared error up to `delta`, and a straight line beyond."""
+    """The Huber loss: quadratic for small errors, and linear for large ones.
+
+    With `e = |output - targets|`, it is `e² / 2` up to `delta`, and `delta * (e - delta / 2)`
+    beyond.
+    """
 
     delta: float
 
@@ -60,14 +78,24 @@ class HuberLoss(PointwiseLoss):
 
 
 class HuberLossConfig(Config):
+    """Builds a `HuberLoss`.
+
+    Attributes:
+        delta: The error at which the loss turns from quadratic to linear.
+    """
+
     delta: PositiveFloat
 
     def init(self) -> HuberLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return HuberLoss(self.delta)
 
 
 class SmoothL1Loss(PointwiseLoss):
-    """The absolute error, rounded off within `beta`."""
+    """The absolute error, made quadratic near 0: a `HuberLoss` divided by its `delta`.
+
+    With `e = |output - targets|`, it is `e² / (2 * beta)` up to `beta`, and `e - beta / 2` beyond.
+    """
 
     beta: float = 1.0
 
@@ -76,14 +104,24 @@ class SmoothL1Loss(PointwiseLoss):
 
 
 class SmoothL1LossConfig(Config):
+    """Builds a `SmoothL1Loss`.
+
+    Attributes:
+        beta: The error at which the loss turns from quadratic to linear.
+    """
+
     beta: PositiveFloat = 1.0
 
     def init(self) -> SmoothL1Loss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return SmoothL1Loss(self.beta)
 
 
 class PoissonNllLoss(PointwiseLoss):
-    """The negative log-likelihood of counts, under the rates `output` or `exp(output)`."""
+    """The Poisson negative log-likelihood of counts: `rate - targets * log(rate)`.
+
+    The rate is `exp(output)`, or without `log_input` the output itself.
+    """
 
     log_input: bool = True
     full: bool = False
@@ -92,7 +130,8 @@ class PoissonNllLoss(PointwiseLoss):
     def _losses(self, output: Array, targets: Array) -> Array:
         require("PoissonNllLoss", "targets", targets, targets >= 0, "counts of at least 0")
         if self.log_input:
-            losses = ops.exp(output) - targets * ops.mask_fill(output, _is_void(output, targets), 0)
+            is_zero_times_inf = (targets == 0) & (output == -math.inf)
+            losses = ops.exp(output) - targets * ops.mask_fill(output, is_zero_times_inf, 0)
         else:
             expected = "rates of at least 0. For their logarithms, set log_input=True"
             require("PoissonNllLoss", "output", output, ~(output < 0), expected)
@@ -104,16 +143,19 @@ class PoissonNllLoss(PointwiseLoss):
         return nan_unless(targets >= 0, losses)
 
 
-def _is_void(log_rates: Array, counts: Array) -> Array:
-    return (counts == 0) & (log_rates == -math.inf)
-
-
 class PoissonNllLossConfig(Config):
-    """`full` adds Stirling's form of `log(target!)`. `eps` is added to a rate before its log."""
+    """Builds a `PoissonNllLoss`.
+
+    Attributes:
+        log_input: Whether the output holds the logs of the rates.
+        full: Whether to add Stirling's approximation of `log(target!)`, for targets above 1.
+        eps: Added to a rate before its log is taken. Only used without `log_input`.
+    """
 
     log_input: bool = True
     full: bool = False
     eps: PositiveFloat = 1e-8
 
     def init(self) -> PoissonNllLoss:
+        """Return the loss, to call as `loss(output, targets)`."""
         return PoissonNllLoss(**dict(self))

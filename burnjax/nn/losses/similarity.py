@@ -1,4 +1,4 @@
-"""A loss on pairs of embeddings."""
+"""Similarity losses."""
 
 from typing import Annotated
 
@@ -15,7 +15,11 @@ from burnjax.ops.tensor.reduction import upcast_op
 
 
 class CosineEmbeddingLoss(Module):
-    """`1 - cos` for a pair whose target is 1, and `max(0, cos - margin)` for a target of -1."""
+    """Pulls pairs of embeddings together or pushes them apart, by their cosine similarity.
+
+    The loss is `1 - cos` for a pair whose target is 1, and `max(0, cos - margin)` for a target of
+    -1.
+    """
 
     margin: float = 0.0
     reduction: Reduction = "mean"
@@ -23,7 +27,14 @@ class CosineEmbeddingLoss(Module):
     def forward(
         self, first: Array, second: Array, targets: Array, reduction: Reduction | None = None
     ) -> Array:
-        """Score two `[batch, features]` against `[batch]`. `reduction` overrules the config's."""
+        """Score each pair.
+
+        Args:
+            first: `[batch, features]`.
+            second: The same shape.
+            targets: `[batch]`: 1 for a similar pair, and -1 for a dissimilar one.
+            reduction: Takes the place of the config's, for this call.
+        """
         name = "CosineEmbeddingLoss"
         first, second = floats(name, first=first, second=second)
         targets = operand(name, targets, NUMBERS, "targets")
@@ -38,8 +49,16 @@ class CosineEmbeddingLoss(Module):
 
 
 class CosineEmbeddingLossConfig(Config):
+    """Builds a `CosineEmbeddingLoss`.
+
+    Attributes:
+        margin: The cosine up to which a dissimilar pair costs nothing.
+        reduction: `"mean"`, `"sum"`, or `"none"` for a loss of `[batch]`.
+    """
+
     margin: Annotated[float, Field(ge=-1, le=1)] = 0.0
     reduction: Reduction = "mean"
 
     def init(self) -> CosineEmbeddingLoss:
+        """Return the loss, to call as `loss(first, second, targets)`."""
         return CosineEmbeddingLoss(self.margin, self.reduction)
