@@ -1,4 +1,8 @@
-"""Metrics as sums, so that neither batching nor padding changes them."""
+"""Metrics for the Learner.
+
+Each is computed from sums over the batches, so neither the batch size nor padding changes it.
+`Metric` shows how to write one, and how to compute one for a single batch.
+"""
 
 from burnjax.metrics.base import Metric
 from burnjax.metrics.classification import (

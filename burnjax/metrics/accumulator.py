@@ -47,12 +47,12 @@ class Totals(struct.PyTreeNode):
 
     def figures(self, metrics: Sequence[Metric]) -> dict[str, Any]:
         """Wait for the device, and work out each metric: a float, or nested lists."""
-        totals, figures = jax.device_get(self), {}
+        totals, values = jax.device_get(self), {}
         for metric in metrics:
             parts = metric.zeros(), totals.rounded[metric.name], totals.dropped[metric.name]
             value = np.asarray(metric.value(jax.tree.map(_in_64_bits, *parts)))
-            figures[metric.name] = value.tolist() if value.ndim else float(value)
-        return figures
+            values[metric.name] = value.tolist() if value.ndim else float(value)
+        return values
 
 
 def _shapes(sums: Any) -> Any:

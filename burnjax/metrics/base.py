@@ -1,4 +1,4 @@
-"""What the Learner needs of a metric."""
+"""The base class."""
 
 import abc
 from typing import Any
@@ -7,11 +7,32 @@ from jax import Array
 
 
 class Metric(abc.ABC):
-    """A figure worked out from sums, which the Learner adds up on the device."""
+    """A metric that is computed from sums, which the Learner adds up on the device.
+
+    To write one, subclass it and define `name`, `zeros`, `measure` and `value`.
+
+    Attributes:
+        name: Its key in the history, and the name that `monitor` takes.
+        higher_is_better: Must be set for the Learner to monitor the metric.
+        reads_loss: Whether `measure` gets each row's loss and weight, in place of the predictions
+            and the targets.
+
+    >>> class MeanError(metrics.Metric):
+    ...     name = "mean_error"
+    ...     def zeros(self):
+    ...         return jnp.zeros(()), jnp.zeros(())
+    ...     def measure(self, predictions, targets, rows):
+    ...         return jnp.where(rows, predictions - targets, 0).sum(), rows.sum()
+    ...     def value(self, sums):
+    ...         return float(sums[0] / sums[1])
+    >>> metric, rows = MeanError(), np.array([True, True])
+    >>> metric.value(metric.measure(np.array([1.0, 3.0]), np.zeros(2), rows))
+    2.0
+    """
 
     name: str
-    higher_is_better: bool | None = None  # Must be set for the Learner to monitor the metric.
-    reads_loss = False  # If true, `measure` gets each row's loss and weight.
+    higher_is_better: bool | None = None
+    reads_loss = False
 
     @abc.abstractmethod
     def zeros(self) -> Any:
@@ -19,12 +40,19 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def measure(self, predictions: Array, targets: Array, rows: Array) -> Any:
-        """Return one batch's sums. Only rows where the bool vector `rows` is true may count."""
+        """Return one batch's sums, in the shapes of `zeros`.
+
+        It runs under jit. `rows` is a bool vector that is false for the rows that pad the batch,
+        which must not count.
+        """
 
     def merge(self, total: Any, new: Any) -> Any:
-        """Override this to combine batches otherwise than by adding, as a maximum needs."""
+        """Combine the sums so far with a batch's. Override it where adding them is wrong.
+
+        A maximum needs that. The default returns `NotImplemented`, and the Learner then adds them.
+        """
         return NotImplemented
 
     @abc.abstractmethod
     def value(self, sums: Any) -> Any:
-        """Work out a float, or an array, from the sums. These are 64-bit NumPy arrays."""
+        """Compute the metric, a float or an array, from the sums as 64-bit NumPy arrays."""

@@ -1,7 +1,7 @@
-"""Metrics for classifiers.
+"""Classification metrics.
 
 Each takes `[batch, ..., classes]` logits and `[batch, ...]` integer targets. A target equal to
-`pad_token` counts nowhere. A row of logits with a NaN is a wrong answer.
+`pad_token` is left out. A row of logits with a NaN is a wrong prediction.
 """
 
 import abc
@@ -19,11 +19,11 @@ from burnjax.metrics.base import Metric
 
 Average = Literal["macro", "micro", "weighted", "binary"]
 
-_MAX_BINS, _MIN_BINS, _BINS_OF_ALL_CLASSES = 2**16, 2**11, 2**18
-_WIDEST_BIN_EDGE = 9.0  # The arcsinh of four times a log-odds of 1,000.
+_MAX_BINS, _MIN_BINS, _TOTAL_BINS = 2**16, 2**11, 2**18
+_MAX_BIN_EDGE = 9.0  # The arcsinh of four times a log-odds of 1,000.
 
 
-class _OfClasses(Metric):
+class _ClassificationMetric(Metric):
     higher_is_better: bool | None = True
 
     def __init__(self, classes: int | None, pad_token: int | None) -> None:
@@ -55,20 +55,25 @@ class _OfClasses(Metric):
     def _count(self, logits: Array, labels: Array, counted: Array) -> Any: ...
 
 
-def _answers(logits: Array) -> Array:
+def _predicted_classes(logits: Array) -> Array:
     """argmax takes a NaN for the top score, so such a row gets a class past the last."""
     return jnp.where(jnp.isnan(logits).any(1), logits.shape[1], logits.argmax(1))
 
 
-def _tally(shape: tuple[int, ...], counted: Array, *indices: Array) -> Array:
-    cells = jnp.zeros(shape, jnp.int32).at[indices]
-    return cells.add(counted.astype(jnp.int32), mode="drop", wrap_negative_indices=False)
+def _histogram(shape: tuple[int, ...], counted: Array, *indices: Array) -> Array:
+    counts = jnp.zeros(shape, jnp.int32).at[indices]
+    return counts.add(counted.astype(jnp.int32), mode="drop", wrap_negative_indices=False)
 
 
-class TopKAccuracy(_OfClasses):
-    """The share of `[batch, ...]` targets among the `k` top of `[batch, ..., classes]` logits.
+class TopKAccuracy(_ClassificationMetric):
+    """The fraction of targets that are among the `k` classes with the highest logits.
 
-    Of equal logits, the first ranks higher.
+    It takes `[batch, ..., classes]` logits and `[batch, ...]` integer targets. Of equal logits, the
+    first ranks higher. Its name is `top_5_accuracy`, for a `k` of 5.
+
+    Args:
+        k: How many of the highest logits count as correct.
+        pad_token: Targets equal to this are left out.
     """
 
     def __init__(self, k: int = 5, *, pad_token: int | None = None) -> None:
@@ -80,11 +85,11 @@ class TopKAccuracy(_OfClasses):
         return jnp.zeros(2, jnp.int32)
 
     def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        own = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")
+        target_logit = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")
         is_earlier = jnp.arange(logits.shape[1])[None] < labels[:, None]
-        rank = ((logits > own) | ((logits == own) & is_earlier)).sum(1)
-        is_sound = (labels >= 0) & (labels < logits.shape[1]) & ~jnp.isnan(logits).any(1)
-        return jnp.stack([((rank < self.k) & is_sound & counted).sum(), counted.sum()])
+        rank = ((logits > target_logit) | ((logits == target_logit) & is_earlier)).sum(1)
+        is_valid = (labels >= 0) & (labels < logits.shape[1]) & ~jnp.isnan(logits).any(1)
+        return jnp.stack([((rank < self.k) & is_valid & counted).sum(), counted.sum()])
 
     def value(self, sums: Any) -> float:
         correct, counted = map(int, sums)
@@ -92,16 +97,24 @@ class TopKAccuracy(_OfClasses):
 
 
 class Accuracy(TopKAccuracy):
-    """The share of `[batch, ...]` targets that get the top of their `[batch, ..., classes]` scores.
+    """The fraction of targets whose class has the highest logit. Its name is `accuracy`.
 
-    Targets equal to `pad_token` count nowhere.
+    It takes `[batch, ..., classes]` logits and `[batch, ...]` integer targets. A row of logits with
+    a NaN is a wrong prediction.
+
+    Args:
+        pad_token: Targets equal to this are left out.
+
+    >>> metric, logits = metrics.Accuracy(), np.array([[2.0, 1.0], [3.0, 0.0]])
+    >>> metric.value(metric.measure(logits, np.array([0, 1]), rows=np.array([True, True])))
+    0.5
     """
 
     def __init__(self, pad_token: int | None = None) -> None:
         super().__init__(1, pad_token=pad_token)
 
 
-class _PerClass(_OfClasses):
+class _PerClass(_ClassificationMetric):
     classes: int
 
     def __init__(
@@ -117,49 +130,71 @@ class _PerClass(_OfClasses):
         return jnp.zeros((3, self.classes), jnp.int32)
 
     def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        answers, shape = _answers(logits), (self.classes,)
-        pairs = (counted & (answers == labels), labels), (counted, answers), (counted, labels)
-        return jnp.stack([_tally(shape, *pair) for pair in pairs])
+        predicted, shape = _predicted_classes(logits), (self.classes,)
+        pairs = (counted & (predicted == labels), labels), (counted, predicted), (counted, labels)
+        return jnp.stack([_histogram(shape, *pair) for pair in pairs])
 
     def value(self, sums: Any) -> float:
         if not sums.any():
             return math.nan
         if self.average in ("micro", "binary"):
             sums = sums.sum(1, keepdims=True) if self.average == "micro" else sums[:, 1:]
-        correct, answered, actual = sums[:, sums.any(0) | (self.average == "binary")]
-        whole = self._whole(answered, actual)
-        shares = correct / np.where(whole == 0, 1, whole)
-        return float(np.average(shares, weights=actual if self.average == "weighted" else None))
+        correct, predicted, actual = sums[:, sums.any(0) | (self.average == "binary")]
+        denominator = self._denominator(predicted, actual)
+        scores = correct / np.where(denominator == 0, 1, denominator)
+        return float(np.average(scores, weights=actual if self.average == "weighted" else None))
 
     @abc.abstractmethod
-    def _whole(self, answered: Any, actual: Any) -> Any:
-        """What a class's count of correct answers is divided by."""
+    def _denominator(self, predicted: Any, actual: Any) -> Any:
+        """What a class's true positives are divided by."""
 
 
 class Precision(_PerClass):
-    """The share of a class's answers that are correct, or 0 if it has none.
+    """The fraction of a class's predictions that are correct: `TP / (TP + FP)`.
 
-    `average` is `"macro"` (over the classes that occur), `"weighted"` (by each one's targets),
-    `"micro"` (over all rows at once) or `"binary"` (class 1 alone).
+    It takes the inputs of `Accuracy`. A class that is never predicted scores 0. Its name is
+    `precision`.
+
+    Args:
+        classes: The number of classes.
+        average: `"macro"` is the mean over the classes that are a target or a prediction,
+            `"weighted"` weights each by its number of targets, `"micro"` pools the counts of all
+            classes, and `"binary"` scores class 1 of two.
+        pad_token: Targets equal to this are left out.
     """
 
     name = "precision"
 
-    def _whole(self, answered: Any, actual: Any) -> Any:
-        return answered
+    def _denominator(self, predicted: Any, actual: Any) -> Any:
+        return predicted
 
 
 class Recall(_PerClass):
-    """The share of a class's targets that are found. `average` is as for `Precision`."""
+    """The fraction of a class's targets that are found: `TP / (TP + FN)`, or sensitivity.
+
+    Its inputs and arguments are those of `Precision`. Its name is `recall`.
+    """
 
     name = "recall"
 
-    def _whole(self, answered: Any, actual: Any) -> Any:
+    def _denominator(self, predicted: Any, actual: Any) -> Any:
         return actual
 
 
 class FBeta(_PerClass):
-    """The harmonic mean of precision and recall, in which recall counts `beta²` times as much."""
+    """The F-score: `(1 + beta²) * precision * recall / (beta² * precision + recall)`.
+
+    The default is the F1 score, whose name is `f1`. Its inputs and other arguments are those of
+    `Precision`.
+
+    Args:
+        beta: Above 1, recall matters more than precision.
+
+    >>> metric, logits = metrics.FBeta(2, average="micro"), np.array([[2.0, 1.0], [3.0, 0.0]])
+    >>> sums = metric.measure(logits, np.array([0, 1]), rows=np.array([True, True]))
+    >>> metric.name, metric.value(np.asarray(sums))
+    ('f1', 0.5)
+    """
 
     def __init__(
         self,
@@ -173,12 +208,19 @@ class FBeta(_PerClass):
         self.name, self.beta = f"f{beta:g}", beta
         super().__init__(classes, average=average, pad_token=pad_token)
 
-    def _whole(self, answered: Any, actual: Any) -> Any:
-        return (answered + self.beta**2 * actual) / (1 + self.beta**2)
+    def _denominator(self, predicted: Any, actual: Any) -> Any:
+        return (predicted + self.beta**2 * actual) / (1 + self.beta**2)
 
 
-class ConfusionMatrix(_OfClasses):
-    """`[classes, classes]` counts, with a row for each target and a column for each answer."""
+class ConfusionMatrix(_ClassificationMetric):
+    """`[classes, classes]` counts, with a row for each target and a column for each prediction.
+
+    It takes the inputs of `Accuracy`. Its name is `confusion_matrix`.
+
+    Args:
+        classes: The number of classes.
+        pad_token: Targets equal to this are left out.
+    """
 
     name, higher_is_better = "confusion_matrix", None
     classes: int
@@ -190,17 +232,22 @@ class ConfusionMatrix(_OfClasses):
         return jnp.zeros((self.classes, self.classes), jnp.int32)
 
     def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        return _tally((self.classes, self.classes), counted, labels, _answers(logits))
+        return _histogram((self.classes, self.classes), counted, labels, _predicted_classes(logits))
 
     def value(self, sums: Any) -> Any:
         return sums
 
 
-class Auroc(_OfClasses):
-    """The area under the ROC curve, for each class against the rest, averaged over the classes.
+class Auroc(_ClassificationMetric):
+    """The area under the ROC curve (ROC AUC): each class against the rest, and then their mean.
 
-    Log-odds are counted in bins, within which they tie: 65,536 for up to four classes, and down to
-    2,048 for many. A class that lacks positive or negative rows is left out.
+    It takes the inputs of `Accuracy`. Log-odds are counted in bins, within which they tie: 65,536
+    for up to four classes, and down to 2,048 for many. A class that lacks positive or negative rows
+    is left out. Its name is `auroc`.
+
+    Args:
+        classes: The number of classes.
+        pad_token: Targets equal to this are left out.
     """
 
     name = "auroc"
@@ -208,7 +255,7 @@ class Auroc(_OfClasses):
 
     def __init__(self, classes: int, *, pad_token: int | None = None) -> None:
         super().__init__(classes, pad_token)
-        self._bins = min(max(_BINS_OF_ALL_CLASSES // classes, _MIN_BINS), _MAX_BINS)
+        self._bins = min(max(_TOTAL_BINS // classes, _MIN_BINS), _MAX_BINS)
 
     def zeros(self) -> Array:
         return jnp.zeros((self.classes, 2, self._bins), jnp.int32)
@@ -216,11 +263,13 @@ class Auroc(_OfClasses):
     def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
         classes = jnp.arange(self.classes)[None]
         is_positive, odds = labels[:, None] == classes, _log_odds(logits)
-        place = jnp.clip(jnp.arcsinh(4 * odds) / _WIDEST_BIN_EDGE, -1, 1)
-        place = jnp.where(jnp.isnan(place), jnp.where(is_positive, -1, 1), place)
-        bins = jnp.round((place + 1) / 2 * (self._bins - 1)).astype(jnp.int32)
-        cells = jnp.broadcast_arrays(counted[:, None], classes, is_positive.astype(jnp.int32), bins)
-        return _tally((self.classes, 2, self._bins), *cells)
+        position = jnp.clip(jnp.arcsinh(4 * odds) / _MAX_BIN_EDGE, -1, 1)
+        position = jnp.where(jnp.isnan(position), jnp.where(is_positive, -1, 1), position)
+        bins = jnp.round((position + 1) / 2 * (self._bins - 1)).astype(jnp.int32)
+        indices = jnp.broadcast_arrays(
+            counted[:, None], classes, is_positive.astype(jnp.int32), bins
+        )
+        return _histogram((self.classes, 2, self._bins), *indices)
 
     def value(self, sums: Any) -> float:
         negative, positive = np.moveaxis(sums[sums.any(2).all(1)], 1, 0).astype(np.float64)

@@ -1,4 +1,4 @@
-"""Metrics of the loss itself."""
+"""Metrics of the loss."""
 
 import math
 from typing import Any
@@ -22,6 +22,7 @@ class Mean(Metric):
         return jnp.zeros(2)
 
     def measure(self, values: Array, weights: Array, rows: Array) -> Array:
+        """Return the weighted sum of the rows' values, and the sum of their weights."""
         weights = jnp.where(rows, weights, 0)
         return jnp.stack([(jnp.where(weights != 0, values, 0) * weights).sum(), weights.sum()])
 
@@ -30,7 +31,11 @@ class Mean(Metric):
 
 
 class Perplexity(Mean):
-    """The exponential of the mean loss, which must be a cross-entropy. It needs no logits."""
+    """`exp(mean loss)`, for a loss that is a cross-entropy. Its name is `perplexity`.
+
+    It reads the loss, and so needs no logits. Rows count by their weight, which
+    `train.language_modelling` sets to their number of tokens.
+    """
 
     def __init__(self) -> None:
         super().__init__("perplexity")

@@ -1,4 +1,4 @@
-"""Metrics for `[batch, ...]` predictions of targets of the same shape."""
+"""Regression metrics. Predictions and targets have the same shape, `[batch, ...]`."""
 
 import math
 from typing import Any, NamedTuple
@@ -24,7 +24,10 @@ def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> 
 
 
 class Mae(Metric):
-    """The mean absolute error, over all values of `[batch, ...]` predictions and targets."""
+    """The mean absolute error: `mean(|predictions - targets|)`. Its name is `mae`.
+
+    Both are `[batch, ...]`, of the same shape, and the mean is over all their values.
+    """
 
     name, higher_is_better = "mae", False
     _power = 1
@@ -42,7 +45,14 @@ class Mae(Metric):
 
 
 class Rmse(Mae):
-    """The root of the mean squared error, over all values of `[batch, ...]` arrays."""
+    """The root mean squared error: `sqrt(mean((predictions - targets)²))`. Its name is `rmse`.
+
+    Both are `[batch, ...]`, of the same shape, and the mean is over all their values.
+
+    >>> metric = metrics.Rmse()
+    >>> metric.value(metric.measure(np.array([1.0, 7.0]), np.zeros(2), np.array([True, True])))
+    5.0
+    """
 
     name, _power = "rmse", 2
 
@@ -56,7 +66,13 @@ class _Moments(NamedTuple):
 
 
 class R2(Metric):
-    """The share of the targets' variance that is explained, averaged over `outputs` columns."""
+    """The coefficient of determination: `1 - mean squared error / variance of the targets`.
+
+    Predictions and targets are `[batch]`, or `[batch, ..., outputs]`. Its name is `r2`.
+
+    Args:
+        outputs: The size of their last dim. The result is the mean of each output's R².
+    """
 
     name, higher_is_better = "r2", True
 
@@ -84,6 +100,7 @@ class R2(Metric):
         return _Moments(count.astype(mean.dtype), origin, mean, spread, (errors**2).sum(0))
 
     def merge(self, total: _Moments, new: _Moments) -> _Moments:
+        """Combine the means and the sums of squares of two sets of rows."""
         count, origin = total.size + new.size, jnp.where(total.size, total.origin, new.origin)
         gap = jnp.where(new.size, new.origin - origin + new.mean - total.mean, 0)
         share = new.size / jnp.maximum(count, 1)
@@ -92,7 +109,7 @@ class R2(Metric):
         return _Moments(count, origin, total.mean + gap * share, spread, errors)
 
     def value(self, sums: Any) -> float:
-        """Constant targets give 1 if they are met, and else 0."""
+        """Return R², or NaN for under two rows. Constant targets give 1 if met, and else 0."""
         if sums.size[0] < 2 or not np.isfinite(sums.squared_errors).all():
             return math.nan
         unexplained = sums.squared_errors / np.where(sums.spread, sums.spread, 1)

@@ -1,4 +1,8 @@
-"""Optimizers and schedules with Burn's defaults, as configs whose `init` returns optax objects."""
+"""Optimizers and learning-rate schedules with Burn's defaults.
+
+Each is a config whose `init` returns an optax object. In the formulas, `p` is a weight, `g` its
+gradient, and `lr` the learning rate.
+"""
 
 from burnjax.optim.adagrad import AdaGradConfig
 from burnjax.optim.adam import AdamConfig, AdamWConfig, AdanConfig

@@ -14,14 +14,21 @@ from burnjax.optim.base import (
     WeightDecay,
     clip,
     decay,
-    over_root,
-    rate_at,
+    divide_by_sqrt,
+    lr_at,
 )
 from burnjax.optim.clipping import Clipping
 
 
 class AdaGradConfig(OptimizerConfig):
-    """`s += g²`, and then `p -= lr / (1 + step * lr_decay) * g / (sqrt(s) + epsilon)`."""
+    """AdaGrad: divides each gradient by the root of the sum of its squares so far.
+
+        s += g²
+        p -= lr / (1 + step * lr_decay) * g / (sqrt(s) + epsilon)
+
+    Attributes:
+        lr_decay: How fast the learning rate falls with the step, which counts from 0.
+    """
 
     lr_decay: NonNegativeFloat = 0.0
     epsilon: PositiveFloat = 1e-5
@@ -31,10 +38,10 @@ class AdaGradConfig(OptimizerConfig):
     def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
         def update(grads: Any, sums: Any, params: Any = None) -> tuple[Any, Any]:
             sums = jax.tree.map(lambda s, g: s + g * g, sums, grads)
-            return over_root(grads, sums, self.epsilon), sums
+            return divide_by_sqrt(grads, sums, self.epsilon), sums
 
         def decayed(step: Array) -> Any:
-            return rate_at(lr, step) / (1 + step.astype(float) * self.lr_decay)
+            return lr_at(lr, step) / (1 + step.astype(float) * self.lr_decay)
 
         return [
             *clip(self.grad_clipping),

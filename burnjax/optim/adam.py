@@ -1,4 +1,4 @@
-"""The Adam family. `m` and `v` are the bias-corrected averages of the gradient and its square."""
+"""Adam, AdamW and Adan."""
 
 from typing import Any, NamedTuple
 
@@ -16,13 +16,22 @@ from burnjax.optim.base import (
     WeightDecay,
     clip,
     decay,
-    over_root,
-    rate_at,
+    divide_by_sqrt,
+    lr_at,
 )
 from burnjax.optim.clipping import Clipping
 
 
 class _AdamOptions(OptimizerConfig):
+    """What Adam and AdamW share.
+
+    Attributes:
+        beta_1: The decay of `m`, the moving average of the gradient.
+        beta_2: The decay of `v`, the moving average of its square.
+        epsilon: Added to `sqrt(v)`. PyTorch's default is 1e-8.
+        amsgrad: AMSGrad: use the largest `v` so far, taken before the bias correction.
+    """
+
     beta_1: FractionBelowOne = 0.9
     beta_2: FractionBelowOne = 0.999
     epsilon: PositiveFloat = 1e-5
@@ -37,10 +46,10 @@ class _AdamOptions(OptimizerConfig):
         # optax's own takes the maximum after the bias correction, and Burn before it.
         def update(grads: Any, state: Any, params: Any = None) -> Any:
             _, moments = adam.update(grads, state[0])
-            largest = jax.tree.map(jnp.maximum, state[1], moments.nu)
+            max_nu = jax.tree.map(jnp.maximum, state[1], moments.nu)
             m = optax.tree.bias_correction(moments.mu, self.beta_1, moments.count)
-            v = optax.tree.bias_correction(largest, self.beta_2, moments.count)
-            return over_root(m, v, self.epsilon), (moments, largest)
+            v = optax.tree.bias_correction(max_nu, self.beta_2, moments.count)
+            return divide_by_sqrt(m, v, self.epsilon), (moments, max_nu)
 
         return Transformation(
             lambda params: (adam.init(params), optax.tree.zeros_like(params)), update
@@ -48,7 +57,16 @@ class _AdamOptions(OptimizerConfig):
 
 
 class AdamConfig(_AdamOptions):
-    """`p -= lr * m / (sqrt(v) + epsilon)`. With `amsgrad`, the raw `v` never falls."""
+    """Adam: `p -= lr * m / (sqrt(v) + epsilon)`.
+
+    `m` and `v` are the bias-corrected moving averages of the gradient and of its square.
+
+    >>> optimizer, params = optim.AdamConfig().init(0.1), {"w": jnp.array([1.0, 3.0])}
+    >>> grads = {"w": jnp.array([5.0, -5.0])}
+    >>> updates, state = optimizer.update(grads, optimizer.init(params), params)
+    >>> [round(x, 3) for x in optax.apply_updates(params, updates)["w"].tolist()]
+    [0.9, 3.1]
+    """
 
     weight_decay: WeightDecay | None = None
 
@@ -58,9 +76,20 @@ class AdamConfig(_AdamOptions):
 
 
 class AdamWConfig(_AdamOptions):
-    """Adam with decoupled decay: `p = p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + epsilon)`.
+    """AdamW: Adam with decoupled weight decay.
 
-    With `cautious_weight_decay`, a weight decays only where `m` also pulls it towards zero.
+        p = p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + epsilon)
+
+    `m` and `v` are the bias-corrected moving averages of the gradient and of its square.
+
+    Attributes:
+        weight_decay: Each step shrinks the weights by `lr` times this. PyTorch's default is 0.01.
+        cautious_weight_decay: Decay a weight only where `m` also pulls it towards zero.
+
+    >>> optimizer, params = optim.AdamWConfig(weight_decay=0.5).init(0.1), {"w": jnp.ones(2)}
+    >>> updates, state = optimizer.update({"w": jnp.zeros(2)}, optimizer.init(params), params)
+    >>> [round(x, 3) for x in updates["w"].tolist()]  # Without a gradient, only the decay acts.
+    [-0.05, -0.05]
     """
 
     weight_decay: NonNegativeFloat = 1e-4
@@ -90,10 +119,20 @@ class _AdanState(NamedTuple):
 
 
 class AdanConfig(OptimizerConfig):
-    """Adaptive Nesterov momentum: `u = (m + beta_2 * d) / (sqrt(n) + epsilon)`.
+    """Adan: adaptive Nesterov momentum.
 
-    `d` averages the gradient's change, and `n` the square of `g + beta_2 * change`. Then
-    `p = (p - lr * u) / (1 + lr * weight_decay)`, or with `no_prox` decay is as in AdamW.
+        u = (m + beta_2 * d) / (sqrt(n) + epsilon)
+        p = (p - lr * u) / (1 + lr * weight_decay)
+
+    `m`, `d` and `n` are the bias-corrected moving averages of the gradient `g`, of its change since
+    the last step, and of `(g + beta_2 * change)²`.
+
+    Attributes:
+        beta_1: The decay of `m`.
+        beta_2: The decay of `d`.
+        beta_3: The decay of `n`.
+        weight_decay: Each step divides the weights by `1 + lr * weight_decay`.
+        no_prox: Multiply the weights by `1 - lr * weight_decay` instead, as AdamW does.
     """
 
     beta_1: FractionBelowOne = 0.98
@@ -106,7 +145,7 @@ class AdanConfig(OptimizerConfig):
 
     def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
         def shrunk(step: Array) -> Any:
-            return rate_at(lr, step) / (1 + rate_at(lr, step) * self.weight_decay)
+            return lr_at(lr, step) / (1 + lr_at(lr, step) * self.weight_decay)
 
         return [
             *clip(self.grad_clipping),
@@ -126,5 +165,5 @@ class AdanConfig(OptimizerConfig):
         terms, orders = (grads, change, ahead), (1, 1, 2)
         averages = tuple(map(optax.tree.update_moment, terms, state.averages, betas, orders))
         m, d, n = map(optax.tree.bias_correction, averages, betas, [steps] * 3)
-        direction = over_root(optax.tree.add_scale(m, self.beta_2, d), n, self.epsilon)
+        direction = divide_by_sqrt(optax.tree.add_scale(m, self.beta_2, d), n, self.epsilon)
         return direction, _AdanState(steps, grads, averages)

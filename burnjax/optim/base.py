@@ -1,4 +1,4 @@
-"""What the optimizers share: the check of the rate, and the steps that come before the update."""
+"""Weight decay. Also the base class of the optimizers, and the steps that they share."""
 
 import abc
 import math
@@ -27,7 +27,14 @@ def or_a_number_for(field: str, **others: Any) -> BeforeValidator:
 
 
 class WeightDecayConfig(Config):
-    """Adds `penalty * weight` to the gradient. An optimizer also takes the bare number."""
+    """Weight decay as an L2 penalty: adds `penalty * weight` to the gradient.
+
+    An optimizer's `weight_decay` also takes the bare number. Muon adds the term to its update
+    instead, which decouples it.
+
+    Attributes:
+        penalty: The factor on the weight.
+    """
 
     penalty: NonNegativeFloat
 
@@ -36,13 +43,24 @@ WeightDecay = Annotated[WeightDecayConfig, or_a_number_for("penalty")]
 
 
 class OptimizerConfig(Config):
+    """The base of the optimizers. Each declares the fields that it has.
+
+    Attributes:
+        epsilon: Added to the denominator, so that it is never 0.
+        weight_decay: An L2 penalty: adds this times the weight to the gradient.
+        grad_clipping: Gradient clipping, which acts before all else.
+    """
+
     @abc.abstractmethod
     def _steps(self, lr: optax.ScalarOrSchedule) -> Steps: ...
 
     def init(self, lr: optax.ScalarOrSchedule) -> Transformation:
-        """Return an optax transformation. `lr` is a number, or a function of the step.
+        """Return the optimizer, as an optax transformation.
 
         Its state and its updates are in at least float32, whatever the weights' dtype.
+
+        Args:
+            lr: The learning rate: a number, or a schedule, which is a function of the step.
         """
         is_number = isinstance(lr, int | float) or getattr(lr, "shape", None) == ()
         if not (callable(lr) or isinstance(lr, Tracer) or (is_number and 0 <= lr < math.inf)):
@@ -66,9 +84,9 @@ def decay(config: WeightDecayConfig | None) -> Steps:
     return [] if config is None else [optax.add_decayed_weights(config.penalty)]
 
 
-def over_root(values: Any, squares: Any, epsilon: float) -> Any:
+def divide_by_sqrt(values: Any, squares: Any, epsilon: float) -> Any:
     return jax.tree.map(lambda x, square: x / (jnp.sqrt(square) + epsilon), values, squares)
 
 
-def rate_at(lr: optax.ScalarOrSchedule, step: Array) -> Any:
+def lr_at(lr: optax.ScalarOrSchedule, step: Array) -> Any:
     return lr(step) if callable(lr) else lr

@@ -1,5 +1,6 @@
-"""Limits on the gradient. Each config's `init` also serves in front of any optax optimizer."""
+"""Gradient clipping."""
 
+import abc
 from typing import Annotated, Literal
 
 import jax
@@ -11,8 +12,24 @@ from burnjax.core.config import chosen_by_kind
 from burnjax.core.dtypes import upcast
 
 
-class ClipByValue(Config):
-    """Clamps each value of the gradient to `±threshold`."""
+class _Clip(Config):
+    """A limit on the gradient.
+
+    Attributes:
+        kind: Names this form of clipping in a config file.
+    """
+
+    @abc.abstractmethod
+    def init(self) -> optax.GradientTransformation:
+        """Return an optax transformation, to chain in front of any optimizer."""
+
+
+class ClipByValue(_Clip):
+    """Clamps each value of the gradient. PyTorch's `clip_grad_value_`.
+
+    Attributes:
+        threshold: The maximum absolute value.
+    """
 
     threshold: PositiveFloat
     kind: Literal["value"] = "value"
@@ -21,27 +38,43 @@ class ClipByValue(Config):
         return optax.clip(self.threshold)
 
 
-class ClipByNorm(Config):
-    """Scales each array's gradient down to a length of `threshold`. This is Burn's `Norm`."""
+class ClipByNorm(_Clip):
+    """Scales down each array's gradient on its own, if its L2 norm is too large. Burn's `Norm`.
+
+    Attributes:
+        threshold: The maximum norm of one array's gradient.
+    """
 
     threshold: PositiveFloat
     kind: Literal["norm"] = "norm"
 
     def init(self) -> optax.GradientTransformation:
-        return optax.stateless_with_tree_map(lambda grad, _: _shortened(grad, self.threshold))
+        return optax.stateless_with_tree_map(lambda grad, _: _clip_norm(grad, self.threshold))
 
 
-class ClipByGlobalNorm(Config):
-    """Scales all gradients alike, down to a joint length of `threshold`, as PyTorch does."""
+class ClipByGlobalNorm(_Clip):
+    """Scales down all gradients alike, if their joint L2 norm is too large.
+
+    This is PyTorch's `clip_grad_norm_`.
+
+    Attributes:
+        threshold: The maximum norm of all gradients together.
+
+    >>> config = optim.SgdConfig(gradient_clipping=optim.ClipByGlobalNorm(1.0))
+    >>> optimizer, grads = config.init(1.0), {"w": jnp.array([3.0, 4.0])}
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates["w"].tolist()]
+    [-0.6, -0.8]
+    """
 
     threshold: PositiveFloat
     kind: Literal["global_norm"] = "global_norm"
 
     def init(self) -> optax.GradientTransformation:
-        return optax.stateless(lambda grads, _: _shortened(grads, self.threshold))
+        return optax.stateless(lambda grads, _: _clip_norm(grads, self.threshold))
 
 
-def _shortened(grads: optax.Updates, threshold: float) -> optax.Updates:
+def _clip_norm(grads: optax.Updates, threshold: float) -> optax.Updates:
     # In 16 bits the sum of squares would overflow, and turn every gradient into 0.
     wide, _ = optax.clip_by_global_norm(threshold).update(jax.tree.map(upcast, grads), ())
     return jax.tree.map(lambda new, old: new.astype(old.dtype), wide, grads)

@@ -1,4 +1,4 @@
-"""Muon: momentum, orthogonalized by Newton-Schulz steps."""
+"""Muon."""
 
 import math
 from typing import Any, Literal
@@ -14,11 +14,23 @@ from burnjax.optim.sgd import Momentum, MomentumConfig
 
 
 class MuonConfig(OptimizerConfig):
-    """`p = p * (1 - lr * weight_decay) - lr * k * orthogonalized(momentum)`, for matrices.
+    """Muon: momentum that is orthogonalized by Newton-Schulz steps, for matrices.
 
-    `k` is `sqrt(max(1, rows / columns))`, or `0.2 * sqrt(max(rows, columns))` to match AdamW's
-    step size. A kernel counts as `[shape[0], rest]`. Give vectors to another optimizer, with
-    `optim.groups`.
+        p = p * (1 - lr * weight_decay) - lr * k * orthogonalize(momentum)
+
+    A convolution's kernel counts as the matrix `[shape[0], rest]`. Vectors, such as biases, need
+    another optimizer: see `optim.groups`.
+
+    Attributes:
+        momentum: The momentum to orthogonalize. A bare number has no dampening, and is not
+            Nesterov's.
+        ns_coefficients: `(a, b, c)` of a Newton-Schulz step, `x = a * x + (b * G + c * G @ G) @ x`
+            with `G = x @ x.T`.
+        ns_steps: The number of Newton-Schulz steps.
+        epsilon: The minimum of the norm by which a matrix is divided before those steps.
+        adjust_lr_fn: `"original"` sets `k` to `sqrt(max(1, rows / columns))`. `"match_rms_adamw"`
+            sets it to `0.2 * sqrt(max(rows, columns))`, for steps of AdamW's size.
+        weight_decay: Decoupled: each step shrinks the weights by `lr` times this.
     """
 
     momentum: Momentum = MomentumConfig(momentum=0.95, dampening=0.0, nesterov=True)

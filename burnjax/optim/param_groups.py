@@ -16,13 +16,25 @@ NORMS_AND_BIASES = ("bias", "gamma", "beta", "*.bias", "*.gamma", "*.beta")
 def groups(
     optimizers: Mapping[Patterns, optax.GradientTransformation],
 ) -> optax.GradientTransformation:
-    """Give each of `model.params()` to the first optimizer whose glob, or tuple of globs, matches.
+    """Make parameter groups: one optimizer that treats parts of `model.params()` differently.
 
-        optim.groups({optim.NORMS_AND_BIASES: undecayed, "head.*": fast, "*": slow})
-
-    A tie goes by its first id. `init` raises if an id has no group, or a group other than `"*"`
-    gets no id. Clipping inside a group sees only that group: to clip all gradients together, use
+    Each id goes to the first pattern that matches it, and tied weights go by their first id.
+    `optim.NORMS_AND_BIASES` matches the weights that are usually not decayed. Clipping inside a
+    group sees only that group. To clip all gradients together, use
     `optax.chain(optim.ClipByGlobalNorm(1.0).init(), optim.groups(...))`.
+
+    Args:
+        optimizers: An optax transformation for each glob, or tuple of globs.
+
+    Returns:
+        An optax transformation. Its `init` raises if an id has no group, or if a group other than
+        `"*"` gets no id.
+
+    >>> optimizer = optim.groups({"head.*": optax.sgd(1.0), "*": optax.sgd(0.5)})
+    >>> grads = {"body.weight": jnp.ones(2), "head.weight": jnp.ones(2)}
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> updates["body.weight"].tolist(), updates["head.weight"].tolist()
+    ([-0.5, -0.5], [-1.0, -1.0])
     """
     for patterns, optimizer in optimizers.items():
         is_text = isinstance(patterns, str | tuple) and all(isinstance(x, str) for x in patterns)

@@ -15,15 +15,21 @@ from burnjax.optim.base import (
     WeightDecay,
     clip,
     decay,
-    over_root,
+    divide_by_sqrt,
 )
 from burnjax.optim.clipping import Clipping
 
 
 class RmsPropConfig(OptimizerConfig):
-    """`b = momentum * b + g / (sqrt(s) + epsilon)`, and then `p -= lr * b`.
+    """RMSProp: divides each gradient by the root of `s`, the moving average of its square.
 
-    `s` averages `g²` with the decay `alpha`. If `centered`, it is the variance of `g` instead.
+        b = momentum * b + g / (sqrt(s) + epsilon)
+        p -= lr * b
+
+    Attributes:
+        alpha: The decay of `s`.
+        momentum: The decay of `b`. PyTorch's default is 0.
+        centered: Make `s` the moving variance of the gradient instead.
     """
 
     alpha: FractionBelowOne = 0.99
@@ -48,11 +54,11 @@ class RmsPropConfig(OptimizerConfig):
         # The variance is averaged directly: under a steady gradient, rounding makes
         # mean(g²) - mean(g)² negative, and its root NaN.
         def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            def spread(g: Array, mean: Array, variance: Array) -> Array:
+            def new_variance(g: Array, mean: Array, variance: Array) -> Array:
                 return self.alpha * (variance + (1 - self.alpha) * (g - mean) ** 2)
 
-            variances = jax.tree.map(spread, grads, *state)
-            scaled = over_root(grads, variances, self.epsilon)
+            variances = jax.tree.map(new_variance, grads, *state)
+            scaled = divide_by_sqrt(grads, variances, self.epsilon)
             return scaled, (optax.tree.update_moment(grads, state[0], self.alpha, 1), variances)
 
         return Transformation(

@@ -22,13 +22,22 @@ Gamma = Annotated[float, Field(gt=0, le=1)]
 
 
 class _WithWarmup(Config):
+    """A schedule that can start with a warm-up.
+
+    Attributes:
+        warmup_steps: The length of a linear warm-up towards the first rate. These steps come before
+            the schedule's own.
+        initial_lr: The learning rate at the first step after the warm-up.
+        kind: The name that stands for this schedule in JSON.
+    """
+
     warmup_steps: NonNegativeInt = Field(default=0, kw_only=True)
 
     @abc.abstractmethod
     def _schedule(self) -> optax.Schedule: ...
 
     def init(self) -> optax.Schedule:
-        """`warmup_steps` more steps come first, which climb evenly towards the first rate."""
+        """Return the schedule: a function from the step, counted from 0, to the learning rate."""
         schedule, warmup = self._schedule(), self.warmup_steps
 
         def rate(step: Any) -> Any:
@@ -40,6 +49,12 @@ class _WithWarmup(Config):
 
 
 class ConstantLrSchedulerConfig(_WithWarmup):
+    """Keeps one learning rate.
+
+    Attributes:
+        lr: That rate.
+    """
+
     lr: PositiveFloat
     kind: Literal["constant"] = "constant"
 
@@ -48,7 +63,12 @@ class ConstantLrSchedulerConfig(_WithWarmup):
 
 
 class LinearLrSchedulerConfig(_WithWarmup):
-    """Goes from `initial_lr` to `final_lr` in `num_iters` even steps, and stays."""
+    """Goes from `initial_lr` to `final_lr` in a straight line, and stays there.
+
+    Attributes:
+        final_lr: The learning rate at the end.
+        num_iters: The number of steps that it takes to get there, after the warm-up.
+    """
 
     initial_lr: NonNegativeFloat
     final_lr: NonNegativeFloat
@@ -60,7 +80,11 @@ class LinearLrSchedulerConfig(_WithWarmup):
 
 
 class ExponentialLrSchedulerConfig(_WithWarmup):
-    """Multiplies the rate by `gamma` after each step."""
+    """Exponential decay: `initial_lr * gamma ** step`. PyTorch's `ExponentialLR`.
+
+    Attributes:
+        gamma: The factor on the rate after each step, and not after each epoch.
+    """
 
     initial_lr: PositiveFloat
     gamma: Gamma
@@ -72,7 +96,12 @@ class ExponentialLrSchedulerConfig(_WithWarmup):
 
 
 class StepLrSchedulerConfig(_WithWarmup):
-    """Multiplies the rate by `gamma` after every `step_size` steps."""
+    """Step decay: `initial_lr * gamma ** (step // step_size)`. PyTorch's `StepLR`.
+
+    Attributes:
+        step_size: The number of steps between two changes of the rate.
+        gamma: The factor on the rate at each change.
+    """
 
     initial_lr: PositiveFloat
     step_size: PositiveInt
@@ -84,7 +113,18 @@ class StepLrSchedulerConfig(_WithWarmup):
 
 
 class CosineAnnealingLrSchedulerConfig(_WithWarmup):
-    """Falls from `initial_lr` to `min_lr` along half a cosine in `num_iters` steps, and stays."""
+    """Cosine decay from `initial_lr` to `min_lr`, where it stays. There are no restarts.
+
+        lr = min_lr + (initial_lr - min_lr) * (1 + cos(π * step / num_iters)) / 2
+
+    Attributes:
+        num_iters: The number of steps that the decay takes, after the warm-up. PyTorch's `T_max`.
+        min_lr: The learning rate at the end. PyTorch's `eta_min`.
+
+    >>> schedule = optim.CosineAnnealingLrSchedulerConfig(1.0, 2, warmup_steps=1).init()
+    >>> [round(float(schedule(step)), 3) for step in range(5)]
+    [0.5, 1.0, 0.5, 0.0, 0.0]
+    """
 
     initial_lr: PositiveFloat
     num_iters: PositiveInt
@@ -105,7 +145,18 @@ class CosineAnnealingLrSchedulerConfig(_WithWarmup):
 
 
 class NoamLrSchedulerConfig(Config):
-    """Climbs to `factor / sqrt(model_size * warmup_steps)`, then falls as `1 / sqrt(step)`."""
+    """The original Transformer's schedule: a linear warm-up, and then inverse square root decay.
+
+    With `n = step + 1`:
+
+        lr = factor / sqrt(model_size) * min(1 / sqrt(n), n / warmup_steps ** 1.5)
+
+    Attributes:
+        factor: Scales the whole schedule. The peak is `factor / sqrt(model_size * warmup_steps)`.
+        warmup_steps: The number of steps up to the peak.
+        model_size: The model's width, `d_model`.
+        kind: The name that stands for this schedule in JSON.
+    """
 
     factor: PositiveFloat
     warmup_steps: PositiveInt = 4000
@@ -113,6 +164,8 @@ class NoamLrSchedulerConfig(Config):
     kind: Literal["noam"] = "noam"
 
     def init(self) -> optax.Schedule:
+        """Return the schedule: a function from the step, counted from 0, to the learning rate."""
+
         def rate(step: Any) -> Any:
             number = jnp.asarray(step, float) + 1
             shape = jnp.minimum(number**-0.5, number * self.warmup_steps**-1.5)
@@ -136,7 +189,12 @@ _Member = Annotated[
 
 
 class ComposedLrSchedulerConfig(_WithWarmup):
-    """Runs schedules side by side, and takes the product, sum or average of their rates."""
+    """Combines the rates that several schedules give for the same step.
+
+    Attributes:
+        schedulers: The schedules' configs. They run at the same time, and not one after another.
+        reduction: `"prod"`, `"sum"` or `"avg"` of their rates.
+    """
 
     schedulers: Annotated[tuple[_Member, ...], Field(min_length=1)]
     reduction: Literal["prod", "sum", "avg"] = "prod"

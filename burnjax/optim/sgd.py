@@ -1,4 +1,4 @@
-"""Gradient descent with momentum."""
+"""SGD and momentum."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -27,10 +27,14 @@ class _Velocity(NamedTuple):
 
 
 class MomentumConfig(Config):
-    """`v = momentum * v + (1 - dampening) * g`, starting at the first gradient.
+    """Momentum: `v = momentum * v + (1 - dampening) * g`, where `v` starts as the first gradient.
 
-    The direction is `v`, or `g + momentum * v` with `nesterov`. In an optimizer, a bare number
-    stands for that momentum without dampening, as in PyTorch.
+    In an optimizer, a bare number stands for that momentum without dampening, as in PyTorch.
+
+    Attributes:
+        momentum: The decay of the velocity `v`.
+        dampening: The fraction of each later gradient that is left out. PyTorch's default is 0.
+        nesterov: Nesterov momentum: step along `g + momentum * v` instead of `v`.
     """
 
     momentum: FractionBelowOne = 0.9
@@ -38,6 +42,7 @@ class MomentumConfig(Config):
     nesterov: bool = False
 
     def init(self) -> Transformation:
+        """Return an optax transformation from gradients to directions, with no learning rate."""
         if self.dampening == 0:
             return optax.trace(self.momentum, self.nesterov)
 
@@ -56,7 +61,17 @@ Momentum = Annotated[MomentumConfig, or_a_number_for("momentum", dampening=0.0)]
 
 
 class SgdConfig(OptimizerConfig):
-    """`p -= lr * g`, or the direction that `momentum` makes of `g`."""
+    """Stochastic gradient descent: `p -= lr * g`. With `momentum`, its direction replaces `g`.
+
+    Attributes:
+        momentum: A number, as in PyTorch, or the options for dampening and Nesterov momentum too.
+        gradient_clipping: Gradient clipping, which acts before all else.
+
+    >>> optimizer, params = optim.SgdConfig(momentum=0.9).init(0.5), {"w": jnp.ones(2)}
+    >>> updates, state = optimizer.update({"w": jnp.ones(2)}, optimizer.init(params), params)
+    >>> optax.apply_updates(params, updates)["w"].tolist()
+    [0.5, 0.5]
+    """
 
     weight_decay: WeightDecay | None = None
     momentum: Momentum | None = None
