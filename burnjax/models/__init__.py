@@ -1,4 +1,7 @@
-"""Ready models."""
+"""Ready-made models, built from the layers of `burnjax.nn`.
+
+A config's `init(key)` returns its model in training mode. Call `valid()` on that for inference.
+"""
 
 from burnjax.models.convnet import ConvNet, ConvNetConfig
 from burnjax.models.families.gpt2 import Gpt, GptConfig

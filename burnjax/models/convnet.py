@@ -1,4 +1,4 @@
-"""A small convolutional classifier."""
+"""Small convolutional network."""
 
 from jax import Array
 from pydantic import PositiveInt
@@ -22,7 +22,15 @@ class ConvBlock(Module):
 
 
 class ConvNet(Module):
-    """Maps `[batch, channels, height, width]` to `[batch, d_output]`."""
+    """A small CNN from `[batch, channels, height, width]` to `[batch, d_output]`.
+
+    It is sized for the config's `input_shape`, since the head flattens the last feature map.
+
+    Attributes:
+        blocks: Each has a convolution, a BatchNorm, max pooling if the image is large enough, and a
+            ReLU.
+        head: The `Mlp` that makes the outputs.
+    """
 
     blocks: list[ConvBlock]
     head: Mlp
@@ -34,10 +42,16 @@ class ConvNet(Module):
 
 
 class ConvNetConfig(Config):
-    """Blocks of a 3x3 convolution, BatchNorm and ReLU, and then an `Mlp` with `hidden` layers.
+    """A small CNN: blocks of a 3x3 convolution, BatchNorm and ReLU, and then an MLP.
 
-    `input_shape` is `(channels, height, width)`, and `channels` has the width of each block.
-    A block also halves the image by max pooling, while its sides are at least 8 long.
+    A block also halves the image by max pooling, if both its sides are at least 8 long.
+
+    Attributes:
+        input_shape: `(channels, height, width)` of one image.
+        d_output: The number of outputs: classes, or values to predict.
+        channels: The number of output channels of each block.
+        hidden: The width of each of the MLP's hidden layers.
+        dropout: The dropout probability after each of those.
     """
 
     input_shape: tuple[PositiveInt, PositiveInt, PositiveInt]
@@ -47,6 +61,7 @@ class ConvNetConfig(Config):
     dropout: FractionBelowOne = 0.2
 
     def init(self, key: Array) -> ConvNet:
+        """Return a `ConvNet`, with weights drawn from `key`."""
         head_key, *keys = split_key(key, len(self.channels) + 1)
         inputs, height, width = self.input_shape
         blocks = []

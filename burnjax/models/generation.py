@@ -1,7 +1,7 @@
-"""Drawing tokens from a language model, one at a time, through its cache."""
+"""Text generation: greedy decoding and sampling, one token at a time, with a KV cache."""
 
 import functools
-from typing import Any, Self
+from typing import Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,27 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from burnjax import nn
 from burnjax._utils.checks import integer, operand, scalar
 from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
 from burnjax.nn.checks import require
+
+Cache = TypeVar("Cache")
+
+
+class LanguageModel(Protocol[Cache]):
+    """What `generate` needs of a model. The model and its KV cache are pytrees."""
+
+    @property
+    def head(self) -> nn.Linear:
+        """The layer that makes the logits."""
+
+    def init_cache(self, batch: int, length: int) -> Cache:
+        """Return an empty cache for `length` tokens."""
+
+    def decode(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
+        """Return the logits of the `[batch, steps]` tokens that come next, and the new cache."""
 
 
 class Sampler(struct.PyTreeNode):
@@ -28,14 +45,14 @@ class Sampler(struct.PyTreeNode):
     def checked(
         cls, key: Array | None, temperature: float, top_k: int | None, top_p: float
     ) -> Self:
-        heat = scalar("generate", "temperature", temperature, 0)
-        share = scalar("generate", "top_p", top_p, 0, 1)
-        if isinstance(heat, float) and heat == 0:
+        scale = scalar("generate", "temperature", temperature, 0)
+        mass = scalar("generate", "top_p", top_p, 0, 1)
+        if isinstance(scale, float) and scale == 0:
             key = None
         else:
             check_key(key, "generate with a temperature above 0")
         top_k = None if top_k is None else integer("generate", "top_k", top_k, minimum=1)
-        return cls(key, heat, None if isinstance(share, float) and share == 1 else share, top_k)
+        return cls(key, scale, None if isinstance(mass, float) and mass == 1 else mass, top_k)
 
     def draw(self, logits: Array, position: Array) -> Array:
         """Choose a token for each row. A row whose logits hold a NaN gets -1."""
@@ -53,21 +70,23 @@ class Sampler(struct.PyTreeNode):
         best, tokens = lax.top_k(scores, min(self.top_k or scores.shape[1], scores.shape[1]))
         if self.top_p is not None:
             probs = jax.nn.softmax(best)
-            is_surplus = (probs.cumsum(1) - probs >= self.top_p).at[:, 0].set(False)
-            best = jnp.where(is_surplus, -jnp.inf, best)
+            is_outside = (probs.cumsum(1) - probs >= self.top_p).at[:, 0].set(False)
+            best = jnp.where(is_outside, -jnp.inf, best)
         return jnp.put_along_axis(jnp.full_like(scores, -jnp.inf), tokens, best, 1, inplace=False)
 
 
-def generate(model: Any, prompt: ArrayLike, steps: int, sampler: Sampler, context: int) -> Array:
-    tokens, vocabulary = operand("generate", prompt, ("int",), "prompt"), model.head.matrix.shape[1]
+def generate(
+    model: LanguageModel[Cache], prompt: ArrayLike, steps: int, sampler: Sampler, context: int
+) -> Array:
+    tokens, vocab_size = operand("generate", prompt, ("int",), "prompt"), model.head.matrix.shape[1]
     if tokens.ndim != 2 or 0 in tokens.shape:
         raise ValueError(
             f"generate got a prompt of shape {tokens.shape}, but expected (batch, length) with at "
             "least one token. For one prompt, pass [tokens]."
         )
     tokens = tokens.astype(jnp.int32)
-    is_known = (tokens >= 0) & (tokens < vocabulary)
-    require("generate", "the prompt", tokens, is_known, f"tokens from 0 to {vocabulary - 1}")
+    is_known = (tokens >= 0) & (tokens < vocab_size)
+    require("generate", "the prompt", tokens, is_known, f"tokens from 0 to {vocab_size - 1}")
     end, kept = tokens.shape[1] + integer("generate", "steps", steps, minimum=0), context
     while (length := tokens.shape[1]) < end:
         window = tokens[:, -kept:]
@@ -82,13 +101,15 @@ def generate(model: Any, prompt: ArrayLike, steps: int, sampler: Sampler, contex
 
 
 @functools.partial(jax.jit, static_argnames="steps")
-def _continue(model: Any, prompt: Array, sampler: Sampler, first: Array, steps: int) -> Array:
+def _continue(
+    model: LanguageModel[Cache], prompt: Array, sampler: Sampler, first: Array, steps: int
+) -> Array:
     """One program reads the prompt and draws every token."""
     cache = model.init_cache(len(prompt), prompt.shape[1] + steps - 1)
     if prompt.shape[1] > 1:
         _, cache = model.decode(prompt[:, :-1], cache)  # XLA drops the unused logits.
 
-    def step(carry: tuple[Array, Any], position: Array) -> tuple[tuple[Array, Any], Array]:
+    def step(carry: tuple[Array, Cache], position: Array) -> tuple[tuple[Array, Cache], Array]:
         logits, cache = model.decode(carry[0][:, None], carry[1])
         token = sampler.draw(logits[:, 0], position)
         return (token, cache), token

@@ -16,7 +16,7 @@ from burnjax.core.config import FractionBelowOne
 from burnjax.core.scope import check_key, split_key
 from burnjax.nn.checks import check_divides, check_room
 
-_SMALL_NORMAL = nn.Normal(0.0, 0.02)
+SMALL_NORMAL = nn.Normal(0.0, 0.02)
 
 
 class TokenEmbedding(Module):
@@ -40,6 +40,18 @@ class TokenEmbedding(Module):
 
 
 class TokenModelConfig(Config):
+    """What the Transformers over tokens share.
+
+    Attributes:
+        vocab_size: The number of different tokens.
+        max_length: The context length: the maximum number of tokens in a sequence.
+        d_model: The size of the embeddings and of the hidden states.
+        d_ff: The hidden size of each feed-forward layer. By default, four times `d_model`.
+        n_heads: The number of attention heads. It must divide `d_model`.
+        n_layers: The number of Transformer layers.
+        dropout: The dropout probability, on the embeddings and in each layer.
+    """
+
     vocab_size: PositiveInt
     max_length: PositiveInt = 256
     d_model: PositiveInt = 128
@@ -53,20 +65,18 @@ class TokenModelConfig(Config):
         check_divides("n_heads", self.n_heads, "d_model", self.d_model)
         return self
 
+    @property
+    def _d_ff(self) -> int:
+        return self.d_ff or 4 * self.d_model
+
     def _embedding(self, key: Array) -> TokenEmbedding:
         token, position = (
-            nn.EmbeddingConfig(count, self.d_model, initializer=_SMALL_NORMAL).init(key)
+            nn.EmbeddingConfig(count, self.d_model, initializer=SMALL_NORMAL).init(key)
             for count, key in zip(
                 (self.vocab_size, self.max_length), split_key(key, 2), strict=True
             )
         )
         return TokenEmbedding(token, position, nn.DropoutConfig(self.dropout).init())
-
-    def _encoder(self) -> nn.TransformerEncoderConfig:
-        sizes = self.d_model, self.d_ff or 4 * self.d_model, self.n_heads, self.n_layers
-        return nn.TransformerEncoderConfig(
-            *sizes, dropout=self.dropout, norm_first=True, initializer=_SMALL_NORMAL
-        )
 
 
 _MIN_IMAGENET_SIDE = 64
@@ -107,6 +117,14 @@ def global_average(x: Array) -> Array:
 
 
 class ImageModelConfig(Config):
+    """What ResNet and MobileNet share. Each says what its two stems are.
+
+    Attributes:
+        input_shape: `(channels, height, width)` of one image. The sides only choose the default
+            `stem`.
+        d_output: The number of outputs: classes, or values to predict.
+    """
+
     input_shape: tuple[PositiveInt, PositiveInt, PositiveInt] = (3, 224, 224)
     d_output: PositiveInt = 1000
     stem: Literal["imagenet", "small"] | None = None

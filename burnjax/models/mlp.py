@@ -1,4 +1,4 @@
-"""A multilayer perceptron."""
+"""Multilayer perceptron."""
 
 import itertools
 import math
@@ -13,7 +13,16 @@ from burnjax.core.scope import split_key
 
 
 class Mlp(Module):
-    """Maps `[batch, ...]` to `[batch, d_output]`, with ReLU and dropout between dense layers."""
+    """A multilayer perceptron from `[batch, ...]` to `[batch, d_output]`. It flattens each row.
+
+    Attributes:
+        hidden: The hidden layers. A ReLU and the dropout follow each.
+        output: The last layer, which has no activation.
+
+    >>> model = models.MlpConfig((4,), 3, hidden=(4,)).init(key)
+    >>> model.valid()(jnp.ones((2, 4))).shape
+    (2, 3)
+    """
 
     hidden: list[nn.Linear]
     dropout: nn.Dropout
@@ -27,7 +36,14 @@ class Mlp(Module):
 
 
 class MlpConfig(Config):
-    """`input_shape` is that of one row, and `hidden` has the width of each hidden layer."""
+    """A multilayer perceptron: linear layers, with a ReLU and dropout between them.
+
+    Attributes:
+        input_shape: The shape of one row, without the batch dim.
+        d_output: The number of outputs: classes, or values to predict.
+        hidden: The width of each hidden layer. Leave it empty for a linear model.
+        dropout: The dropout probability after each hidden layer.
+    """
 
     input_shape: tuple[PositiveInt, ...]
     d_output: PositiveInt
@@ -35,6 +51,7 @@ class MlpConfig(Config):
     dropout: FractionBelowOne = 0.1
 
     def init(self, key: Array) -> Mlp:
+        """Return an `Mlp`, with weights drawn from `key`."""
         widths = [math.prod(self.input_shape), *self.hidden, self.d_output]
         keys = split_key(key, len(widths) - 1)
         *hidden, output = (

@@ -1,4 +1,4 @@
-"""A Transformer encoder that gives one answer for a sequence of tokens."""
+"""Transformer classifier."""
 
 from typing import Self
 
@@ -9,11 +9,20 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.scope import split_key
-from burnjax.models.layers import TokenEmbedding, TokenModelConfig
+from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig
 
 
 class TransformerClassifier(Module):
-    """Maps `[batch, steps]` tokens to `[batch, d_output]`. Padding at the end changes nothing."""
+    """A Transformer encoder from `[batch, steps]` tokens to `[batch, d_output]`.
+
+    Attention and pooling leave out `pad_token`, so padding at the end changes nothing.
+
+    Attributes:
+        embedding: The sum of a token embedding and a learned position embedding.
+        encoder: The pre-norm layers.
+        norm: Follows the last of them.
+        head: Reads the mean over the tokens.
+    """
 
     embedding: TokenEmbedding
     encoder: nn.TransformerEncoder
@@ -30,9 +39,11 @@ class TransformerClassifier(Module):
 
 
 class TransformerClassifierConfig(TokenModelConfig):
-    """The head reads the mean over the tokens that are not `pad_token`.
+    """A pre-norm Transformer encoder, with mean pooling over the tokens and a linear head.
 
-    `d_ff` defaults to four times `d_model`.
+    Attributes:
+        d_output: The number of outputs: classes, or values to predict.
+        pad_token: The token that pads a sequence, which attention and pooling leave out.
     """
 
     d_output: PositiveInt = Field(kw_only=True)
@@ -47,10 +58,15 @@ class TransformerClassifierConfig(TokenModelConfig):
         return self
 
     def init(self, key: Array) -> TransformerClassifier:
+        """Return a `TransformerClassifier`, with weights drawn from `key`."""
         embedding_key, encoder_key, head_key = split_key(key, 3)
+        sizes = self.d_model, self._d_ff, self.n_heads, self.n_layers
+        encoder = nn.TransformerEncoderConfig(
+            *sizes, dropout=self.dropout, norm_first=True, initializer=SMALL_NORMAL
+        )
         return TransformerClassifier(
             self._embedding(embedding_key),
-            self._encoder().init(encoder_key),
+            encoder.init(encoder_key),
             nn.LayerNormConfig(self.d_model).init(),
             nn.LinearConfig(self.d_model, self.d_output).init(head_key),
             self.pad_token,

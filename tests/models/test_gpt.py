@@ -19,6 +19,25 @@ def gpt():
     return drawn(lambda: CONFIG.init(jax.random.key(0))).valid()
 
 
+def test_a_key_gives_the_released_initial_weights_and_the_mlp_has_no_dropout(key):
+    model = compiled(CONFIG.init)(key)
+    params, layer = jax.device_get(model.params()), model.encoder.layers[1]
+    first_values = {
+        "embedding.token": -0.029258234,
+        "embedding.position": -0.042723518,
+        "encoder.layers.1.mha.query": 0.0026609411,
+        "encoder.layers.1.mha.key": -0.0057113538,
+        "encoder.layers.1.mha.value": 0.026602907,
+        "encoder.layers.1.mha.output": 0.012755403,
+        "encoder.layers.1.pwff.linear_inner": -0.011735177,
+        "encoder.layers.1.pwff.linear_outer": -0.003727908,
+    }
+    drawn_values = {name: params[f"{name}.weight"][0, 0] for name in first_values}
+    assert drawn_values == pytest.approx(first_values, rel=1e-5)
+    assert [x.any() for id, x in params.items() if id.endswith("bias")] == [False] * 12
+    assert (layer.mha.dropout.prob, layer.dropout.prob, layer.pwff.dropout.prob) == (0.1, 0.1, 0)
+
+
 def test_cached_decoding_gives_the_full_logits_and_compiles_once(gpt):
     decode, cache, steps = compiled(models.Gpt.decode), gpt.init_cache(2, 8), []
     for at in range(8):

@@ -40,7 +40,16 @@ class InvertedResidual(Module):
 
 
 class MobileNet(Module):
-    """Maps `[batch, channels, height, width]` to `[batch, d_output]`, for images of any size."""
+    """MobileNet v2, from `[batch, channels, height, width]` to `[batch, d_output]`.
+
+    It ends in global average pooling, and so takes images of any size.
+
+    Attributes:
+        stem: The first convolution and its BatchNorm.
+        blocks: The inverted residual blocks, each around a depthwise convolution.
+        top: The last, 1x1 convolution and its BatchNorm.
+        head: The linear classifier.
+    """
 
     stem: ConvNorm
     blocks: list[InvertedResidual]
@@ -49,7 +58,7 @@ class MobileNet(Module):
     head: nn.Linear
 
     def features(self, x: Array) -> Array:
-        """Return what the head reads: one vector an image."""
+        """Return the pooled `[batch, features]` that the head reads."""
         x = _relu6(self.stem(x))
         for block in self.blocks:
             x = block(x)
@@ -60,16 +69,20 @@ class MobileNet(Module):
 
 
 class MobileNetConfig(ImageModelConfig):
-    """`width_multiplier` scales the channels.
+    """MobileNet v2. The defaults are for ImageNet.
 
-    The `"small"` stem leaves out the first two halvings of the image. It is the default if a side
-    of `input_shape` is under 64.
+    Attributes:
+        stem: `"small"` leaves out the first two halvings of the image, which `"imagenet"` has. By
+            default, `"small"` if a side of `input_shape` is under 64.
+        width_multiplier: Scales the number of channels, which is then rounded to a multiple of 8.
+        dropout: The dropout probability before the head.
     """
 
     width_multiplier: PositiveFloat = 1.0
     dropout: FractionBelowOne = 0.2
 
     def init(self, key: Array) -> MobileNet:
+        """Return a `MobileNet`, with weights drawn from `key`."""
         keys, channels, is_small = keys_from(key), self._scaled(32), self._has_small_stem
         stem = conv_norm(next(keys), self.input_shape[0], channels, 3, 1 if is_small else 2)
         blocks = []

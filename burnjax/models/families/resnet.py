@@ -1,4 +1,4 @@
-"""Residual networks, with the stride on the 3x3 convolution as in torchvision."""
+"""ResNet. The stride is on the 3x3 convolution, as in torchvision."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -25,7 +25,20 @@ class ResidualBlock(Module):
 
 
 class ResNet(Module):
-    """Maps `[batch, channels, height, width]` to `[batch, d_output]`, for images of any size."""
+    """A residual network from `[batch, channels, height, width]` to `[batch, d_output]`.
+
+    It ends in global average pooling, and so takes images of any size.
+
+    Attributes:
+        stem: The first convolution and its BatchNorm.
+        pool: The max pooling of the `"imagenet"` stem, or None.
+        stages: Four lists of residual blocks. Each but the first halves the image's sides.
+        head: The linear classifier.
+
+    >>> shapes = jax.eval_shape(models.ResNetConfig().init, key)  # Draws no weights.
+    >>> shapes.num_params()
+    11689512
+    """
 
     stem: ConvNorm
     pool: nn.MaxPool2d | None
@@ -33,7 +46,7 @@ class ResNet(Module):
     head: nn.Linear
 
     def features(self, x: Array) -> Array:
-        """Return what the head reads: one vector an image."""
+        """Return the pooled `[batch, features]` that the head reads."""
         x = self.stem(x)
         x = ops.relu(x if self.pool is None else self.pool(x))
         for stage in self.stages:
@@ -46,16 +59,20 @@ class ResNet(Module):
 
 
 class ResNetConfig(ImageModelConfig):
-    """`width` is that of the first stage, and doubles in each of the other three.
+    """ResNet-18, ResNet-34 or ResNet-50. The defaults are for ImageNet.
 
-    The `"imagenet"` stem shrinks the image four times, and the `"small"` one keeps its size. The
-    default is the small one if a side of `input_shape` is under 64.
+    Attributes:
+        stem: `"imagenet"` starts by dividing the image's sides by four, and `"small"` keeps them.
+            By default, `"small"` if a side of `input_shape` is under 64.
+        depth: 18 or 34 layers in basic blocks, or 50 in bottleneck blocks.
+        width: The number of channels in the first stage. It doubles in each of the other three.
     """
 
     depth: Literal[18, 34, 50] = 18
     width: PositiveInt = 64
 
     def init(self, key: Array) -> ResNet:
+        """Return a `ResNet`, with weights drawn from `key`."""
         keys, channels = keys_from(key), self.width
         if self._has_small_stem:
             stem, pool = conv_norm(next(keys), self.input_shape[0], channels, 3), None
