@@ -45,7 +45,7 @@ class Totals(struct.PyTreeNode):
             rounded[name] = merged
         return self.replace(rounded=rounded, dropped=dropped)
 
-    def figures(self, metrics: Sequence[Metric]) -> dict[str, Any]:
+    def compute(self, metrics: Sequence[Metric]) -> dict[str, Any]:
         """Wait for the device, and work out each metric: a float, or nested lists."""
         totals, values = jax.device_get(self), {}
         for metric in metrics:

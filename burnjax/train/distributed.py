@@ -183,7 +183,7 @@ class CompiledSteps(Step):
         return self.mesh.replicate(Totals.start(self._batch_metrics))
 
     def eval_metrics(self, totals: Totals) -> dict[str, Any]:
-        return totals.figures(self._batch_metrics)
+        return totals.compute(self._batch_metrics)
 
     def _sharded(self, state: TrainState) -> TrainState:
         """Keep each part where it belongs, so that the next step reuses the program."""

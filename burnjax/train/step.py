@@ -149,7 +149,7 @@ class Step:
 
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
-        return state.totals.figures(self._step_metrics)
+        return state.totals.compute(self._step_metrics)
 
     def figures(self, state: TrainState) -> dict[str, Any]:
         """The older name of `metrics`."""

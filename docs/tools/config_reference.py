@@ -1,12 +1,12 @@
 """The manual's page of config keys: `python -m docs.tools.config_reference > docs/config.md`."""
 
-import inspect
 import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from burnjax import data, optim
 from burnjax.core import Config
+from burnjax.core.docstrings import prose
 from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
@@ -64,7 +64,7 @@ def _parts() -> Iterator[str]:
 def _docstring(cls: type[Config]) -> str:
     """An optimizer's kind takes its formula from the public config that it adapts."""
     adapted = cls.__bases__[1:] if issubclass(cls, optimizer.OptimizerSection) else ()
-    return "\n\n".join(inspect.cleandoc(each.__doc__) for each in (*adapted, cls) if each.__doc__)
+    return "\n\n".join(filter(None, map(prose, (*adapted, cls))))
 
 
 def _table(cls: type[Config], leaving_out: Collection[str] = ()) -> str:

@@ -43,7 +43,7 @@ def figures(chosen, predictions, targets, batch=64):
         totals = add(
             totals, (predictions[places].T * np.where(rows, 1, np.nan)).T, targets[places], rows
         )
-    return totals.figures(chosen)
+    return totals.compute(chosen)
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_totals_count_past_what_32_bits_hold():
     sums = {"accuracy": jnp.array([1, 2**23 + 1]), "loss": jnp.array([0.1, 1])}
     totals = jax.lax.fori_loop(0, 10**6, lambda _, t: t.add(chosen, sums), Totals.start(chosen))
     expected = {"accuracy": 1 / (2**23 + 1), "loss": float(np.float32(0.1))}
-    assert totals.figures(chosen) == pytest.approx(expected, rel=1e-9)
+    assert totals.compute(chosen) == pytest.approx(expected, rel=1e-9)
 
 
 def test_a_metric_of_your_own_may_merge_in_its_own_way():

@@ -14,7 +14,7 @@ from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
-from burnjax.ops.nn.cross_entropy import Reduction, check_targets
+from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.tensor.reduction import upcast_op
 
 _MIN_BINARY_LOG = -100
@@ -71,21 +71,14 @@ class CrossEntropyLoss(Module):
     def _from_probabilities(self, output: Array, targets: Array, reduction: Reduction) -> Array:
         name = "CrossEntropyLoss"
         output = operand(name, output, FLOATS, "output")
-        labels, counted, weights, smoothing = check_targets(
+        check_choice(name, "reduction", reduction, get_args(Reduction))
+        checked = check_targets(
             name, output.shape, output.dtype, targets, self.weights, self.smoothing, self.pad_tokens
         )
-        probs = ops.mask_fill(upcast_op(output), ~counted[..., None], 1)
+        probs = ops.mask_fill(upcast_op(output), ~checked.counted[..., None], 1)
         probs = _probabilities(name, "output", probs, ". For scores, set logits=True")
-        nll = -ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
-        classes = probs.shape[-1]
-        one_hot = ops.equal(labels[..., None], jnp.arange(classes)).astype(probs.dtype)
-        one_hot = nan_unless(one_hot.any(-1, keepdims=True) | ~counted[..., None], one_hot)
-        scale = ops.mul(counted[..., None].astype(probs.dtype), 1 if weights is None else weights)
-        losses = (scale * ((1 - smoothing) * one_hot + smoothing / classes) * nll).sum(-1)
-        if reduction == "mean":
-            mass = (scale * one_hot).sum()
-            return ops.cast(losses.sum() / jnp.where(mass == 0, 1, mass), output.dtype)
-        return reduced(self, losses, reduction, output.dtype)
+        log_probs = ops.log(ops.clamp_min(probs, math.sqrt(np.finfo(probs.dtype).tiny)))
+        return ops.cast(nll_loss(log_probs, checked, reduction), output.dtype)
 
 
 class CrossEntropyLossConfig(Config):

@@ -1,4 +1,4 @@
-"""Convolutions, with channels first. An entry of a per-dim `padding` may be `(before, after)`."""
+"""Convolutions. Channels come first."""
 
 import dataclasses
 

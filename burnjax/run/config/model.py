@@ -28,10 +28,7 @@ _FIXED_BY_WEIGHTS = {
 
 
 class SmallGpt(models.GptConfig):
-    """GPT-2's architecture, by default at a size that a CPU can train.
-
-    `d_ff` defaults to four times `d_model`.
-    """
+    """GPT-2's architecture, by default at a size that a CPU can train."""
 
     d_model: PositiveInt = 128
     n_heads: PositiveInt = 4
