@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint benchmark
+.PHONY: run test test-slow lint docs benchmark
 
 run: $(VENV)/installed
 	$(BIN)/burnjax train configs/digits.toml
@@ -18,6 +18,10 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed
+	$(BIN)/python -m docs.tools.config_reference > docs/config.md
+	$(BIN)/python -m docs.tools.api_reference
 
 benchmark: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

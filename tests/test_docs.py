@@ -1,7 +1,5 @@
 """The README and the manual."""
 
-import importlib
-import inspect
 import re
 import shlex
 import sys
@@ -16,7 +14,6 @@ from docs.tools import config_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PACKAGES = ["", ".ops", ".nn", ".optim", ".data", ".metrics", ".store", ".train", ".models"]
 
 
 def case(page):
@@ -46,7 +43,7 @@ def test_the_code_on_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeyp
 
 
 def test_the_page_of_config_keys_is_what_the_schema_gives():
-    advice = "Run: python -m docs.tools.config_reference > docs/config.md"
+    advice = "Run: make docs"
     assert text_of(ROOT / "docs/config.md") == config_reference.page(), advice
 
 
@@ -66,8 +63,8 @@ def test_a_ready_config_is_valid(path):
     assert RunConfig.from_tables(tables, str(path)).kinds["model"] == tables["model"]["kind"]
 
 
-@pytest.mark.parametrize("name", PACKAGES)
-def test_public_functions_have_docstrings(name):
-    package = importlib.import_module(f"burnjax{name}")
-    public = {each: getattr(package, each) for each in package.__all__}
-    assert not [each for each, x in public.items() if inspect.isfunction(x) and not x.__doc__]
+def test_every_config_key_has_a_description():
+    rows = [line.split(" | ") for line in text_of(ROOT / "docs/config.md").splitlines()]
+    keys = [row for row in rows if row[0].startswith("| `")]
+    assert len(keys) > 100
+    assert [row[0] for row in keys if len(row) < 4 or not row[3].strip(" |")] == []

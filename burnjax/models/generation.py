@@ -14,7 +14,7 @@ from burnjax import nn
 from burnjax._utils.checks import integer, operand, scalar
 from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
-from burnjax.nn.checks import require
+from burnjax.nn._internal import require
 
 Cache = TypeVar("Cache")
 

@@ -14,7 +14,7 @@ from burnjax._utils.checks import check_rank, operand
 from burnjax.core import Config, Module
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.scope import check_key, split_key
-from burnjax.nn.checks import check_divides, check_room
+from burnjax.nn._internal import check_divides, check_room
 
 SMALL_NORMAL = nn.Normal(0.0, 0.02)
 

@@ -20,7 +20,7 @@ from burnjax.nn.padding import (
     Triple,
     resolve_padding,
 )
-from burnjax.ops.base.windows import PerDim
+from burnjax.ops._internal import PerDim
 
 Channels = tuple[PositiveInt, PositiveInt]
 

@@ -19,7 +19,7 @@ from burnjax.nn.padding import (
     Pair,
     Triple,
 )
-from burnjax.ops.base.windows import Padding, PerDim
+from burnjax.ops._internal import Padding, PerDim
 
 
 class _ConvTranspose(Module):

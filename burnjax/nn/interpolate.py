@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from burnjax import ops
 from burnjax.core import Config, Module
 from burnjax.nn.padding import ExplicitPadding2d, Pair, for_each_of
-from burnjax.ops.nn.pooling import images
+from burnjax.ops._internal import images
 
 Mode = Literal["nearest", "linear", "cubic", "lanczos"]
 

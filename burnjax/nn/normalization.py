@@ -14,8 +14,7 @@ from burnjax.core.config import Fraction
 from burnjax.core.param import value_of
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
-from burnjax.ops.nn.normalization import batch_norm_inference
-from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops._internal import batch_norm_inference, upcast_op
 
 
 def _full(size: int, value: float) -> Array:

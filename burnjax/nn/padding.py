@@ -12,7 +12,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from burnjax.ops.base.windows import Padding, PerDim, parse_windows
+from burnjax.ops._internal import Padding, PerDim, parse_windows
 
 
 def for_each_of(dims: int) -> BeforeValidator:

@@ -18,7 +18,7 @@ from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, Tanh
 from burnjax.nn.checks import lengths_of, nan_unless, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops.nn.lstm import lstm_steps
+from burnjax.ops._internal import lstm_steps
 
 S = TypeVar("S")
 Cell = Callable[[S, Array], tuple[S, Array]]

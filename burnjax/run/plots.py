@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from burnjax.train.history import HistoryEntry, scalar_metrics
+from burnjax.train._internal import HistoryEntry, scalar_metrics
 
 _PANELS_A_ROW, _MAX_MARKERS = 3, 40
 _MAX_CLASSES_NAMED, _MAX_CLASSES_COUNTED, _MAX_NAME_LENGTH = 60, 25, 40

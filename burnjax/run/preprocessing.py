@@ -11,8 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 from burnjax.core import Config
 from burnjax.core.errors import suggest
 from burnjax.data import Tokenizer
-from burnjax.data.standardization import Statistic
-from burnjax.data.tabular import Encoder
+from burnjax.data._internal import Encoder, Statistic
 from burnjax.run.tasks import TASKS, Task
 
 

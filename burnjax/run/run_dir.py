@@ -15,10 +15,13 @@ from burnjax.run.config.run_config import with_defaults
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import environment
-from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER
-from burnjax.train.checkpoint.resume import changed_settings, refuse_changes
-from burnjax.train.history import METRICS_FILE
-from burnjax.train.options import FREE_ON_RESUME
+from burnjax.train._internal import (
+    CHECKPOINTS_FOLDER,
+    FREE_ON_RESUME,
+    METRICS_FILE,
+    changed_settings,
+    refuse_changes,
+)
 
 FORMAT_VERSION = 1
 

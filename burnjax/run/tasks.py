@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from burnjax import metrics, train
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
-from burnjax.train.losses import Loss
+from burnjax.train._internal import Loss
 
 if TYPE_CHECKING:
     from burnjax.run.preprocessing import Preprocessing

@@ -17,7 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDev
 from burnjax.core import InputError, Module
 from burnjax.core.devices import Device
 from burnjax.core.dtypes import as_plain, upcast
-from burnjax.metrics.accumulator import Totals
+from burnjax.metrics._internal import Totals
 from burnjax.train.options import StepOptions
 from burnjax.train.signals import Received
 from burnjax.train.state import GradAccumulator, StepReport, TrainState

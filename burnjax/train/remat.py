@@ -12,7 +12,7 @@ from burnjax.core import Module, lift
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, KeyPath, children, dotted
 from burnjax.core.surgery import with_forwards
-from burnjax.ops.base.barrier import barrier
+from burnjax.ops._internal import barrier
 
 
 def block_paths(part: Any, path: KeyPath = (), is_listed: bool = False) -> Iterator[str]:

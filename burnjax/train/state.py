@@ -8,7 +8,7 @@ from jax import Array
 
 from burnjax.core import Module
 from burnjax.core.flatten import FlatModule
-from burnjax.metrics.accumulator import Totals
+from burnjax.metrics._internal import Totals
 from burnjax.train.mixed_precision import LossScale
 
 ArraysById = dict[str, Array]

@@ -13,8 +13,7 @@ from burnjax.core import InputError, Module, State, apply
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
-from burnjax.metrics.accumulator import Totals
-from burnjax.metrics.loss import Mean
+from burnjax.metrics._internal import Mean, Totals
 from burnjax.train.history import LABELS
 from burnjax.train.losses import Loss, Output, check_output, metric_inputs
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype

@@ -12,7 +12,7 @@ from burnjax.core import Module, Param
 from burnjax.core.scope import split_key
 from burnjax.models import generation
 from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig
-from burnjax.nn.kv_cache import KeyValueCache
+from burnjax.nn._internal import KeyValueCache
 
 
 class Gpt(Module):

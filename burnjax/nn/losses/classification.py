@@ -14,8 +14,7 @@ from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
-from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
-from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops._internal import Reduction, check_targets, nll_loss, upcast_op
 
 _MIN_BINARY_LOG = -100
 _ROUNDING = 1e-5  # A mixture of probabilities can come out just above 1.

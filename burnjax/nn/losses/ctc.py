@@ -11,8 +11,7 @@ from burnjax._utils.checks import FLOATS, check_rank, operand
 from burnjax.core import Config, Module
 from burnjax.nn.checks import lengths_of, nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
-from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops._internal import Reduction, upcast_op
 
 # Stands for log(0), so that sums of it stay finite, and far from any real loss.
 _IMPOSSIBLE = -1e20

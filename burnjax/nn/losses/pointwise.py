@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_choice, operand
 from burnjax.core import Module
-from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops._internal import Reduction, upcast_op
 
 
 def reduced(loss: Module, losses: Array, reduction: Reduction, dtype: DTypeLike) -> Array:

@@ -10,8 +10,7 @@ from burnjax._utils.checks import NUMBERS, check_rank, check_shape, floats, oper
 from burnjax.core import Config, Module
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import reduced
-from burnjax.ops.nn.cross_entropy import Reduction
-from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops._internal import Reduction, upcast_op
 
 
 class CosineEmbeddingLoss(Module):

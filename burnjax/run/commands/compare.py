@@ -13,11 +13,11 @@ from typing import Any
 from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.data.tabular import write_csv
+from burnjax.data._internal import write_csv
 from burnjax.run import plots, run_dir
 from burnjax.run.config.loader import flattened, read_tables
 from burnjax.run.config.types import Toml
-from burnjax.train.history import HistoryEntry, read_history, scalar_metrics
+from burnjax.train._internal import HistoryEntry, read_history, scalar_metrics
 
 # A seed's split can change these, which must not part the seeds of one config.
 _FOLLOW_FROM_DATA = ("model.input_shape", "model.vocab_size", "model.pad_token")

@@ -5,9 +5,7 @@ from pathlib import Path
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.records import Precision, in_precision
-from burnjax.store.files import read_file, writer_for
-from burnjax.store.formats.contents import Contents
-from burnjax.store.load_plan import selected
+from burnjax.store._internal import Contents, read_file, selected, writer_for
 
 
 def inspect(path: Path) -> str:

@@ -13,7 +13,7 @@ from burnjax.run import provenance, run_dir
 from burnjax.run.config.objective import loss_and_metrics
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
-from burnjax.train.history import for_json
+from burnjax.train._internal import for_json
 
 
 def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Toml:

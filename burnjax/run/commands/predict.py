@@ -11,7 +11,7 @@ import numpy as np
 from burnjax import data
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
-from burnjax.data.tabular import write_csv
+from burnjax.data._internal import write_csv
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run

@@ -24,8 +24,7 @@ from burnjax.run.config.loader import anchor_paths, flattened, read_tables, set_
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.types import Toml
 from burnjax.train import Interrupted
-from burnjax.train.checkpoint.manager import locked
-from burnjax.train.signals import noting_signals
+from burnjax.train._internal import locked, noting_signals
 
 MAX_RUNS = 10_000
 _CONFIGS = "configs"

@@ -19,17 +19,20 @@ from burnjax.run.config.objective import loss_and_metrics
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.train.checkpoint.manager import locked
-from burnjax.train.distributed import (
+from burnjax.train._internal import (
     CompiledSteps,
     DeviceMesh,
+    HistoryEntry,
+    Objective,
     chosen_devices,
+    learner_from_options,
+    locked,
     make_cpu_devices,
+    make_entry,
+    metrics_of,
     processes_agree,
+    write_history,
 )
-from burnjax.train.history import HistoryEntry, make_entry, metrics_of, write_history
-from burnjax.train.learner import learner_from_options
-from burnjax.train.step import Objective
 
 _MAX_CLASSES_IN_A_PICTURE = 1000
 _PICTURED = "picture"  # The name of a confusion matrix apart from one that the config asks for.

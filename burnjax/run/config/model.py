@@ -13,7 +13,7 @@ from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, Param
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.flatten import FlatModule
-from burnjax.models.hub import Pretrained, find_pretrained
+from burnjax.models._internal import Pretrained, find_pretrained
 from burnjax.run import plugins
 from burnjax.run.config.data.base import DataRequirements
 from burnjax.run.config.types import Toml

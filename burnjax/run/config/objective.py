@@ -9,7 +9,7 @@ from burnjax.metrics import Metric
 from burnjax.run import plugins
 from burnjax.run.config.schema import Train
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.train.losses import Loss
+from burnjax.train._internal import Loss
 
 
 def loss_and_metrics(

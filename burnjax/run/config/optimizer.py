@@ -11,8 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from burnjax import optim
 from burnjax.core import Config
 from burnjax.core.config import FractionBelowOne
-from burnjax.optim.base import OptimizerConfig, Transformation, clip
-from burnjax.optim.schedules import Gamma
+from burnjax.optim._internal import Gamma, OptimizerConfig, Transformation, clip
 
 LearningRate = Annotated[
     PositiveFloat, Field(description="The learning rate at the schedule's peak.")

@@ -11,7 +11,7 @@ from burnjax.run.config import optimizer
 from burnjax.run.config.data import images, npz, tabular, text
 from burnjax.run.config.model import SmallGpt
 from burnjax.run.plugins import is_plugin
-from burnjax.train.options import LearnerOptions
+from burnjax.train._internal import LearnerOptions
 
 
 class TopLevel(Config):

@@ -8,7 +8,7 @@ from typing import Any
 from burnjax import nn
 from burnjax.core.flatten import FlatModule, children
 from burnjax.core.param import Variable
-from burnjax.nn.transformer import in_norm_first_order
+from burnjax.nn._internal import in_norm_first_order
 from burnjax.store.adapters.burn import NORMS, BurnAdapter
 from burnjax.store.adapters.tensor_spec import TensorSpec, dotted, spec_of
 

@@ -12,7 +12,7 @@ from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import as_plain, describe
-from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
+from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.history import HistoryEntry
 from burnjax.train.state import TrainState

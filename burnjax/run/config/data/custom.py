@@ -10,7 +10,7 @@ from pydantic import Field
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.data.task_inference import dataset_classes
+from burnjax.data._internal import dataset_classes
 from burnjax.run import plugins, tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import describe_targets, read_array, task_note

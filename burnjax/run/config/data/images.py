@@ -10,8 +10,7 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.data.standardization import mean_and_std
-from burnjax.data.vision.image_folder import load_labelled_images
+from burnjax.data._internal import load_labelled_images, mean_and_std
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import read_array

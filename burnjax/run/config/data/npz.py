@@ -12,9 +12,7 @@ from burnjax import data
 from burnjax.core import InputError
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
-from burnjax.data.npz import load_npz_inputs
-from burnjax.data.standardization import mean_and_std
-from burnjax.data.task_inference import array_classes, class_name
+from burnjax.data._internal import array_classes, class_name, load_npz_inputs, mean_and_std
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing

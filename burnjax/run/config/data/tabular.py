@@ -10,9 +10,14 @@ import numpy as np
 from pydantic import Field
 
 from burnjax.core.config import FractionBelowOne
-from burnjax.data.tabular import FileOptions, TableOptions, prepare_table
-from burnjax.data.tabular.targets import RegressionTarget
-from burnjax.data.text.tokenizers import TOKENIZER_NAMES, make_tokenizer
+from burnjax.data._internal import (
+    TOKENIZER_NAMES,
+    FileOptions,
+    RegressionTarget,
+    TableOptions,
+    make_tokenizer,
+    prepare_table,
+)
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.types import IsPath

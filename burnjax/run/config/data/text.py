@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.data.text.tokenizers import TOKENIZER_NAMES
+from burnjax.data._internal import TOKENIZER_NAMES
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.config.types import IsPath

@@ -1,0 +1,6 @@
+"""What the other packages may use of `metrics`, besides its public names."""
+
+from burnjax.metrics.accumulator import Totals
+from burnjax.metrics.loss import Mean
+
+__all__ = ["Mean", "Totals"]

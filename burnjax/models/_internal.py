@@ -1,0 +1,5 @@
+"""What the other packages may use of `models`, besides its public names."""
+
+from burnjax.models.hub import Pretrained, find_pretrained
+
+__all__ = ["Pretrained", "find_pretrained"]

@@ -1,0 +1,7 @@
+"""What the other packages may use of `nn`, besides its public names."""
+
+from burnjax.nn.checks import check_divides, check_room, require
+from burnjax.nn.kv_cache import KeyValueCache
+from burnjax.nn.transformer import in_norm_first_order
+
+__all__ = ["KeyValueCache", "check_divides", "check_room", "in_norm_first_order", "require"]

@@ -1,0 +1,36 @@
+"""What the other packages may use of `ops`, besides its public names."""
+
+from burnjax.ops.backends.xla.backend import XlaBackend
+from burnjax.ops.backends.xla.dispatch import Algorithm, Choice
+from burnjax.ops.base import kernels
+from burnjax.ops.base.barrier import barrier
+from burnjax.ops.base.elementwise import elementwise_op
+from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.shapes import unbroadcast
+from burnjax.ops.base.windows import Padding, PerDim, parse_windows
+from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
+from burnjax.ops.nn.lstm import lstm_steps
+from burnjax.ops.nn.normalization import batch_norm_inference
+from burnjax.ops.nn.pooling import images
+from burnjax.ops.tensor.reduction import upcast_op
+
+__all__ = [
+    "Algorithm",
+    "Choice",
+    "Padding",
+    "PerDim",
+    "Primitive",
+    "Reduction",
+    "XlaBackend",
+    "barrier",
+    "batch_norm_inference",
+    "check_targets",
+    "elementwise_op",
+    "images",
+    "kernels",
+    "lstm_steps",
+    "nll_loss",
+    "parse_windows",
+    "unbroadcast",
+    "upcast_op",
+]

@@ -1,0 +1,6 @@
+"""What the other packages may use of `optim`, besides its public names."""
+
+from burnjax.optim.base import OptimizerConfig, Transformation, clip
+from burnjax.optim.schedules import Gamma
+
+__all__ = ["Gamma", "OptimizerConfig", "Transformation", "clip"]
