@@ -1,4 +1,4 @@
-"""The registry of backends, and the choice among them."""
+"""Backends, and the choice among them."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""Finding devices, and moving arrays between them so that gradients find their way back."""
+"""Devices: finding them, and moving arrays so that gradients find their way back."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The error for a user's bad config or file, and help in wording it."""
+"""Errors: the one for a user's bad config or file, and help in wording it."""
 
 import difflib
 from collections.abc import Iterable

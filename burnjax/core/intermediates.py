@@ -1,4 +1,4 @@
-"""Reading what the modules inside a model return, as PyTorch's forward hooks do."""
+"""Intermediate outputs: reading them, as PyTorch's forward hooks do."""
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase

@@ -1,4 +1,4 @@
-"""The base class of every layer and model."""
+"""Module: the base class of every layer and model."""
 
 import abc
 import copy

@@ -1,4 +1,4 @@
-"""Param and State, which tell a module what its arrays are for."""
+"""Param and State: they tell a module what its arrays are for."""
 
 import dataclasses
 import functools

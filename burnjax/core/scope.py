@@ -1,4 +1,4 @@
-"""The scope that `apply` opens: it deals random keys and collects State updates."""
+"""Random keys and State updates: the scope that `apply` opens."""
 
 import contextlib
 import dataclasses

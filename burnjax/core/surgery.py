@@ -1,4 +1,4 @@
-"""Finding and replacing a model's submodules."""
+"""Model surgery: finding and replacing submodules."""
 
 import copy
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Running modules that draw keys or update State: `apply`, and `lift` and `scan` inside it."""
+"""Transforms: `apply`, and `lift` and `scan` inside it, for modules with keys or State."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""What `Module.visit` and `Module.map` take."""
+"""Visitors and mappers: what `Module.visit` and `Module.map` take."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Watching a run, and stopping it."""
+"""Callbacks: watching a run, and stopping it."""
 
 import dataclasses
 from collections import deque

@@ -1,4 +1,4 @@
-"""Finding out why a run is no longer finite."""
+"""Divergence: finding out why a run is no longer finite."""
 
 import functools
 import math

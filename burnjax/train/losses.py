@@ -1,4 +1,4 @@
-"""What a Learner's loss function returns, and the ready ones."""
+"""Loss functions: what they return, and the ready ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol

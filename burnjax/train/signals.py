@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop, which the loop meets between steps."""
+"""Signals: Ctrl-C and SIGTERM become a request to stop, which the loop meets between steps."""
 
 import contextlib
 import dataclasses

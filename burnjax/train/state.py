@@ -1,4 +1,4 @@
-"""What a training step passes along, and what it reports."""
+"""The training state: what a step passes along, and what it reports."""
 
 from typing import NamedTuple
 

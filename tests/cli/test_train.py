@@ -36,6 +36,7 @@ def test_the_digits_train_on_the_other_backends(backend, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["test"]["accuracy"] >= 0.9
 
 
+@pytest.mark.slow
 def test_the_digits_reach_97_percent_and_the_folder_predicts_alone(tmp_path, capsys, key):
     assert main(["train", str(DIGITS), "--out", str(tmp_path)]) == 0
     summary = json.loads(capsys.readouterr().out)

@@ -18,6 +18,7 @@ from tests.nn.twins import SIMPLE, WITH_MANY_OPTIONS, Pick  # noqa: E402
 TWINS, DRAWS = SIMPLE | WITH_MANY_OPTIONS, settings().max_examples // 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "draw"),

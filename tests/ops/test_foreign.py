@@ -24,10 +24,12 @@ class RulesAreShared:
         test_stays_on_its_device_and_in_16_bits = test_empty_and_size_one_dims = None
 
 
+@pytest.mark.slow
 class TestNdArray(RulesAreShared, testing.test_all("ndarray", examples=EXAMPLES)):
     pass
 
 
+@pytest.mark.slow
 @needs_torch
 class TestTch(RulesAreShared, testing.test_all("tch", examples=EXAMPLES)):
     pass

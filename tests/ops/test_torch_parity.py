@@ -57,6 +57,7 @@ def compare(call):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", COMPARED)
 def test_op_agrees_with_pytorch(op, x64):
     case = CASES[op]

@@ -62,6 +62,7 @@ GPT = models.GptConfig(vocab_size=1500, max_length=400, d_model=16, n_heads=2, n
 CONVNET = models.ConvNetConfig((3, 40, 40), 4, channels=(32, 32), hidden=())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "loss", "batch"),
     [

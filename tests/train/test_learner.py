@@ -290,6 +290,7 @@ def test_activation_checkpointing_changes_nothing(key, make, inputs):
     assert_trees_close(jax.jit(LEAN)(*arguments), jax.jit(PLAIN)(*arguments))
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_shrinks_the_compiled_program(key):
     config = models.TransformerClassifierConfig(9, 4, d_model=16, n_layers=4, max_length=32)
     state = jax.eval_shape(lambda: PLAIN.init(config.init(key)))
@@ -327,12 +328,11 @@ def test_every_reader_of_a_weight_gets_the_compute_dtype():
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_batch_passes_through_few_files(precision, tmp_path):
     """On its way from the loader to the optimizer, and while its step is traced."""
-    files = set()
+    files, folder = set(), str(Path(train.__file__).parent)
 
     def note(frame, event, argument):
-        path = Path(frame.f_code.co_filename)
-        if event == "call" and Path(train.__file__).parent in path.parents:
-            files.add(path.name)
+        if event == "call" and frame.f_code.co_filename.startswith(folder):
+            files.add(Path(frame.f_code.co_filename).name)
 
     class Watch(train.Callback):
         def on_start(self, progress):

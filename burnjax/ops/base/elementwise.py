@@ -1,4 +1,4 @@
-"""Elementwise primitives, from a formula for the value and one for the backward rule."""
+"""Elementwise ops: one formula for the value, and one for the backward rule."""
 
 from collections.abc import Callable
 from typing import Any, Literal, get_args

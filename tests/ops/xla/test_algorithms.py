@@ -69,6 +69,7 @@ def test_a_long_loss_keeps_its_digits_and_never_holds_all_its_logits():
     assert largest_array(loss, *inputs) <= 1031 * 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shape"),
     [

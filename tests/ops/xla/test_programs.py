@@ -74,6 +74,7 @@ def test_a_gpu_gets_cudnns_attention_only_where_it_applies(monkeypatch):
     assert_trees_close(cudnn_attention.attention(x, -x, 2 * x, 0.5, True), expected)
 
 
+@pytest.mark.slow
 def test_a_gpts_memory_grows_with_its_length_and_not_with_the_square(key, cpus):
     def temporary_bytes(steps):
         config = models.GptConfig(

@@ -1,4 +1,4 @@
-"""The `xla` backend, whose every kernel goes through the dispatcher."""
+"""The `xla` backend: its every kernel goes through the dispatcher."""
 
 import copy
 import dataclasses
