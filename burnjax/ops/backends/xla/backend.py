@@ -88,6 +88,9 @@ def _dispatching(kernel: Kernel[..., Any]) -> Callable[..., Any]:
         return self._dispatcher.run(kernel, *signature.bind(self, *args, **kwargs).args)
 
     method.__name__, method.__doc__ = kernel.name, kernel.__doc__
+    first, *rest = signature.parameters.values()
+    shown = [first.replace(name="self", annotation=first.empty), *rest]
+    method.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
     return method
 
 
