@@ -11,19 +11,19 @@ from burnjax.testing.assertions import assert_close, compiled
 from burnjax.testing.cases import CASES
 from burnjax.testing.properties import for_calls
 
-SUITE = testing.test_all("xla", examples=settings().max_examples // 3, second_order=True)
+EXAMPLES = settings().max_examples // 3
 
 
-class TestXla(SUITE):
+class TestXla(testing.test_all("xla", examples=EXAMPLES)):
     test_composes_with_transforms = test_empty_and_size_one_dims = None
-    test_stays_on_its_device_and_in_16_bits = None
+    test_stays_on_its_device_and_in_16_bits = test_matches_finite_differences = None
 
 
 @pytest.mark.slow
-class TestXlaAtLength(SUITE):
-    """The other half of the suite."""
+class TestXlaAtLength(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
+    """The rest of the suite, with second derivatives."""
 
-    test_matches_the_reference = test_matches_finite_differences = test_integers_and_bools = None
+    test_integers_and_bools = None
     test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
 
 
