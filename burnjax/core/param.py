@@ -105,6 +105,11 @@ def value_of(param: Param | None) -> Array | None:
     return None if param is None else param.value
 
 
+def uncast(param: Param) -> Array:
+    """Return the weights in their own dtype, for a layer that mixed precision leaves alone."""
+    return param.replace(compute_dtype=None).value
+
+
 class State(Variable):
     """An array that the forward pass updates, such as a running mean."""
 

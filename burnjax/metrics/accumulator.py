@@ -5,7 +5,7 @@ floats: the rounded sum, and what the rounding has dropped.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,18 @@ from jax import Array
 
 from burnjax.core.dtypes import is_float
 from burnjax.metrics.base import Metric
+
+_IN_RANGE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+class SparseCounts(NamedTuple):
+    """What a batch adds to an array of counts. Indices may repeat, or lie outside the array."""
+
+    counts: Array
+    indices: tuple[Array, ...]  # For each dim, an array in the shape of `counts`.
+
+    def added_to(self, total: Array) -> Array:
+        return total.at[self.indices].add(self.counts.astype(total.dtype), **_IN_RANGE)
 
 
 class Totals(struct.PyTreeNode):
@@ -32,6 +44,9 @@ class Totals(struct.PyTreeNode):
         rounded, dropped = dict(self.rounded), dict(self.dropped)
         for metric in metrics:
             name, new = metric.name, sums[metric.name]
+            if isinstance(new, SparseCounts):
+                rounded[name], dropped[name] = _sparse_two_sum(rounded[name], dropped[name], new)
+                continue
             if _shapes(new) != _shapes(rounded[name]):
                 raise ValueError(
                     f"The metric {name!r} measured sums of shapes {_shapes(new)}, but its zeros "
@@ -66,6 +81,14 @@ def _as_float(x: Array) -> Array:
 def _two_sum(rounded: Array, dropped: Array, new: Array) -> tuple[Array, Array]:
     rounded, error = _exact_sum(rounded, new)
     return _exact_sum(rounded, dropped + error)
+
+
+def _sparse_two_sum(rounded: Array, dropped: Array, new: SparseCounts) -> tuple[Array, Array]:
+    """Touch only the batch's cells, which XLA does in place if the totals are donated."""
+    dropped = new.added_to(dropped)  # Exact, since both are small whole numbers.
+    cells = rounded.at[new.indices], dropped.at[new.indices]
+    total, error = _exact_sum(*(each.get(**_IN_RANGE) for each in cells))
+    return cells[0].set(total, **_IN_RANGE), cells[1].set(error, **_IN_RANGE)
 
 
 def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:

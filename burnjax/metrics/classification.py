@@ -14,13 +14,17 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
+from burnjax._utils.logging import logger
 from burnjax.core.dtypes import describe, is_float, upcast
+from burnjax.metrics.accumulator import SparseCounts
 from burnjax.metrics.base import Metric
 
 Average = Literal["macro", "micro", "weighted", "binary"]
 
 _MAX_BINS, _MIN_BINS, _TOTAL_BINS = 2**16, 2**11, 2**18
 _MAX_BIN_EDGE = 9.0  # The arcsinh of four times a log-odds of 1,000.
+_MAX_SILENT_ERROR = 0.01
+_SPARSE_COST = 4  # Of adding to a cell by its index, against adding to each cell in turn.
 
 
 class _ClassificationMetric(Metric):
@@ -33,6 +37,12 @@ class _ClassificationMetric(Metric):
         self.pad_token = pad_token
 
     def measure(self, predictions: Array, targets: Array, rows: Array) -> Any:
+        return self._count(*self._by_target(predictions, targets, rows))
+
+    def _by_target(
+        self, predictions: Array, targets: Array, rows: Array
+    ) -> tuple[Array, Array, Array]:
+        """Return each target's logits and label, and whether it counts."""
         classes = predictions.shape[-1]
         if (
             predictions.shape[:-1] != targets.shape
@@ -49,7 +59,7 @@ class _ClassificationMetric(Metric):
         counted = lax.broadcast_in_dim(rows, targets.shape, (0,)).ravel()
         if self.pad_token is not None:
             counted &= labels != self.pad_token
-        return self._count(upcast(predictions).reshape(-1, classes), labels, counted)
+        return upcast(predictions).reshape(-1, classes), labels, counted
 
     @abc.abstractmethod
     def _count(self, logits: Array, labels: Array, counted: Array) -> Any: ...
@@ -60,9 +70,23 @@ def _predicted_classes(logits: Array) -> Array:
     return jnp.where(jnp.isnan(logits).any(1), logits.shape[1], logits.argmax(1))
 
 
-def _histogram(shape: tuple[int, ...], counted: Array, *indices: Array) -> Array:
-    counts = jnp.zeros(shape, jnp.int32).at[indices]
-    return counts.add(counted.astype(jnp.int32), mode="drop", wrap_negative_indices=False)
+class _Histogram(_ClassificationMetric):
+    """Its sums are one array of counts, of which a batch may touch only a few."""
+
+    @abc.abstractmethod
+    def _cells(self, logits: Array, labels: Array, counted: Array) -> SparseCounts: ...
+
+    def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
+        return self._cells(logits, labels, counted).added_to(self.zeros())
+
+
+def batch_sums(metric: Metric, predictions: Array, targets: Array, rows: Array) -> Any:
+    """`metric.measure` for `Totals.add`, at a cost that does not grow with a histogram's size."""
+    if isinstance(metric, _Histogram) and type(metric) in (Auroc, ConfusionMatrix):
+        cells = metric._cells(*metric._by_target(predictions, targets, rows))
+        if cells.counts.size * _SPARSE_COST < jax.eval_shape(metric.zeros).size:
+            return cells
+    return metric.measure(predictions, targets, rows)
 
 
 class TopKAccuracy(_ClassificationMetric):
@@ -130,16 +154,20 @@ class _PerClass(_ClassificationMetric):
         return jnp.zeros((3, self.classes), jnp.int32)
 
     def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        predicted, shape = _predicted_classes(logits), (self.classes,)
+        predicted, zeros = _predicted_classes(logits), jnp.zeros(self.classes, jnp.int32)
         pairs = (counted & (predicted == labels), labels), (counted, predicted), (counted, labels)
-        return jnp.stack([_histogram(shape, *pair) for pair in pairs])
+        return jnp.stack([SparseCounts(count, (at,)).added_to(zeros) for count, at in pairs])
 
     def value(self, sums: Any) -> float:
-        if not sums.any():
+        # Padding is never a target, so its scores could only be 0.
+        is_scored = sums.any(0) & (np.arange(self.classes) != self.pad_token)
+        if not is_scored.any():
             return math.nan
-        if self.average in ("micro", "binary"):
-            sums = sums.sum(1, keepdims=True) if self.average == "micro" else sums[:, 1:]
-        correct, predicted, actual = sums[:, sums.any(0) | (self.average == "binary")]
+        if self.average == "micro":
+            sums = sums.sum(1, keepdims=True)
+        else:
+            sums = sums[:, 1:] if self.average == "binary" else sums[:, is_scored]
+        correct, predicted, actual = sums
         denominator = self._denominator(predicted, actual)
         scores = correct / np.where(denominator == 0, 1, denominator)
         return float(np.average(scores, weights=actual if self.average == "weighted" else None))
@@ -160,7 +188,7 @@ class Precision(_PerClass):
         average: `"macro"` is the mean over the classes that are a target or a prediction,
             `"weighted"` weights each by its number of targets, `"micro"` pools the counts of all
             classes, and `"binary"` scores class 1 of two.
-        pad_token: Targets equal to this are left out.
+        pad_token: Targets equal to this are left out, and so is its class from the macro mean.
     """
 
     name = "precision"
@@ -212,7 +240,7 @@ class FBeta(_PerClass):
         return (predicted + self.beta**2 * actual) / (1 + self.beta**2)
 
 
-class ConfusionMatrix(_ClassificationMetric):
+class ConfusionMatrix(_Histogram):
     """`[classes, classes]` counts, with a row for each target and a column for each prediction.
 
     It takes the inputs of `Accuracy`. Its name is `confusion_matrix`.
@@ -231,19 +259,20 @@ class ConfusionMatrix(_ClassificationMetric):
     def zeros(self) -> Array:
         return jnp.zeros((self.classes, self.classes), jnp.int32)
 
-    def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        return _histogram((self.classes, self.classes), counted, labels, _predicted_classes(logits))
+    def _cells(self, logits: Array, labels: Array, counted: Array) -> SparseCounts:
+        return SparseCounts(counted, (labels, _predicted_classes(logits)))
 
     def value(self, sums: Any) -> Any:
         return sums
 
 
-class Auroc(_ClassificationMetric):
+class Auroc(_Histogram):
     """The area under the ROC curve (ROC AUC): each class against the rest, and then their mean.
 
     It takes the inputs of `Accuracy`. Log-odds are counted in bins, within which they tie: 65,536
-    for up to four classes, and down to 2,048 for many. A class that lacks positive or negative rows
-    is left out. Its name is `auroc`.
+    for up to four classes, and down to 2,048 for many. It warns if those ties could hide an error
+    above 0.01. The bins take 32 KiB a class or more, on the device and in each checkpoint. A class
+    that lacks positive or negative rows is left out. Its name is `auroc`.
 
     Args:
         classes: The number of classes.
@@ -260,23 +289,37 @@ class Auroc(_ClassificationMetric):
     def zeros(self) -> Array:
         return jnp.zeros((self.classes, 2, self._bins), jnp.int32)
 
-    def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
+    def _cells(self, logits: Array, labels: Array, counted: Array) -> SparseCounts:
         classes = jnp.arange(self.classes)[None]
         is_positive, odds = labels[:, None] == classes, _log_odds(logits)
         position = jnp.clip(jnp.arcsinh(4 * odds) / _MAX_BIN_EDGE, -1, 1)
         position = jnp.where(jnp.isnan(position), jnp.where(is_positive, -1, 1), position)
         bins = jnp.round((position + 1) / 2 * (self._bins - 1)).astype(jnp.int32)
-        indices = jnp.broadcast_arrays(
-            counted[:, None], classes, is_positive.astype(jnp.int32), bins
-        )
-        return _histogram((self.classes, 2, self._bins), *indices)
+        cells = jnp.broadcast_arrays(counted[:, None], classes, is_positive.astype(jnp.int32), bins)
+        counts, *indices = (x.T for x in cells)  # Class by class, whose bins share the cache.
+        return SparseCounts(counts, tuple(indices))
 
     def value(self, sums: Any) -> float:
-        negative, positive = np.moveaxis(sums[sums.any(2).all(1)], 1, 0).astype(np.float64)
-        if not len(positive):
+        by_class = [_area_and_ties(*bins) for bins in np.asarray(sums) if bins.any(1).all()]
+        if not by_class:
             return math.nan
-        wins = (positive * (negative.cumsum(1) - negative / 2)).sum(1)
-        return float(np.mean(wins / (positive.sum(1) * negative.sum(1))))
+        area, ties = np.mean(by_class, 0)
+        if ties / 2 > _MAX_SILENT_ERROR:
+            logger.warning(
+                f"Auroc's bins cannot tell the scores apart in {ties:.0%} of the pairs of a "
+                f"positive and a negative row. Unless those scores are equal, its {area:.3f} may "
+                f"be off by up to {ties / 2:.3f}. The bins are finest at log-odds near 0, and end "
+                "at ±1,000. For the exact area, rank the predictions themselves, as "
+                "scikit-learn's roc_auc_score does."
+            )
+        return float(area)
+
+
+def _area_and_ties(*counts: Any) -> tuple[float, float]:
+    """Return one class's area, and the share of its pairs that fell into one bin."""
+    negative, positive = (each / each.sum() for each in counts)
+    ties = positive @ negative
+    return positive @ negative.cumsum() - ties / 2, ties
 
 
 def _log_odds(logits: Array) -> Array:

@@ -12,6 +12,7 @@ from burnjax._utils.checks import FLOATS, operand
 from burnjax.core import Config, Module, Param
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.param import autocast
+from burnjax.ops._internal import elementwise_op
 
 
 class _ActivationConfig(Config):
@@ -176,8 +177,13 @@ class Softsign(Module):
     """`x / (1 + |x|)`."""
 
     def forward(self, x: Array) -> Array:
-        x = operand("Softsign", x, FLOATS)
-        return ops.div(x, ops.add_scalar(ops.abs(x), 1))
+        return _softsign(operand("Softsign", x, FLOATS))
+
+
+# The quotient rule would subtract two terms that agree in all their digits for a large x.
+_softsign = elementwise_op(
+    "softsign", lambda xp, x: x / (1 + xp.abs(x)), lambda xp, dy, x: dy / (1 + xp.abs(x)) ** 2
+)
 
 
 class SoftsignConfig(_ActivationConfig):

@@ -36,10 +36,17 @@ class _Attention(Module):
         return ops.swap_dims(y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head), 1, 2)
 
     def _project_kv(self, key: Array, value: Array, mask_pad: Array | None) -> KeyValue:
-        keys, values = self._heads("key", key), self._heads("value", value)
-        if mask_pad is not None:
-            mask_pad = self._mask("mask_pad", mask_pad, (keys.shape[0], keys.shape[2]))
-        return KeyValue(keys, values, mask_pad)
+        keys = self._heads("key", self._with_finite_padding("key", key, mask_pad))
+        values = self._heads("value", self._with_finite_padding("value", value, mask_pad))
+        return KeyValue(keys, values, None if mask_pad is None else jnp.asarray(mask_pad))
+
+    def _with_finite_padding(self, name: str, x: Array, mask_pad: Array | None) -> Array:
+        """Zero any NaN or infinity in the padding, which would reach the weights' gradients."""
+        if mask_pad is None:
+            return x
+        x = sequences(type(self).__name__, name, x, getattr(self, name).d_input)
+        is_padding = self._mask("mask_pad", mask_pad, x.shape[:2])
+        return ops.mask_fill(x, is_padding[..., None] & ~jnp.isfinite(x), 0)
 
     def _mask(self, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
         layer = type(self).__name__
@@ -125,7 +132,8 @@ class MultiHeadAttention(_Attention):
                 a key. PyTorch's `attn_mask`.
             is_causal: Whether to hide the keys that come after each query.
         """
-        key = query if key is None else key
+        if key is None or key is query:
+            key, query = query, self._with_finite_padding("query", query, mask_pad)
         kv = self._project_kv(key, key if value is None else value, mask_pad)
         return self._attend(query, kv, mask_attn, is_causal)
 

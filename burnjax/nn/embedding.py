@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
+from burnjax.core.param import uncast
 from burnjax.nn.initializers import Fans, Initializer, Normal, weight_and_bias
 
 
@@ -22,7 +23,7 @@ class Embedding(Module):
     weight: Param
 
     def forward(self, tokens: Array) -> Array:
-        return ops.embedding(self.weight.value, tokens)
+        return ops.embedding(uncast(self.weight), tokens)
 
 
 class EmbeddingConfig(Config):

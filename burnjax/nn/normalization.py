@@ -1,7 +1,7 @@
 """Normalization."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,10 +11,10 @@ from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_channels, check_rank, operand
 from burnjax.core import Config, Module, Param, State
 from burnjax.core.config import Fraction
-from burnjax.core.param import value_of
+from burnjax.core.param import uncast
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
-from burnjax.ops._internal import batch_norm_inference, upcast_op
+from burnjax.ops._internal import autocast_float32, batch_norm_inference, upcast_op
 
 
 def _full(size: int, value: float) -> Array:
@@ -23,6 +23,11 @@ def _full(size: int, value: float) -> Array:
 
 def _gamma_and_beta(size: int, affine: bool) -> tuple[Param | None, Param | None]:
     return (Param(_full(size, 1)), Param(_full(size, 0))) if affine else (None, None)
+
+
+def _uncast_all(*params: Param | None) -> list[Any]:
+    """Near 1, bfloat16 has steps of 1 / 128, which would hide most of what a scale learns."""
+    return [None if param is None else uncast(param) for param in params]
 
 
 def _features(layer: Module, x: Array, gamma: Param) -> Array:
@@ -75,7 +80,12 @@ class BatchNorm(Module):
     epsilon: float = 1e-5
 
     def forward(self, x: Array) -> Array:
-        gamma, beta = self.gamma.value, self.beta.value
+        x = operand("batch_norm", x, FLOATS)
+        y = self._normalized(x, *_uncast_all(self.gamma, self.beta))
+        # Under mixed precision, the images between two convolutions stay in 16 bits.
+        return y if self.gamma.compute_dtype is None else ops.cast(y, x.dtype)
+
+    def _normalized(self, x: Array, gamma: Array, beta: Array) -> Array:
         if not self.training or self._is_frozen():
             mean, variance = self.running_mean.value, self.running_var.value
             return batch_norm_inference(x, gamma, beta, mean, variance, self.epsilon)
@@ -137,8 +147,8 @@ class LayerNorm(Module):
     epsilon: float = 1e-5
 
     def forward(self, x: Array) -> Array:
-        x = _features(self, x, self.gamma)
-        return ops.layer_norm(x, self.gamma.value, value_of(self.beta), self.epsilon)
+        x, (gamma, beta) = _features(self, x, self.gamma), _uncast_all(self.gamma, self.beta)
+        return ops.layer_norm(x, gamma, beta, self.epsilon)
 
 
 class LayerNormConfig(Config):
@@ -171,7 +181,7 @@ class RmsNorm(Module):
     epsilon: float = 1e-5
 
     def forward(self, x: Array) -> Array:
-        return ops.rms_norm(_features(self, x, self.gamma), self.gamma.value, self.epsilon)
+        return ops.rms_norm(_features(self, x, self.gamma), uncast(self.gamma), self.epsilon)
 
 
 class RmsNormConfig(Config):
@@ -210,8 +220,8 @@ class GroupNorm(Module):
     epsilon: float = 1e-5
 
     def forward(self, x: Array) -> Array:
-        x, gamma, beta = _channels(self, x, self.num_channels), self.gamma, self.beta
-        return ops.group_norm(x, self.num_groups, value_of(gamma), value_of(beta), self.epsilon)
+        x, (gamma, beta) = _channels(self, x, self.num_channels), _uncast_all(self.gamma, self.beta)
+        return ops.group_norm(x, self.num_groups, gamma, beta, self.epsilon)
 
 
 class GroupNormConfig(Config):
@@ -256,13 +266,13 @@ class InstanceNorm(Module):
     epsilon: float = 1e-5
 
     def forward(self, x: Array) -> Array:
-        x, gamma, beta = _channels(self, x, self.num_channels), self.gamma, self.beta
+        x, (gamma, beta) = _channels(self, x, self.num_channels), _uncast_all(self.gamma, self.beta)
         if math.prod(x.shape[2:]) == 1:
             raise ValueError(
                 f"InstanceNorm got input of shape {x.shape}, but expected several values a "
                 "channel: one alone always gives beta. Use LayerNorm or BatchNorm."
             )
-        return ops.group_norm(x, self.num_channels, value_of(gamma), value_of(beta), self.epsilon)
+        return ops.group_norm(x, self.num_channels, gamma, beta, self.epsilon)
 
 
 class InstanceNormConfig(Config):
@@ -299,7 +309,7 @@ class LocalResponseNorm(Module):
     k: float
 
     def forward(self, x: Array) -> Array:
-        x = _channels(self, x)
+        x = autocast_float32(_channels(self, x))
         wide, shape = upcast_op(x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
         padding = [((self.size - 1) // 2, self.size // 2), (0, 0)]
         mean = ops.avg_pool2d((wide * wide).reshape(shape), (self.size, 1), 1, padding)

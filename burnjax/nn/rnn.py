@@ -1,6 +1,7 @@
 """Recurrent layers."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,13 +13,13 @@ from pydantic import PositiveFloat, PositiveInt
 from burnjax import ops
 from burnjax.core import Config, Module, Param, field
 from burnjax.core.dtypes import describe
-from burnjax.core.param import autocast
+from burnjax.core.param import autocast, uncast
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
 from burnjax.nn.checks import lengths_of, nan_unless, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops._internal import lstm_steps
+from burnjax.ops._internal import autocasting, lstm_steps
 
 S = TypeVar("S")
 Cell = Callable[[S, Array], tuple[S, Array]]
@@ -52,13 +53,15 @@ class GateController(Module):
 
 def _fuse(layers: Sequence[Linear]) -> Linear:
     """Join layers that read the same input, so that one product serves them all."""
-    matrix = ops.cat([layer.matrix for layer in layers], 1)
+    matrices = [uncast(x.weight) if x.layout == "row" else uncast(x.weight).T for x in layers]
     biases = [
-        jnp.zeros_like(layer.matrix[0]) if layer.bias is None else layer.bias.value
-        for layer in layers
+        jnp.zeros_like(matrix[0]) if layer.bias is None else uncast(layer.bias)
+        for layer, matrix in zip(layers, matrices, strict=True)
     ]
     has_bias = any(layer.bias is not None for layer in layers)
-    return Linear(Param(matrix), Param(ops.cat(biases, 0)) if has_bias else None)
+    # Cast by each step and not before the loop, so that the steps' gradients add up in float32.
+    param = functools.partial(Param, compute_dtype=layers[0].weight.compute_dtype)
+    return Linear(param(ops.cat(matrices, 1)), param(ops.cat(biases, 0)) if has_bias else None)
 
 
 class Recurrent(Module, Generic[S]):
@@ -104,7 +107,8 @@ class Recurrent(Module, Generic[S]):
         x = autocast(self._steps_first(name, x), self._gates()[0].input_transform.weight)
         if lengths is not None:
             lengths = lengths_of(name, "lengths", lengths, batch=x.shape[1], maximum=x.shape[0])
-        sequence, last = _unroll(self, x, state, lengths)
+        with autocasting(False):  # Or a Softplus would change the state's dtype within the loop.
+            sequence, last = _unroll(self, x, state, lengths)
         return ops.swap_dims(sequence, 0, 1) if self.batch_first else sequence, last
 
     def _loop(self, x: Array, state: S, is_real: Array | None) -> tuple[Array, S]:

@@ -91,6 +91,7 @@ class TransformerEncoderLayer(Module):
         is_causal: bool = False,
     ) -> Array:
         """Run the layer. The arguments are those of `TransformerEncoder.forward`."""
+        x = self.mha._with_finite_padding("query", x, mask_pad)
         return self._run(
             x, lambda x: self.mha(x, mask_pad=mask_pad, mask_attn=mask_attn, is_causal=is_causal)
         )
@@ -151,7 +152,7 @@ class TransformerDecoderLayer(Module):
     ) -> Array:
         """Run the layer. The arguments are those of `TransformerDecoder.forward`."""
         return self._run(
-            x,
+            self.self_attn._with_finite_padding("query", x, target_mask_pad),
             lambda x: self.self_attn(
                 x, mask_pad=target_mask_pad, mask_attn=target_mask_attn, is_causal=is_causal
             ),

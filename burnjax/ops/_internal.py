@@ -3,6 +3,7 @@
 from burnjax.ops.backends.xla.backend import XlaBackend
 from burnjax.ops.backends.xla.dispatch import Algorithm, Choice
 from burnjax.ops.base import kernels
+from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
 from burnjax.ops.base.primitive import Primitive
@@ -22,6 +23,8 @@ __all__ = [
     "Primitive",
     "Reduction",
     "XlaBackend",
+    "autocast_float32",
+    "autocasting",
     "barrier",
     "batch_norm_inference",
     "check_targets",

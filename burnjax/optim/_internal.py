@@ -1,6 +1,7 @@
 """What the other packages may use of `optim`, besides its public names."""
 
 from burnjax.optim.base import OptimizerConfig, Transformation, clip
+from burnjax.optim.norm import global_norm
 from burnjax.optim.schedules import Gamma
 
-__all__ = ["Gamma", "OptimizerConfig", "Transformation", "clip"]
+__all__ = ["Gamma", "OptimizerConfig", "Transformation", "clip", "global_norm"]

@@ -4,12 +4,15 @@ import abc
 from typing import Annotated, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 from pydantic import PositiveFloat
 
 from burnjax.core import Config
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.dtypes import upcast
+from burnjax.optim.norm import global_norm
 
 
 class _Clip(Config):
@@ -75,9 +78,13 @@ class ClipByGlobalNorm(_Clip):
 
 
 def _clip_norm(grads: optax.Updates, threshold: float) -> optax.Updates:
-    # In 16 bits the sum of squares would overflow, and turn every gradient into 0.
-    wide, _ = optax.clip_by_global_norm(threshold).update(jax.tree.map(upcast, grads), ())
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), wide, grads)
+    norm = global_norm(grads)
+
+    def clipped(grad: Array) -> Array:
+        shrunk = norm.normalize(upcast(grad)) * threshold
+        return jnp.where(norm.value < threshold, grad, shrunk.astype(grad.dtype))
+
+    return jax.tree.map(clipped, grads)
 
 
 _Configs = ClipByValue | ClipByNorm | ClipByGlobalNorm

@@ -10,6 +10,7 @@ from jax import Array
 from pydantic import PositiveFloat, PositiveInt
 
 from burnjax.optim.base import OptimizerConfig, Steps, Transformation, WeightDecay, decay
+from burnjax.optim.norm import global_norm
 from burnjax.optim.sgd import Momentum, MomentumConfig
 
 
@@ -54,7 +55,8 @@ class MuonConfig(OptimizerConfig):
     def _orthogonalized(self, direction: Array) -> Array:
         x = direction.reshape(len(direction), -1)
         (rows, columns), (a, b, c) = x.shape, self.ns_coefficients
-        x = (x.T if rows > columns else x) / jnp.maximum(jnp.linalg.norm(x), self.epsilon)
+        x, norm = x.T if rows > columns else x, global_norm(x)
+        x = jnp.where(norm.value < self.epsilon, x / self.epsilon, norm.normalize(x))
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = a * x + (b * gram + c * gram @ gram) @ x

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,9 @@ import pytest
 
 from burnjax import metrics
 from burnjax.metrics.accumulator import Totals
+from burnjax.metrics.classification import batch_sums
 from burnjax.metrics.loss import Mean
+from burnjax.testing.assertions import compiled
 from tests.helpers import normal
 
 
@@ -33,7 +37,7 @@ def figures(chosen, predictions, targets, batch=64):
 
     @jax.jit
     def add(totals, *arrays):
-        return totals.add(chosen, {metric.name: metric.measure(*arrays) for metric in chosen})
+        return totals.add(chosen, {metric.name: batch_sums(metric, *arrays) for metric in chosen})
 
     totals = Totals.start(chosen)
     for start in range(0, len(targets), batch - 3):
@@ -133,3 +137,48 @@ def test_a_metric_of_your_own_may_merge_in_its_own_way():
             return sums
 
     assert figures([WorstError()], normal(200), np.zeros(200)) == {"worst": abs(normal(200)).max()}
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [(metrics.Recall, 0.875), (metrics.Precision, 1.0), (metrics.FBeta, (1 + 6 / 7) / 2)],
+)
+def test_the_padding_is_no_class_of_a_macro_average(metric, expected):
+    targets, answers = np.array([0, 0, 1, 1, 2, 2, 2, 2]), np.array([1, 0, 1, 1, 2, 2, 2, 0])
+    metric = metric(3, pad_token=0)
+    sums = metric.measure(np.eye(3)[answers], targets, np.ones(8, bool))
+    assert metric.value(np.asarray(sums)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "is_told_apart"),
+    [((0, 0), True), ((1500, 1500), True), ((0, 900), False), ((0, 1500), False)],
+)
+def test_auroc_is_right_or_warns(sklearn, capsys, offsets, is_told_apart):
+    targets = np.arange(200) % 2
+    logits = np.float32(np.stack([0 * targets, 0.3 * targets + 0.2 * normal(200)], 1) + offsets)
+    metric = metrics.Auroc(2)
+    found = metric.value(np.asarray(metric.measure(logits, targets, np.ones(200, bool))))
+    error = abs(found - sklearn.roc_auc_score(targets, logits[:, 1]))
+    warning = re.search(r"cannot tell the scores apart.* up to (\d\.\d+)", capsys.readouterr().err)
+    assert (warning is None) == is_told_apart
+    assert error <= (1e-3 if is_told_apart else float(warning[1]))
+
+
+@pytest.mark.parametrize("metric", [metrics.Auroc(200), metrics.ConfusionMatrix(200)])
+def test_a_large_histogram_is_updated_in_place_and_exactly(metric):
+    logits, targets = np.tile(normal(4, 200), (3, 1)), np.tile([0, 7, 200, -1], 3)
+    logits[1, 1], rows = np.nan, np.arange(12) != 4
+
+    def add(totals, *batch):
+        return totals.add([metric], {metric.name: batch_sums(metric, *batch)})
+
+    # The stored shapes are those of the first release. From 2**24, a float32 no longer counts by 1.
+    shape = (200, 2, 2048) if metric.name == "auroc" else (200, 200)
+    totals = Totals(*({metric.name: jax.device_put(np.full(shape, x, "f"))} for x in (2**24, 1)))
+    step = jax.jit(add, donate_argnums=0).lower(totals, logits, targets, rows).compile()
+    assert step.memory_analysis().temp_size_in_bytes < np.prod(shape)
+    totals = step(step(totals, logits, targets, rows), logits, targets, rows)
+    counts = np.float64(totals.rounded[metric.name]) + np.asarray(totals.dropped[metric.name])
+    once = np.asarray(compiled(metric.measure)(logits, targets, rows))
+    np.testing.assert_array_equal(counts - 2**24 - 1, 2 * once)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import burnjax as bj
 from burnjax import nn
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, compilations, drawn, normal
@@ -180,3 +181,45 @@ def test_the_mask_helpers():
     assert (mask == (tokens == 0)).all()
     with pytest.raises(TypeError, match="sequence 0, but expected ints"):
         nn.generate_padding_mask(0, [[1.5]])
+
+
+@pytest.mark.parametrize("gate", ["input_gate", "forget_gate", "output_gate"])
+def test_a_shut_lstm_gate_still_has_a_gradient(gate, key):
+    id = f"{gate}.input_transform.bias"
+
+    def gradient(layer):
+        def total(bias):
+            return layer.with_params({id: bias})(X)[0].sum()
+
+        return compiled(jax.grad(total))(np.full(2, -20, np.float32))
+
+    fused = drawn(lambda: nn.LstmConfig(4, 2, True).init(key))
+    expected = gradient(bj.replace_at(fused, "clip", 1e9))  # The general loop.
+    assert ((abs(expected) > 0) & (abs(expected) < 1e-6)).all()
+    assert_allclose(gradient(fused), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "call"),
+    [
+        (nn.MultiHeadAttentionConfig(4, 2), lambda layer, x: layer(x, mask_pad=PADDED)),
+        (nn.CrossAttentionConfig(4, 4, 2, 1, 3), lambda layer, x: layer(X, x, mask_pad=PADDED)),
+        (nn.TransformerEncoderConfig(4, 6, 2, 1), lambda layer, x: layer(x, mask_pad=PADDED)),
+        pytest.param(
+            nn.TransformerDecoderConfig(4, 6, 2, 1),
+            lambda layer, x: layer(x, x, target_mask_pad=PADDED, memory_mask_pad=PADDED),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["self", "cross", "encoder", "decoder"],
+)
+def test_nan_in_the_padding_reaches_no_real_step_and_no_gradient(config, call, key):
+    layer = drawn(lambda: config.init(key)).valid()
+
+    @compiled
+    @jax.value_and_grad
+    def loss(params, x):
+        return jnp.where(PADDED[..., None], 0, call(layer.with_params(params), x) ** 2).sum()
+
+    spoilt = np.where(PADDED[..., None], np.nan, X)
+    assert_trees_close(loss(layer.params(), spoilt), loss(layer.params(), X))

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import burnjax as bj
 from burnjax import optim
+from burnjax.optim.norm import global_norm
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_equal, make_block, normal
 
@@ -163,6 +164,40 @@ def test_16_bit_weights_get_32_bit_moments_and_norms():
     new, _ = stepper(optimizer)(params, optimizer.init(params), params + 60000)
     assert (new.dtype, new.tolist()) == ("float16", [-0.5] * 4)
     assert optim.ClipByGlobalNorm(1).init().update(params + 1000, ())[0].tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("clipping", [optim.ClipByNorm, optim.ClipByGlobalNorm])
+def test_clipping_keeps_the_direction_of_a_gradient_whose_squares_leave_float32(clipping):
+    for threshold, sizes in ((1, [1, 1e19, 8e37]), (1e-30, [1e-25, 1e-12, 1])):
+        update = compiled(clipping(threshold).init().update)
+        for size in sizes:
+            found, _ = update(np.float32([3 * size, -4 * size]), ())
+            assert_allclose(found, [0.6 * threshold, -0.8 * threshold], rtol=1e-6)
+        for small in (np.zeros(2, np.float32), np.float32([3e-32, -4e-32])):
+            assert_trees_equal(np.asarray(update(small, ())[0]), small)
+
+
+def test_a_global_norm_is_right_at_any_size_and_says_which_array_is_not_finite():
+    @compiled
+    def measure(a, b):
+        norm = global_norm({"b": np.float32(1) * b, "a": np.float32(1) * a})
+        return norm.value, norm.is_finite
+
+    for size in 10.0 ** np.arange(-36, 38):
+        norm, is_finite = measure(3 * size, 4 * size)
+        assert_allclose(norm, 5 * size, rtol=1e-6)
+        assert is_finite == {"a": True, "b": True}
+    for spoilt in (np.nan, np.inf):
+        norm, is_finite = measure(3e30, spoilt)
+        np.testing.assert_equal(float(norm), spoilt)
+        assert is_finite == {"a": True, "b": False}
+
+
+def test_muons_step_does_not_depend_on_the_size_of_the_gradient():
+    optimizer, grad = optim.MuonConfig().init(1.0), normal(4, 16)
+    update = compiled(lambda grad: optimizer.update(grad, optimizer.init(grad))[0])
+    assert_allclose(update(np.float32(1e20) * grad), update(grad), atol=1e-4)
+    assert not update(0 * grad).any()
 
 
 def test_adam_goes_on_after_its_state_is_saved_and_loaded():

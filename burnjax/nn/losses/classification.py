@@ -14,7 +14,7 @@ from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless, require
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
-from burnjax.ops._internal import Reduction, check_targets, nll_loss, upcast_op
+from burnjax.ops._internal import Reduction, autocast_float32, check_targets, nll_loss, upcast_op
 
 _MIN_BINARY_LOG = -100
 _ROUNDING = 1e-5  # A mixture of probabilities can come out just above 1.
@@ -69,7 +69,7 @@ class CrossEntropyLoss(Module):
 
     def _from_probabilities(self, output: Array, targets: Array, reduction: Reduction) -> Array:
         name = "CrossEntropyLoss"
-        output = operand(name, output, FLOATS, "output")
+        output = autocast_float32(operand(name, output, FLOATS, "output"))
         check_choice(name, "reduction", reduction, get_args(Reduction))
         checked = check_targets(
             name, output.shape, output.dtype, targets, self.weights, self.smoothing, self.pad_tokens
@@ -198,7 +198,7 @@ class KLDivLoss(PointwiseLoss):
             return super().forward(output, targets, reduction)
         output = operand("KLDivLoss", output, FLOATS, "output")
         losses = super().forward(upcast_op(output), targets, "none")
-        return reduced(self, losses.sum(range(1, losses.ndim)), "mean", output.dtype)
+        return reduced(self, losses.sum(range(1, losses.ndim)), "mean", output)
 
     def _losses(self, output: Array, targets: Array) -> Array:
         if self.log_target:

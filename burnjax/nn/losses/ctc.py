@@ -68,7 +68,7 @@ class CTCLoss(Module):
         losses = nan_unless(is_valid.all(1) & fits, losses)
         if reduction == "mean":
             losses /= jnp.maximum(counts, 1)
-        return reduced(self, losses, reduction, scores.dtype)
+        return reduced(self, losses, reduction, scores)
 
 
 @jax.jit

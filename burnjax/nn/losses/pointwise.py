@@ -4,19 +4,19 @@ import abc
 from typing import get_args
 
 from jax import Array
-from jax.typing import DTypeLike
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_choice, operand
 from burnjax.core import Module
-from burnjax.ops._internal import Reduction, upcast_op
+from burnjax.ops._internal import Reduction, autocast_float32, upcast_op
 
 
-def reduced(loss: Module, losses: Array, reduction: Reduction, dtype: DTypeLike) -> Array:
+def reduced(loss: Module, losses: Array, reduction: Reduction, output: Array) -> Array:
+    """Reduce the losses, to the dtype of the `output` that they score."""
     check_choice(type(loss).__name__, "reduction", reduction, get_args(Reduction))
     if reduction != "none":
         losses = ops.sum(losses) if reduction == "sum" or losses.size == 0 else ops.mean(losses)
-    return ops.cast(losses, dtype)
+    return ops.cast(losses, autocast_float32(output).dtype)
 
 
 class PointwiseLoss(Module):
@@ -40,4 +40,4 @@ class PointwiseLoss(Module):
             )
         wide = upcast_op(output)
         losses = self._losses(wide, ops.cast(targets, wide.dtype))
-        return reduced(self, losses, reduction, output.dtype)
+        return reduced(self, losses, reduction, output)

@@ -44,7 +44,7 @@ class CosineEmbeddingLoss(Module):
         require(name, "targets", targets, is_valid, "1 or -1. For 1 or 0, pass 2 * targets - 1")
         cosine = ops.cosine_similarity(upcast_op(first), upcast_op(second), -1)[..., 0]
         losses = ops.mask_where(ops.relu(cosine - self.margin), targets == 1, 1 - cosine)
-        return reduced(self, nan_unless(is_valid, losses), reduction or self.reduction, first.dtype)
+        return reduced(self, nan_unless(is_valid, losses), reduction or self.reduction, first)
 
 
 class CosineEmbeddingLossConfig(Config):

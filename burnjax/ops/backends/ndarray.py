@@ -25,6 +25,9 @@ class NumpyNamespace(Namespace):
     def erf(self, x: XpArray) -> XpArray:
         return scipy.special.erf(x)
 
+    def erfc(self, x: XpArray) -> XpArray:
+        return scipy.special.erfc(x)
+
     def sigmoid(self, x: XpArray) -> XpArray:
         return scipy.special.expit(x)
 

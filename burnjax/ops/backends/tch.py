@@ -30,6 +30,9 @@ class TorchNamespace(Namespace):
     def erf(self, x: XpArray) -> XpArray:
         return torch.erf(x)
 
+    def erfc(self, x: XpArray) -> XpArray:
+        return torch.erfc(x)
+
     def sigmoid(self, x: XpArray) -> XpArray:
         return torch.sigmoid(x)
 

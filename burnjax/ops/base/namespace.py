@@ -26,6 +26,9 @@ class Namespace(abc.ABC):
     def erf(self, x: XpArray) -> XpArray: ...
 
     @abc.abstractmethod
+    def erfc(self, x: XpArray) -> XpArray: ...
+
+    @abc.abstractmethod
     def sigmoid(self, x: XpArray) -> XpArray: ...
 
     @abc.abstractmethod
@@ -56,6 +59,9 @@ class JaxNamespace(Namespace):
 
     def erf(self, x: XpArray) -> XpArray:
         return lax.erf(x)
+
+    def erfc(self, x: XpArray) -> XpArray:
+        return lax.erfc(x)
 
     def sigmoid(self, x: XpArray) -> XpArray:
         return jax.nn.sigmoid(x)

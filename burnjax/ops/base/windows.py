@@ -13,6 +13,8 @@ Padding = int | Sequence[int | Sequence[int]]
 
 SPATIAL_DIMS = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
+MAX_UNROLLED_TAPS = 8  # A pool's taps are slices in the compiled program, up to this many.
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import FLOATS, NUMBERS, floats, operand, resolve_dim, scalar_of
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.elementwise import elementwise
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray
@@ -92,17 +93,19 @@ def gelu_approximate(x: ArrayLike) -> Array:
 
 
 def _bounded(xp: Namespace, x: XpArray) -> XpArray:
-    return xp.clip(x, -10.0, 10.0)  # The gate is flat from here on, and the cube could overflow.
+    return xp.clip(x, -30.0, 30.0)  # The gate is flat from here on, and the cube could overflow.
 
 
 def _tanh_gate(xp: Namespace, x: XpArray) -> XpArray:
-    return 0.5 + 0.5 * xp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits where it is nearly 0.
+    return xp.sigmoid(x * (2 * _GELU_LINEAR + 2 * _GELU_CUBIC * x * x))
 
 
 def _gelu_approximate_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
     x = _bounded(xp, x)
-    shut = _tanh_gate(xp, -x)  # As in `_gelu_rule`, the mirrored form is not stored.
-    return dy * (1 - shut) * (1 + shut * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * x * x))
+    square = x * x  # In another order than `_tanh_gate`, or XLA would spot that gate and store it.
+    gate = xp.sigmoid(x * (2 * _GELU_LINEAR + 2 * _GELU_CUBIC * square))
+    return dy * gate * (1 + (1 - gate) * x * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * square))
 
 
 _gelu_approximate = elementwise(
@@ -126,7 +129,7 @@ def _log_one_plus_exp(xp: Namespace, x: XpArray) -> XpArray:
 
 def softplus(x: ArrayLike, beta: ArrayLike = 1.0) -> Array:
     """Return `log(1 + exp(beta * x)) / beta`, without overflow."""
-    values = operand("softplus", x, FLOATS)
+    values = autocast_float32(operand("softplus", x, FLOATS))
     return cast(div_scalar(_softplus(mul_scalar(upcast_op(values), beta)), beta), values.dtype)
 
 
@@ -222,7 +225,7 @@ def softmax(x: ArrayLike, dim: int) -> Array:
     >>> ops.softmax(jnp.array([1000.0, 1000.0]), 0).tolist()
     [0.5, 0.5]
     """
-    scores = operand("softmax", x, FLOATS)
+    scores = autocast_float32(operand("softmax", x, FLOATS))
     return _softmax(scores, dim=resolve_dim("softmax", dim, scores.ndim))
 
 
@@ -255,7 +258,7 @@ _softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
 
 def log_softmax(x: ArrayLike, dim: int) -> Array:
     """Return `x - log(sum(exp(x)))` along `dim`: log-probabilities, in the shape of `x`."""
-    scores = operand("log_softmax", x, FLOATS)
+    scores = autocast_float32(operand("log_softmax", x, FLOATS))
     return _log_softmax(scores, dim=resolve_dim("log_softmax", dim, scores.ndim))
 
 

@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from burnjax.ops.base.kernels.attention import AttentionInputs, AttentionOutputs
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import mul_scalar
 from burnjax.ops.tensor.creation import cast
+from burnjax.ops.tensor.indexing import mask_fill
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
@@ -47,7 +49,8 @@ def attention(
         dropout: The probability of dropping a weight after the softmax. It needs `dropout_key`.
 
     Returns:
-        `[batch, heads, seq_q, dim_v]`. A query that sees no key gives zeros.
+        `[batch, heads, seq_q, dim_v]`. A query that sees no key gives zeros. A key that no query
+        sees changes nothing, even if it or its value holds NaN.
 
     >>> value = jnp.array([2.0, 4.0]).reshape(1, 1, 2, 1)
     >>> ops.attention(0 * value, value, value, is_causal=True).ravel().tolist()
@@ -71,6 +74,10 @@ def attention(
     else:
         check_key(dropout_key, "attention with dropout")
     extras = attn_bias, softcap, mask, dropout_key
+    if mask is not None or attn_bias is not None:
+        # A weight of 0 would not keep out a NaN or an infinity, in either pass.
+        unseen = _unseen_keys(scores_shape, keys.shape[1], mask, attn_bias, is_causal)
+        keys, values = mask_fill(keys, unseen, 0), mask_fill(values, unseen, 0)
 
     def general(query: Array, key: Array, value: Array) -> Array:
         operands = mul_scalar(upcast_op(query), scale), upcast_op(key), upcast_op(value)
@@ -109,6 +116,21 @@ def _fitting(name: str, array: Array, shape: Shape) -> Array:
             f"(batch, heads, seq_q, seq_k), which is {shape}."
         )
     return with_shape(array, *[1] * (4 - array.ndim), *array.shape)
+
+
+def _unseen_keys(
+    shape: Shape, key_heads: int, mask: Array | None, bias: Array | None, is_causal: bool
+) -> Array:
+    """Mark the keys that are hidden from every query, as `[batch, kv_heads, seq_k, 1]` or less."""
+    masks = [x for x in (mask, None if bias is None else bias == -math.inf) if x is not None]
+    hidden, (_, heads, queries, keys) = functools.reduce(jnp.logical_or, masks), shape
+    if is_causal and hidden.shape[2] != 1:  # Otherwise the last query decides, which has no future.
+        hidden |= ~jnp.tri(queries, keys, keys - queries, bool)[None, None]
+    unseen = hidden.all(2)
+    if unseen.shape[1] != 1:
+        batch, _, columns = unseen.shape
+        unseen = unseen.reshape(batch, key_heads, heads // key_heads, columns).all(2)
+    return unseen[..., None]
 
 
 def _attention_forward(

@@ -24,6 +24,7 @@ from burnjax._utils.checks import (
 )
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import as_array, describe, upcast
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.elementwise import elementwise
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray
@@ -69,7 +70,7 @@ def cross_entropy(
     """
     op = "cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
-    scores = operand(op, logits, FLOATS, "logits")
+    scores = autocast_float32(operand(op, logits, FLOATS, "logits"))
     checked = check_targets(op, scores.shape, scores.dtype, targets, weights, smoothing, pad_tokens)
     return _cross_entropy(scores, *checked, reduction=reduction, is_normalized=False)
 
@@ -207,7 +208,7 @@ _cross_entropy = Primitive("cross_entropy", _cross_entropy_forward, _cross_entro
 def cross_entropy_with_logits(logits: ArrayLike, target_probs: ArrayLike) -> Array:
     """Score `[..., classes]` logits against probabilities of that shape, and average the rows."""
     op = "cross_entropy_with_logits"
-    scores, probs = floats(op, logits=logits, target_probs=target_probs)
+    scores, probs = map(autocast_float32, floats(op, logits=logits, target_probs=target_probs))
     check_rank(op, "logits", scores, "...", "classes")
     check_shape(op, "target_probs", probs, scores.shape)
     total = sum(_nll_op(upcast_op(probs), log_softmax(upcast_op(scores), -1)))

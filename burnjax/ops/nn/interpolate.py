@@ -9,36 +9,38 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from burnjax._utils.checks import Shape, check_choice
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import PerDim, per_dim
 from burnjax.ops.nn.pooling import average_pool, images
 
-Matrix = NDArray[np.float64]  # [outputs, inputs]
+Floats = NDArray[np.float64]
 
 _BICUBIC_A = -0.75
 
 
-def _cubic(distance: Matrix) -> Matrix:
+def _cubic(distance: Floats) -> Floats:
     near = ((_BICUBIC_A + 2) * distance - (_BICUBIC_A + 3)) * distance**2 + 1
     far = _BICUBIC_A * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, far)
 
 
-def _lanczos3(distance: Matrix) -> Matrix:
+def _lanczos3(distance: Floats) -> Floats:
     # sinc is not quite 0 at whole numbers, and a tiny weight would still pass on a NaN.
     return np.where(distance % 1 == 0, distance == 0, np.sinc(distance) * np.sinc(distance / 3))
 
 
 # For each mode, how many cells it reaches on either side, and their weight by distance.
-_FILTERS: dict[str, tuple[int, Callable[[Matrix], Matrix]]] = {
+_FILTERS: dict[str, tuple[int, Callable[[Floats], Floats]]] = {
     "bilinear": (1, lambda distance: 1 - distance),
     "bicubic": (2, _cubic),
     "lanczos3": (3, _lanczos3),
@@ -83,7 +85,9 @@ def interpolate(
     """
     check_choice("interpolate", "mode", mode, ["nearest", *_FILTERS])
     values, size = _checked("interpolate", 2, x, output_size)
-    return _resample(values, size=size, mode=mode, align_corners=bool(align_corners))
+    return _resample(
+        autocast_float32(values), size=size, mode=mode, align_corners=bool(align_corners)
+    )
 
 
 def _checked(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> tuple[Array, Shape]:
@@ -93,25 +97,38 @@ def _checked(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> tuple[Arr
     return values, per_dim(op, "output_size", output_size, dims)
 
 
-def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> Matrix:
-    index, cell = np.arange(outputs)[:, None], np.arange(inputs)
-    weights: NDArray[Any]
+def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> csr_array:
+    """Return the `[outputs, inputs]` weights. Dense, those for a second of audio take gigabytes."""
+    index = np.arange(outputs)[:, None]
+    taps: NDArray[Any] = index * inputs // outputs
+    weights: NDArray[Any] = np.ones(taps.shape)
     if mode == "average":
-        weights = (cell >= index * inputs // outputs) & (cell < -(-(index + 1) * inputs // outputs))
-    elif mode == "nearest":
-        weights = cell == index * inputs // outputs
-    else:
+        ends = -(-(index + 1) * inputs // outputs)
+        taps = taps + np.arange((ends - taps).max())
+        weights = taps < ends
+    elif mode != "nearest":
         if align_corners:
             source = index * (inputs - 1) / max(outputs - 1, 1)
         else:
             source = (index + 0.5) * inputs / outputs - 0.5
         reach, weigh = _FILTERS[mode]
         taps = np.floor(source).astype(int) + np.arange(1 - reach, reach + 1)
-        nearest = taps.clip(0, inputs - 1)
-        counted = taps == nearest if mode == "lanczos3" else 1
-        weights = np.zeros((outputs, inputs))
-        np.add.at(weights, (index, nearest), weigh(np.abs(taps - source)) * counted)
-    return np.asarray(weights / weights.sum(1, keepdims=True))
+        counted = (taps >= 0) & (taps < inputs) if mode == "lanczos3" else 1
+        weights = weigh(np.abs(taps - source)) * counted
+    cells = index.repeat(taps.shape[1]), taps.clip(0, inputs - 1).ravel()
+    weights = weights / weights.sum(1, keepdims=True)
+    matrix = csr_array((weights.ravel(), cells), (outputs, inputs))  # Repeated cells add up.
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _taps(matrix: csr_array) -> tuple[NDArray[np.int32], Floats]:
+    """Return each row's columns and weights, filled up with zeros to the longest row."""
+    counts = np.diff(matrix.indptr)
+    is_used = np.arange(counts.max()) < counts[:, None]
+    columns, weights = np.zeros(is_used.shape, np.int32), np.zeros(is_used.shape)
+    columns[is_used], weights[is_used] = matrix.indices, matrix.data
+    return columns, weights
 
 
 def _weighted_taps(
@@ -123,13 +140,13 @@ def _weighted_taps(
     return xp.sum(xp.where(factors != 0, taps, 0) * factors, axis=axis + 1)
 
 
-def _multiply(backend: Backend, x: Array, matrices: Sequence[Matrix]) -> Array:
+def _multiply(backend: Backend, x: Array, matrices: Sequence[csr_array]) -> Array:
     """Use only the weights that are not 0. A dense product would spread a NaN everywhere."""
     layout = kernels.image_layout(backend)
     y = upcast(layout.enter(x))
     for axis, matrix in enumerate(matrices, layout.first_spatial_axis):
-        columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix != 0).sum(1).max()]
-        factors = jnp.asarray(np.take_along_axis(matrix, columns, 1), y.dtype)
+        columns, weights = _taps(matrix)
+        factors = jnp.asarray(weights, y.dtype)
         y = run_formula(backend, _weighted_taps, y, jnp.asarray(columns), factors, axis=axis)
     return layout.exit(y.astype(x.dtype))
 
@@ -145,7 +162,7 @@ def _resample_backward(
     backend: Backend, old: Static[Shape], dy: Array, size: Shape, mode: str, align_corners: bool
 ) -> tuple[Array]:
     matrices = map(functools.partial(_matrix, mode, align_corners), old.value, size)
-    return (_multiply(backend, dy, [matrix.T for matrix in matrices]),)
+    return (_multiply(backend, dy, [matrix.T.tocsr() for matrix in matrices]),)
 
 
 _resample = Primitive("resample", _resample_forward, _resample_backward)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from burnjax._utils.checks import check_choice
 from burnjax.core.backend_registry import Autodiff, Backend, current_backend
 from burnjax.ops.base import kernels
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels.cross_entropy import Head, LogSumExpStats
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.nn.cross_entropy import Reduction, Targets, check_targets, cross_entropy
@@ -58,7 +59,7 @@ def linear_cross_entropy(
     op = "linear_cross_entropy"
     check_choice(op, "reduction", reduction, get_args(Reduction))
     features, matrix, offsets = linear_operands(op, hidden, weight, bias)
-    dtype = features.dtype if dtype is None else dtype
+    dtype = autocast_float32(features).dtype if dtype is None else dtype
     shape = (*features.shape[:-1], matrix.shape[1])
     checked = check_targets(op, shape, features.dtype, targets, weights, smoothing, pad_tokens)
     features = mask_fill(features, ~checked.counted[..., None], 0)  # Padding may hold a NaN.

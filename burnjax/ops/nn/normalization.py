@@ -4,16 +4,26 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from burnjax._utils.checks import check_channels, check_rank, check_vector, floats, integer, scalar
+from burnjax._utils.checks import (
+    FLOATS,
+    check_channels,
+    check_rank,
+    check_vector,
+    floats,
+    integer,
+    operand,
+    scalar,
+)
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import as_array, describe, upcast
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.primitive import Primitive
-from burnjax.ops.tensor.arithmetic import add, mul
+from burnjax.ops.tensor.arithmetic import add, mul, sub
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
@@ -21,6 +31,10 @@ from burnjax.ops.tensor.shape import with_shape
 
 def _epsilon(op: str, epsilon: ArrayLike, x: Array) -> Array:
     return jnp.asarray(scalar(op, "epsilon", epsilon, 0), jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _input(op: str, x: ArrayLike) -> Array:
+    return autocast_float32(operand(op, x, FLOATS))
 
 
 def layer_norm(
@@ -49,7 +63,7 @@ def _over_last_dim(
     epsilon: ArrayLike,
     center: bool,
 ) -> Array:
-    values, scale, shift = floats(op, x=x, gamma=gamma, beta=beta)
+    values, scale, shift = floats(op, x=_input(op, x), gamma=gamma, beta=beta)
     check_rank(op, "input", values, "...", "features")
     for name, vector in (("gamma", scale), ("beta", shift)):
         check_vector(op, name, vector, values.shape[-1], "for each position of the last dim")
@@ -68,7 +82,7 @@ def group_norm(
     `x` is `[batch, channels, ...]`, and `gamma` and `beta` are `[channels]`.
     """
     op = "group_norm"
-    values, *vectors = floats(op, x=x, gamma=gamma, beta=beta)
+    values, *vectors = floats(op, x=_input(op, x), gamma=gamma, beta=beta)
     check_rank(op, "input", values, "batch", "channels", "...")
     batch, channels, *rest = values.shape
     if channels % integer(op, "num_groups", num_groups, minimum=1):
@@ -81,6 +95,8 @@ def group_norm(
     grouped = with_shape(
         upcast_op(values), batch, num_groups, channels // num_groups * math.prod(rest)
     )
+    # A large mean is rounded coarsely, and gamma's gradient would add up that error over the group.
+    grouped = sub(grouped, lax.stop_gradient(grouped[..., :1]))
     y = with_shape(
         _layer_norm(grouped, None, None, _epsilon(op, epsilon, values), center=True), *values.shape
     )

@@ -16,9 +16,11 @@ from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.kernels.pooling import NO_CELL, window_argmax
 from burnjax.ops.base.layout import ImageLayout
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import (
+    MAX_UNROLLED_TAPS,
     SPATIAL_DIMS,
     Padding,
     PerDim,
@@ -27,10 +29,7 @@ from burnjax.ops.base.windows import (
     make_windows,
     pad_dim,
 )
-from burnjax.ops.tensor.indexing import take
-from burnjax.ops.tensor.padding import window_cells
-from burnjax.ops.tensor.shape import expand, squeeze_dim
-from burnjax.ops.tensor.sort import argmax, max_dim_with_indices
+from burnjax.ops.tensor.indexing import mask_fill, take
 
 _Size = Static[tuple[int, ...]]
 
@@ -136,17 +135,17 @@ def max_pool2d_with_indices(
     """Return `max_pool2d`, and where each maximum is, as `row * width + column`."""
     sliding = kernel_size, stride, padding
     values, windows = _max_operands("max_pool2d_with_indices", 2, x, sliding, dilation, ceil_mode)
-    height, width = values.shape[2:]
-    numbers = window_cells(
-        lax.iota(jnp.int32, height * width).reshape(1, 1, height, width), windows, -1
-    )
-    cells = window_cells(values, windows, -jnp.inf)
-    largest, winner = max_dim_with_indices(cells, 2)
-    # Where all is -inf, the first real cell must win over the padding before it.
-    winner = jnp.where(largest == -jnp.inf, argmax(numbers >= 0, 2), winner)
-    return squeeze_dim(take(cells, winner, dim=2), 2), squeeze_dim(
-        take(expand(numbers, cells.shape), winner, dim=2), 2
-    )
+    # As in `max_pool2d`, the columns go first, which settles ties in row-major order.
+    columns = window_argmax(values, 3, windows[1])
+    by_row = _maxima_at(values, columns, 3)
+    rows = window_argmax(by_row, 2, windows[0])
+    columns = jnp.take_along_axis(columns, rows, 2, fill_value=NO_CELL)
+    indices = jnp.where(columns == NO_CELL, -1, rows * values.shape[3] + columns)
+    return _maxima_at(by_row, rows, 2), indices
+
+
+def _maxima_at(x: Array, positions: Array, dim: int) -> Array:
+    return mask_fill(take(x, positions, dim=dim), positions == NO_CELL, -jnp.inf)
 
 
 def _max_operands(
@@ -158,7 +157,12 @@ def _max_operands(
 
 
 def _first_winner(x: Array, axis: int, window: Window) -> Array:
-    """XLA may compute `x` twice and round it differently, so no tap need equal the pooled value."""
+    """Find each maximum: its tap in a small window, and its position in `x` in a large one.
+
+    XLA may compute `x` twice and round it differently, so no tap need equal the pooled value.
+    """
+    if window.size > MAX_UNROLLED_TAPS:
+        return window_argmax(x, axis, window)
     best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
     winner = jnp.zeros_like(best, np.min_scalar_type(window.size))
     for index, tap in enumerate(taps, start=1):
@@ -176,7 +180,7 @@ def _max_pool_forward(
     for axis, window in reversed(list(enumerate(windows, layout.first_spatial_axis))):
         winners[axis] = _first_winner(y, axis, window)
         y = kernels.window_max(backend, y, axis, window)
-    return layout.exit(y), (Static(size), winners)  # A byte a window, and not the input.
+    return layout.exit(y), (Static(size), winners)  # An integer a window, and not the input.
 
 
 def _max_pool_backward(
@@ -186,10 +190,24 @@ def _max_pool_backward(
     layout = kernels.image_layout(backend)
     dx = layout.enter(dy)
     for axis, window, length in _by_axis(layout, windows, size.value):
-        winner = _for_each_tap(winners[axis], axis, window)
-        won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
-        dx = _spread(jnp.where(won, _for_each_tap(dx, axis, window), 0), axis, window, length)
+        dx = _to_winners(dx, winners[axis], axis, window, length)
     return (layout.exit(dx),)
+
+
+def _to_winners(dy: Array, winners: Array, axis: int, window: Window, length: int) -> Array:
+    """Add each window's cotangent to the cell that `_first_winner` found."""
+    if window.size <= MAX_UNROLLED_TAPS:
+        winner = _for_each_tap(winners, axis, window)
+        won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
+        return _spread(jnp.where(won, _for_each_tap(dy, axis, window), 0), axis, window, length)
+
+    # Mapped over the other dims, so that a sharded batch stays where it is.
+    @functools.partial(jnp.vectorize, signature="(windows),(windows)->(cells)")
+    def scattered(dy: Array, winners: Array) -> Array:
+        return jnp.zeros(length, dy.dtype).at[winners].add(dy, mode="drop")
+
+    dx = scattered(*(jnp.moveaxis(x, axis, -1) for x in (upcast(dy), winners)))
+    return jnp.moveaxis(dx, -1, axis).astype(dy.dtype)
 
 
 _max_pool = Primitive("max_pool", _max_pool_forward, _max_pool_backward)
@@ -273,13 +291,35 @@ def _avg_pool_backward(
     dx = upcast(layout.enter(dy))
     for axis, window, length in _by_axis(layout, windows, size.value):
         share = _averaged(backend, dx, axis, window, length, count_pad)
-        if window.stride == 1:  # Then the transpose of a window sum is a window sum.
-            reach = window.size - 1
-            padded = pad_dim(share, axis, 0, reach - window.before, reach - window.after)
-            dx = kernels.window_sum(backend, padded, axis, Window(window.size))
-        else:
-            dx = _spread(_for_each_tap(share, axis, window), axis, window, length)
+        dx = _window_sum_transposed(backend, share, axis, window, length)
     return (layout.exit(dx.astype(dy.dtype)),)
+
+
+def _window_sum_transposed(
+    backend: Backend, shares: Array, axis: int, window: Window, length: int
+) -> Array:
+    """Give each cell the sum of the shares of the windows that hold it.
+
+    In each run of `stride` cells, the first `extra` lie in `overlap + 1` windows, and the others in
+    `overlap`. So two window sums serve them all.
+    """
+    overlap, extra = divmod(window.size, window.stride)
+    runs = -(-(window.before + length) // window.stride)
+
+    def sums_for(cells: int, windows: int) -> Array:
+        sums = pad_dim(shares, axis, 0, max(windows - 1, 0), runs - shares.shape[axis])
+        if windows != 1:
+            sums = (
+                kernels.window_sum(backend, sums, axis, Window(windows))
+                if windows
+                else jnp.zeros_like(sums)
+            )
+        return jnp.repeat(jnp.expand_dims(sums, axis + 1), cells, axis + 1)
+
+    parts = [(extra, overlap + 1), (window.stride - extra, overlap)]
+    by_run = jnp.concat([sums_for(*part) for part in parts if part[0]], axis=axis + 1)
+    padded = lax.collapse(by_run, axis, axis + 2)
+    return lax.slice_in_dim(padded, window.before, window.before + length, axis=axis)
 
 
 _avg_pool = Primitive("avg_pool", _avg_pool_forward, _avg_pool_backward)

@@ -16,7 +16,7 @@ from burnjax.ops.tensor.shape import cat, expand, permute, with_shape
 def pad(
     x: ArrayLike, padding: Sequence[Any], mode: str = "constant", value: ArrayLike = 0
 ) -> Array:
-    """Pad by `(before, after)` pairs for the trailing dims, or by `(left, right, row_max, bottom)`.
+    """Pad by `(before, after)` pairs for the trailing dims, or by `(left, right, top, bottom)`.
 
     `mode` is `"constant"`, `"reflect"` (which does not repeat the edge) or `"edge"`.
     """
@@ -69,14 +69,14 @@ def unfold4d(
     images = operand("unfold4d", x)
     check_rank("unfold4d", "input", images, "batch", "channels", "height", "width")
     windows = make_windows("unfold4d", images.shape[2:], kernel_size, stride, padding, dilation)
-    cells = window_cells(images, windows, 0)
+    cells = _window_cells(images, windows)
     batch, channels, taps, rows, columns = cells.shape
     return with_shape(cells, batch, channels * taps, rows * columns)
 
 
-def window_cells(images: Array, windows: Windows, fill: float) -> Array:
+def _window_cells(images: Array, windows: Windows) -> Array:
     """`[batch, channels, h, w]` to `[batch, channels, kh * kw, rows, columns]`."""
-    cells = pad(images, [(each.before, each.after) for each in windows], value=fill)
+    cells = pad(images, [(each.before, each.after) for each in windows])
     sizes: list[int] = []
     for dim, window in enumerate(windows, start=2):
         starts = np.arange(window.count(images.shape[dim])) * window.stride

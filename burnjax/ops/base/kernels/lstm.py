@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import upcast
 from burnjax.ops.base.kernels.general import delay, matmul, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace, XpArray
@@ -29,9 +30,9 @@ class LstmOutputs(NamedTuple):
 
 
 def _activated(xp: Namespace, z: XpArray) -> XpArray:
-    # sigmoid(z) = (1 + tanh(z / 2)) / 2, so one loop serves the three gates and the candidate.
-    half = xp.astype(xp.where(xp.arange(z.shape[1]) < 3 * (z.shape[1] // 4), 0.5, 1.0), z.dtype)
-    return 1 - half + half * xp.tanh(half * z)
+    # Not (1 + tanh(z / 2)) / 2, which would be exactly 0 for a shut gate, and never let it learn.
+    gates = 3 * (z.shape[1] // 4)
+    return xp.concat([xp.sigmoid(z[:, :gates]), xp.tanh(z[:, gates:])], axis=1)
 
 
 def _lstm_cell(
@@ -71,31 +72,39 @@ def _if_real(real: Array | None, new: Any, otherwise: Any) -> Any:
 
 @Kernel
 def lstm_fwd(backend: Backend, inputs: LstmInputs, reverse: bool) -> tuple[LstmOutputs, Any]:
-    """Run the loop. Also return whatever `lstm_bwd` of the same backend needs."""
-    projected, weight, bias, *first, is_real = inputs
+    """Run the loop. Also return whatever `lstm_bwd` of the same backend needs.
+
+    The gates and the cell are in at least float32. A bfloat16 cell could not count past 256.
+    """
+    projected, weight, bias, first_cell, first_hidden, is_real = inputs
 
     def step(old: Any, inputs: Any) -> tuple[Any, Any]:
         z, real = inputs
-        gates = run_formula(backend, _activated, z + bias + matmul(backend, old[1], weight))
-        *new, slopes = run_formula(backend, _lstm_cell, gates, old[0])
-        return _if_real(real, new, old), (_if_real(real, new[1], 0), old[1], slopes)
+        gates = run_formula(backend, _activated, upcast(z) + bias + matmul(backend, old[1], weight))
+        cell, *rest = run_formula(backend, _lstm_cell, gates, old[0])
+        hidden, slopes = jax.tree.map(lambda x: x.astype(z.dtype), rest)
+        return _if_real(real, (cell, hidden), old), (_if_real(real, hidden, 0), old[1], slopes)
 
-    last, (sequence, *kept) = lax.scan(step, first, (projected, is_real), reverse=reverse)
-    return LstmOutputs(sequence, *last), (weight, is_real, *kept)
+    first = upcast(first_cell), first_hidden
+    (cell, hidden), (sequence, *kept) = lax.scan(step, first, (projected, is_real), reverse=reverse)
+    return LstmOutputs(sequence, cell.astype(hidden.dtype), hidden), (weight, is_real, *kept)
 
 
 @Kernel
 def lstm_bwd(backend: Backend, saved: Any, cotangents: LstmOutputs, reverse: bool) -> LstmInputs:
     """The gradients of `lstm_fwd`. That of the weight is one product, after the loop."""
-    (weight, is_real, old_hiddens, slopes), (dsequence, *dlast) = saved, cotangents
+    (weight, is_real, old_hiddens, slopes), (dsequence, dcell, dhidden) = saved, cotangents
     transposed = delay(backend, weight.T, dsequence)  # It may become a copy, which reads faster.
 
-    def step(dnew: list[Array], inputs: Any) -> tuple[Any, Array]:
+    def step(dnew: tuple[Array, Array], inputs: Any) -> tuple[Any, Array]:
         dy, real, slopes = inputs
-        dz, dcell = run_formula(backend, _lstm_cell_rule, dnew[0], dnew[1] + dy, *slopes)
-        dold = [dcell, matmul(backend, dz, transposed)]
+        wide = jax.tree.map(upcast, (dnew[1] + dy, *slopes))
+        dz, dcell = run_formula(backend, _lstm_cell_rule, dnew[0], *wide)
+        dz = dz.astype(dy.dtype)
+        dold = dcell, matmul(backend, dz, transposed)
         return _if_real(real, dold, dnew), _if_real(real, dz, 0)
 
+    dlast = upcast(dcell), dhidden
     (dcell, dhidden), dz = lax.scan(step, dlast, (dsequence, is_real, slopes), reverse=not reverse)
     dweight = matmul(backend, as_matrix(old_hiddens).T, as_matrix(dz))
-    return LstmInputs(dz, dweight, channel_sum(dz), dcell, dhidden, None)
+    return LstmInputs(dz, dweight, channel_sum(dz), dcell.astype(dz.dtype), dhidden, None)

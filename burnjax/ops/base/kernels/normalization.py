@@ -142,7 +142,10 @@ def batch_norm_bwd(
     dy, scale, count = upcast(dy), gamma * inverse_std, _count(x, rows, axis)
     dbeta = dy.sum(_other_axes(x, axis))
     centered = x - along(delay(backend, mean, dbeta))  # Or the forward pass's would be kept.
-    dgamma = (dy * centered).sum(_other_axes(x, axis)) * inverse_std
+    # The real rows of `centered` sum to 0, so taking dy's mean from them changes nothing, except
+    # that the rounding error of a large `mean` is not multiplied by Σ dy.
+    dy_mean = _real_rows(JAX_NAMESPACE, jnp.broadcast_to(along(dbeta / count), x.shape), rows)
+    dgamma = ((dy - dy_mean) * centered).sum(_other_axes(x, axis)) * inverse_std
     dspread = -0.5 * dgamma * scale * inverse_std  # With respect to variance + epsilon.
     # A real row also acts through the mean (by 1 / n) and the variance (by 2 (x - mean) / n).
     by_mean, by_variance = (dmean - dbeta * scale) / count, 2 * (dvariance + dspread) / count
