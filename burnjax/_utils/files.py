@@ -8,12 +8,23 @@ from pathlib import Path
 
 from burnjax.core import InputError
 
+Piece = bytes | memoryview
 
-def write_atomically(path: Path, *parts: bytes | memoryview | str) -> None:
+
+class UnsupportedError(ValueError):
+    """A file is sound, but holds what its parser cannot read. The message is whole sentences."""
+
+
+def write_atomically(path: Path, *parts: Piece | str | Iterator[Piece]) -> None:
+    """An iterator's pieces are written as they come, so that they need not be held at once."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("xb") as file:
-            file.writelines(part.encode() if isinstance(part, str) else part for part in parts)
+            for part in parts:
+                if isinstance(part, Iterator):
+                    file.writelines(part)
+                else:
+                    file.write(part.encode() if isinstance(part, str) else part)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -32,6 +43,12 @@ def append(path: Path, line: str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None  # A full disk names none.
 
 
+def sync(path: Path) -> None:
+    """Make what was appended outlast a power cut."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
 def remove_unfinished(folder: Path) -> None:
     """Remove what a killed `write_atomically` left behind."""
     for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
@@ -48,6 +65,18 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def max_expanded_bytes(path: Path) -> int:
+    """Real data compresses a few times, whereas a hostile file can a thousand times."""
+    return 64 * 2**20 + 50 * path.stat().st_size
+
+
+def too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} expands past the limit of {max_expanded_bytes(path):,} bytes, which is 64 MiB "
+        "and 50 times its size. If you trust it, store it without compression."
+    )
+
+
 @contextlib.contextmanager
 def parse_errors(path: Path, what: str) -> Iterator[None]:
     """Turn whatever a parser makes of a damaged file into an error that names it."""
@@ -55,11 +84,24 @@ def parse_errors(path: Path, what: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except UnsupportedError as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    except MemoryError:  # No sign of damage, so no caller should pass over the file.
+        raise MemoryError(f"Ran out of memory while reading {path}.") from None
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
-            f"Cannot read {path} as {what}: {reason.rstrip('.') or type(error).__name__:.300}. "
+            f"Cannot read {path} as {what}: {_reason(error):.300}. "
             "It may be damaged, cut short, or in another format."
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if isinstance(error, EOFError):
+        return "it ends too soon"
+    return str(error).rstrip(".") or type(error).__name__

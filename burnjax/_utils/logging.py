@@ -8,13 +8,15 @@ import sys
 
 import jax
 
+from burnjax._utils.terminal import escaped_for
+
 logger = logging.getLogger("burnjax")
 
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since the dashboard and notebooks replace the stream.
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(escaped_for(sys.stderr, self.format(record)), file=sys.stderr, flush=True)
 
 
 def is_first_process() -> bool:

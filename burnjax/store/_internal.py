@@ -1,8 +1,7 @@
 """What the other packages may use of `store`, besides its public names."""
 
 from burnjax.store.files import read_file, writer_for
-from burnjax.store.formats.contents import Contents
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
 from burnjax.store.load_plan import selected
 
-__all__ = ["Contents", "read_file", "read_tensors", "selected", "write_tensors", "writer_for"]
+__all__ = ["read_file", "read_tensors", "selected", "write_tensors", "writer_for"]

@@ -4,16 +4,21 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
 
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.records import Precision, Record, take_arrays
+from burnjax.core.records import Precision, Record, in_precision, take_arrays
 from burnjax.store.adapters import ADAPTERS, tensor_specs
+from burnjax.store.adapters.tensor_spec import TensorSpec
 from burnjax.store.files import read_file, writer_for
-from burnjax.store.formats.contents import Contents, Layout
+from burnjax.store.formats.contents import Layout
 from burnjax.store.formats.flax_file import from_tree
+from burnjax.store.formats.streaming import LazyTensor
 from burnjax.store.load_plan import LoadReport, Plan, Renames, make_plan, selected
 
 M = TypeVar("M", bound=Module)
@@ -42,13 +47,24 @@ def save(
         (2, 3)
     """
     _check_arguments("save", model, layout)
+    if precision not in (choices := get_args(Precision)):
+        raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
     path, write = Path(path), writer_for(Path(path))
-    tensors = record = model.into_record(precision)
+    leaves = FlatModule(model).variables()
     if layout != "burn" or path.suffix.lower() == ".bpk":  # Their readers know nothing of ties.
-        by_id = {id: record[leaf.id] for leaf in FlatModule(model).variables() for id in leaf.ids}
         specs = tensor_specs(model, layout)
-        tensors = {spec.name: spec.join([by_id[id] for id in spec.ids]) for spec in specs}
-    write(path, Contents(tensors, layout))
+    else:
+        specs = [TensorSpec(leaf.id, (leaf.id,), leaf.array.shape) for leaf in leaves]
+    arrays = {id: leaf.array for leaf in leaves for id in leaf.ids}
+    write(path, {spec.name: _lazy_tensor(spec, arrays, precision) for spec in specs}, layout)
+
+
+def _lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
+    def compute() -> NDArray[Any]:
+        return spec.join([in_precision(id, np.asarray(arrays[id]), precision) for id in spec.ids])
+
+    empty = [in_precision(id, np.empty(0, arrays[id].dtype), precision) for id in spec.ids]
+    return LazyTensor(spec.shape, (np.concatenate(empty) if empty else compute()).dtype, compute)
 
 
 def load(
@@ -89,13 +105,16 @@ def load(
     """
     _check_arguments("load", model, layout or "burn")
     source = "the tree" if isinstance(path, Mapping) else str(path)
-    tensors, stated = from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
+    tensors, stated, is_certain = (
+        from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
+    )
+    stated = stated if stated in ADAPTERS else None
     try:
         tensors = selected(tensors, top_level_key, rename)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         patterns = [skip] if isinstance(skip, str) else skip
         plan = make_plan(
-            model, shapes, layout or (stated if stated in ADAPTERS else None), patterns
+            model, shapes, layout or (stated if is_certain else None), patterns, stated
         )
         if on_report is not None:
             on_report(plan.report)

@@ -7,6 +7,9 @@ from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.store.formats import burn_record, burnpack, flax_file, pytorch_file, safetensors_file
 from burnjax.store.formats.contents import Contents
+from burnjax.store.formats.streaming import Tensors
+
+Writer = Callable[[Path, Tensors, str | None], None]  # The last is the layout.
 
 
 def _read_bin(path: Path) -> Contents:
@@ -30,11 +33,14 @@ _READERS: dict[str, Callable[[Path], Contents]] = {
     ".json.gz": burn_record.read_json,
     ".pt": pytorch_file.read,
     ".pth": pytorch_file.read,
+    ".pt.tar": pytorch_file.read,  # PyTorch's examples name them so, but they are not tar files.
+    ".pth.tar": pytorch_file.read,
+    ".ckpt": pytorch_file.read,
     ".bin": _read_bin,
     ".bin.gz": burn_record.refuse_bincode,
     ".msgpack": flax_file.read,
 }
-_WRITERS: dict[str, Callable[[Path, Contents], None]] = {
+_WRITERS: dict[str, Writer] = {
     ".safetensors": safetensors_file.write,
     ".bpk": burnpack.write,
 }
@@ -49,7 +55,7 @@ def read_file(path: Path) -> Contents:
     )
 
 
-def writer_for(path: Path) -> Callable[[Path, Contents], None]:
+def writer_for(path: Path) -> Writer:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(
             f"Cannot write {path}: expected a name that ends in {' or '.join(_WRITERS)}. For "

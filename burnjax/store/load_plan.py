@@ -77,9 +77,13 @@ class Plan:
 
 
 def make_plan(
-    model: Module, shapes: dict[str, Shape], layout: str | None, skip: Sequence[str]
+    model: Module,
+    shapes: dict[str, Shape],
+    layout: str | None,
+    skip: Sequence[str],
+    likely: str | None,
 ) -> Plan:
-    """Without a layout, take the best fit, unless an equal one reads the file otherwise."""
+    """Without a layout, take the best fit. Only the `likely` one wins a tie that matters."""
     if layout is not None:
         return _plan(model, shapes, layout, skip)
     plans = [_plan(model, shapes, each, skip) for each in ADAPTERS]
@@ -87,7 +91,9 @@ def make_plan(
     def fit(plan: Plan) -> tuple[int, int]:
         return len(plan.report.loaded), -len(plan.report.problems)
 
-    best = max(plans, key=fit)
+    best = max(plans, key=lambda plan: (fit(plan), plan.layout == likely))
+    if best.layout == likely:
+        return best
     for plan in plans:
         if fit(plan) == fit(best) and plan.specs != best.specs:
             name = next(spec.name for spec in best.specs if spec not in plan.specs)

@@ -4,6 +4,7 @@ import io
 import json
 
 import jax
+import msgpack
 import numpy as np
 import pytest
 
@@ -141,9 +142,42 @@ def test_a_trained_classifier(shared, expected, key, name, parts):
     np.testing.assert_allclose(actual, [case["zeros"], case["bar"]], atol=1e-4, rtol=0)
 
 
+def test_a_json_record_of_burn_0_6(shared):
+    path = shared / "fixtures" / "burn-records" / "model1.json"
+    parts = {"conv2d1": conv(1, 8), "batchnormalization1": nn.BatchNormConfig(8)}
+    parts |= {"linear1": nn.LinearConfig(288, 10), "batchnormalization2": nn.BatchNormConfig(10)}
+    blank = jax.eval_shape(lambda key: chain(key, **parts), jax.random.key(0))
+    item = json.loads(path.read_text())["item"]
+    for id, array in store.load(blank, path, rename=[("^", "parts.")]).into_record().items():
+        _, layer, name = id.split(".")
+        stored = item[layer][name]["param"]
+        np.testing.assert_array_equal(array, np.float32(stored["value"]).reshape(stored["shape"]))
+
+
+def test_a_float16_messagepack_record_of_burn_0_17(shared, key):
+    def cell(inputs):
+        linears = {"weight_ih": nn.LinearConfig(inputs, 128), "weight_hh": nn.LinearConfig(32, 128)}
+        widths = {"norm_x": 128, "norm_h": 32, "norm_c": 32}
+        norms = {name: nn.LayerNormConfig(width) for name, width in widths.items()}
+        return chain(key, **linears, **norms).parts
+
+    def blank():
+        stacks = {x: {"layers": [cell(1), cell(32)]} for x in ("stacked_lstm", "reverse_lstm")}
+        return chain(key, **stacks, fc=nn.LinearConfig(64, 1))
+
+    path = shared / "fixtures" / "burn-records" / "modern-lstm.mpk"
+    model = store.load(jax.eval_shape(blank), path, rename=[("^", "parts.")])
+    for id, array in model.into_record().items():
+        stored = msgpack.unpackb(path.read_bytes())["item"]
+        for name in [*id.split(".")[1:], "param"]:
+            stored = stored[int(name) if name.isdigit() else name]
+        expected = np.frombuffer(stored["bytes"], "<f2").reshape(stored["shape"])
+        np.testing.assert_array_equal(array, np.float32(expected), strict=True)
+
+
 def test_burns_own_burnpack_is_written_again_byte_for_byte(shared):
     content = (shared / "fixtures" / "mnist" / "model.bpk").read_bytes()
-    assert burnpack.encode(burnpack.decode(io.BytesIO(content))) == content
+    assert b"".join(burnpack.encode(*burnpack.decode(io.BytesIO(content)))) == content
 
 
 @pytest.mark.parametrize("name", ["model-v0.21.bin", "model-v0.8.bin"])

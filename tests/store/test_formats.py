@@ -1,73 +1,21 @@
 """Each reader, on sound files and on damaged ones."""
 
-import gzip
 import json
-import pickle
 import struct
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
+from unittest import mock
 
-import cbor2
-import jax.numpy as jnp
 import msgpack
 import numpy as np
 import pytest
 import safetensors.numpy
-from flax import serialization
 from hypothesis import settings
 
 import burnjax as bj
 from burnjax import store
-from burnjax.store.files import writer_for
-from burnjax.store.formats import burn_dtypes
-from burnjax.store.formats.contents import Contents
+from burnjax.store.formats import burnpack, safetensors_file
 from tests.helpers import assert_trees_equal, needs_torch, normal
-
-TENSORS = {
-    "a.0": normal(3, 2).T,
-    "a.1": normal(2).astype(jnp.bfloat16),
-    "half": normal(0, 2).astype(np.float16),
-    "double": np.array(1.5),
-    "count": np.array([2**40, -1]),
-    "flag": np.array([True, False]),
-}
-
-
-def burn_record(tensor, floats="f32"):
-    params = {name: {"id": "0", "param": tensor(array)} for name, array in TENSORS.items()}
-    item = {"a": [params.pop("a.0"), params.pop("a.1"), None], "act": {"Relu": None}, **params}
-    return {"metadata": {"float": floats}, "item": item, "_b": []}
-
-
-def as_bytes(array, wrap=bytes):
-    dtype = burn_dtypes.name_of(array.dtype)
-    return {"bytes": wrap(array.tobytes()), "shape": array.shape, "dtype": dtype}
-
-
-def torch_save(path, **options):
-    import torch
-
-    tensors = {name: torch.tensor(x) for name, x in TENSORS.items() if name != "a.1"}
-    tensors["a.0"] = torch.nn.Parameter(torch.tensor(np.pad(TENSORS["a.0"].T, 1))[1:-1, 1:-1].T)
-    tensors["a.1"] = torch.tensor(np.float32(TENSORS["a.1"])).bfloat16()
-    torch.save({**tensors, "epoch": 3}, path, **options)
-
-
-def write(path):
-    if path.name in ("x.safetensors", "x.bpk"):
-        return writer_for(path)(path, Contents(TENSORS, "burn"))
-    if path.suffix in (".pt", ".bin"):
-        return torch_save(path, _use_new_zipfile_serialization=path.suffix == ".pt")
-    if path.suffix == ".msgpack":
-        return path.write_bytes(serialization.msgpack_serialize({"params": dict(TENSORS)}))
-    if ".mpk" in path.name:
-        content = msgpack.packb(burn_record(as_bytes))
-    else:
-        content = json.dumps(burn_record(lambda array: as_bytes(array, list))).encode()
-    return path.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
-
+from tests.store.samples import TENSORS, burn_record, unaligned_burnpack, write
 
 NAMES = ["x.safetensors", "x.bpk", "x.mpk", "x.mpk.gz", "x.json", "x.json.gz", "x.msgpack"]
 every_format = pytest.mark.parametrize(
@@ -111,6 +59,7 @@ def read_or_refuse(path, content):
 
 
 @every_format
+@pytest.mark.filterwarnings("ignore:.* has tensors inside")  # Damage may rename a class.
 def test_a_damaged_file_is_refused_by_name_or_still_read(tmp_path, name):
     write(path := tmp_path / name)
     content, rng = path.read_bytes(), np.random.default_rng(0)
@@ -121,6 +70,63 @@ def test_a_damaged_file_is_refused_by_name_or_still_read(tmp_path, name):
         read_or_refuse(path, changed)
 
 
+@pytest.mark.parametrize(
+    ("tensors", "metadata"),
+    [
+        (TENSORS, {}),
+        ({"a": normal(64), "b": normal(64, seed=1)}, {}),  # Its offsets happen to be aligned.
+        ({"a": np.zeros(64, "f4"), "b": normal(64)}, {"version": "0.19.1"}),  # And look padded.
+    ],
+)
+def test_an_unaligned_burnpack_of_burn_0_19_is_read(tmp_path, tensors, metadata):
+    content = unaligned_burnpack(tensors, **metadata)
+    assert_trees_equal(read_or_refuse(tmp_path / "x.bpk", content), tensors)
+
+
+def test_a_burnpack_of_the_wrong_length_is_never_read_shifted(tmp_path):
+    tensors, path = {"a": normal(64)}, tmp_path / "x.bpk"
+    aligned = b"".join(burnpack.encode(tensors, {}, {}))  # Like Burn's, it has no checksum.
+    for missing in range(1, 257):
+        assert read_or_refuse(path, aligned[:-missing]) is None
+        assert read_or_refuse(path, unaligned_burnpack(tensors) + bytes(missing)) is None
+
+
+@pytest.mark.parametrize(("code", "values"), [("F8_E4M3", [1.5, -2]), ("F8_E5M2", [1, -2])])
+def test_float8_safetensors_load_into_floats(tmp_path, code, values):
+    (path := tmp_path / "x.safetensors").write_bytes(one_tensor(code, [1, 2], b"\x3c\xc0"))
+    model = store.load(bj.nn.Linear(bj.Param(normal(1, 2))), path)
+    assert_trees_equal(model.weight.value, np.float32([values]))
+
+
+def test_a_packed_dtype_is_named_and_not_called_damage(tmp_path):
+    (path := tmp_path / "x.safetensors").write_bytes(one_tensor("F4", [2], b"\0"))
+    with pytest.raises(bj.InputError, match=r"'weight' has the dtype 'F4'.* as floats\.$"):
+        store.read(path)
+
+
+def one_tensor(code, shape, data):
+    entry = {"dtype": code, "shape": shape, "data_offsets": [0, len(data)]}
+    header = json.dumps({"weight": entry}).encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def test_our_safetensors_are_the_librarys_byte_for_byte(tmp_path, monkeypatch):
+    # The library orders the metadata at random, so there is one key.
+    monkeypatch.setattr(safetensors_file, "marked", lambda tensors, metadata: metadata)
+    dtypes = safetensors_file._DTYPES.values()
+    tensors = {f"{name}{x}": np.ones((2, 3), x) for x in dtypes for name in ('ü"\n', "a")}
+    safetensors_file.write_tensors(path := tmp_path / "x.safetensors", tensors, {"a": "é\t"})
+    assert path.read_bytes() == safetensors.numpy.save(tensors, {"a": "é\t"})
+    assert_trees_equal(store.read(path), tensors)
+
+
+def test_running_out_of_memory_is_not_called_damage(tmp_path, monkeypatch):
+    write(path := tmp_path / "x.safetensors")
+    monkeypatch.setattr(np, "empty", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError, match=r"x\.safetensors"):
+        store.read(path)
+
+
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_a_flipped_bit_in_our_own_files_is_noticed(tmp_path, name):
     write(path := tmp_path / name)
@@ -129,61 +135,6 @@ def test_a_flipped_bit_in_our_own_files_is_noticed(tmp_path, name):
     path.write_bytes(content)
     with pytest.raises(bj.InputError, match="does not match its checksum"):
         store.read(path)
-
-
-def zipped(path, content, **more):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, data in {"data.pkl": content, **more}.items():
-            archive.writestr(f"x/{name}", data)
-
-
-class Toucher:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-UNDER_A_CAP = """
-import resource, sys
-from burnjax import InputError, store
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, used + 2**29))
-for path in sys.argv[1:]:
-    try:
-        store.read(path)
-    except InputError as error:
-        print(error)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Caps the memory through /proc and rlimit.")
-def test_false_claims_are_refused_under_a_memory_cap(tmp_path):
-    huge = {"tensors": {"a": {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}}}
-    table = cbor2.dumps(huge)
-    files = {
-        "a.safetensors": (struct.pack("<Q", 2**40) + b"{}", "header"),
-        "a.bpk": (b"NRUB\1\0\xff\xff\xff\xff", "claims a table"),
-        "b.bpk": (b"NRUB\1\0" + struct.pack("<I", len(table)) + table, "past the end"),
-        "a.mpk": (b"\xdd\x7f\xff\xff\xff", "exceeds max_array_len"),
-        "a.msgpack": (b"\xdd\x7f\xff\xff\xff", "exceeds max_array_len"),
-        "a.mpk.gz": (gzip.compress(bytes(2**20)) * 2000, "expands past the limit"),
-        "a.json": (b"[" * 100_000, "recursion"),
-        "a.pt": (b"\x80\x04\x8e" + struct.pack("<Q", 2**40), "expected 1099511627776 bytes"),
-        "b.pt": (b"\x80\x02Nr\xff\xff\xff\x7f.", "LONG_BINPUT"),
-        "c.pt": (None, "runs no code"),
-    }
-    zipped(tmp_path / "c.pt", pickle.dumps(Toucher(tmp_path / "touched")))
-    for name, (content, _) in files.items():
-        if content:
-            (tmp_path / name).write_bytes(content)
-    command = [sys.executable, "-c", UNDER_A_CAP, *files]
-    lines = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60).splitlines()
-    for line, (name, (_, message)) in zip(lines, files.items(), strict=True):
-        assert name in line
-        assert message in line
-    assert not (tmp_path / "touched").exists()
 
 
 @pytest.mark.parametrize("name", ["v1.safetensors", "v1.bpk"])

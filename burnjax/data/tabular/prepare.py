@@ -32,6 +32,7 @@ class PreparedTable:
     splits: dict[str, TableDataset]  # Those of train, valid and test that have rows.
     encoder: Encoder
     notes: list[str]
+    table: Table  # The rows that have a target, as they were read.
 
 
 def prepare_table(
@@ -96,7 +97,7 @@ def prepare_table(
         )
     dataset, remarks = encoder.encode(table, decimal, with_targets=True)
     datasets = {split: dataset.take(rows) for split, rows in splits.items() if len(rows)}
-    return PreparedTable(datasets, encoder, notes + remarks)
+    return PreparedTable(datasets, encoder, notes + remarks, table)
 
 
 def _fit_target(

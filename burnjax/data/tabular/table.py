@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,6 +63,11 @@ class Table:
     def take(self, rows: NDArray[Any]) -> Self:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return dataclasses.replace(self, columns=columns, lines=self.lines[rows])
+
+    def contents(self) -> Iterator[Any]:
+        """Yield texts and arrays that together say what every cell holds."""
+        for name, column in self.columns.items():
+            yield from (json.dumps([name, column.values.tolist()]), column.codes)
 
     def find(self, name: str) -> Column | None:
         """Return the column of that name, or else the only one that differs in letter case."""

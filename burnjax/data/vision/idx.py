@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.files import max_expanded_bytes, too_large
 from burnjax.core import InputError
 from burnjax.data.datasets import ArrayDataset, LabelledImages
 from burnjax.data.task_inference import MAX_CLASSES
@@ -145,4 +146,6 @@ def _read_exactly(stream: io.BufferedIOBase, size: int, path: Path, purpose: str
                 f"{len(data):,}. {_COPY_AGAIN}"
             )
         data += chunk
+        if len(data) > max_expanded_bytes(path):
+            raise too_large(path)
     return data

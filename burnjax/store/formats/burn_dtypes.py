@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax.store.formats.contents import from_bytes
+from burnjax.store.formats.guards import unknown_dtype
 
 _NUMBERS: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(jnp.bfloat16),
@@ -22,9 +23,9 @@ def decode(name: str, data: Any, shape: Any, dtype: Any) -> NDArray[Any]:
     dtype = {"Bool": "Native"} if dtype == "Bool" else dtype
     if isinstance(dtype, str) and dtype in _NUMBERS:
         return from_bytes(name, data, shape, _NUMBERS[dtype])
-    if isinstance(dtype, dict) and dtype.get("Bool") in _BOOLS:
+    if isinstance(dtype, dict) and isinstance(dtype.get("Bool"), str) and dtype["Bool"] in _BOOLS:
         return from_bytes(name, data, shape, _BOOLS[dtype["Bool"]]).astype(bool)
-    raise ValueError(f"{name!r} has the dtype {dtype!r:.60}, which is quantized or unknown")
+    raise unknown_dtype(repr(name), dtype)
 
 
 def name_of(dtype: np.dtype[Any]) -> str | dict[str, str]:
@@ -33,4 +34,4 @@ def name_of(dtype: np.dtype[Any]) -> str | dict[str, str]:
     for name, known in _NUMBERS.items():
         if dtype == known:
             return name
-    raise TypeError(f"Burn has no dtype {dtype}. Cast the array to a float, an integer or bool.")
+    raise TypeError(f"Burn has no dtype {dtype}. Cast the array, or save a .safetensors file.")

@@ -12,32 +12,36 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from burnjax._utils.files import parse_errors
+from burnjax._utils.files import max_expanded_bytes, parse_errors, too_large
 from burnjax.core import InputError
+from burnjax.core.dtypes import convert
 from burnjax.store.formats import burn_dtypes
-from burnjax.store.formats.contents import (
-    Contents,
-    checked_sizes,
-    max_expanded_bytes,
-    named_leaves,
-    too_large,
-)
+from burnjax.store.formats.contents import Contents, named_leaves
+from burnjax.store.formats.guards import check_json, check_msgpack, checked_dict, checked_shape
 
 _CHUNK_BYTES = 2**20
 
 
 def read_msgpack(path: Path) -> Contents:
     with parse_errors(path, "a Burn MessagePack record"), _opened(path) as file:
-        size, _ = file.seek(0, io.SEEK_END), file.seek(0)
-        # No list, string or tensor can be longer than the file, whatever its header claims.
-        unpacker = msgpack.Unpacker(
-            file, read_size=min(size, _CHUNK_BYTES), max_buffer_size=size or 1
-        )
-        return _contents(unpacker.unpack())
+        check_msgpack(path, file.read())
+        size, _ = file.tell(), file.seek(0)
+        unpacker = msgpack.Unpacker(file, read_size=min(size, _CHUNK_BYTES), max_buffer_size=size)
+        try:
+            record = unpacker.unpack()
+        except msgpack.StackError:
+            raise RecursionError from None
+        except ValueError:
+            raise ValueError(
+                "it has a key that is not text, or a value of a type that Burn never writes"
+            ) from None
+        return _contents(record)
 
 
 def read_json(path: Path) -> Contents:
     with parse_errors(path, "a Burn JSON record"), _opened(path) as file:
+        check_json(path, file.read())
+        file.seek(0)
         return _contents(json.load(file))
 
 
@@ -67,29 +71,32 @@ def _contents(record: Any) -> Contents:
     params = named_leaves(
         record["item"], lambda x: isinstance(x, dict) and x.keys() == {"id", "param"}
     )
-    settings = record["metadata"]
+    settings = checked_dict("its metadata", record["metadata"])
     return Contents({name: _tensor(name, each["param"], settings) for name, each in params}, "burn")
 
 
-def _tensor(name: str, tensor: Any, settings: Any) -> NDArray[Any]:
-    if "bytes" in tensor:
-        if not isinstance(tensor["bytes"], bytes | list):
-            raise ValueError(f"{name!r} has {tensor['bytes']!r:.40} for its bytes")
-        return burn_dtypes.decode(
-            name, bytearray(tensor.pop("bytes")), tensor["shape"], tensor["dtype"]
-        )
+def _tensor(name: str, tensor: Any, settings: dict[str, Any]) -> NDArray[Any]:
+    if "value" in checked_dict(repr(name), tensor, "shape"):
+        floats = str(settings["float"]).split("::")[-1]
+        return _listed_tensor(name, tensor["value"], checked_shape(name, tensor["shape"]), floats)
+    data = checked_dict(repr(name), tensor, "bytes", "dtype").pop("bytes")
+    try:
+        data = bytearray(data if isinstance(data, bytes) else iter(data))
+    except (TypeError, ValueError):
+        raise ValueError(f"the bytes of {name!r} are not numbers from 0 to 255") from None
+    return burn_dtypes.decode(name, data, tensor["shape"], tensor["dtype"])
 
-    # Before Burn 0.14 a tensor was a list of numbers, with no dtype of its own.
-    shape, listed = checked_sizes(name, tensor["shape"]), tensor["value"]
-    if len(listed) != math.prod(shape) or not set(map(type, listed)) <= {float, int, bool}:
-        raise ValueError(f"{name!r} does not hold the {math.prod(shape):,} numbers of its shape")
-    values, floats = np.array(listed).reshape(shape), str(settings["float"]).split("::")[-1]
+
+def _listed_tensor(name: str, listed: Any, shape: tuple[int, ...], floats: str) -> NDArray[Any]:
+    """Before Burn 0.14 a tensor was a list of numbers, with no dtype of its own."""
+    size = math.prod(shape)
+    has_numbers = isinstance(listed, list) and set(map(type, listed)) <= {float, int, bool}
+    if not has_numbers or len(listed) != size or (values := np.array(listed)).dtype == object:
+        raise ValueError(f"{name!r} does not hold the {size:,} numbers of its shape")
+    values, advice = values.reshape(shape), f"The record's floats are {floats!r:.20}."
     if values.dtype.kind == "f":
-        return values.astype(np.float64 if floats == "f64" else np.float32)
+        return convert(values, np.float64 if floats == "f64" else np.float32, repr(name), advice)
     if values.dtype.kind == "i" and floats in ("f16", "bf16"):  # These are written as their bits.
-        return (
-            np.array(listed, np.uint16)
-            .view(np.float16 if floats == "f16" else jnp.bfloat16)
-            .reshape(shape)
-        )
+        bits = convert(values, np.uint16, repr(name), advice)
+        return bits.view(np.float16 if floats == "f16" else jnp.bfloat16)
     return values

@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import serialization
 
 from burnjax._utils.files import parse_errors
 from burnjax.store.formats.contents import Contents, named_leaves
+from burnjax.store.formats.guards import check_msgpack
 
 _COLLECTIONS = {"params", "batch_stats"}
 
 
 def read(path: Path) -> Contents:
     with parse_errors(path, "a Flax MessagePack file"):
-        tree = serialization.msgpack_restore(path.read_bytes())
+        check_msgpack(path, content := path.read_bytes())
+        tree = serialization.msgpack_restore(content)
         if not isinstance(tree, Mapping):
             raise ValueError("it holds no dict")
         return Contents(from_tree(tree).tensors, "flax")
@@ -27,9 +30,15 @@ def from_tree(tree: Mapping[str, Any]) -> Contents:
     is_linen = (
         "params" in tree and tree.keys() <= _COLLECTIONS and isinstance(tree["params"], Mapping)
     )
-    tensors = {
-        name: np.asarray(array)
+    leaves = {
+        name: array
         for part in (tree.values() if is_linen else [tree])
         for name, array in named_leaves(part, lambda value: hasattr(value, "shape"))
     }
+    # NNX keeps a Dropout's RNG stream in the state, as a key and a count. Ours come from `apply`.
+    keys = {
+        name for name, x in leaves.items() if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    }
+    streams = keys | {name.removesuffix("key") + "count" for name in keys}
+    tensors = {name: np.asarray(x) for name, x in leaves.items() if name not in streams}
     return Contents(tensors, "flax" if is_linen else None)

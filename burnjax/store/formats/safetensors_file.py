@@ -1,57 +1,105 @@
 """Safetensors files, whole or in shards."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core.records import Record
-from burnjax.store.formats.contents import Contents, check_marks, marked
+from burnjax.store.formats.contents import Contents
+from burnjax.store.formats.guards import unknown_dtype
+from burnjax.store.formats.marks import check_marks, marked
+from burnjax.store.formats.streaming import LazyTensor, Tensors, pieces
+
+# In the order in which the safetensors library writes them: the widest first, so all are aligned.
+_DTYPES: dict[str, np.dtype[Any]] = {
+    code: np.dtype(getattr(jnp, name))
+    for code, name in {
+        "U64": "uint64",
+        "I64": "int64",
+        "F64": "float64",
+        "C64": "complex64",
+        "F32": "float32",
+        "U32": "uint32",
+        "I32": "int32",
+        "BF16": "bfloat16",
+        "F16": "float16",
+        "U16": "uint16",
+        "I16": "int16",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "I8": "int8",
+        "U8": "uint8",
+        "BOOL": "bool_",
+    }.items()
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    # safetensors writes a non-contiguous array wrongly, and raises nothing.
-    contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    content = safetensors.numpy.save(contiguous, marked(contiguous, metadata))
-    # It also orders the metadata at random, but equal weights should give equal files.
-    size = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + size])
-    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    """The library would build the whole file in memory, and order its metadata at random."""
+    arrays = {
+        name: x if isinstance(x, LazyTensor) else np.asarray(x) for name, x in tensors.items()
+    }
+    for name, array in arrays.items():
+        if array.dtype not in _CODES or name == _METADATA:
+            raise TypeError(f"A safetensors file cannot hold {name!r}, of dtype {array.dtype}.")
+    header: dict[str, Any] = {_METADATA: marked(arrays, metadata)}
+    names, end = sorted(arrays, key=lambda x: (list(_CODES).index(arrays[x].dtype), x)), 0
+    for name in names:
+        array = arrays[name]
+        span = [end, end := end + array.nbytes]
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-    write_atomically(path, content[:8], text.ljust(size), memoryview(content)[8 + size :])
+    text += b" " * (-len(text) % 8)
+    data = itertools.chain.from_iterable(pieces(arrays[name]) for name in names)
+    write_atomically(path, len(text).to_bytes(8, "little"), text, data)
 
 
 def read_tensors(path: Path) -> tuple[Record, dict[str, str]]:
     """Return the tensors and the metadata."""
-    with parse_errors(path, "a safetensors file"):
-        path.open("rb").close()  # For the system's own word on a missing file or a folder.
-        # A memory map would hold the file's pages besides the arrays.
-        with safetensors.safe_open(path, "numpy", backend="pread") as file:
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            metadata = file.metadata() or {}
+    with parse_errors(path, "a safetensors file"), path.open("rb") as file:
+        # The library checks that the tensors fill the file, in order. It cannot return float8.
+        with safetensors.safe_open(path, "numpy", backend="pread") as header:
+            slices = {name: header.get_slice(name) for name in header.offset_keys()}
+            entries = {name: (x.get_dtype(), x.get_shape()) for name, x in slices.items()}
+            metadata = header.metadata() or {}
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        tensors = {}
+        for name, (code, shape) in entries.items():
+            if code not in _DTYPES:
+                raise unknown_dtype(repr(name), code)
+            tensors[name] = array = np.empty(shape, _DTYPES[code])
+            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise EOFError
         check_marks(path, tensors, metadata)
         return tensors, metadata
 
 
-def write(path: Path, contents: Contents) -> None:
-    marks = {} if contents.layout is None else {"layout": contents.layout}
+def write(path: Path, tensors: Tensors, layout: str | None) -> None:
+    marks = {} if layout is None else {"layout": layout}
     # Hugging Face's libraries refuse a file without this.
-    write_tensors(
-        path, contents.tensors, marks | ({"format": "pt"} if marks == {"layout": "pytorch"} else {})
-    )
+    write_tensors(path, tensors, marks | ({"format": "pt"} if layout == "pytorch" else {}))
 
 
 def read(path: Path) -> Contents:
     tensors, metadata = read_tensors(path)
     own = metadata.get("layout") if metadata.get("producer") == "burnjax" else None
-    return Contents(
-        tensors, own or {"pt": "pytorch", "flax": "flax"}.get(metadata.get("format", ""))
-    )
+    layout = own or {"pt": "pytorch", "flax": "flax"}.get(metadata.get("format", ""))
+    if layout is None and metadata.get("producer") == "burn":
+        # Burn writes the same metadata through its adapter for PyTorch.
+        return Contents(tensors, "burn", is_layout_certain=False)
+    return Contents(tensors, layout)
 
 
 def read_shards(index: Path) -> Contents:
@@ -67,5 +115,5 @@ def read_shards(index: Path) -> Contents:
             if differing := listed ^ shard.tensors.keys():
                 raise ValueError(f"it and {name} disagree about {min(differing)!r}")
             tensors |= shard.tensors
-            layouts.add(shard.layout)
-        return Contents(tensors, layouts.pop() if len(layouts) == 1 else None)
+            layouts.add((shard.layout, shard.is_layout_certain))
+        return Contents(tensors, *layouts.pop()) if len(layouts) == 1 else Contents(tensors, None)
