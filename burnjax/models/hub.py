@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from burnjax.core import InputError
 from burnjax.core.records import Record
 from burnjax.models.families.gpt2 import Gpt, GptConfig
 from burnjax.models.families.resnet import ResNet, ResNetConfig
+from burnjax.nn import DropoutConfig
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -44,20 +45,42 @@ _FROM_GPT2 = [
 ]
 _GPT2_CONV1D_WEIGHTS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 _GPT2_MASKS = (".attn.bias", ".attn.masked_bias")  # Older files hold the causal mask.
-# Options that change what GPT-2 computes, with the value that `Gpt` has.
+# The fields that change what a model computes, each with the one value that ours has.
 _GPT2_OPTIONS = {
     "activation_function": "gelu_new",
+    "add_cross_attention": False,
+    "is_causal": True,
     "layer_norm_epsilon": 1e-5,
+    "pruned_heads": {},
+    "quantization_config": None,
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "tie_word_embeddings": True,
 }
+_TIMM_OPTIONS = {
+    "act_layer": "relu",
+    "drop_block_rate": 0,
+    "drop_path_rate": 0,
+    "drop_rate": 0,
+    "global_pool": "avg",
+    "output_stride": 32,
+}
+# transformers also takes these names for GPT-2's sizes, and they win.
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_GPT2_DROPOUT = 0.1
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Pretrained(NamedTuple):
     config: ResNetConfig | GptConfig
     weights: Path
     find: Callable[[str], Path]  # Another file of the model's, by name.
+    fields: dict[str, Any]  # Its config.json.
 
     def load(self) -> ResNet | Gpt:
         shapes: Any = jax.eval_shape(self.config.init, jax.random.key(0))  # Nothing is drawn.
@@ -68,7 +91,20 @@ class Pretrained(NamedTuple):
             model: Gpt = store.load(shapes, tensors, layout="pytorch", rename=_FROM_GPT2)
         except InputError as error:
             raise InputError(f"{self.weights}: {error}") from None
-        return model
+        embedding, attention = (
+            DropoutConfig(self.fields.get(name, _GPT2_DROPOUT)).init()
+            for name in ("embd_pdrop", "attn_pdrop")
+        )
+        layers = [x.replace(mha=x.mha.replace(dropout=attention)) for x in model.encoder.layers]
+        return model.replace(
+            embedding=model.embedding.replace(dropout=embedding),
+            encoder=model.encoder.replace(layers=layers),
+        )
+
+    def pixel_mean_and_std(self) -> tuple[Sequence[float], Sequence[float]]:
+        """What a ResNet's images were normalized by, for each channel, with pixels from 0 to 1."""
+        given = self.fields.get("pretrained_cfg", {})
+        return given.get("mean", _IMAGENET_MEAN), given.get("std", _IMAGENET_STD)
 
 
 def from_pretrained(
@@ -88,13 +124,13 @@ def find_pretrained(name_or_folder: str | PathLike[str], revision: str | None = 
         source = _Hub(str(name_or_folder), revision)
     path = source.first_of("config.json")
     with parse_errors(path, "the config of a model"):
-        config = _config(name_or_folder, json.loads(path.read_bytes()))
+        config = _config(name_or_folder, fields := json.loads(path.read_bytes()))
     weights = source.first_of(*_WEIGHT_FILES)
     if weights.suffix == ".json":
         with parse_errors(weights, "an index of safetensors shards"):
             for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
                 source.first_of(shard)
-    return Pretrained(config, weights, source.first_of)
+    return Pretrained(config, weights, source.first_of, fields)
 
 
 class _Folder:
@@ -105,10 +141,14 @@ class _Folder:
         return self.folder / name if (self.folder / name).is_file() else None
 
     def first_of(self, *names: str) -> Path:
+        failure = None
         for name in names:
-            if path := self._fetch(name):
-                return path
-        raise InputError(
+            try:
+                if path := self._fetch(name):
+                    return path
+            except InputError as error:  # Offline, a file that the model lacks fails too.
+                failure = failure or error
+        raise failure or InputError(
             f"{self.folder} has no {' or '.join(names)}, which a pretrained model needs."
         )
 
@@ -138,13 +178,21 @@ class _Hub(_Folder):
             ) from None
 
 
+def _check_options(source: object, given: dict[str, Any], model: str, ours: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in ours or value != ours[name]:
+            has = f"only {ours[name]!r}" if name in ours else "no such option"
+            raise InputError(
+                f"{source} has {name}={value!r}, but {model} has {has}. Build that model from "
+                "layers, and use store.load."
+            )
+
+
 def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
     if given.get("model_type") == "gpt2":
-        for name, value in _GPT2_OPTIONS.items():
-            if given.get(name, value) != value:
-                raise InputError(
-                    f"{source} has {name}={given[name]!r}, but Gpt has only {value!r}."
-                )
+        options = {name: given[name] for name in _GPT2_OPTIONS if name in given}
+        _check_options(source, options, "Gpt", _GPT2_OPTIONS)
+        given = given | {name: given[x] for x, name in _GPT2_ALIASES.items() if x in given}
         return GptConfig(
             vocab_size=given["vocab_size"],
             max_length=given["n_positions"],
@@ -152,10 +200,13 @@ def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
             d_ff=given.get("n_inner"),
             n_heads=given["n_head"],
             n_layers=given["n_layer"],
-            dropout=given.get("resid_pdrop", 0.1),
+            dropout=given.get("resid_pdrop", _GPT2_DROPOUT),
         )
     if (architecture := given.get("architecture")) in ("resnet18", "resnet34", "resnet50"):
         shape = given.get("pretrained_cfg", {}).get("input_size", (3, 224, 224))
+        options = {"global_pool": given.get("global_pool", "avg"), **given.get("model_args", {})}
+        sizes = {"in_chans": shape[0], "num_classes": given["num_classes"]}
+        _check_options(source, options, "ResNet", _TIMM_OPTIONS | sizes)
         options = {"depth": int(architecture[-2:]), "stem": "imagenet", "input_shape": shape}
         return ResNetConfig.from_dict({**options, "d_output": given["num_classes"]})
     raise InputError(
