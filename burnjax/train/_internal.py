@@ -1,6 +1,7 @@
 """What the other packages may use of `train`, besides its public names."""
 
-from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER, locked
+from burnjax.train.checkpoint.lock import locked
+from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER
 from burnjax.train.checkpoint.resume import changed_settings, refuse_changes
 from burnjax.train.distributed import (
     CompiledSteps,
@@ -22,6 +23,7 @@ from burnjax.train.history import (
 from burnjax.train.learner import learner_from_options
 from burnjax.train.losses import Loss
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
+from burnjax.train.prefetch import is_ready_model
 from burnjax.train.signals import noting_signals
 from burnjax.train.step import Objective
 
@@ -38,6 +40,7 @@ __all__ = [
     "changed_settings",
     "chosen_devices",
     "for_json",
+    "is_ready_model",
     "learner_from_options",
     "locked",
     "make_cpu_devices",

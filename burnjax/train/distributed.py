@@ -16,12 +16,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDev
 
 from burnjax.core import InputError, Module
 from burnjax.core.devices import Device
-from burnjax.core.dtypes import as_plain, upcast
+from burnjax.core.dtypes import as_plain
 from burnjax.metrics._internal import Totals
 from burnjax.train.options import StepOptions
 from burnjax.train.signals import Received
 from burnjax.train.state import GradAccumulator, StepReport, TrainState
-from burnjax.train.step import Objective, Step
+from burnjax.train.step import EVALUATION_STREAM, Objective, Step, zero_accumulator
 
 T = TypeVar("T")
 
@@ -129,13 +129,17 @@ class DeviceMesh:
         put = functools.partial(jax.make_array_from_process_local_data, self.by_row)
         return cast(T, jax.tree.map(lambda x: put(np.asarray(x)), own))
 
-    def to_host(self, tree: T) -> T:
-        """Copy, since the next step takes the buffers. Every process must call this."""
+    def to_host(self, tree: T, *, first_only: bool = False) -> T:
+        """Copy, since the next step takes the buffers. Every process must call this.
+
+        With `first_only`, the other processes only help to gather, and get None for each array.
+        """
 
         def fetch(array: Array) -> Any:
             if not (array.is_fully_addressable or array.is_fully_replicated):
-                array = _moved(array, self.replicated)  # One at a time, so that they fit.
-            return np.array(as_plain(array))
+                array = _moved(array, self.replicated)
+                array.block_until_ready()  # One at a time, so that they fit.
+            return np.array(as_plain(array)) if self.is_first or not first_only else None
 
         copied: T = jax.tree.map(fetch, tree)
         return copied
@@ -160,21 +164,35 @@ def _moved(array: Array, sharding: Any) -> Array:
 
 
 class CompiledSteps(Step):
-    """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it."""
+    """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it.
+
+    A step computes on the first `size` rows of a batch. The others only evened out its shares.
+    """
 
     def __init__(self, objective: Objective, options: StepOptions, mesh: DeviceMesh) -> None:
         self._configure(objective, options)
         self.loss, self.mesh = objective.loss, mesh
-        donating: Callable[..., Any] = functools.partial(jax.jit, donate_argnums=0)
+        on_batch = functools.partial(jax.jit, donate_argnums=0, static_argnames="size")
         self._init_step = jax.jit(self._init)
-        self.train_step, self.eval_step = donating(self._train), donating(self._evaluate)
-        self.accumulate_step, self.update_step = donating(self._accumulate), donating(self._apply)
+        self.train_step: Callable[..., Any] = on_batch(self._train)
+        self.accumulate_step: Callable[..., Any] = on_batch(self._accumulate)
+        self.eval_step: Callable[..., Any] = on_batch(self._evaluate)
+        self.update_step = jax.jit(self._apply, donate_argnums=0)
         self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
 
     def start(self, model: Module, seed: int) -> TrainState:
         placed = self.mesh.put_weights(self.mesh.from_first(model))
         state: TrainState = self._init_step(placed, np.uint32(seed))
         return state
+
+    def step_once(self, state: TrainState, batch: Any, accumulates: bool) -> StepReport:
+        """Report on one batch, with the programs that the run compiles in any case."""
+        if accumulates:
+            state = self.accumulate_step(state.replace(pending=self.zero_grads(state)), *batch)
+        report: StepReport = (
+            self.update_step(state) if accumulates else self.train_step(state, *batch)
+        )[1]
+        return report
 
     def reset(self, state: TrainState) -> TrainState:
         return state.replace(totals=self.mesh.replicate(super().reset(state).totals))
@@ -198,26 +216,35 @@ class CompiledSteps(Step):
     def _init(self, model: Module, seed: Any) -> TrainState:
         return self._sharded(self.init(model, seed))
 
-    def _train(self, state: TrainState, batch: Any, rows: Array) -> tuple[TrainState, StepReport]:
-        state, report = self(self._gathered(state), batch, rows)
+    def _train(
+        self, state: TrainState, batch: Any, rows: Array, size: int
+    ) -> tuple[TrainState, StepReport]:
+        state, report = self(self._gathered(state), *_first(size, (batch, rows)))
         return self._sharded(state), report
 
-    def _accumulate(self, state: TrainState, batch: Any, rows: Array) -> TrainState:
-        return self._sharded(self.accumulate(self._gathered(state), batch, rows))
+    def _accumulate(self, state: TrainState, batch: Any, rows: Array, size: int) -> TrainState:
+        return self._sharded(self.accumulate(self._gathered(state), *_first(size, (batch, rows))))
 
     def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
         """The next step's zeros take over the buffers of this one's gradient."""
         state, report = self.update(state)
-        return self._sharded(state), report, self._zero_grads(state.model)
+        return self._sharded(state), report, self._zero_grads(state)
 
-    def _zero_grads(self, model: Module) -> GradAccumulator:
-        """Starting from zeros lets a step's first batch share the program of the others."""
-        grads = {id: jnp.zeros_like(upcast(x)) for id, x in model.params().items()}
-        return self.mesh.split(GradAccumulator(grads, jnp.zeros(()), jnp.zeros(())))
+    def _zero_grads(self, state: TrainState) -> GradAccumulator:
+        return self.mesh.split(zero_accumulator(state))
 
-    def _evaluate(self, totals: Totals, model: Module, batch: Any, rows: Array) -> Any:
-        loss, _, sums = self._measure(self.mesh.gathered(model).valid(), batch, rows)
+    def _evaluate(
+        self, totals: Totals, model: Module, batch: Any, rows: Array, size: int, draw: Array
+    ) -> Any:
+        """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
+        key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
+        model, (batch, rows) = self.mesh.gathered(model).valid(), _first(size, (batch, rows))
+        loss, _, sums = self._measure(model, batch, rows, jax.random.fold_in(key, draw[1]))
         return self.mesh.gathered((totals.add(self._batch_metrics, sums), loss))
+
+
+def _first(size: int, arrays: T) -> T:
+    return cast(T, jax.tree.map(lambda x: x if len(x) == size else x[:size], arrays))
 
 
 class Stop(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, apply
 from burnjax.core.flatten import FlatModule
 from burnjax.train.losses import Loss
@@ -40,25 +41,35 @@ def check_indices(loss: Loss, model: Module, batches: Iterable[Any], where: str)
             continue
 
 
+def _are_finite(batches: Iterable[Any]) -> bool:
+    return all(np.isfinite(array).all() for array in jax.tree.leaves(list(batches)))
+
+
 def divergence(what: str, batches: Iterable[Any] = ()) -> DivergenceError:
-    arrays = jax.tree.leaves(list(batches))
-    if any(not np.isfinite(array).all() for array in arrays):
+    if not _are_finite(batches):
         return DivergenceError(f"{what} Its batch holds NaN or infinity. Fill or drop those rows.")
     return DivergenceError(f"{what} {_ADVICE}")
 
 
-def of_step(
-    loss: Loss, model: Module, step: int, report: StepReport, batches: list[Any]
-) -> DivergenceError:
-    """Explain a step whose loss or gradient is not finite. An index out of range raises."""
+def explain(
+    loss: Loss, model: Module, step: int, report: StepReport, batches: list[Any], may_skip: bool
+) -> None:
+    """Raise the reason why a step's loss or gradient is not finite, unless float16 is to blame."""
     check_indices(loss, model, batches, f"at step {step}")
+    if may_skip and report.weight == 0 and report.faulty_param < 0 and _are_finite(batches):
+        logger.warning(
+            "Skipped step %s, whose loss is %s in float16. If that recurs, use bfloat16.",
+            step,
+            report.loss,
+        )
+        return
     culprit = None if report.faulty_param < 0 else [*model.params()][report.faulty_param]
     if math.isfinite(report.loss):
         what = f"The gradient of {culprit!r} stopped being finite at step {step}."
     else:
         also = f", as did the gradient of {culprit!r}" if culprit else ""
         what = f"The loss stopped being finite at step {step}{also}."
-    return divergence(what, batches)
+    raise divergence(what, batches)
 
 
 def weights_of(model: Module) -> dict[str, Any]:

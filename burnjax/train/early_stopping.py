@@ -28,6 +28,12 @@ class Monitor:
         best = self.best(history)
         return 0 if best is None else int(best["step"])
 
+    def essentials(self, history: Sequence[HistoryEntry]) -> list[HistoryEntry]:
+        """Return the few entries from which the best step and the end of patience follow."""
+        judged = [entry for entry in history if entry["split"] == self.split]
+        best = self.best(judged)
+        return [*([best] if best else []), *judged[-(self.patience or 1) :]]
+
     def is_out_of_patience(self, history: Sequence[HistoryEntry]) -> bool:
         step = self.best_step(history)
         waited = sum(entry["split"] == self.split and entry["step"] > step for entry in history)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from burnjax.core import Module
@@ -21,6 +22,7 @@ def evaluate(
     steps: CompiledSteps,
     model: Module,
     batches: Prefetcher,
+    seed: int,
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
     totals, count = steps.eval_totals(), 0
@@ -36,7 +38,8 @@ def evaluate(
 
     with contextlib.closing(batches.epoch()) as ready:
         for count, batch in enumerate(ready, start=1):
-            totals, loss = steps.eval_step(totals, model, batch.arrays, batch.rows)
+            draw = np.array([seed, count], np.uint32)
+            totals, loss = steps.eval_step(totals, model, *batch.for_step, draw)
             unread.append((count, loss, batch))
             while len(unread) > (0 if batch.is_last else READING_LAG):
                 read(*unread.popleft())

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,20 @@ def read_history(directory: Path) -> list[HistoryEntry]:
 
 def append_entry(directory: Path, entry: HistoryEntry) -> None:
     append(directory / METRICS_FILE, _line(entry))
+
+
+def checksum_of(entries: Sequence[HistoryEntry], start: int = 0) -> int:
+    return zlib.crc32("".join(map(_line, entries)).encode(), start)
+
+
+def recover_history(directory: Path, length: int, checksum: int) -> list[HistoryEntry] | None:
+    """Return the first `length` lines if they are as they were written, whatever follows them."""
+    try:
+        lines = (directory / METRICS_FILE).read_bytes().splitlines()[:length] if length else []
+        history = [json.loads(line) for line in lines]
+    except (FileNotFoundError, ValueError):
+        return None
+    return history if checksum_of(history) == checksum else None
 
 
 def _line(entry: HistoryEntry) -> str:

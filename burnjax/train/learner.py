@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast
@@ -17,9 +17,17 @@ from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
 from burnjax.train import divergence
 from burnjax.train.callbacks import Callback
-from burnjax.train.checkpoint.format import Checkpoint, Position
+from burnjax.train.checkpoint.fingerprint import Fingerprint
+from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
-from burnjax.train.checkpoint.resume import check_unused, find_checkpoint, fixed_options, rewind
+from burnjax.train.checkpoint.resume import (
+    check_unused,
+    find_checkpoint,
+    fixed_options,
+    refuse_changes,
+    restore_history,
+    rewind,
+)
 from burnjax.train.display import choose_display
 from burnjax.train.distributed import (
     CompiledSteps,
@@ -34,9 +42,8 @@ from burnjax.train.history import HistoryEntry
 from burnjax.train.loop import Loop
 from burnjax.train.losses import Loss
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
-from burnjax.train.prefetch import Prefetcher
+from burnjax.train.prefetch import Prefetcher, is_padding_safe
 from burnjax.train.signals import noting_signals
-from burnjax.train.state import TrainState
 from burnjax.train.step import LOSS, Objective
 
 M = TypeVar("M", bound=Module)
@@ -59,9 +66,6 @@ class Result(Generic[M]):
 
 class Learner:
     """The trainer: a loop with metrics, checkpoints, early stopping and several devices.
-
-    Short batches are padded, which changes no loss, gradient, statistic or metric, and spares a
-    compilation.
 
     Args:
         loss: `loss(model, batch)` runs inside `apply`, and returns a `train.Output`.
@@ -107,6 +111,7 @@ class Learner:
         activation_checkpointing: bool = False,
         devices: int | Literal["all"] | None = None,
         sharding: Sharding = "data",
+        pad_batches: bool | None = None,
     ) -> None:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
@@ -121,6 +126,7 @@ class Learner:
         seed: int,
         callbacks: Sequence[Callback],
         progress: bool,
+        begin: Callable[[int], None] | None = None,
     ) -> None:
         if options.checkpoint_every is not None and directory is None:
             raise ValueError("Learner got checkpoint_every, but no directory to save into.")
@@ -131,7 +137,7 @@ class Learner:
         make_cpu_devices(options.devices)
         self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
-        self._callbacks = tuple(callbacks)
+        self._objective, self._callbacks, self._begin = objective, tuple(callbacks), begin
         self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
         self._compiled = functools.cache(functools.partial(CompiledSteps, objective, options))
 
@@ -142,11 +148,14 @@ class Learner:
         valid_loader: Iterable[Any] | None = None,
         *,
         resume: bool = False,
+        strict: bool = True,
     ) -> Result[M]:
         """Train a copy of `model`, and return it in the mode that `model` is in.
 
         A loader is anything that yields its batches anew for each epoch. With `resume`, training
-        goes on from the directory's newest checkpoint, if it has one.
+        goes on from the directory's newest checkpoint, if it has one. It is refused if the data,
+        the loss, the optimizer or a hyperparameter of the model has changed, unless `strict` is
+        false.
         """
         self._check_call(train_loader, valid_loader, resume)
         options, steps = self._options, self._steps_for(model)
@@ -158,13 +167,17 @@ class Learner:
             options.min_delta,
             options.patience,
         )
-        state = steps.start(model, self._seed)
-        nonfinite = divergence.not_finite(mesh.to_host(divergence.weights_of(state.model)))
+        state, pads = steps.start(model, self._seed), self._pads(model)
+        weights = divergence.weights_of(state.model).items()
+        nonfinite = [id for id, x in weights if divergence.not_finite({id: mesh.to_host(x)})]
+        del weights
         with contextlib.ExitStack() as stack:
             enter, valid_batches, checkpoints = stack.enter_context, None, None
-            train_batches = enter(Prefetcher(train_loader, mesh, self._directory is not None))
+            stop_flag = StopFlag(mesh, enter(noting_signals()))  # First, so that it ends last.
+            saves = self._directory is not None
+            train_batches = enter(Prefetcher(train_loader, mesh, pads=pads, checks_order=saves))
             if valid_loader is not None:
-                valid_batches = enter(Prefetcher(valid_loader, mesh))
+                valid_batches = enter(Prefetcher(valid_loader, mesh, pads=pads))
             if self._directory is not None:
                 checkpoints = enter(
                     CheckpointManager(
@@ -176,8 +189,20 @@ class Learner:
                         nonfinite_at_start=nonfinite,
                     )
                 )
-            stop_flag = StopFlag(mesh, enter(noting_signals()))
-            state, position = self._start(state, mesh, train_batches, checkpoints, resume)
+            position = self._first_position(train_batches)
+            if checkpoints is not None:
+                if not resume:
+                    check_unused(checkpoints)
+                fingerprint = None
+                if self._begin is None:  # A config's run has checked more than a fingerprint can.
+                    fingerprint = Fingerprint.take(
+                        self._objective, options, steps, state, train_batches, valid_batches
+                    )
+                    state = steps.start(model, self._seed)
+                if found := find_checkpoint(checkpoints, position.settings, train_batches):
+                    state, position = found.restore(state, mesh), found.position
+                    del found  # It holds a copy of the state.
+                self._accept(checkpoints, position, fingerprint, strict)
             loop = Loop(
                 steps=steps,
                 options=options,
@@ -189,9 +214,9 @@ class Learner:
                 stop_flag=stop_flag,
                 state=state,
                 position=position,
+                seed=self._seed,
             )
-            loop.run()
-            trained, step = _final_model(loop)
+            trained, step = loop.run()
         divergence.check_weights(mesh.to_host(divergence.weights_of(trained)), nonfinite, step)
         if shows and monitor.is_out_of_patience(position.history):
             what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
@@ -203,45 +228,52 @@ class Learner:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
         steps = self._steps_for(model)
         placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
-        with Prefetcher(loader, steps.mesh) as batches:
-            return evaluate(steps, placed, batches)
+        with Prefetcher(loader, steps.mesh, pads=self._pads(model)) as batches:
+            return evaluate(steps, placed, batches, self._seed)
+
+    def _pads(self, model: Module) -> bool:
+        asked = self._options.pad_batches
+        return is_padding_safe(self._objective.loss, model) if asked is None else asked
 
     def _steps_for(self, model: Module) -> CompiledSteps:
         options = self._options
         return self._compiled(DeviceMesh.choose(model, options.devices, options.sharding))
 
-    def _start(
-        self,
-        state: TrainState,
-        mesh: DeviceMesh,
-        batches: Prefetcher,
-        checkpoints: CheckpointManager | None,
-        resume: bool,
-    ) -> tuple[TrainState, Position]:
-        """Return where the run begins: at `state`, or at a checkpoint."""
-        epochs = self._options.epochs
-        position = Position(
-            fixed_options(self._options) | {"seed": self._seed} | batches.settings()
-        )
-        if checkpoints is not None and not resume:
-            check_unused(checkpoints)
-        elif checkpoints and (found := find_checkpoint(checkpoints, position.settings, batches)):
-            state, position = found.restore(state, mesh), found.position
-        if not processes_agree([position.settings, epochs]):
+    def _first_position(self, batches: Prefetcher) -> Position:
+        settings = fixed_options(self._options) | {"seed": self._seed} | batches.settings()
+        if not processes_agree([settings, self._options.epochs]):
             raise InputError("The processes got different options or data. Give each the same.")
+        return Position(settings)
+
+    def _accept(
+        self,
+        checkpoints: CheckpointManager,
+        position: Position,
+        fingerprint: Fingerprint | None,
+        strict: bool,
+    ) -> None:
+        """Make the last checks of a run that starts at `position`, and then its first writes."""
+        directory, epochs = checkpoints.directory, self._options.epochs
+        if position.epoch > epochs:
+            raise InputError(
+                f"epochs is {epochs}, but the run in {directory} has reached epoch "
+                f"{position.epoch}. A resume can only lengthen a run."
+            )
+        if fingerprint is not None:
+            changes = fingerprint.changes_since(position.fingerprint) if strict else []
+            advice = "Undo that, or use a new directory. If you mean it, pass strict=False to fit."
+            refuse_changes(directory, "another setup", changes, advice)
+            position.fingerprint = fingerprint.facts
+        restore_history(directory, position)
         if not processes_agree(position.steps):
             raise InputError(
                 f"This process would resume after step {position.steps}, but another would not. "
                 "Give them one directory that they all can read."
             )
-        if position.epoch > epochs:
-            raise InputError(
-                f"epochs is {epochs}, but the run in {self._directory} has reached epoch "
-                f"{position.epoch}. A resume can only lengthen a run."
-            )
-        if resume and checkpoints is not None and checkpoints.is_writer:
+        if self._begin is not None:
+            self._begin(position.steps)
+        if checkpoints.is_writer:
             rewind(checkpoints, position)
-        return state, position
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options
@@ -264,10 +296,14 @@ def learner_from_options(
     directory: Path,
     seed: int,
     callbacks: Sequence[Callback],
+    begin: Callable[[int], None] | None,
 ) -> Learner:
-    """For a config's `[train]` table, which is validated already."""
+    """For a config's `[train]` table, which is validated already.
+
+    `begin` gets the step to go on from, after every check and before any write.
+    """
     learner = object.__new__(Learner)
-    learner._configure(objective, options, directory, seed, callbacks, progress=True)
+    learner._configure(objective, options, directory, seed, callbacks, progress=True, begin=begin)
     return learner
 
 
@@ -279,18 +315,3 @@ def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
             f"higher_is_better. {suggest(monitor, directions)}"
         )
     return directions[monitor]
-
-
-def _final_model(loop: Loop) -> tuple[Module, int]:
-    """Return the model that the run ends with, and its step."""
-    mesh, last = loop.steps.mesh, loop.position.steps
-    best = loop.monitor.best_step(loop.position.history) if loop.options.restores_best else 0
-    if best and loop.best_model is not None:
-        return mesh.put_weights(loop.best_model), best
-    if best not in (0, last) and loop.checkpoints is not None:
-        try:
-            found = Checkpoint.read(loop.checkpoints.path(best))
-            return found.restore(loop.state, mesh).averaged_model(), best
-        except InputError as error:
-            logger.warning("Ending with the last model, because the best is lost. %s", error)
-    return loop.state.averaged_model(), last

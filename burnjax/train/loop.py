@@ -13,13 +13,14 @@ import jax
 
 from burnjax.core import Module
 from burnjax.train import divergence
+from burnjax.train.best_model import BestModel
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
 from burnjax.train.distributed import CompiledSteps, StopFlag
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import READING_LAG, evaluate
-from burnjax.train.history import append_entry, make_entry
+from burnjax.train.history import make_entry
 from burnjax.train.options import LearnerOptions
 from burnjax.train.prefetch import Batch, Prefetcher
 from burnjax.train.signals import Interrupted
@@ -49,9 +50,14 @@ class Loop:
     stop_flag: StopFlag
     state: TrainState
     position: Position
+    seed: int
 
     def __post_init__(self) -> None:
-        self.best_model: Module | None = None  # On the host, if this `fit` has seen it.
+        self._best: BestModel | None = None
+        if self.options.restores_best:
+            step = self.monitor.best_step(self.position.history)
+            self._best = BestModel(self.monitor, self.steps.mesh, self.checkpoints, step)
+        self._may_save = True
         self._unread = deque[_Unread]()
         self._stops = self.monitor.is_out_of_patience(self.position.history)
         self._zero_grads: GradAccumulator | None = None
@@ -69,7 +75,8 @@ class Loop:
             _device=self.steps.mesh.own_device,
         )
 
-    def run(self) -> None:
+    def run(self) -> tuple[Module, int]:
+        """Return the model that the run ends with, and its step."""
         with contextlib.ExitStack() as stack:
             for callback in self.callbacks:
                 callback.on_start(self._progress)
@@ -80,6 +87,8 @@ class Loop:
                 self._train_epoch()
         if self.checkpoints is not None:
             self.checkpoints.wait()
+        best = self._best.restore(self.state) if self._best else None
+        return best or (self.state.averaged_model(), self.position.steps)
 
     def _train_epoch(self) -> None:
         group: list[Batch] = []
@@ -101,12 +110,14 @@ class Loop:
     def _train_on(self, batch: Batch, is_complete: bool) -> StepReport | None:
         steps, state = self.steps, self.state
         report: StepReport | None = None
+        if batch.is_last and self._best:
+            self._best.before_last_update(state)
         if self.options.accumulate == 1:
-            self.state, report = steps.train_step(state, batch.arrays, batch.rows)
+            self.state, report = steps.train_step(state, *batch.for_step)
         else:
-            pending = state.pending or self._zero_grads or steps.zero_grads(state.model)
+            pending = state.pending or self._zero_grads or steps.zero_grads(state)
             state = state.replace(pending=pending)
-            self.state = steps.accumulate_step(state, batch.arrays, batch.rows)
+            self.state = steps.accumulate_step(state, *batch.for_step)
             if is_complete:
                 self.state, report, self._zero_grads = steps.update_step(self.state)
         return report
@@ -132,8 +143,8 @@ class Loop:
             checkpoints.wait()  # A write that has failed ends the run now.
         stop = self.stop_flag.all_reduce()
         self._stops = stop.is_requested and not stop.signal
-        validates = ends_epoch or self._stops or self._is_due(self.options.validate_every)
-        if not (stop.signal or validates or self._is_due(self.options.checkpoint_every)):
+        validates = ends_epoch or self._is_due(self.options.validate_every)
+        if not (any(stop) or validates or self._is_due(self.options.checkpoint_every)):
             return
         self._read_reports(leaving=0)  # No step is saved before it is known to be sound.
         if validates:
@@ -143,8 +154,12 @@ class Loop:
             raise self._saved_interruption(stop.signal)
         if validates:
             self._validate_and_save()
-        else:
-            self._save()
+            return
+        self._save()
+        if self._stops:
+            self._may_save = False  # An unbroken run has no entries here, so a resume drops them.
+            self._log_training_metrics(ends_epoch=False)
+            self._validate_and_save()
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and self.position.steps % every == 0
@@ -163,7 +178,9 @@ class Loop:
         position, started = self.position, time.monotonic()
         if self.valid_batches is not None:
             model = self.state.averaged_model()
-            metrics = evaluate(self.steps, model, self.valid_batches, self._check_signals)
+            metrics = evaluate(
+                self.steps, model, self.valid_batches, self.seed, self._check_signals
+            )
             if not math.isfinite(metrics["loss"]):
                 what = f"The validation loss after step {position.steps} is {metrics['loss']}."
                 raise divergence.divergence(what)
@@ -178,16 +195,17 @@ class Loop:
             self._stops = stop.is_requested and not stop.signal
 
     def _save(self) -> None:
-        if self.checkpoints is not None:
-            self.checkpoints.save(self.state, self.position)
+        if self.checkpoints is not None and self._may_save:
+            best = self._best.to_save_at(self.position.steps) if self._best else None
+            self.checkpoints.save(self.state, self.position, best)
 
     def _check_signals(self) -> None:
         if number := self.stop_flag.all_reduce().signal:
             raise self._saved_interruption(number)
 
     def _saved_interruption(self, number: int) -> Interrupted:
+        self._save()
         if self.checkpoints is not None:
-            self.checkpoints.save(self.state, self.position)
             self.checkpoints.wait()
         name, step = signal.Signals(number).name, self.position.steps
         return Interrupted(f"{name} stopped the run after step {step}.", number)
@@ -198,7 +216,8 @@ class Loop:
             report = jax.device_get(unread.report)
             if not math.isfinite(report.loss) or report.faulty_param >= 0:
                 model, step = self.state.model, unread.step
-                raise divergence.of_step(self.steps.loss, model, step, report, unread.batches)
+                may_skip = self.state.loss_scale is not None
+                divergence.explain(self.steps.loss, model, step, report, unread.batches, may_skip)
             recent = {"loss": float(report.loss), "gradient_norm": float(report.gradient_norm)}
             if report.learning_rate is not None:
                 recent["learning_rate"] = float(report.learning_rate)
@@ -207,8 +226,9 @@ class Loop:
                 self._log_step(unread, recent, float(report.weight))
 
     def _log_step(self, unread: _Unread, recent: dict[str, float], weight: float) -> None:
-        norm = recent["gradient_norm"]  # Infinite in a step that loss scaling skipped.
-        terms = recent["loss"] * weight, weight, *((norm, 1) if math.isfinite(norm) else (0, 0))
+        loss, norm = recent["loss"], recent["gradient_norm"]
+        was_skipped = not math.isfinite(loss + norm)
+        terms = [0.0] * 4 if was_skipped else [loss * weight, weight, norm, 1]
         sums = [total + term for total, term in zip(self.position.unlogged, terms, strict=True)]
         if unread.step % (self.options.log_every or 1) == 0:
             loss, norm = (total / (count or math.nan) for total, count in (sums[:2], sums[2:]))
@@ -217,13 +237,12 @@ class Loop:
         self.position.unlogged = sums
 
     def _add_entry(self, step: int, epoch: int, split: str, metrics: dict[str, Any]) -> None:
-        history, entry = self.position.history, make_entry(step, epoch, split, metrics)
-        history.append(entry)
-        if self.checkpoints is not None and self.checkpoints.is_writer:
-            append_entry(self.checkpoints.directory, entry)
-        is_judged = self.options.restores_best and split == self.monitor.split
-        if is_judged and self.monitor.best(history) is entry:
-            self.best_model = self.steps.mesh.to_host(self.state.averaged_model())
+        entry = make_entry(step, epoch, split, metrics)
+        self.position.add(entry)
+        if self.checkpoints is not None:
+            self.checkpoints.log(entry)
+        if self._best and split == self.monitor.split:
+            self._best.consider(self.position.history, self.state)
         self._progress.state = self.state
         for callback in self.callbacks:
             callback.on_entry(self._progress, entry)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 
 from burnjax.core import Module, Param, named_modules
 from burnjax.core.dtypes import is_float
@@ -16,27 +17,39 @@ from burnjax.core.surgery import with_forwards
 
 def with_compute_dtype(model: Module, dtype: str) -> Module:
     """Return a model whose weights read as `dtype`. They stay as they are for the optimizer."""
+    return with_forwards(_reading_as(model, dtype), _casting_input)
 
+
+def _reading_as(model: Module, dtype: DTypeLike) -> Module:
     def change(leaf: Leaf) -> Any:
         is_weight = isinstance(leaf.content, Param) and is_float(leaf.array)
         return rewrap(leaf.content, leaf.array, compute_dtype=dtype) if is_weight else leaf.content
 
-    return with_forwards(FlatModule(model).rebuild(change), _casting_input)
+    rebuilt: Module = FlatModule(model).rebuild(change)
+    return rebuilt
 
 
 def _casting_input(path: str, module: Module) -> Callable[..., Any] | None:
     """Return a `forward` for a layer of the user's, which may need its input in its weights' dtype.
 
-    The layers of `nn` cast what they multiply by themselves, so that a norm's input stays whole.
+    With a matrix or a kernel, the input follows the weights. With only vectors, as in a norm, the
+    weights follow the input, which so stays whole. The layers of `nn` see to this themselves.
     """
     parts = [part for _, part in children(module)]
     weights = [x for x in parts if isinstance(x, Param) and x.compute_dtype is not None]
     is_own = type(module).forward.__module__.startswith("burnjax.")
     if is_own or not weights or len(named_modules(module)) > 1:
         return None
-    return lambda *args, **kwargs: module.forward(
-        *(autocast(x, weights[0]) for x in args[:1]), *args[1:], **kwargs
-    )
+    has_matrix = any(sum(size > 1 for size in x.array.shape) > 1 for x in weights)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not args or not is_float(args[0]):
+            return module.forward(*args, **kwargs)
+        if has_matrix:
+            return module.forward(autocast(args[0], weights[0]), *args[1:], **kwargs)
+        return _reading_as(module, jnp.result_type(args[0])).forward(*args, **kwargs)
+
+    return forward
 
 
 _FIRST_FACTOR, _MAX_FACTOR = 2.0**15, 2.0**24

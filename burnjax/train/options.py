@@ -31,6 +31,11 @@ class LearnerOptions(StepOptions):
     accumulate: PositiveInt = Field(
         default=1, description="Gradient accumulation: the batches that make up one step."
     )
+    pad_batches: bool | None = Field(
+        default=None,
+        description="Pad a short batch, to spare a compilation. That is wrong if the model or the "
+        "loss mixes rows, so by default only a ready model with a ready loss is padded.",
+    )
     validate_every: PositiveInt | None = Field(
         default=None, description="Steps between validations, besides the one after each epoch."
     )
@@ -82,4 +87,5 @@ FREE_ON_RESUME = (
     "devices",
     "sharding",
     "activation_checkpointing",
+    "pad_batches",
 )

@@ -14,12 +14,21 @@ from burnjax.train.mixed_precision import LossScale
 ArraysById = dict[str, Array]
 
 
+class Rollback(NamedTuple):
+    """What a step's batches change, as it was before them, in case loss scaling skips the step."""
+
+    states: ArraysById
+    totals: Totals
+    is_set: Array
+
+
 class GradAccumulator(NamedTuple):
     """The weighted means over the batches since the last update, and their whole weight."""
 
     grads: ArraysById
     loss: Array
     weight: Array
+    rollback: Rollback | None = None
 
 
 class TrainState(struct.PyTreeNode):
@@ -35,6 +44,7 @@ class TrainState(struct.PyTreeNode):
         average: The exponential moving average (EMA) of the weights, if one is kept.
         loss_scale: The state of dynamic loss scaling, in float16.
         pending: The gradient accumulated since the last update.
+        master_weights: Float32 copies of any 16-bit weights, in which small updates add up.
     """
 
     model: Module
@@ -46,6 +56,7 @@ class TrainState(struct.PyTreeNode):
     average: ArraysById | None = None
     loss_scale: LossScale | None = None
     pending: GradAccumulator | None = None
+    master_weights: ArraysById | None = None
 
     def averaged_model(self) -> Module:
         """Return the model with the moving average of its weights, if one is kept."""
@@ -61,7 +72,7 @@ class StepReport(NamedTuple):
 
     Attributes:
         loss: The weighted mean over its rows.
-        weight: How much its rows count together.
+        weight: How much its rows count together. It is 0 if loss scaling skipped the step.
         gradient_norm: Over all parameters, before any clipping.
         learning_rate: If the step was given a schedule.
         faulty_param: The place in `model.params()` of a gradient that is not finite, or -1.

@@ -13,16 +13,18 @@ from burnjax.core import InputError, Module, State, apply
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import Mean, Totals
+from burnjax.metrics._internal import Mean, Totals, batch_sums
+from burnjax.ops._internal import autocasting
+from burnjax.optim._internal import global_norm
 from burnjax.train.history import LABELS
 from burnjax.train.losses import Loss, Output, check_output, metric_inputs
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.options import ComputePrecision, StepOptions
 from burnjax.train.remat import block_paths, rematerialized
-from burnjax.train.state import ArraysById, GradAccumulator, StepReport, TrainState
+from burnjax.train.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
-_TRAINING_STREAM = 2**31 - 1
+_TRAINING_STREAM, EVALUATION_STREAM = 2**31 - 1, 2**31 - 2
 
 
 LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
@@ -103,15 +105,17 @@ class Step:
             )
         model = model if model.training else model.train()
         key = jax.random.fold_in(jax.random.key(seed), _TRAINING_STREAM)
+        masters = {id: upcast(x) for id, x in model.params().items() if x.dtype.itemsize < 4}
         state = TrainState(
             model,
-            self._optimizer.init(model.params()),
+            self._optimizer.init(model.params() | masters),
             step=jnp.int32(0),
             batches=jnp.uint32(0),
             key_data=jax.random.key_data(key),
             totals=Totals.start(self._step_metrics),
             average=None if self._options.ema_decay is None else _changing_floats(model),
             loss_scale=LossScale.start() if self._options.precision == "float16" else None,
+            master_weights=masters or None,
         )
         # Its own buffers may be donated, and strong types spare the second step a compilation.
         copied: TrainState = jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), state)
@@ -123,7 +127,7 @@ class Step:
         """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
 
         def value_fn(params: ArraysById) -> Any:  # For optimizers that search along a line.
-            return self._scaled_loss(params, state, batch, rows)[1][0]
+            return self._scaled_loss(_rounded(params, state.model), state, batch, rows)[1][0]
 
         extras = {"value_fn": value_fn} if state.pending is None else {}
         return self._update(self.accumulate(state, batch, rows), extras)
@@ -132,13 +136,13 @@ class Step:
         """Add a batch to the gradient of the next update, by the weight of its rows."""
         differentiate = jax.grad(self._scaled_loss, has_aux=True)
         grads, (loss, model, sums) = differentiate(state.model.params(), state, batch, rows)
+        grads, rollback = jax.tree.map(upcast, grads), None
         if state.loss_scale is not None:
             grads = {id: x / state.loss_scale.factor for id, x in grads.items()}
-        pending = GradAccumulator(jax.tree.map(upcast, grads), loss, sums[LOSS.name][1])
+            rollback = _rollback_to(state)
+        pending = GradAccumulator(grads, loss, sums[LOSS.name][1], rollback)
         if state.pending is not None:
-            weight = state.pending.weight + pending.weight
-            share = pending.weight / jnp.where(weight == 0, 1, weight)
-            pending = jax.tree.map(_toward(share), state.pending, pending)._replace(weight=weight)
+            pending = _joined(state.pending, pending)
         totals = state.totals.add(self._batch_metrics, sums)
         return state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
 
@@ -164,12 +168,13 @@ class Step:
         """Return the mean loss, the model with its new State, and each metric's sums."""
 
         def loss(model: Module) -> Output:
-            return self._loss(_as_configured(model, self._options), batch)
+            with autocasting(self._options.precision != "float32"):
+                return self._loss(_as_configured(model, self._options), batch)
 
         output, model = apply(loss, model, key=key, rows=rows)
         rows = jnp.ones(len(jax.tree.leaves(batch)[0]), bool) if rows is None else rows
         check_output(output, len(rows))
-        sums = {x.name: x.measure(*metric_inputs(x, output), rows) for x in self._batch_metrics}
+        sums = {x.name: batch_sums(x, *metric_inputs(x, output), rows) for x in self._batch_metrics}
         total, weight = sums[LOSS.name]
         return total / jnp.where(weight == 0, 1, weight), model, sums
 
@@ -183,40 +188,84 @@ class Step:
     def _update(self, state: TrainState, extras: dict[str, Any]) -> tuple[TrainState, StepReport]:
         if state.pending is None:
             raise ValueError("update found no gradient. Call accumulate first.")
-        (grads, loss, weight), params = state.pending, state.model.params()
-        squares = jnp.stack([jnp.square(grads[id]).sum() for id in params])
-        norm, is_finite = jnp.sqrt(squares.sum()), jnp.isfinite(squares)
-        grads = {id: grads[id].astype(x.dtype) for id, x in params.items()}
-        updates, optimizer_state = self._optimizer.update(
-            grads, state.optimizer_state, params, value=loss, grad=grads, **extras
+        pending, scale, norm = state.pending, state.loss_scale, global_norm(state.pending.grads)
+        is_finite = jnp.stack([norm.is_finite[id] for id in state.model.params()])
+        updates_done = state.step if scale is None else state.step - scale.skipped_steps
+        new, skips = self._optimized(state, pending, updates_done, extras), jnp.bool(False)
+        counted = {GRADIENT_NORM.name: jnp.stack([norm.value, 1])}
+        new = new.replace(totals=state.totals.add([GRADIENT_NORM], counted))
+        if scale is not None and (rollback := pending.rollback) is not None:
+            skips = scale.should_skip(is_finite.all() & jnp.isfinite(pending.loss))
+            model = FlatModule(state.model).with_arrays(rollback.states)
+            new = optax.tree.where(skips, state.replace(model=model, totals=rollback.totals), new)
+            new = new.replace(loss_scale=scale.after(skips))
+        report = StepReport(
+            pending.loss,
+            jnp.where(skips, 0, pending.weight),
+            norm.value,
+            None if self._schedule is None else jnp.asarray(self._schedule(updates_done)),
+            faulty_param=jnp.where(is_finite.all() | skips, -1, is_finite.argmin()),
         )
-        new, skips = (optax.apply_updates(params, updates), optimizer_state), jnp.bool(False)
-        updates_done, scale = state.step, state.loss_scale
-        if scale is not None:
-            updates_done, skips = (
-                state.step - scale.skipped_steps,
-                scale.should_skip(is_finite.all()),
-            )
-            new = optax.tree.where(skips, (params, state.optimizer_state), new)
-            scale = scale.after(skips)
-        model, average = state.model.with_params(new[0]), state.average
+        return new.replace(step=state.step + 1, pending=None), report
+
+    def _optimized(
+        self,
+        state: TrainState,
+        pending: GradAccumulator,
+        updates_done: Array,
+        extras: dict[str, Any],
+    ) -> TrainState:
+        """Return the state with new weights, their moving average, and the optimizer's state."""
+        params = _at_full_precision(state)
+        grads = {id: pending.grads[id].astype(x.dtype) for id, x in params.items()}
+        updates, optimizer_state = self._optimizer.update(
+            grads, state.optimizer_state, params, value=pending.loss, grad=grads, **extras
+        )
+        params = optax.apply_updates(params, updates)
+        model, average = state.model.with_params(_rounded(params, state.model)), state.average
         if (decay := self._options.ema_decay) is not None:
             # As in Adam, the first steps are weighted up, so that the start counts nowhere.
-            share = (1 - decay) / -jnp.expm1((state.step + 1) * jnp.log1p(decay - 1))
-            average = jax.tree.map(_toward(share), average, _changing_floats(model))
-        counted = jnp.where(skips, jnp.zeros(2), jnp.stack([norm, 1]))
-        state = state.replace(
-            model=model,
-            optimizer_state=new[1],
-            step=state.step + 1,
-            totals=state.totals.add([GRADIENT_NORM], {GRADIENT_NORM.name: counted}),
-            average=average,
-            loss_scale=scale,
-            pending=None,
+            share = (1 - decay) / -jnp.expm1((updates_done + 1) * jnp.log1p(decay - 1))
+            average = jax.tree.map(_toward(share), average, _changing_floats(model) | params)
+        masters = state.master_weights and {id: params[id] for id in state.master_weights}
+        return state.replace(
+            model=model, optimizer_state=optimizer_state, average=average, master_weights=masters
         )
-        rate = None if self._schedule is None else jnp.asarray(self._schedule(updates_done))
-        faulty = jnp.where(is_finite.all() | skips, -1, is_finite.argmin())
-        return state, StepReport(loss, weight, norm, rate, faulty)
+
+
+def _at_full_precision(state: TrainState) -> ArraysById:
+    """Return the weights that the optimizer updates. One that a user's loop has set stays so."""
+    params = state.model.params()
+    return params | {
+        id: jnp.where(master.astype(params[id].dtype) == params[id], master, upcast(params[id]))
+        for id, master in (state.master_weights or {}).items()
+    }
+
+
+def _rounded(params: ArraysById, model: Module) -> ArraysById:
+    return {id: params[id].astype(x.dtype) for id, x in model.params().items()}
+
+
+def _rollback_to(state: TrainState) -> Rollback:
+    states = {leaf.id: leaf.array for leaf in FlatModule(state.model).variables(State)}
+    return Rollback(states, state.totals, is_set=jnp.bool(True))
+
+
+def zero_accumulator(state: TrainState) -> GradAccumulator:
+    """Starting from this lets a step's first batch share the compiled program of the others."""
+    grads = jax.tree.map(upcast, state.model.params())
+    rollback = None if state.loss_scale is None else _rollback_to(state)
+    like = GradAccumulator(grads, jnp.zeros(()), jnp.zeros(()), rollback)
+    zeros: GradAccumulator = optax.tree.zeros_like(like)
+    return zeros
+
+
+def _joined(old: GradAccumulator, new: GradAccumulator) -> GradAccumulator:
+    weight = old.weight + new.weight
+    share = new.weight / jnp.where(weight == 0, 1, weight)
+    grads, loss = jax.tree.map(_toward(share), (old.grads, old.loss), (new.grads, new.loss))
+    rollback = old.rollback and optax.tree.where(old.rollback.is_set, old.rollback, new.rollback)
+    return GradAccumulator(grads, loss, weight, rollback)
 
 
 def _as_configured(model: Module, options: StepOptions) -> Module:

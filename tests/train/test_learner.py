@@ -15,7 +15,8 @@ from tests.helpers import assert_trees_close, assert_trees_equal, make_block, no
 from tests.train.helpers import ONES, AtStep, X, Y, learner, loader, scalar, squared_error
 
 
-def test_padding_changes_no_weight_statistic_or_metric(key):
+@pytest.mark.parametrize("pad_batches", [True, None])
+def test_padding_changes_no_weight_statistic_or_metric(key, pad_batches):
     model = expected = make_block(key, dropout=0.0)
     losses, correct = [], 0
     for x, y in loader():
@@ -31,7 +32,9 @@ def test_padding_changes_no_weight_statistic_or_metric(key):
         losses += output.loss.tolist()
         correct += int((output.predictions.argmax(-1) == y).sum())
 
-    result = learner(metrics=[metrics.Accuracy()]).fit(model, loader(), loader())
+    result = learner(metrics=[metrics.Accuracy()], pad_batches=pad_batches).fit(
+        model, loader(), loader()
+    )
     assert_trees_close(result.model, expected)
     figures = {"loss": pytest.approx(np.mean(losses)), "accuracy": correct / 11}
     assert result.history[0].pop("gradient_norm") > 0
@@ -53,7 +56,7 @@ def test_rows_count_by_their_weight():
 @pytest.mark.parametrize("make_loader", [loader, lambda: list(loader())])
 @pytest.mark.parametrize("device", ["cpu:0", "cpu:2"])
 def test_each_step_compiles_once_and_stays_on_the_models_device(key, make_loader, device):
-    trainer, model = learner(epochs=2), make_block(key).to_device(device)
+    trainer, model = learner(epochs=2, pad_batches=True), make_block(key).to_device(device)
     result = trainer.fit(model, make_loader(), make_loader())
     trainer.evaluate(result.model.valid(), make_loader())
     steps = trainer._steps_for(model)
@@ -81,6 +84,16 @@ def test_each_step_draws_new_keys():
 
     assert draws(0) == draws(0)
     assert len({*draws(0), *draws(1)}) == 6
+
+
+def test_evaluation_has_keys_of_its_own_that_are_the_same_each_time():
+    def noisy(model, batch):
+        return train.Output(model.w.value * 0 + jax.random.uniform(bj.next_key(), (1,)))
+
+    trainer = learner(noisy, epochs=2)
+    losses = [entry["loss"] for entry in trainer.fit(scalar(), ONES[:1], ONES[:1]).history]
+    assert losses[1] == losses[3] == trainer.evaluate(scalar(), ONES[:1])["loss"]
+    assert len({*losses, trainer.evaluate(scalar(), ONES)["loss"]}) == 4
 
 
 def test_a_model_in_inference_mode_trains_and_comes_back_so(key):
@@ -307,22 +320,26 @@ def test_every_reader_of_a_weight_gets_the_compute_dtype():
         weight: bj.Param
 
         def forward(self, x):
-            return jax.lax.mul(x, self.weight.value[None])  # This refuses mixed dtypes.
+            return jax.lax.mul(
+                x, self.weight.value.reshape(-1, 4)[:1]
+            )  # This refuses mixed dtypes.
 
     seen = {}
 
     def loss(model, x):
-        linear, own, norm = model
+        linear, own, own_norm, norm = model
         outputs = {"call": linear(x), "forward": linear.forward(x), "matrix": linear.matrix}
         outputs |= {"own layer": own(x), "norm": norm(x), "params": linear.params()["weight"]}
+        outputs |= {"own norm": own_norm(x)}
         seen.update({name: y.dtype.name for name, y in outputs.items()})
         return train.Output(outputs["call"].sum(1))
 
-    layers = nn.Linear(bj.Param(np.eye(4))), Own(bj.Param(np.ones(4))), nn.LayerNormConfig(4).init()
+    own = Own(bj.Param(np.eye(4))), Own(bj.Param(np.ones(4)))
+    layers = nn.Linear(bj.Param(np.eye(4))), *own, nn.LayerNormConfig(4).init()
     step = train.Step(loss, optax.sgd(0.1), precision="bfloat16")
     jax.eval_shape(lambda: step(step.init(nn.Sequential(layers)), X))
     in_16_bits = dict.fromkeys(["call", "forward", "matrix", "own layer"], "bfloat16")
-    assert seen == in_16_bits | {"norm": "float32", "params": "float32"}
+    assert seen == in_16_bits | dict.fromkeys(["norm", "own norm", "params"], "float32")
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -337,6 +354,7 @@ def test_a_batch_passes_through_few_files(precision, tmp_path):
     class Watch(train.Callback):
         def on_start(self, progress):
             self.after_each_step = []
+            jax.clear_caches()  # The fingerprint has traced the step already.
             threading.setprofile(note)
             sys.setprofile(note)
 

@@ -3,17 +3,23 @@ import os
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import burnjax as bj
-from burnjax import metrics, train
+from burnjax import data, metrics, nn, train
+from burnjax.train.checkpoint.format import Checkpoint, Position
+from burnjax.train.distributed import DeviceMesh
 from tests.helpers import assert_trees_equal, make_block
 from tests.train.helpers import (
     ONES,
     AtStep,
+    X,
+    Y,
     crash,
     learner,
     lines_of,
@@ -151,7 +157,10 @@ def test_a_used_directory_or_another_run_is_refused(key, tmp_path):
     with pytest.raises(bj.InputError, match="resume=True"):
         learner(directory=tmp_path).fit(make_block(key), loader())
     for change, message in [
-        ({"width": 5}, r"float32\[4, 4\] for model/linear\.weight"),
+        (
+            {"width": 5, "batches": [(np.ones((4, 5)), np.arange(4))]},
+            r"float32\[4, 4\] for model/linear\.weight",
+        ),
         ({"batches": loader(5)}, "batch_size was 4, and is now 5"),
         ({"seed": 1}, "seed was 0, and is now 1"),
         ({"epochs": 1}, "only lengthen"),
@@ -200,3 +209,122 @@ def test_a_loader_that_repeats_itself_goes_on_in_mid_epoch(tmp_path, capsys):
     resumed = fit(tmp_path, batches, callbacks=[AtStep(6, crash), AtStep(7, taken.append)])
     assert taken
     assert resumed.history == fit(tmp_path / "whole", batches).history
+
+
+@pytest.mark.parametrize("broken_at", [0, 4, 5])
+def test_without_validation_the_restored_weights_are_those_that_were_measured(tmp_path, broken_at):
+    rates = jnp.array([0.5, 0.8, 30, 3, 3])
+    options = {"optimizer": optax.sgd(rates.__getitem__), "patience": 2, "epochs": 9}
+
+    def run(*callbacks):
+        trainer = learner(squared_error, directory=tmp_path, callbacks=callbacks, **options)
+        return trainer.fit(scalar(1.0), [np.zeros(1)], resume=True)
+
+    if broken_at:
+        with pytest.raises(RuntimeError):
+            run(AtStep(broken_at, crash))
+    result = run()
+    assert min(entry["loss"] for entry in result.history) == pytest.approx(0.005)
+    assert (result.model.w.value**2 / 2, result.step) == (pytest.approx(0.005), 2)
+
+
+@pytest.mark.parametrize("valid", [None, [np.array([0.4])]])
+def test_a_stop_in_mid_epoch_leaves_no_trace_in_the_resumed_run(tmp_path, valid):
+    options = {"valid": valid, "patience": 2, "epochs": 9}
+    stopped = fit(tmp_path, callbacks=[AtStep(5, train.Progress.stop)], **options)
+    assert stopped.history[-1]["step"] == 5
+    assert stopped.step == (5 if valid else 2)
+    resumed, whole = fit(tmp_path, **options), fit(tmp_path / "whole", **options)
+    assert resumed.history == whole.history == lines_of(tmp_path)
+    assert (resumed.step, resumed.model.w.value) == (whole.step, whole.model.w.value)
+
+
+def test_a_resume_with_another_setup_is_refused_unless_it_is_meant(key, tmp_path):
+    def resume(batches=None, valid=(X, Y), dropout=0.5, strict=True, **options):
+        trainer = learner(directory=tmp_path, **{"epochs": 2, **options})
+        model, valid = make_block(key, dropout=dropout), valid and [valid]
+        return trainer.fit(model, batches or loader(11), valid, resume=True, strict=strict)
+
+    def doubled(model, batch):
+        return train.Output(2 * train.classification(model, batch).loss)
+
+    resume(epochs=1)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for change, message in [
+        ({"batches": data.DataLoader(data.ArrayDataset(X + 1, Y), 11)}, "The training data"),
+        ({"valid": (X, Y[::-1])}, "The validation data"),
+        ({"valid": None}, "The validation data"),
+        ({"dropout": 0.4}, "prob was 0.5, and is now 0.4"),
+        ({"optimizer": optax.sgd(0.11)}, "another learning rate"),
+        ({"loss": doubled}, "computes something else"),
+    ]:
+        with pytest.raises(bj.InputError, match=message):
+            resume(**change)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    assert resume(optimizer=optax.sgd(0.11), strict=False).step == 2
+
+
+def test_only_a_longer_run_may_stretch_its_schedule(tmp_path):
+    def run(epochs, steps):
+        return fit(
+            tmp_path, optimizer=optax.sgd(optax.linear_schedule(0.1, 0, steps)), epochs=epochs
+        )
+
+    run(2, 6)
+    with pytest.raises(bj.InputError, match="schedule"):
+        run(2, 12)
+    assert run(4, 12).step == 12
+
+
+def test_the_fingerprint_takes_no_batch_from_a_stream(tmp_path):
+    assert (
+        fit(tmp_path, iter(ONES * 2), iter(ONES), epochs=1).history
+        == fit(tmp_path / "list", ONES * 2, ONES, epochs=1).history
+    )
+
+
+def test_a_run_that_lost_its_directory_stops_and_spares_the_next(tmp_path):
+    def replace(progress):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        with ThreadPoolExecutor() as threads:
+            threads.submit(fit, tmp_path / "run", epochs=1).result()
+
+    with pytest.raises(OSError, match="deleted, moved or replaced"):
+        fit(tmp_path / "run", callbacks=[AtStep(2, replace)])
+    assert (saved_steps(tmp_path / "run"), len(lines_of(tmp_path / "run"))) == ([3], 1)
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_checkpoint_does_not_grow_with_the_history(tmp_path, capsys, is_lost):
+    def run(directory, epochs):
+        options = {"metrics": [metrics.ConfusionMatrix(40)], "log_every": 1, "restore_best": True}
+        trainer = learner(directory=directory, epochs=epochs, **options)
+        result = trainer.fit(nn.Linear(bj.Param(np.eye(4, 40))), [(X, Y)] * 50, resume=True)
+        return result, max(directory.glob("checkpoints/*")).stat().st_size
+
+    _, early = run(tmp_path, 3)
+    if is_lost:
+        (tmp_path / "metrics.jsonl").write_text("edited")
+    (result, late), (whole, _) = run(tmp_path, 12), run(tmp_path / "whole", 12)
+    assert late < 1.05 * early
+    assert_trees_equal(result.model, whole.model)
+    assert (result.history != whole.history) == is_lost == ("changed" in capsys.readouterr().err)
+    assert (tmp_path / "metrics.unusable").exists() == is_lost
+
+
+def test_a_second_signal_stops_at_once(tmp_path):
+    def signal_twice(progress):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(train.Interrupted, match="without saving"):
+        fit(tmp_path, callbacks=[AtStep(4, signal_twice)])
+    assert saved_steps(tmp_path) == [3]
+
+
+def test_only_the_writer_copies_the_state_to_its_host():
+    mesh = DeviceMesh([])
+    mesh.is_first = False
+    state = train.Step(squared_error, optax.adam(0.1)).init(scalar())
+    arrays = Checkpoint.take(state, Position({}), mesh, None).arrays
+    assert set(arrays.values()) == {None}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,15 +10,18 @@ import jax
 import numpy as np
 
 from burnjax._utils.files import parse_errors
-from burnjax.core import InputError
+from burnjax.core import InputError, Module
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import as_plain, describe
+from burnjax.core.flatten import FlatModule
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.history import HistoryEntry
+from burnjax.train.history import HistoryEntry, checksum_of
 from burnjax.train.state import TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
+_BEFORE_UPDATE = "model_before_update/"
+_RECENT_ENTRIES = 100
 
 # Format version 1. On the left is the name in the code, and on the right the one in the file,
 # which never changes. A key that is added later needs a default.
@@ -33,6 +37,7 @@ _STORED_STATE = {
     "loss_scale.calm_steps": "loss_scale/calm_steps",
     "loss_scale.skipped_steps": "loss_scale/skipped_steps",
     "model": "model",
+    "master_weights": "master_weights",
 }
 _STORED_POSITION = {
     "settings": "settings",
@@ -44,6 +49,9 @@ _STORED_POSITION = {
     "owes_validation": "owes_validation",
     "unlogged": "unlogged",
     "history": "history",
+    "history_length": "history_length",
+    "history_checksum": "history_checksum",
+    "fingerprint": "fingerprint",
 }
 _STORED_SETTINGS = {
     "loader.items": "the number of training items",
@@ -69,11 +77,31 @@ class Position:
     # The weighted loss, weight, gradient norm and number of the steps since the last logged one.
     unlogged: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
     history: list[HistoryEntry] = dataclasses.field(default_factory=list)
+    # If this is set, `history` is abridged, and stands for so many lines of `metrics.jsonl`.
+    history_length: int | None = None
+    history_checksum: int = 0
+    fingerprint: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def epoch(self) -> int:
         """The epoch, counted from 1, of the latest step."""
         return self.epochs + (self.batches > 0)
+
+    def add(self, entry: HistoryEntry) -> None:
+        self.history.append(entry)
+        self.history_checksum = checksum_of([entry], self.history_checksum)
+
+    def abridged(self, essentials: Sequence[HistoryEntry]) -> Self:
+        """Return a copy whose size does not grow with the run: few entries, and no tables."""
+        kept = {id(entry) for entry in (*essentials, *self.history[-_RECENT_ENTRIES:])}
+        history = [
+            {name: x for name, x in entry.items() if not isinstance(x, list)}
+            for entry in self.history
+            if id(entry) in kept
+        ]
+        return dataclasses.replace(
+            self, history=history, history_length=len(self.history), unlogged=list(self.unlogged)
+        )
 
     def to_json(self) -> str:
         settings = {_STORED_SETTINGS.get(name, name): x for name, x in self.settings.items()}
@@ -98,10 +126,13 @@ class Checkpoint:
     position: Position
 
     @classmethod
-    def take(cls, state: TrainState, position: Position, mesh: DeviceMesh) -> Self:
-        """Copy what training is about to change."""
-        lists: Any = {"history": list(position.history), "unlogged": list(position.unlogged)}
-        return cls(mesh.to_host(_by_name(state)), dataclasses.replace(position, **lists))
+    def take(
+        cls, state: TrainState, position: Position, mesh: DeviceMesh, before_update: Module | None
+    ) -> Self:
+        """Copy what training is about to change. Only the first process gets the arrays."""
+        leaves = [] if before_update is None else FlatModule(before_update).leaves
+        earlier = {_BEFORE_UPDATE + leaf.id: leaf.array for leaf in leaves}
+        return cls(mesh.to_host(_by_name(state), first_only=True) | earlier, position)
 
     def weight(self, id: str) -> Any:
         return self.arrays[f"{_STORED_STATE['model']}/{id}"]
@@ -119,8 +150,10 @@ class Checkpoint:
     def restore(self, template: TrainState, mesh: DeviceMesh) -> TrainState:
         expected = _by_name(template)
         shapes = jax.eval_shape(lambda: jax.tree.map(as_plain, expected))
-        for name in sorted(self.arrays.keys() | expected.keys()):
-            found, wanted = describe(self.arrays.get(name)), describe(shapes.get(name))
+        arrays = {name: x for name, x in self.arrays.items() if not name.startswith(_BEFORE_UPDATE)}
+        arrays = _with_master_weights(arrays, shapes)
+        for name in sorted(arrays.keys() | expected.keys()):
+            found, wanted = describe(arrays.get(name)), describe(shapes.get(name))
             if found != wanted:
                 raise InputError(
                     f"The checkpoint of step {self.position.steps} holds {found} for {name}, but "
@@ -134,9 +167,35 @@ class Checkpoint:
                 return array
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
 
-        leaves = [placed(self.arrays[name], like) for name, like in expected.items()]
+        leaves = [placed(arrays[name], like) for name, like in expected.items()]
         state: TrainState = jax.tree.unflatten(jax.tree.structure(template), leaves)
         return state
+
+    def judged_model(self, template: TrainState, mesh: DeviceMesh) -> tuple[Module, int]:
+        """Return the model that the monitored metric was measured on, and its step."""
+        earlier = {
+            f"{_STORED_STATE['model']}/{name.removeprefix(_BEFORE_UPDATE)}": array
+            for name, array in self.arrays.items()
+            if name.startswith(_BEFORE_UPDATE)
+        }
+        state = Checkpoint(self.arrays | earlier, self.position).restore(template, mesh)
+        steps = self.position.steps
+        return (state.model, steps - 1) if earlier else (state.averaged_model(), steps)
+
+
+def _with_master_weights(arrays: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+    """Widen a checkpoint from a release that kept 16-bit weights' optimizer state in 16 bits."""
+    masters, model = (f"{_STORED_STATE[part]}/" for part in ("master_weights", "model"))
+    lacking = [name for name in shapes if name.startswith(masters) and name not in arrays]
+    if not lacking:
+        return arrays
+    sources = {name: model + name.removeprefix(masters) for name in lacking}
+    sources |= {name: name for name in shapes if name.startswith(_STORED_STATE["optimizer_state"])}
+    return arrays | {
+        name: arrays[source].astype(shapes[name].dtype)
+        for name, source in sources.items()
+        if source in arrays and arrays[source].dtype.itemsize == 2
+    }
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:

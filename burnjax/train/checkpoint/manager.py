@@ -1,42 +1,24 @@
-"""The checkpoint manager: who may write in a run's directory, and which checkpoints stay."""
+"""The checkpoint manager: what a run writes in its directory, and which checkpoints stay."""
 
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-import filelock
-
-from burnjax.core import InputError
+from burnjax._utils.files import sync
+from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.checkpoint.format import Checkpoint, Position
+from burnjax.train.checkpoint.lock import locked
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.early_stopping import Monitor
+from burnjax.train.history import METRICS_FILE, HistoryEntry, append_entry
 from burnjax.train.state import TrainState
 
 CHECKPOINTS_FOLDER = "checkpoints"
-_LOCK_FILE = ".lock"
-
-
-@contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies. The thread that holds it may nest this."""
-    directory.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(directory.resolve() / _LOCK_FILE, timeout=0, is_singleton=True)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"{directory} is in use by a run that is still going. Stop that one, or choose "
-            "another folder."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class CheckpointManager:
@@ -66,7 +48,7 @@ class CheckpointManager:
 
     def __enter__(self) -> Self:
         if self.is_writer:
-            self._resources.enter_context(locked(self.directory))
+            self._check_held = self._resources.enter_context(locked(self.directory))
         self._resources.enter_context(self._writer)
         return self
 
@@ -82,13 +64,21 @@ class CheckpointManager:
         found = (re.fullmatch(r"step-(\d{10})\.safetensors", name) for name in names)
         return sorted(int(match[1]) for match in found if match)
 
-    def save(self, state: TrainState, position: Position) -> None:
-        """Copy the state, and start to write it."""
-        self.wait()  # Before copying, so that the host holds one copy at most.
-        checkpoint = Checkpoint.take(state, position, self._mesh)
+    def log(self, entry: HistoryEntry) -> None:
         if self.is_writer:
-            ids = list(divergence.weights_of(state.model))
-            self.writing = self._writer.submit(self._write, checkpoint, ids)
+            self._check_held()
+            append_entry(self.directory, entry)
+
+    def save(
+        self, state: TrainState, position: Position, before_update: Module | None = None
+    ) -> None:
+        """Copy the state, and start to write it. `before_update` is a model on the host."""
+        self.wait()  # Before copying, so that the host holds one copy at most.
+        stored = position.abridged(self._monitor.essentials(position.history))
+        checkpoint = Checkpoint.take(state, stored, self._mesh, before_update)
+        if self.is_writer:
+            ids, history = list(divergence.weights_of(state.model)), list(position.history)
+            self.writing = self._writer.submit(self._write, checkpoint, ids, history)
 
     def wait(self) -> None:
         """Finish the write under way, and raise its error if it has failed."""
@@ -96,25 +86,32 @@ class CheckpointManager:
         if writing is not None:
             writing.result()
 
-    def _write(self, checkpoint: Checkpoint, weight_ids: list[str]) -> None:
+    def _write(
+        self, checkpoint: Checkpoint, weight_ids: list[str], history: list[HistoryEntry]
+    ) -> None:
         position = checkpoint.position
         weights = {id: checkpoint.weight(id) for id in weight_ids}
         divergence.check_weights(weights, self._nonfinite_at_start, position.steps)
         path = self.path(position.steps)
+        self._check_held()
         try:
+            if history:
+                sync(self.directory / METRICS_FILE)  # The checkpoint relies on its lines.
             self.folder.mkdir(exist_ok=True)
             checkpoint.write(path)
         except OSError as error:
+            self._check_held()
             raise OSError(
                 error.errno,
                 f"Cannot write the checkpoint {path}: {error.strerror}. The earlier ones are "
                 "whole. Resume once that is mended.",
             ) from None
-        for step in {*self.steps()} - self._kept(position):
+        self._check_held()
+        for step in {*self.steps()} - self._kept(history, position.epoch_start):
             self.path(step).unlink()
 
-    def _kept(self, position: Position) -> set[int]:
+    def _kept(self, history: Sequence[HistoryEntry], epoch_start: int) -> set[int]:
         newest = self.steps()[-self._max_to_keep :]
-        pasts = ([entry for entry in position.history if entry["step"] <= at] for at in newest)
-        epoch_start = [position.epoch_start] if self._keeps_epoch_start else []
-        return {*newest, *map(self._monitor.best_step, pasts), *epoch_start}
+        pasts = ([entry for entry in history if entry["step"] <= at] for at in newest)
+        bests = map(self._monitor.best_step, pasts)
+        return {*newest, *bests, *([epoch_start] if self._keeps_epoch_start else [])}

@@ -9,7 +9,7 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.manager import CheckpointManager
-from burnjax.train.history import METRICS_FILE, write_history
+from burnjax.train.history import METRICS_FILE, checksum_of, recover_history, write_history
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.prefetch import Prefetcher
 
@@ -66,8 +66,10 @@ def find_checkpoint(
     if order_has_changed and position.epochs == 0:
         return None
     if manager.steps():
-        advice = f"To start again from the first step, move {manager.folder} away."
+        advice = "Restore one from a backup, or start again in another directory."
         raise InputError("\n  ".join(["No checkpoint can be resumed from.", *damaged, advice]))
+    if (log := manager.directory / METRICS_FILE).exists() and log.stat().st_size:
+        logger.warning("%s holds no checkpoint, so there is none to go on from.", manager.directory)
     return None
 
 
@@ -89,10 +91,33 @@ def _explain_restart(batches: Prefetcher, position: Position) -> None:
 
 
 def rewind(manager: CheckpointManager, position: Position) -> None:
-    """Leave the directory as it was at `position`. Later checkpoints are set aside, not deleted."""
+    """Leave the directory as it was at `position`. What is of no use is set aside, not deleted."""
     for step in manager.steps():
         if step > position.steps:
-            manager.path(step).replace(manager.path(step).with_suffix(".unusable"))
+            _set_aside(manager.path(step))
     remove_unfinished(manager.folder)
     remove_unfinished(manager.directory)
-    write_history(manager.directory, position.history)
+    if position.history_length is not None and (manager.directory / METRICS_FILE).exists():
+        _set_aside(manager.directory / METRICS_FILE)
+    if position.history or (manager.directory / METRICS_FILE).exists():
+        write_history(manager.directory, position.history)
+
+
+def _set_aside(path: Path) -> None:
+    path.replace(path.with_suffix(".unusable"))
+
+
+def restore_history(directory: Path, position: Position) -> None:
+    """Give a checkpoint's position its whole history. If that is lost, it stays abridged."""
+    length, checksum = position.history_length, position.history_checksum
+    if length is None or checksum_of(position.history) == checksum:
+        position.history_length = None
+    elif (history := recover_history(directory, length, checksum)) is not None:
+        position.history, position.history_length = history, None
+    else:
+        logger.warning(
+            "%s is missing or has been changed. Training is not affected, but the history will "
+            "lack its tables and its older lines.",
+            directory / METRICS_FILE,
+        )
+    position.history_checksum = checksum_of(position.history)

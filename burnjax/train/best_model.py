@@ -1,0 +1,58 @@
+"""Keeping the best model, with which a run may end."""
+
+import dataclasses
+
+from burnjax._utils.logging import logger
+from burnjax.core import InputError, Module
+from burnjax.train.checkpoint.format import Checkpoint
+from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.distributed import DeviceMesh
+from burnjax.train.early_stopping import Monitor
+from burnjax.train.history import HistoryEntry
+from burnjax.train.state import TrainState
+
+
+@dataclasses.dataclass
+class BestModel:
+    """Holds it on the host if this `fit` has seen it, and otherwise reads its checkpoint.
+
+    A training metric knows nothing of the epoch's last update, which may have been a bad one. So
+    without validation data, the model that an epoch stands for is the one before that update.
+    """
+
+    monitor: Monitor
+    mesh: DeviceMesh
+    checkpoints: CheckpointManager | None
+    entry_step: int  # Of the best entry so far, or 0.
+    _model: Module | None = None
+    _before_update: Module | None = None
+
+    def before_last_update(self, state: TrainState) -> None:
+        if self.monitor.split == "train":
+            self._before_update = self.mesh.to_host(state.averaged_model())
+
+    def consider(self, history: list[HistoryEntry], state: TrainState) -> None:
+        """Judge the newest entry."""
+        before, self._before_update = self._before_update, None
+        if self.monitor.split == "train" and before is None:
+            return  # A part of an epoch, which a callback has stopped.
+        if self.monitor.best(history) is history[-1]:
+            self.entry_step = history[-1]["step"]
+            self._model = self.mesh.to_host(state.averaged_model()) if before is None else before
+
+    def to_save_at(self, step: int) -> Module | None:
+        """Return the best model, if the checkpoint of `step` should hold it besides the state."""
+        return self._model if self.monitor.split == "train" and step == self.entry_step else None
+
+    def restore(self, last: TrainState) -> tuple[Module, int] | None:
+        """Return the model and its step."""
+        if self._model is not None:
+            step = self.entry_step - (self.monitor.split == "train")
+            return self.mesh.put_weights(self._model), step
+        if self.entry_step and self.checkpoints is not None:
+            try:
+                found = Checkpoint.read(self.checkpoints.path(self.entry_step))
+                return found.judged_model(last, self.mesh)
+            except InputError as error:
+                logger.warning("Ending with the last model, because the best is lost. %s", error)
+        return None
