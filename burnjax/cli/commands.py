@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
+from burnjax._utils.terminal import escaped_for
 from burnjax.cli.parsing import EXPORTS, make_parser
 
 _FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
@@ -30,10 +31,12 @@ def _run_and_explain(args: argparse.Namespace) -> int:
     import jax
 
     from burnjax.core import InputError
+    from burnjax.run import plugins
     from burnjax.train import DivergenceError
 
     try:
-        return _run(args)
+        with plugins.command_scope(allows_code=not getattr(args, "no_code", False)):
+            return _run(args)
     except InputError as error:
         status = _fail(str(error), _BAD_INPUT)
     except BrokenPipeError:  # The reader, such as head, has all that it wants.
@@ -42,12 +45,16 @@ def _run_and_explain(args: argparse.Namespace) -> int:
     except (DivergenceError, OSError) as error:
         status = _fail(str(error), _FAILED)
     except Exception as error:
-        if not jax.distributed.is_initialized():
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            advice = "Choose a smaller model or train.batch_size, or free some memory."
+            status = _fail(f"Out of memory: {str(error).rstrip('.'):.300}. {advice}", _FAILED)
+        elif not jax.distributed.is_initialized():
             raise
-        is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
-        traceback.print_exception(error, limit=0 if is_from_xla else None)
-        advice = "If another process has died, start all of them again, with --resume."
-        status = _fail(f"The run has failed. {advice}", _FAILED)
+        else:
+            is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+            traceback.print_exception(error, limit=0 if is_from_xla else None)
+            advice = "If another process has died, start all of them again, with --resume."
+            status = _fail(f"The run has failed. {advice}", _FAILED)
     if jax.distributed.is_initialized():
         os._exit(status)  # An orderly exit would wait for processes that will never come.
     return status
@@ -80,21 +87,21 @@ def _run(args: argparse.Namespace) -> int:
             print(json.dumps(evaluate.evaluate(args.run, args.data, args.overrides), indent=2))
         case "predict":
             _write_utf8()
-            predict.predict(args.run, args.inputs, args.format, sys.stdout, args.overrides)
+            predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides)
         case "generate":
             _write_utf8()
             sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
-            print(generate.generate(args.run, args.prompt, args.tokens, args.seed, **sampling))
+            _print(generate.generate(args.run, args.prompt, args.tokens, args.seed, **sampling))
         case "sweep":
             _write_utf8()
             runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)
             if runs:
-                print(compare.compare(runs))
+                _print(compare.compare(runs))
             if failures:
                 return _fail(f"{failures} of the sweep's trials failed.", _FAILED)
         case "compare":
             _write_utf8()
-            print(compare.compare(args.runs, args.format, args.plot))
+            _print(compare.compare(args.runs, args.format, args.plot))
         case "inspect":
             print(convert.inspect(args.file))
         case "convert":
@@ -122,6 +129,17 @@ def _write_utf8() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
+class _Escaping(io.StringIO):
+    """Standard output, for text from a user's files."""
+
+    def write(self, text: str) -> int:
+        return sys.stdout.write(escaped_for(sys.stdout, text))
+
+
+def _print(text: str) -> None:
+    print(text, file=_Escaping())
+
+
 def _fail(message: str, status: int) -> int:
-    print(f"burnjax: {message}", file=sys.stderr, flush=True)
+    print(escaped_for(sys.stderr, f"burnjax: {message}"), file=sys.stderr, flush=True)
     return status

@@ -44,12 +44,20 @@ def _config_and_folder(command: argparse.ArgumentParser, what: str) -> None:
     command.add_argument("--resume", action="store_true", help=f"go on with the {what} in DIR")
 
 
-def _run_folder(command: argparse.ArgumentParser) -> None:
+def _trained_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", type=Path, metavar="DIR", help="the run's folder")
+    _no_code(command)
+
+
+def _no_code(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--no-code", action="store_true", help="refuse to run any Python code that the config names"
+    )
 
 
 def _train(command: argparse.ArgumentParser) -> None:
     _config_and_folder(command, "run")
+    _no_code(command)
     cluster = command.add_argument_group("several processes")
     cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     cluster.add_argument("--num-processes", type=int, metavar="N", help="how many there are")
@@ -58,7 +66,7 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
-    _run_folder(command)
+    _trained_run(command)
     command.add_argument(
         "--data", type=Path, metavar="PATH", help="labelled data (default: the held-out rows)"
     )
@@ -66,14 +74,14 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
 
 
 def _predict(command: argparse.ArgumentParser) -> None:
-    _run_folder(command)
+    _trained_run(command)
     command.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a file or folder")
     command.add_argument("--format", choices=["csv", "jsonl"], default="csv")
     _overrides(command, "data.decimal=,")
 
 
 def _generate(command: argparse.ArgumentParser) -> None:
-    _run_folder(command)
+    _trained_run(command)
     command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
     command.add_argument("--tokens", type=int, default=200, metavar="N", help="default: 200")
     command.add_argument(
@@ -124,7 +132,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
 
 
 def _export(command: argparse.ArgumentParser) -> None:
-    _run_folder(command)
+    _trained_run(command)
     command.add_argument("--format", choices=EXPORTS, action="append", help="default: both")
     command.add_argument("--out", type=Path, metavar="DIR", help="default: the run's folder")
 

@@ -1,16 +1,34 @@
 """A user's own code, named in a config as `"package.module:function"`."""
 
+import contextlib
+import contextvars
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.errors import suggest
+
+_is_allowed = contextvars.ContextVar("is_allowed", default=True)
+_announced = contextvars.ContextVar[set[str] | None]("announced", default=None)
+
+
+@contextlib.contextmanager
+def command_scope(allows_code: bool) -> Iterator[None]:
+    """Within one command, each name is announced once before it is imported, or else refused."""
+    allowed, announced = _is_allowed.set(allows_code), _announced.set(set())
+    try:
+        yield
+    finally:
+        _is_allowed.reset(allowed)
+        _announced.reset(announced)
 
 
 def is_plugin(name: object) -> bool:
@@ -19,11 +37,30 @@ def is_plugin(name: object) -> bool:
 
 def extend_path(folders: Iterable[str]) -> None:
     """They come last, so that a stray file there hides no installed package."""
+    if not _is_allowed.get():
+        return  # Or a file there could pass for an optional package.
     sys.path += [folder for folder in (*folders, str(Path.cwd())) if folder not in sys.path]
     importlib.invalidate_caches()
 
 
+def _announce(key: str, name: str) -> None:
+    if not _is_allowed.get():
+        raise InputError(
+            f"{key} is {name!r}, which is code, and --no-code refuses that. If you trust it, leave "
+            "the flag out."
+        )
+    if (announced := _announced.get()) is not None and name not in announced:
+        announced.add(name)
+        package = re.split(r"[.:]", name)[0]  # Looking for a submodule would run its package.
+        with contextlib.suppress(ValueError):  # A module that was made at run time has no spec.
+            if (spec := importlib.util.find_spec(package)) is None:
+                return
+            name += f" from {spec.origin or ', '.join(spec.submodule_search_locations or ())}"
+        logger.warning("Running the code that %s names: %s", key, name)
+
+
 def load(key: str, name: str) -> Any:
+    _announce(key, name)
     module_name, _, attribute = name.partition(":")
     try:
         module = importlib.import_module(module_name)

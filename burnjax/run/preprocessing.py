@@ -31,6 +31,7 @@ class Preprocessing(Config):
     input_shape: tuple[int, ...] = ()
     mean: Statistic | None = None
     std: Statistic | None = None
+    per_channel: bool = False  # Whether those go by an image's channels, not by the last dim.
     classes: tuple[str, ...] = ()
     target_shape: tuple[int, ...] = ()
     target_mean: Statistic = 0.0
@@ -50,6 +51,8 @@ class Preprocessing(Config):
         # Subtracting first keeps the digits of 64-bit inputs under a large offset.
         wide = np.float64 if inputs.dtype.itemsize > 4 else np.float32
         mean, std = (_along_last(x, inputs.ndim, wide) for x in (self.mean, self.std))
+        if self.per_channel:
+            mean, std = (x.reshape(1, -1, 1, 1) for x in (mean, std))
         return ((inputs - mean) / std).astype(np.float32)
 
     def inputs(self, inputs: Any) -> Any:

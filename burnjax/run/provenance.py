@@ -1,10 +1,11 @@
 """What a run was made from: its packages, and a fingerprint of its data."""
 
 import contextlib
+import dataclasses
 import hashlib
 import importlib.metadata
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,31 @@ import burnjax
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow", "tokenizers", "pyarrow", "torch")
 
 
-def fingerprint(contents: Sequence[Any]) -> str:
-    """Hash files and arrays. Where the files lie makes no difference."""
+@dataclasses.dataclass(frozen=True)
+class DataFingerprint:
+    """The fields' names are keys of `provenance.json`, and never change."""
+
+    data: str  # Of the files or arrays.
+    items: str | None  # Of what was read, where that says more. Older runs lack it.
+
+    def matches(self, stored: Mapping[str, Any]) -> bool:
+        if self.items and stored.get("items"):
+            return bool(self.items == stored["items"])
+        return bool(self.data == stored["data"])
+
+
+def digest(contents: Iterable[Any]) -> str:
+    """Hash files, arrays and texts. Where the files lie makes no difference."""
     whole = hashlib.sha256()
     for part in contents:
         if isinstance(part, Path):
             with part.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
+        elif isinstance(part, str):
+            whole.update(f"{len(part)} {part}".encode(errors="surrogatepass"))
         else:
             whole.update(f"{part.dtype} {part.shape}".encode())
-            whole.update(np.ascontiguousarray(part).data)
+            whole.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
     return f"sha256:{whole.hexdigest()}"
 
 

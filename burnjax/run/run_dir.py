@@ -1,5 +1,6 @@
 """A run's folder."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -14,7 +15,7 @@ from burnjax.run.config.loader import flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.provenance import environment
+from burnjax.run.provenance import DataFingerprint, environment
 from burnjax.train._internal import (
     CHECKPOINTS_FOLDER,
     FREE_ON_RESUME,
@@ -45,6 +46,7 @@ _CONTENTS = (
     CHECKPOINTS_FOLDER,
 )
 
+_LAST_FINISHED = "last_finished"
 _MAY_CHANGE_ON_RESUME = (
     *(f"train.{key}" for key in FREE_ON_RESUME),
     "train.tensorboard",
@@ -73,7 +75,7 @@ def holds_run(folder: Path) -> bool:
     return (folder / SUMMARY).is_file() and (folder / CONFIG).is_file()
 
 
-def check_same_run(folder: Path, resolved: Toml, fingerprint: str) -> bool:
+def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -> bool:
     """Refuse a resume that changes the run. Return whether it makes the run longer."""
     if not (folder / CONFIG).exists():
         return False
@@ -83,7 +85,7 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: str) -> bool:
     free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
     fixed = ({key: x for key, x in each.items() if key not in free} for each in (old, new))
     changes = changed_settings(*fixed)
-    if (folder / PROVENANCE).exists() and read_json(folder / PROVENANCE)["data"] != fingerprint:
+    if (folder / PROVENANCE).exists() and not fingerprint.matches(read_json(folder / PROVENANCE)):
         changes.append("The data is not what the run began with.")
     advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
     refuse_changes(folder, "another config", changes, advice)
@@ -115,15 +117,42 @@ def _create_new(stem: str) -> Path:
         return folder
 
 
-def begin(folder: Path, resolved: Toml, preprocessing: Preprocessing, fingerprint: str) -> None:
-    write_json(folder / SUMMARY, {"status": "running"})  # First, since it marks a run.
-    write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
-    write_json(folder / PREPROCESSING, preprocessing.model_dump(mode="json", exclude_defaults=True))
+def begin(
+    folder: Path, resolved: Toml, preprocessing: Preprocessing, fingerprint: DataFingerprint
+) -> None:
     earlier = read_json(folder / PROVENANCE) if (folder / PROVENANCE).exists() else {}
+    write_status(folder, {"status": "running"})  # First, since it marks a run.
+    write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
+    if not has_begun(folder):
+        stored = preprocessing.model_dump(mode="json", exclude_defaults=True)
+        write_json(folder / PREPROCESSING, stored)
     environments = earlier.get("environments", [])
     if (now := environment()) not in environments[-1:]:
         environments.append(now)
-    write_json(folder / PROVENANCE, {"data": fingerprint, "environments": environments})
+    hashes = {name: x for name, x in dataclasses.asdict(fingerprint).items() if x is not None}
+    write_json(folder / PROVENANCE, earlier | hashes | {"environments": environments})
+
+
+def write_status(folder: Path, status: Toml) -> None:
+    """Write the summary of an unfinished run. It keeps the results of a model that it has."""
+    finished = last_finished(read_summary(folder))
+    write_json(folder / SUMMARY, status | ({_LAST_FINISHED: finished} if finished else {}))
+
+
+def last_finished(summary: Toml) -> Toml | None:
+    """Return the results with which a run once finished, even if it has been lengthened since."""
+    if summary.get("status") == "finished":
+        return {key: x for key, x in summary.items() if key not in ("status", "format_version")}
+    return summary.get(_LAST_FINISHED)
+
+
+def read_preprocessing(folder: Path) -> Preprocessing:
+    return Preprocessing.from_dict(read_json(folder / PREPROCESSING))
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether `begin` once came to its end, so that the data is known to be the stored run's."""
+    return (folder / PROVENANCE).exists() and (folder / PREPROCESSING).exists()
 
 
 def write_json(path: Path, content: Toml) -> Toml:

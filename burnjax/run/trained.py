@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from burnjax import store
+from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.run import run_dir
 from burnjax.run.config.loader import read_tables
@@ -24,15 +25,18 @@ class Trained:
 
 
 def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
-    status = run_dir.read_summary(run).get("status")
-    if status != "finished":
+    summary = run_dir.read_summary(run)
+    status, finished = summary.get("status"), run_dir.last_finished(summary)
+    if finished is None:
         found = f"a run whose status is {status!r}" if status else "no run"
         raise InputError(f"{run} holds {found}, but expected a finished one from burnjax train.")
+    if status != "finished":
+        logger.warning("Using the last finished model of %s, whose status is %r.", run, status)
     keys = [override.partition("=")[0].strip() for override in overrides]
     for name in keys:
         if not name.startswith(("data.", "train.")) and name != "python_path":
             raise InputError(f"Got --set {name}, but a trained run takes only data.* and train.*.")
-    preprocessing = Preprocessing.from_dict(run_dir.read_json(run / run_dir.PREPROCESSING))
+    preprocessing = run_dir.read_preprocessing(run)
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}
     config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))

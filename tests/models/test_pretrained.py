@@ -15,6 +15,7 @@ import safetensors.numpy
 import burnjax as bj
 from burnjax import models, store
 from burnjax.cli import main
+from burnjax.run.config.run_config import RunConfig
 from tests.helpers import normal
 
 downloads = pytest.mark.skipif(
@@ -142,6 +143,74 @@ def test_weights_that_lack_a_layer_of_the_config_are_refused(tmp_path):
         models.from_pretrained(tmp_path)
 
 
+def small_gpt2():
+    numpy_gpt2(np.array([[0]]), config := GPT2 | {"n_layer": 2}, tensors := RandomCheckpoint())
+    return config, tensors
+
+
+def test_gpt2s_three_dropout_rates_and_its_other_names_for_sizes_are_honoured(tmp_path):
+    config, tensors = small_gpt2()
+    fields = {"embd_pdrop": 0.2, "attn_pdrop": 0.3, "resid_pdrop": 0.4, "num_attention_heads": 4}
+    write_checkpoint(tmp_path, config | fields, tensors)
+    model = models.from_pretrained(tmp_path)
+    assert model.head.weight is model.embedding.token.weight
+    assert model.embedding.dropout.prob == 0.2
+    for layer in model.encoder.layers:
+        assert (layer.mha.dropout.prob, layer.dropout.prob, layer.mha.n_heads) == (0.3, 0.4, 4)
+
+
+def test_a_sharded_model_in_the_cache_loads_offline(tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    (config, tensors), commit, cached = small_gpt2(), "a" * 40, tmp_path / "models--some--gpt"
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    files = {
+        shard: safetensors.numpy.save({x: y for x, y in tensors.items() if shards[x] == shard})
+        for shard in shards.values()
+    }
+    files["config.json"] = json.dumps(config).encode()
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
+    for folder in ("refs", "blobs", f"snapshots/{commit}"):
+        (cached / folder).mkdir(parents=True)
+    (cached / "refs/main").write_text(commit)
+    for index, (name, content) in enumerate(files.items()):
+        (cached / f"blobs/{index}").write_bytes(content)
+        (cached / "snapshots" / commit / name).symlink_to(f"../../blobs/{index}")
+    weight = models.from_pretrained("some/gpt").embedding.token.weight.value
+    np.testing.assert_array_equal(weight, tensors["wte.weight"])
+    with pytest.raises(bj.InputError, match="its download failed"):
+        models.from_pretrained("some/other")
+
+
+@pytest.mark.parametrize(
+    ("channels", "white", "dtype", "expected"),
+    [
+        (3, 255, "uint8", [2.5, 1.2, 0.2]),
+        (3, 1, "float32", [2.5, 1.2, 0.2]),
+        (1, 255, "uint8", [(1 - 0.6) / 0.4]),
+        (3, 4000, "int16", [1, 1, 1]),
+    ],
+)
+def test_a_pretrained_resnet_gets_images_normalized_as_it_was_trained(
+    tmp_path, channels, white, dtype, expected
+):
+    scaling = {"mean": [0.5, 0.4, 0.9], "std": [0.2, 0.5, 0.5]}
+    fields = {"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": scaling}
+    write_checkpoint(tmp_path, fields, {})
+    images = np.zeros((4, channels, 8, 8), dtype)
+    images[::2] = white
+    np.savez(tmp_path / "images.npz", x=images, y=[0, 1, 0, 1])
+    tables = {
+        "data": {"kind": "npz", "path": str(tmp_path / "images.npz"), "valid_fraction": 0},
+        "model": {"kind": "resnet", "pretrained": str(tmp_path)},
+    }
+    config = RunConfig.from_tables(tables, "the test")
+    prepared = config.model.normalized(config.data.prepare(config.model.requirements(0)))
+    np.testing.assert_allclose(prepared.preprocessing.scaled(images)[0, :, 3, 3], expected, 1e-6)
+    assert ("their own mean" in prepared.notes[-1]) == (white == 4000)
+
+
 @pytest.fixture
 def timm(monkeypatch):
     """timm imports torchvision, which its ResNets do not use, and which may not fit torch."""
@@ -217,11 +286,20 @@ def test_a_config_fine_tunes_a_gpt_that_its_folder_reproduces(tmp_path, monkeypa
     assert [id for id in source if (source[id] != tuned[id]).any()] == ["embedding.token.weight"]
 
 
+TIMM = '{"architecture": "resnet18", "num_classes": 2, %s}'
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ('{"model_type": "bert"}', "is a 'bert' model, but expected a GPT-2"),
         ('{"model_type": "gpt2", "activation_function": "relu"}', "Gpt has only 'gelu_new'"),
+        ('{"model_type": "gpt2", "pruned_heads": {"0": [1]}}', "pruned_heads"),
+        (TIMM % '"model_args": {"act_layer": "silu"}', "act_layer='silu', but ResNet has only"),
+        (TIMM % '"model_args": {"output_stride": 8}', "output_stride=8, but ResNet has only 32"),
+        (TIMM % '"model_args": {"avg_down": true}', "avg_down=True, but ResNet has no such"),
+        (TIMM % '"global_pool": "max"', "global_pool='max'"),
+        (TIMM % '"model_args": {"in_chans": 3, "drop_rate": 0.0}', "has no model.safetensors"),
         ('{"model_type": "gpt2"}', "it lacks 'vocab_size'"),
         ('{"architecture": "resnet18", "num_classes": 2}', "has no model.safetensors"),
     ],

@@ -5,12 +5,12 @@ from pathlib import Path
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.records import Precision, in_precision
-from burnjax.store._internal import Contents, read_file, selected, writer_for
+from burnjax.store._internal import read_file, selected, writer_for
 
 
 def inspect(path: Path) -> str:
     """Return a line for each tensor, and one of totals."""
-    tensors, layout = read_file(path)
+    tensors, layout, _ = read_file(path)
     names = [name if name.isprintable() else repr(name) for name in tensors]
     width = max(map(len, names), default=0)
     lines = [
@@ -25,7 +25,7 @@ def inspect(path: Path) -> str:
 def convert(source: Path, target: Path, precision: Precision, top_level_key: str | None) -> None:
     """Change the format. Names and layouts stay, since only a model can say how to change them."""
     write = writer_for(target)
-    tensors, layout = read_file(source)
+    tensors, layout, _ = read_file(source)
     try:
         tensors = selected(tensors, top_level_key, ())
         tensors = {name: in_precision(name, array, precision) for name, array in tensors.items()}
@@ -35,7 +35,10 @@ def convert(source: Path, target: Path, precision: Precision, top_level_key: str
         raise InputError(f"{source} holds no tensors, so there is nothing to convert.")
     if target.exists() and target.samefile(source):
         raise InputError(f"{target} is the file to convert. Give the result another name.")
-    write(target, Contents(tensors, layout))
+    try:
+        write(target, tensors, layout)
+    except TypeError as error:  # The format lacks a dtype.
+        raise InputError(f"Cannot convert {source}: {error}") from None
     if target.suffix.lower() == ".bpk" and layout != "burn":
         logger.warning(
             f"{target} keeps the layout of {source} ({layout or 'not stated'}), but Burn expects "

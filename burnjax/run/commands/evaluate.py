@@ -9,8 +9,8 @@ import optax
 from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run import provenance, run_dir
-from burnjax.run.config.objective import loss_and_metrics
+from burnjax.run import run_dir
+from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import for_json
@@ -34,7 +34,14 @@ def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Tom
             logger.info(note)
     loader = section.loader(dataset, preprocessing, options.batch_size)
     loss, chosen = loss_and_metrics(options, preprocessing, trained.model, loader)
-    learner = train.Learner(loss, optax.identity(), metrics=chosen, precision=options.precision)
+    learner = train.Learner(
+        loss,
+        optax.identity(),
+        metrics=chosen,
+        seed=trained.config.top.seed,
+        precision=options.precision,
+        pad_batches=pads_batches(options, trained.model),
+    )
     scores = learner.evaluate(trained.model, loader)
     return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(scores)}
 
@@ -45,8 +52,7 @@ def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
         prepared = config.data.prepare(config.model.requirements(config.top.seed))
     except InputError as error:
         raise InputError(f"{error}\nTo score other data, give --data.") from None
-    stored = run_dir.read_json(run / run_dir.PROVENANCE)["data"]
-    if provenance.fingerprint(prepared.contents) != stored:
+    if not prepared.fingerprint().matches(run_dir.read_json(run / run_dir.PROVENANCE)):
         raise InputError(
             f"The data has changed since {run} was trained, so its held-out rows are not known. "
             "Give the rows to score as --data."

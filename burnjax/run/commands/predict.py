@@ -15,6 +15,7 @@ from burnjax.data._internal import write_csv
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
+from burnjax.train._internal import is_ready_model
 
 
 def predict(
@@ -47,9 +48,10 @@ def _outputs(model: Module, inputs: jax.Array) -> Any:
 
 def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Toml]:
     size, origins = trained.config.train.batch_size, zip(*inputs.origins.values(), strict=True)
+    pads = trained.config.train.pad_batches or is_ready_model(trained.model)  # To compile once.
     for batch in data.DataLoader(inputs.dataset, size, workers=trained.config.data.workers):
         x = trained.preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
-        padded = x[np.arange(min(size, len(inputs.dataset))) % len(x)]  # So it compiles once.
+        padded = x[np.arange(min(size, len(inputs.dataset))) % len(x)] if pads else x
         outputs = np.asarray(_outputs(trained.model, padded), np.float64)[: len(x)]
         answers = trained.preprocessing.task.answers(outputs, trained.preprocessing)
         for row, answer in zip(outputs, answers, strict=True):

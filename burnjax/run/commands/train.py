@@ -1,8 +1,7 @@
 """`burnjax train`."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -12,13 +11,14 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
-from burnjax.run import plots, provenance, run_dir
+from burnjax.run import plots, run_dir
 from burnjax.run.cluster import Cluster
 from burnjax.run.config.loader import read_tables
-from burnjax.run.config.objective import loss_and_metrics
+from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.run_writer import RunWriter
 from burnjax.train._internal import (
     CompiledSteps,
     DeviceMesh,
@@ -35,6 +35,7 @@ from burnjax.train._internal import (
 )
 
 _MAX_CLASSES_IN_A_PICTURE = 1000
+_MAX_STEPS = 2**31 - 1
 _PICTURED = "picture"  # The name of a confusion matrix apart from one that the config asks for.
 
 
@@ -59,13 +60,16 @@ def train_from_config(
     chosen_devices(config.train.devices)
 
     prepared = config.data.prepare(config.model.requirements(config.top.seed))
-    preprocessing, fingerprint = prepared.preprocessing, provenance.fingerprint(prepared.contents)
+    prepared = config.model.normalized(prepared)
+    preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)
     if out is not None:
         is_longer = run_dir.check_same_run(out, resolved, fingerprint)
         if not is_longer and (summary := run_dir.read_summary(out)).get("status") == "finished":
             logger.info(f"The run in {out} has already finished.")
             return summary
+        if run_dir.has_begun(out):
+            preprocessing = run_dir.read_preprocessing(out)  # Whatever would be inferred today.
     for note in prepared.notes:
         logger.info(note)
     loaders = {
@@ -86,7 +90,10 @@ def train_from_config(
         )
         run.dry_run()
         if not processes_agree(
-            [fingerprint, *map(resolved.get, ("model", "optimizer", "schedule"))]
+            [
+                fingerprint.items or fingerprint.data,
+                *map(resolved.get, ("model", "optimizer", "schedule")),
+            ]
         ):
             raise InputError("The processes have different configs or data. Give each the same.")
         out = run_dir.create(out, path.stem)
@@ -96,22 +103,12 @@ def train_from_config(
             f"{config.kinds['data']} ({sizes}) in {out}"
         )
         if not is_first_process():
-            return run.fit_and_test(out)
-        with locked(out):
-            run_dir.begin(out, resolved, preprocessing, fingerprint)
-            return _recording_failure(out, lambda: run.fit_and_test(out))
-
-
-def _recording_failure(out: Path, run: Callable[[], Toml]) -> Toml:
-    try:
-        return run_dir.write_json(out / run_dir.SUMMARY, run())
-    except BaseException as error:
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        with contextlib.suppress(OSError):  # A full disk must not hide the first error.
-            run_dir.write_json(
-                out / run_dir.SUMMARY, {"status": status, "error": str(error) or None}
-            )
-        raise
+            return run.fit_and_test(RunWriter(out, resolved, preprocessing, fingerprint))
+        with locked(out) as check_held:
+            writer = RunWriter(out, resolved, preprocessing, fingerprint, check_held)
+            with writer.recording_failure():
+                summary = run.fit_and_test(writer)
+                return run_dir.write_json(writer.held() / run_dir.SUMMARY, summary)
 
 
 @dataclasses.dataclass
@@ -124,7 +121,12 @@ class _Run:
     def __post_init__(self) -> None:
         options, optimizer = self.config.train, self.config.optimizer
         steps = options.epochs * -(-len(self.loaders["train"]) // options.accumulate)
-        schedule = self.config.schedule.init(optimizer.lr, steps)
+        if steps > _MAX_STEPS:
+            raise InputError(
+                f"train.epochs is {options.epochs:,}, which makes {steps:,} steps, but the limit "
+                f"is {_MAX_STEPS:,}. Choose fewer epochs."
+            )
+        self._schedule = schedule = self.config.schedule.init(optimizer.lr, steps)
         built = optimizer.build(schedule)
         loss, chosen = loss_and_metrics(
             options, self.preprocessing, self.model, self.loaders["train"]
@@ -133,43 +135,59 @@ class _Run:
 
     def dry_run(self) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
-        self._learner(Path(), self._objective)
+        self._learner(self._objective)
         if self.config.train.validate_every and "valid" not in self.loaders:
             raise InputError("train.validate_every is set, but no rows are held out to validate.")
-        jax.eval_shape(
-            CompiledSteps(self._objective, self.config.train, DeviceMesh([])).init, self.model
-        )
+        steps = CompiledSteps(self._objective, self.config.train, DeviceMesh([]))
+        state = jax.eval_shape(steps.init, self.model)
+        try:
+            jax.eval_shape(self._schedule, state.step)
+        except OverflowError:
+            raise InputError(
+                f"A number of steps in [schedule] is too large. The limit is {_MAX_STEPS:,}."
+            ) from None
 
-    def _learner(self, out: Path, objective: Objective) -> train.Learner:
-        options = self.config.train
+    def _learner(self, objective: Objective, writer: RunWriter | None = None) -> train.Learner:
+        options, out = self.config.train, writer.folder if writer else Path()
+        options = options.replace(pad_batches=pads_batches(options, self.model))
         callbacks = [train.TensorBoard(out / run_dir.TENSORBOARD)] if options.tensorboard else []
-        return learner_from_options(objective, options, out, self.config.top.seed, callbacks)
+        begin = writer.begin if writer else None
+        return learner_from_options(objective, options, out, self.config.top.seed, callbacks, begin)
 
-    def fit_and_test(self, out: Path) -> Toml:
-        result = self._learner(out, self._objective).fit(
+    def fit_and_test(self, writer: RunWriter) -> Toml:
+        result = self._learner(self._objective, writer).fit(
             self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
         )
         history, split = list(result.history), list(self.loaders)[-1]
-        scores = self._score(out, result.model, split)
+        entries = self._entries_of(result)
+        scores = self._score(result.model, split)
         counts = scores.pop(_PICTURED, None)
         if split == "test":
-            epoch = _entries_at(history, result.step)[-1]["epoch"]
-            history.append(make_entry(result.step, epoch, split, scores))
+            history.append(make_entry(result.step, entries[-1]["epoch"], split, scores))
+            entries.append(history[-1])
         if is_first_process():
-            store.save(result.model, out / run_dir.MODEL)
-            write_history(out, history)
-            write_atomically(out / run_dir.CURVES, plots.draw_history(history))
+            pictures = {run_dir.CURVES: plots.draw_history(history)}
             if counts is not None:
-                picture = plots.draw_confusion(counts, self.preprocessing.classes, split)
-                write_atomically(out / run_dir.CONFUSION, picture)
+                classes = self.preprocessing.classes
+                pictures[run_dir.CONFUSION] = plots.draw_confusion(counts, classes, split)
+            write_history(writer.held(), history)
+            for name, picture in pictures.items():
+                write_atomically(writer.held() / name, picture)
+            store.save(result.model, writer.held() / run_dir.MODEL)  # Right before its summary.
         return {
             "status": "finished",
             "steps": result.history[-1]["step"],
             "model_step": result.step,
-            **{entry["split"]: metrics_of(entry) for entry in _entries_at(history, result.step)},
+            **{entry["split"]: metrics_of(entry) for entry in entries},
         }
 
-    def _score(self, out: Path, model: Module, split: str) -> Toml:
+    def _entries_of(self, result: train.Result[Module]) -> list[HistoryEntry]:
+        """Without validation data, the best model is from just before its epoch's last update."""
+        is_early = self.config.train.restores_best and "valid" not in self.loaders
+        found = _entries_at(result.history, result.step + 1) if is_early else []
+        return found or _entries_at(result.history, result.step)
+
+    def _score(self, model: Module, split: str) -> Toml:
         """One pass gives both the test's metrics and the counts for the confusion picture."""
         chosen, classes = list(self._objective.metrics), len(self.preprocessing.classes)
         predicts_classes = any(isinstance(each, metrics.Accuracy) for each in chosen)
@@ -179,7 +197,7 @@ class _Run:
         elif split != "test":
             return {}
         objective = dataclasses.replace(self._objective, metrics=chosen)
-        return self._learner(out, objective).evaluate(model, self.loaders[split])
+        return self._learner(objective).evaluate(model, self.loaders[split])
 
 
 def _entries_at(history: Sequence[HistoryEntry], step: int) -> list[HistoryEntry]:

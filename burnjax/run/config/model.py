@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from pydantic import Field, PositiveInt
 
 from burnjax import models, nn
@@ -14,8 +15,8 @@ from burnjax.core import Config, InputError, Module, Param
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.flatten import FlatModule
 from burnjax.models._internal import Pretrained, find_pretrained
-from burnjax.run import plugins
-from burnjax.run.config.data.base import DataRequirements
+from burnjax.run import memory, plugins
+from burnjax.run.config.data.base import DataRequirements, PreparedData
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import TOKENS_WITH_A_TARGET
@@ -68,6 +69,23 @@ class ModelSection:
             max_length=self.options.get("max_length"),
             tokenizer=source.find("tokenizer.json") if source else None,
         )
+
+    def normalized(self, prepared: PreparedData) -> PreparedData:
+        """Normalize the images of a pretrained ResNet as it was trained, not by their own mean."""
+        source, own = self._pretrained, prepared.preprocessing
+        if source is None or self.kind is SmallGpt or own.mean is None:
+            return prepared
+        if prepared.max_pixel is None:
+            note = (
+                "The pixels do not lie within 0 to 1 or 0 to 255, so they are normalized by their "
+                f"own mean and standard deviation, and not as {self.start.pretrained} was trained."
+            )
+            return dataclasses.replace(prepared, notes=[*prepared.notes, note])
+        mean, std = (prepared.max_pixel * np.array(x) for x in source.pixel_mean_and_std())
+        if len(mean) != own.input_shape[0]:  # As the stem is, in `_with_new_ends`.
+            mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
+        scaling = own.replace(mean=tuple(mean.tolist()), std=tuple(std.tolist()), per_channel=True)
+        return dataclasses.replace(prepared, preprocessing=scaling)
 
     def resolved(self, preprocessing: Preprocessing) -> Toml:
         if self.kind is None:
@@ -124,6 +142,8 @@ class ModelSection:
 
     def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         if (source := self._pretrained) is None:
+            if self.kind is not None:  # A user's function may need real arrays.
+                memory.check_fits(jax.eval_shape(lambda: self.blank(preprocessing, key)))
             return self._frozen(self.blank(preprocessing, key))
         model: Module = source.load()
         if self.kind is SmallGpt:  # Its own dropout rate gives way to the config's.

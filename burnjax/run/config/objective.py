@@ -9,7 +9,7 @@ from burnjax.metrics import Metric
 from burnjax.run import plugins
 from burnjax.run.config.schema import Train
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.train._internal import Loss
+from burnjax.train._internal import Loss, is_ready_model
 
 
 def loss_and_metrics(
@@ -29,6 +29,12 @@ def loss_and_metrics(
         (_users_metric if plugins.is_plugin(name) else task.metric)(name, preprocessing)
         for name in dict.fromkeys([*defaults, *options.metrics])
     ]
+
+
+def pads_batches(options: Train, model: Module) -> bool:
+    """A task may wrap its ready loss, so the Learner cannot tell."""
+    is_safe = options.loss is None and is_ready_model(model)
+    return is_safe if options.pad_batches is None else options.pad_batches
 
 
 def _users_metric(name: str, preprocessing: Preprocessing) -> Metric:

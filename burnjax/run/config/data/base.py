@@ -12,6 +12,7 @@ from burnjax import data
 from burnjax.core import Config, InputError
 from burnjax.core.config import FractionBelowOne
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.provenance import DataFingerprint, digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,11 @@ class PreparedData:
     preprocessing: Preprocessing
     contents: Sequence[Any]  # The files and arrays that make up its fingerprint.
     notes: Sequence[str] = ()
+    items_digest: str | None = None  # Where `contents` can stay the same while the items change.
+    max_pixel: int | None = None  # White, if the inputs are images and that is known.
+
+    def fingerprint(self) -> DataFingerprint:
+        return DataFingerprint(digest(self.contents), self.items_digest)
 
 
 @dataclasses.dataclass(frozen=True)

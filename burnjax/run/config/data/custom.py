@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 import pydantic
 from pydantic import Field
@@ -15,8 +16,10 @@ from burnjax.run import plugins, tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import describe_targets, read_array, task_note
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.provenance import digest
 
 _SPLITS = ("train", "valid", "test")
+_ITEMS_SAMPLED = 32
 
 
 class Custom(DataSection):
@@ -43,7 +46,8 @@ class Custom(DataSection):
                 tasks.LANGUAGE_MODELLING if requirements.predicts_tokens else tasks.CUSTOM
             )
             splits = self._with_validation(sets, strata, requirements.seed)
-            return PreparedData(splits, preprocessing, [np.array(list(map(len, sets.values())))])
+            sizes = [np.array(list(map(len, sets.values())))]
+            return PreparedData(splits, preprocessing, sizes, (), _with_sample(sizes, sets))
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         every_target = np.concatenate(list(targets.values()))
         classes = dataset_classes(every_target, self.task, names, self.kind)
@@ -53,10 +57,8 @@ class Custom(DataSection):
         y = targets["train"] if classes else self._targets(splits["train"])
         facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
         preprocessing = Preprocessing.from_dict(facts)
-        # The inputs stay out of the fingerprint, since a dataset may draw them anew.
-        return PreparedData(
-            splits, preprocessing, list(targets.values()), [task_note(preprocessing)]
-        )
+        contents, notes = list(targets.values()), [task_note(preprocessing)]
+        return PreparedData(splits, preprocessing, contents, notes, _with_sample(contents, sets))
 
     def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
         found = plugins.call("data.kind", self.kind, options, {"seed": seed})
@@ -94,3 +96,21 @@ class Custom(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         return read_array(path, preprocessing)
+
+
+def _with_sample(contents: list[Any], sets: Mapping[str, Any]) -> str | None:
+    """Hash some items of each split too, unless the datasets draw them anew each time."""
+
+    def read() -> str:
+        items = (
+            dataset[index]
+            for dataset in sets.values()
+            if len(dataset)
+            for index in np.unique(
+                np.linspace(0, len(dataset) - 1, _ITEMS_SAMPLED, dtype=int)
+            ).tolist()
+        )
+        arrays = (np.asarray(leaf) for item in items for leaf in jax.tree.leaves(item))
+        return digest([*contents, *(array for array in arrays if not array.dtype.hasobject)])
+
+    return first if (first := read()) == read() else None

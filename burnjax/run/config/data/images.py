@@ -13,7 +13,7 @@ from burnjax.core import InputError
 from burnjax.data._internal import load_labelled_images, mean_and_std
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
-from burnjax.run.config.data.npz import read_array
+from burnjax.run.config.data.npz import max_pixel, read_array
 from burnjax.run.preprocessing import Preprocessing
 
 _IMAGES_MEASURED = 1024
@@ -58,9 +58,12 @@ class InMemory(Images):
         sets = {"train": images.train, "test": images.test}
         splits = self._with_validation(sets, images.train.arrays[1], requirements.seed)
         contents = [array for each in sets.values() if each for array in each.arrays]
-        return PreparedData(
-            splits, _preprocessing_of(splits["train"].arrays[0], images.classes), contents
-        )
+        pixels = splits["train"].arrays[0]
+        preprocessing = _preprocessing_of(pixels, images.classes)
+        return PreparedData(splits, preprocessing, contents, max_pixel=self._max_pixel(pixels))
+
+    def _max_pixel(self, images: Any) -> int | None:
+        return max_pixel(images)
 
     def read_labelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -83,6 +86,9 @@ class Digits(InMemory):
 
     def load(self) -> data.LabelledImages:
         return data.load_digits()
+
+    def _max_pixel(self, images: Any) -> int:
+        return 16
 
 
 class Idx(InMemory):
@@ -136,4 +142,4 @@ class ImageFolder(Images):
         )
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
         note = f"{len(found.classes):,} classes, in images of shape {preprocessing.input_shape}."
-        return PreparedData(splits, preprocessing, contents, [*found.notes, note])
+        return PreparedData(splits, preprocessing, contents, [*found.notes, note], max_pixel=255)

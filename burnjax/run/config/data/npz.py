@@ -56,9 +56,9 @@ class Npz(DataSection):
         else:
             facts["mean"], facts["std"] = mean_and_std(x, by_column=x.ndim == 2)
         preprocessing = Preprocessing.from_dict(facts)
-        return PreparedData(
-            splits, preprocessing, [Path(self.path)], [*found.notes, task_note(preprocessing)]
-        )
+        notes = [*found.notes, task_note(preprocessing)]
+        white = max_pixel(x) if requirements.images else None
+        return PreparedData(splits, preprocessing, [Path(self.path)], notes, max_pixel=white)
 
     def read_labelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -79,6 +79,13 @@ class Npz(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         return read_array(path, preprocessing, self.inputs)
+
+
+def max_pixel(images: NDArray[Any]) -> int | None:
+    """Return the value of white, if the images follow one of the two conventions."""
+    if images.min() < 0 or images.max() > 255:
+        return None
+    return 1 if images.max() <= 1 else 255
 
 
 def read_array(path: Path, preprocessing: Preprocessing, name: str | None = None) -> Unlabelled:

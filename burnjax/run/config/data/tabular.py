@@ -22,6 +22,7 @@ from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.provenance import digest
 
 _MAX_TEXT_LENGTH, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
 
@@ -58,7 +59,10 @@ class Csv(TableOptions, DataSection):
         if wants_text:
             texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
             facts |= self._text_facts(texts, requirements, notes)
-        return PreparedData(table.splits, Preprocessing.from_dict(facts), [Path(self.path)], notes)
+        # A database's newest rows may lie in a log beside its file.
+        rows = digest(table.table.contents()) if table.table.delimiter is None else None
+        preprocessing = Preprocessing.from_dict(facts)
+        return PreparedData(table.splits, preprocessing, [Path(self.path)], notes, rows)
 
     def _text_facts(
         self, texts: dict[str, Any], requirements: DataRequirements, notes: list[str]
