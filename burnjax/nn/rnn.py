@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from pydantic import PositiveFloat, PositiveInt
 
 from burnjax import ops
@@ -82,6 +83,9 @@ class Recurrent(Module, Generic[S]):
     def _state_like(self, hidden: Any) -> Any:
         return hidden
 
+    def _state_dtype(self, x: Array, weight: Param) -> DTypeLike:
+        return jnp.result_type(x, weight.value)
+
     def _clipped(self, x: Array) -> Array:
         return x if self.clip is None else ops.clamp(x, -self.clip, self.clip)
 
@@ -153,7 +157,7 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
     first = layer._gates()[0].hidden_transform
     if state is None:
         state = layer._state_like(jnp.zeros_like(x, shape=(x.shape[1], first.d_input)))
-    dtype = jnp.result_type(x, first.weight.value)
+    dtype = layer._state_dtype(x, first.weight)
     result = layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
     if lengths is None:
         return result
@@ -265,12 +269,16 @@ class Gru(Recurrent[Array]):
     def _gates(self) -> list[GateController]:
         return [self.update_gate, self.reset_gate, self.new_gate]
 
+    def _state_dtype(self, x: Array, weight: Param) -> DTypeLike:
+        # The state is a running average, whose small changes 16 bits would lose.
+        return jnp.result_type(x, uncast(weight))
+
     def _make_cell(self) -> Cell[Array]:
         joined = self._gates() if self.reset_after else self._gates()[:2]
         recur = _fuse([gate.hidden_transform for gate in joined])
 
         def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
-            inputs = ops.chunk(projected, 3, 1)
+            inputs = ops.chunk(ops.cast(projected, hidden.dtype), 3, 1)
             hiddens = ops.chunk(recur(hidden), len(joined), 1)
             update, reset = (self.gate_activation(inputs[at] + hiddens[at]) for at in (0, 1))
             if self.reset_after:

@@ -18,12 +18,21 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 from tests.nn.twins import SIMPLE, WITH_MANY_OPTIONS, Pick  # noqa: E402
 
 TWINS = SIMPLE | WITH_MANY_OPTIONS
+# Fake tensors cannot run what reads lengths or masks. CUDA's autocast refuses BCE on probabilities.
+CPU_ONLY = ("recurrent", "ctc", "transformer", "binary_cross_entropy")
+CASES = [
+    (name, device)
+    for name in TWINS
+    for device in ("cpu", "cuda")
+    if device == "cpu" or not name.startswith(CPU_ONLY)
+]
 
 
 @contextlib.contextmanager
 def their_autocast(device):
     """Fake tensors have shapes and dtypes only, and so need no GPU."""
-    with FakeTensorMode() if device == "cuda" else contextlib.nullcontext(), torch.device(device):
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    with fake if device == "cuda" else contextlib.nullcontext(), torch.device(device):
         torch.set_autocast_enabled(device, True)
         torch.set_autocast_dtype(device, torch.bfloat16)
         try:
@@ -34,29 +43,31 @@ def their_autocast(device):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", TWINS)
-def test_a_layer_is_in_float32_wherever_pytorchs_is(name, dtype, device, key):
+@pytest.mark.parametrize(("name", "device"), CASES)
+def test_a_layer_is_in_float32_wherever_pytorchs_is(name, device, key, monkeypatch):
+    # The twins are written for float64, which autocast leaves alone.
+    monkeypatch.setattr(torch.nn.Module, "double", lambda module: module)
+    monkeypatch.setattr(torch.Tensor, "double", lambda tensor: tensor)
+
     def twin():
         return TWINS[name](Pick([zlib.crc32(name.encode()), 0]))
 
     config, inputs, _, ours = twin()
     layer = drawn(lambda: build(config, key))
 
-    def run():
+    def our_dtypes(dtype):
+        arrays = [x.astype(dtype) if x.dtype.kind == "f" else x for x in inputs]
+        cast = with_compute_dtype(layer, "bfloat16").valid()
         with autocasting():
-            arrays = [x.astype(dtype) if x.dtype.kind == "f" else x for x in inputs]
-            return ours(with_compute_dtype(layer, "bfloat16").valid(), *arrays)
+            return [y.dtype for y in jax.tree.leaves(jax.eval_shape(lambda: ours(cast, *arrays)))]
 
-    found = [y.dtype.name for y in jax.tree.leaves(jax.eval_shape(run))]
-    with their_autocast(device):
-        weights = {id: torch.tensor(x) for id, x in layer.into_record().items()}
-        tensors = [
-            torch.tensor(x, dtype=getattr(torch, dtype) if x.dtype.kind == "f" else None)
-            for x in inputs
-        ]
-        expected = [y.dtype for y in jax.tree.leaves(twin().theirs(weights, *tensors))]
-    assert all(
-        x == "float32" for x, y in zip(found, expected, strict=True) if y == torch.float32
-    ), (found, expected)
+    def their_dtypes(dtype):
+        with their_autocast(device):
+            weights = {id: torch.tensor(x.tolist()) for id, x in layer.into_record().items()}
+            tensors = [torch.tensor(x.tolist()) for x in inputs]
+            tensors = [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in tensors]
+            return [y.dtype for y in jax.tree.leaves(twin().theirs(weights, *tensors))]
+
+    for dtype in ("float32", "bfloat16"):
+        pairs = zip(our_dtypes(dtype), their_dtypes(dtype), strict=True)
+        assert {x.name for x, theirs in pairs if theirs == torch.float32} <= {"float32"}, dtype

@@ -156,27 +156,53 @@ def with_large_offsets(name, seed):
     return model, train.classification, list(zip(np.float32(x), labels, strict=True))
 
 
+def rounded(model, dtype):
+    """Round the weights that 16-bit products read. Positions are only added, in float32."""
+    weights = {id: np.asarray(x) for id, x in model.params().items() if "position" not in id}
+    return model.with_params({id: np.float32(x.astype(dtype)) for id, x in weights.items()})
+
+
+def update(before, after):
+    pairs = zip(after.params().values(), before.params().values(), strict=True)
+    return np.concatenate([np.subtract(new, old).ravel() for new, old in pairs])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", READY_MODELS)
 def test_a_ready_model_stays_close_to_float32_on_inputs_with_large_offsets(name):
+    """Close means about as close as a float32 step from rounded weights comes.
+
+    No one tolerance serves: the gradient of a small, deep net with BatchNorm is chaotic in any
+    dtype. For the same reason, each step starts from float32's weights.
+    """
     steps = {}
 
-    def losses(precision, model, loss, batches):
+    def take(precision, model, loss, batch):
         if precision not in steps:
             step = train.Step(loss, optax.sgd(0.01), precision=precision)
             steps[precision] = jax.jit(step.init), jax.jit(step)
         init, step = steps[precision]
-        state, reports = init(model), []
-        while len(reports) < 8:
-            new, report = step(state, batches[len(reports) % len(batches)])
-            # A skipped step is taken again with the same dropout, at the lower loss scale.
-            state = new if report.weight else state.replace(loss_scale=new.loss_scale)
-            reports += [(report.loss, report.gradient_norm)] if report.weight else []
-        return np.array(reports).T
+        state = init(model)
+        new, report = step(state, batch)
+        while not report.weight:  # Skipped. Again with the same dropout, at the lower loss scale.
+            new, report = step(state.replace(loss_scale=new.loss_scale), batch)
+        return new.model, report.loss
 
-    for seed in range(3):
-        problem = with_large_offsets(name, seed)
-        expected = losses("float32", *problem)
-        for precision in ("bfloat16", "float16"):
-            found = losses(precision, *problem)
-            print(name, precision, abs(found / expected - 1).max(1), expected[0][[0, -1]])
+    distances = {"bfloat16": [], "float16": []}
+    for seed in range(2):
+        model, loss, batches = with_large_offsets(name, seed)
+        for batch in batches:
+            trained, expected = take("float32", model, loss, batch)
+            for dtype, seen in distances.items():
+                mixed, found = take(dtype, model, loss, batch)
+                assert found == pytest.approx(expected, rel=4 * float(jnp.finfo(dtype).eps))
+                nearby = rounded(model, dtype)
+                updates = [
+                    update(model, mixed),
+                    update(nearby, take("float32", nearby, loss, batch)[0]),
+                ]
+                seen.append(np.linalg.norm(updates - update(model, trained), axis=1))
+            model = trained
+    for dtype, seen in distances.items():
+        of_precision, of_rounding = np.mean(seen, 0)
+        assert of_precision < 4 * of_rounding, dtype
