@@ -33,7 +33,7 @@ FLAGS = ["-max_total_time=600", "-timeout=10", "-max_len=8192", "-print_final_st
 # Other libraries' errors whose words a user can follow, or which `parse_errors` words itself.
 EXPLAINED = (
     *(zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, UnicodeDecodeError),
-    *(EOFError, RecursionError),
+    *(EOFError, RecursionError, NotImplementedError),  # The last is zipfile's, of a feature.
 )
 
 
