@@ -118,6 +118,7 @@ MALFORMED = [
     ("x.pt", zipped(b"a."), "APPEND at byte 0 of its pickle lacks an operand"),
     ("x.pt", zipped(b"K\1)R."), "int in place of a class or function"),
     ("x.pt", zipped(b"N.", zipfile.ZIP_BZIP2), "compressed, but not with deflate"),
+    ("x.pt", zipped(b"N.").replace(b"PK\1\2\x14\3\x14", b"PK\1\2\x14\3\x54"), "version 8.4"),
     ("x.pt", zipped(b"N.", **{"constants.pkl": b""}), "TorchScript"),
     ("x.pt", tensor(STORAGE), "lacks a storage, offset, shape or strides"),
     ("x.pt", tensor(b"NK\0))"), "storage of an unknown kind"),
