@@ -71,6 +71,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, gzipped):
         (LABELS, gzip.compress(idx_bytes(np.zeros(60, np.uint8)) + b"\0"), "goes on after"),
         (LABELS, idx_bytes(np.full(60, -1, np.int8), 0x09), "label -1"),
         (LABELS, idx_bytes(np.full(60, 0.5, np.float32), 0x0D), "label 0.5"),
+        (LABELS, idx_bytes(np.full(60, 0x7F800001, np.int32), 0x0D), "NaN"),  # A signalling one.
         ("t10k-labels-idx1-ubyte", idx_bytes(np.full(15, 3, np.uint8)), "label 3, but"),
         ("t10k-images-idx3-ubyte", idx_bytes(np.zeros((15, 5, 5), np.uint8)), r"size \(5, 5\)"),
         (f"other-{IMAGES}", b"", "expected one data set"),

@@ -92,8 +92,9 @@ def _read_set(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Ar
             f"{image_file} holds {len(images)} images, but {label_file.name} holds {len(labels)} "
             "labels. Use files from one data set."
         )
-    if images.dtype.kind == "f" and not np.isfinite(images).all():
-        raise InputError(f"{image_file} holds NaN or infinite pixels, but expected finite ones.")
+    for file, values, name in ((image_file, images, "pixels"), (label_file, labels, "labels")):
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise InputError(f"{file} holds NaN or infinite {name}, but expected finite ones.")
     if (wrong := ~np.isin(labels, np.arange(MAX_CLASSES))).any():
         raise InputError(
             f"{label_file} holds the label {labels[wrong][0]}, but expected whole numbers from 0 "

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
@@ -36,9 +37,7 @@ def from_tree(tree: Mapping[str, Any]) -> Contents:
         for name, array in named_leaves(part, lambda value: hasattr(value, "shape"))
     }
     # NNX keeps a Dropout's RNG stream in the state, as a key and a count. Ours come from `apply`.
-    keys = {
-        name for name, x in leaves.items() if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    }
+    keys = {name for name, x in leaves.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
     streams = keys | {name.removesuffix("key") + "count" for name in keys}
     tensors = {name: np.asarray(x) for name, x in leaves.items() if name not in streams}
     return Contents(tensors, "flax" if is_linen else None)
