@@ -18,11 +18,11 @@ from tests.helpers import assert_trees_close, normal
 
 POOLS = {
     "max": (1, lambda x, size: ops.max_pool1d(x, size)),
-    "max, overlapping": (1, lambda x, size: ops.max_pool1d(x, size, 3, (4, 2), ceil_mode=True)),
+    "max, overlapping": (1, lambda x, size: ops.max_pool1d(x, size, 3, [(4, 2)], ceil_mode=True)),
     "max, dilated": (1, lambda x, size: ops.max_pool1d(x, size, 2, 3, 2)),
     "max, 2-d": (2, lambda x, size: ops.max_pool2d(x, (size, size - 1), 2, 1)),
     "avg, overlapping": (1, lambda x, size: ops.avg_pool1d(x, size, size // 2, 2, False, True)),
-    "avg, with gaps": (1, lambda x, size: ops.avg_pool1d(x, size, size + 2, (1, 0))),
+    "avg, with gaps": (1, lambda x, size: ops.avg_pool1d(x, size, size + 2, [(1, 0)])),
     "avg, 2-d": (2, lambda x, size: ops.avg_pool2d(x, size, (1, 3))),
 }
 

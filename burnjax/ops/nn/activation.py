@@ -74,14 +74,15 @@ def gelu(x: ArrayLike) -> Array:
 
 
 def _normal_cdf(xp: Namespace, x: XpArray) -> XpArray:
-    return 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5))
+    return 0.5 * xp.erfc(x * -math.sqrt(0.5))  # 1 + erf would cancel below zero.
 
 
 def _gelu_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
-    # dx = dy (Φ(x) + x φ(x)). With Φ(x) as 1 - Φ(-x), XLA does not spot the forward pass's erf
+    # dx = dy (Φ(x) + x φ(x)). With Φ(x) from Φ(-|x|), XLA does not spot the forward pass's erfc
     # and store it, so the input is all that is kept.
+    tail = _normal_cdf(xp, xp.where(x < 0, x, -x))
     density = xp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return dy * (1 - _normal_cdf(xp, -x) + x * density)
+    return dy * (xp.where(x < 0, tail, 1 - tail) + x * density)
 
 
 _gelu = elementwise("gelu", lambda xp, x: x * _normal_cdf(xp, x), _gelu_rule)

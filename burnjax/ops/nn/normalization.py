@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import (
@@ -23,7 +23,7 @@ from burnjax.core.static import Static
 from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.primitive import Primitive
-from burnjax.ops.tensor.arithmetic import add, mul, sub
+from burnjax.ops.tensor.arithmetic import add, mul
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
@@ -95,8 +95,6 @@ def group_norm(
     grouped = with_shape(
         upcast_op(values), batch, num_groups, channels // num_groups * math.prod(rest)
     )
-    # A large mean is rounded coarsely, and gamma's gradient would add up that error over the group.
-    grouped = sub(grouped, lax.stop_gradient(grouped[..., :1]))
     y = with_shape(
         _layer_norm(grouped, None, None, _epsilon(op, epsilon, values), center=True), *values.shape
     )

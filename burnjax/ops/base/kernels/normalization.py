@@ -20,7 +20,9 @@ def _layer_norm(
     xp: Namespace, x: XpArray, gamma: XpArray, beta: XpArray, epsilon: XpArray, center: bool
 ) -> tuple[XpArray, XpArray, XpArray]:
     # Two passes: E[x²] - E[x]² loses every digit when the mean is large.
-    x = x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1] if center else x
+    if center:
+        x = x - x[..., :1]  # Or gamma's gradient would add up the rounding error of a large mean.
+        x = x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1]
     inverse_std = 1 / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1] + epsilon)
     x_hat = x * inverse_std
     y = x_hat if gamma is None else x_hat * gamma
