@@ -39,6 +39,14 @@ def test_gelu_keeps_its_digits_below_zero(backend):
         assert_allclose(ops.gelu(-5.25), -3.99260e-7, rtol=1e-5)
 
 
+def test_gelu_is_within_a_few_roundings_everywhere():
+    x = np.float32([*np.linspace(-3, 8, 20_001), 0, 50, 3e38, -50, -3e38])
+    y, dx = compiled(jax.vmap(jax.value_and_grad(ops.gelu)))(x)
+    x = x.astype(np.float64)
+    assert_allclose(y, x * stats.norm.cdf(x), rtol=1e-6)
+    assert_allclose(dx, stats.norm.cdf(x) + x * stats.norm.pdf(x), rtol=0, atol=3e-7)
+
+
 @pytest.mark.parametrize("name", TAILS)
 def test_an_activation_and_its_gradient_keep_their_digits_in_the_tail(name):
     op, formula, end = TAILS[name]

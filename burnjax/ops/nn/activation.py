@@ -1,6 +1,8 @@
 """Activations."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -22,6 +24,11 @@ from burnjax.ops.tensor.slicing import narrow
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _GELU_LINEAR = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+# Φ(-x) exp(x² / 2) as a ratio of polynomials: a minimax fit on [0, 15], within 1e-8 relatively.
+_TAIL_RATIO = (
+    (0.00412199398, 0.0406871994, 0.183418221, 0.438577858, 0.5),
+    (0.0103321924, 0.101993927, 0.469946931, 1.20332131, 1.67504058, 1.0),
+)
 
 
 def _with_parameter(op: str, x: ArrayLike, name: str, value: ArrayLike) -> tuple[Array, Array]:
@@ -73,19 +80,34 @@ def gelu(x: ArrayLike) -> Array:
     return _gelu(operand("gelu", x, FLOATS))
 
 
-def _normal_cdf(xp: Namespace, x: XpArray) -> XpArray:
-    return 0.5 * xp.erfc(x * -math.sqrt(0.5))  # 1 + erf would cancel below zero.
+def _polynomial(coefficients: Sequence[float], x: XpArray) -> XpArray:
+    return functools.reduce(lambda total, each: total * x + each, coefficients)
 
 
-def _gelu_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
-    # dx = dy (Φ(x) + x φ(x)). With Φ(x) from Φ(-|x|), XLA does not spot the forward pass's erfc
-    # and store it, so the input is all that is kept.
-    tail = _normal_cdf(xp, xp.where(x < 0, x, -x))
-    density = xp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return dy * (xp.where(x < 0, tail, 1 - tail) + x * density)
+def _normal_cdf(xp: Namespace, x: XpArray, bound: float, plus_slope: bool = False) -> XpArray:
+    """Return Φ(x), or Φ(x) + x φ(x). It mirrors the lower tail, where `1 + erf` would cancel.
+
+    Each exp and division has one use, since XLA would store one with two in memory.
+    """
+    step = xp.astype(x >= 0, x.dtype)
+    distance = xp.clip(x * (2 * step - 1), None, bound)
+    gaussian = xp.exp(-0.5 * distance * distance)
+    slope = distance * (1 / math.sqrt(2 * math.pi)) if plus_slope else 0
+    if x.dtype == xp.float32:  # XLA's erfc would cost Burn's MNIST network a tenth of its step.
+        above, below = (_polynomial(each, distance) for each in _TAIL_RATIO)
+        tail = gaussian * (above / below - slope)
+    else:
+        tail = 0.5 * xp.erfc(distance * math.sqrt(0.5)) - gaussian * slope
+    return step + (1 - 2 * step) * tail
 
 
-_gelu = elementwise("gelu", lambda xp, x: x * _normal_cdf(xp, x), _gelu_rule)
+# Any bound from 39 on is exact, as the tail has underflowed. With equal bounds, XLA would spot the
+# forward pass's work in the rule and store it. This way the input is all that is kept.
+_gelu = elementwise(
+    "gelu",
+    lambda xp, x: x * _normal_cdf(xp, x, bound=40.0),
+    lambda xp, dy, x: dy * _normal_cdf(xp, x, bound=41.0, plus_slope=True),
+)
 
 
 def gelu_approximate(x: ArrayLike) -> Array:
