@@ -76,7 +76,8 @@ def test_fsdp_gathers_weights_and_no_activation(key, config, loss, batch):
     steps = learner(loss, devices=2, sharding="fsdp")._steps_for(model)
     state = steps._init_step.lower(model, np.uint32(0)).compile().out_info
     rows = np.ones(len(jax.tree.leaves(batch)[0]), bool)
-    text = steps.train_step.lower(state, *steps.mesh.put_rows((batch, rows))).compile().as_text()
+    placed = steps.mesh.put_rows((batch, rows))
+    text = steps.train_step.lower(state, *placed, len(rows)).compile().as_text()
     moved = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute)\(", text)
     shapes = {shape for found, _ in moved for shape in re.findall(r"\[([\d,]*)\]", found)}
     weights = {tuple(sorted(leaf.shape)) for leaf in jax.tree.leaves(model)}

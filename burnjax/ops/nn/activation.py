@@ -76,7 +76,7 @@ _prelu = elementwise(
 
 
 def gelu(x: ArrayLike) -> Array:
-    """Return `x * Φ(x)`, in the exact form with erf."""
+    """Return `x * Φ(x)`, the exact form, where Φ is the normal distribution function."""
     return _gelu(operand("gelu", x, FLOATS))
 
 
