@@ -7,6 +7,7 @@ from benchmarks.contenders import in_burnjax, in_flax
 from tests.helpers import drawn
 
 
+@pytest.mark.slow
 def test_flax_trains_the_same_model_and_another_would_be_noticed(key):
     workload = workloads.gpt(batch=2, tokens=4, vocabulary=5, width=4)
     model = drawn(lambda: workload.init(key))

@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("```sh" in text_of(page)))
+    trains = page.name in ("README.md", "tutorial.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * trains)
 
 
 def text_of(page):

@@ -75,6 +75,7 @@ def test_a_table_predicts_from_a_moved_folder_without_its_training_file(run):
     assert (failed.out, "'x'" in failed.err) == ("", True)
 
 
+@pytest.mark.slow
 def test_a_table_as_people_save_it_trains_the_same_model_as_a_clean_one(run):
     sizes, shades = normal(40).round(2).tolist(), ["grün", "a;b", 'say "x"', "Café"] * 10
     rows = [[size, shade, "ny"[size > 0]] for size, shade in zip(sizes, shades, strict=True)]
@@ -119,6 +120,7 @@ def test_a_regression_answers_in_the_units_of_its_column(run):
     assert exported.call(np.zeros((1, 1), np.float32)) == pytest.approx(5e4, abs=200)
 
 
+@pytest.mark.slow
 def test_a_column_of_text_trains_a_classifier(run):
     rows = [[f"note {at}: this is {word}", word[0]] for at, word in enumerate(["good", "bad"] * 40)]
     write_table("t.csv", ["review", "mood"], rows)
@@ -146,6 +148,7 @@ def test_a_folder_of_images_reaches_93_percent_on_the_digits(run):
     assert np.mean([row["prediction"] == "d3" for row in others]) >= 0.93
 
 
+@pytest.mark.slow
 def test_a_text_trains_a_gpt_that_continues_it(run):
     Path("t.txt").write_text("abcdé " * 400, "utf-8")
     model = 'kind = "gpt"\nd_model = 16\nn_layers = 1\nmax_length = 8'

@@ -19,6 +19,7 @@ def _config(run):
     Path("run.toml").write_text(text + "train = {epochs = 2}")
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_grows_and_is_compared_over_seeds(run, monkeypatch):
     started = []
 

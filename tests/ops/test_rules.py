@@ -15,7 +15,7 @@ EXAMPLES = settings().max_examples // 3
 
 
 class TestXla(testing.test_all("xla", examples=EXAMPLES)):
-    test_composes_with_transforms = test_empty_and_size_one_dims = None
+    test_composes_with_transforms = test_empty_and_size_one_dims = test_integers_and_bools = None
     test_stays_on_its_device_and_in_16_bits = test_matches_finite_differences = None
 
 
@@ -23,7 +23,6 @@ class TestXla(testing.test_all("xla", examples=EXAMPLES)):
 class TestXlaAtLength(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
     """The rest of the suite, with second derivatives."""
 
-    test_integers_and_bools = None
     test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
 
 

@@ -57,6 +57,7 @@ def msgpack_array(length):
 DOUBLED = b"q\0h\0\x86"  # Replaces the top of a pickle's stack, x, by (x, x).
 
 
+@pytest.mark.slow
 @on_linux
 def test_false_claims_and_costly_keys_are_refused_under_a_memory_cap(tmp_path):
     huge = {"tensors": {"a": {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}}}

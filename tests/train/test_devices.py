@@ -30,6 +30,7 @@ def assert_same_run(actual, expected):
     assert actual.history == [pytest.approx(entry, abs=5e-6) for entry in expected.history]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "sharding"), [(2, "data"), (2, "fsdp"), ("all", "fsdp")])
 def test_several_devices_match_one(key, on_one_device, devices, sharding):
     count, shapes = 4 if devices == "all" else 2, []

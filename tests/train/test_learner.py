@@ -283,6 +283,7 @@ PLAIN, LEAN = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "inputs"),
     [

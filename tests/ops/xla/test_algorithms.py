@@ -22,6 +22,7 @@ EXAMPLES = settings().max_examples // 3
 IN_BLOCKS, PRECOMPUTING = forcing("im2col", "query_blocks"), forcing("precomputed_grads")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["matches_the_reference", "matches_finite_differences"])
 @pytest.mark.parametrize(
     ("op", "backend"),
@@ -166,6 +167,7 @@ def test_convolutions_that_patches_slow_down_are_left_to_xla(outputs, inputs, si
     }
 
 
+@pytest.mark.slow
 def test_long_attention_keeps_its_digits_and_its_dropout_mask(key):
     padded = np.arange(613) >= np.array([613, 400, 0])[:, None, None, None]
 
