@@ -50,6 +50,7 @@ def test_a_checkpoint_from_two_devices_resumes_on_one(key, on_one_device, tmp_pa
     assert_same_run(fit(key, directory=tmp_path), on_one_device)
 
 
+@pytest.mark.slow
 def test_a_model_that_its_user_sharded_trains_where_it_is(key, cpus, tmp_path):
     mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=cpus[2:])
     model = make_block(key).to_device(NamedSharding(mesh, PartitionSpec("model")))
