@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 from burnjax.core import InputError
 
 Piece = bytes | memoryview
@@ -13,6 +15,10 @@ Piece = bytes | memoryview
 
 class UnsupportedError(ValueError):
     """A file is sound, but holds what its parser cannot read. The message is whole sentences."""
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("BURNJAX_CACHE") or platformdirs.user_cache_dir("burnjax"))
 
 
 def write_atomically(path: Path, *parts: Piece | str | Iterator[Piece]) -> None:

@@ -2,12 +2,9 @@
 
 import hashlib
 import http.client
-import os
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
-
-import platformdirs
 
 from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import logger
@@ -15,10 +12,6 @@ from burnjax.core import InputError
 
 _TIMEOUT_SECONDS = 30
 _MAX_BYTES = 2**27
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("BURNJAX_CACHE") or platformdirs.user_cache_dir("burnjax"))
 
 
 def fetch(target: Path, sha256: str, mirrors: Sequence[str]) -> None:

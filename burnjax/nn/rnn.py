@@ -20,7 +20,7 @@ from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, Tanh
 from burnjax.nn.checks import lengths_of, nan_unless, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops._internal import autocasting, lstm_steps
+from burnjax.ops._internal import autocasting, gru_steps, lstm_steps
 
 S = TypeVar("S")
 Cell = Callable[[S, Array], tuple[S, Array]]
@@ -272,6 +272,16 @@ class Gru(Recurrent[Array]):
     def _state_dtype(self, x: Array, weight: Param) -> DTypeLike:
         # The state is a running average, whose small changes 16 bits would lose.
         return jnp.result_type(x, uncast(weight))
+
+    def _loop(self, x: Array, state: Array, is_real: Array | None) -> tuple[Array, Array]:
+        activations = type(self.gate_activation), type(self.hidden_activation)
+        is_standard = activations == (Sigmoid, Tanh) and self.reset_after and self.clip is None
+        recur = _fuse([gate.hidden_transform for gate in self._gates()])
+        if not is_standard or recur.matrix.dtype.itemsize < 4:
+            return super()._loop(x, state, is_real)
+        projected = _fuse([gate.input_transform for gate in self._gates()])(x)
+        bias = 0 if recur.bias is None else recur.bias.value
+        return gru_steps(projected, recur.matrix, bias, state, is_real, reverse=self.reverse)
 
     def _make_cell(self) -> Cell[Array]:
         joined = self._gates() if self.reset_after else self._gates()[:2]

@@ -10,9 +10,9 @@ from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, parse_windows
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
-from burnjax.ops.nn.lstm import lstm_steps
 from burnjax.ops.nn.normalization import batch_norm_inference
 from burnjax.ops.nn.pooling import images
+from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
 from burnjax.ops.tensor.reduction import upcast_op
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "batch_norm_inference",
     "check_targets",
     "elementwise_op",
+    "gru_steps",
     "images",
     "kernels",
     "lstm_steps",

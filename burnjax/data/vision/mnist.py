@@ -4,9 +4,10 @@ import dataclasses
 from os import PathLike
 from pathlib import Path
 
+from burnjax._utils.files import cache_dir
 from burnjax.core import InputError
 from burnjax.data.datasets import LabelledImages
-from burnjax.data.download import cache_folder, fetch
+from burnjax.data.download import fetch
 from burnjax.data.vision.idx import load_idx
 
 _FILES = (
@@ -100,7 +101,7 @@ def _load(source: Source, path: str | PathLike[str] | None) -> LabelledImages:
 def _local_or_downloaded(source: Source) -> Path:
     if source.system_folder and all((source.system_folder / name).is_file() for name in _FILES):
         return source.system_folder
-    folder = cache_folder() / source.name
+    folder = cache_dir() / source.name
     for name, checksum in zip(_FILES, source.checksums, strict=True):
         fetch(folder / name, checksum, source.mirrors)
     return folder

@@ -53,10 +53,14 @@ def drop(backend: Backend, x: Array, key: Array, prob: Array) -> Array:
 
 def drop_by_row(backend: Backend, x: Array, key: Array, prob: Array, row: Array) -> Array:
     """Draw by each row's number and the column, so that any block of rows gets its own mask."""
-    words, column = jax.random.bits(key, (2,), jnp.uint32), lax.iota(jnp.uint32, x.shape[-1])
-    draws = _as_fraction(_mixed(_mixed(row ^ words[0]) + _mixed(column ^ words[1])))
+    draws = _as_fraction(_mixed(jnp.add(*row_and_column_hashes(key, row, x.shape[-1]))))
     y: Array = run_formula(backend, _apply_mask, x, *_kept_and_scale(x, draws, prob))
     return y
+
+
+def row_and_column_hashes(key: Array, row: Array, columns: int) -> tuple[Array, Array]:
+    words = jax.random.bits(key, (2,), jnp.uint32)
+    return _mixed(row ^ words[0]), _mixed(lax.iota(jnp.uint32, columns) ^ words[1])
 
 
 def _kept_and_scale(x: Array, draws: Array, prob: Array) -> tuple[Array, Array]:

@@ -97,7 +97,7 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
     with_rule.defvjp(forward, backward)
 
     def op(options: _Options, *arrays: Any) -> Any:
-        arrays = _vary_alike(arrays)
+        arrays = vary_alike(arrays)
         has_rule = primitive.backward is not None and isinstance(backend, Autodiff)
         return with_rule(options, *arrays) if has_rule else plain(options, *arrays)
 
@@ -128,16 +128,16 @@ def _device_token(x: Array) -> Array:
     return x.reshape(-1)[:0]
 
 
-def _vary_alike(arrays: tuple[Any, ...]) -> Any:
+def vary_alike(arrays: tuple[Any, ...]) -> Any:
     """Under `shard_map`, mark replicated weights as varying, so their gradients get summed."""
-    varying = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
+    varying = frozenset().union(*map(varying_axes, jax.tree.leaves(arrays)))
 
     def cast(array: Array) -> Array:
-        lacking = tuple(sorted(varying - _varying_axes(array)))
+        lacking = tuple(sorted(varying - varying_axes(array)))
         return lax.pcast(array, lacking, to="varying") if lacking else array
 
     return jax.tree.map(cast, arrays)
 
 
-def _varying_axes(array: Array) -> frozenset[str]:
+def varying_axes(array: Array) -> frozenset[str]:
     return frozenset(jax.typeof(array).manual_axis_type.varying)

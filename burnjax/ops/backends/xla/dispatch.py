@@ -13,6 +13,7 @@ from burnjax.core import Backend
 from burnjax.core.devices import PLATFORMS
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
+from burnjax.ops.backends.xla.native.fallback import with_fallback
 from burnjax.ops.base.kernels.kernel import Kernel
 
 
@@ -50,6 +51,17 @@ class Algorithm:
             raise ValueError(
                 f"There is no platform {self.platform!r}. {suggest(self.platform, PLATFORMS)}"
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeAlgorithm(Algorithm):
+    """A row that calls C++. The other rows stand in wherever JAX must see inside the call.
+
+    Attributes:
+        takes_used: Whether `run` takes `used`, which says of each result whether anything reads it.
+    """
+
+    takes_used: bool = False
 
 
 class Choice(NamedTuple):
@@ -96,8 +108,16 @@ class Dispatcher:
         forced = next((row for row in rows if _matches(row, self.force)), None)
         return forced or next((row for row in rows if row.is_faster(*args)), None)
 
+    @property
+    def _without_native(self) -> "Dispatcher":
+        native = {row.name for row in self.table if isinstance(row, NativeAlgorithm)}
+        return Dispatcher(self.table, self.force, (*self.forbid, *native))
+
     def run(self, kernel: Kernel[..., Any], backend: Backend, *args: Any) -> Any:
         def call(row: Algorithm | None) -> Any:
+            if isinstance(row, NativeAlgorithm):
+                fallback = functools.partial(self._without_native.run, kernel)
+                return with_fallback(row.run, fallback, (backend, *args), row.takes_used)
             return (kernel.plain if row is None else row.run)(backend, *args)
 
         default = self.choose(kernel, self.platform, *args)

@@ -16,6 +16,12 @@ from burnjax.ops.backends.xla.cpu import (
 )
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.ops.backends.xla.dispatch import Algorithm as Row
+from burnjax.ops.backends.xla.dispatch import NativeAlgorithm as Native
+from burnjax.ops.backends.xla.native import attention as flash
+from burnjax.ops.backends.xla.native import convolution as conv
+from burnjax.ops.backends.xla.native import cross_entropy as loss
+from burnjax.ops.backends.xla.native import normalization as norm
+from burnjax.ops.backends.xla.native import recurrent
 from burnjax.ops.base import kernels as k
 
 _F2, _F4 = winograd.F2, winograd.F4
@@ -23,6 +29,25 @@ _F2, _F4 = winograd.F2, winograd.F4
 # fmt: off
 ALGORITHMS = (
     # Kernel, name, run, platform, supports, is_faster.
+    *conv.rows("native_depthwise", "depthwise", conv.is_depthwise),
+    *conv.rows("native_winograd", "winograd", conv.is_3x3, conv.is_winograd_faster),
+    *conv.rows("native_direct", "conv", conv.is_direct, conv.is_direct_faster),
+    Native(k.batch_norm_fwd, "native", norm.batch_norm_fwd, "cpu", norm.supports_batch_norm_fwd),
+    Native(k.batch_norm_bwd, "native", norm.batch_norm_bwd, "cpu", norm.supports_batch_norm_bwd,
+           takes_used=True),
+    Native(k.layer_norm_fwd, "native", norm.layer_norm_fwd, "cpu", norm.supports_layer_norm_fwd,
+           takes_used=True),
+    Native(k.layer_norm_bwd, "native", norm.layer_norm_bwd, "cpu", norm.supports_layer_norm_bwd,
+           takes_used=True),
+    Native(k.attention_fwd, "native", flash.fwd, "cpu", flash.supports, flash.is_faster),
+    Native(k.attention_bwd, "native", flash.bwd, "cpu", flash.supports, flash.is_faster),
+    Native(k.linear_logsumexp_with_grads, "native", loss.run, "cpu", loss.supports,
+           takes_used=True),
+    Native(k.lstm_fwd, "native", recurrent.lstm_fwd, "cpu", recurrent.supports, takes_used=True),
+    Native(k.lstm_bwd, "native", recurrent.lstm_bwd, "cpu", recurrent.supports),
+    Native(k.gru_fwd, "native", recurrent.gru_fwd, "cpu", recurrent.supports, takes_used=True),
+    Native(k.gru_bwd, "native", recurrent.gru_bwd, "cpu", recurrent.supports),
+
     Row(k.conv, "depthwise", depthwise.conv, "cpu", depthwise.supports),
     Row(k.conv, "winograd_f2", _F2.conv, "cpu", winograd.supports, _F2.is_faster),
     Row(k.conv, "winograd_f4", _F4.conv, "cpu", winograd.supports, _F4.is_faster),
@@ -63,6 +88,7 @@ ALGORITHMS = (
         cross_entropy.supports, cross_entropy.is_faster),
     Row(k.linear_logsumexp_bwd, "precomputed_grads", cross_entropy.bwd, None,
         cross_entropy.supports_bwd),
+    Row(k.linear_logsumexp_with_grads, "precomputed_grads", cross_entropy.in_row_blocks),
 
     Row(k.matmul_nt, "dot_general", portable.matmul_nt),
     Row(k.image_layout, "channels_last", portable.image_layout),

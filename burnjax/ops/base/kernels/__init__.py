@@ -6,7 +6,11 @@ with `self` in place of `backend`.
 
 from burnjax.ops.base.kernels.attention import attention_bwd, attention_fwd, fused_attention
 from burnjax.ops.base.kernels.convolution import conv, conv_grads, conv_input_grad, conv_weight_grad
-from burnjax.ops.base.kernels.cross_entropy import linear_logsumexp_bwd, linear_logsumexp_fwd
+from burnjax.ops.base.kernels.cross_entropy import (
+    linear_logsumexp_bwd,
+    linear_logsumexp_fwd,
+    linear_logsumexp_with_grads,
+)
 from burnjax.ops.base.kernels.general import (
     delay,
     image_layout,
@@ -15,7 +19,6 @@ from burnjax.ops.base.kernels.general import (
     reshape,
     run_formula,
 )
-from burnjax.ops.base.kernels.lstm import lstm_bwd, lstm_fwd
 from burnjax.ops.base.kernels.normalization import (
     batch_norm_bwd,
     batch_norm_fwd,
@@ -23,6 +26,7 @@ from burnjax.ops.base.kernels.normalization import (
     layer_norm_fwd,
 )
 from burnjax.ops.base.kernels.pooling import window_max, window_sum
+from burnjax.ops.base.kernels.recurrent import gru_bwd, gru_fwd, lstm_bwd, lstm_fwd
 
 __all__ = [
     "attention_bwd",
@@ -35,11 +39,14 @@ __all__ = [
     "conv_weight_grad",
     "delay",
     "fused_attention",
+    "gru_bwd",
+    "gru_fwd",
     "image_layout",
     "layer_norm_bwd",
     "layer_norm_fwd",
     "linear_logsumexp_bwd",
     "linear_logsumexp_fwd",
+    "linear_logsumexp_with_grads",
     "lstm_bwd",
     "lstm_fwd",
     "matmul",

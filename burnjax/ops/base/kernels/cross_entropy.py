@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
-from burnjax.ops.base.kernels.general import add_bias, matmul, run_formula
+from burnjax.ops.base.kernels.general import add_bias, matmul, matmul_nt, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel, block_size
 from burnjax.ops.base.namespace import Namespace, XpArray
 
@@ -141,3 +141,25 @@ def linear_logsumexp_bwd(
     )
     (drows, dtable, dbias), _ = lax.scan(step, zeros, blocks.starts)
     return drows.astype(rows.dtype), dtable, dbias
+
+
+@Kernel
+def linear_logsumexp_with_grads(
+    backend: Backend, head: Head, cotangent: Array
+) -> tuple[LogSumExpStats, HeadGrads]:
+    """The statistics and the log-sum-exp's gradients, for a `linear_logsumexp_fwd` to work ahead.
+
+    The rows' gradient is for cotangents of 1, and those of the table and bias for `cotangent`.
+    """
+    rows, table, bias, labels = head
+    logits = add_bias(backend, matmul_nt(backend, rows, table), bias)
+    row_max = lax.stop_gradient(logits.max(1))
+    weights = jnp.exp(logits - row_max[:, None])
+    row_sum = weights.sum(1)
+    picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
+    share = cotangent / row_sum
+    return LogSumExpStats(row_max, row_sum, picked), (
+        matmul(backend, weights, table) / row_sum[:, None],
+        matmul(backend, weights.T, share[:, None] * rows),
+        None if bias is None else share @ weights,
+    )

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -20,7 +19,7 @@ from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.cross_entropy import FEW_LOGITS, Head, HeadGrads, LogSumExpStats
 from burnjax.ops.base.primitive import allow_promotion
 
-_ROWS_PER_BLOCK = 256
+ROWS_PER_BLOCK = 256
 _MIN_BLOCKS = 4
 
 
@@ -37,30 +36,27 @@ def supports(head: Head, expected_cotangent: Array | None) -> bool:
 
 def is_faster(head: Head, expected_cotangent: Array | None) -> bool:
     rows, classes = len(head.rows), len(head.table)
-    return rows >= _MIN_BLOCKS * _ROWS_PER_BLOCK and rows * classes > FEW_LOGITS
+    return rows >= _MIN_BLOCKS * ROWS_PER_BLOCK and rows * classes > FEW_LOGITS
 
 
 def fwd(
     backend: Backend, head: Head, expected_cotangent: Array
 ) -> tuple[LogSumExpStats, PrecomputedGrads]:
-    def block(
-        rows: Array, labels: Array, expected_cotangent: Array, table: Array, bias: Array | None
-    ) -> Any:
-        logits = jnp.einsum("rf,cf->rc", rows, table)
-        logits = logits if bias is None else logits + bias
-        row_max = lax.stop_gradient(logits.max(1))
-        weights = jnp.exp(logits - row_max[:, None])
-        row_sum = weights.sum(1)
-        picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
-        share = expected_cotangent / row_sum
-        sums = weights.T @ (share[:, None] * rows), None if bias is None else share @ weights
-        return (LogSumExpStats(row_max, row_sum, picked), weights @ table / row_sum[:, None]), sums
+    stats, grads = kernels.linear_logsumexp_with_grads(backend, head, expected_cotangent)
+    return stats, PrecomputedGrads(expected_cotangent, *grads)
 
-    batched, shared = [head.rows, head.labels, expected_cotangent], [head.table, head.bias]
+
+def in_row_blocks(backend: Backend, head: Head, cotangent: Array) -> tuple[LogSumExpStats, Any]:
+    def block(rows: Array, labels: Array, cotangent: Array, table: Array, bias: Array) -> Any:
+        part = Head(rows, table, bias, labels)
+        stats, (drows, *sums) = kernels.linear_logsumexp_with_grads.plain(backend, part, cotangent)
+        return (stats, drows), sums
+
+    batched, shared = [head.rows, head.labels, cotangent], [head.table, head.bias]
     (stats, drows), sums = over_blocks(
-        backend, block, batched, shared, bytes_per_row=1, block_bytes=_ROWS_PER_BLOCK
+        backend, block, batched, shared, bytes_per_row=1, block_bytes=ROWS_PER_BLOCK
     )
-    return stats, PrecomputedGrads(expected_cotangent, drows, *sums)
+    return stats, (drows, *sums)
 
 
 def supports_bwd(precomputed: Any, *_: Any) -> bool:

@@ -1,4 +1,8 @@
-"""The loop of a standard LSTM. Its gates are in the order input, forget, output and candidate."""
+"""The loops of a standard LSTM and GRU.
+
+An LSTM's gates are in the order input, forget, output and candidate, and a GRU's in the order
+update, reset and new.
+"""
 
 from typing import Any, NamedTuple
 
@@ -106,5 +110,82 @@ def lstm_bwd(backend: Backend, saved: Any, cotangents: LstmOutputs, reverse: boo
 
     dlast = upcast(dcell), dhidden
     (dcell, dhidden), dz = lax.scan(step, dlast, (dsequence, is_real, slopes), reverse=not reverse)
-    dweight = matmul(backend, as_matrix(old_hiddens).T, as_matrix(dz))
-    return LstmInputs(dz, dweight, channel_sum(dz), dcell.astype(dz.dtype), dhidden, None)
+    grads = weight_and_bias_grads(backend, old_hiddens, dz)
+    return LstmInputs(dz, *grads, dcell.astype(dz.dtype), dhidden, None)
+
+
+def weight_and_bias_grads(backend: Backend, old_hiddens: Array, dz: Array) -> tuple[Array, Array]:
+    return matmul(backend, as_matrix(old_hiddens).T, as_matrix(dz)), channel_sum(dz)
+
+
+class GruInputs(NamedTuple):
+    """As `LstmInputs`, with three gates. The bias is that of the hidden state's part alone."""
+
+    projected: Array
+    weight: Array
+    bias: Array
+    hidden: Array
+    is_real: Array | None
+
+
+def _gru_cell(
+    xp: Namespace, projected: XpArray, product: XpArray, old: XpArray
+) -> tuple[XpArray, XpArray]:
+    """Return the hidden state, and all that the backward pass will multiply by."""
+    width = old.shape[1]
+    gates = xp.sigmoid(projected[:, : 2 * width] + product[:, : 2 * width])
+    update, reset, recurrent = gates[:, :width], gates[:, width:], product[:, 2 * width :]
+    new = xp.tanh(projected[:, 2 * width :] + reset * recurrent)
+    by_new = (1 - update) * (1 - new * new)
+    by_gate = [  # For `product`. Only the new gate has another slope for `projected`.
+        (old - new) * update * (1 - update),
+        by_new * recurrent * reset * (1 - reset),
+        by_new * reset,
+    ]
+    return (1 - update) * new + update * old, (xp.stack(by_gate, axis=1), by_new, update)
+
+
+def _gru_cell_rule(xp: Namespace, dhidden: XpArray, *slopes: XpArray) -> tuple[XpArray, ...]:
+    """Return the cotangents of `_gru_cell`'s three arrays."""
+    (by_gate, by_new, by_old), (batch, width) = slopes, dhidden.shape
+    dproduct = xp.reshape(dhidden[:, None] * by_gate, (batch, 3 * width))
+    dprojected = xp.concat([dproduct[:, : 2 * width], dhidden * by_new], axis=1)
+    return dprojected, dproduct, dhidden * by_old
+
+
+@Kernel
+def gru_fwd(backend: Backend, inputs: GruInputs, reverse: bool) -> tuple[tuple[Array, Array], Any]:
+    """Return each step's hidden state and the last, and what `gru_bwd` of the same backend needs.
+
+    The reset gate acts after the weight.
+    """
+    projected, weight, bias, first, is_real = inputs
+
+    def step(old: Array, inputs: Any) -> tuple[Array, Any]:
+        z, real = inputs
+        new, slopes = run_formula(backend, _gru_cell, z, matmul(backend, old, weight) + bias, old)
+        return _if_real(real, new, old), (_if_real(real, new, 0), old, slopes)
+
+    hidden, (sequence, *kept) = lax.scan(step, first, (projected, is_real), reverse=reverse)
+    return (sequence, hidden), (weight, is_real, *kept)
+
+
+@Kernel
+def gru_bwd(
+    backend: Backend, saved: Any, cotangents: tuple[Array, Array], reverse: bool
+) -> GruInputs:
+    """The gradients of `gru_fwd`."""
+    (weight, is_real, old_hiddens, slopes), (dsequence, dlast) = saved, cotangents
+    transposed = delay(backend, weight.T, dsequence)
+
+    def step(dnew: Array, inputs: Any) -> tuple[Array, Any]:
+        dy, real, slopes = inputs
+        dprojected, dproduct, dold = run_formula(backend, _gru_cell_rule, dnew + dy, *slopes)
+        dold += matmul(backend, dproduct, transposed)
+        return _if_real(real, dold, dnew), _if_real(real, (dprojected, dproduct), (0, 0))
+
+    dfirst, (dprojected, dproducts) = lax.scan(
+        step, dlast, (dsequence, is_real, slopes), reverse=not reverse
+    )
+    grads = weight_and_bias_grads(backend, old_hiddens, dproducts)
+    return GruInputs(dprojected, *grads, dfirst, None)

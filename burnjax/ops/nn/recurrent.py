@@ -1,4 +1,4 @@
-"""The loop of a standard LSTM, as one op."""
+"""The loops of a standard LSTM and GRU, each as one op."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from burnjax.core import Backend
 from burnjax.ops.base import kernels
-from burnjax.ops.base.kernels.lstm import LstmInputs, LstmOutputs
+from burnjax.ops.base.kernels.recurrent import GruInputs, LstmInputs, LstmOutputs
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.creation import cast
 
@@ -38,3 +38,29 @@ def _lstm_backward(backend: Backend, saved: Any, cotangents: LstmOutputs, revers
 
 
 _lstm = Primitive("lstm", _lstm_forward, _lstm_backward)
+
+
+def gru_steps(
+    projected: Array,
+    weight: Array,
+    bias: ArrayLike,
+    hidden: Array,
+    is_real: Array | None,
+    *,
+    reverse: bool,
+) -> tuple[Array, Array]:
+    """The arguments are those of `GruInputs`. Return each step's hidden state, and the last."""
+    bias = jnp.broadcast_to(jnp.asarray(bias, hidden.dtype), weight.shape[1:])
+    arrays = (cast(x, hidden.dtype) for x in (projected, weight, bias, hidden))
+    return _gru(*arrays, is_real, reverse=reverse)
+
+
+def _gru_forward(backend: Backend, *arrays: Any, reverse: bool) -> tuple[tuple[Array, Array], Any]:
+    return kernels.gru_fwd(backend, GruInputs(*arrays), reverse)
+
+
+def _gru_backward(backend: Backend, saved: Any, cotangents: Any, reverse: bool) -> Any:
+    return tuple(kernels.gru_bwd(backend, saved, cotangents, reverse))
+
+
+_gru = Primitive("gru", _gru_forward, _gru_backward)

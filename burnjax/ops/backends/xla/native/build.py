@@ -1,0 +1,90 @@
+"""Compiling the C++ source into a shared library, once for each source, compiler, jaxlib and CPU."""
+
+import concurrent.futures
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+import jax
+import jaxlib
+
+from burnjax._utils.files import cache_dir, remove_unfinished, write_atomically
+from burnjax._utils.logging import logger
+
+SOURCE = Path(__file__).parent / "csrc"
+
+# From best to worst: the flag that targets each, and the macros by which a CPU shows that it has it.
+# Fixed targets give the same bits on all CPUs of a kind, which -march=native would not.
+INSTRUCTION_SETS = {
+    "avx512": ("-march=skylake-avx512", ["__AVX512F__", "__AVX512BW__", "__AVX512VL__"]),
+    "avx2": ("-march=haswell", ["__AVX2__", "__FMA__", "__BMI2__"]),
+    "neon": ("-march=armv8-a", ["__aarch64__"]),
+}
+_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
+
+
+class BuildError(Exception):
+    """Its message is a clause that says why there is no library."""
+
+
+def find_compiler() -> list[str]:
+    if command := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(command[0]):
+            raise BuildError(f"CXX names the compiler {command[0]!r}, which was not found")
+        return command
+    if found := next(filter(shutil.which, ["c++", "g++", "clang++"]), None):
+        return [found]
+    raise BuildError("no C++ compiler was found. Install g++ or clang++, or name one in CXX")
+
+
+def host_instruction_sets(compiler: Sequence[str]) -> list[str]:
+    target = ["-march=native"] if platform.machine() == "x86_64" else []
+    macros = _run([*compiler, *target, "-dM", "-E", "-x", "c++", os.devnull]).split()
+    return [name for name, (_, needs) in INSTRUCTION_SETS.items() if set(needs) <= set(macros)]
+
+
+def cached_library(compiler: Sequence[str], instruction_set: str) -> Path:
+    command = [*compiler, *_FLAGS, INSTRUCTION_SETS[instruction_set][0]]
+    key = hashlib.sha256(repr((command, _run([*compiler, "--version"]), jaxlib.__version__)).encode())
+    for file in sorted(SOURCE.iterdir()):
+        key.update(file.read_bytes())
+    path = cache_dir() / "kernels" / f"{instruction_set}-{key.hexdigest()[:16]}" / "kernels.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):  # The system frees it after a kill.
+            if not path.exists():
+                logger.info("Compiling the native CPU kernels. It takes about 20 seconds, once.")
+                remove_unfinished(path.parent)
+                write_atomically(path, _compile(command))
+    return path
+
+
+def _compile(command: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="burnjax-") as folder:
+
+        def compile_file(source: Path) -> str:
+            target = f"{folder}/{source.stem}.o"
+            _run([*command, "-isystem", jax.ffi.include_dir(), "-c", str(source), "-o", target])
+            return target
+
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_file, sorted(SOURCE.glob("*.cc"))))
+        library = Path(folder) / "kernels.so"
+        _run([*command, "-shared", *objects, "-o", str(library)])
+        return library.read_bytes()
+
+
+def _run(command: Sequence[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed: {reason.strip():.300}")
+    return done.stdout

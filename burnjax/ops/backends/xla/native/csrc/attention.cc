@@ -1,0 +1,360 @@
+// Flash attention: a block of queries meets a block of keys at a time, and no scores are stored.
+//
+// A block of scores is `[keys, queries]`. So the softmax runs down whole vectors, keys and values
+// are read where they lie, and a head of any width wastes no lanes.
+//
+// Both kernels' inputs begin with
+//
+//     query                     [batch, heads, queries, width]
+//     key, value                [batch, key_heads, keys, width]
+//     mask                      broadcasts to [batch, heads, queries, keys], true where hidden
+//     last_key                  [queries], for a causal mask
+//     query_hash, key_hash      [batch, heads, queries] and [keys], for dropout
+//     prob                      of dropout
+//
+// Outputs and gradients are `[batch, steps, heads, width]`, as the layers around want them.
+#include "matmul.h"
+#include "runtime.h"
+
+namespace burnjax {
+namespace {
+
+constexpr Index kQueries = 64, kKeys = 96;  // In a block.
+constexpr Index kStride = padded_stride(kQueries);
+
+struct Attention {
+  const std::vector<Array>& inputs;
+  Index batch, heads, queries, width, key_heads, keys, value_width;
+
+  explicit Attention(const Call& call)
+      : inputs(call.inputs),
+        batch(inputs[0].dim(0)),
+        heads(inputs[0].dim(1)),
+        queries(inputs[0].dim(2)),
+        width(inputs[0].dim(3)),
+        key_heads(inputs[1].dim(1)),
+        keys(inputs[1].dim(2)),
+        value_width(inputs[2].dim(3)) {}
+
+  // Heads are numbered through the whole batch.
+  Index group_size() const { return heads / key_heads; }
+  Index query_blocks() const { return ceil_div(queries, kQueries); }
+  const float* key(Index key_head) const { return inputs[1].floats() + key_head * keys * width; }
+  const float* value(Index key_head) const {
+    return inputs[2].floats() + key_head * keys * value_width;
+  }
+
+  // Hidden keys are skipped only where all is finite, since 0 times a NaN should give a NaN.
+  std::vector<char> finite_heads(const Threads& threads) const {
+    std::vector<char> is_finite(batch * key_heads, true);
+    if (!inputs[3].size() && !inputs[4].size()) return is_finite;
+    threads.for_ranges(is_finite.size(), keys * (width + value_width), [&](Range range) {
+      for (Index key_head = range.begin; key_head < range.end; ++key_head) {
+        FiniteCheck check;
+        check.see(key(key_head), keys * width);
+        check.see(value(key_head), keys * value_width);
+        is_finite[key_head] = check.passed();
+      }
+    });
+    return is_finite;
+  }
+};
+
+// Some queries of one head, and what hides keys from them.
+class QueryBlock {
+ public:
+  const Index size, first_row;  // Rows are numbered through `[batch, heads, queries]`.
+  const Index output_row;       // And here through `[batch, queries, heads]`.
+  const Matrix query;
+
+  QueryBlock(const Attention& all, Index head, Range rows)
+      : size(rows.size()),
+        first_row(head * all.queries + rows.begin),
+        output_row((head / all.heads * all.queries + rows.begin) * all.heads + head % all.heads),
+        query{all.inputs[0].floats() + first_row * all.width, all.width},
+        all_(all),
+        key_(all.key(head / all.group_size())),
+        memory_(packed_size(all.width, kQueries)),
+        transposed_(pack(query.transposed(), all.width, size, memory_)),
+        first_future_(all.keys),
+        key_end_(all.keys) {
+    if (const Array& mask = all.inputs[3]; mask.size()) {
+      const Index plane = head / all.heads % mask.dim(0) * mask.dim(1) + head % mask.dim(1);
+      mask_row_stride_ = mask.dim(2) == 1 ? 0 : mask.dim(3);
+      mask_key_stride_ = mask.dim(3) == 1 ? 0 : 1;
+      mask_ = mask.as<bool>() + plane * mask.dim(2) * mask.dim(3) + rows.begin * mask_row_stride_;
+    }
+    if (const std::int32_t* last_key = all.inputs[4].as<std::int32_t>()) {
+      std::copy_n(last_key + rows.begin, size, last_key_);
+      first_future_ = *std::min_element(last_key_, last_key_ + size) + 1;
+      key_end_ = std::clamp<Index>(*std::max_element(last_key_, last_key_ + size) + 1, 0, all.keys);
+    }
+    if (const std::uint32_t* hashes = all.inputs[5].as<std::uint32_t>()) {
+      std::copy_n(hashes + first_row, size, query_hash_);
+      key_hash_ = all.inputs[6].as<std::uint32_t>();
+      prob_ = *all.inputs[7].floats();
+    }
+  }
+
+  // Calls `body(keys)` for blocks of keys, with `scores` filled in.
+  template <class Body>
+  void for_key_blocks(bool skips_hidden, float* scores, Body body) const {
+    const Index end = skips_hidden ? key_end_ : all_.keys;
+    for (Index block = 0; block < ceil_div(end, kKeys); ++block) {
+      Range keys = block_of(end, kKeys, block);
+      if (skips_hidden && mask_) {
+        while (keys.size() && is_hidden_from_all(keys.end - 1)) --keys.end;
+        while (keys.size() && is_hidden_from_all(keys.begin)) ++keys.begin;
+        if (!keys.size()) continue;
+      }
+      multiply({keys.size(), padded_size(), all_.width},
+               Matrix{key_ + keys.begin * all_.width, all_.width}, transposed_, {scores, kStride});
+      hide(keys, scores);
+      body(keys);
+    }
+  }
+
+  // The lanes past `size` hold finite scores of no query.
+  Index padded_size() const { return round_up(size, kLanes); }
+
+  bool has_dropout() const { return key_hash_; }
+  float dropout_scale() const { return prob_ < 1 ? 1 / (1 - prob_) : 1; }
+
+  // The last step of `drop_by_row`'s hash.
+  INLINE Ints is_kept(Index key, Index first_query) const {
+    Bits bits = load<Bits>(query_hash_ + first_query) + key_hash_[key];
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6Bu;
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+    return __builtin_convertvector(Ints((bits ^ (bits >> 16)) >> 8), Vec) >= prob_ * 0x1p24f;
+  }
+
+ private:
+  bool is_hidden(Index query, Index key) const {
+    return mask_[query * mask_row_stride_ + key * mask_key_stride_];
+  }
+
+  bool is_hidden_from_all(Index key) const {
+    for (Index query = 0; query < (mask_row_stride_ ? size : 1); ++query) {
+      if (!is_hidden(query, key)) return false;
+    }
+    return true;
+  }
+
+  void hide(Range keys, float* scores) const {
+    for (Index key = keys.begin; key < keys.end; ++key, scores += kStride) {
+      if (mask_ && mask_row_stride_) {
+        for (Index query = 0; query < size; ++query) {
+          scores[query] = is_hidden(query, key) ? -kInfinity : scores[query];
+        }
+      } else if (mask_ && is_hidden(0, key)) {
+        std::fill_n(scores, size, -kInfinity);
+      }
+      for (Index at = 0; key >= first_future_ && at < size; at += kLanes) {
+        const Ints is_future = load<Ints>(last_key_ + at) < std::int32_t(key);
+        store(scores + at, is_future ? splat(-kInfinity) : load(scores + at));
+      }
+    }
+  }
+
+  const Attention& all_;
+  const float* key_;
+  const Scratch memory_;
+  const Panels transposed_;
+  const bool* mask_ = nullptr;
+  Index mask_row_stride_ = 0, mask_key_stride_ = 0;
+  std::int32_t last_key_[kQueries] = {};
+  Index first_future_, key_end_;
+  std::uint32_t query_hash_[kQueries] = {};
+  const std::uint32_t* key_hash_ = nullptr;
+  float prob_ = 0;
+};
+
+INLINE Vec zero_if_none(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
+
+void attend(const Call& call, const Attention& all, const QueryBlock& block, const float* value,
+            bool skips_hidden) {
+  const bool is_quiet = call.options[0];
+  const Index width = all.value_width;
+  const Scratch scores_memory(kKeys * kStride), context_memory(width * kStride);
+  float *const scores = scores_memory, *const context = context_memory;  // `[width, queries]`
+  alignas(64) float row_max[kQueries], row_sum[kQueries];
+  // The quiet softmax has one more key, whose score is 0.
+  std::fill_n(row_max, kQueries, is_quiet ? 0 : -kInfinity);
+  std::fill_n(row_sum, kQueries, is_quiet ? 1 : 0);
+  std::fill_n(context, width * kStride, 0.0f);
+
+  block.for_key_blocks(skips_hidden, scores, [&](Range keys) {
+    for_vector_runs(block.padded_size(), [&](Index first, auto, auto count) {
+      Vec top[count], sums[count] = {};
+      for (Index v = 0; v < count; ++v) top[v] = load(row_max + first + v * kLanes);
+      for (Index key = 0; key < keys.size(); ++key) {
+        for (Index v = 0; v < count; ++v) {
+          top[v] = max(load(scores + key * kStride + first + v * kLanes), top[v]);
+        }
+      }
+      for (Index v = 0; v < count; ++v) {
+        const Index at = first + v * kLanes;
+        const Vec shift = zero_if_none(top[v]), decay = exp(load(row_max + at) - shift);
+        for (Index key = 0; key < keys.size(); ++key) {
+          float* score = scores + key * kStride + at;
+          const Vec weight = exp(load(score) - shift);
+          sums[v] += weight;
+          store(score, !block.has_dropout()                  ? weight
+                       : block.is_kept(keys.begin + key, at) ? weight
+                                                             : Vec{});
+        }
+        store(row_max + at, top[v]);
+        store(row_sum + at, load(row_sum + at) * decay + sums[v]);
+        for (Index i = 0; i < width; ++i) {
+          store(context + i * kStride + at, load(context + i * kStride + at) * decay);
+        }
+      }
+    });
+    multiply({width, block.padded_size(), keys.size()},
+             Matrix{value + keys.begin * width, 1, width}, {scores, kStride}, {context, kStride},
+             true);
+  });
+
+  for_vectors(block.size, [&](Index at, auto lanes) {
+    const Vec sum = load(row_sum + at) == 0 ? splat(1) : load(row_sum + at);
+    const Vec factor = block.dropout_scale() / sum;
+    for (Index i = 0; i < width; ++i) {
+      store(context + i * kStride + at, load(context + i * kStride + at) * factor);
+    }
+    lanes.store(call.results[1].floats() + block.first_row + at, zero_if_none(load(row_max + at)));
+    lanes.store(call.results[2].floats() + block.first_row + at, sum);
+  });
+  transpose(context, kStride, width, block.size,
+            call.results[0].floats() + block.output_row * width, all.heads * width);
+}
+
+// Writes the block's `dquery`, and adds to the key head's `dkey` and `dvalue`.
+void attend_backward(const Call& call, const Attention& all, const QueryBlock& block,
+                     Index key_head, bool is_finite, float* dkey, float* dvalue) {
+  const Index width = all.width, value_width = all.value_width, size = block.size;
+  const float* y = call.inputs[8].floats() + block.output_row * value_width;
+  const Matrix dy{call.inputs[11].floats() + block.output_row * value_width,
+                  all.heads * value_width};
+  alignas(64) float row_max[kQueries] = {}, factor[kQueries] = {}, delta[kQueries] = {};
+  FiniteCheck check;
+  check.see(block.query.data, size * width);
+  for (Index i = 0; i < size; ++i) {
+    // The softmax's rule needs the sum of weight * dweight, which equals y · dy.
+    Vec products{};
+    for_vectors(value_width, [&](Index at, auto lanes) {
+      products += lanes.load(y + i * dy.row_stride + at) * lanes.load(dy.row(i) + at);
+    });
+    check.see(products);
+    delta[i] = sum_lanes(products);
+    row_max[i] = call.inputs[9].floats()[block.first_row + i];
+    factor[i] = 1 / call.inputs[10].floats()[block.first_row + i];
+  }
+
+  const Scratch query_memory(packed_size(kQueries, width));
+  const Scratch dy_memory(packed_size(kQueries, value_width));
+  const Scratch transposed_memory(packed_size(value_width, kQueries));
+  const Panels packed_query = pack(block.query, size, width, query_memory);
+  const Panels packed_dy = pack(dy, size, value_width, dy_memory);
+  const Panels transposed_dy = pack(dy.transposed(), value_width, size, transposed_memory);
+  const Scratch memory((2 * kKeys + width) * kStride);
+  float *const scores = memory, *const dscores = scores + kKeys * kStride;
+  float* const dquery = dscores + kKeys * kStride;  // `[width, queries]`
+  std::fill_n(dquery, width * kStride, 0.0f);
+
+  block.for_key_blocks(is_finite && check.passed(), scores, [&](Range keys) {
+    multiply({keys.size(), block.padded_size(), value_width},
+             Matrix{all.value(key_head) + keys.begin * value_width, value_width}, transposed_dy,
+             {dscores, kStride});
+    const float scale = block.dropout_scale();
+    for (Index at = 0; at < size; at += kLanes) {
+      const Vec shift = load(row_max + at), divisor = load(factor + at), mean = load(delta + at);
+      for (Index key = 0; key < keys.size(); ++key) {
+        const Index cell = key * kStride + at;
+        const Vec weight = exp(load(scores + cell) - shift) * divisor;
+        Vec used = weight, dweight = load(dscores + cell);
+        if (block.has_dropout()) {
+          const Ints is_kept = block.is_kept(keys.begin + key, at);
+          used = is_kept ? used * scale : Vec{};
+          dweight = is_kept ? dweight * scale : Vec{};
+        }
+        store(scores + cell, used);
+        store(dscores + cell, weight * (dweight - mean));
+      }
+    }
+    const Index key_stride = round_up(width, kLanes), value_stride = round_up(value_width, kLanes);
+    multiply({keys.size(), value_stride, size}, Matrix{scores, kStride}, packed_dy,
+             {dvalue + keys.begin * value_stride, value_stride}, true);
+    multiply({keys.size(), key_stride, size}, Matrix{dscores, kStride}, packed_query,
+             {dkey + keys.begin * key_stride, key_stride}, true);
+    multiply({width, block.padded_size(), keys.size()},
+             Matrix{all.key(key_head) + keys.begin * width, 1, width}, {dscores, kStride},
+             {dquery, kStride}, true);
+  });
+  transpose(dquery, kStride, width, size, call.results[0].floats() + block.output_row * width,
+            all.heads * width);
+}
+
+}  // namespace
+
+// ... -> y, row_max, row_sum. The one option says whether the softmax is quiet.
+void attention_fwd(const Call& call) {
+  const Attention all(call);
+  const std::vector<char> is_finite = all.finite_heads(call.threads);
+  const Index blocks = all.query_blocks();
+  call.threads.for_each(all.batch * all.heads * blocks, [&](Index item) {
+    // Late queries see the most keys, so they go first.
+    const Index head = item / blocks, key_head = head / all.group_size();
+    const QueryBlock block(all, head, block_of(all.queries, kQueries, blocks - 1 - item % blocks));
+    attend(call, all, block, all.value(key_head), is_finite[key_head]);
+  });
+}
+
+// ..., y, row_max, row_sum, dy -> dquery, dkey, dvalue
+void attention_bwd(const Call& call) {
+  constexpr Index kMinItems = 16;
+  const Attention all(call);
+  const std::vector<char> is_finite = all.finite_heads(call.threads);
+  const Index key_heads = all.batch * all.key_heads, blocks = all.group_size() * all.query_blocks();
+  const Index key_stride = round_up(all.width, kLanes);
+  const Index value_stride = round_up(all.value_width, kLanes);
+  const Index sums_size = all.keys * (key_stride + value_stride);
+
+  auto sum_blocks = [&](Index key_head, Index first, Index step, float* sums) {
+    std::fill_n(sums, sums_size, 0.0f);
+    for (Index i = first; i < blocks; i += step) {
+      const QueryBlock block(all, key_head * all.group_size() + i / all.query_blocks(),
+                             block_of(all.queries, kQueries, i % all.query_blocks()));
+      attend_backward(call, all, block, key_head, is_finite[key_head], sums,
+                      sums + all.keys * key_stride);
+    }
+  };
+  auto write = [&](Index key_head, const float* sums) {
+    Index row = key_head / all.key_heads * all.keys * all.key_heads + key_head % all.key_heads;
+    for (Index key = 0; key < all.keys; ++key, row += all.key_heads) {
+      copy(sums + key * key_stride, all.width, call.results[1].floats() + row * all.width);
+      copy(sums + all.keys * key_stride + key * value_stride, all.value_width,
+           call.results[2].floats() + row * all.value_width);
+    }
+  };
+
+  // With few key heads, each one's queries are summed in parts.
+  const Index parts = std::clamp<Index>(blocks / 4, 1, ceil_div(kMinItems, key_heads));
+  if (parts == 1) {
+    return call.threads.for_each(key_heads, [&](Index key_head) {
+      const Scratch sums(sums_size);
+      sum_blocks(key_head, 0, 1, sums);
+      write(key_head, sums);
+    });
+  }
+  const Buffer sums(key_heads * parts * sums_size);
+  call.threads.for_each(key_heads * parts, [&](Index item) {
+    sum_blocks(item / parts, item % parts, parts, sums + item * sums_size);
+  });
+  call.threads.for_each(key_heads, [&](Index key_head) {
+    float* total = sums + key_head * parts * sums_size;
+    for (Index part = 1; part < parts; ++part) add_to(total, total + part * sums_size, sums_size);
+    write(key_head, total);
+  });
+}
+
+}  // namespace burnjax

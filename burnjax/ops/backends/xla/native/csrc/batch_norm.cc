@@ -1,0 +1,187 @@
+// BatchNorm of `[batch, ..., channels]`. XLA applies the statistics, since it can fuse that with
+// the activation that follows.
+#include "runtime.h"
+
+namespace burnjax {
+namespace {
+
+constexpr Index kMaxRun = 64;  // So many rows are summed in float, and the runs in double.
+
+// The input as a matrix of channels, with a flag for each item of the batch that is not padding.
+struct Rows {
+  Index count, channels, per_item;
+  const bool* is_real_item;
+
+  Rows(const Array& x, const Array& is_real)
+      : count(x.size() / x.dim(-1)),
+        channels(x.dim(-1)),
+        per_item(count / x.dim(0)),
+        is_real_item(is_real.as<bool>()) {}
+
+  // Calls `body(run, is_real)` for short runs of rows that are all real or all padding.
+  template <class Body>
+  void for_runs(Range rows, Body body) const {
+    for (Index begin = rows.begin, end; begin < rows.end; begin = end) {
+      end = std::min(rows.end, begin + kMaxRun);
+      const Index item = begin / per_item;
+      for (Index next = item + 1; is_real_item && next * per_item < end; ++next) {
+        if (is_real_item[next] != is_real_item[item]) end = next * per_item;
+      }
+      body(Range{begin, end}, !is_real_item || is_real_item[item]);
+    }
+  }
+
+  double real_count() const {
+    if (!is_real_item) return count;
+    return std::max<Index>(
+        std::count(is_real_item, is_real_item + count / per_item, true) * per_item, 1);
+  }
+
+  Index first_real() const {
+    if (!is_real_item) return 0;
+    return (std::find(is_real_item, is_real_item + count / per_item, true) - is_real_item) *
+           per_item % count;
+  }
+};
+
+using Doubles = std::vector<double>;
+
+// Calls `add_run(run, is_real, totals)` for all rows, and returns `N` totals for each channel.
+template <std::size_t N, class AddRun>
+std::array<Doubles, N> sum_runs(const Threads& threads, const Rows& rows, AddRun add_run) {
+  const Index parts =
+      parts_for(rows.count * rows.channels, std::clamp<Index>(rows.count / kMaxRun, 1, 32));
+  std::vector<std::array<Doubles, N>> totals(parts);
+  threads.for_each(parts, [&](Index part) {
+    // With room to spare, so that no two parts share a cache line.
+    totals[part].fill(Doubles(round_up(rows.channels, kLanes) + kCacheLine));
+    rows.for_runs(part_of(rows.count, parts, part),
+                  [&](Range run, bool is_real) { add_run(run, is_real, totals[part]); });
+  });
+  for (Index part = 1; part < parts; ++part) {
+    for (std::size_t n = 0; n < N; ++n) {
+      for (Index c = 0; c < rows.channels; ++c) totals[0][n][c] += totals[part][n][c];
+    }
+  }
+  return std::move(totals[0]);
+}
+
+INLINE void accumulate(double* total, Vec x) {
+  for (Index lane = 0; lane < kLanes; ++lane) total[lane] += x[lane];
+}
+
+INLINE Vec finite_or_zero(Vec x) { return abs(x) < kInfinity ? x : Vec{}; }
+
+}  // namespace
+
+// x, is_real -> mean, what rounding took from the mean, variance
+//
+// It reads `x` once. Each run is measured from its own first row, so a large mean costs no digits.
+void batch_norm_stats(const Call& call) {
+  const float* x = call.inputs[0].floats();
+  const Rows rows(call.inputs[0], call.inputs[1]);
+  const Index channels = rows.channels;
+  const Buffer origin(round_up(channels, kLanes));
+  for_vectors(channels, [&](Index c, auto lanes) {
+    store(origin + c, finite_or_zero(lanes.load(x + rows.first_real() * channels + c)));
+  });
+
+  const auto totals = sum_runs<2>(call.threads, rows, [&](Range run, bool is_real, auto& to) {
+    if (!is_real) return;
+    for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
+      const float* row = x + run.begin * channels + c;
+      Vec first[count], sums[count] = {}, squares[count] = {};
+      for (Index v = 0; v < count; ++v) {
+        first[v] = finite_or_zero(lanes.load(row + v * kLanes));
+      }
+      for (Index i = 0; i < run.size(); ++i, row += channels) {
+        for (Index v = 0; v < count; ++v) {
+          const Vec distance = lanes.load(row + v * kLanes) - first[v];
+          sums[v] += distance;
+          squares[v] += distance * distance;
+        }
+      }
+      for (Index v = 0; v < count; ++v) {
+        double *sum = &to[0][c + v * kLanes], *square = &to[1][c + v * kLanes];
+        const Vec shift = first[v] - load(origin + c + v * kLanes);
+        accumulate(sum, sums[v] + float(run.size()) * shift);
+        for (Index lane = 0; lane < kLanes; ++lane) {
+          const double by = shift[lane];
+          square[lane] += squares[v][lane] + by * (2 * sums[v][lane] + run.size() * by);
+        }
+      }
+    });
+  });
+
+  const double count = rows.real_count();
+  const bool has_rows = !rows.is_real_item || rows.is_real_item[rows.first_real() / rows.per_item];
+  for (Index c = 0; c < channels; ++c) {
+    const double shift = totals[0][c] / count, mean = has_rows ? origin[c] + shift : 0;
+    const double variance = totals[1][c] / count - shift * shift;
+    call.results[0].floats()[c] = mean;
+    call.results[1].floats()[c] = mean - float(mean);
+    call.results[2].floats()[c] = variance < 0 ? 0 : variance;
+  }
+}
+
+// x, is_real, gamma, mean, inverse_std, dy, dmean, dvariance -> dx, dgamma, dbeta, depsilon
+void batch_norm_bwd(const Call& call) {
+  const Rows rows(call.inputs[0], call.inputs[1]);
+  const auto in = floats<8>(call.inputs);
+  const float *x = in[0], *gamma = in[2], *mean = in[3], *inverse_std = in[4];
+  const float *dy = in[5], *dmean = in[6], *dvariance = in[7];
+  const auto out = floats<4>(call.results);
+  float *dx = out[0], *dgamma = out[1], *dbeta = out[2], *depsilon = out[3];
+  const Index channels = rows.channels;
+
+  auto add_run = [=](Range run, bool is_real, auto& to) {
+    for_vectors(channels, [&](Index c, auto lanes) {
+      const Vec center = lanes.load(mean + c);
+      Vec cotangents{}, products{}, distances{};
+      for (Index at = run.begin * channels + c; at < run.end * channels; at += channels) {
+        const Vec cotangent = lanes.load(dy + at), distance = lanes.load(x + at) - center;
+        cotangents += cotangent;
+        products += cotangent * distance;
+        distances += distance;
+      }
+      accumulate(&to[0][c], cotangents);
+      accumulate(&to[1][c], products);
+      if (is_real) accumulate(&to[2][c], distances);
+    });
+  };
+  const auto [cotangents, products, distances] = sum_runs<3>(call.threads, rows, add_run);
+
+  // A real row also acts through the mean and the variance.
+  const Buffer scale(channels), constant(channels), slope(channels);
+  const double count = rows.real_count();
+  double spreads = 0;
+  for (Index c = 0; c < channels; ++c) {
+    const double rounding = distances[c] / count;  // Of the mean.
+    const double by_gamma = (products[c] - rounding * cotangents[c]) * inverse_std[c];
+    scale[c] = gamma[c] * inverse_std[c];
+    const double by_spread = -0.5 * by_gamma * scale[c] * inverse_std[c];
+    slope[c] = 2 * (dvariance[c] + by_spread) / count;
+    constant[c] = (dmean[c] - cotangents[c] * scale[c]) / count - rounding * slope[c];
+    dgamma[c] = by_gamma;
+    dbeta[c] = cotangents[c];
+    spreads += by_spread;
+  }
+  *depsilon = spreads;
+  if (!dx) return;
+
+  call.threads.for_ranges(rows.count, channels, [&](Range own) {
+    const float *scales = scale, *constants = constant, *slopes = slope;
+    rows.for_runs(own, [=](Range run, bool is_real) {
+      for (Index at = run.begin * channels; at < run.end * channels; at += channels) {
+        for_vectors(channels, [&](Index c, auto lanes) {
+          const Vec distance = lanes.load(x + at + c) - lanes.load(mean + c);
+          const Vec indirect = distance * lanes.load(slopes + c) + lanes.load(constants + c);
+          const Vec direct = lanes.load(dy + at + c) * lanes.load(scales + c);
+          lanes.store(dx + at + c, is_real ? direct + indirect : direct);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace burnjax

@@ -1,0 +1,318 @@
+// Direct convolution of any shape, as a matrix product whose left operand is gathered from the
+// image. No patches are stored, so it also suits few channels.
+#include "conv.h"
+
+namespace burnjax {
+namespace {
+
+using Indices = std::vector<Index>;
+using PerAxis = std::array<Index, 3>;
+
+constexpr Index kPixelBlock = 240;  // Pixels in one product.
+
+// Along one axis, output `targets[i]` reads input `sources[i] + shifts[j]` with tap `taps[j]`.
+struct Walk {
+  Indices targets, sources, taps, shifts;
+};
+using Pass = std::array<Walk, 3>;
+
+Walk forward_walk(const Axis& axis) {
+  Walk walk;
+  for (Index i = 0; i < axis.out; ++i) {
+    walk.targets.push_back(i);
+    walk.sources.push_back(i * axis.stride - axis.before);
+  }
+  for (Index tap = 0; tap < axis.kernel; ++tap) {
+    walk.taps.push_back(tap);
+    walk.shifts.push_back(tap * axis.dilation);
+  }
+  return walk;
+}
+
+// Inputs with the same remainder by the stride meet the same taps, so no zeros are multiplied.
+std::vector<Walk> backward_walks(const Axis& axis) {
+  std::vector<Walk> walks(axis.stride);
+  for (Index i = 0; i < axis.in; ++i) {
+    const Index phase = ((i + axis.before) % axis.stride + axis.stride) % axis.stride;
+    walks[phase].targets.push_back(i);
+    walks[phase].sources.push_back((i + axis.before - phase) / axis.stride);
+  }
+  for (Index tap = 0; tap < axis.kernel; ++tap) {
+    Walk& walk = walks[tap * axis.dilation % axis.stride];
+    walk.taps.push_back(tap);
+    walk.shifts.push_back(-(tap * axis.dilation / axis.stride));
+  }
+  return walks;
+}
+
+PerAxis lengths(const ConvShape& shape, Index Axis::* length) {
+  return {shape.axes[0].*length, shape.axes[1].*length, shape.axes[2].*length};
+}
+
+PerAxis strides_of(PerAxis size, Index channels) {
+  return {size[1] * size[2] * channels, size[2] * channels, channels};
+}
+
+// The offset of each combination of one index from each axis.
+Indices offsets(const Pass& pass, Indices Walk::* indices, PerAxis strides) {
+  Indices all;
+  all.reserve((pass[0].*indices).size() * (pass[1].*indices).size() * (pass[2].*indices).size());
+  for (Index i : pass[0].*indices) {
+    for (Index j : pass[1].*indices) {
+      for (Index k : pass[2].*indices) {
+        all.push_back(i * strides[0] + j * strides[1] + k * strides[2]);
+      }
+    }
+  }
+  return all;
+}
+
+// The offsets of the same pixels in each image of a batch.
+struct Pixels {
+  Indices in_image;
+  Index image_stride;
+
+  void list(Range range, Index* to) const {
+    const Index count = in_image.size();
+    Index start = range.begin / count * image_stride, pixel = range.begin % count;
+    for (Index i = 0; i < range.size(); ++i) {
+      to[i] = start + in_image[pixel];
+      if (++pixel == count) pixel = 0, start += image_stride;
+    }
+  }
+};
+
+// Images with the zeros around them that the passes read. They are copied only if there are any.
+class PaddedImages {
+ public:
+  PaddedImages(const Threads& threads, const Array& images, PerAxis size,
+               const std::vector<Pass>& passes) {
+    PerAxis before{}, end = size, padded;
+    for (int axis = 0; axis < 3; ++axis) {
+      for (const Pass& pass : passes) {
+        if (pass[axis].sources.empty()) continue;
+        for (Index shift : pass[axis].shifts) {
+          before[axis] = std::max(before[axis], -(pass[axis].sources.front() + shift));
+          end[axis] = std::max(end[axis], pass[axis].sources.back() + shift + 1);
+        }
+      }
+      padded[axis] = before[axis] + end[axis];
+    }
+    const Index channels = images.dim(-1), row_size = size[2] * channels;
+    const float* x = origin = images.floats();
+    strides_ = strides_of(padded, channels);
+    image_stride_ = padded[0] * strides_[0];
+    if (padded == size) return;
+
+    copy_ = Buffer(images.dim(0) * image_stride_);
+    origin = copy_ + before[0] * strides_[0] + before[1] * strides_[1] + before[2] * channels;
+    threads.for_ranges(images.dim(0) * padded[0] * padded[1], strides_[1], [&](Range rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        const Index image = row / padded[1] / padded[0];
+        const Index i = row / padded[1] % padded[0] - before[0], j = row % padded[1] - before[1];
+        float *to = copy_ + row * strides_[1], *row_end = to + strides_[1];
+        if (0 <= i && i < size[0] && 0 <= j && j < size[1]) {
+          to = std::fill_n(to, before[2] * channels, 0.0f);
+          to = std::copy_n(x + ((image * size[0] + i) * size[1] + j) * row_size, row_size, to);
+        }
+        std::fill(to, row_end, 0.0f);
+      }
+    });
+  }
+
+  Pixels windows(const Pass& pass) const {
+    return {offsets(pass, &Walk::sources, strides_), image_stride_};
+  }
+
+  // The offsets within a window, tap by tap.
+  Indices patch(const Pass& pass, Index channels) const {
+    Indices all;
+    for (Index shift : offsets(pass, &Walk::shifts, strides_)) {
+      for (Index channel = 0; channel < channels; ++channel) all.push_back(shift + channel);
+    }
+    return all;
+  }
+
+  const float* origin;
+
+ private:
+  Buffer copy_;
+  PerAxis strides_;
+  Index image_stride_;
+};
+
+void convolve(const Call& call, const ConvShape& shape, const std::vector<Pass>& passes,
+              bool is_backward) {
+  const PerAxis in = lengths(shape, &Axis::in), out = lengths(shape, &Axis::out);
+  const PaddedImages images(call.threads, call.inputs[0], is_backward ? out : in, passes);
+  const float* weight = call.inputs[1].floats();
+  const Filter filter(shape, weight, 0, is_backward);
+
+  // The taps of each pass are packed together.
+  Indices tap_starts(filter.taps);
+  Index packed_depth = 0;
+  for (const Pass& pass : passes) {
+    for (Index tap : offsets(pass, &Walk::taps, strides_of(lengths(shape, &Axis::kernel), 1))) {
+      tap_starts[tap] = packed_depth * kPanel;
+      packed_depth += filter.depth;
+    }
+  }
+  const Index panels = ceil_div(filter.columns, kPanel), panel_size = packed_depth * kPanel;
+  const Buffer packed(shape.groups * panels * panel_size);
+  call.threads.for_ranges(shape.groups * panels, panel_size, [&](Range range) {
+    for (Index i = range.begin; i < range.end; ++i) {
+      Filter(shape, weight, i / panels, is_backward)
+          .pack_panel({0, filter.depth}, i % panels * kPanel, tap_starts.data(),
+                      packed + i * panel_size);
+    }
+  });
+
+  const Array& result = call.results[0];
+  const PerAxis result_strides = strides_of(is_backward ? in : out, result.dim(-1));
+  Index first_depth = 0;
+  for (const Pass& pass : passes) {
+    const Pixels sources = images.windows(pass);
+    const Pixels targets{offsets(pass, &Walk::targets, result_strides),
+                         result.size() / shape.batch};
+    const Indices patch = images.patch(pass, filter.depth);
+    const Index pixels = shape.batch * targets.in_image.size(), depth = patch.size();
+    // With few pixels, the columns are split too.
+    const Index row_parts = round_up(ceil_div(pixels, kPixelBlock), pixels < 48 ? 1 : 2);
+    const Index column_parts = parts_for(
+        panels * depth * kPanel, std::min(panels, ceil_div(16, std::max<Index>(row_parts, 1))));
+    const Index parts = row_parts * column_parts * shape.groups;
+    call.threads.for_ranges(
+        parts, pixels * filter.columns * (depth + 16) / 16 / (parts + 1) * shape.groups,
+        [&](Range range) {
+          Index from[kPixelBlock], to[kPixelBlock];
+          for (Index part = range.begin; part < range.end; ++part) {
+            const Index group = part % shape.groups, block = part / shape.groups;
+            const Range rows = part_of(pixels, row_parts, block / column_parts);
+            const Range own = part_of(panels, column_parts, block % column_parts);
+            const Index column = own.begin * kPanel;
+            sources.list(rows, from);
+            targets.list(rows, to);
+            const Panels right{packed + (group * panels + own.begin) * panel_size, kPanel,
+                               panel_size};
+            multiply({rows.size(), std::min(own.end * kPanel, filter.columns) - column, depth},
+                     Gathered{images.origin + group * filter.depth, from, patch.data()},
+                     right.from_depth(first_depth),
+                     {result.floats() + group * filter.columns + column, 0, to});
+          }
+        });
+    first_depth += depth;
+  }
+}
+
+Pass forward_pass(const ConvShape& shape) {
+  return {forward_walk(shape.axes[0]), forward_walk(shape.axes[1]), forward_walk(shape.axes[2])};
+}
+
+}  // namespace
+
+void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to) const {
+  const Index width = std::min(kPanel, columns - column);
+  if (width % kLanes) {
+    for (Index tap = 0; tap < taps; ++tap) std::fill_n(to + starts[tap], rows.size() * kPanel, 0.f);
+  }
+  if (is_transposed) {
+    for (Index k = rows.begin; k < rows.end; ++k, to += kPanel) {
+      const float* from = weight + (k * columns + column) * taps;
+      if (taps == 1) {
+        copy(from, width, to + starts[0]);
+      } else {
+        transpose(from, taps, width, taps, [&](Index tap) { return to + starts[tap]; });
+      }
+    }
+  } else {
+    // `transpose` asks for the rows in order, which spares a division for each.
+    Index tap = -1;
+    transpose(weight + (column * depth + rows.begin) * taps, depth * taps, width,
+              rows.size() * taps, [&](Index) {
+                if (++tap == taps) tap = 0, to += kPanel;
+                return to + starts[tap];
+              });
+  }
+}
+
+void conv(const Call& call) {
+  const ConvShape shape = ConvShape::of_conv(call);
+  convolve(call, shape, {forward_pass(shape)}, false);
+}
+
+void conv_input_grad(const Call& call) {
+  const ConvShape shape = ConvShape::of_input_grad(call);
+  std::vector<Pass> passes;
+  for (const Walk& depth : backward_walks(shape.axes[0])) {
+    for (const Walk& height : backward_walks(shape.axes[1])) {
+      for (const Walk& width : backward_walks(shape.axes[2])) {
+        passes.push_back({depth, height, width});
+      }
+    }
+  }
+  convolve(call, shape, passes, true);
+}
+
+// The same product, in which a patch's offsets and the pixels swap roles.
+void conv_weight_grad(const Call& call) {
+  constexpr Index kRowBlock = 576, kColumnBlock = 128, kMinItems = 16;
+  const ConvShape shape = ConvShape::of_weight_grad(call);
+  const Pass pass = forward_pass(shape);
+  const PaddedImages images(call.threads, call.inputs[0], lengths(shape, &Axis::in), {pass});
+  const Pixels sources = images.windows(pass);
+  const Indices patch = images.patch(pass, shape.in_channels);
+  const float* dy = call.inputs[1].floats();
+  const Index rows = patch.size(), columns = shape.out_channels, dy_stride = call.inputs[1].dim(-1);
+  const Index pixels = shape.batch * sources.in_image.size();
+
+  // A small gradient is summed in parts, each over some of the pixels.
+  const Index row_blocks = ceil_div(rows, kRowBlock),
+              column_blocks = ceil_div(columns, kColumnBlock);
+  const Index blocks = shape.groups * row_blocks * column_blocks;
+  const Index parts = std::clamp<Index>(pixels / (2 * kPixelBlock), 1, ceil_div(kMinItems, blocks));
+  const Index stride = padded_stride(columns), part_size = shape.groups * rows * stride;
+  const Buffer sums(parts * part_size);
+  Indices weight_order(rows);
+  for (Index i = 0; i < rows; ++i) {
+    weight_order[i] = (i % shape.in_channels * shape.taps() + i / shape.in_channels) * stride;
+  }
+
+  call.threads.for_each(parts * blocks, [&](Index item) {
+    const Index part = item / blocks, group = item % blocks / (row_blocks * column_blocks);
+    const Range own_rows = part_of(rows, row_blocks, item / column_blocks % row_blocks);
+    const Range own_columns = block_of(columns, kColumnBlock, item % column_blocks);
+    const Range own_pixels = part_of(pixels, parts, part);
+    const Product total{sums + part * part_size + group * rows * stride + own_columns.begin, 0,
+                        &weight_order[own_rows.begin]};
+    const Scratch packed(packed_size(kPixelBlock, own_columns.size()));
+    Index from[kPixelBlock];
+    for (Index first = own_pixels.begin; first < own_pixels.end; first += kPixelBlock) {
+      const Index depth = std::min(kPixelBlock, own_pixels.end - first);
+      sources.list({first, first + depth}, from);
+      const Matrix cotangents{dy + first * dy_stride + group * columns + own_columns.begin,
+                              dy_stride};
+      multiply({own_rows.size(), own_columns.size(), depth},
+               Gathered{images.origin + group * shape.in_channels, &patch[own_rows.begin], from},
+               pack(cotangents, depth, own_columns.size(), packed), total,
+               first > own_pixels.begin);
+    }
+  });
+
+  const Index runs = ceil_div(rows, kCacheLine);
+  call.threads.for_ranges(shape.groups * runs, parts * kCacheLine * stride, [&](Range range) {
+    for (Index i = range.begin; i < range.end; ++i) {
+      const Index group = i / runs;
+      const Range run = block_of(rows, kCacheLine, i % runs);
+      float* total = sums + (group * rows + run.begin) * stride;
+      for (Index part = 1; part < parts; ++part) {
+        for (Index row = 0; row < run.size(); ++row) {
+          add_to(total + row * stride, total + part * part_size + row * stride, columns);
+        }
+      }
+      transpose(total, stride, run.size(), columns,
+                call.results[0].floats() + group * columns * rows + run.begin, rows);
+    }
+  });
+}
+
+}  // namespace burnjax

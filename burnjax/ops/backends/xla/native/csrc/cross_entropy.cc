@@ -1,0 +1,177 @@
+// The log-sum-exp of a linear layer's logits, with its gradients, a block of rows at a time.
+//
+// As in attention, the logits are `[classes, rows]`, so that the table is read where it lies.
+#include "matmul.h"
+#include "runtime.h"
+
+namespace burnjax {
+namespace {
+
+constexpr Index kClasses = 120;  // In a chunk.
+constexpr Index kMaxParts = 8;   // Of the classes, each with its own sum for `drows`.
+
+// Not -inf, which a chunk of -inf would make NaN.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+class RowBlock {
+ public:
+  RowBlock(const Call& call, Range rows)
+      : call_(call),
+        rows_(rows),
+        classes_(call.inputs[1].dim(0)),
+        features_(call.inputs[1].dim(1)),
+        chunks_(ceil_div(classes_, kClasses)),
+        width_(round_up(rows.size(), kLanes)),
+        table_(call.inputs[1].floats()),
+        exponentials_(call.results[6].floats()),
+        chunk_max_(chunks_ * width_),
+        chunk_sum_(chunks_ * width_) {}
+
+  // Each chunk's exponentials are relative to its own maximum, so one pass is enough.
+  void find_stats() {
+    const Buffer memory(packed_size(features_, width_));
+    const Panels transposed = pack(hidden().transposed(), features_, rows_.size(), memory);
+    call_.threads.for_each(chunks_, [&](Index chunk) { exponentiate(chunk, transposed); });
+    for_vectors(rows_.size(), [&](Index at, auto lanes) {
+      Vec top = splat(kLowest), sum{};
+      for (Index i = at; i < chunks_ * width_; i += width_) top = max(load(chunk_max_ + i), top);
+      for (Index i = at; i < chunks_ * width_; i += width_) {
+        sum += load(chunk_sum_ + i) * exp(load(chunk_max_ + i) - top);
+      }
+      lanes.store(call_.results[0].floats() + rows_.begin + at, top);
+      lanes.store(call_.results[1].floats() + rows_.begin + at, sum);
+    });
+  }
+
+  void add_gradients() {
+    float *drows = call_.results[3].floats(), *dtable = call_.results[4].floats();
+    const Index size = rows_.size(), parts = std::min(kMaxParts, chunks_);
+    const Index stride = padded_stride(width_), sums_size = drows ? features_ * stride : 0;
+    const float* cotangents = call_.inputs[4].floats() + rows_.begin;
+    const Buffer weighted(size * features_), memory(packed_size(size, features_));
+    for (Index row = 0; row < size; ++row) {
+      for_vectors(features_, [&](Index at, auto lanes) {
+        lanes.store(weighted + row * features_ + at,
+                    lanes.load(hidden().row(row) + at) * cotangents[row]);
+      });
+    }
+    const Panels packed = pack({weighted, features_}, size, features_, memory);
+
+    const Buffer sums(parts * sums_size);
+    call_.threads.for_each(parts, [&](Index part) {
+      const Scratch softmax(kClasses * stride);
+      const Range own = part_of(chunks_, parts, part);
+      for (Index chunk = own.begin; chunk < own.end; ++chunk) {
+        const Range classes = block_of(classes_, kClasses, chunk);
+        normalize(chunk, softmax, stride);
+        if (drows) {
+          multiply({features_, width_, classes.size()},
+                   Matrix{table_ + classes.begin * features_, 1, features_}, {softmax, stride},
+                   {sums + part * sums_size, stride}, chunk > own.begin);
+        }
+        if (dtable) {
+          multiply({classes.size(), features_, size}, Matrix{softmax, stride}, packed,
+                   {dtable + classes.begin * features_, features_}, rows_.begin > 0);
+        }
+      }
+    });
+    if (!drows) return;
+    call_.threads.for_ranges(features_, parts * width_, [&](Range own) {
+      for (Index i = own.begin * stride; i < own.end * stride; i += stride) {
+        for (Index part = 1; part < parts; ++part)
+          add_to(sums + i, sums + part * sums_size + i, size);
+      }
+      transpose(sums + own.begin * stride, stride, own.size(), size,
+                drows + rows_.begin * features_ + own.begin, features_);
+    });
+  }
+
+ private:
+  Matrix hidden() const { return {call_.inputs[0].floats() + rows_.begin * features_, features_}; }
+
+  void exponentiate(Index chunk, Panels transposed) {
+    const Range classes = block_of(classes_, kClasses, chunk);
+    const Index stride = padded_stride(width_);
+    const Scratch memory(kClasses * stride);
+    float* const logits = memory;
+    multiply({classes.size(), width_, features_},
+             Matrix{table_ + classes.begin * features_, features_}, transposed, {logits, stride});
+
+    float* top = chunk_max_ + chunk * width_;
+    float* sum = chunk_sum_ + chunk * width_;
+    std::fill_n(top, width_, kLowest);
+    std::fill_n(sum, width_, 0.0f);
+    const float* bias = call_.inputs[2].floats();
+    for (Index i = 0; i < classes.size(); ++i) {
+      float* row = logits + i * stride;
+      for (Index at = 0; at < width_; at += kLanes) {
+        if (bias) store(row + at, load(row + at) + bias[classes.begin + i]);
+        store(top + at, max(load(row + at), load(top + at)));
+      }
+    }
+    for (Index row = rows_.begin; row < rows_.end; ++row) {
+      const Index label =
+          std::clamp<Index>(call_.inputs[3].as<std::int32_t>()[row], 0, classes_ - 1);
+      if (classes.begin <= label && label < classes.end) {
+        call_.results[2].floats()[row] =
+            logits[(label - classes.begin) * stride + row - rows_.begin];
+      }
+    }
+    for (Index i = 0; i < classes.size(); ++i) {
+      float* to = exponentials_ ? exponentials_ + (classes.begin + i) * width_ : logits;
+      for (Index at = 0; at < width_; at += kLanes) {
+        const Vec weight = exp(load(logits + i * stride + at) - load(top + at));
+        store(sum + at, load(sum + at) + weight);
+        store(to + at, weight);
+      }
+    }
+  }
+
+  // Writes a chunk's softmax, and adds it to the bias's gradient.
+  void normalize(Index chunk, float* softmax, Index stride) {
+    const Range classes = block_of(classes_, kClasses, chunk);
+    const Scratch memory(2 * width_);
+    float *const factors = memory, *const cotangents = factors + width_;
+    for_vectors(rows_.size(), [&](Index at, auto lanes) {
+      const Index row = rows_.begin + at;
+      const Vec shift =
+          load(chunk_max_ + chunk * width_ + at) - lanes.load(call_.results[0].floats() + row);
+      store(factors + at, lanes.keep(exp(shift) / lanes.load(call_.results[1].floats() + row)));
+      store(cotangents + at, lanes.load(call_.inputs[4].floats() + row));
+    });
+    float* dbias = call_.results[5].floats();
+    for (Index i = classes.begin; i < classes.end; ++i, softmax += stride) {
+      Vec sum{};
+      for (Index at = 0; at < width_; at += kLanes) {
+        const Vec share = load(exponentials_ + i * width_ + at) * load(factors + at);
+        store(softmax + at, share);
+        sum += share * load(cotangents + at);
+      }
+      if (dbias) dbias[i] = (rows_.begin > 0 ? dbias[i] : 0) + sum_lanes(sum);
+    }
+  }
+
+  const Call& call_;
+  const Range rows_;
+  const Index classes_, features_, chunks_, width_;
+  const float* table_;
+  float* exponentials_;
+  const Buffer chunk_max_, chunk_sum_;
+};
+
+}  // namespace
+
+// rows, table, bias, labels, cotangent -> row_max, row_sum, picked, drows, dtable, dbias, workspace
+//
+// The one option is the number of rows in a block. The workspace is `[classes, block]`, with the
+// block rounded up to a cache line.
+void linear_logsumexp(const Call& call) {
+  const Index rows = call.inputs[0].dim(0), size = call.options[0];
+  for (Index i = 0; i < ceil_div(rows, size); ++i) {
+    RowBlock block(call, block_of(rows, size, i));
+    block.find_stats();
+    if (call.results[6].size()) block.add_gradients();
+  }
+}
+
+}  // namespace burnjax

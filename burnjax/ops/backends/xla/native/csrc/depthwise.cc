@@ -1,0 +1,148 @@
+// Depthwise convolution in one or two dims, with one output channel for each input channel.
+#include "conv.h"
+
+namespace burnjax {
+namespace {
+
+constexpr Index kPadding = -1;
+
+// For each position along an axis, the taps that reach it and where each reads.
+struct Link {
+  Index tap, source;
+};
+using Links = std::vector<std::vector<Link>>;
+
+Links forward_links(const Axis& axis) {
+  Links links(axis.out);
+  for (Index out = 0; out < axis.out; ++out) {
+    for (Index tap = 0; tap < axis.kernel; ++tap) {
+      const Index in = out * axis.stride + tap * axis.dilation - axis.before;
+      links[out].push_back({tap, 0 <= in && in < axis.in ? in : kPadding});
+    }
+  }
+  return links;
+}
+
+Links backward_links(const Axis& axis) {
+  const Links forward = forward_links(axis);
+  Links links(axis.in);
+  for (Index out = 0; out < axis.out; ++out) {
+    for (Link link : forward[out]) {
+      if (link.source != kPadding) links[link.source].push_back({link.tap, out});
+    }
+  }
+  return links;
+}
+
+void convolve(const Call& call, const ConvShape& shape, const Links& down, const Links& across,
+              Index source_width) {
+  const Index channels = shape.groups, stride = padded_stride(channels), taps = shape.taps();
+  const Index height = down.size(), width = across.size(), kernel_width = shape.axes[2].kernel;
+  const Index image_size = call.inputs[0].size() / shape.batch;
+  const std::vector<float> zeros(channels);
+  const Buffer weights(taps * stride);
+  transpose(call.inputs[1].floats(), taps, channels, taps, weights, stride);
+
+  call.threads.for_ranges(shape.batch * height, 2 * width * channels, [&](Range rows) {
+    struct Term {
+      const float *x, *weight;
+    };
+    std::vector<Term> terms(taps);
+    float* y = call.results[0].floats() + rows.begin * width * channels;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const float* image = call.inputs[0].floats() + row / height * image_size;
+      const std::vector<Link>& row_links = down[row % height];
+      for (Index column = 0; column < width; ++column, y += channels) {
+        Term* end = terms.data();
+        for (Link i : row_links) {
+          for (Link j : across[column]) {
+            const bool is_padding = i.source == kPadding || j.source == kPadding;
+            *end++ = {
+                is_padding ? zeros.data() : image + (i.source * source_width + j.source) * channels,
+                weights + (i.tap * kernel_width + j.tap) * stride};
+          }
+        }
+        for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
+          Vec sums[count] = {};
+          for (const Term* term = terms.data(); term < end; ++term) {
+            for (Index v = 0; v < count; ++v) {
+              const Index at = c + v * kLanes;
+              sums[v] += lanes.load(term->x + at) * lanes.load(term->weight + at);
+            }
+          }
+          for (Index v = 0; v < count; ++v) lanes.store(y + c + v * kLanes, sums[v]);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void depthwise(const Call& call) {
+  const ConvShape shape = ConvShape::of_conv(call);
+  const Axis &height = shape.axes[1], &width = shape.axes[2];
+  convolve(call, shape, forward_links(height), forward_links(width), width.in);
+}
+
+void depthwise_input_grad(const Call& call) {
+  const ConvShape shape = ConvShape::of_input_grad(call);
+  const Axis &height = shape.axes[1], &width = shape.axes[2];
+  convolve(call, shape, backward_links(height), backward_links(width), width.out);
+}
+
+void depthwise_weight_grad(const Call& call) {
+  constexpr Index kPixelBlock = 32;  // Their cotangents stay in the cache for all taps.
+  const ConvShape shape = ConvShape::of_weight_grad(call);
+  const Axis &height = shape.axes[1], &width = shape.axes[2];
+  const Links down = forward_links(height), across = forward_links(width);
+  const Index channels = shape.groups, stride = padded_stride(channels), taps = shape.taps();
+  const Index pixels = shape.batch * height.out * width.out;
+  const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 32));
+  const float *x = call.inputs[0].floats(), *dy = call.inputs[1].floats();
+  const std::vector<float> zeros(channels);
+  const Buffer totals(parts * taps * stride);
+
+  call.threads.for_each(parts, [&](Index part) {
+    float* total = totals + part * taps * stride;
+    std::fill_n(total, taps * stride, 0.0f);
+    std::vector<const float*> sources(taps * kPixelBlock);
+    const Range own = part_of(pixels, parts, part);
+    for (Index first = own.begin; first < own.end; first += kPixelBlock) {
+      const Index size = std::min(kPixelBlock, own.end - first);
+      for (Index pixel = 0; pixel < size; ++pixel) {
+        const Index row = (first + pixel) / width.out, top = row / height.out * height.in;
+        const std::vector<Link>& column_links = across[(first + pixel) % width.out];
+        for (Link i : down[row % height.out]) {
+          for (Link j : column_links) {
+            const bool is_padding = i.source == kPadding || j.source == kPadding;
+            sources[(i.tap * width.kernel + j.tap) * kPixelBlock + pixel] =
+                is_padding ? zeros.data() : x + ((top + i.source) * width.in + j.source) * channels;
+          }
+        }
+      }
+      for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
+        for (Index tap = 0; tap < taps; ++tap) {
+          Vec sums[count] = {};
+          for (Index pixel = 0; pixel < size; ++pixel) {
+            const float* from = sources[tap * kPixelBlock + pixel] + c;
+            const float* cotangent = dy + (first + pixel) * channels + c;
+            for (Index v = 0; v < count; ++v) {
+              sums[v] += lanes.load(from + v * kLanes) * lanes.load(cotangent + v * kLanes);
+            }
+          }
+          float* to = total + tap * stride + c;
+          for (Index v = 0; v < count; ++v) {
+            store(to + v * kLanes, load(to + v * kLanes) + sums[v]);
+          }
+        }
+      });
+    }
+  });
+  for (Index part = 1; part < parts; ++part) {
+    add_to(totals, totals + part * taps * stride, taps * stride);
+  }
+  transpose(totals, stride, taps, channels, call.results[0].floats(), taps);
+}
+
+}  // namespace burnjax

@@ -1,0 +1,70 @@
+// The matrix product that the kernels are built on. It runs on the calling thread.
+#pragma once
+
+#include "simd.h"
+
+namespace burnjax {
+
+// A tile of the result stays in registers: 6 rows of one panel.
+constexpr Index kTileRows = 6;
+constexpr Index kPanel = kRegisters / 8 * kLanes;
+
+// `[rows, depth]` times `[depth, columns]`.
+struct ProductSize {
+  Index rows, columns, depth;
+};
+
+// A left operand. It is read one float at a time, so it may be transposed.
+struct Matrix {
+  const float* data;
+  Index row_stride, depth_stride = 1;
+
+  const float* row(Index i) const { return data + i * row_stride; }
+  Index offset(Index k) const { return k * depth_stride; }
+  Matrix from_depth(Index k) const { return {data + offset(k), row_stride, depth_stride}; }
+  Matrix transposed() const { return {data, depth_stride, row_stride}; }
+};
+
+// A left operand with `data[rows[i] + offsets[k]]` at (i, k), such as the patches of an image.
+struct Gathered {
+  const float* data;
+  const Index *rows, *offsets;
+
+  const float* row(Index i) const { return data + rows[i]; }
+  Index offset(Index k) const { return offsets[k]; }
+  Gathered from_depth(Index k) const { return {data, rows, offsets + k}; }
+};
+
+// A right operand, in panels of `kPanel` columns. Its rows must be readable in whole vectors.
+// By default it is a row-major matrix where it lies.
+struct Panels {
+  const float* data;
+  Index depth_stride, panel_stride = kPanel;
+
+  Panels from_depth(Index k) const { return {data + k * depth_stride, depth_stride, panel_stride}; }
+  Panels from_column(Index j) const {
+    return {data + j / kPanel * panel_stride, depth_stride, panel_stride};
+  }
+};
+
+// Where a product goes: to rows a stride apart, or else to `data + rows[i]`.
+struct Product {
+  float* data;
+  Index row_stride;
+  const Index* rows = nullptr;
+
+  float* row(Index i) const { return data + (rows ? rows[i] : i * row_stride); }
+};
+
+// With `adds`, the product is added to what is there.
+void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds = false);
+void multiply(ProductSize size, Gathered left, Panels right, Product result, bool adds = false);
+
+constexpr Index packed_size(Index depth, Index columns) {
+  return depth * round_up(columns, kPanel);
+}
+
+// Copies `[depth, columns]` so that each panel is one run of memory. One stride must be 1.
+Panels pack(Matrix matrix, Index depth, Index columns, float* to);
+
+}  // namespace burnjax

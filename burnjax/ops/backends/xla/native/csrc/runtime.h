@@ -1,0 +1,110 @@
+// What a kernel gets: its arrays, threads and memory. Shapes are checked on the Python side.
+//
+// Results must not depend on the number of threads. So work is split by shape alone wherever the
+// split changes the order of a sum.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "simd.h"
+
+namespace burnjax {
+
+// A row-major array. One that is absent, or a result that nothing reads, is empty.
+struct Array {
+  void* data;
+  std::vector<Index> shape;
+
+  Index rank() const { return shape.size(); }
+  Index dim(Index axis) const { return shape[axis < 0 ? axis + rank() : axis]; }
+  Index size() const;
+  template <class T>
+  T* as() const {
+    return size() ? static_cast<T*>(data) : nullptr;
+  }
+  float* floats() const { return as<float>(); }
+};
+
+template <std::size_t N>
+std::array<float*, N> floats(const std::vector<Array>& arrays) {
+  std::array<float*, N> all;
+  for (std::size_t i = 0; i < N; ++i) all[i] = arrays[i].floats();
+  return all;
+}
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// One of `parts` nearly equal parts of `count` things.
+inline Range part_of(Index count, Index parts, Index part) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+// One of the blocks of `size` things, of which the last may be short.
+inline Range block_of(Index count, Index size, Index block) {
+  return {block * size, std::min(count, (block + 1) * size)};
+}
+
+// How many parts are worth a thread each, for a pass over so many floats.
+inline Index parts_for(Index floats, Index max_parts) {
+  return std::clamp<Index>(floats / 16384, 1, max_parts);
+}
+
+struct Threads {
+  Index count;
+  std::function<void(std::function<void()>)> schedule;
+
+  // Calls `work(item)` for each item, in any order, and returns when all are done.
+  void for_each(Index items, const std::function<void(Index)>& work) const;
+  // Likewise for ranges of `rows` rows, each of which touches about `floats` floats.
+  void for_ranges(Index rows, Index floats, const std::function<void(Range)>& work) const;
+};
+
+struct Call {
+  std::vector<Array> inputs, results;
+  std::vector<Index> options;
+  Threads threads;
+};
+
+// Uninitialized floats, aligned to a cache line.
+class Buffer {
+ public:
+  explicit Buffer(Index size = 0);
+  operator float*() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(float* data) const;
+  };
+  std::unique_ptr<float, Free> data_;
+};
+
+// A small local buffer. The thread keeps its memory, which is thus still in the cache next time.
+class Scratch {
+ public:
+  explicit Scratch(Index size);
+  Scratch(const Scratch&) = delete;
+  ~Scratch();
+  operator float*() const { return data_; }
+
+ private:
+  float* data_;
+};
+
+using Kernel = void(const Call&);
+
+// Each is described where it is defined.
+Kernel conv, conv_input_grad, conv_weight_grad;
+Kernel winograd, winograd_input_grad, winograd_weight_grad;
+Kernel depthwise, depthwise_input_grad, depthwise_weight_grad;
+Kernel batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
+Kernel attention_fwd, attention_bwd;
+Kernel linear_logsumexp;
+Kernel lstm_fwd, lstm_bwd, gru_fwd, gru_bwd;
+
+}  // namespace burnjax

@@ -1,0 +1,378 @@
+// 3x3 convolution at stride 1 by Winograd's F(4, 3). A tile of 6x6 inputs gives 4x4 outputs with 36
+// products where 144 would be direct. Each of the 36 points has its own matrix product, over the
+// channels.
+//
+// A NaN or an infinity would spread over its tile. So if a result is not finite, the direct
+// convolution computes it again.
+#include <atomic>
+
+#include "conv.h"
+
+namespace burnjax {
+namespace {
+
+constexpr Index kPoints = 36;
+
+// The polynomials are taken at 0, ±a, ±b and infinity. These round less than 1 and 2 would.
+constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
+constexpr float kWeightAt0 = 1 / (a2 * b2);
+constexpr float kWeightAtA = 1 / (2 * a2 * (a2 - b2)), kWeightAtB = 1 / (2 * b2 * (b2 - a2));
+
+template <std::size_t N>
+using Vecs = std::array<Vec, N>;
+
+INLINE Vecs<6> input_to_points(Vecs<6> x) {
+  const Vec even_a = x[4] - b2 * x[2], odd_a = x[3] - b2 * x[1];
+  const Vec even_b = x[4] - a2 * x[2], odd_b = x[3] - a2 * x[1];
+  return {a2 * b2 * x[0] + (x[4] - (a2 + b2) * x[2]),
+          even_a + a * odd_a,
+          even_a - a * odd_a,
+          even_b + b * odd_b,
+          even_b - b * odd_b,
+          a2 * b2 * x[1] + (x[5] - (a2 + b2) * x[3])};
+}
+
+INLINE Vecs<6> weight_to_points(Vecs<3> w) {
+  const Vec even_a = kWeightAtA * (w[0] + a2 * w[2]), even_b = kWeightAtB * (w[0] + b2 * w[2]);
+  return {kWeightAt0 * w[0],
+          even_a + kWeightAtA * a * w[1],
+          even_a - kWeightAtA * a * w[1],
+          even_b + kWeightAtB * b * w[1],
+          even_b - kWeightAtB * b * w[1],
+          w[2]};
+}
+
+INLINE Vecs<4> points_to_output(Vecs<6> p) {
+  const Vec even_a = p[1] + p[2], odd_a = p[1] - p[2], even_b = p[3] + p[4], odd_b = p[3] - p[4];
+  return {p[0] + even_a + even_b, a * odd_a + b * odd_b, a2 * even_a + b2 * even_b,
+          a2 * a * odd_a + (b2 * b * odd_b + p[5])};
+}
+
+// The transposes of the last two, for the weight's gradient.
+INLINE Vecs<6> output_to_points(Vecs<4> y) {
+  const Vec even_a = y[0] + a2 * y[2], odd_a = y[1] + a2 * y[3];
+  const Vec even_b = y[0] + b2 * y[2], odd_b = y[1] + b2 * y[3];
+  return {y[0], even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b,
+          y[3]};
+}
+
+INLINE Vecs<3> points_to_weight(Vecs<6> p) {
+  const Vec even_a = kWeightAtA * (p[1] + p[2]), even_b = kWeightAtB * (p[3] + p[4]);
+  return {kWeightAt0 * p[0] + even_a + even_b,
+          kWeightAtA * a * (p[1] - p[2]) + kWeightAtB * b * (p[3] - p[4]),
+          a2 * even_a + (b2 * even_b + p[5])};
+}
+
+// Maps the rows and then the columns of a square, whose cells are numbered row by row.
+template <std::size_t From, std::size_t To, Vecs<To> (*Map)(Vecs<From>), class Read, class Write>
+INLINE void map_square(Read read, Write write) {
+  Vecs<To> rows[From];
+  Vecs<From> line;
+  UNROLL for (std::size_t i = 0; i < From; ++i) {
+    UNROLL for (std::size_t j = 0; j < From; ++j) line[j] = read(i * From + j);
+    rows[i] = Map(line);
+  }
+  UNROLL for (std::size_t j = 0; j < To; ++j) {
+    UNROLL for (std::size_t i = 0; i < From; ++i) line[i] = rows[i][j];
+    const Vecs<To> column = Map(line);
+    UNROLL for (std::size_t i = 0; i < To; ++i) write(i * To + j, column[i]);
+  }
+}
+
+// A matrix for each point.
+struct Planes {
+  float* data;
+  Index row_stride, plane_stride;
+
+  Planes(float* memory, Index rows, Index columns)
+      : data(memory),
+        row_stride(padded_stride(columns)),
+        plane_stride(padded_stride(rows * row_stride)) {}
+  static Index size(Index rows, Index columns) {
+    return kPoints * Planes(nullptr, rows, columns).plane_stride;
+  }
+  float* at(Index point, Index row = 0) const {
+    return data + point * plane_stride + row * row_stride;
+  }
+};
+
+// Images, cut into one tile for each 4x4 outputs.
+class Tiles {
+ public:
+  Tiles(const Array& images, const Array& outputs, Index top = 0, Index left = 0)
+      : channels(images.dim(3)),
+        count(images.dim(0) * ceil_div(outputs.dim(1), 4) * ceil_div(outputs.dim(2), 4)),
+        data_(images.floats()),
+        height_(images.dim(1)),
+        width_(images.dim(2)),
+        top_(top),
+        left_(left),
+        down_(ceil_div(outputs.dim(1), 4)),
+        across_(ceil_div(outputs.dim(2), 4)),
+        zeros_(channels) {}
+
+  // Maps the tiles to the points, into the rows of `to` from `first_row` on.
+  template <std::size_t Side, Vecs<6> (*Map)(Vecs<Side>)>
+  void read(Range tiles, const Planes& to, Index first_row = 0) const {
+    const Index plane_stride = to.plane_stride;
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      const auto cells = cells_of<Side>(tile, zeros_.data(), 0);
+      float* row = to.at(0, first_row + tile - tiles.begin);
+      for_vectors(channels, [&](Index c, auto lanes) {
+        map_square<Side, 6, Map>(
+            [&](Index cell) { return lanes.load(cells[cell] + c); },
+            [&](Index point, Vec x) { store(row + point * plane_stride + c, x); });
+      });
+    }
+  }
+
+  // Maps the points to some channels of the tiles, and says whether those are finite.
+  bool write(Range tiles, Range columns, const Planes& from) const {
+    const Scratch outside(columns.size());
+    const Index plane_stride = from.plane_stride;
+    FiniteCheck check;
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      const auto cells = cells_of<4, float>(tile, outside, columns.begin);
+      const float* row = from.at(0, tile - tiles.begin);
+      for_vectors(columns.size(), [&](Index c, auto lanes) {
+        Vec sum{};
+        map_square<6, 4, points_to_output>(
+            [&](Index point) { return lanes.load(row + point * plane_stride + c); },
+            [&](Index cell, Vec y) { lanes.store(cells[cell] + c, y), sum += y; });
+        check.see(sum);
+      });
+    }
+    return check.passed();
+  }
+
+  const Index channels, count;
+
+ private:
+  template <std::size_t Side, class Float>
+  std::array<Float*, Side * Side> cells_of(Index tile, Float* outside, Index channel) const {
+    const Index image = tile / across_ / down_;
+    const Index top = tile / across_ % down_ * 4 - top_, left = tile % across_ * 4 - left_;
+    std::array<Float*, Side * Side> cells;
+    Float** cell = cells.data();
+    for (Index i = top; i < top + Index(Side); ++i) {
+      for (Index j = left; j < left + Index(Side); ++j) {
+        const bool is_inside = 0 <= i && i < height_ && 0 <= j && j < width_;
+        *cell++ =
+            is_inside ? data_ + ((image * height_ + i) * width_ + j) * channels + channel : outside;
+      }
+    }
+    return cells;
+  }
+
+  float* data_;
+  Index height_, width_, top_, left_, down_, across_;
+  std::vector<float> zeros_;
+};
+
+// Maps some rows of one panel of the filter to the points.
+void map_panel(const Filter& filter, Range rows, Index column, float* to, Index plane_stride) {
+  constexpr Index kRows = 16;
+  alignas(64) float taps[9][kRows * kPanel];
+  Index starts[9];
+  for (Index tap = 0; tap < 9; ++tap) {
+    starts[tap] = (filter.is_transposed ? 8 - tap : tap) * kRows * kPanel;
+  }
+  const Index width = std::min(kPanel, filter.columns - column);
+  for (Index first = rows.begin; first < rows.end; first += kRows, to += kRows * kPanel) {
+    const Index count = std::min(kRows, rows.end - first);
+    filter.pack_panel({first, first + count}, column, starts, taps[0]);
+    for (Index row = 0; row < count; ++row) {
+      for (Index at = row * kPanel; at < row * kPanel + width; at += kLanes) {
+        map_square<3, 6, weight_to_points>(
+            [&](Index tap) { return load(taps[tap] + at); },
+            [&](Index point, Vec w) { store(to + point * plane_stride + at, w); });
+      }
+    }
+  }
+}
+
+// With many tiles, the filter is mapped once, and each thread takes a few tiles at a time.
+bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& filter,
+                       const Tiles& y) {
+  constexpr Index kTileBlock = 4 * kTileRows;
+  const Index depth = filter.depth, columns = filter.columns;
+  const Index plane_stride = padded_stride(packed_size(depth, columns));
+  const Buffer weights(kPoints * plane_stride);
+  threads.for_each(ceil_div(columns, kPanel), [&](Index panel) {
+    map_panel(filter, {0, depth}, panel * kPanel, weights + panel * kPanel * depth, plane_stride);
+  });
+  std::atomic<bool> is_finite{true};
+  threads.for_each(ceil_div(x.count, kTileBlock), [&](Index block) {
+    const Range tiles = block_of(x.count, kTileBlock, block);
+    const Scratch input_memory(Planes::size(kTileBlock, depth));
+    const Scratch output_memory(Planes::size(kTileBlock, columns));
+    const Planes inputs(input_memory, kTileBlock, depth);
+    const Planes outputs(output_memory, kTileBlock, columns);
+    x.read<6, input_to_points>(tiles, inputs);
+    for (Index point = 0; point < kPoints; ++point) {
+      multiply({tiles.size(), columns, depth}, Matrix{inputs.at(point), inputs.row_stride},
+               {weights + point * plane_stride, kPanel, depth * kPanel},
+               {outputs.at(point), outputs.row_stride});
+    }
+    if (!y.write(tiles, {0, columns}, outputs)) is_finite = false;
+  });
+  return is_finite;
+}
+
+// With few tiles, they are mapped once, and the filter a block at a time as it is used.
+bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& filter,
+                        const Tiles& y) {
+  constexpr Index kDepthBlock = 2048 / kPanel, kPlaneStride = padded_stride(kDepthBlock * kPanel);
+  const Buffer input_memory(Planes::size(x.count, filter.depth));
+  const Planes inputs(input_memory, x.count, filter.depth);
+  threads.for_ranges(x.count, kPoints * filter.depth,
+                     [&](Range tiles) { x.read<6, input_to_points>(tiles, inputs, tiles.begin); });
+  std::atomic<bool> is_finite{true};
+  threads.for_each(ceil_div(filter.columns, kPanel), [&](Index panel) {
+    const Range columns = block_of(filter.columns, kPanel, panel);
+    const Scratch weights(kPoints * kPlaneStride), output_memory(Planes::size(x.count, kPanel));
+    const Planes outputs(output_memory, x.count, kPanel);
+    for (Index block = 0; block < ceil_div(filter.depth, kDepthBlock); ++block) {
+      const Range depth = block_of(filter.depth, kDepthBlock, block);
+      map_panel(filter, depth, columns.begin, weights, kPlaneStride);
+      for (Index point = 0; point < kPoints; ++point) {
+        multiply({x.count, columns.size(), depth.size()},
+                 Matrix{inputs.at(point) + depth.begin, inputs.row_stride},
+                 {weights + point * kPlaneStride, kPanel}, {outputs.at(point), outputs.row_stride},
+                 block > 0);
+      }
+    }
+    if (!y.write({0, x.count}, columns, outputs)) is_finite = false;
+  });
+  return is_finite;
+}
+
+bool convolve(const Call& call, const ConvShape& shape, bool is_backward) {
+  auto padding = [&](const Axis& axis) { return is_backward ? 2 - axis.before : axis.before; };
+  const Array& result = call.results[0];
+  const Tiles x(call.inputs[0], result, padding(shape.axes[1]), padding(shape.axes[2]));
+  const Filter filter(shape, call.inputs[1].floats(), 0, is_backward);
+  const auto schedule = x.count > filter.columns ? convolve_by_tiles : convolve_by_panels;
+  return schedule(call.threads, x, filter, Tiles(result, result));
+}
+
+// The weight's gradient at each point is `inputs.T @ cotangents`, a sum over the tiles.
+class WeightGrad {
+ public:
+  WeightGrad(const Call& call, const ConvShape& shape)
+      : threads_(call.threads),
+        x_(call.inputs[0], call.inputs[1], shape.axes[1].before, shape.axes[2].before),
+        dy_(call.inputs[1], call.inputs[1]),
+        dweight_(call.results[0].floats()),
+        chunks_(ceil_div(x_.count, kMaxTiles)),
+        chunk_size_(ceil_div(x_.count, chunks_)),
+        input_memory_(Planes::size(chunk_size_, x_.channels)),
+        cotangent_memory_(Planes::size(chunk_size_, dy_.channels)),
+        inputs_(input_memory_, chunk_size_, x_.channels),
+        cotangents_(cotangent_memory_, chunk_size_, dy_.channels) {}
+
+  bool compute() {
+    chunks_ == 1 ? by_blocks() : by_points();
+    return is_finite_;
+  }
+
+ private:
+  static constexpr Index kMaxTiles = 256, kRowBlock = 48, kColumnBlock = 64;
+
+  // The gradient at the points is four times the weight's size, so it is never stored whole...
+  void by_blocks() {
+    map_chunk(0);
+    for_blocks([&](Range rows, Range columns) {
+      const Scratch memory(Planes::size(kRowBlock, kColumnBlock));
+      const Planes sums(memory, kRowBlock, kColumnBlock);
+      for (Index point = 0; point < kPoints; ++point) {
+        add_product(point, rows, columns, x_.count, {sums.at(point), sums.row_stride}, false);
+      }
+      write(rows, columns, sums);
+    });
+  }
+
+  // ...unless the tiles are too many to map at once.
+  void by_points() {
+    const Buffer memory(Planes::size(x_.channels, dy_.channels));
+    const Planes sums(memory, x_.channels, dy_.channels);
+    for (Index chunk = 0; chunk < chunks_; ++chunk) {
+      const Index tiles = map_chunk(chunk);
+      threads_.for_each(kPoints, [&](Index point) {
+        add_product(point, {0, x_.channels}, {0, dy_.channels}, tiles,
+                    {sums.at(point), sums.row_stride}, chunk > 0);
+      });
+    }
+    for_blocks([&](Range rows, Range columns) {
+      Planes block = sums;
+      block.data = sums.at(0, rows.begin) + columns.begin;
+      write(rows, columns, block);
+    });
+  }
+
+  Index map_chunk(Index chunk) const {
+    const Range all = part_of(x_.count, chunks_, chunk);
+    threads_.for_ranges(all.size(), kPoints * (x_.channels + dy_.channels), [&](Range rows) {
+      const Range tiles{all.begin + rows.begin, all.begin + rows.end};
+      x_.read<6, input_to_points>(tiles, inputs_, rows.begin);
+      dy_.read<4, output_to_points>(tiles, cotangents_, rows.begin);
+    });
+    return all.size();
+  }
+
+  void for_blocks(const std::function<void(Range, Range)>& work) const {
+    const Index row_blocks = ceil_div(x_.channels, kRowBlock);
+    threads_.for_each(row_blocks * ceil_div(dy_.channels, kColumnBlock), [&](Index block) {
+      work(part_of(x_.channels, row_blocks, block % row_blocks),
+           block_of(dy_.channels, kColumnBlock, block / row_blocks));
+    });
+  }
+
+  void add_product(Index point, Range rows, Range columns, Index tiles, Product to,
+                   bool adds) const {
+    multiply({rows.size(), columns.size(), tiles},
+             Matrix{inputs_.at(point) + rows.begin, 1, inputs_.row_stride},
+             {cotangents_.at(point) + columns.begin, cotangents_.row_stride}, to, adds);
+  }
+
+  void write(Range rows, Range columns, const Planes& sums) {
+    alignas(64) float taps[kRowBlock * 9][kLanes];
+    FiniteCheck check;
+    for_vectors(columns.size(), [&](Index c, auto lanes) {
+      for (Index row = 0; row < rows.size(); ++row) {
+        Vec sum{};
+        map_square<6, 3, points_to_weight>(
+            [&](Index point) { return lanes.load(sums.at(point, row) + c); },
+            [&](Index tap, Vec w) { store(taps[row * 9 + tap], w), sum += w; });
+        check.see(sum);
+      }
+      transpose(taps[0], kLanes, rows.size() * 9, lanes.count,
+                dweight_ + ((columns.begin + c) * x_.channels + rows.begin) * 9, x_.channels * 9);
+    });
+    if (!check.passed()) is_finite_ = false;
+  }
+
+  const Threads& threads_;
+  const Tiles x_, dy_;
+  float* dweight_;
+  const Index chunks_, chunk_size_;
+  const Buffer input_memory_, cotangent_memory_;
+  const Planes inputs_, cotangents_;
+  std::atomic<bool> is_finite_{true};
+};
+
+}  // namespace
+
+void winograd(const Call& call) {
+  if (!convolve(call, ConvShape::of_conv(call), false)) conv(call);
+}
+
+void winograd_input_grad(const Call& call) {
+  if (!convolve(call, ConvShape::of_input_grad(call), true)) conv_input_grad(call);
+}
+
+void winograd_weight_grad(const Call& call) {
+  if (!WeightGrad(call, ConvShape::of_weight_grad(call)).compute()) conv_weight_grad(call);
+}
+
+}  // namespace burnjax

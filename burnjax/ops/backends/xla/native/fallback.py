@@ -1,0 +1,124 @@
+"""A JAX primitive that makes a foreign call safe under every transform.
+
+A bare `ffi_call` has no derivative, batching or sharding, and `jax.export` refuses it. So the C++
+runs only in a program for one CPU device, or inside `shard_map`. Everywhere else a function in jnp
+stands in, which is traced only then.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from burnjax.ops.base.primitive import allow_promotion
+
+_Used = tuple[bool, ...]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Call:
+    native: Callable[..., Any]
+    fallback: Callable[..., Any]
+    takes_used: bool
+    arguments: Callable[[Sequence[Array]], Any]
+    # Of the results.
+    tree: Any = None
+    avals: Sequence[Any] = ()
+
+    def run(self, *arrays: Array, used: _Used, is_native: bool = False) -> list[Array]:
+        function = self.native if is_native else self.fallback
+        if is_native and self.takes_used:
+            function = functools.partial(function, used=self.tree.unflatten(used))
+        with allow_promotion():
+            results = jax.tree.leaves(function(*self.arguments(arrays)))
+        return list(itertools.compress(results, used))
+
+    def __repr__(self) -> str:
+        return getattr(self.native, "__name__", "native")
+
+
+def with_fallback(
+    native: Callable[..., Any], fallback: Callable[..., Any], args: Any, takes_used: bool
+) -> Any:
+    """Return `native(*args)` where it can run, and `fallback(*args)` elsewhere.
+
+    With `takes_used`, `native` may be told `used`: a flag for each result, in their structure.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    arrays = [x for x in leaves if isinstance(x, Array)]
+    static = [None if isinstance(x, Array) else x for x in leaves]  # No tracer may outlive this.
+
+    def arguments(arrays: Sequence[Array]) -> Any:
+        remaining = iter(arrays)
+        return tree.unflatten(next(remaining) if x is None else x for x in static)
+
+    call = _Call(native, fallback, takes_used, arguments)
+    jaxpr, shapes = jax.make_jaxpr(lambda x: native(*arguments(x)), return_shape=True)(arrays)
+    call.tree, call.avals = jax.tree.structure(shapes), jaxpr.out_avals
+    return call.tree.unflatten(_native_p.bind(*arrays, call=call, used=(True,) * len(call.avals)))
+
+
+_native_p = Primitive("native")
+_native_p.multiple_results = True
+
+
+def _eagerly(*arrays: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_native_p.bind, **params))(*arrays)
+
+
+def _result_types(*avals: Any, call: _Call, used: _Used) -> list[Any]:
+    return list(itertools.compress(call.avals, used))
+
+
+def _lower(ctx: Any, *operands: Any, call: _Call, used: _Used, is_cpu: bool = False) -> Any:
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        is_whole = all(size == 1 or x in axes.manual_axes for x, size in axes.mesh.shape.items())
+    else:
+        is_whole = getattr(axes, "num_devices", None) == 1
+    is_native = is_cpu and is_whole and not module.lowering_parameters.for_export
+    return mlir.lower_fun(functools.partial(call.run, used=used, is_native=is_native))(
+        ctx, *operands
+    )
+
+
+def _jvp(primals: Any, tangents: Any, call: _Call, used: _Used) -> Any:
+    moving = [at for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+
+    def function(*some: Array) -> list[Array]:
+        arrays = dict(enumerate(primals)) | dict(zip(moving, some, strict=True))
+        return call.run(*arrays.values(), used=used)
+
+    return jax.jvp(function, [primals[at] for at in moving], [tangents[at] for at in moving])
+
+
+def _batch(arrays: Any, dims: Any, call: _Call, used: _Used) -> Any:
+    results = jax.vmap(functools.partial(call.run, used=used), tuple(dims))(*arrays)
+    return results, [0] * len(results)
+
+
+def _drop_unused(needed: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """XLA cannot see that a result of a foreign call is dead, so the call is told."""
+    if not any(needed):
+        return [False] * len(equation.invars), None
+    remaining = iter(needed)
+    used = tuple(was_used and next(remaining) for was_used in equation.params["used"])
+    outvars = list(itertools.compress(equation.outvars, needed))
+    pruned = equation.replace(outvars=outvars, params=equation.params | {"used": used})
+    return [True] * len(equation.invars), pruned
+
+
+_native_p.def_impl(_eagerly)
+_native_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_native_p, _lower)
+mlir.register_lowering(_native_p, functools.partial(_lower, is_cpu=True), platform="cpu")
+ad.primitive_jvps[_native_p] = _jvp
+batching.primitive_batchers[_native_p] = _batch
+partial_eval.dce_rules[_native_p] = _drop_unused

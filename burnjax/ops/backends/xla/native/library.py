@@ -1,0 +1,100 @@
+"""Loading the library, if it is wanted and can be built, and calling into it."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType
+
+from burnjax._utils.logging import logger
+from burnjax.core import InputError
+from burnjax.ops.backends.xla.native import build
+from burnjax.ops.base.kernels.convolution import Shaped
+from burnjax.ops.base.primitive import vary_alike, varying_axes
+
+VARIABLE = "BURNJAX_NATIVE"
+
+
+class Library(NamedTuple):
+    instruction_set: str
+    path: Path
+    handler: Any
+
+
+@functools.cache
+def load() -> Library | str:
+    """Return the library, or the reason why there is none."""
+    setting = os.environ.get(VARIABLE) or "1"
+    if setting not in (settings := ["0", "1", *build.INSTRUCTION_SETS]):
+        raise InputError(f"{VARIABLE} is {setting!r}, but expected one of {', '.join(settings)}.")
+    if setting == "0":
+        return f"{VARIABLE} is 0"
+    if not os.environ.get(VARIABLE) and jax.default_backend() != "cpu":
+        return f"JAX has an accelerator. To have them as well, set {VARIABLE}=1"
+    try:
+        compiler = build.find_compiler()
+        usable = [x for x in build.host_instruction_sets(compiler) if setting in ("1", x)]
+        if not usable:
+            lacking = "AVX2, AVX-512 or NEON" if setting == "1" else setting
+            raise build.BuildError(f"this CPU has no {lacking}")
+        path = build.cached_library(compiler, usable[0])
+        return Library(usable[0], path, jax.ffi.pycapsule(ctypes.CDLL(str(path)).burnjax_run))
+    except (build.BuildError, OSError) as error:
+        logger.warning("Running without the native CPU kernels, which is slower: %s.", error)
+        return str(error)
+
+
+def can_run(*arrays: Shaped | None) -> bool:
+    """Whether the arrays are float32, of a known size that is not 0, and whole on one device."""
+    present = [x for x in arrays if x is not None]
+    if not all(x.dtype == jnp.float32 and _is_static(x) and not _is_split(x) for x in present):
+        return False
+    return isinstance(load(), Library)
+
+
+def _is_static(x: Shaped) -> bool:
+    return all(isinstance(size, int) and size > 0 for size in x.shape)
+
+
+def _is_split(x: Shaped) -> bool:
+    mesh = jax.typeof(x).sharding.mesh if isinstance(x, Array) else jax.sharding.get_abstract_mesh()
+    return any(
+        kind == AxisType.Explicit or (kind == AxisType.Auto and size > 1)
+        for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+    )
+
+
+def call(
+    kernel: str,
+    inputs: Sequence[Array | None],
+    results: Sequence[Sequence[int] | None],
+    options: Sequence[int] = (),
+    in_place: Mapping[int, int] | None = None,
+) -> list[Array]:
+    """Call a kernel of `csrc/`, whose float32 results have these shapes. None is an empty array.
+
+    `in_place` maps inputs to results that may take their memory.
+    """
+    arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in inputs))
+    types = [jax.ShapeDtypeStruct((0,) if x is None else x, jnp.float32) for x in results]
+    function = jax.ffi.ffi_call(_target(kernel), types, input_output_aliases=dict(in_place or {}))
+    outputs = function(*arrays, kernel=kernel, options=np.array(options, np.int64))
+    axes = tuple(sorted(varying_axes(arrays[0])))
+    return [lax.pcast(x, axes, to="varying") if axes else x for x in outputs]
+
+
+@functools.cache
+def _target(kernel: str) -> str:
+    """Each kernel is registered under its own name, which shows in profiles."""
+    name = f"burnjax_{kernel}"
+    library = load()
+    assert isinstance(library, Library)
+    jax.ffi.register_ffi_target(name, library.handler, platform="cpu")
+    return name

@@ -1,0 +1,89 @@
+"""BatchNorm, LayerNorm and RMSNorm."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from burnjax.core import Backend
+from burnjax.ops.backends.xla.native.library import call, can_run
+
+
+def supports_batch_norm_fwd(
+    x: Array, gamma: Array, beta: Array, epsilon: Array, rows: Array | None, axis: int
+) -> bool:
+    return axis % x.ndim == x.ndim - 1 and can_run(x, gamma, beta, epsilon)
+
+
+def batch_norm_fwd(
+    backend: Backend,
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    epsilon: Array,
+    rows: Array | None,
+    axis: int,
+) -> tuple[Array, Array, Array]:
+    mean, rounding, variance = call("batch_norm_stats", [x, rows], [gamma.shape] * 3)
+    scale = gamma / jnp.sqrt(variance + epsilon)
+    return (x - mean) * scale + (beta - rounding * scale), mean, variance
+
+
+def supports_batch_norm_bwd(x: Array, gamma: Array, *rest: Any) -> bool:
+    mean, inverse_std, _, axis, cotangents = rest
+    return axis % x.ndim == x.ndim - 1 and can_run(x, gamma, mean, inverse_std, *cotangents)
+
+
+def batch_norm_bwd(
+    backend: Backend,
+    x: Array,
+    gamma: Array,
+    mean: Array,
+    inverse_std: Array,
+    rows: Array | None,
+    axis: int,
+    cotangents: tuple[Array, Array, Array],
+    used: Any = (True,),
+) -> tuple[Array, ...]:
+    inputs = [x, rows, gamma, mean, inverse_std, *cotangents]
+    shapes = [x.shape if used[0] else None, gamma.shape, gamma.shape, ()]
+    return tuple(call("batch_norm_bwd", inputs, shapes, in_place={5: 0} if used[0] else None))
+
+
+def supports_layer_norm_fwd(
+    x: Array, gamma: Array | None, beta: Array | None, epsilon: Array, center: bool
+) -> bool:
+    return can_run(x, gamma, beta, epsilon)
+
+
+def layer_norm_fwd(
+    backend: Backend,
+    x: Array,
+    gamma: Array | None,
+    beta: Array | None,
+    epsilon: Array,
+    center: bool,
+    used: Any = None,
+) -> tuple[Array, tuple[Array, ...]]:
+    shapes = [x.shape, x.shape if not used or used[1][0] else None, (*x.shape[:-1], 1)]
+    y, *saved = call("layer_norm_fwd", [x, gamma, beta, epsilon], shapes, [center])
+    return y, tuple(saved)
+
+
+def supports_layer_norm_bwd(
+    saved: tuple[Array, ...], gamma: Array | None, dy: Array, center: bool
+) -> bool:
+    return len(saved) == 2 and can_run(*saved, gamma, dy)
+
+
+def layer_norm_bwd(
+    backend: Backend,
+    saved: tuple[Array, ...],
+    gamma: Array | None,
+    dy: Array,
+    center: bool,
+    used: Any = (True,) * 4,
+) -> tuple[Array, ...]:
+    vector = dy.shape[-1:] if used[1] or used[2] else None
+    shapes = [dy.shape, vector, vector, ()]
+    return tuple(call("layer_norm_bwd", [*saved, gamma, dy], shapes, [center]))

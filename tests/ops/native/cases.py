@@ -1,0 +1,161 @@
+"""Calls of the ops that have native kernels: small ones drawn from a seed, and full-size ones."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from burnjax import ops
+from burnjax.ops._internal import gru_steps, lstm_steps
+
+
+class Case(NamedTuple):
+    function: Callable
+    inputs: list
+    force: tuple = ("native",)
+
+
+def _normal(rng, *shapes):
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def _size(rng, most):
+    """As often a few as many, so that every remainder of a vector and a tile turns up."""
+    return round(np.exp(rng.uniform(0, np.log(most))))
+
+
+def conv(rng, algorithm, x, weight, transposed=False, offset=0, **options):
+    op = getattr(ops, f"conv{'_transpose' * transposed}{len(x) - 2}d")
+    x, weight = _normal(rng, x, weight)
+    return Case(functools.partial(op, **options), [x + offset, weight], (f"native_{algorithm}",))
+
+
+def _drawn_conv(algorithm, rng):
+    dims = {"winograd": 2, "depthwise": rng.integers(1, 3), "direct": rng.integers(1, 4)}[algorithm]
+    kernel, stride, dilation = rng.integers(1, [[5], [4], [3]], (3, dims))
+    groups, inputs, outputs = int(rng.choice([1, 1, 2, 3])), _size(rng, 70), _size(rng, 150)
+    if algorithm == "winograd":
+        groups, kernel, stride, dilation = 1, np.full(2, 3), np.ones(2, int), np.ones(2, int)
+    elif algorithm == "depthwise":
+        groups, inputs, outputs = outputs + 1, 1, 1
+    padding = rng.integers(0, 4, (dims, 2))
+    size = np.maximum(dilation * (kernel - 1) + 1 - padding.sum(1), 1)
+    size += [_size(rng, {1: 300, 2: 30, 3: 6}[dims]) - 1 for _ in range(dims)]
+    options = {"stride": stride, "dilation": dilation, "padding": padding}
+    if transposed := rng.random() < 0.25:
+        options["padding_out"], size = rng.integers(0, 3, dims), size + padding.sum(1)
+    x = _size(rng, 9), groups * (outputs if transposed else inputs), *size
+    options = {name: value.tolist() for name, value in options.items()}
+    weight = groups * outputs, inputs, *kernel
+    return conv(rng, algorithm, x, weight, transposed, groups=groups, **options)
+
+
+def batch_norm(rng, shape, rows=None, offset=0):
+    x, gamma, beta = _normal(rng, shape, shape[1:2], shape[1:2])
+    return Case(functools.partial(ops.batch_norm, rows=rows), [x + offset, gamma, beta])
+
+
+def _drawn_batch_norm(rng):
+    shape = 7 + _size(rng, 90), _size(rng, 150), *(_size(rng, 12) for _ in range(rng.integers(3)))
+    rows = rng.permutation(shape[0]) >= shape[0] // 3 if rng.random() < 0.5 else None
+    return batch_norm(rng, shape, rows, offset=rng.choice([0, 1000]).item())
+
+
+def layer_norm(rng, op, shape, offset=0):
+    x, *vectors = _normal(rng, shape, shape[-1:], shape[-1:])
+    if op == "group_norm":
+        return Case(lambda x: ops.group_norm(x, 1), [x + offset])
+    return Case(getattr(ops, op), [x + offset, *vectors[: 1 + (op == "layer_norm")]])
+
+
+def _drawn_layer_norm(rng):
+    op = rng.choice(["layer_norm", "layer_norm", "rms_norm", "group_norm"])
+    shape = _size(rng, 9), _size(rng, 40), 3 + _size(rng, 1500)
+    return layer_norm(rng, op, shape, offset=rng.choice([0, 1000]).item())
+
+
+def attention(rng, batch, heads, key_heads, queries, keys, width, value_width, **options):
+    shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
+    function = functools.partial(ops.attention, dropout_key=jax.random.key(1), **options)
+    return Case(function, _normal(rng, *((batch, *shape) for shape in shapes)))
+
+
+def _drawn_attention(rng):
+    batch, key_heads, group = rng.integers(1, 4, 3).tolist()
+    queries, keys = _size(rng, 600), 2 + _size(rng, 300)
+    options = {"is_causal": rng.random() < 0.4, "quiet_softmax": rng.random() < 0.3}
+    options["dropout"] = rng.choice([0, 0.25]).item()
+    if (kind := rng.integers(3)) == 1:
+        options["mask"] = np.arange(keys) >= rng.integers(0, keys + 1, (batch, 1, 1, 1))
+    elif kind == 2:
+        shape = np.where(rng.random(4) < 0.7, (batch, key_heads * group, queries, keys), 1)
+        options["mask"] = rng.random(shape) < 0.4
+    sizes = batch, key_heads * group, key_heads, queries, keys, _size(rng, 80), _size(rng, 80)
+    return attention(rng, *sizes, **options)
+
+
+def linear_loss(rng, rows, features, classes, has_bias=True, offset=0, **options):
+    x, weight, bias = _normal(rng, (rows, features), (features, classes), (classes,))
+    targets = rng.integers(0, classes, rows)
+
+    def loss(x, weight, bias=None):
+        return ops.linear_cross_entropy(x, weight, targets, bias, **options)
+
+    inputs = [x, weight * features**-0.5, bias + offset][: 2 + has_bias]
+    return Case(loss, inputs, ("native", "precomputed_grads"))
+
+
+def _drawn_linear_loss(rng):
+    sizes = 1 + _size(rng, 700), _size(rng, 300), 2 + _size(rng, 1500)
+    return linear_loss(rng, *sizes, rng.random() < 0.5, pad_tokens=[1], smoothing=0.125)
+
+
+def recurrent(rng, op, steps, batch, width, is_real=None, reverse=False):
+    gates, states = (4, 2) if op == "lstm" else (3, 1)
+    shapes = [(steps, batch, gates * width), (width, gates * width), (gates * width,)]
+    inputs = _normal(rng, *shapes, *[(batch, width)] * states)
+    inputs[1] *= width**-0.5
+    run = lstm_steps if op == "lstm" else gru_steps
+    return Case(lambda *arrays: tuple(run(*arrays, is_real, reverse=reverse)), inputs)
+
+
+def _drawn_recurrent(op, rng):
+    steps, batch = _size(rng, 12), _size(rng, 20)
+    is_real = rng.random((steps, batch, 1)) < 0.7 if rng.random() < 0.5 else None
+    return recurrent(rng, op, steps, batch, _size(rng, 150), is_real, bool(rng.random() < 0.5))
+
+
+DRAWN = {
+    **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
+    "batch_norm": _drawn_batch_norm,
+    "layer_norm": _drawn_layer_norm,
+    "attention": _drawn_attention,
+    "linear_loss": _drawn_linear_loss,
+    **{name: functools.partial(_drawn_recurrent, name) for name in ("lstm", "gru")},
+}
+
+_PADDED = np.arange(128) >= np.linspace(40, 128, 8)[:, None, None, None]
+_SAME, _LARGE = {"padding": 1}, {"offset": 1000}
+
+# The benchmark's layers, and shapes that reach each kernel's other schedules.
+FULL_SIZE = {
+    "winograd, many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
+    "winograd, few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
+    "winograd, offset": lambda r: conv(r, "winograd", (29, 88, 19, 19), (88, 88, 3, 3), **_LARGE),
+    "strided": lambda r: conv(r, "direct", (32, 256, 8, 8), (512, 256, 3, 3), stride=2, **_SAME),
+    "1x1": lambda r: conv(r, "direct", (16, 16, 48, 48), (96, 16, 1, 1), **_LARGE),
+    "few channels": lambda r: conv(r, "direct", (8, 3, 224, 224), (64, 3, 7, 7), stride=2),
+    "depthwise": lambda r: conv(
+        r, "depthwise", (16, 96, 48, 48), (96, 1, 3, 3), groups=96, **_SAME, **_LARGE
+    ),
+    "batch_norm": lambda r: batch_norm(r, (32, 64, 56, 56), **_LARGE),
+    "layer_norm": lambda r: layer_norm(r, "layer_norm", (16, 512, 768), **_LARGE),
+    "group_norm": lambda r: layer_norm(r, "group_norm", (2, 64, 50176), **_LARGE),
+    "causal attention": lambda r: attention(r, 1, 2, 2, 4096, 4096, 64, 64, is_causal=True),
+    "padded attention": lambda r: attention(r, 8, 4, 2, 128, 128, 64, 64, mask=_PADDED, dropout=0.25),
+    "linear_loss": lambda r: linear_loss(r, 1031, 256, 16384, offset=30),
+    "lstm": lambda r: recurrent(r, "lstm", 128, 32, 256),
+    "gru": lambda r: recurrent(r, "gru", 128, 32, 256),
+}
