@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from benchmarks import measuring
+from benchmarks.contenders import in_equinox
 from benchmarks.measuring import CONTENDERS
 from benchmarks.workloads import ODD_WORKLOADS, WORKLOADS, Workload
 
@@ -19,7 +20,10 @@ def measure(workload: Workload, peers: list[str], rounds: int) -> dict:
     batch, key = workload.batch(), jax.random.key(0)
     if batch[0].ndim != 4:
         peers = [peer for peer in peers if peer != "torch-channels-last"]
-    contenders, model = ["burnjax", *peers], workload.init(key)
+    model = workload.init(key)
+    if type(model).__name__ not in in_equinox.COPIES:
+        peers = [peer for peer in peers if peer != "equinox"]
+    contenders = ["burnjax", *peers]
     if workload.init_without_dropout:
         plain = workload.init_without_dropout(key)
         measuring.check_same_losses(measuring.race(contenders, plain, batch, rounds=0))

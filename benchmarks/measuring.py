@@ -68,7 +68,7 @@ def race(contenders: list[str], model: bj.Module, batch: Any, rounds: int) -> di
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawn))
+            name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawn, bj.retain_memory))
             for name in contenders
         }
         results = {

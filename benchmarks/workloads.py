@@ -49,20 +49,81 @@ def mnist_network(key: jax.Array, dropout: float = 0.5) -> MnistNetwork:
     )
 
 
+class Vit(bj.Module):
+    """A pre-norm encoder over patches, with mean pooling."""
+
+    patches: nn.Conv2d
+    position: bj.Param
+    encoder: nn.TransformerEncoder
+    norm: nn.LayerNorm
+    head: nn.Linear
+
+    def forward(self, images: jax.Array) -> jax.Array:
+        x = ops.swap_dims(ops.flatten(self.patches(images), 2), 1, 2)
+        return self.head(self.norm(self.encoder(x + self.position.value[None])).mean(1))
+
+
+def vit(key: jax.Array, side: int = 224, patch: int = 16, width: int = 192) -> Vit:
+    keys = jax.random.split(key, 4)
+    return Vit(
+        nn.Conv2dConfig((3, width), patch, stride=patch).init(keys[0]),
+        bj.Param(0.02 * jax.random.normal(keys[1], ((side // patch) ** 2, width))),
+        nn.TransformerEncoderConfig(width, 4 * width, 3, 4, dropout=0, norm_first=True).init(
+            keys[2]
+        ),
+        nn.LayerNormConfig(width).init(),
+        nn.LinearConfig(width, 10).init(keys[3]),
+    )
+
+
+class Bert(bj.Module):
+    """A post-norm encoder with dropout, whose head reads the first token. Token 0 is padding."""
+
+    token: nn.Embedding
+    position: bj.Param
+    norm: nn.LayerNorm
+    dropout: nn.Dropout
+    encoder: nn.TransformerEncoder
+    head: nn.Linear
+
+    def forward(self, tokens: jax.Array) -> jax.Array:
+        x = self.dropout(self.norm(self.token(tokens) + self.position.value[None]))
+        return self.head(self.encoder(x, mask_pad=tokens == 0)[:, 0])
+
+
+def bert(
+    key: jax.Array, dropout: float = 0.1, steps: int = 128, vocabulary: int = 30522, width: int = 256
+) -> Bert:
+    keys = jax.random.split(key, 4)
+    return Bert(
+        nn.EmbeddingConfig(vocabulary, width).init(keys[0]),
+        bj.Param(0.02 * jax.random.normal(keys[1], (steps, width))),
+        nn.LayerNormConfig(width).init(),
+        nn.DropoutConfig(dropout).init(),
+        nn.TransformerEncoderConfig(width, 4 * width, 4, 4, dropout=dropout).init(keys[2]),
+        nn.LinearConfig(width, 10).init(keys[3]),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     title: str
     init: Callable[[jax.Array], bj.Module]
     input_shape: tuple[int, ...]
-    vocabulary: int | None = None  # Set for a language model. The others have ten classes.
+    vocabulary: int | None = None  # Set if the inputs are tokens.
+    is_padded: bool = False  # Tokens that are not padded predict tokens. All else has ten classes.
     # Each framework draws its own dropout masks, so losses are compared on a model without.
     init_without_dropout: Callable[[jax.Array], bj.Module] | None = None
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
-        if self.vocabulary:
+        if self.vocabulary and not self.is_padded:
             return tuple(rng.integers(0, self.vocabulary, (2, *self.input_shape), np.int32))
         labels = rng.integers(0, 10, self.input_shape[0], np.int32)
+        if self.is_padded:
+            batch, steps = self.input_shape
+            is_real = np.arange(steps) < np.linspace(steps / 2, steps, batch)[:, None]
+            return rng.integers(1, self.vocabulary, self.input_shape, np.int32) * is_real, labels
         return rng.standard_normal(self.input_shape, np.float32), labels
 
 
@@ -78,9 +139,9 @@ def images(title: str, config: type[bj.Config], batch: int, side: int, **options
     return Workload(title, config(input_shape=shape, d_output=10, **options).init, (batch, *shape))
 
 
-def lstm(batch: int, steps: int, width: int) -> Workload:
+def lstm(batch: int, steps: int, width: int, title: str = "LSTM") -> Workload:
     config = models.LstmNetConfig((steps, width), 10, d_hidden=width, n_layers=2, dropout=0)
-    return Workload("LSTM", config.init, (batch, steps, width))
+    return Workload(title, config.init, (batch, steps, width))
 
 
 WORKLOADS = {
@@ -95,6 +156,10 @@ WORKLOADS = {
     "gpt": gpt(4, 512, 16384),
     "gpt-long": gpt(1, 4096, 50257),
     "lstm": lstm(32, 128, 256),
+    "vit": Workload("ViT", vit, (16, 3, 224, 224)),
+    "bert": Workload(
+        "BERT, padded", bert, (16, 128), 30522, True, functools.partial(bert, dropout=0.0)
+    ),
 }
 
 # No size here is round, to show that the algorithms were not fitted to the ones above.
@@ -104,5 +169,5 @@ ODD_WORKLOADS = {
         "MobileNet v2, odd", models.MobileNetConfig, 13, 107, dropout=0, width_multiplier=0.75
     ),
     "gpt-odd": gpt(3, 601, 15013, width=200),
-    "lstm-odd": lstm(29, 101, 200),
+    "lstm-odd": lstm(29, 101, 200, "LSTM, odd"),
 }

@@ -32,6 +32,7 @@ __all__ = [
     "ops",
     "optim",
     "replace_at",
+    "retain_memory",
     "scan",
     "store",
     "summary",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
         named_modules,
         next_key,
         replace_at,
+        retain_memory,
         scan,
         summary,
     )

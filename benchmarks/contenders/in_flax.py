@@ -89,13 +89,31 @@ def layer_norm(source):
 
 
 class Attention(nnx.Module):
-    def __init__(self, source):
+    def __init__(self, source, is_causal=False):
         self.inputs = nnx.List(map(linear, (source.query, source.key, source.value)))
         self.output, self.heads = linear(source.output), source.n_heads
+        self.is_causal, self.dropout = is_causal, source.dropout.prob
+        self.rngs = nnx.Rngs(0) if self.dropout else None
 
-    def __call__(self, x):
+    def __call__(self, x, is_visible=None):
         heads = [layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in self.inputs]
-        return self.output(jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape))
+        if self.dropout:  # JAX's own attention has none.
+            options = {"dropout_rate": self.dropout, "dropout_rng": self.rngs()}
+            y = nnx.dot_product_attention(*heads, mask=is_visible, broadcast_dropout=False, **options)
+        else:
+            y = jax.nn.dot_product_attention(*heads, mask=is_visible, is_causal=self.is_causal)
+        return self.output(y.reshape(x.shape))
+
+
+def pre_norm_encoder(source, activation, is_causal=False):
+    layers = []
+    for layer in source.encoder.layers:
+        inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
+        layers += [
+            Residual(nnx.Sequential(layer_norm(layer.norm_2), Attention(layer.mha, is_causal))),
+            Residual(nnx.Sequential(layer_norm(layer.norm_1), inner, activation, outer)),
+        ]
+    return nnx.Sequential(*layers, layer_norm(source.norm))
 
 
 class Gpt(nnx.Module):
@@ -104,18 +122,52 @@ class Gpt(nnx.Module):
             nnx.Embed(*table.shape, embedding_init=holding(table), rngs=nnx.Rngs(0))
             for table in source.embedding.params().values()
         )
-        layers = []
-        for layer in source.encoder.layers:
-            inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
-            layers += [
-                Residual(nnx.Sequential(layer_norm(layer.norm_2), Attention(layer.mha))),
-                Residual(nnx.Sequential(layer_norm(layer.norm_1), inner, nnx.gelu, outer)),
-            ]
-        self.body = nnx.Sequential(*layers, layer_norm(source.norm))
+        self.body = pre_norm_encoder(source, nnx.gelu, is_causal=True)
 
     def __call__(self, tokens):
         x = self.token(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
         return self.token.attend(self.body(x))
+
+
+class Vit(nnx.Module):
+    def __init__(self, source):
+        kernel = np.transpose(source.patches.weight.value, (2, 3, 1, 0))
+        *size, inputs, outputs = kernel.shape
+        self.patches = nnx.Conv(inputs, outputs, size, size, **weights(kernel, source.patches))
+        self.position, self.head = nnx.Param(jnp.array(source.position.value)), linear(source.head)
+        self.body = pre_norm_encoder(source, gelu)
+
+    def __call__(self, images):
+        x = jax.lax.collapse(self.patches(images), 1, 3) + self.position[None]
+        return self.head(self.body(x).mean(1))
+
+
+class BertLayer(nnx.Module):
+    def __init__(self, source):
+        self.attention = Attention(source.mha)
+        self.dropout = nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0))
+        self.inner, self.outer = linear(source.pwff.linear_inner), linear(source.pwff.linear_outer)
+        self.norms = nnx.List(map(layer_norm, (source.norm_1, source.norm_2)))
+
+    def __call__(self, x, is_visible):
+        x = self.norms[0](x + self.dropout(self.attention(x, is_visible)))
+        return self.norms[1](x + self.dropout(self.outer(self.dropout(gelu(self.inner(x))))))
+
+
+class Bert(nnx.Module):
+    def __init__(self, source):
+        table = source.token.weight.value
+        self.token = nnx.Embed(*table.shape, embedding_init=holding(table), rngs=nnx.Rngs(0))
+        self.position, self.head = nnx.Param(jnp.array(source.position.value)), linear(source.head)
+        self.norm = layer_norm(source.norm)
+        self.dropout = nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0))
+        self.layers = nnx.List(map(BertLayer, source.encoder.layers))
+
+    def __call__(self, tokens):
+        x = self.dropout(self.norm(self.token(tokens) + self.position[None]))
+        for layer in self.layers:
+            x = layer(x, (tokens != 0)[:, None, None])
+        return self.head(x[:, 0])
 
 
 def lstm(source):
@@ -138,6 +190,8 @@ COPIES = {
     "MobileNet": mobilenet,
     "Gpt": Gpt,
     "LstmNet": lstm,
+    "Vit": Vit,
+    "Bert": Bert,
 }
 
 

@@ -68,15 +68,29 @@ def mobilenet(source):
 
 
 class Attention(nn.Module):
-    def __init__(self, source):
+    def __init__(self, source, is_causal=False):
         super().__init__()
         self.inputs = linear(source.query, source.key, source.value)
         self.output, self.heads = linear(source.output), source.n_heads
+        self.is_causal, self.dropout = is_causal, source.dropout.prob
 
-    def forward(self, x):
+    def forward(self, x, is_visible=None):
         heads = self.inputs(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        context = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        context = nn.functional.scaled_dot_product_attention(
+            *heads, is_visible, self.dropout, self.is_causal
+        )
         return self.output(context.transpose(1, 2).flatten(2))
+
+
+def pre_norm_encoder(source, activation, is_causal=False):
+    layers, width = [], source.layers[0].mha.query.d_input
+    for layer in source.layers:
+        inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
+        layers += [
+            Residual(nn.Sequential(nn.LayerNorm(width), Attention(layer.mha, is_causal))),
+            Residual(nn.Sequential(nn.LayerNorm(width), inner, activation, outer)),
+        ]
+    return nn.Sequential(*layers, nn.LayerNorm(width))
 
 
 class Gpt(nn.Module):
@@ -86,17 +100,52 @@ class Gpt(nn.Module):
             holding(nn.Embedding(*table.shape), weight=table)
             for table in source.embedding.params().values()
         )
-        layers, width = [], self.token.embedding_dim
-        for layer in source.encoder.layers:
-            inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
-            layers += [
-                Residual(nn.Sequential(nn.LayerNorm(width), Attention(layer.mha))),
-                Residual(nn.Sequential(nn.LayerNorm(width), inner, nn.GELU("tanh"), outer)),
-            ]
-        self.body = nn.Sequential(*layers, nn.LayerNorm(width))
+        self.body = pre_norm_encoder(source.encoder, nn.GELU("tanh"), is_causal=True)
 
     def forward(self, tokens):
         return self.body(self.token(tokens) + self.position.weight) @ self.token.weight.T
+
+
+class Vit(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        weight, bias = source.patches.weight.value, source.patches.bias.value
+        patches = nn.Conv2d(3, len(weight), weight.shape[2:], weight.shape[2:])
+        self.patches, self.head = holding(patches, weight=weight, bias=bias), linear(source.head)
+        self.position = nn.Parameter(torch.tensor(np.asarray(source.position.value)))
+        self.body = pre_norm_encoder(source.encoder, nn.GELU())
+
+    def forward(self, images):
+        return self.head(self.body(self.patches(images).flatten(2).mT + self.position).mean(1))
+
+
+class BertLayer(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.attention, self.dropout = Attention(source.mha), nn.Dropout(source.dropout.prob)
+        inner, outer = linear(source.pwff.linear_inner), linear(source.pwff.linear_outer)
+        self.feed_forward = nn.Sequential(inner, nn.GELU(), self.dropout, outer)
+        self.norms = nn.ModuleList(nn.LayerNorm(inner.in_features) for _ in range(2))
+
+    def forward(self, x, is_visible):
+        x = self.norms[0](x + self.dropout(self.attention(x, is_visible)))
+        return self.norms[1](x + self.dropout(self.feed_forward(x)))
+
+
+class Bert(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        table = source.token.weight.value
+        self.token, self.head = holding(nn.Embedding(*table.shape), weight=table), linear(source.head)
+        self.position = nn.Parameter(torch.tensor(np.asarray(source.position.value)))
+        self.norm, self.dropout = nn.LayerNorm(table.shape[1]), nn.Dropout(source.dropout.prob)
+        self.layers = nn.ModuleList(map(BertLayer, source.encoder.layers))
+
+    def forward(self, tokens):
+        x = self.dropout(self.norm(self.token(tokens) + self.position))
+        for layer in self.layers:
+            x = layer(x, (tokens != 0)[:, None, None])
+        return self.head(x[:, 0])
 
 
 class Lstm(nn.Module):
@@ -122,6 +171,8 @@ COPIES = {
     "MobileNet": mobilenet,
     "Gpt": Gpt,
     "LstmNet": Lstm,
+    "Vit": Vit,
+    "Bert": Bert,
 }
 
 

@@ -1,5 +1,6 @@
 """Modules, devices, dtypes and the choice of backend. `burnjax` exports the same names."""
 
+from burnjax.core.allocator import retain_memory
 from burnjax.core.backend_registry import Autodiff, Backend, backend
 from burnjax.core.config import Config
 from burnjax.core.devices import device
@@ -34,6 +35,7 @@ __all__ = [
     "named_modules",
     "next_key",
     "replace_at",
+    "retain_memory",
     "scan",
     "summary",
 ]

@@ -1,7 +1,8 @@
-"""Convolutions. Each algorithm has a kernel for the result, and one for each gradient."""
+"""Convolutions. Each algorithm has a kernel for the result, and one for the gradients."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 
@@ -22,15 +23,24 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
         shape = (len(x), *_output_size(x, windows), len(weight))
         return call(prefix, [x, weight], [shape], _options(windows, groups))[0]
 
-    def input_grad(
-        backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
-    ) -> Array:
-        return call(f"{prefix}_input_grad", [dy, weight], [x.shape], _options(windows, groups))[0]
+    def grads(
+        backend: Backend,
+        x: Any,
+        weight: Any,
+        windows: Windows,
+        groups: int,
+        dy: Array,
+        used: tuple[bool, bool] = (True, True),
+    ) -> tuple[Array, ...]:
+        inputs = [x if used[1] else None, weight if used[0] else None, dy]
+        shapes = [x.shape if used[0] else None, weight.shape if used[1] else None]
+        return tuple(call(f"{prefix}_grads", inputs, shapes, _options(windows, groups)))
 
-    def weight_grad(
-        backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
-    ) -> Array:
-        return call(f"{prefix}_weight_grad", [x, dy], [weight.shape], _options(windows, groups))[0]
+    def input_grad(*args: Any) -> Array:
+        return grads(*args, used=(True, False))[0]  # type: ignore[misc]
+
+    def weight_grad(*args: Any) -> Array:
+        return grads(*args, used=(False, True))[1]  # type: ignore[misc]
 
     def supports(x: Shaped, weight: Shaped, windows: Windows, groups: int, *dy: Array) -> bool:
         return (
@@ -47,13 +57,8 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
         NativeAlgorithm(kernels.conv, name, conv, "cpu", supports, is_faster),
         NativeAlgorithm(kernels.conv_input_grad, name, input_grad, "cpu", supports, is_faster),
         NativeAlgorithm(kernels.conv_weight_grad, name, weight_grad, "cpu", supports, is_faster),
-        # The two apart, above the jnp rows that would join them.
-        NativeAlgorithm(kernels.conv_grads, name, _both(input_grad, weight_grad), "cpu", supports, is_faster),
+        NativeAlgorithm(kernels.conv_grads, name, grads, "cpu", supports, is_faster, True),
     ]
-
-
-def _both(*grads: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
-    return lambda *args: tuple(grad(*args) for grad in grads)
 
 
 def _options(windows: Windows, groups: int) -> list[int]:

@@ -45,8 +45,8 @@ std::vector<Walk> backward_walks(const Axis& axis) {
   return walks;
 }
 
-PerAxis lengths(const ConvShape& shape, Index Axis::* length) {
-  return {shape.axes[0].*length, shape.axes[1].*length, shape.axes[2].*length};
+PerAxis lengths(const Conv& conv, Index Axis::* length) {
+  return {conv.axes[0].*length, conv.axes[1].*length, conv.axes[2].*length};
 }
 
 PerAxis strides_of(PerAxis size, Index channels) {
@@ -141,52 +141,51 @@ class PaddedImages {
   Index image_stride_;
 };
 
-void convolve(const Call& call, const ConvShape& shape, const std::vector<Pass>& passes,
+void convolve(const Conv& conv, const std::vector<Pass>& passes,
               bool is_backward) {
-  const PerAxis in = lengths(shape, &Axis::in), out = lengths(shape, &Axis::out);
-  const PaddedImages images(call.threads, call.inputs[0], is_backward ? out : in, passes);
-  const float* weight = call.inputs[1].floats();
-  const Filter filter(shape, weight, 0, is_backward);
+  const PerAxis in = lengths(conv, &Axis::in), out = lengths(conv, &Axis::out);
+  const PaddedImages images(conv.threads, is_backward ? conv.y : conv.x, is_backward ? out : in, passes);
+  const Filter filter(conv, 0, is_backward);
 
   // The taps of each pass are packed together.
   Indices tap_starts(filter.taps);
   Index packed_depth = 0;
   for (const Pass& pass : passes) {
-    for (Index tap : offsets(pass, &Walk::taps, strides_of(lengths(shape, &Axis::kernel), 1))) {
+    for (Index tap : offsets(pass, &Walk::taps, strides_of(lengths(conv, &Axis::kernel), 1))) {
       tap_starts[tap] = packed_depth * kPanel;
       packed_depth += filter.depth;
     }
   }
   const Index panels = ceil_div(filter.columns, kPanel), panel_size = packed_depth * kPanel;
-  const Buffer packed(shape.groups * panels * panel_size);
-  call.threads.for_ranges(shape.groups * panels, panel_size, [&](Range range) {
+  const Buffer packed(conv.groups * panels * panel_size);
+  conv.threads.for_ranges(conv.groups * panels, panel_size, [&](Range range) {
     for (Index i = range.begin; i < range.end; ++i) {
-      Filter(shape, weight, i / panels, is_backward)
+      Filter(conv, i / panels, is_backward)
           .pack_panel({0, filter.depth}, i % panels * kPanel, tap_starts.data(),
                       packed + i * panel_size);
     }
   });
 
-  const Array& result = call.results[0];
+  const Array& result = is_backward ? conv.x : conv.y;
   const PerAxis result_strides = strides_of(is_backward ? in : out, result.dim(-1));
   Index first_depth = 0;
   for (const Pass& pass : passes) {
     const Pixels sources = images.windows(pass);
     const Pixels targets{offsets(pass, &Walk::targets, result_strides),
-                         result.size() / shape.batch};
+                         result.size() / conv.batch};
     const Indices patch = images.patch(pass, filter.depth);
-    const Index pixels = shape.batch * targets.in_image.size(), depth = patch.size();
+    const Index pixels = conv.batch * targets.in_image.size(), depth = patch.size();
     // With few pixels, the columns are split too.
     const Index row_parts = round_up(ceil_div(pixels, kPixelBlock), pixels < 48 ? 1 : 2);
     const Index column_parts = parts_for(
         panels * depth * kPanel, std::min(panels, ceil_div(16, std::max<Index>(row_parts, 1))));
-    const Index parts = row_parts * column_parts * shape.groups;
-    call.threads.for_ranges(
-        parts, pixels * filter.columns * (depth + 16) / 16 / (parts + 1) * shape.groups,
+    const Index parts = row_parts * column_parts * conv.groups;
+    conv.threads.for_ranges(
+        parts, pixels * filter.columns * (depth + 16) / 16 / (parts + 1) * conv.groups,
         [&](Range range) {
           Index from[kPixelBlock], to[kPixelBlock];
           for (Index part = range.begin; part < range.end; ++part) {
-            const Index group = part % shape.groups, block = part / shape.groups;
+            const Index group = part % conv.groups, block = part / conv.groups;
             const Range rows = part_of(pixels, row_parts, block / column_parts);
             const Range own = part_of(panels, column_parts, block % column_parts);
             const Index column = own.begin * kPanel;
@@ -204,8 +203,85 @@ void convolve(const Call& call, const ConvShape& shape, const std::vector<Pass>&
   }
 }
 
-Pass forward_pass(const ConvShape& shape) {
-  return {forward_walk(shape.axes[0]), forward_walk(shape.axes[1]), forward_walk(shape.axes[2])};
+Pass forward_pass(const Conv& conv) {
+  return {forward_walk(conv.axes[0]), forward_walk(conv.axes[1]), forward_walk(conv.axes[2])};
+}
+
+void output(const Conv& conv) {
+  convolve(conv, {forward_pass(conv)}, false);
+}
+
+void input_grad(const Conv& conv) {
+  std::vector<Pass> passes;
+  for (const Walk& depth : backward_walks(conv.axes[0])) {
+    for (const Walk& height : backward_walks(conv.axes[1])) {
+      for (const Walk& width : backward_walks(conv.axes[2])) {
+        passes.push_back({depth, height, width});
+      }
+    }
+  }
+  convolve(conv, passes, true);
+}
+
+// The same product, in which a patch's offsets and the pixels swap roles.
+void weight_grad(const Conv& conv) {
+  constexpr Index kRowBlock = 576, kColumnBlock = 128, kMinItems = 16;
+  const Pass pass = forward_pass(conv);
+  const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
+  const Pixels sources = images.windows(pass);
+  const Indices patch = images.patch(pass, conv.in_channels);
+  const float* dy = conv.y.floats();
+  const Index rows = patch.size(), columns = conv.out_channels, dy_stride = conv.y.dim(-1);
+  const Index pixels = conv.batch * sources.in_image.size();
+
+  // A small gradient is summed in parts, each over some of the pixels.
+  const Index row_blocks = ceil_div(rows, kRowBlock),
+              column_blocks = ceil_div(columns, kColumnBlock);
+  const Index blocks = conv.groups * row_blocks * column_blocks;
+  const Index parts = std::clamp<Index>(pixels / (2 * kPixelBlock), 1, ceil_div(kMinItems, blocks));
+  const Index stride = padded_stride(columns), part_size = conv.groups * rows * stride;
+  const Buffer sums(parts * part_size);
+  Indices weight_order(rows);
+  for (Index i = 0; i < rows; ++i) {
+    weight_order[i] = (i % conv.in_channels * conv.taps() + i / conv.in_channels) * stride;
+  }
+
+  conv.threads.for_each(parts * blocks, [&](Index item) {
+    const Index part = item / blocks, group = item % blocks / (row_blocks * column_blocks);
+    const Range own_rows = part_of(rows, row_blocks, item / column_blocks % row_blocks);
+    const Range own_columns = block_of(columns, kColumnBlock, item % column_blocks);
+    const Range own_pixels = part_of(pixels, parts, part);
+    const Product total{sums + part * part_size + group * rows * stride + own_columns.begin, 0,
+                        &weight_order[own_rows.begin]};
+    const Scratch packed(packed_size(kPixelBlock, own_columns.size()));
+    Index from[kPixelBlock];
+    for (Index first = own_pixels.begin; first < own_pixels.end; first += kPixelBlock) {
+      const Index depth = std::min(kPixelBlock, own_pixels.end - first);
+      sources.list({first, first + depth}, from);
+      const Matrix cotangents{dy + first * dy_stride + group * columns + own_columns.begin,
+                              dy_stride};
+      multiply({own_rows.size(), own_columns.size(), depth},
+               Gathered{images.origin + group * conv.in_channels, &patch[own_rows.begin], from},
+               pack(cotangents, depth, own_columns.size(), packed), total,
+               first > own_pixels.begin);
+    }
+  });
+
+  const Index runs = ceil_div(rows, kCacheLine);
+  conv.threads.for_ranges(conv.groups * runs, parts * kCacheLine * stride, [&](Range range) {
+    for (Index i = range.begin; i < range.end; ++i) {
+      const Index group = i / runs;
+      const Range run = block_of(rows, kCacheLine, i % runs);
+      float* total = sums + (group * rows + run.begin) * stride;
+      for (Index part = 1; part < parts; ++part) {
+        for (Index row = 0; row < run.size(); ++row) {
+          add_to(total + row * stride, total + part * part_size + row * stride, columns);
+        }
+      }
+      transpose(total, stride, run.size(), columns,
+                conv.weight.floats() + group * columns * rows + run.begin, rows);
+    }
+  });
 }
 
 }  // namespace
@@ -235,84 +311,9 @@ void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to
   }
 }
 
-void conv(const Call& call) {
-  const ConvShape shape = ConvShape::of_conv(call);
-  convolve(call, shape, {forward_pass(shape)}, false);
-}
+const ConvAlgorithm kDirect{output, input_grad, weight_grad};
 
-void conv_input_grad(const Call& call) {
-  const ConvShape shape = ConvShape::of_input_grad(call);
-  std::vector<Pass> passes;
-  for (const Walk& depth : backward_walks(shape.axes[0])) {
-    for (const Walk& height : backward_walks(shape.axes[1])) {
-      for (const Walk& width : backward_walks(shape.axes[2])) {
-        passes.push_back({depth, height, width});
-      }
-    }
-  }
-  convolve(call, shape, passes, true);
-}
-
-// The same product, in which a patch's offsets and the pixels swap roles.
-void conv_weight_grad(const Call& call) {
-  constexpr Index kRowBlock = 576, kColumnBlock = 128, kMinItems = 16;
-  const ConvShape shape = ConvShape::of_weight_grad(call);
-  const Pass pass = forward_pass(shape);
-  const PaddedImages images(call.threads, call.inputs[0], lengths(shape, &Axis::in), {pass});
-  const Pixels sources = images.windows(pass);
-  const Indices patch = images.patch(pass, shape.in_channels);
-  const float* dy = call.inputs[1].floats();
-  const Index rows = patch.size(), columns = shape.out_channels, dy_stride = call.inputs[1].dim(-1);
-  const Index pixels = shape.batch * sources.in_image.size();
-
-  // A small gradient is summed in parts, each over some of the pixels.
-  const Index row_blocks = ceil_div(rows, kRowBlock),
-              column_blocks = ceil_div(columns, kColumnBlock);
-  const Index blocks = shape.groups * row_blocks * column_blocks;
-  const Index parts = std::clamp<Index>(pixels / (2 * kPixelBlock), 1, ceil_div(kMinItems, blocks));
-  const Index stride = padded_stride(columns), part_size = shape.groups * rows * stride;
-  const Buffer sums(parts * part_size);
-  Indices weight_order(rows);
-  for (Index i = 0; i < rows; ++i) {
-    weight_order[i] = (i % shape.in_channels * shape.taps() + i / shape.in_channels) * stride;
-  }
-
-  call.threads.for_each(parts * blocks, [&](Index item) {
-    const Index part = item / blocks, group = item % blocks / (row_blocks * column_blocks);
-    const Range own_rows = part_of(rows, row_blocks, item / column_blocks % row_blocks);
-    const Range own_columns = block_of(columns, kColumnBlock, item % column_blocks);
-    const Range own_pixels = part_of(pixels, parts, part);
-    const Product total{sums + part * part_size + group * rows * stride + own_columns.begin, 0,
-                        &weight_order[own_rows.begin]};
-    const Scratch packed(packed_size(kPixelBlock, own_columns.size()));
-    Index from[kPixelBlock];
-    for (Index first = own_pixels.begin; first < own_pixels.end; first += kPixelBlock) {
-      const Index depth = std::min(kPixelBlock, own_pixels.end - first);
-      sources.list({first, first + depth}, from);
-      const Matrix cotangents{dy + first * dy_stride + group * columns + own_columns.begin,
-                              dy_stride};
-      multiply({own_rows.size(), own_columns.size(), depth},
-               Gathered{images.origin + group * shape.in_channels, &patch[own_rows.begin], from},
-               pack(cotangents, depth, own_columns.size(), packed), total,
-               first > own_pixels.begin);
-    }
-  });
-
-  const Index runs = ceil_div(rows, kCacheLine);
-  call.threads.for_ranges(shape.groups * runs, parts * kCacheLine * stride, [&](Range range) {
-    for (Index i = range.begin; i < range.end; ++i) {
-      const Index group = i / runs;
-      const Range run = block_of(rows, kCacheLine, i % runs);
-      float* total = sums + (group * rows + run.begin) * stride;
-      for (Index part = 1; part < parts; ++part) {
-        for (Index row = 0; row < run.size(); ++row) {
-          add_to(total + row * stride, total + part * part_size + row * stride, columns);
-        }
-      }
-      transpose(total, stride, run.size(), columns,
-                call.results[0].floats() + group * columns * rows + run.begin, rows);
-    }
-  });
-}
+void conv(const Call& call) { kDirect.forward(call); }
+void conv_grads(const Call& call) { kDirect.backward(call); }
 
 }  // namespace burnjax

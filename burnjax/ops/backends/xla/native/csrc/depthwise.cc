@@ -34,23 +34,22 @@ Links backward_links(const Axis& axis) {
   return links;
 }
 
-void convolve(const Call& call, const ConvShape& shape, const Links& down, const Links& across,
-              Index source_width) {
-  const Index channels = shape.groups, stride = padded_stride(channels), taps = shape.taps();
-  const Index height = down.size(), width = across.size(), kernel_width = shape.axes[2].kernel;
-  const Index image_size = call.inputs[0].size() / shape.batch;
+void convolve(const Conv& conv, const Array& source, const Array& result, const Links& down, const Links& across) {
+  const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
+  const Index height = down.size(), width = across.size(), kernel_width = conv.axes[2].kernel;
+  const Index image_size = source.size() / conv.batch, source_width = source.dim(-2);
   const std::vector<float> zeros(channels);
   const Buffer weights(taps * stride);
-  transpose(call.inputs[1].floats(), taps, channels, taps, weights, stride);
+  transpose(conv.weight.floats(), taps, channels, taps, weights, stride);
 
-  call.threads.for_ranges(shape.batch * height, 2 * width * channels, [&](Range rows) {
+  conv.threads.for_ranges(conv.batch * height, 2 * width * channels, [&](Range rows) {
     struct Term {
       const float *x, *weight;
     };
     std::vector<Term> terms(taps);
-    float* y = call.results[0].floats() + rows.begin * width * channels;
+    float* y = result.floats() + rows.begin * width * channels;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* image = call.inputs[0].floats() + row / height * image_size;
+      const float* image = source.floats() + row / height * image_size;
       const std::vector<Link>& row_links = down[row % height];
       for (Index column = 0; column < width; ++column, y += channels) {
         Term* end = terms.data();
@@ -77,33 +76,26 @@ void convolve(const Call& call, const ConvShape& shape, const Links& down, const
   });
 }
 
-}  // namespace
-
-void depthwise(const Call& call) {
-  const ConvShape shape = ConvShape::of_conv(call);
-  const Axis &height = shape.axes[1], &width = shape.axes[2];
-  convolve(call, shape, forward_links(height), forward_links(width), width.in);
+void output(const Conv& conv) {
+  convolve(conv, conv.x, conv.y, forward_links(conv.axes[1]), forward_links(conv.axes[2]));
 }
 
-void depthwise_input_grad(const Call& call) {
-  const ConvShape shape = ConvShape::of_input_grad(call);
-  const Axis &height = shape.axes[1], &width = shape.axes[2];
-  convolve(call, shape, backward_links(height), backward_links(width), width.out);
+void input_grad(const Conv& conv) {
+  convolve(conv, conv.y, conv.x, backward_links(conv.axes[1]), backward_links(conv.axes[2]));
 }
 
-void depthwise_weight_grad(const Call& call) {
+void weight_grad(const Conv& conv) {
   constexpr Index kPixelBlock = 32;  // Their cotangents stay in the cache for all taps.
-  const ConvShape shape = ConvShape::of_weight_grad(call);
-  const Axis &height = shape.axes[1], &width = shape.axes[2];
+  const Axis &height = conv.axes[1], &width = conv.axes[2];
   const Links down = forward_links(height), across = forward_links(width);
-  const Index channels = shape.groups, stride = padded_stride(channels), taps = shape.taps();
-  const Index pixels = shape.batch * height.out * width.out;
+  const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
+  const Index pixels = conv.batch * height.out * width.out;
   const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 32));
-  const float *x = call.inputs[0].floats(), *dy = call.inputs[1].floats();
+  const float *x = conv.x.floats(), *dy = conv.y.floats();
   const std::vector<float> zeros(channels);
   const Buffer totals(parts * taps * stride);
 
-  call.threads.for_each(parts, [&](Index part) {
+  conv.threads.for_each(parts, [&](Index part) {
     float* total = totals + part * taps * stride;
     std::fill_n(total, taps * stride, 0.0f);
     std::vector<const float*> sources(taps * kPixelBlock);
@@ -142,7 +134,14 @@ void depthwise_weight_grad(const Call& call) {
   for (Index part = 1; part < parts; ++part) {
     add_to(totals, totals + part * taps * stride, taps * stride);
   }
-  transpose(totals, stride, taps, channels, call.results[0].floats(), taps);
+  transpose(totals, stride, taps, channels, conv.weight.floats(), taps);
 }
+
+constexpr ConvAlgorithm kDepthwise{output, input_grad, weight_grad};
+
+}  // namespace
+
+void depthwise(const Call& call) { kDepthwise.forward(call); }
+void depthwise_grads(const Call& call) { kDepthwise.backward(call); }
 
 }  // namespace burnjax

@@ -16,14 +16,11 @@ namespace ffi = xla::ffi;
 #define NAMED(kernel) {#kernel, kernel}
 const std::map<std::string_view, Kernel*> kKernels = {
     NAMED(conv),
-    NAMED(conv_input_grad),
-    NAMED(conv_weight_grad),
+    NAMED(conv_grads),
     NAMED(winograd),
-    NAMED(winograd_input_grad),
-    NAMED(winograd_weight_grad),
+    NAMED(winograd_grads),
     NAMED(depthwise),
-    NAMED(depthwise_input_grad),
-    NAMED(depthwise_weight_grad),
+    NAMED(depthwise_grads),
     NAMED(batch_norm_stats),
     NAMED(batch_norm_bwd),
     NAMED(layer_norm_fwd),

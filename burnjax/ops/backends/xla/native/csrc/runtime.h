@@ -99,9 +99,7 @@ class Scratch {
 using Kernel = void(const Call&);
 
 // Each is described where it is defined.
-Kernel conv, conv_input_grad, conv_weight_grad;
-Kernel winograd, winograd_input_grad, winograd_weight_grad;
-Kernel depthwise, depthwise_input_grad, depthwise_weight_grad;
+Kernel conv, conv_grads, winograd, winograd_grads, depthwise, depthwise_grads;
 Kernel batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
 Kernel attention_fwd, attention_bwd;
 Kernel linear_logsumexp;

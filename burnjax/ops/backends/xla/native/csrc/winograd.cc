@@ -247,23 +247,23 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
   return is_finite;
 }
 
-bool convolve(const Call& call, const ConvShape& shape, bool is_backward) {
+bool convolve(const Conv& conv, bool is_backward) {
   auto padding = [&](const Axis& axis) { return is_backward ? 2 - axis.before : axis.before; };
-  const Array& result = call.results[0];
-  const Tiles x(call.inputs[0], result, padding(shape.axes[1]), padding(shape.axes[2]));
-  const Filter filter(shape, call.inputs[1].floats(), 0, is_backward);
+  const Array& result = is_backward ? conv.x : conv.y;
+  const Tiles x(is_backward ? conv.y : conv.x, result, padding(conv.axes[1]), padding(conv.axes[2]));
+  const Filter filter(conv, 0, is_backward);
   const auto schedule = x.count > filter.columns ? convolve_by_tiles : convolve_by_panels;
-  return schedule(call.threads, x, filter, Tiles(result, result));
+  return schedule(conv.threads, x, filter, Tiles(result, result));
 }
 
 // The weight's gradient at each point is `inputs.T @ cotangents`, a sum over the tiles.
 class WeightGrad {
  public:
-  WeightGrad(const Call& call, const ConvShape& shape)
-      : threads_(call.threads),
-        x_(call.inputs[0], call.inputs[1], shape.axes[1].before, shape.axes[2].before),
-        dy_(call.inputs[1], call.inputs[1]),
-        dweight_(call.results[0].floats()),
+  explicit WeightGrad(const Conv& conv)
+      : threads_(conv.threads),
+        x_(conv.x, conv.y, conv.axes[1].before, conv.axes[2].before),
+        dy_(conv.y, conv.y),
+        dweight_(conv.weight.floats()),
         chunks_(ceil_div(x_.count, kMaxTiles)),
         chunk_size_(ceil_div(x_.count, chunks_)),
         input_memory_(Planes::size(chunk_size_, x_.channels)),
@@ -361,18 +361,23 @@ class WeightGrad {
   std::atomic<bool> is_finite_{true};
 };
 
+void output(const Conv& conv) {
+  if (!convolve(conv, false)) kDirect.output(conv);
+}
+
+void input_grad(const Conv& conv) {
+  if (!convolve(conv, true)) kDirect.input_grad(conv);
+}
+
+void weight_grad(const Conv& conv) {
+  if (!WeightGrad(conv).compute()) kDirect.weight_grad(conv);
+}
+
+constexpr ConvAlgorithm kWinograd{output, input_grad, weight_grad};
+
 }  // namespace
 
-void winograd(const Call& call) {
-  if (!convolve(call, ConvShape::of_conv(call), false)) conv(call);
-}
-
-void winograd_input_grad(const Call& call) {
-  if (!convolve(call, ConvShape::of_input_grad(call), true)) conv_input_grad(call);
-}
-
-void winograd_weight_grad(const Call& call) {
-  if (!WeightGrad(call, ConvShape::of_weight_grad(call)).compute()) conv_weight_grad(call);
-}
+void winograd(const Call& call) { kWinograd.forward(call); }
+void winograd_grads(const Call& call) { kWinograd.backward(call); }
 
 }  // namespace burnjax
