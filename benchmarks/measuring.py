@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import importlib
 import math
 import multiprocessing
@@ -15,6 +16,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 import burnjax as bj
+from burnjax.core.allocator import keep_freed_memory
 
 CONTENDERS = {
     "burnjax": ("in_burnjax", {}),
@@ -31,6 +33,11 @@ _ROUND_SECONDS = 0.5
 _runner: Any = None  # In a contender's process.
 
 
+def _set_allocator(contender: str) -> None:
+    """All get the same parameters. The trimming is for XLA's one buffer, and would slow PyTorch."""
+    (keep_freed_memory if contender.startswith("torch") else bj.retain_memory)()
+
+
 def _start(contender: str, model: bj.Module, batch: Any) -> dict[str, Any]:
     global _runner
     module, options = CONTENDERS[contender]
@@ -38,8 +45,11 @@ def _start(contender: str, model: bj.Module, batch: Any) -> dict[str, Any]:
         model, batch, **options
     )
     losses = [float(_runner.step()) for _ in range(2)]
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # The peak should not be the compiler's.
+    with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    _runner.step()
+    _runner.wait()
     figures = {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
     return {"losses": losses, **figures}
 
@@ -68,7 +78,9 @@ def race(contenders: list[str], model: bj.Module, batch: Any, rounds: int) -> di
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawn, bj.retain_memory))
+            name: stack.enter_context(
+                concurrent.futures.ProcessPoolExecutor(1, spawn, _set_allocator, [name])
+            )
             for name in contenders
         }
         results = {

@@ -41,10 +41,11 @@ def _matmul_backward(
     backend: Backend, saved: tuple[Array, Array], dz: Array
 ) -> tuple[Array, Array]:
     x, y = saved
-    dx = unbroadcast(kernels.matmul(backend, dz, y.mT), x.shape)
     if y.ndim == 2:  # One product sums over the batch, without a copy of dy for each item.
-        x, dz = as_matrix(x), as_matrix(dz)
-    return dx, unbroadcast(kernels.matmul(backend, x.mT, dz), y.shape)
+        dx = kernels.matmul_nt(backend, as_matrix(dz), y).reshape(x.shape)
+        return dx, kernels.matmul_tn(backend, as_matrix(x), as_matrix(dz))
+    dx, dy = kernels.matmul(backend, dz, y.mT), kernels.matmul(backend, x.mT, dz)
+    return unbroadcast(dx, x.shape), unbroadcast(dy, y.shape)
 
 
 _matmul = Primitive("matmul", _matmul_forward, _matmul_backward)
@@ -92,8 +93,7 @@ def _linear_forward(
 
 def _linear_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
     x, weight, bias = saved
-    dx, dweight = _matmul_backward(backend, (as_matrix(x), weight), as_matrix(dy))
-    return dx.reshape(x.shape), dweight, bias_grad(dy, bias)
+    return *_matmul_backward(backend, (x, weight), dy), bias_grad(dy, bias)
 
 
 _linear = Primitive("linear", _linear_forward, _linear_backward)

@@ -22,6 +22,7 @@ from burnjax.ops.backends.xla.native import convolution as conv
 from burnjax.ops.backends.xla.native import cross_entropy as loss
 from burnjax.ops.backends.xla.native import normalization as norm
 from burnjax.ops.backends.xla.native import recurrent
+from burnjax.ops.backends.xla.native.matmul import NN, NT, TN
 from burnjax.ops.base import kernels as k
 
 _F2, _F4 = winograd.F2, winograd.F4
@@ -29,6 +30,9 @@ _F2, _F4 = winograd.F2, winograd.F4
 # fmt: off
 ALGORITHMS = (
     # Kernel, name, run, platform, supports, is_faster.
+    Native(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
+    Native(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
+    Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
     *conv.rows("native_depthwise", "depthwise", conv.is_depthwise),
     *conv.rows("native_winograd", "winograd", conv.is_3x3, conv.is_winograd_faster),
     *conv.rows("native_direct", "conv", conv.is_direct, conv.is_direct_faster),

@@ -16,6 +16,7 @@ from burnjax.ops.base.kernels.general import (
     image_layout,
     matmul,
     matmul_nt,
+    matmul_tn,
     reshape,
     run_formula,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "lstm_fwd",
     "matmul",
     "matmul_nt",
+    "matmul_tn",
     "reshape",
     "run_formula",
     "window_max",

@@ -35,6 +35,13 @@ def matmul_nt(backend: Backend, x: Array, y: Array) -> Array:
     return matmul(backend, x, y.mT)
 
 
+@shortcut_for(matmul)
+@Kernel
+def matmul_tn(backend: Backend, x: Array, y: Array) -> Array:
+    """`[..., k, m]` and `[..., k, n]`, with equal leading dims, give `x.mT @ y`."""
+    return matmul(backend, x.mT, y)
+
+
 @Kernel
 def reshape(backend: Backend, x: Array, shape: tuple[int, ...]) -> Array:
     """Give `x` another shape, in row-major order."""

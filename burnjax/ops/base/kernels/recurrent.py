@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
-from burnjax.ops.base.kernels.general import delay, matmul, run_formula
+from burnjax.ops.base.kernels.general import delay, matmul, matmul_tn, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.shapes import as_matrix, channel_sum
@@ -115,7 +115,7 @@ def lstm_bwd(backend: Backend, saved: Any, cotangents: LstmOutputs, reverse: boo
 
 
 def weight_and_bias_grads(backend: Backend, old_hiddens: Array, dz: Array) -> tuple[Array, Array]:
-    return matmul(backend, as_matrix(old_hiddens).T, as_matrix(dz)), channel_sum(dz)
+    return matmul_tn(backend, as_matrix(old_hiddens), as_matrix(dz)), channel_sum(dz)
 
 
 class GruInputs(NamedTuple):

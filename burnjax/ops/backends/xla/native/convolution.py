@@ -82,7 +82,7 @@ def is_winograd_faster(x: Shaped, weight: Shaped, windows: Windows, groups: int)
     size, (outputs, inputs) = _output_size(x, windows), weight.shape[:2]
     tiles = x.shape[0] * math.prod(math.ceil(length / 4) for length in size)
     # In products: those at the points, and the cost of mapping the tiles and the weight to them.
-    winograd = 36 * tiles * inputs * outputs + 500 * tiles * (inputs + outputs)
+    winograd = 36 * tiles * inputs * outputs + 900 * tiles * (inputs + outputs)
     winograd += 300 * inputs * outputs
     return winograd < 9 * x.shape[0] * math.prod(size) * inputs * outputs
 

@@ -24,18 +24,17 @@ def _forward(
     kernel: str, inputs: LstmInputs | GruInputs, states: int, reverse: bool, used: Any
 ) -> tuple[list[Array], Any]:
     steps, (batch, width) = len(inputs.projected), inputs.hidden.shape
-    projected = inputs.projected.reshape(steps, batch, -1, width)
+    by_gate = steps, batch, inputs.projected.shape[2] // width, width
     sequence = steps, batch, width
     keeps = not used or any(jax.tree.leaves(used[1][2:]))
-    kept = [sequence, projected.shape, sequence, sequence] if keeps else [None] * 4
-    *outputs, old_hiddens, by_gate, second, third = call(
+    kept = [sequence, by_gate, sequence, sequence] if keeps else [None] * 4
+    *outputs, old_hiddens, first, second, third = call(
         kernel,
-        [projected, *inputs[1:]],
+        inputs,
         [sequence, *[(batch, width)] * states, *kept],
         [reverse],
-        in_place={0: states + 2} if keeps else None,
     )
-    return outputs, (inputs.weight, inputs.is_real, old_hiddens, (by_gate, second, third))
+    return outputs, (inputs.weight, inputs.is_real, old_hiddens, (first, second, third))
 
 
 def lstm_fwd(

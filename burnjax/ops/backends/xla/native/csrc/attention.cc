@@ -13,7 +13,7 @@
 //     prob                      of dropout
 //
 // Outputs and gradients are `[batch, steps, heads, width]`, as the layers around want them.
-#include "matmul.h"
+#include "product.h"
 #include "runtime.h"
 
 namespace burnjax {
@@ -39,9 +39,20 @@ struct Attention {
   // Heads are numbered through the whole batch.
   Index group_size() const { return heads / key_heads; }
   Index query_blocks() const { return ceil_div(queries, kQueries); }
+  Range query_block(Index i) const {
+    return part_of(ceil_div(queries, kPanel), query_blocks(), i).times(kPanel, queries);
+  }
   const float* key(Index key_head) const { return inputs[1].floats() + key_head * keys * width; }
   const float* value(Index key_head) const {
     return inputs[2].floats() + key_head * keys * value_width;
+  }
+
+  void prefetch(Index key_head) const {
+    if (key_head == batch * key_heads) return;
+    prefetch_in_products(key(key_head), keys * width);
+    prefetch_in_products(value(key_head), keys * value_width);
+    prefetch_in_products(inputs[0].floats() + key_head * group_size() * queries * width,
+                         queries * width);
   }
 
   // Hidden keys are skipped only where all is finite, since 0 times a NaN should give a NaN.
@@ -100,8 +111,9 @@ class QueryBlock {
   template <class Body>
   void for_key_blocks(bool skips_hidden, float* scores, Body body) const {
     const Index end = skips_hidden ? key_end_ : all_.keys;
-    for (Index block = 0; block < ceil_div(end, kKeys); ++block) {
-      Range keys = block_of(end, kKeys, block);
+    const Index blocks = ceil_div(end, kKeys);
+    for (Index block = 0; block < blocks; ++block) {
+      Range keys = part_of(ceil_div(end, kTileRows), blocks, block).times(kTileRows, end);
       if (skips_hidden && mask_) {
         while (keys.size() && is_hidden_from_all(keys.end - 1)) --keys.end;
         while (keys.size() && is_hidden_from_all(keys.begin)) ++keys.begin;
@@ -260,6 +272,11 @@ void attend_backward(const Call& call, const Attention& all, const QueryBlock& b
   float *const scores = memory, *const dscores = scores + kKeys * kStride;
   float* const dquery = dscores + kKeys * kStride;  // `[width, queries]`
   std::fill_n(dquery, width * kStride, 0.0f);
+  // The next block's rows, which follow these.
+  const Index ahead = std::min(kQueries, all.batch * all.queries - block.output_row / all.heads - size);
+  for (const float* rows : {y, dy.data}) {
+    if (ahead) prefetch_in_products(rows + size * dy.row_stride, value_width, ahead, dy.row_stride);
+  }
 
   block.for_key_blocks(is_finite && check.passed(), scores, [&](Range keys) {
     multiply({keys.size(), block.padded_size(), value_width},
@@ -301,17 +318,20 @@ void attention_fwd(const Call& call) {
   const Attention all(call);
   const std::vector<char> is_finite = all.finite_heads(call.threads);
   const Index blocks = all.query_blocks();
-  call.threads.for_each(all.batch * all.heads * blocks, [&](Index item) {
-    // Late queries see the most keys, so they go first.
-    const Index head = item / blocks, key_head = head / all.group_size();
-    const QueryBlock block(all, head, block_of(all.queries, kQueries, blocks - 1 - item % blocks));
-    attend(call, all, block, all.value(key_head), is_finite[key_head]);
+  call.threads.for_ranges(all.batch * all.heads * blocks, all.keys * kQueries, [&](Range items) {
+    for (Index item = items.begin; item < items.end; ++item) {
+      const Index head = item / blocks, key_head = head / all.group_size();
+      // Late queries see the most keys, so they go first.
+      const QueryBlock block(all, head, all.query_block(blocks - 1 - item % blocks));
+      if (item % blocks == blocks - 1) all.prefetch(key_head + 1);
+      attend(call, all, block, all.value(key_head), is_finite[key_head]);
+    }
   });
 }
 
 // ..., y, row_max, row_sum, dy -> dquery, dkey, dvalue
 void attention_bwd(const Call& call) {
-  constexpr Index kMinItems = 16;
+  constexpr Index kMinItems = 8;
   const Attention all(call);
   const std::vector<char> is_finite = all.finite_heads(call.threads);
   const Index key_heads = all.batch * all.key_heads, blocks = all.group_size() * all.query_blocks();
@@ -323,7 +343,8 @@ void attention_bwd(const Call& call) {
     std::fill_n(sums, sums_size, 0.0f);
     for (Index i = first; i < blocks; i += step) {
       const QueryBlock block(all, key_head * all.group_size() + i / all.query_blocks(),
-                             block_of(all.queries, kQueries, i % all.query_blocks()));
+                             all.query_block(i % all.query_blocks()));
+      if (i + step >= blocks && step == 1) all.prefetch(key_head + 1);
       attend_backward(call, all, block, key_head, is_finite[key_head], sums,
                       sums + all.keys * key_stride);
     }
@@ -340,10 +361,12 @@ void attention_bwd(const Call& call) {
   // With few key heads, each one's queries are summed in parts.
   const Index parts = std::clamp<Index>(blocks / 4, 1, ceil_div(kMinItems, key_heads));
   if (parts == 1) {
-    return call.threads.for_each(key_heads, [&](Index key_head) {
+    return call.threads.for_ranges(key_heads, all.keys * all.queries, [&](Range own) {
       const Scratch sums(sums_size);
-      sum_blocks(key_head, 0, 1, sums);
-      write(key_head, sums);
+      for (Index key_head = own.begin; key_head < own.end; ++key_head) {
+        sum_blocks(key_head, 0, 1, sums);
+        write(key_head, sums);
+      }
     });
   }
   const Buffer sums(key_heads * parts * sums_size);

@@ -6,6 +6,7 @@ namespace burnjax {
 namespace {
 
 constexpr Index kMaxRun = 64;  // So many rows are summed in float, and the runs in double.
+constexpr Index kMaxParts = 16;
 
 // The input as a matrix of channels, with a flag for each item of the batch that is not padding.
 struct Rows {
@@ -44,27 +45,43 @@ struct Rows {
   }
 };
 
-using Doubles = std::vector<double>;
+// `N` totals for each channel, in double.
+template <std::size_t N>
+class Totals {
+ public:
+  using Each = std::array<double*, N>;
 
-// Calls `add_run(run, is_real, totals)` for all rows, and returns `N` totals for each channel.
-template <std::size_t N, class AddRun>
-std::array<Doubles, N> sum_runs(const Threads& threads, const Rows& rows, AddRun add_run) {
-  const Index parts =
-      parts_for(rows.count * rows.channels, std::clamp<Index>(rows.count / kMaxRun, 1, 32));
-  std::vector<std::array<Doubles, N>> totals(parts);
-  threads.for_each(parts, [&](Index part) {
-    // With room to spare, so that no two parts share a cache line.
-    totals[part].fill(Doubles(round_up(rows.channels, kLanes) + kCacheLine));
-    rows.for_runs(part_of(rows.count, parts, part),
-                  [&](Range run, bool is_real) { add_run(run, is_real, totals[part]); });
-  });
-  for (Index part = 1; part < parts; ++part) {
-    for (std::size_t n = 0; n < N; ++n) {
-      for (Index c = 0; c < rows.channels; ++c) totals[0][n][c] += totals[part][n][c];
+  // Calls `add_run(run, is_real, totals)` for all rows.
+  template <class AddRun>
+  Totals(const Threads& threads, const Rows& rows, AddRun add_run)
+      : parts_(parts_for(rows.count * rows.channels,
+                         std::clamp<Index>(rows.count / kMaxRun, 1, kMaxParts))),
+        stride_(round_up(rows.channels, kCacheLine)),
+        memory_(2 * parts_ * N * stride_) {
+    threads.for_each(parts_, [&](Index part) {
+      const Each own = of(part);
+      std::fill_n(own[0], N * stride_, 0.0);
+      rows.for_runs(part_of(rows.count, parts_, part),
+                    [&](Range run, bool is_real) { add_run(run, is_real, own); });
+    });
+    for (Index part = 1; part < parts_; ++part) {
+      std::transform(of(0)[0], of(1)[0], of(part)[0], of(0)[0], std::plus<double>());
     }
   }
-  return std::move(totals[0]);
-}
+
+  Each sums() const { return of(0); }
+
+ private:
+  Each of(Index part) const {
+    double* all = reinterpret_cast<double*>(static_cast<float*>(memory_));
+    Each each;
+    for (std::size_t n = 0; n < N; ++n) each[n] = all + (part * N + n) * stride_;
+    return each;
+  }
+
+  const Index parts_, stride_;
+  const Buffer memory_;
+};
 
 INLINE void accumulate(double* total, Vec x) {
   for (Index lane = 0; lane < kLanes; ++lane) total[lane] += x[lane];
@@ -86,7 +103,7 @@ void batch_norm_stats(const Call& call) {
     store(origin + c, finite_or_zero(lanes.load(x + rows.first_real() * channels + c)));
   });
 
-  const auto totals = sum_runs<2>(call.threads, rows, [&](Range run, bool is_real, auto& to) {
+  const Totals<2> totals(call.threads, rows, [&](Range run, bool is_real, auto& to) {
     if (!is_real) return;
     for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
       const float* row = x + run.begin * channels + c;
@@ -114,10 +131,11 @@ void batch_norm_stats(const Call& call) {
   });
 
   const double count = rows.real_count();
+  const auto [sums, squares] = totals.sums();
   const bool has_rows = !rows.is_real_item || rows.is_real_item[rows.first_real() / rows.per_item];
   for (Index c = 0; c < channels; ++c) {
-    const double shift = totals[0][c] / count, mean = has_rows ? origin[c] + shift : 0;
-    const double variance = totals[1][c] / count - shift * shift;
+    const double shift = sums[c] / count, mean = has_rows ? origin[c] + shift : 0;
+    const double variance = squares[c] / count - shift * shift;
     call.results[0].floats()[c] = mean;
     call.results[1].floats()[c] = mean - float(mean);
     call.results[2].floats()[c] = variance < 0 ? 0 : variance;
@@ -149,7 +167,8 @@ void batch_norm_bwd(const Call& call) {
       if (is_real) accumulate(&to[2][c], distances);
     });
   };
-  const auto [cotangents, products, distances] = sum_runs<3>(call.threads, rows, add_run);
+  const Totals<3> totals(call.threads, rows, add_run);
+  const auto [cotangents, products, distances] = totals.sums();
 
   // A real row also acts through the mean and the variance.
   const Buffer scale(channels), constant(channels), slope(channels);

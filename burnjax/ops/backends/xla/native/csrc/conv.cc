@@ -2,6 +2,8 @@
 // image. No patches are stored, so it also suits few channels.
 #include "conv.h"
 
+#include <numeric>
+
 namespace burnjax {
 namespace {
 
@@ -16,17 +18,15 @@ struct Walk {
 };
 using Pass = std::array<Walk, 3>;
 
+Indices steps(Index count, Index step = 1, Index first = 0) {
+  Indices all(count);
+  for (Index i = 0; i < count; ++i) all[i] = first + i * step;
+  return all;
+}
+
 Walk forward_walk(const Axis& axis) {
-  Walk walk;
-  for (Index i = 0; i < axis.out; ++i) {
-    walk.targets.push_back(i);
-    walk.sources.push_back(i * axis.stride - axis.before);
-  }
-  for (Index tap = 0; tap < axis.kernel; ++tap) {
-    walk.taps.push_back(tap);
-    walk.shifts.push_back(tap * axis.dilation);
-  }
-  return walk;
+  return {steps(axis.out), steps(axis.out, axis.stride, -axis.before), steps(axis.kernel),
+          steps(axis.kernel, axis.dilation)};
 }
 
 // Inputs with the same remainder by the stride meet the same taps, so no zeros are multiplied.
@@ -126,9 +126,10 @@ class PaddedImages {
 
   // The offsets within a window, tap by tap.
   Indices patch(const Pass& pass, Index channels) const {
-    Indices all;
-    for (Index shift : offsets(pass, &Walk::shifts, strides_)) {
-      for (Index channel = 0; channel < channels; ++channel) all.push_back(shift + channel);
+    const Indices shifts = offsets(pass, &Walk::shifts, strides_);
+    Indices all(shifts.size() * channels);
+    for (std::size_t tap = 0; tap < shifts.size(); ++tap) {
+      std::iota(&all[tap * channels], &all[tap * channels] + channels, shifts[tap]);
     }
     return all;
   }
@@ -141,10 +142,38 @@ class PaddedImages {
   Index image_stride_;
 };
 
-void convolve(const Conv& conv, const std::vector<Pass>& passes,
-              bool is_backward) {
+// `right` holds the panels of one group after those of another.
+void multiply_patches(const Conv& conv, const Filter& filter, const float* images,
+                      const Pixels& sources, const Indices& patch, Panels right, float* result,
+                      const Pixels& targets) {
+  const Index pixels = conv.batch * targets.in_image.size(), depth = patch.size();
+  const Index panels = ceil_div(filter.columns, kPanel), tiles = ceil_div(pixels, kTileRows);
+  // With few pixels, the columns are split too.
+  const Index row_parts = ceil_div(pixels, kPixelBlock);
+  const Index column_parts = std::min(panels, ceil_div(4 * conv.threads.count, row_parts));
+  const Index parts = row_parts * column_parts;
+  const Index cost = pixels * filter.columns * (depth / 16 + 1) / parts;
+  conv.threads.for_ranges(parts * conv.groups, cost, [&](Range range) {
+    Index from[kPixelBlock], to[kPixelBlock];
+    for (Index item = range.begin; item < range.end; ++item) {
+      const Index group = item % conv.groups, part = item / conv.groups;
+      const Range rows = part_of(tiles, row_parts, part / column_parts).times(kTileRows, pixels);
+      const Range columns =
+          part_of(panels, column_parts, part % column_parts).times(kPanel, filter.columns);
+      sources.list(rows, from);
+      targets.list(rows, to);
+      multiply({rows.size(), columns.size(), depth},
+               Gathered{images + group * filter.depth, from, patch.data()},
+               right.from_column(group * panels * kPanel + columns.begin),
+               {result + group * filter.columns + columns.begin, 0, to});
+    }
+  });
+}
+
+void convolve(const Conv& conv, const std::vector<Pass>& passes, bool is_backward) {
   const PerAxis in = lengths(conv, &Axis::in), out = lengths(conv, &Axis::out);
-  const PaddedImages images(conv.threads, is_backward ? conv.y : conv.x, is_backward ? out : in, passes);
+  const PaddedImages images(conv.threads, is_backward ? conv.y : conv.x, is_backward ? out : in,
+                            passes);
   const Filter filter(conv, 0, is_backward);
 
   // The taps of each pass are packed together.
@@ -171,35 +200,10 @@ void convolve(const Conv& conv, const std::vector<Pass>& passes,
   Index first_depth = 0;
   for (const Pass& pass : passes) {
     const Pixels sources = images.windows(pass);
-    const Pixels targets{offsets(pass, &Walk::targets, result_strides),
-                         result.size() / conv.batch};
+    const Pixels targets{offsets(pass, &Walk::targets, result_strides), result.size() / conv.batch};
     const Indices patch = images.patch(pass, filter.depth);
-    const Index pixels = conv.batch * targets.in_image.size(), depth = patch.size();
-    // With few pixels, the columns are split too.
-    const Index row_parts = round_up(ceil_div(pixels, kPixelBlock), pixels < 48 ? 1 : 2);
-    const Index column_parts = parts_for(
-        panels * depth * kPanel, std::min(panels, ceil_div(16, std::max<Index>(row_parts, 1))));
-    const Index parts = row_parts * column_parts * conv.groups;
-    conv.threads.for_ranges(
-        parts, pixels * filter.columns * (depth + 16) / 16 / (parts + 1) * conv.groups,
-        [&](Range range) {
-          Index from[kPixelBlock], to[kPixelBlock];
-          for (Index part = range.begin; part < range.end; ++part) {
-            const Index group = part % conv.groups, block = part / conv.groups;
-            const Range rows = part_of(pixels, row_parts, block / column_parts);
-            const Range own = part_of(panels, column_parts, block % column_parts);
-            const Index column = own.begin * kPanel;
-            sources.list(rows, from);
-            targets.list(rows, to);
-            const Panels right{packed + (group * panels + own.begin) * panel_size, kPanel,
-                               panel_size};
-            multiply({rows.size(), std::min(own.end * kPanel, filter.columns) - column, depth},
-                     Gathered{images.origin + group * filter.depth, from, patch.data()},
-                     right.from_depth(first_depth),
-                     {result.floats() + group * filter.columns + column, 0, to});
-          }
-        });
-    first_depth += depth;
+    if (!targets.in_image.empty()) multiply_patches(conv, filter, images.origin, sources, patch, Panels{packed, kPanel, panel_size}.from_depth(first_depth), result.floats(), targets);
+    first_depth += patch.size();
   }
 }
 
@@ -207,15 +211,14 @@ Pass forward_pass(const Conv& conv) {
   return {forward_walk(conv.axes[0]), forward_walk(conv.axes[1]), forward_walk(conv.axes[2])};
 }
 
-void output(const Conv& conv) {
-  convolve(conv, {forward_pass(conv)}, false);
-}
+void output(const Conv& conv) { convolve(conv, {forward_pass(conv)}, false); }
 
 void input_grad(const Conv& conv) {
   std::vector<Pass> passes;
+  const std::vector<Walk> heights = backward_walks(conv.axes[1]), widths = backward_walks(conv.axes[2]);
   for (const Walk& depth : backward_walks(conv.axes[0])) {
-    for (const Walk& height : backward_walks(conv.axes[1])) {
-      for (const Walk& width : backward_walks(conv.axes[2])) {
+    for (const Walk& height : heights) {
+      for (const Walk& width : widths) {
         passes.push_back({depth, height, width});
       }
     }
@@ -225,7 +228,7 @@ void input_grad(const Conv& conv) {
 
 // The same product, in which a patch's offsets and the pixels swap roles.
 void weight_grad(const Conv& conv) {
-  constexpr Index kRowBlock = 576, kColumnBlock = 128, kMinItems = 16;
+  constexpr Index kRowBlock = 384, kColumnBlock = 128, kMinItems = 8;
   const Pass pass = forward_pass(conv);
   const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
   const Pixels sources = images.windows(pass);

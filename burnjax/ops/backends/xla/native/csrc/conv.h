@@ -11,7 +11,7 @@
 
 #include <array>
 
-#include "matmul.h"
+#include "product.h"
 #include "runtime.h"
 
 namespace burnjax {

@@ -1,13 +1,13 @@
 // The log-sum-exp of a linear layer's logits, with its gradients, a block of rows at a time.
 //
 // As in attention, the logits are `[classes, rows]`, so that the table is read where it lies.
-#include "matmul.h"
+#include "product.h"
 #include "runtime.h"
 
 namespace burnjax {
 namespace {
 
-constexpr Index kClasses = 120;  // In a chunk.
+constexpr Index kClasses = 72;  // In a chunk.
 constexpr Index kMaxParts = 8;   // Of the classes, each with its own sum for `drows`.
 
 // Not -inf, which a chunk of -inf would make NaN.
@@ -31,7 +31,13 @@ class RowBlock {
   void find_stats() {
     const Buffer memory(packed_size(features_, width_));
     const Panels transposed = pack(hidden().transposed(), features_, rows_.size(), memory);
-    call_.threads.for_each(chunks_, [&](Index chunk) { exponentiate(chunk, transposed); });
+    call_.threads.for_ranges(chunks_, kClasses * width_, [&](Range own) {
+      for (Index chunk = own.begin; chunk < own.end; ++chunk) {
+        prefetch(table_, features_, chunk + 1);
+        prefetch(exponentials_, width_, chunk);
+        exponentiate(chunk, transposed);
+      }
+    });
     for_vectors(rows_.size(), [&](Index at, auto lanes) {
       Vec top = splat(kLowest), sum{};
       for (Index i = at; i < chunks_ * width_; i += width_) top = max(load(chunk_max_ + i), top);
@@ -64,6 +70,9 @@ class RowBlock {
       for (Index chunk = own.begin; chunk < own.end; ++chunk) {
         const Range classes = block_of(classes_, kClasses, chunk);
         normalize(chunk, softmax, stride);
+        if (rows_.begin > 0) prefetch(dtable, features_, chunk);
+        prefetch(table_, features_, chunk + 1);
+        prefetch(exponentials_, width_, chunk + 1);
         if (drows) {
           multiply({features_, width_, classes.size()},
                    Matrix{table_ + classes.begin * features_, 1, features_}, {softmax, stride},
@@ -88,6 +97,12 @@ class RowBlock {
 
  private:
   Matrix hidden() const { return {call_.inputs[0].floats() + rows_.begin * features_, features_}; }
+
+  void prefetch(const float* by_class, Index size, Index chunk) const {
+    if (!by_class || chunk == chunks_) return;
+    const Range classes = block_of(classes_, kClasses, chunk);
+    prefetch_in_products(by_class + classes.begin * size, classes.size() * size);
+  }
 
   void exponentiate(Index chunk, Panels transposed) {
     const Range classes = block_of(classes_, kClasses, chunk);

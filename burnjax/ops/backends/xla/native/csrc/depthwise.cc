@@ -6,39 +6,55 @@ namespace {
 
 constexpr Index kPadding = -1;
 
-// For each position along an axis, the taps that reach it and where each reads.
+// A tap that reaches a position along an axis, and where it reads.
 struct Link {
   Index tap, source;
 };
-using Links = std::vector<std::vector<Link>>;
 
-Links forward_links(const Axis& axis) {
-  Links links(axis.out);
-  for (Index out = 0; out < axis.out; ++out) {
-    for (Index tap = 0; tap < axis.kernel; ++tap) {
-      const Index in = out * axis.stride + tap * axis.dilation - axis.before;
-      links[out].push_back({tap, 0 <= in && in < axis.in ? in : kPadding});
+// The links of each position.
+class Links {
+ public:
+  struct Span {
+    const Link *first, *last;
+    const Link* begin() const { return first; }
+    const Link* end() const { return last; }
+  };
+
+  Links(const Axis& axis, bool is_backward) : starts_((is_backward ? axis.in : axis.out) + 1) {
+    links_.reserve(size() * axis.kernel);
+    for (Index at = 0; at < size(); ++at) {
+      for (Index tap = 0; tap < axis.kernel; ++tap) {
+        const Index shift = tap * axis.dilation - axis.before;
+        if (!is_backward) {
+          const Index in = at * axis.stride + shift;
+          links_.push_back({tap, 0 <= in && in < axis.in ? in : kPadding});
+        } else if (const Index out = (at - shift) / axis.stride;
+                   out * axis.stride == at - shift && 0 <= out && out < axis.out) {
+          links_.push_back({tap, out});
+        }
+      }
+      starts_[at + 1] = links_.size();
     }
   }
-  return links;
-}
 
-Links backward_links(const Axis& axis) {
-  const Links forward = forward_links(axis);
-  Links links(axis.in);
-  for (Index out = 0; out < axis.out; ++out) {
-    for (Link link : forward[out]) {
-      if (link.source != kPadding) links[link.source].push_back({link.tap, out});
-    }
+  Index size() const { return starts_.size() - 1; }
+  Span operator[](Index at) const {
+    return {links_.data() + starts_[at], links_.data() + starts_[at + 1]};
   }
-  return links;
-}
 
-void convolve(const Conv& conv, const Array& source, const Array& result, const Links& down, const Links& across) {
+ private:
+  std::vector<Index> starts_;
+  std::vector<Link> links_;
+};
+
+void convolve(const Conv& conv, bool is_backward) {
+  const Array &source = is_backward ? conv.y : conv.x, &result = is_backward ? conv.x : conv.y;
+  const Links down(conv.axes[1], is_backward), across(conv.axes[2], is_backward);
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index height = down.size(), width = across.size(), kernel_width = conv.axes[2].kernel;
   const Index image_size = source.size() / conv.batch, source_width = source.dim(-2);
-  const std::vector<float> zeros(channels);
+  const float* x = source.floats();
+  const Zeros zeros(channels);
   const Buffer weights(taps * stride);
   transpose(conv.weight.floats(), taps, channels, taps, weights, stride);
 
@@ -49,15 +65,15 @@ void convolve(const Conv& conv, const Array& source, const Array& result, const 
     std::vector<Term> terms(taps);
     float* y = result.floats() + rows.begin * width * channels;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* image = source.floats() + row / height * image_size;
-      const std::vector<Link>& row_links = down[row % height];
+      const float* image = x + row / height * image_size;
+      const Links::Span row_links = down[row % height];
       for (Index column = 0; column < width; ++column, y += channels) {
         Term* end = terms.data();
         for (Link i : row_links) {
           for (Link j : across[column]) {
             const bool is_padding = i.source == kPadding || j.source == kPadding;
             *end++ = {
-                is_padding ? zeros.data() : image + (i.source * source_width + j.source) * channels,
+                is_padding ? zeros : image + (i.source * source_width + j.source) * channels,
                 weights + (i.tap * kernel_width + j.tap) * stride};
           }
         }
@@ -76,42 +92,40 @@ void convolve(const Conv& conv, const Array& source, const Array& result, const 
   });
 }
 
-void output(const Conv& conv) {
-  convolve(conv, conv.x, conv.y, forward_links(conv.axes[1]), forward_links(conv.axes[2]));
-}
-
-void input_grad(const Conv& conv) {
-  convolve(conv, conv.y, conv.x, backward_links(conv.axes[1]), backward_links(conv.axes[2]));
-}
+void output(const Conv& conv) { convolve(conv, false); }
+void input_grad(const Conv& conv) { convolve(conv, true); }
 
 void weight_grad(const Conv& conv) {
-  constexpr Index kPixelBlock = 32;  // Their cotangents stay in the cache for all taps.
+  constexpr Index kPixelBlock = 16;  // Their cotangents stay in the cache for all taps.
   const Axis &height = conv.axes[1], &width = conv.axes[2];
-  const Links down = forward_links(height), across = forward_links(width);
+  const Links down(height, false), across(width, false);
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index pixels = conv.batch * height.out * width.out;
-  const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 32));
+  const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 16));
   const float *x = conv.x.floats(), *dy = conv.y.floats();
-  const std::vector<float> zeros(channels);
+  const Zeros zeros(channels);
   const Buffer totals(parts * taps * stride);
 
   conv.threads.for_each(parts, [&](Index part) {
     float* total = totals + part * taps * stride;
     std::fill_n(total, taps * stride, 0.0f);
-    std::vector<const float*> sources(taps * kPixelBlock);
+    const Scratch memory(2 * taps * kPixelBlock);
+    const float** sources = memory.as<const float*>();
     const Range own = part_of(pixels, parts, part);
+    Index column = own.begin % width.out, row = own.begin / width.out % height.out;
+    Index top = own.begin / width.out / height.out * height.in;  // Of the image, in the batch's rows.
     for (Index first = own.begin; first < own.end; first += kPixelBlock) {
       const Index size = std::min(kPixelBlock, own.end - first);
       for (Index pixel = 0; pixel < size; ++pixel) {
-        const Index row = (first + pixel) / width.out, top = row / height.out * height.in;
-        const std::vector<Link>& column_links = across[(first + pixel) % width.out];
-        for (Link i : down[row % height.out]) {
-          for (Link j : column_links) {
+        for (Link i : down[row]) {
+          for (Link j : across[column]) {
             const bool is_padding = i.source == kPadding || j.source == kPadding;
             sources[(i.tap * width.kernel + j.tap) * kPixelBlock + pixel] =
-                is_padding ? zeros.data() : x + ((top + i.source) * width.in + j.source) * channels;
+                is_padding ? zeros : x + ((top + i.source) * width.in + j.source) * channels;
           }
         }
+        if (++column == width.out) column = 0, ++row;
+        if (row == height.out) row = 0, top += height.in;
       }
       for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
         for (Index tap = 0; tap < taps; ++tap) {

@@ -1,125 +1,90 @@
-#include "matmul.h"
+// The product of two matrices, on all threads.
+#include "product.h"
+#include "runtime.h"
 
 namespace burnjax {
 namespace {
 
-// So much of a panel stays in the L1 cache, and so many rows of the left operand in L2.
-constexpr Index kDepthBlock = 256, kRowBlock = 120;
-// A tile of one vector needs more rows, to hide the latency of its sums.
-constexpr Index kThinTileRows = 8;
+// A packed block of the right operand stays in the L2 cache, beside a block of the left one.
+constexpr Index kDepthBlock = 128, kColumnBlock = 256, kRowBlock = 96;
 
-// The product of all rows with one panel.
-template <class Left>
-struct Strip {
-  Left left;
-  const float* right;
-  Index right_stride, depth;
-  Product result;
-  Index columns;
-  bool adds;
-};
+Matrix operand(const Array& array, bool is_transposed) {
+  const Matrix matrix{array.floats(), array.dim(1)};
+  return is_transposed ? matrix.transposed() : matrix;
+}
 
-template <int Rows, int Vectors, class Left>
-INLINE void tile(const Strip<Left>& strip, Index first_row) {
-  const float* rows[Rows];
-  UNROLL for (int i = 0; i < Rows; ++i) rows[i] = strip.left.row(first_row + i);
-  Vec sums[Rows][Vectors] = {};
-  const float* right = strip.right;
-#pragma GCC unroll 2
-  for (Index k = 0; k < strip.depth; ++k, right += strip.right_stride) {
-    const Index offset = strip.left.offset(k);
-    Vec factors[Vectors];
-    UNROLL for (int j = 0; j < Vectors; ++j) factors[j] = load(right + j * kLanes);
-    UNROLL for (int i = 0; i < Rows; ++i) {
-      UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += rows[i][offset] * factors[j];
+void multiply_block(Matrix left, Matrix right, Range rows, Range columns, Range depths,
+                    Product result) {
+  constexpr Index kCopyStride = padded_stride(kDepthBlock);
+  const Scratch packed(packed_size(kDepthBlock, kColumnBlock)), copied(kRowBlock * kCopyStride);
+  const Index depth_blocks = ceil_div(depths.size(), kDepthBlock);
+  const Index row_blocks = ceil_div(rows.size(), kRowBlock);
+  left = left.from_row(rows.begin).from_depth(depths.begin);
+  right = right.from_row(depths.begin).from_depth(columns.begin);
+  Panels panels{};
+  auto blocks_of = [&](Index step) {
+    return std::pair{block_of(rows.size(), kRowBlock, step % row_blocks),
+                     part_of(depths.size(), depth_blocks, step / row_blocks)};
+  };
+  for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
+    const auto [own_rows, own_depths] = blocks_of(step);
+    if (own_rows.begin == 0) {
+      panels = pack(right.from_row(own_depths.begin), own_depths.size(), columns.size(), packed);
     }
-  }
-  const Index last_lanes = strip.columns - (Vectors - 1) * kLanes;
-  UNROLL for (int i = 0; i < Rows; ++i) {
-    float* row = strip.result.row(first_row + i);
-    UNROLL for (int j = 0; j < Vectors; ++j) {
-      float* to = row + j * kLanes;
-      if (j < Vectors - 1 || last_lanes == kLanes) {
-        store(to, strip.adds ? sums[i][j] + load(to) : sums[i][j]);
-      } else {
-        const FirstLanes lanes{last_lanes};
-        lanes.store(to, strip.adds ? sums[i][j] + lanes.load(to) : sums[i][j]);
+    Matrix block = left.from_row(own_rows.begin).from_depth(own_depths.begin);
+    if (block.depth_stride != 1) {  // Read across its rows, it would crowd the L1 cache.
+      transpose(block.data, block.depth_stride, own_depths.size(), own_rows.size(), copied,
+                kCopyStride);
+      block = {copied, kCopyStride};
+    }
+    if (step + 1 < depth_blocks * row_blocks) {
+      const auto [next_rows, next_depths] = blocks_of(step + 1);
+      prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
+                           next_rows.size(), next_depths.size());
+      if (next_rows.begin == 0) {
+        prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(), columns.size());
       }
     }
-  }
-}
-
-// Covers the rows with tiles of `Rows` and then of fewer. It evens out the last tiles, since one
-// of few rows is slow.
-template <int Rows, int Vectors, class Left>
-void tiles(const Strip<Left> strip, Index begin, Index end) {
-  const Index count = ceil_div(end - begin, Rows), missing = count * Rows - (end - begin);
-  for (Index i = missing; i < count; ++i, begin += Rows) tile<Rows, Vectors>(strip, begin);
-  if constexpr (Rows > 1) {
-    if (begin < end) tiles<Rows - 1, Vectors>(strip, begin, end);
-  }
-}
-
-template <int Vectors, class Left>
-void run_strip(const Strip<Left>& strip, Index begin, Index end) {
-  if constexpr (Vectors == 1) {
-    tiles<kThinTileRows, 1>(strip, begin, end);
-  } else if (strip.columns > (Vectors - 1) * kLanes) {
-    tiles<kTileRows, Vectors>(strip, begin, end);
-  } else {
-    run_strip<Vectors - 1>(strip, begin, end);
-  }
-}
-
-template <class Left>
-void multiply_blocks(ProductSize size, Left left, Panels right, Product result, bool adds) {
-  const Index depth_blocks = std::max<Index>(ceil_div(size.depth, kDepthBlock), 1);
-  const Index row_block = size.rows < 2 * kRowBlock ? size.rows : kRowBlock;
-  for (Index block = 0; block < depth_blocks; ++block) {
-    const Index k = size.depth * block / depth_blocks;
-    const Index depth = size.depth * (block + 1) / depth_blocks - k;
-    for (Index i = 0; i < size.rows; i += row_block) {
-      for (Index j = 0; j < size.columns; j += kPanel) {
-        const Strip<Left> strip{left.from_depth(k),
-                                right.from_depth(k).from_column(j).data,
-                                right.depth_stride,
-                                depth,
-                                {result.data + j, result.row_stride, result.rows},
-                                std::min(kPanel, size.columns - j),
-                                adds || block > 0};
-        run_strip<kPanel / kLanes>(strip, i, std::min(size.rows, i + row_block));
-      }
-    }
+    multiply({own_rows.size(), columns.size(), own_depths.size()}, block, panels,
+             {result.row(rows.begin + own_rows.begin) + columns.begin, result.row_stride},
+             own_depths.begin > 0);
   }
 }
 
 }  // namespace
 
-void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds) {
-  multiply_blocks(size, left, right, result, adds);
-}
+// left, right -> product. The options say of each operand whether it is transposed.
+void matmul(const Call& call) {
+  const Matrix left = operand(call.inputs[0], call.options[0]);
+  const Matrix right = operand(call.inputs[1], call.options[1]);
+  const Index rows = call.results[0].dim(0), columns = call.results[0].dim(1);
+  const Index depth = call.inputs[0].dim(!call.options[0]), size = rows * columns;
+  float* result = call.results[0].floats();
 
-void multiply(ProductSize size, Gathered left, Panels right, Product result, bool adds) {
-  multiply_blocks(size, left, right, result, adds);
-}
+  // A small result is summed in parts. Rows and columns share no sum, so the threads may decide.
+  const Index parts = std::clamp<Index>(std::min(depth / 256, (1 << 19) / size), 1, 8);
+  const Index wanted = ceil_div(4 * call.threads.count, parts);
+  const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(rows, kTileRows);
+  Index column_blocks = ceil_div(columns, kColumnBlock);
+  const Index row_blocks = std::clamp<Index>(rows / kRowBlock, 1, ceil_div(wanted, column_blocks));
+  column_blocks = std::min(panels, std::max(column_blocks, wanted / row_blocks));
 
-Panels pack(Matrix matrix, Index depth, Index columns, float* to) {
-  if (matrix.depth_stride == 1) {
-    for (Index k = 0; k < depth; ++k) {
-      for_vectors(columns, [&](Index j, auto lanes) {
-        store(to + j / kPanel * kPanel * depth + k * kPanel + j % kPanel,
-              lanes.load(matrix.row(k) + j));
-      });
+  const Buffer sums((parts - 1) * size);
+  call.threads.for_each(parts * row_blocks * column_blocks, [&](Index item) {
+    const Index part = item / row_blocks / column_blocks;
+    const Range own_tiles = part_of(tiles, row_blocks, item / column_blocks % row_blocks);
+    const Range own_panels = part_of(panels, column_blocks, item % column_blocks);
+    multiply_block(left, right, own_tiles.times(kTileRows, rows), own_panels.times(kPanel, columns),
+                   part_of(depth, parts, part),
+                   {part ? sums + (part - 1) * size : result, columns});
+  });
+  if (parts == 1) return;
+  call.threads.for_ranges(rows, parts * columns, [&](Range own) {
+    const Index at = own.begin * columns;
+    for (Index part = 1; part < parts; ++part) {
+      add_to(result + at, sums + (part - 1) * size + at, own.size() * columns);
     }
-  } else {
-    for (Index j = 0; j < columns; j += kPanel) {
-      const Index width = std::min(kPanel, columns - j);
-      if (width % kLanes) std::fill_n(to + j * depth, depth * kPanel, 0.0f);
-      transpose(matrix.data + matrix.offset(j), matrix.depth_stride, width, depth, to + j * depth,
-                kPanel);
-    }
-  }
-  return {to, kPanel, depth * kPanel};
+  });
 }
 
 }  // namespace burnjax

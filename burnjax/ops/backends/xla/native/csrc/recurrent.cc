@@ -2,7 +2,7 @@
 // waits for another thread. The one option says whether the last step is read first.
 //
 // The forward pass keeps what the backward pass multiplies by: a slope for each gate, and two more.
-#include "matmul.h"
+#include "product.h"
 #include "runtime.h"
 
 namespace burnjax {
@@ -35,18 +35,19 @@ class Loop {
     const Matrix right = is_backward ? matrix.transposed() : matrix;
     threads_.for_ranges(ceil_div(columns_, kPanel), depth_ * kPanel, [&](Range panels) {
       const Index first = panels.begin * kPanel;
-      pack({right.data + right.offset(first), right.row_stride, right.depth_stride}, depth_,
-           std::min(panels.end * kPanel, columns_) - first, memory_ + first * depth_);
+      pack(right.from_depth(first), depth_, std::min(panels.end * kPanel, columns_) - first,
+           memory_ + first * depth_);
     });
   }
 
   // Calls `update(step, product)` for each row, with the row's `hidden @ weight`.
   template <class Update>
-  void forward(const float* hidden, Update update) const {
+  void forward(const float* projected, const float* hidden, Update update) const {
     for_own_rows([&](Range rows) {
       const Index stride = padded_stride(columns_);
       const Scratch products(rows.size() * stride);
       for (Index i = 0; i < steps; ++i) {
+        prefetch_in_products(projected + step(i, rows.begin).cell * columns_, rows.size() * columns_);
         multiply({rows.size(), columns_, depth_}, Matrix{hidden + rows.begin * width, width},
                  weight_, {products, stride});
         for (Index row = rows.begin; row < rows.end; ++row) {
@@ -57,9 +58,9 @@ class Loop {
   }
 
   // Calls `update(step)` for each real row, to write `dproducts` and leave in `dhidden` what does
-  // not pass through the weight. Then adds what does.
+  // not pass through the weight. Then adds what does. `update` reads `sequences`.
   template <class Update>
-  void backward(float* dproducts, float* dhidden, Update update) const {
+  void backward(std::array<const float*, 3> sequences, float* dproducts, float* dhidden, Update update) const {
     for_own_rows([&](Range rows) {
       const Index stride = padded_stride(width);
       const Scratch products(rows.size() * stride);
@@ -68,6 +69,11 @@ class Loop {
           const Step at = step(i, row);
           if (!at.is_real) std::fill_n(dproducts + at.cell * depth_, depth_, 0.0f);
           update(at);
+        }
+        if (i + 1 < steps) {
+          const Index next = step(i + 1, rows.begin).cell;
+          prefetch_in_products(dproducts + next * depth_, rows.size() * depth_);
+          for (const float* x : sequences) prefetch_in_products(x + next * width, rows.size() * width);
         }
         multiply({rows.size(), width, depth_},
                  Matrix{dproducts + step(i, rows.begin).cell * depth_, depth_}, weight_,
@@ -105,7 +111,7 @@ class Loop {
 // projected, weight, bias, cell, hidden, is_real
 //     -> sequence, cell, hidden, old_hiddens, by_gate, by_cell, by_old_cell
 //
-// The last four may all be empty, and `by_gate` may be the memory of `projected`.
+// The last four may all be empty.
 void lstm_fwd(const Call& call) {
   const Loop loop(call, call.inputs[0], call.inputs[1], call.inputs[5], false);
   const Index width = loop.width;
@@ -113,7 +119,7 @@ void lstm_fwd(const Call& call) {
   const auto out = floats<7>(call.results);
   copy(call.inputs[3].floats(), loop.batch * width, out[1]);
   copy(call.inputs[4].floats(), loop.batch * width, out[2]);
-  loop.forward(out[2], [=](Step step, const float* product) {
+  loop.forward(in[0], out[2], [=](Step step, const float* product) {
     const Index at = step.cell * width;
     const float *projected = in[0] + 4 * at, *bias = in[2];
     float *cell = out[1] + step.row * width, *hidden = out[2] + step.row * width;
@@ -154,7 +160,7 @@ void lstm_bwd(const Call& call) {
   const auto out = floats<3>(call.results);
   copy(in[6], loop.batch * width, out[1]);
   copy(in[7], loop.batch * width, out[2]);
-  loop.backward(out[0], out[2], [=](Step step) {
+  loop.backward({in[3], in[4], in[5]}, out[0], out[2], [=](Step step) {
     if (!step.is_real) return;
     const Index at = step.cell * width;
     float *dcell = out[1] + step.row * width, *dhidden = out[2] + step.row * width;
@@ -174,14 +180,14 @@ void lstm_bwd(const Call& call) {
 // projected, weight, bias, hidden, is_real
 //     -> sequence, hidden, old_hiddens, by_gate, by_new, by_old_hidden
 //
-// The last four may all be empty, and `by_gate` may be the memory of `projected`.
+// The last four may all be empty.
 void gru_fwd(const Call& call) {
   const Loop loop(call, call.inputs[0], call.inputs[1], call.inputs[4], false);
   const Index width = loop.width;
   const auto in = floats<4>(call.inputs);
   const auto out = floats<6>(call.results);
   copy(in[3], loop.batch * width, out[1]);
-  loop.forward(out[1], [=](Step step, const float* product) {
+  loop.forward(in[0], out[1], [=](Step step, const float* product) {
     const Index at = step.cell * width;
     float* hidden = out[1] + step.row * width;
     for_vectors(width, [&](Index j, auto lanes) {
@@ -219,7 +225,7 @@ void gru_bwd(const Call& call) {
   const auto in = floats<7>(call.inputs);
   const auto out = floats<3>(call.results);
   copy(in[6], loop.batch * width, out[2]);
-  loop.backward(out[0], out[2], [=](Step step) {
+  loop.backward({in[3], in[4], in[5]}, out[0], out[2], [=](Step step) {
     const Index at = step.cell * width;
     if (!step.is_real) return void(std::fill_n(out[1] + 3 * at, 3 * width, 0.0f));
     float* dhidden = out[2] + step.row * width;

@@ -38,6 +38,10 @@ std::array<float*, N> floats(const std::vector<Array>& arrays) {
 struct Range {
   Index begin, end;
   Index size() const { return end - begin; }
+  // From a range of blocks to that of the things in them.
+  Range times(Index block, Index count) const {
+    return {begin * block, std::min(end * block, count)};
+  }
 };
 
 // One of `parts` nearly equal parts of `count` things.
@@ -71,17 +75,22 @@ struct Call {
   Threads threads;
 };
 
-// Uninitialized floats, aligned to a cache line.
+// Uninitialized floats, aligned to a cache line. Their memory serves later buffers too.
 class Buffer {
  public:
   explicit Buffer(Index size = 0);
   operator float*() const { return data_.get(); }
 
  private:
-  struct Free {
+  struct Release {
+    std::size_t bytes;
     void operator()(float* data) const;
   };
-  std::unique_ptr<float, Free> data_;
+  std::unique_ptr<float, Release> data_;
+};
+
+struct Zeros : Buffer {
+  explicit Zeros(Index size) : Buffer(size) { std::fill_n(static_cast<float*>(*this), size, 0.0f); }
 };
 
 // A small local buffer. The thread keeps its memory, which is thus still in the cache next time.
@@ -91,6 +100,10 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch();
   operator float*() const { return data_; }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data_);
+  }
 
  private:
   float* data_;
@@ -99,6 +112,7 @@ class Scratch {
 using Kernel = void(const Call&);
 
 // Each is described where it is defined.
+Kernel matmul;
 Kernel conv, conv_grads, winograd, winograd_grads, depthwise, depthwise_grads;
 Kernel batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
 Kernel attention_fwd, attention_bwd;

@@ -94,6 +94,11 @@ struct Planes {
   float* at(Index point, Index row = 0) const {
     return data + point * plane_stride + row * row_stride;
   }
+  Planes from(Index row, Index column) const {
+    Planes rest = *this;
+    rest.data += row * row_stride + column;
+    return rest;
+  }
 };
 
 // Images, cut into one tile for each 4x4 outputs.
@@ -111,13 +116,13 @@ class Tiles {
         across_(ceil_div(outputs.dim(2), 4)),
         zeros_(channels) {}
 
-  // Maps the tiles to the points, into the rows of `to` from `first_row` on.
+  // Maps the tiles to the points.
   template <std::size_t Side, Vecs<6> (*Map)(Vecs<Side>)>
-  void read(Range tiles, const Planes& to, Index first_row = 0) const {
+  void read(Range tiles, const Planes& to) const {
     const Index plane_stride = to.plane_stride;
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      const auto cells = cells_of<Side>(tile, zeros_.data(), 0);
-      float* row = to.at(0, first_row + tile - tiles.begin);
+      const auto cells = cells_of<Side, const float>(tile, zeros_, 0);
+      float* row = to.at(0, tile - tiles.begin);
       for_vectors(channels, [&](Index c, auto lanes) {
         map_square<Side, 6, Map>(
             [&](Index cell) { return lanes.load(cells[cell] + c); },
@@ -145,6 +150,15 @@ class Tiles {
     return check.passed();
   }
 
+  // Asks for the rows of the images in which these tiles begin.
+  void prefetch(Range tiles) const {
+    auto start = [&](Index tile) {
+      const Index strip = ceil_div(std::min(tile, count), across_);
+      return (strip / down_ * height_ + std::min(strip % down_ * 4, height_)) * width_ * channels;
+    };
+    prefetch_in_products(data_ + start(tiles.begin), start(tiles.end) - start(tiles.begin));
+  }
+
   const Index channels, count;
 
  private:
@@ -166,7 +180,7 @@ class Tiles {
 
   float* data_;
   Index height_, width_, top_, left_, down_, across_;
-  std::vector<float> zeros_;
+  Zeros zeros_;
 };
 
 // Maps some rows of one panel of the filter to the points.
@@ -202,19 +216,24 @@ bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& fil
     map_panel(filter, {0, depth}, panel * kPanel, weights + panel * kPanel * depth, plane_stride);
   });
   std::atomic<bool> is_finite{true};
-  threads.for_each(ceil_div(x.count, kTileBlock), [&](Index block) {
-    const Range tiles = block_of(x.count, kTileBlock, block);
+  const Index cost = kTileBlock * kPoints * (depth + columns);
+  threads.for_ranges(ceil_div(x.count, kTileBlock), cost, [&](Range blocks) {
     const Scratch input_memory(Planes::size(kTileBlock, depth));
     const Scratch output_memory(Planes::size(kTileBlock, columns));
     const Planes inputs(input_memory, kTileBlock, depth);
     const Planes outputs(output_memory, kTileBlock, columns);
-    x.read<6, input_to_points>(tiles, inputs);
-    for (Index point = 0; point < kPoints; ++point) {
-      multiply({tiles.size(), columns, depth}, Matrix{inputs.at(point), inputs.row_stride},
-               {weights + point * plane_stride, kPanel, depth * kPanel},
-               {outputs.at(point), outputs.row_stride});
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      const Range tiles = block_of(x.count, kTileBlock, block);
+      x.read<6, input_to_points>(tiles, inputs);
+      y.prefetch(tiles);
+      x.prefetch({tiles.end, tiles.end + kTileBlock});
+      for (Index point = 0; point < kPoints; ++point) {
+        multiply({tiles.size(), columns, depth}, Matrix{inputs.at(point), inputs.row_stride},
+                 {weights + point * plane_stride, kPanel, depth * kPanel},
+                 {outputs.at(point), outputs.row_stride});
+      }
+      if (!y.write(tiles, {0, columns}, outputs)) is_finite = false;
     }
-    if (!y.write(tiles, {0, columns}, outputs)) is_finite = false;
   });
   return is_finite;
 }
@@ -226,7 +245,7 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
   const Buffer input_memory(Planes::size(x.count, filter.depth));
   const Planes inputs(input_memory, x.count, filter.depth);
   threads.for_ranges(x.count, kPoints * filter.depth,
-                     [&](Range tiles) { x.read<6, input_to_points>(tiles, inputs, tiles.begin); });
+                     [&](Range tiles) { x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0)); });
   std::atomic<bool> is_finite{true};
   threads.for_each(ceil_div(filter.columns, kPanel), [&](Index panel) {
     const Range columns = block_of(filter.columns, kPanel, panel);
@@ -236,6 +255,8 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
       const Range depth = block_of(filter.depth, kDepthBlock, block);
       map_panel(filter, depth, columns.begin, weights, kPlaneStride);
       for (Index point = 0; point < kPoints; ++point) {
+        prefetch_in_products(inputs.at((point + 1) % kPoints) + depth.begin, depth.size(), x.count,
+                             inputs.row_stride);
         multiply({x.count, columns.size(), depth.size()},
                  Matrix{inputs.at(point) + depth.begin, inputs.row_stride},
                  {weights + point * kPlaneStride, kPanel}, {outputs.at(point), outputs.row_stride},
@@ -250,7 +271,8 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
 bool convolve(const Conv& conv, bool is_backward) {
   auto padding = [&](const Axis& axis) { return is_backward ? 2 - axis.before : axis.before; };
   const Array& result = is_backward ? conv.x : conv.y;
-  const Tiles x(is_backward ? conv.y : conv.x, result, padding(conv.axes[1]), padding(conv.axes[2]));
+  const Tiles x(is_backward ? conv.y : conv.x, result, padding(conv.axes[1]),
+                padding(conv.axes[2]));
   const Filter filter(conv, 0, is_backward);
   const auto schedule = x.count > filter.columns ? convolve_by_tiles : convolve_by_panels;
   return schedule(conv.threads, x, filter, Tiles(result, result));
@@ -263,76 +285,83 @@ class WeightGrad {
       : threads_(conv.threads),
         x_(conv.x, conv.y, conv.axes[1].before, conv.axes[2].before),
         dy_(conv.y, conv.y),
-        dweight_(conv.weight.floats()),
-        chunks_(ceil_div(x_.count, kMaxTiles)),
-        chunk_size_(ceil_div(x_.count, chunks_)),
-        input_memory_(Planes::size(chunk_size_, x_.channels)),
-        cotangent_memory_(Planes::size(chunk_size_, dy_.channels)),
-        inputs_(input_memory_, chunk_size_, x_.channels),
-        cotangents_(cotangent_memory_, chunk_size_, dy_.channels) {}
+        dweight_(conv.weight.floats()) {}
 
   bool compute() {
-    chunks_ == 1 ? by_blocks() : by_points();
+    2 * x_.count > x_.channels + dy_.channels ? by_tiles() : by_blocks();
     return is_finite_;
   }
 
  private:
-  static constexpr Index kMaxTiles = 256, kRowBlock = 48, kColumnBlock = 64;
+  static constexpr Index kRowBlock = 48, kColumnBlock = 64;
 
-  // The gradient at the points is four times the weight's size, so it is never stored whole...
+  // With many tiles, each of a few parts maps its own, and has its own sum.
+  void by_tiles() {
+    const Index rows = x_.channels, columns = dy_.channels, size = Planes::size(rows, columns);
+    const Index block_size = rows + columns > 128 ? 64 : 32;
+    Index parts = 2;
+    while (parts < 16 && parts * (rows + columns) < x_.count / 2) parts *= 2;
+    parts = std::min(parts, x_.count);
+    const Buffer memory(parts * size);
+    threads_.for_each(parts, [&](Index part) {
+      const Scratch input_memory(Planes::size(block_size, rows));
+      const Scratch cotangent_memory(Planes::size(block_size, columns));
+      const Planes inputs(input_memory, block_size, rows);
+      const Planes cotangents(cotangent_memory, block_size, columns);
+      const Planes sums(memory + part * size, rows, columns);
+      const Range own = part_of(x_.count, parts, part);
+      for (Index first = own.begin; first < own.end; first += block_size) {
+        const Range tiles{first, std::min(first + block_size, own.end)};
+        x_.read<6, input_to_points>(tiles, inputs);
+        dy_.read<4, output_to_points>(tiles, cotangents);
+        x_.prefetch({tiles.end, tiles.end + block_size});
+        dy_.prefetch({tiles.end, tiles.end + block_size});
+        multiply_points({rows, columns, tiles.size()}, inputs, cotangents, sums, first > own.begin);
+      }
+    });
+    const Planes sums(memory, rows, columns);
+    threads_.for_each(ceil_div(rows, 16), [&](Index block) {
+      const Range own = block_of(rows, 16, block);
+      for (Index part = 1; part < parts; ++part) {
+        for (Index point = 0; point < kPoints; ++point) {
+          for (Index row = own.begin; row < own.end; ++row) {
+            add_to(sums.at(point, row), sums.at(point, row) + part * size, columns);
+          }
+        }
+      }
+      write(own, {0, columns}, sums.from(own.begin, 0));
+    });
+  }
+
+  // With few, all are mapped first. The sums are four times the weight, and are never stored whole.
   void by_blocks() {
-    map_chunk(0);
-    for_blocks([&](Range rows, Range columns) {
+    const Buffer input_memory(Planes::size(x_.count, x_.channels));
+    const Buffer cotangent_memory(Planes::size(x_.count, dy_.channels));
+    const Planes inputs(input_memory, x_.count, x_.channels);
+    const Planes cotangents(cotangent_memory, x_.count, dy_.channels);
+    threads_.for_ranges(x_.count, kPoints * (x_.channels + dy_.channels), [&](Range tiles) {
+      x_.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0));
+      dy_.read<4, output_to_points>(tiles, cotangents.from(tiles.begin, 0));
+    });
+    const Index row_blocks = ceil_div(x_.channels, kRowBlock);
+    threads_.for_each(row_blocks * ceil_div(dy_.channels, kColumnBlock), [&](Index block) {
+      const Range rows = block_of(x_.channels, kRowBlock, block % row_blocks);
+      const Range columns = block_of(dy_.channels, kColumnBlock, block / row_blocks);
       const Scratch memory(Planes::size(kRowBlock, kColumnBlock));
       const Planes sums(memory, kRowBlock, kColumnBlock);
-      for (Index point = 0; point < kPoints; ++point) {
-        add_product(point, rows, columns, x_.count, {sums.at(point), sums.row_stride}, false);
-      }
+      multiply_points({rows.size(), columns.size(), x_.count}, inputs.from(0, rows.begin),
+                      cotangents.from(0, columns.begin), sums, false);
       write(rows, columns, sums);
     });
   }
 
-  // ...unless the tiles are too many to map at once.
-  void by_points() {
-    const Buffer memory(Planes::size(x_.channels, dy_.channels));
-    const Planes sums(memory, x_.channels, dy_.channels);
-    for (Index chunk = 0; chunk < chunks_; ++chunk) {
-      const Index tiles = map_chunk(chunk);
-      threads_.for_each(kPoints, [&](Index point) {
-        add_product(point, {0, x_.channels}, {0, dy_.channels}, tiles,
-                    {sums.at(point), sums.row_stride}, chunk > 0);
-      });
+  static void multiply_points(ProductSize size, Planes inputs, Planes cotangents, Planes sums,
+                              bool adds) {
+    for (Index point = 0; point < kPoints; ++point) {
+      multiply(size, Matrix{inputs.at(point), 1, inputs.row_stride},
+               {cotangents.at(point), cotangents.row_stride}, {sums.at(point), sums.row_stride},
+               adds);
     }
-    for_blocks([&](Range rows, Range columns) {
-      Planes block = sums;
-      block.data = sums.at(0, rows.begin) + columns.begin;
-      write(rows, columns, block);
-    });
-  }
-
-  Index map_chunk(Index chunk) const {
-    const Range all = part_of(x_.count, chunks_, chunk);
-    threads_.for_ranges(all.size(), kPoints * (x_.channels + dy_.channels), [&](Range rows) {
-      const Range tiles{all.begin + rows.begin, all.begin + rows.end};
-      x_.read<6, input_to_points>(tiles, inputs_, rows.begin);
-      dy_.read<4, output_to_points>(tiles, cotangents_, rows.begin);
-    });
-    return all.size();
-  }
-
-  void for_blocks(const std::function<void(Range, Range)>& work) const {
-    const Index row_blocks = ceil_div(x_.channels, kRowBlock);
-    threads_.for_each(row_blocks * ceil_div(dy_.channels, kColumnBlock), [&](Index block) {
-      work(part_of(x_.channels, row_blocks, block % row_blocks),
-           block_of(dy_.channels, kColumnBlock, block / row_blocks));
-    });
-  }
-
-  void add_product(Index point, Range rows, Range columns, Index tiles, Product to,
-                   bool adds) const {
-    multiply({rows.size(), columns.size(), tiles},
-             Matrix{inputs_.at(point) + rows.begin, 1, inputs_.row_stride},
-             {cotangents_.at(point) + columns.begin, cotangents_.row_stride}, to, adds);
   }
 
   void write(Range rows, Range columns, const Planes& sums) {
@@ -355,9 +384,6 @@ class WeightGrad {
   const Threads& threads_;
   const Tiles x_, dy_;
   float* dweight_;
-  const Index chunks_, chunk_size_;
-  const Buffer input_memory_, cotangent_memory_;
-  const Planes inputs_, cotangents_;
   std::atomic<bool> is_finite_{true};
 };
 

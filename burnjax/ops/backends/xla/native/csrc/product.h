@@ -21,6 +21,7 @@ struct Matrix {
 
   const float* row(Index i) const { return data + i * row_stride; }
   Index offset(Index k) const { return k * depth_stride; }
+  Matrix from_row(Index i) const { return {row(i), row_stride, depth_stride}; }
   Matrix from_depth(Index k) const { return {data + offset(k), row_stride, depth_stride}; }
   Matrix transposed() const { return {data, depth_stride, row_stride}; }
 };
@@ -55,6 +56,12 @@ struct Product {
 
   float* row(Index i) const { return data + (rows ? rows[i] : i * row_stride); }
 };
+
+// Names memory that this thread will need after its next products. Those fetch it a little at a
+// time while they compute, which hides the wait. Only the last few such hints are kept.
+void prefetch_in_products(const float* data, Index size, Index rows = 1, Index row_stride = 0);
+// Likewise for a block of a matrix, which may be transposed.
+void prefetch_in_products(Matrix matrix, Index rows, Index depth);
 
 // With `adds`, the product is added to what is there.
 void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds = false);
