@@ -92,7 +92,11 @@ class Bert(bj.Module):
 
 
 def bert(
-    key: jax.Array, dropout: float = 0.1, steps: int = 128, vocabulary: int = 30522, width: int = 256
+    key: jax.Array,
+    dropout: float = 0.1,
+    steps: int = 128,
+    vocabulary: int = 30522,
+    width: int = 256,
 ) -> Bert:
     keys = jax.random.split(key, 4)
     return Bert(

@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from burnjax.ops._internal import native_library
 from burnjax.testing.assertions import QUICK_COMPILE
 
 # Tests run small programs once, so compiling is nearly all their cost.
@@ -38,6 +39,13 @@ def shared():
             "Needs test files from outside the project. Set BURNJAX_SHARED to their folder."
         )
     return Path(os.environ["BURNJAX_SHARED"])
+
+
+@pytest.fixture
+def native():
+    if isinstance(library := native_library(), str):
+        pytest.skip(f"Needs the native kernels, but {library}.")
+    return library
 
 
 @pytest.fixture

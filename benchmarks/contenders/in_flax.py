@@ -99,7 +99,9 @@ class Attention(nnx.Module):
         heads = [layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in self.inputs]
         if self.dropout:  # JAX's own attention has none.
             options = {"dropout_rate": self.dropout, "dropout_rng": self.rngs()}
-            y = nnx.dot_product_attention(*heads, mask=is_visible, broadcast_dropout=False, **options)
+            y = nnx.dot_product_attention(
+                *heads, mask=is_visible, broadcast_dropout=False, **options
+            )
         else:
             y = jax.nn.dot_product_attention(*heads, mask=is_visible, is_causal=self.is_causal)
         return self.output(y.reshape(x.shape))

@@ -136,7 +136,10 @@ class Bert(nn.Module):
     def __init__(self, source):
         super().__init__()
         table = source.token.weight.value
-        self.token, self.head = holding(nn.Embedding(*table.shape), weight=table), linear(source.head)
+        self.token, self.head = (
+            holding(nn.Embedding(*table.shape), weight=table),
+            linear(source.head),
+        )
         self.position = nn.Parameter(torch.tensor(np.asarray(source.position.value)))
         self.norm, self.dropout = nn.LayerNorm(table.shape[1]), nn.Dropout(source.dropout.prob)
         self.layers = nn.ModuleList(map(BertLayer, source.encoder.layers))

@@ -20,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     args = make_parser().parse_args(argv)
     try:
+        if argv is None:  # A program that calls this keeps its own settings.
+            from burnjax.cli.process import configure_process
+
+            configure_process()
         return _run_and_explain(args)
     except KeyboardInterrupt as stop:
         advice = " To go on, give its folder as --out, with --resume." * hasattr(args, "resume")
@@ -69,6 +73,7 @@ def _run(args: argparse.Namespace) -> int:
         evaluate,
         export,
         generate,
+        info,
         predict,
         sweep,
         train,
@@ -108,6 +113,8 @@ def _run(args: argparse.Namespace) -> int:
             convert.convert(args.source, args.target, args.precision, args.top_level_key)
         case "export":
             print(*export.export(args.run, args.format or EXPORTS, args.out), sep="\n")
+        case "info":
+            _print(info.info())
     return 0
 
 

@@ -147,4 +147,5 @@ _COMMANDS = {
     "inspect": (_inspect, "list the tensors in a file of weights"),
     "convert": (_convert, "write a file of weights in another format, keeping its layout"),
     "export": (_export, "write a finished run's model for Burn, and as StableHLO"),
+    "info": (lambda command: None, "print the versions, the devices and the CPU kernels in use"),
 }

@@ -5,9 +5,11 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import Sharding
+from numpy.typing import NDArray
 
 from burnjax.core.backend_registry import Autodiff, current_backend
 from burnjax.core.static import Static
@@ -91,6 +93,11 @@ def _transfer_backward(_: DeviceLike, source: Static[Sharding | None], dy: Array
 
 
 _transfer.defvjp(_transfer_forward, _transfer_backward)
+
+
+def to_numpy(x: Any) -> NDArray[Any]:
+    """Like `np.asarray`, which aborts the process if `x` is still being computed and then fails."""
+    return np.asarray(jax.block_until_ready(x))
 
 
 def place_like(values: Any, model: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from burnjax.core.devices import place_like
+from burnjax.core.devices import place_like, to_numpy
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
 from burnjax.core.flatten import FlatModule, Leaf
@@ -28,7 +28,7 @@ def into_record(module: object, precision: Precision) -> Record:
         raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
     # Copies, so that the record outlives a donated buffer.
     return {
-        x.id: in_precision(x.id, np.array(x.array), precision)
+        x.id: in_precision(x.id, to_numpy(x.array).copy(), precision)
         for x in FlatModule(module).variables()
     }
 

@@ -2,6 +2,7 @@
 
 from burnjax.ops.backends.xla.backend import XlaBackend
 from burnjax.ops.backends.xla.dispatch import Algorithm, Choice
+from burnjax.ops.backends.xla.native.library import load as native_library
 from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
@@ -33,6 +34,7 @@ __all__ = [
     "images",
     "kernels",
     "lstm_steps",
+    "native_library",
     "nll_loss",
     "parse_windows",
     "unbroadcast",

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import burnjax
+from burnjax.ops._internal import native_library
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow", "tokenizers", "pyarrow", "torch")
 
@@ -50,4 +51,9 @@ def environment() -> dict[str, Any]:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    return {"versions": versions, "device": jax.local_devices()[0].device_kind}
+    library = native_library()
+    return {
+        "versions": versions,
+        "device": jax.local_devices()[0].device_kind,
+        "cpu_kernels": "jnp" if isinstance(library, str) else library.instruction_set,
+    }

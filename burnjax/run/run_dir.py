@@ -10,6 +10,7 @@ from pathlib import Path
 import tomli_w
 
 from burnjax._utils.files import parse_errors, write_atomically
+from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.run.config.loader import flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
@@ -128,6 +129,16 @@ def begin(
         write_json(folder / PREPROCESSING, stored)
     environments = earlier.get("environments", [])
     if (now := environment()) not in environments[-1:]:
+        # Runs from before the native kernels do not name theirs.
+        before = environments[-1].get("cpu_kernels", "jnp") if environments else now["cpu_kernels"]
+        if before != now["cpu_kernels"]:
+            logger.warning(
+                "The run last had the CPU kernels %s, and now has %s. They round differently, so it "
+                "will not end bit for bit as an unbroken run. BURNJAX_NATIVE=%s would keep them.",
+                before,
+                now["cpu_kernels"],
+                "0" if before == "jnp" else before,
+            )
         environments.append(now)
     hashes = {name: x for name, x in dataclasses.asdict(fingerprint).items() if x is not None}
     write_json(folder / PROVENANCE, earlier | hashes | {"environments": environments})

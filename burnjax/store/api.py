@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax.core import InputError, Module
+from burnjax.core.devices import to_numpy
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Precision, Record, in_precision, take_arrays
@@ -61,7 +62,7 @@ def save(
 
 def _lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
     def compute() -> NDArray[Any]:
-        return spec.join([in_precision(id, np.asarray(arrays[id]), precision) for id in spec.ids])
+        return spec.join([in_precision(id, to_numpy(arrays[id]), precision) for id in spec.ids])
 
     empty = [in_precision(id, np.empty(0, arrays[id].dtype), precision) for id in spec.ids]
     return LazyTensor(spec.shape, (np.concatenate(empty) if empty else compute()).dtype, compute)

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from burnjax.core import InputError, Module
-from burnjax.core.devices import Device
+from burnjax.core.devices import Device, to_numpy
 from burnjax.core.dtypes import as_plain
 from burnjax.metrics._internal import Totals
 from burnjax.train.options import StepOptions
@@ -112,7 +112,7 @@ class DeviceMesh:
     def put(self, array: Any, sharding: Any) -> Any:
         if self.processes == 1:
             return jax.device_put(array, sharding)
-        values = np.array(array)
+        values = to_numpy(array).copy()
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     def padded_size(self, rows: int) -> int:
@@ -139,7 +139,7 @@ class DeviceMesh:
             if not (array.is_fully_addressable or array.is_fully_replicated):
                 array = _moved(array, self.replicated)
                 array.block_until_ready()  # One at a time, so that they fit.
-            return np.array(as_plain(array)) if self.is_first or not first_only else None
+            return to_numpy(as_plain(array)).copy() if self.is_first or not first_only else None
 
         copied: T = jax.tree.map(fetch, tree)
         return copied
@@ -266,7 +266,7 @@ class StopFlag:
             return own
         rows = np.tile(np.array(own, np.int32), (len(mesh.devices) // mesh.processes, 1))
         earlier, self._under_way = self._under_way, jnp.max(mesh.put_rows(rows), 0)
-        number, is_requested = np.asarray(self._under_way if wait else earlier).tolist()
+        number, is_requested = to_numpy(self._under_way if wait else earlier).tolist()
         return Stop(number, bool(is_requested))
 
 

@@ -1,12 +1,10 @@
 """Pools. Each is separable, so one rule along one axis serves any number of dims."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -20,7 +18,6 @@ from burnjax.ops.base.kernels.pooling import NO_CELL, window_argmax
 from burnjax.ops.base.layout import ImageLayout
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.windows import (
-    MAX_UNROLLED_TAPS,
     SPATIAL_DIMS,
     Padding,
     PerDim,
@@ -55,32 +52,10 @@ def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
     return dataclasses.replace(window, after=window.after + overhang)
 
 
-def _spread(shares: Array, axis: int, window: Window, length: int) -> Array:
-    """Add each tap's share of each window to the cell under that tap.
-
-    `shares` has the windows along `axis`, and their taps along the next dim.
-    """
-    count = shares.shape[axis]
-    if window.size == window.stride and window.dilation == 1:  # The windows tile the input.
-        tiled = lax.collapse(shares, axis, axis + 2)
-        return pad_dim(tiled, axis, 0, -window.before, length + window.before - count * window.size)
-    reach = (count - 1) * window.stride + 1
-    starts = range(-window.before, window.span - window.before, window.dilation)
-    placed = [
-        pad_dim(share, axis, 0, start, length - start - reach, gaps=window.stride - 1)
-        for start, share in zip(starts, jnp.unstack(shares, axis=axis + 1), strict=True)
-    ]
-    return functools.reduce(jnp.add, placed)
-
-
 def _by_axis(
     layout: ImageLayout, windows: Windows, size: tuple[int, ...]
 ) -> Iterable[tuple[int, Window, int]]:
     return zip(itertools.count(layout.first_spatial_axis), windows, size, strict=False)
-
-
-def _for_each_tap(x: Array, axis: int, window: Window) -> Array:
-    return jnp.repeat(jnp.expand_dims(x, axis + 1), window.size, axis + 1)
 
 
 def max_pool1d(
@@ -156,21 +131,6 @@ def _max_operands(
     return values, tuple(map(_with_overhang, windows, values.shape[2:], [ceil_mode] * dims))
 
 
-def _first_winner(x: Array, axis: int, window: Window) -> Array:
-    """Find each maximum: its tap in a small window, and its position in `x` in a large one.
-
-    XLA may compute `x` twice and round it differently, so no tap need equal the pooled value.
-    """
-    if window.size > MAX_UNROLLED_TAPS:
-        return window_argmax(x, axis, window)
-    best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
-    winner = jnp.zeros_like(best, np.min_scalar_type(window.size))
-    for index, tap in enumerate(taps, start=1):
-        stays = (best >= tap) | jnp.isnan(best)
-        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, index)
-    return winner
-
-
 def _max_pool_forward(
     backend: Backend, x: Array, windows: Windows
 ) -> tuple[Array, tuple[_Size, dict[int, Array]]]:
@@ -178,8 +138,7 @@ def _max_pool_forward(
     size, y, winners = x.shape[2:], layout.enter(x), {}
     # Pooling the last dim first settles ties in row-major order.
     for axis, window in reversed(list(enumerate(windows, layout.first_spatial_axis))):
-        winners[axis] = _first_winner(y, axis, window)
-        y = kernels.window_max(backend, y, axis, window)
+        y, winners[axis] = kernels.window_max_fwd(backend, y, axis, window)
     return layout.exit(y), (Static(size), winners)  # An integer a window, and not the input.
 
 
@@ -190,24 +149,8 @@ def _max_pool_backward(
     layout = kernels.image_layout(backend)
     dx = layout.enter(dy)
     for axis, window, length in _by_axis(layout, windows, size.value):
-        dx = _to_winners(dx, winners[axis], axis, window, length)
+        dx = kernels.window_max_bwd(backend, dx, winners[axis], axis, window, length)
     return (layout.exit(dx),)
-
-
-def _to_winners(dy: Array, winners: Array, axis: int, window: Window, length: int) -> Array:
-    """Add each window's cotangent to the cell that `_first_winner` found."""
-    if window.size <= MAX_UNROLLED_TAPS:
-        winner = _for_each_tap(winners, axis, window)
-        won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
-        return _spread(jnp.where(won, _for_each_tap(dy, axis, window), 0), axis, window, length)
-
-    # Mapped over the other dims, so that a sharded batch stays where it is.
-    @functools.partial(jnp.vectorize, signature="(windows),(windows)->(cells)")
-    def scattered(dy: Array, winners: Array) -> Array:
-        return jnp.zeros(length, dy.dtype).at[winners].add(dy, mode="drop")
-
-    dx = scattered(*(jnp.moveaxis(x, axis, -1) for x in (upcast(dy), winners)))
-    return jnp.moveaxis(dx, -1, axis).astype(dy.dtype)
 
 
 _max_pool = Primitive("max_pool", _max_pool_forward, _max_pool_backward)

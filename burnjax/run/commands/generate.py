@@ -8,6 +8,7 @@ import numpy as np
 
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
+from burnjax.core.devices import to_numpy
 from burnjax.run.trained import load_run
 
 
@@ -27,6 +28,6 @@ def generate(run: Path, prompt: str, tokens: int, seed: int, **sampling: Any) ->
         drawn = model.generate(start[None], tokens, key=jax.random.key(seed), **sampling)
     except (ValueError, OverflowError) as error:
         raise InputError(str(error)) from None
-    drawn = np.asarray(drawn[0])
+    drawn = to_numpy(drawn[0])
     whole = tokenizer.decode(drawn[drawn < tokenizer.vocab_size])  # A model may have spare tokens.
     return prompt + whole.removeprefix(tokenizer.decode(start))

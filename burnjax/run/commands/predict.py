@@ -11,6 +11,7 @@ import numpy as np
 from burnjax import data
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
+from burnjax.core.devices import to_numpy
 from burnjax.data._internal import write_csv
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.types import Toml
@@ -52,7 +53,7 @@ def _records(trained: Trained, inputs: Unlabelled) -> Iterator[Toml]:
     for batch in data.DataLoader(inputs.dataset, size, workers=trained.config.data.workers):
         x = trained.preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
         padded = x[np.arange(min(size, len(inputs.dataset))) % len(x)] if pads else x
-        outputs = np.asarray(_outputs(trained.model, padded), np.float64)[: len(x)]
+        outputs = to_numpy(_outputs(trained.model, padded)).astype(np.float64)[: len(x)]
         answers = trained.preprocessing.task.answers(outputs, trained.preprocessing)
         for row, answer in zip(outputs, answers, strict=True):
             origin = dict(zip(inputs.origins, next(origins), strict=True))

@@ -52,6 +52,24 @@ def _drawn_conv(algorithm, rng):
     return conv(rng, algorithm, x, weight, transposed, groups=groups, **options)
 
 
+def matmul(rng, rows, depth, columns):
+    return Case(ops.matmul, _normal(rng, (rows, depth), (depth, columns)))
+
+
+def _drawn_matmul(rng):
+    return matmul(rng, *(1 + _size(rng, 1500) for _ in range(3)))
+
+
+def _drawn_max_pool(rng):
+    kernel, stride, dilation = rng.integers(1, [[5], [4], [3]], (3, 2))
+    size = dilation * kernel + [_size(rng, 20), _size(rng, 20)]
+    (x,) = _normal(rng, (_size(rng, 5), _size(rng, 70), *size))
+    sliding = (each.tolist() for each in (kernel, stride, kernel // 2, dilation))
+    options = dict(zip(["kernel_size", "stride", "padding", "dilation"], sliding, strict=True))
+    pool = functools.partial(ops.max_pool2d, **options, ceil_mode=rng.random() < 0.5)
+    return Case(lambda x: ops.clamp_min(pool(x), -9), [x.round()])  # With many ties.
+
+
 def batch_norm(rng, shape, rows=None, offset=0):
     x, gamma, beta = _normal(rng, shape, shape[1:2], shape[1:2])
     return Case(functools.partial(ops.batch_norm, rows=rows), [x + offset, gamma, beta])
@@ -129,6 +147,8 @@ def _drawn_recurrent(op, rng):
 
 DRAWN = {
     **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
+    "matmul": _drawn_matmul,
+    "max_pool": _drawn_max_pool,
     "batch_norm": _drawn_batch_norm,
     "layer_norm": _drawn_layer_norm,
     "attention": _drawn_attention,
@@ -141,8 +161,10 @@ _SAME, _LARGE = {"padding": 1}, {"offset": 1000}
 
 # The benchmark's layers, and shapes that reach each kernel's other schedules.
 FULL_SIZE = {
-    "winograd, many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
-    "winograd, few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
+    "matmul": lambda r: matmul(r, 3136, 192, 768),
+    "deep matmul": lambda r: matmul(r, 64, 11616, 32),
+    "many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
+    "few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
     "winograd, offset": lambda r: conv(r, "winograd", (29, 88, 19, 19), (88, 88, 3, 3), **_LARGE),
     "strided": lambda r: conv(r, "direct", (32, 256, 8, 8), (512, 256, 3, 3), stride=2, **_SAME),
     "1x1": lambda r: conv(r, "direct", (16, 16, 48, 48), (96, 16, 1, 1), **_LARGE),
@@ -154,7 +176,7 @@ FULL_SIZE = {
     "layer_norm": lambda r: layer_norm(r, "layer_norm", (16, 512, 768), **_LARGE),
     "group_norm": lambda r: layer_norm(r, "group_norm", (2, 64, 50176), **_LARGE),
     "causal attention": lambda r: attention(r, 1, 2, 2, 4096, 4096, 64, 64, is_causal=True),
-    "padded attention": lambda r: attention(r, 8, 4, 2, 128, 128, 64, 64, mask=_PADDED, dropout=0.25),
+    "padded keys": lambda r: attention(r, 8, 4, 2, 128, 128, 64, 64, mask=_PADDED, dropout=0.25),
     "linear_loss": lambda r: linear_loss(r, 1031, 256, 16384, offset=30),
     "lstm": lambda r: recurrent(r, "lstm", 128, 32, 256),
     "gru": lambda r: recurrent(r, "gru", 128, 32, 256),

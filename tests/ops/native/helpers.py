@@ -1,16 +1,9 @@
 import jax
 import numpy as np
-import pytest
 
 import burnjax as bj
 from burnjax import extend
-from burnjax.ops.backends.xla.native import library
 from burnjax.testing.assertions import compiled
-
-
-def require_native():
-    if isinstance(reason := library.load(), str):
-        pytest.skip(f"Needs the native kernels: {reason}.")
 
 
 def with_gradients(function):

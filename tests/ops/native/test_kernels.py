@@ -1,19 +1,25 @@
 """The native kernels give the float64 reference's results and gradients."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import settings
 
+import burnjax as bj
+from burnjax import extend, testing
 from tests.ops.native.cases import DRAWN, FULL_SIZE
-from tests.ops.native.helpers import assert_close_by_norm, in_float64, natively, require_native
+from tests.ops.native.helpers import assert_close_by_norm, in_float64, natively
 
-QUICK, ALL = range(2), range(2, settings().max_examples)
-SEEDS = [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in ALL)]
+pytestmark = pytest.mark.usefixtures("native")
 
-
-@pytest.fixture(autouse=True)
-def _native():
-    require_native()
+SEEDS = [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, settings().max_examples))]
+OPS = (
+    "matmul linear conv1d conv2d conv3d conv_transpose2d max_pool2d batch_norm layer_norm rms_norm"
+)
+OPS = [*OPS.split(), "group_norm", "attention"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -30,18 +36,55 @@ def test_full_size(name):
     assert_close_by_norm(natively(case), in_float64(case))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("value", [pytest.param(np.nan, marks=pytest.mark.slow), np.inf])
 @pytest.mark.parametrize("family", DRAWN)
 def test_nan_and_infinity_reach_what_they_reach_in_the_reference(family, value, seed):
     rng = np.random.default_rng(seed)
     case = DRAWN[family](rng)
-    # A convolution's weight also meets zeros of padding, of which the reference has more.
-    spoiled = case.inputs[0 if case.force[0].startswith("native_") else seed % len(case.inputs)]
+    # A weight or a cotangent also meets a convolution's padding, which XLA may or may not skip.
+    while "transpose" in repr(case.function):
+        case = DRAWN[family](rng)
+    spoiled = case.inputs[0 if "conv" in repr(case.function) else seed % len(case.inputs)]
     spoiled.flat[rng.integers(spoiled.size)] = value
-    for ours, theirs in zip(natively(case), in_float64(case), strict=True):
+    actual, expected = natively(case), in_float64(case)
+    for ours, theirs in zip(actual, expected, strict=True):
         is_finite = np.isfinite(theirs)
         np.testing.assert_array_equal(np.isfinite(ours), is_finite)
         assert_close_by_norm([ours[is_finite]], [theirs[is_finite]])
-    ours, theirs = natively(case)[0], in_float64(case)[0]
-    np.testing.assert_array_equal(ours[~np.isfinite(theirs)], theirs[~np.isfinite(theirs)])
+    spread = ~np.isfinite(expected[0])
+    np.testing.assert_array_equal(actual[0][spread], expected[0][spread])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OPS)
+def test_the_op_suite(op):
+    """It has the empty, tiny and ill-fitting calls, and the other dtypes."""
+    backend = bj.Autodiff(extend.XlaBackend(force="native*", max_block_size=2))
+    with bj.backend(backend):
+        testing.test_all(
+            backend, examples=settings().max_examples // 3
+        )().test_matches_the_reference(op)
+
+
+_DIGEST = """
+import hashlib, numpy as np, psutil
+from tests.ops.native.cases import FULL_SIZE
+from tests.ops.native.helpers import natively
+digest = hashlib.sha256()
+for name, make in FULL_SIZE.items():
+    for result in natively(make(np.random.default_rng(0))):
+        digest.update(result.tobytes())
+print(digest.hexdigest(), psutil.Process().num_threads())
+"""
+
+
+@pytest.mark.slow
+def test_results_do_not_depend_on_the_number_of_threads():
+    def run(threads):
+        variables = os.environ | {"NPROC": str(threads)}  # It sizes XLA's thread pool.
+        return subprocess.check_output([sys.executable, "-c", _DIGEST], env=variables).split()
+
+    (one, few), (other, many) = run(1), run(7)
+    assert int(few) < int(many)
+    assert one == other

@@ -21,6 +21,7 @@ from burnjax.ops.backends.xla.native import attention as flash
 from burnjax.ops.backends.xla.native import convolution as conv
 from burnjax.ops.backends.xla.native import cross_entropy as loss
 from burnjax.ops.backends.xla.native import normalization as norm
+from burnjax.ops.backends.xla.native import pooling as pool
 from burnjax.ops.backends.xla.native import recurrent
 from burnjax.ops.backends.xla.native.matmul import NN, NT, TN
 from burnjax.ops.base import kernels as k
@@ -35,7 +36,7 @@ ALGORITHMS = (
     Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
     *conv.rows("native_depthwise", "depthwise", conv.is_depthwise),
     *conv.rows("native_winograd", "winograd", conv.is_3x3, conv.is_winograd_faster),
-    *conv.rows("native_direct", "conv", conv.is_direct, conv.is_direct_faster),
+    *conv.rows("native_direct", "conv", conv.is_direct),
     Native(k.batch_norm_fwd, "native", norm.batch_norm_fwd, "cpu", norm.supports_batch_norm_fwd),
     Native(k.batch_norm_bwd, "native", norm.batch_norm_bwd, "cpu", norm.supports_batch_norm_bwd,
            takes_used=True),
@@ -43,6 +44,9 @@ ALGORITHMS = (
            takes_used=True),
     Native(k.layer_norm_bwd, "native", norm.layer_norm_bwd, "cpu", norm.supports_layer_norm_bwd,
            takes_used=True),
+    Native(k.window_max_fwd, "native", pool.fwd, "cpu", pool.supports, pool.is_faster,
+           takes_used=True),
+    Native(k.window_max_bwd, "native", pool.bwd, "cpu", pool.supports_bwd, pool.is_faster_bwd),
     Native(k.attention_fwd, "native", flash.fwd, "cpu", flash.supports, flash.is_faster),
     Native(k.attention_bwd, "native", flash.bwd, "cpu", flash.supports, flash.is_faster),
     Native(k.linear_logsumexp_with_grads, "native", loss.run, "cpu", loss.supports,

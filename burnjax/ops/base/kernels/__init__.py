@@ -26,7 +26,7 @@ from burnjax.ops.base.kernels.normalization import (
     layer_norm_bwd,
     layer_norm_fwd,
 )
-from burnjax.ops.base.kernels.pooling import window_max, window_sum
+from burnjax.ops.base.kernels.pooling import window_max, window_max_bwd, window_max_fwd, window_sum
 from burnjax.ops.base.kernels.recurrent import gru_bwd, gru_fwd, lstm_bwd, lstm_fwd
 
 __all__ = [
@@ -56,5 +56,7 @@ __all__ = [
     "reshape",
     "run_formula",
     "window_max",
+    "window_max_bwd",
+    "window_max_fwd",
     "window_sum",
 ]

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
-from burnjax.ops.base.kernels.kernel import Kernel
+from burnjax.core.dtypes import upcast
+from burnjax.ops.base.kernels.kernel import Kernel, shortcut_for
 from burnjax.ops.base.windows import MAX_UNROLLED_TAPS, Window, pad_dim
 
 NO_CELL = 2**31 - 1  # The position of the maximum of a window that holds only padding.
@@ -61,6 +62,72 @@ def running_max(x: Array, axis: int, window: Window) -> Array:
     return functools.reduce(
         lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps
     )
+
+
+def _first_winner(x: Array, axis: int, window: Window) -> Array:
+    """Find each maximum: its tap in a small window, and its position in `x` in a large one.
+
+    XLA may compute `x` twice and round it differently, so no tap need equal the pooled value.
+    """
+    if window.size > MAX_UNROLLED_TAPS:
+        return window_argmax(x, axis, window)
+    best, *taps = window.taps(pad_dim(x, axis, -jnp.inf, window.before, window.after), axis)
+    winner = jnp.zeros_like(best, np.min_scalar_type(window.size))
+    for index, tap in enumerate(taps, start=1):
+        stays = (best >= tap) | jnp.isnan(best)
+        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, index)
+    return winner
+
+
+@shortcut_for(window_max)
+@Kernel
+def window_max_fwd(backend: Backend, x: Array, axis: int, window: Window) -> tuple[Array, Array]:
+    """`window_max`, and the winners that `window_max_bwd` takes."""
+    return window_max(backend, x, axis, window), _first_winner(x, axis, window)
+
+
+def _spread(shares: Array, axis: int, window: Window, length: int) -> Array:
+    """Add each tap's share of each window to the cell under that tap.
+
+    `shares` has the windows along `axis`, and their taps along the next dim.
+    """
+    count = shares.shape[axis]
+    if window.size == window.stride and window.dilation == 1:  # The windows tile the input.
+        tiled = lax.collapse(shares, axis, axis + 2)
+        return pad_dim(tiled, axis, 0, -window.before, length + window.before - count * window.size)
+    reach = (count - 1) * window.stride + 1
+    starts = range(-window.before, window.span - window.before, window.dilation)
+    placed = [
+        pad_dim(share, axis, 0, start, length - start - reach, gaps=window.stride - 1)
+        for start, share in zip(starts, jnp.unstack(shares, axis=axis + 1), strict=True)
+    ]
+    return functools.reduce(jnp.add, placed)
+
+
+def _for_each_tap(x: Array, axis: int, window: Window) -> Array:
+    return jnp.repeat(jnp.expand_dims(x, axis + 1), window.size, axis + 1)
+
+
+@Kernel
+def window_max_bwd(
+    backend: Backend, dy: Array, winners: Array, axis: int, window: Window, length: int
+) -> Array:
+    """Add each window's cotangent to the cell that held its maximum, of `length` along `axis`.
+
+    A winner is a tap's number in a window of up to 8 taps, and else a position along `axis`.
+    """
+    if window.size <= MAX_UNROLLED_TAPS:
+        winner = _for_each_tap(winners, axis, window)
+        won = winner == lax.broadcasted_iota(winner.dtype, winner.shape, axis + 1)
+        return _spread(jnp.where(won, _for_each_tap(dy, axis, window), 0), axis, window, length)
+
+    # Mapped over the other dims, so that a sharded batch stays where it is.
+    @functools.partial(jnp.vectorize, signature="(windows),(windows)->(cells)")
+    def scattered(dy: Array, winners: Array) -> Array:
+        return jnp.zeros(length, dy.dtype).at[winners].add(dy, mode="drop")
+
+    dx = scattered(*(jnp.moveaxis(x, axis, -1) for x in (upcast(dy), winners)))
+    return jnp.moveaxis(dx, -1, axis).astype(dy.dtype)
 
 
 @Kernel

@@ -1,4 +1,4 @@
-"""Compiling the C++ source into a shared library, once for each source, compiler, jaxlib and CPU."""
+"""Compiling the shared library, once for each source, compiler, jaxlib and instruction set."""
 
 import concurrent.futures
 import hashlib
@@ -20,7 +20,7 @@ from burnjax._utils.logging import logger
 
 SOURCE = Path(__file__).parent / "csrc"
 
-# From best to worst: the flag that targets each, and the macros by which a CPU shows that it has it.
+# From best to worst: the flag that targets each, and the macros that show that a CPU has it.
 # Fixed targets give the same bits on all CPUs of a kind, which -march=native would not.
 INSTRUCTION_SETS = {
     "avx512": ("-march=skylake-avx512", ["__AVX512F__", "__AVX512BW__", "__AVX512VL__"]),
@@ -52,12 +52,17 @@ def host_instruction_sets(compiler: Sequence[str]) -> list[str]:
 
 def cached_library(compiler: Sequence[str], instruction_set: str) -> Path:
     command = [*compiler, *_FLAGS, INSTRUCTION_SETS[instruction_set][0]]
-    key = hashlib.sha256(repr((command, _run([*compiler, "--version"]), jaxlib.__version__)).encode())
+    key = hashlib.sha256(
+        repr((command, _run([*compiler, "--version"]), jaxlib.__version__)).encode()
+    )
     for file in sorted(SOURCE.iterdir()):
         key.update(file.read_bytes())
     path = cache_dir() / "kernels" / f"{instruction_set}-{key.hexdigest()[:16]}" / "kernels.so"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BuildError(f"{error}. Name a folder for them in BURNJAX_CACHE") from None
         with filelock.FileLock(path.with_suffix(".lock")):  # The system frees it after a kill.
             if not path.exists():
                 logger.info("Compiling the native CPU kernels. It takes about 20 seconds, once.")

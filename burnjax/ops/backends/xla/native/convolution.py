@@ -89,7 +89,3 @@ def is_winograd_faster(x: Shaped, weight: Shaped, windows: Windows, groups: int)
 
 def is_direct(x: Shaped, weight: Shaped, windows: Windows, groups: int) -> bool:
     return len(windows) <= 3
-
-
-def is_direct_faster(x: Shaped, weight: Shaped, windows: Windows, groups: int) -> bool:
-    return True

@@ -89,14 +89,28 @@ def _lower(ctx: Any, *operands: Any, call: _Call, used: _Used, is_cpu: bool = Fa
     )
 
 
-def _jvp(primals: Any, tangents: Any, call: _Call, used: _Used) -> Any:
-    moving = [at for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+def _of_some(call: _Call, used: _Used, arrays: Any, places: list[int]) -> Callable[..., Any]:
+    """The fallback as a function of the arrays at these places, with the others held fixed."""
 
     def function(*some: Array) -> list[Array]:
-        arrays = dict(enumerate(primals)) | dict(zip(moving, some, strict=True))
-        return call.run(*arrays.values(), used=used)
+        merged = dict(enumerate(arrays)) | dict(zip(places, some, strict=True))
+        return call.run(*merged.values(), used=used)
 
+    return function
+
+
+def _jvp(primals: Any, tangents: Any, call: _Call, used: _Used) -> Any:
+    moving = [at for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    function = _of_some(call, used, primals, moving)
     return jax.jvp(function, [primals[at] for at in moving], [tangents[at] for at in moving])
+
+
+def _transpose(cotangents: Any, *arrays: Any, call: _Call, used: _Used) -> list[Array | None]:
+    linear = [at for at, x in enumerate(arrays) if ad.is_undefined_primal(x)]
+    function = _of_some(call, used, arrays, linear)
+    transposed = jax.linear_transpose(function, *(arrays[at].aval for at in linear))
+    found = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [found.get(at) for at in range(len(arrays))]
 
 
 def _batch(arrays: Any, dims: Any, call: _Call, used: _Used) -> Any:
@@ -120,5 +134,6 @@ _native_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_native_p, _lower)
 mlir.register_lowering(_native_p, functools.partial(_lower, is_cpu=True), platform="cpu")
 ad.primitive_jvps[_native_p] = _jvp
+ad.primitive_transposes[_native_p] = _transpose
 batching.primitive_batchers[_native_p] = _batch
 partial_eval.dce_rules[_native_p] = _drop_unused

@@ -74,16 +74,21 @@ def _is_split(x: Shaped) -> bool:
 def call(
     kernel: str,
     inputs: Sequence[Array | None],
-    results: Sequence[Sequence[int] | None],
+    results: Sequence[Sequence[int] | jax.ShapeDtypeStruct | None],
     options: Sequence[int] = (),
     in_place: Mapping[int, int] | None = None,
 ) -> list[Array]:
-    """Call a kernel of `csrc/`, whose float32 results have these shapes. None is an empty array.
+    """Call a kernel of `csrc/`, for results of these types. A bare shape is float32, and None is empty.
 
     `in_place` maps inputs to results that may take their memory.
     """
     arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in inputs))
-    types = [jax.ShapeDtypeStruct((0,) if x is None else x, jnp.float32) for x in results]
+    types = [
+        x
+        if isinstance(x, jax.ShapeDtypeStruct)
+        else jax.ShapeDtypeStruct((0,) if x is None else x, jnp.float32)
+        for x in results
+    ]
     function = jax.ffi.ffi_call(_target(kernel), types, input_output_aliases=dict(in_place or {}))
     outputs = function(*arrays, kernel=kernel, options=np.array(options, np.int64))
     axes = tuple(sorted(varying_axes(arrays[0])))

@@ -64,7 +64,9 @@ def gru_bwd(
 ) -> GruInputs:
     weight, is_real, old_hiddens, slopes = saved
     shapes = [slopes[0].shape, slopes[0].shape, cotangents[1].shape]
-    *dz, dhidden = call("gru_bwd", [weight, is_real, *slopes, *cotangents], shapes, [reverse], {2: 0})
+    *dz, dhidden = call(
+        "gru_bwd", [weight, is_real, *slopes, *cotangents], shapes, [reverse], {2: 0}
+    )
     dproducts, dprojected = (jax.lax.collapse(x, 2) for x in dz)
     grads = weight_and_bias_grads(backend, old_hiddens, dproducts)
     return GruInputs(dprojected, *grads, dhidden, None)

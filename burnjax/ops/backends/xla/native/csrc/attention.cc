@@ -273,7 +273,8 @@ void attend_backward(const Call& call, const Attention& all, const QueryBlock& b
   float* const dquery = dscores + kKeys * kStride;  // `[width, queries]`
   std::fill_n(dquery, width * kStride, 0.0f);
   // The next block's rows, which follow these.
-  const Index ahead = std::min(kQueries, all.batch * all.queries - block.output_row / all.heads - size);
+  const Index ahead =
+      std::min(kQueries, all.batch * all.queries - block.output_row / all.heads - size);
   for (const float* rows : {y, dy.data}) {
     if (ahead) prefetch_in_products(rows + size * dy.row_stride, value_width, ahead, dy.row_stride);
   }

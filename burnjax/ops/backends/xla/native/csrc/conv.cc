@@ -202,7 +202,10 @@ void convolve(const Conv& conv, const std::vector<Pass>& passes, bool is_backwar
     const Pixels sources = images.windows(pass);
     const Pixels targets{offsets(pass, &Walk::targets, result_strides), result.size() / conv.batch};
     const Indices patch = images.patch(pass, filter.depth);
-    if (!targets.in_image.empty()) multiply_patches(conv, filter, images.origin, sources, patch, Panels{packed, kPanel, panel_size}.from_depth(first_depth), result.floats(), targets);
+    if (!targets.in_image.empty())
+      multiply_patches(conv, filter, images.origin, sources, patch,
+                       Panels{packed, kPanel, panel_size}.from_depth(first_depth), result.floats(),
+                       targets);
     first_depth += patch.size();
   }
 }
@@ -215,7 +218,8 @@ void output(const Conv& conv) { convolve(conv, {forward_pass(conv)}, false); }
 
 void input_grad(const Conv& conv) {
   std::vector<Pass> passes;
-  const std::vector<Walk> heights = backward_walks(conv.axes[1]), widths = backward_walks(conv.axes[2]);
+  const std::vector<Walk> heights = backward_walks(conv.axes[1]),
+                          widths = backward_walks(conv.axes[2]);
   for (const Walk& depth : backward_walks(conv.axes[0])) {
     for (const Walk& height : heights) {
       for (const Walk& width : widths) {

@@ -72,9 +72,8 @@ void convolve(const Conv& conv, bool is_backward) {
         for (Link i : row_links) {
           for (Link j : across[column]) {
             const bool is_padding = i.source == kPadding || j.source == kPadding;
-            *end++ = {
-                is_padding ? zeros : image + (i.source * source_width + j.source) * channels,
-                weights + (i.tap * kernel_width + j.tap) * stride};
+            *end++ = {is_padding ? zeros : image + (i.source * source_width + j.source) * channels,
+                      weights + (i.tap * kernel_width + j.tap) * stride};
           }
         }
         for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
@@ -113,7 +112,8 @@ void weight_grad(const Conv& conv) {
     const float** sources = memory.as<const float*>();
     const Range own = part_of(pixels, parts, part);
     Index column = own.begin % width.out, row = own.begin / width.out % height.out;
-    Index top = own.begin / width.out / height.out * height.in;  // Of the image, in the batch's rows.
+    Index top =
+        own.begin / width.out / height.out * height.in;  // Of the image, in the batch's rows.
     for (Index first = own.begin; first < own.end; first += kPixelBlock) {
       const Index size = std::min(kPixelBlock, own.end - first);
       for (Index pixel = 0; pixel < size; ++pixel) {

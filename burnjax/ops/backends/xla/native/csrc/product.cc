@@ -35,7 +35,12 @@ class Prefetcher {
   } regions_[kCapacity];
   std::size_t begin_, end_;
 };
-thread_local Prefetcher prefetcher;
+
+// Not inlined, or the compiler would look the variable up again in each tile.
+__attribute__((noinline)) Prefetcher& own_prefetcher() {
+  thread_local Prefetcher prefetcher;
+  return prefetcher;
+}
 
 // The product of all rows with one panel.
 template <class Left>
@@ -113,7 +118,7 @@ template <class Left>
 void multiply_blocks(ProductSize size, Left left, Panels right, Product result, bool adds) {
   const Index depth_blocks = std::max<Index>(ceil_div(size.depth, kDepthBlock), 1);
   const Index row_block = size.rows < 2 * kRowBlock ? size.rows : kRowBlock;
-  Prefetcher& own_prefetcher = prefetcher;
+  Prefetcher& prefetcher = own_prefetcher();
   for (Index block = 0; block < depth_blocks; ++block) {
     const Index k = size.depth * block / depth_blocks;
     const Index depth = size.depth * (block + 1) / depth_blocks - k;
@@ -125,7 +130,8 @@ void multiply_blocks(ProductSize size, Left left, Panels right, Product result, 
                                 depth,
                                 {result.data + j, result.row_stride, result.rows},
                                 std::min(kPanel, size.columns - j),
-                                adds || block > 0, own_prefetcher};
+                                adds || block > 0,
+                                prefetcher};
         run_strip<kPanel / kLanes>(strip, i, std::min(size.rows, i + row_block));
       }
     }
@@ -135,14 +141,14 @@ void multiply_blocks(ProductSize size, Left left, Panels right, Product result, 
 }  // namespace
 
 void prefetch_in_products(const float* data, Index size, Index rows, Index row_stride) {
-  prefetcher.add(data, size, rows, row_stride);
+  own_prefetcher().add(data, size, rows, row_stride);
 }
 
 void prefetch_in_products(Matrix matrix, Index rows, Index depth) {
   if (matrix.depth_stride == 1) {
-    prefetcher.add(matrix.data, depth, rows, matrix.row_stride);
+    own_prefetcher().add(matrix.data, depth, rows, matrix.row_stride);
   } else {
-    prefetcher.add(matrix.data, rows, depth, matrix.depth_stride);
+    own_prefetcher().add(matrix.data, rows, depth, matrix.depth_stride);
   }
 }
 

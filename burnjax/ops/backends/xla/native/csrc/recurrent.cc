@@ -47,7 +47,8 @@ class Loop {
       const Index stride = padded_stride(columns_);
       const Scratch products(rows.size() * stride);
       for (Index i = 0; i < steps; ++i) {
-        prefetch_in_products(projected + step(i, rows.begin).cell * columns_, rows.size() * columns_);
+        prefetch_in_products(projected + step(i, rows.begin).cell * columns_,
+                             rows.size() * columns_);
         multiply({rows.size(), columns_, depth_}, Matrix{hidden + rows.begin * width, width},
                  weight_, {products, stride});
         for (Index row = rows.begin; row < rows.end; ++row) {
@@ -60,7 +61,8 @@ class Loop {
   // Calls `update(step)` for each real row, to write `dproducts` and leave in `dhidden` what does
   // not pass through the weight. Then adds what does. `update` reads `sequences`.
   template <class Update>
-  void backward(std::array<const float*, 3> sequences, float* dproducts, float* dhidden, Update update) const {
+  void backward(std::array<const float*, 3> sequences, float* dproducts, float* dhidden,
+                Update update) const {
     for_own_rows([&](Range rows) {
       const Index stride = padded_stride(width);
       const Scratch products(rows.size() * stride);
@@ -73,7 +75,8 @@ class Loop {
         if (i + 1 < steps) {
           const Index next = step(i + 1, rows.begin).cell;
           prefetch_in_products(dproducts + next * depth_, rows.size() * depth_);
-          for (const float* x : sequences) prefetch_in_products(x + next * width, rows.size() * width);
+          for (const float* x : sequences)
+            prefetch_in_products(x + next * width, rows.size() * width);
         }
         multiply({rows.size(), width, depth_},
                  Matrix{dproducts + step(i, rows.begin).cell * depth_, depth_}, weight_,

@@ -40,7 +40,6 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }

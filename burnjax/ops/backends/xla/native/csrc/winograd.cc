@@ -244,8 +244,9 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
   constexpr Index kDepthBlock = 2048 / kPanel, kPlaneStride = padded_stride(kDepthBlock * kPanel);
   const Buffer input_memory(Planes::size(x.count, filter.depth));
   const Planes inputs(input_memory, x.count, filter.depth);
-  threads.for_ranges(x.count, kPoints * filter.depth,
-                     [&](Range tiles) { x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0)); });
+  threads.for_ranges(x.count, kPoints * filter.depth, [&](Range tiles) {
+    x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0));
+  });
   std::atomic<bool> is_finite{true};
   threads.for_each(ceil_div(filter.columns, kPanel), [&](Index panel) {
     const Range columns = block_of(filter.columns, kPanel, panel);

@@ -1,0 +1,30 @@
+"""Settings for the whole process, which the command makes and a library should not."""
+
+import contextlib
+import warnings
+
+import jax
+
+from burnjax._utils.files import cache_dir
+from burnjax.core import retain_memory
+
+_MAX_CACHE_BYTES = 2**30
+
+
+def configure_process() -> None:
+    retain_memory()
+    if jax.config.jax_compilation_cache_dir is None:  # Or else the user has set up their own.
+        with contextlib.suppress(OSError):
+            _use_compilation_cache()
+
+
+def _use_compilation_cache() -> None:
+    folder = cache_dir() / "compilation"
+    folder.mkdir(parents=True, exist_ok=True)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
+    jax.config.update(
+        "jax_persistent_cache_min_compile_time_secs", 0
+    )  # A run has dozens of small ones.
+    # An entry that a kill or a full disk has cut short only costs its compilation.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
