@@ -38,14 +38,18 @@ def linear_loss(rows, width, classes) -> Case:
     return "linear_cross_entropy", op, [(rows, width), (width, classes)]
 
 
-def lstm(batch, steps, width) -> Case:
-    layer = nn.LstmConfig(width, width, bias=True).init(jax.random.key(0))
+def recurrent(config, batch, steps, width) -> Case:
+    layer = config(width, width, bias=True).init(jax.random.key(0))
 
     def op(x, *weights):
         scaled = (weight * width**-0.5 for weight in weights)
         return layer.with_params(dict(zip(layer.params(), scaled, strict=True)))(x)[0]
 
-    return "Lstm", op, [(batch, steps, width), *(x.shape for x in layer.params().values())]
+    return (
+        type(layer).__name__,
+        op,
+        [(batch, steps, width), *(x.shape for x in layer.params().values())],
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -67,6 +71,8 @@ def cases() -> Iterator[Case]:
     yield conv(13, 96, 192, (27, 27), 1, stride=2)
     yield conv(7, 3, 96, (64, 64), 4, stride=4)
     yield conv(7, 128, 128, (19, 19), groups=8)
+    yield conv(7, 128, 128, (19, 19), groups=32)
+    yield conv(7, 48, 96, (19, 19), groups=48)
     yield conv(7, 100, 100, (37, 37), groups=100)
     yield conv(7, 100, 100, (37, 37), groups=100, stride=2)
     yield conv(3, 96, 96, (19, 19), 7, groups=96)
@@ -102,8 +108,16 @@ def cases() -> Iterator[Case]:
     yield "cross_entropy", lambda x: ops.cross_entropy(x, np.arange(1021) % 9), [(1021, 1009)]
     for op in (ops.gelu, ops.gelu_approximate, ops.silu, ops.relu):
         yield op.__name__, op, [(1021, 1009)]
-    yield lstm(1, 211, 24)
-    yield lstm(29, 53, 200)
+    for config in (nn.LstmConfig, nn.GruConfig):
+        yield recurrent(config, 1, 211, 24)
+        yield recurrent(config, 29, 53, 200)
+    for rows, inputs, outputs in [
+        (17, 1009, 2003),
+        (131, 127, 129),
+        (1031, 769, 1543),
+        (9001, 33, 19),
+    ]:
+        yield "linear", ops.linear, [(rows, inputs), (inputs, outputs), (outputs,)]
 
 
 def drawn_convolutions(count: int, seed: int) -> Iterator[Case]:
@@ -151,6 +165,7 @@ def main() -> None:
     parser.add_argument("--drawn", type=int, help="time this many random convolutions instead")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    bj.retain_memory()
     for name, op, shapes in drawn_convolutions(args.drawn, args.seed) if args.drawn else cases():
         if name.startswith(tuple(args.only)):
             speed = speed_against_reference(op, shapes, args.rounds)

@@ -13,7 +13,7 @@ import burnjax as bj
 from burnjax import extend, nn, ops, testing
 from burnjax.extend import kernels
 from tests.helpers import assert_trees_close, drawn, normal
-from tests.ops.xla.helpers import choices
+from tests.ops.xla.helpers import IN_JNP, choices
 
 IMAGES, WEIGHT = normal(8, 32, 24, 24), normal(32, 32, 3, 3)
 TINY = normal(2, 2, 4, 4)
@@ -25,17 +25,20 @@ def test_a_call_gets_an_algorithm_by_its_shapes_and_its_platform():
         "conv_grads": "winograd_f4",
     }
     assert {*choices(ops.conv2d, IMAGES, WEIGHT, platform="cuda").values()} == {"plain", "xla"}
-    (choice,) = extend.XlaBackend().explain(ops.conv2d, IMAGES, WEIGHT[..., :1, :1], platform="cpu")
+    (choice,) = IN_JNP.explain(ops.conv2d, IMAGES, WEIGHT[..., :1, :1], platform="cpu")
     assert choice == ("conv", "im2col", ("float32[8, 24, 24, 32]", "float32[32, 32, 1, 1]"))
 
 
 @pytest.mark.parametrize(
     ("options", "algorithm"),
     [
-        ({"forbid": "winograd*"}, "im2col"),
-        ({"forbid": ["winograd*", "im2col"]}, "plain"),
+        ({"forbid": ["*native", "winograd*"]}, "im2col"),
+        ({"forbid": ["*native", "winograd*", "im2col"]}, "plain"),
         ({"force": "winograd_f2"}, "winograd_f2"),
-        ({"force": "depthwise"}, "winograd_f4"),  # It does not support the call.
+        (
+            {"force": "depthwise", "forbid": "*native"},
+            "winograd_f4",
+        ),  # It does not support the call.
     ],
 )
 def test_an_algorithm_can_be_forced_or_forbidden(options, algorithm):
@@ -43,11 +46,19 @@ def test_an_algorithm_can_be_forced_or_forbidden(options, algorithm):
     assert choices(ops.conv2d, IMAGES, WEIGHT, backend=backend)["conv"] == algorithm
 
 
+def test_the_native_kernels_come_first_on_a_cpu(native):
+    def chosen(**options):
+        return choices(ops.conv2d, IMAGES, WEIGHT, backend=extend.XlaBackend(**options))["conv"]
+
+    assert (chosen(), chosen(forbid="winograd*")) == ("winograd_native", "direct_native")
+
+
 def test_what_is_forbidden_does_not_run():
     x = IMAGES.copy()
     x[0, 0, 0, 0] = np.nan  # Winograd spoils its whole tile.
-    assert np.isnan(ops.conv2d(x, WEIGHT)[0, 0]).sum() > 1
-    with bj.backend(bj.Autodiff(extend.XlaBackend(forbid="winograd*"))):
+    with bj.backend(bj.Autodiff(IN_JNP)):
+        assert np.isnan(ops.conv2d(x, WEIGHT)[0, 0]).sum() > 1
+    with bj.backend(bj.Autodiff(extend.XlaBackend(forbid=["*native", "winograd*"]))):
         assert np.isnan(ops.conv2d(x, WEIGHT)[0, 0]).sum() == 1
 
 
@@ -82,7 +93,8 @@ def test_a_subclass_keeps_the_tuned_kernels_and_its_own_are_not_bypassed():
             return self.factor * super().conv_weight_grad(*args)
 
     found = choices(ops.conv2d, IMAGES, WEIGHT, backend=Mine(0))
-    assert found == dict.fromkeys(["conv", "conv_input_grad", "conv_weight_grad"], "winograd_f4")
+    assert list(found) == ["conv", "conv_input_grad", "conv_weight_grad"]
+    assert all(name.startswith("winograd") for name in found.values())
     with bj.backend(bj.Autodiff(Mine(0))):
         assert not jax.grad(lambda weight: ops.conv2d(TINY, weight).sum())(TINY[..., :1, :1]).any()
 
@@ -120,18 +132,18 @@ def test_every_kernel_is_called_by_some_op(key):
 
         return method
 
-    def network(lstm, x):
+    def network(lstm, gru, x):
         y = ops.batch_norm(ops.conv2d(x, x[..., :1, :1]), x[0, :, 0, 0], x[1, :, 0, 0])[0]
         y = ops.avg_pool2d(ops.max_pool2d(ops.attention(y, y, y), 1), 1)
-        y = ops.layer_norm(lstm(ops.flatten(y, 1, 2))[0], x[0, 0, 0])
+        y = ops.layer_norm(gru(lstm(ops.flatten(y, 1, 2))[0])[0], x[0, 0, 0])
         return ops.linear_cross_entropy(y, x[0, 0], np.zeros((2, 8), int))
 
     backend = type("Noting", (bj.Backend,), {name: noting(name) for name in kernels.__all__})()
     with bj.backend(bj.Autodiff(backend)):
-        jax.eval_shape(
-            jax.grad(network, 1), drawn(lambda: nn.LstmConfig(4, 4, True).init(key)), TINY
-        )
-    assert called == set(kernels.__all__)
+        layers = drawn(lambda: [x(4, 4, True).init(key) for x in (nn.LstmConfig, nn.GruConfig)])
+        jax.eval_shape(jax.grad(network, 2), *layers, TINY)
+    # Only a tuned algorithm calls that one.
+    assert called == set(kernels.__all__) - {"linear_logsumexp_with_grads"}
 
 
 @pytest.mark.parametrize(

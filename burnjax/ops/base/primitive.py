@@ -55,6 +55,13 @@ class Primitive(Generic[T]):
         return output
 
 
+class PrunedPrimitive(Primitive[T]):
+    """One whose residuals cost much, so that even an eager call must drop those it does not need.
+
+    jit then also drops an argument that is read only for its shape, with its device.
+    """
+
+
 def without_gradient(name: str, formula: Formula) -> Primitive[Array]:
     """Make an op whose result is an integer, a bool, or otherwise flat in its inputs."""
 
@@ -102,7 +109,7 @@ def _compile(primitive: Primitive[Any], backend: Backend) -> Callable[..., Any]:
         return with_rule(options, *arrays) if has_rule else plain(options, *arrays)
 
     op.__name__ = primitive.name
-    return jax.jit(op, static_argnums=0, keep_unused=True)
+    return jax.jit(op, static_argnums=0, keep_unused=not isinstance(primitive, PrunedPrimitive))
 
 
 def _check_cotangents(op: str, cotangents: Any, dtypes: tuple[Any, ...]) -> None:

@@ -14,8 +14,3 @@ def unbroadcast(cotangent: Array, shape: tuple[int, ...]) -> Array:
 
 def as_matrix(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def channel_sum(x: Array) -> Array:
-    """Sum `[..., channels]` to `[channels]`."""
-    return x.sum(range(x.ndim - 1))

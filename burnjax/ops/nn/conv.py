@@ -216,7 +216,7 @@ def _conv_backward(
     x, weight, bias = saved
     dy = channels_last(dy)
     dx, dweight = kernels.conv_grads(backend, channels_last(x), weight, windows, groups, dy)
-    return channels_first(dx), dweight, bias_grad(dy, bias)
+    return channels_first(dx), dweight, bias_grad(backend, dy, bias)
 
 
 _conv = Primitive("conv", _conv_forward, _conv_backward)
@@ -241,7 +241,7 @@ def _conv_transpose_backward(
     return (
         channels_first(kernels.conv(backend, dy, weight, windows, groups)),
         dweight,
-        bias_grad(dy, bias),
+        bias_grad(backend, dy, bias),
     )
 
 

@@ -13,7 +13,7 @@ from burnjax.core.backend_registry import Autodiff, Backend, current_backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels.cross_entropy import Head, LogSumExpStats
-from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.primitive import PrunedPrimitive
 from burnjax.ops.nn.cross_entropy import Reduction, Targets, check_targets, cross_entropy
 from burnjax.ops.tensor.arithmetic import add, div, mul, sub
 from burnjax.ops.tensor.comparison import equal_elem
@@ -136,6 +136,6 @@ def _linear_logsumexp_backward(
     return drows, dtable.T, dbias, None, None
 
 
-_linear_logsumexp = Primitive(
+_linear_logsumexp = PrunedPrimitive(
     "linear_logsumexp", _linear_logsumexp_forward, _linear_logsumexp_backward
 )

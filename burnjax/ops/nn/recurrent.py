@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from burnjax.core import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.recurrent import GruInputs, LstmInputs, LstmOutputs
-from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.primitive import PrunedPrimitive
 from burnjax.ops.tensor.creation import cast
 
 
@@ -37,7 +37,7 @@ def _lstm_backward(backend: Backend, saved: Any, cotangents: LstmOutputs, revers
     return tuple(kernels.lstm_bwd(backend, saved, cotangents, reverse))
 
 
-_lstm = Primitive("lstm", _lstm_forward, _lstm_backward)
+_lstm = PrunedPrimitive("lstm", _lstm_forward, _lstm_backward)
 
 
 def gru_steps(
@@ -63,4 +63,4 @@ def _gru_backward(backend: Backend, saved: Any, cotangents: Any, reverse: bool) 
     return tuple(kernels.gru_bwd(backend, saved, cotangents, reverse))
 
 
-_gru = Primitive("gru", _gru_forward, _gru_backward)
+_gru = PrunedPrimitive("gru", _gru_forward, _gru_backward)

@@ -9,7 +9,7 @@ from burnjax.core.backend_registry import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.general import add_bias
 from burnjax.ops.base.primitive import Primitive
-from burnjax.ops.base.shapes import as_matrix, channel_sum, unbroadcast
+from burnjax.ops.base.shapes import as_matrix, unbroadcast
 from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
 
 
@@ -77,8 +77,8 @@ def linear_operands(
     return [inputs, matrix, offsets]
 
 
-def bias_grad(dy: Array, bias: Array | None) -> Array | None:
-    return None if bias is None else channel_sum(dy)
+def bias_grad(backend: Backend, dy: Array, bias: Array | None) -> Array | None:
+    return None if bias is None else kernels.channel_sum(backend, dy)
 
 
 _Saved = tuple[Array, Array, Array | None]
@@ -93,7 +93,7 @@ def _linear_forward(
 
 def _linear_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
     x, weight, bias = saved
-    return *_matmul_backward(backend, (x, weight), dy), bias_grad(dy, bias)
+    return *_matmul_backward(backend, (x, weight), dy), bias_grad(backend, dy, bias)
 
 
 _linear = Primitive("linear", _linear_forward, _linear_backward)

@@ -29,7 +29,7 @@ def _size(rng, most):
 def conv(rng, algorithm, x, weight, transposed=False, offset=0, **options):
     op = getattr(ops, f"conv{'_transpose' * transposed}{len(x) - 2}d")
     x, weight = _normal(rng, x, weight)
-    return Case(functools.partial(op, **options), [x + offset, weight], (f"native_{algorithm}",))
+    return Case(functools.partial(op, **options), [x + offset, weight], (f"{algorithm}_native",))
 
 
 def _drawn_conv(algorithm, rng):
@@ -53,7 +53,7 @@ def _drawn_conv(algorithm, rng):
 
 
 def matmul(rng, rows, depth, columns):
-    return Case(ops.matmul, _normal(rng, (rows, depth), (depth, columns)))
+    return Case(ops.linear, _normal(rng, (rows, depth), (depth, columns), (columns,)))
 
 
 def _drawn_matmul(rng):
@@ -165,10 +165,10 @@ FULL_SIZE = {
     "deep matmul": lambda r: matmul(r, 64, 11616, 32),
     "many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
     "few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
-    "winograd, offset": lambda r: conv(r, "winograd", (29, 88, 19, 19), (88, 88, 3, 3), **_LARGE),
-    "strided": lambda r: conv(r, "direct", (32, 256, 8, 8), (512, 256, 3, 3), stride=2, **_SAME),
+    "winograd, offset": lambda r: conv(r, "winograd", (13, 88, 19, 19), (88, 88, 3, 3), **_LARGE),
+    "strided": lambda r: conv(r, "direct", (8, 256, 8, 8), (512, 256, 3, 3), stride=2, **_SAME),
     "1x1": lambda r: conv(r, "direct", (16, 16, 48, 48), (96, 16, 1, 1), **_LARGE),
-    "few channels": lambda r: conv(r, "direct", (8, 3, 224, 224), (64, 3, 7, 7), stride=2),
+    "few channels": lambda r: conv(r, "direct", (1, 3, 224, 224), (64, 3, 7, 7), stride=2),
     "depthwise": lambda r: conv(
         r, "depthwise", (16, 96, 48, 48), (96, 1, 3, 3), groups=96, **_SAME, **_LARGE
     ),

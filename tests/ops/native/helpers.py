@@ -25,8 +25,8 @@ def natively(case):
     return list(map(np.asarray, lowered.compile()(*case.inputs)))
 
 
-def in_float64(case):
-    with jax.enable_x64(True), bj.backend("reference"):
+def in_float64(case, backend="reference"):
+    with jax.enable_x64(True), bj.backend(backend):
         inputs = (x.astype(np.float64) for x in case.inputs)
         return list(map(np.asarray, jax.jit(with_gradients(case.function))(*inputs)))
 

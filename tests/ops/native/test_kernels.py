@@ -47,7 +47,11 @@ def test_nan_and_infinity_reach_what_they_reach_in_the_reference(family, value, 
         case = DRAWN[family](rng)
     spoiled = case.inputs[0 if "conv" in repr(case.function) else seed % len(case.inputs)]
     spoiled.flat[rng.integers(spoiled.size)] = value
-    actual, expected = natively(case), in_float64(case)
+    # XLA may run groups as one convolution with zeros between, which would spread a NaN to all.
+    # And JAX's own gradients let one through a mask, which the hand-written rules do not.
+    is_grouped = getattr(case.function, "keywords", {}).get("groups", 1) > 1
+    actual = natively(case)
+    expected = in_float64(case, "ndarray" if is_grouped else bj.Autodiff(bj.Backend()))
     for ours, theirs in zip(actual, expected, strict=True):
         is_finite = np.isfinite(theirs)
         np.testing.assert_array_equal(np.isfinite(ours), is_finite)
@@ -60,7 +64,7 @@ def test_nan_and_infinity_reach_what_they_reach_in_the_reference(family, value, 
 @pytest.mark.parametrize("op", OPS)
 def test_the_op_suite(op):
     """It has the empty, tiny and ill-fitting calls, and the other dtypes."""
-    backend = bj.Autodiff(extend.XlaBackend(force="native*", max_block_size=2))
+    backend = bj.Autodiff(extend.XlaBackend(force="*native", max_block_size=2))
     with bj.backend(backend):
         testing.test_all(
             backend, examples=settings().max_examples // 3

@@ -55,7 +55,7 @@ def test_gradients_scan_and_checkpoint_keep_the_kernels(wrapped):
 
 def test_vmap_and_second_derivatives():
     assert_as_the_reference(jax.vmap(GRADS, (0, None)), np.stack([X, -X]), WEIGHT)
-    assert_as_the_reference(jax.grad(lambda x, w: jnp.vdot(GRADS(x, w)[1], WEIGHT)), X, WEIGHT)
+    assert_as_the_reference(jax.grad(lambda x, w: jnp.vdot(GRADS(x, w)[0], X[::-1])), X, WEIGHT)
 
 
 def test_jax_may_differentiate_and_transpose_a_kernel():
@@ -78,7 +78,7 @@ def test_an_export_and_a_gpu_get_no_foreign_call():
     expected, exported = function(X, WEIGHT), jax.export.export(function)(X, WEIGHT)
     assert "burnjax_" not in exported.mlir_module()
     assert_close_by_norm(exported.call(X, WEIGHT), expected)
-    assert "burnjax_" not in function.trace(X, WEIGHT).lower(lowering_platforms=["cuda"]).as_text()
+    assert "burnjax_" not in function.trace(X, WEIGHT).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_other_dtypes_take_jnp(x64):
@@ -103,9 +103,9 @@ def test_several_devices_take_jnp_unless_each_has_its_own_program(cpus):
 
 
 def result_types(function, *inputs):
-    """Those of the last foreign call."""
     program = function.lower(*inputs).as_text()
-    return re.findall(r"tensor<(\w+)>", re.findall(r"@burnjax_.* -> (.*)", program)[-1])
+    (results,) = re.findall(r"@burnjax_(?:conv_grads|linear_logsumexp).* -> (.*)", program)
+    return re.findall(r"tensor<(\w+)>", results)
 
 
 def test_a_result_that_nothing_reads_is_not_computed():

@@ -107,8 +107,9 @@ def test_a_convolution_algorithm_on_generated_windows(algorithm, seed):
         testing.check_gradients(functools.partial(value_and_gradients, conv), *inputs)
 
 
-def test_the_lstm_rule_and_its_own_gradient(key):
-    layer = drawn(lambda: nn.LstmConfig(2, 2, True, reverse=True).init(key), np.float64)
+@pytest.mark.parametrize("config", [nn.LstmConfig, nn.GruConfig])
+def test_a_recurrent_rule_and_its_own_gradient(config, key):
+    layer = drawn(lambda: config(2, 2, True, reverse=True).init(key), np.float64)
 
     def run(layer, x):
         output, backward = jax.vjp(lambda layer, x: layer(x, lengths=np.array([3, 1])), layer, x)

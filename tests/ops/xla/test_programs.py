@@ -16,6 +16,7 @@ from burnjax import extend, models, ops
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, normal
+from tests.ops.xla.helpers import IN_JNP
 
 WEIGHT = normal(24, 16, 3, 3) / 12
 
@@ -36,7 +37,7 @@ def assert_close_by_norm(actual, expected):
 
 
 def algorithms_of(function, *inputs):
-    return {x.algorithm for x in extend.XlaBackend().explain(function, *inputs, platform="cpu")}
+    return {x.algorithm for x in IN_JNP.explain(function, *inputs, platform="cpu")}
 
 
 def for_cuda(function, *inputs):
@@ -145,17 +146,20 @@ def test_weight_gradients_are_summed_under_shard_map(mesh):
     assert_close_by_norm(mapped(x, WEIGHT), on_reference(conv_and_gradients, x, WEIGHT))
 
 
-def test_no_transpose_is_left_between_layers(key, cpus):
+@pytest.mark.parametrize("forbid", [[], ["*native"]], ids=["default", "jnp"])
+def test_no_transpose_is_left_between_layers(key, cpus, forbid):
     workload = WORKLOADS["mnist"]
     state = jax.eval_shape(lambda: in_burnjax.initial_state(workload.init(key)))
     batch = jax.device_put(workload.batch(), cpus[0])
-    program = jax.jit(in_burnjax.step).lower(state, *batch).compile().as_text()
-    # Only the compiled program shows what XLA has cancelled. The input itself must move.
-    images = re.findall(r"f32\[(64,\d+,\d+,\d+)\]\S* (?:transpose|copy)\(", program)
-    assert set(images) <= {"64,28,28,1"}
-    with bj.backend(bj.Autodiff(extend.XlaBackend(forbid="channels_last"))):
-        program = jax.jit(in_burnjax.step).lower(state, *batch).compile().as_text()
-    assert len(re.findall(r"f32\[64,\d+,\d+,\d+\]\S* (?:transpose|copy)\(", program)) > len(images)
+
+    def moved_images(*forbid):
+        # Only the compiled program shows what XLA has cancelled.
+        with bj.backend(bj.Autodiff(extend.XlaBackend(forbid=forbid))):
+            program = jax.jit(in_burnjax.step).lower(state, *batch).compile().as_text()
+        return re.findall(r"f32\[(64,\d+,\d+,\d+)\](?:\S* transpose\(|\{(?!3,2,1,0))", program)
+
+    assert set(moved_images(*forbid)) <= {"64,28,28,1"}  # The input itself must move.
+    assert set(moved_images(*forbid, "channels_last")) - {"64,28,28,1"}
 
 
 def test_flattening_large_images_keeps_their_order_and_their_sharding(mesh):

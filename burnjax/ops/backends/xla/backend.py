@@ -33,9 +33,9 @@ class XlaBackend(Backend):
         algorithms: The table. A call gets the first row that supports it and is faster.
 
     >>> x, weight = jnp.ones((8, 64, 32, 32)), jnp.ones((64, 64, 3, 3))
-    >>> extend.XlaBackend().explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
+    >>> extend.XlaBackend(forbid="*native").explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
     ('conv', 'winograd_f4')
-    >>> extend.XlaBackend(forbid="winograd*").explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
+    >>> extend.XlaBackend(force="im2col").explain(ops.conv2d, x, weight, platform="cpu")[0][:2]
     ('conv', 'im2col')
     """
 

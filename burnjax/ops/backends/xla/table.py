@@ -23,6 +23,7 @@ from burnjax.ops.backends.xla.native import cross_entropy as loss
 from burnjax.ops.backends.xla.native import normalization as norm
 from burnjax.ops.backends.xla.native import pooling as pool
 from burnjax.ops.backends.xla.native import recurrent
+from burnjax.ops.backends.xla.native.library import can_run
 from burnjax.ops.backends.xla.native.matmul import NN, NT, TN
 from burnjax.ops.base import kernels as k
 
@@ -34,12 +35,13 @@ ALGORITHMS = (
     Native(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
     Native(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
     Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
-    *conv.rows("native_depthwise", "depthwise", conv.is_depthwise),
-    *conv.rows("native_winograd", "winograd", conv.is_3x3, conv.is_winograd_faster),
-    *conv.rows("native_direct", "conv", conv.is_direct),
+    *conv.rows("depthwise_native", "depthwise", conv.is_depthwise),
+    *conv.rows("winograd_native", "winograd", conv.is_3x3, conv.is_winograd_faster),
+    *conv.rows("direct_native", "conv", conv.is_direct),
     Native(k.batch_norm_fwd, "native", norm.batch_norm_fwd, "cpu", norm.supports_batch_norm_fwd),
     Native(k.batch_norm_bwd, "native", norm.batch_norm_bwd, "cpu", norm.supports_batch_norm_bwd,
            takes_used=True),
+    Native(k.channel_sum, "native", norm.channel_sum, "cpu", can_run, norm.is_channel_sum_faster),
     Native(k.layer_norm_fwd, "native", norm.layer_norm_fwd, "cpu", norm.supports_layer_norm_fwd,
            takes_used=True),
     Native(k.layer_norm_bwd, "native", norm.layer_norm_bwd, "cpu", norm.supports_layer_norm_bwd,

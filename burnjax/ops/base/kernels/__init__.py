@@ -12,6 +12,7 @@ from burnjax.ops.base.kernels.cross_entropy import (
     linear_logsumexp_with_grads,
 )
 from burnjax.ops.base.kernels.general import (
+    channel_sum,
     delay,
     image_layout,
     matmul,
@@ -34,6 +35,7 @@ __all__ = [
     "attention_fwd",
     "batch_norm_bwd",
     "batch_norm_fwd",
+    "channel_sum",
     "conv",
     "conv_grads",
     "conv_input_grad",

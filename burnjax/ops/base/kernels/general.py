@@ -43,6 +43,12 @@ def matmul_tn(backend: Backend, x: Array, y: Array) -> Array:
 
 
 @Kernel
+def channel_sum(backend: Backend, x: Array) -> Array:
+    """Sum `[..., channels]` to `[channels]`, as a bias's gradient does."""
+    return x.sum(range(x.ndim - 1))
+
+
+@Kernel
 def reshape(backend: Backend, x: Array, shape: tuple[int, ...]) -> Array:
     """Give `x` another shape, in row-major order."""
     result: Array = run_formula(backend, lambda xp, x: xp.reshape(x, shape), x)

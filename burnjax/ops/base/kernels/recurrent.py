@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
-from burnjax.ops.base.kernels.general import delay, matmul, matmul_tn, run_formula
+from burnjax.ops.base.kernels.general import channel_sum, delay, matmul, matmul_tn, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace, XpArray
-from burnjax.ops.base.shapes import as_matrix, channel_sum
+from burnjax.ops.base.shapes import as_matrix
 
 
 class LstmInputs(NamedTuple):
@@ -115,7 +115,7 @@ def lstm_bwd(backend: Backend, saved: Any, cotangents: LstmOutputs, reverse: boo
 
 
 def weight_and_bias_grads(backend: Backend, old_hiddens: Array, dz: Array) -> tuple[Array, Array]:
-    return matmul_tn(backend, as_matrix(old_hiddens), as_matrix(dz)), channel_sum(dz)
+    return matmul_tn(backend, as_matrix(old_hiddens), as_matrix(dz)), channel_sum(backend, dz)
 
 
 class GruInputs(NamedTuple):

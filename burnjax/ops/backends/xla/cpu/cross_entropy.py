@@ -65,10 +65,12 @@ def supports_bwd(precomputed: Any, *_: Any) -> bool:
 
 def bwd(backend: Backend, precomputed: PrecomputedGrads, *args: Any) -> HeadGrads:
     plain = functools.partial(kernels.linear_logsumexp_bwd.plain, backend, None)
-    return _finish(plain, precomputed, *args)
+    grads = _finish(plain, *lax.stop_gradient((precomputed, *args)))
+    # One by one, so that JAX can see which gradients nothing reads.
+    drows, dtable, dbias = (_as_result(plain, at, x, args) for at, x in enumerate(grads))
+    return drows, dtable, dbias
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _finish(
     plain: Callable[..., HeadGrads],
     precomputed: PrecomputedGrads,
@@ -97,8 +99,14 @@ def _finish(
     return chosen
 
 
-@_finish.defjvp
-def _finish_jvp(plain: Callable[..., HeadGrads], primals: Any, tangents: Any) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _as_result(plain: Callable[..., HeadGrads], at: int, value: Any, args: Any) -> Any:
+    """Return `value`, which equals `plain(*args)[at]`, with the derivatives of that."""
+    return value
+
+
+@_as_result.defjvp
+def _as_result_jvp(plain: Callable[..., HeadGrads], at: int, primals: Any, tangents: Any) -> Any:
     # A cotangent that moves leaves the guess, however right that was.
     with allow_promotion():
-        return jax.jvp(plain, primals[1:], tangents[1:])
+        return jax.jvp(lambda args: plain(*args)[at], primals[1:], tangents[1:])

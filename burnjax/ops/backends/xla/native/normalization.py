@@ -1,4 +1,4 @@
-"""BatchNorm, LayerNorm and RMSNorm."""
+"""BatchNorm, LayerNorm and RMSNorm, and the sum by channel."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def batch_norm_fwd(
 ) -> tuple[Array, Array, Array]:
     mean, rounding, variance = call("batch_norm_stats", [x, rows], [gamma.shape] * 3)
     scale = gamma / jnp.sqrt(variance + epsilon)
-    return (x - mean) * scale + (beta - rounding * scale), mean, variance
+    return (x - mean - rounding) * scale + beta, mean, variance
 
 
 def supports_batch_norm_bwd(x: Array, gamma: Array, *rest: Any) -> bool:
@@ -48,6 +48,15 @@ def batch_norm_bwd(
     inputs = [x, rows, gamma, mean, inverse_std, *cotangents]
     shapes = [x.shape if used[0] else None, gamma.shape, gamma.shape, ()]
     return tuple(call("batch_norm_bwd", inputs, shapes, in_place={5: 0} if used[0] else None))
+
+
+def is_channel_sum_faster(x: Array) -> bool:
+    """It also keeps its bits on any number of threads, which a large sum in XLA does not."""
+    return x.size >= 2**14
+
+
+def channel_sum(backend: Backend, x: Array) -> Array:
+    return call("channel_sum", [x], [x.shape[-1:]])[0]
 
 
 def supports_layer_norm_fwd(

@@ -16,7 +16,7 @@ struct Rows {
   Rows(const Array& x, const Array& is_real)
       : count(x.size() / x.dim(-1)),
         channels(x.dim(-1)),
-        per_item(count / x.dim(0)),
+        per_item(is_real.size() ? count / is_real.size() : count),
         is_real_item(is_real.as<bool>()) {}
 
   // Calls `body(run, is_real)` for short runs of rows that are all real or all padding.
@@ -90,6 +90,23 @@ INLINE void accumulate(double* total, Vec x) {
 INLINE Vec finite_or_zero(Vec x) { return abs(x) < kInfinity ? x : Vec{}; }
 
 }  // namespace
+
+// x -> the sum of each channel
+void channel_sum(const Call& call) {
+  const float* x = call.inputs[0].floats();
+  const Rows rows(call.inputs[0], {nullptr, {0}});
+  const Index channels = rows.channels;
+  const Totals<1> totals(call.threads, rows, [=](Range run, bool, auto& to) {
+    for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
+      Vec sums[count] = {};
+      for (Index at = run.begin * channels + c; at < run.end * channels; at += channels) {
+        for (Index v = 0; v < count; ++v) sums[v] += lanes.load(x + at + v * kLanes);
+      }
+      for (Index v = 0; v < count; ++v) accumulate(to[0] + c + v * kLanes, sums[v]);
+    });
+  });
+  std::copy_n(totals.sums()[0], channels, call.results[0].floats());
+}
 
 // x, is_real -> mean, what rounding took from the mean, variance
 //

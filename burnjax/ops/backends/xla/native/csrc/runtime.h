@@ -114,7 +114,7 @@ using Kernel = void(const Call&);
 // Each is described where it is defined.
 Kernel matmul;
 Kernel conv, conv_grads, winograd, winograd_grads, depthwise, depthwise_grads;
-Kernel batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
+Kernel channel_sum, batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
 Kernel window_max_fwd, window_max_bwd;
 Kernel attention_fwd, attention_bwd;
 Kernel linear_logsumexp;
