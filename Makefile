@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint docs benchmark
+.PHONY: run test test-slow test-sanitized lint docs benchmark
 
 run: $(VENV)/installed
 	$(BIN)/burnjax train configs/digits.toml
@@ -13,9 +13,16 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
+# Python is not built with the sanitizers, so their runtime has to come first.
+test-sanitized: $(VENV)/installed-test
+	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest -n 2 tests/ops/native/test_kernels.py $(ARGS)
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror burnjax/ops/backends/xla/native/csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

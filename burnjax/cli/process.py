@@ -13,7 +13,7 @@ _MAX_CACHE_BYTES = 2**30
 
 def configure_process() -> None:
     retain_memory()
-    if jax.config.jax_compilation_cache_dir is None:  # Or else the user has set up their own.
+    if jax.config.values["jax_compilation_cache_dir"] is None:  # Or else the user has their own.
         with contextlib.suppress(OSError):
             _use_compilation_cache()
 

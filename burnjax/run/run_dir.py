@@ -133,8 +133,8 @@ def begin(
         before = environments[-1].get("cpu_kernels", "jnp") if environments else now["cpu_kernels"]
         if before != now["cpu_kernels"]:
             logger.warning(
-                "The run last had the CPU kernels %s, and now has %s. They round differently, so it "
-                "will not end bit for bit as an unbroken run. BURNJAX_NATIVE=%s would keep them.",
+                "The run last had the CPU kernels %s, and now has %s. They round differently, so "
+                "it will not end bit for bit as an unbroken run. BURNJAX_NATIVE=%s keeps them.",
                 before,
                 now["cpu_kernels"],
                 "0" if before == "jnp" else before,

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from burnjax._utils.logging import logger
 from burnjax.core import InputError

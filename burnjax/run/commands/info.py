@@ -12,7 +12,8 @@ def info() -> str:
         kernels = f"jnp, since {library}"
     else:
         kernels = f"native, for {library.instruction_set}, in {library.path}"
-    cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    settings = jax.config.values
+    cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     lines = {
         **environment()["versions"],
         "devices": ", ".join(f"{x.platform}:{x.id} ({x.device_kind})" for x in jax.local_devices()),

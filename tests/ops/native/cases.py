@@ -67,7 +67,8 @@ def _drawn_max_pool(rng):
     sliding = (each.tolist() for each in (kernel, stride, kernel // 2, dilation))
     options = dict(zip(["kernel_size", "stride", "padding", "dilation"], sliding, strict=True))
     pool = functools.partial(ops.max_pool2d, **options, ceil_mode=rng.random() < 0.5)
-    return Case(lambda x: ops.clamp_min(pool(x), -9), [x.round()])  # With many ties.
+    # With many ties, and no -inf from a window of padding alone.
+    return Case(lambda x: ops.clamp_min(pool(x), -9), [x.round()])
 
 
 def batch_norm(rng, shape, rows=None, offset=0):

@@ -43,7 +43,7 @@ def test_it_builds_once_for_each_source_compiler_and_jaxlib(source, messages, mo
     paths.add(load().path)
     monkeypatch.setenv("CXX", " ".join([*build.find_compiler(), "-DOTHER"]))
     paths.add(load().path)
-    monkeypatch.setattr(build.jaxlib, "__version__", "99")
+    monkeypatch.setattr(build.importlib.metadata, "version", lambda package: "99")
     paths.add(load().path)
     assert len(paths) == len(messages.messages) == 4
 

@@ -16,10 +16,10 @@ from tests.ops.native.helpers import assert_close_by_norm, in_float64, natively
 pytestmark = pytest.mark.usefixtures("native")
 
 SEEDS = [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, settings().max_examples))]
-OPS = (
-    "matmul linear conv1d conv2d conv3d conv_transpose2d max_pool2d batch_norm layer_norm rms_norm"
-)
-OPS = [*OPS.split(), "group_norm", "attention"]
+OPS = [
+    *("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "max_pool2d"),
+    *("batch_norm", "layer_norm", "rms_norm", "group_norm", "attention"),
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

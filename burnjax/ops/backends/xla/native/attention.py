@@ -16,8 +16,9 @@ def supports(inputs: AttentionInputs, *_: Any) -> bool:
 
 
 def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
-    """The queries fill the lanes of a vector, which a step of decoding would leave empty."""
-    return inputs.query.shape[2] >= 4
+    """The queries fill the lanes of a vector, and must repay a pass over the keys' gradients."""
+    queries, keys = inputs.query.shape[2], inputs.key.shape[2]
+    return queries >= max(4, min(128, keys / 8))
 
 
 def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:

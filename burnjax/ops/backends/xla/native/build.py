@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import importlib.metadata
 import os
 import platform
 import shlex
@@ -13,7 +14,6 @@ from pathlib import Path
 
 import filelock
 import jax
-import jaxlib
 
 from burnjax._utils.files import cache_dir, remove_unfinished, write_atomically
 from burnjax._utils.logging import logger
@@ -53,7 +53,9 @@ def host_instruction_sets(compiler: Sequence[str]) -> list[str]:
 def cached_library(compiler: Sequence[str], instruction_set: str) -> Path:
     command = [*compiler, *_FLAGS, INSTRUCTION_SETS[instruction_set][0]]
     key = hashlib.sha256(
-        repr((command, _run([*compiler, "--version"]), jaxlib.__version__)).encode()
+        repr(
+            (command, _run([*compiler, "--version"]), importlib.metadata.version("jaxlib"))
+        ).encode()
     )
     for file in sorted(SOURCE.iterdir()):
         key.update(file.read_bytes())

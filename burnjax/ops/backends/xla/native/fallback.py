@@ -56,7 +56,7 @@ def with_fallback(
 
     def arguments(arrays: Sequence[Array]) -> Any:
         remaining = iter(arrays)
-        return tree.unflatten(next(remaining) if x is None else x for x in static)
+        return jax.tree.unflatten(tree, [next(remaining) if x is None else x for x in static])
 
     call = _Call(native, fallback, takes_used, arguments)
     jaxpr, shapes = jax.make_jaxpr(lambda x: native(*arguments(x)), return_shape=True)(arrays)

@@ -78,9 +78,9 @@ def call(
     options: Sequence[int] = (),
     in_place: Mapping[int, int] | None = None,
 ) -> list[Array]:
-    """Call a kernel of `csrc/`, for results of these types. A bare shape is float32, and None is empty.
+    """Call a kernel of `csrc/`, for results of these types, or of these shapes in float32.
 
-    `in_place` maps inputs to results that may take their memory.
+    None is an empty array. `in_place` maps inputs to results that may take their memory.
     """
     arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in inputs))
     types = [

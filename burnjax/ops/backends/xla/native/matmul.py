@@ -7,7 +7,7 @@ from jax import Array
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.native.library import call, can_run
 
-_MIN_SIDE, _MIN_PRODUCTS = 16, 2**21
+_SMALL_MATRIX, _MIN_PRODUCTS = 2**20, 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +19,11 @@ class Matmul:
         return x.ndim == y.ndim == 2 and can_run(x, y)
 
     def is_faster(self, x: Array, y: Array) -> bool:
+        """XLA would fold a transpose nearby into a thin product, where a copy is felt."""
         rows, columns = self._shape(x, y)
-        return min(rows, columns) >= _MIN_SIDE and x.size * columns >= _MIN_PRODUCTS
+        side = min(rows, columns, x.size // rows)
+        is_small = max(x.size, y.size, rows * columns) <= _SMALL_MATRIX
+        return side >= (16 if is_small else 96) and x.size * columns >= _MIN_PRODUCTS
 
     def run(self, backend: Backend, x: Array, y: Array) -> Array:
         return call("matmul", [x, y], [self._shape(x, y)], dataclasses.astuple(self))[0]

@@ -23,7 +23,7 @@ def is_faster(x: Array, axis: int, window: Window) -> bool:
 
 
 def supports_bwd(dy: Array, winners: Array, axis: int, window: Window, length: int) -> bool:
-    return isinstance(length, int) and supports(dy, axis, window)
+    return window.size <= MAX_UNROLLED_TAPS and isinstance(length, int) and can_run(dy)
 
 
 def is_faster_bwd(dy: Array, winners: Array, axis: int, window: Window, length: int) -> bool:
@@ -36,7 +36,7 @@ def fwd(
     if not used[1]:  # XLA fuses the maxima alone with the layer before.
         return running_max(x, axis, window), x
     shape = _with_length(x, axis, window.count(x.shape[axis]))
-    results = [shape, jax.ShapeDtypeStruct(shape, jnp.uint8)]
+    results: list[Any] = [shape, jax.ShapeDtypeStruct(shape, jnp.uint8)]
     return tuple(call("window_max_fwd", [x], results, _options(axis, window)))
 
 

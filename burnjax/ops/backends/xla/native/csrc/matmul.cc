@@ -6,7 +6,7 @@ namespace burnjax {
 namespace {
 
 // A packed block of the right operand stays in the L2 cache, beside a block of the left one.
-constexpr Index kDepthBlock = 128, kColumnBlock = 256, kRowBlock = 96;
+constexpr Index kDepthBlock = 256, kColumnBlock = 256, kRowBlock = 96;
 
 Matrix operand(const Array& array, bool is_transposed) {
   const Matrix matrix{array.floats(), array.dim(1)};
@@ -17,7 +17,9 @@ void multiply_block(Matrix left, Matrix right, Range rows, Range columns, Range 
                     Product result) {
   constexpr Index kCopyStride = padded_stride(kDepthBlock);
   const Scratch packed(packed_size(kDepthBlock, kColumnBlock)), copied(kRowBlock * kCopyStride);
-  const Index depth_blocks = ceil_div(depths.size(), kDepthBlock);
+  // A transposed left operand is in the cache twice, so its blocks are half as deep.
+  const Index depth_blocks =
+      ceil_div(depths.size(), kDepthBlock / (left.depth_stride == 1 ? 1 : 2));
   const Index row_blocks = ceil_div(rows.size(), kRowBlock);
   left = left.from_row(rows.begin).from_depth(depths.begin);
   right = right.from_row(depths.begin).from_depth(columns.begin);
@@ -62,7 +64,7 @@ void matmul(const Call& call) {
   float* result = call.results[0].floats();
 
   // A small result is summed in parts. Rows and columns share no sum, so the threads may decide.
-  const Index parts = std::clamp<Index>(std::min(depth / 256, (1 << 19) / size), 1, 8);
+  const Index parts = std::clamp<Index>(std::min(depth / kDepthBlock, (1 << 19) / size), 1, 8);
   const Index wanted = ceil_div(4 * call.threads.count, parts);
   const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(rows, kTileRows);
   Index column_blocks = ceil_div(columns, kColumnBlock);

@@ -151,11 +151,10 @@ struct FiniteCheck {
 template <class RowOf>
 INLINE void transpose(const float* from, Index stride, Index rows, Index columns, RowOf row_of) {
   using Quad = float __attribute__((vector_size(16)));
-  Index j = 0;
-  for (; j + 4 <= columns; j += 4) {
+  const Index quad_rows = rows & ~3, quad_columns = columns & ~3;
+  for (Index j = 0; j < quad_columns; j += 4) {
     float* to[4] = {row_of(j), row_of(j + 1), row_of(j + 2), row_of(j + 3)};
-    Index i = 0;
-    for (; i + 4 <= rows; i += 4) {
+    for (Index i = 0; i < quad_rows; i += 4) {
       Quad x[4];
       UNROLL for (int k = 0; k < 4; ++k) x[k] = load<Quad>(from + (i + k) * stride + j);
       Quad low01 = SHUFFLE(x[0], x[1], 0, 4, 1, 5), high01 = SHUFFLE(x[0], x[1], 2, 6, 3, 7);
@@ -165,11 +164,11 @@ INLINE void transpose(const float* from, Index stride, Index rows, Index columns
       store(to[2] + i, SHUFFLE(high01, high23, 0, 1, 4, 5));
       store(to[3] + i, SHUFFLE(high01, high23, 2, 3, 6, 7));
     }
-    for (; i < rows; ++i) {
+    for (Index i = quad_rows; i < rows; ++i) {
       UNROLL for (int k = 0; k < 4; ++k) to[k][i] = from[i * stride + j + k];
     }
   }
-  for (; j < columns; ++j) {
+  for (Index j = quad_columns; j < columns; ++j) {
     float* to = row_of(j);
     for (Index i = 0; i < rows; ++i) to[i] = from[i * stride + j];
   }
