@@ -12,6 +12,7 @@ from benchmarks import measuring
 from benchmarks.contenders import in_equinox
 from benchmarks.measuring import CONTENDERS
 from benchmarks.workloads import ODD_WORKLOADS, WORKLOADS, Workload
+from burnjax.run.provenance import environment
 
 ALL_WORKLOADS = WORKLOADS | ODD_WORKLOADS
 
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     args = parser.parse_args()
 
+    print(f"CPU kernels: {environment()['cpu_kernels']}")  # Built now, and not in a timed compile.
     rate, everything = measuring.product_rate(), {}
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}: {rate / 1e9:.0f} GFLOP/s")
     for name in args.workloads:

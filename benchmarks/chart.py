@@ -11,7 +11,7 @@ PEERS = {"flax": "Flax NNX", "equinox": "Equinox", "torch": "the fastest PyTorch
 
 
 def draw(workloads: dict) -> Figure:
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
     axes = figure.subplots()
     for place, (prefix, label) in enumerate(PEERS.items()):
         leads = [
@@ -22,6 +22,7 @@ def draw(workloads: dict) -> Figure:
                     if name.startswith(prefix)
                 ),
                 key=lambda quartiles: quartiles[1],
+                default=[np.nan] * 3,
             )
             for each in workloads.values()
         ]

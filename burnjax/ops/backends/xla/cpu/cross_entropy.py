@@ -65,7 +65,7 @@ def supports_bwd(precomputed: Any, *_: Any) -> bool:
 
 def bwd(backend: Backend, precomputed: PrecomputedGrads, *args: Any) -> HeadGrads:
     plain = functools.partial(kernels.linear_logsumexp_bwd.plain, backend, None)
-    grads = _finish(plain, *map(lax.stop_gradient, (precomputed, *args)))
+    grads = _finish(plain, lax.stop_gradient(precomputed), *lax.stop_gradient(args))
     # One by one, so that JAX can see which gradients nothing reads.
     drows, dtable, dbias = (_as_result(plain, at, x, args) for at, x in enumerate(grads))
     return drows, dtable, dbias
