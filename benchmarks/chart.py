@@ -13,7 +13,9 @@ PEERS = {"flax": "Flax NNX", "equinox": "Equinox", "torch": "the fastest PyTorch
 def draw(workloads: dict) -> Figure:
     figure = Figure(figsize=(7.5, 5.5), layout="constrained")
     axes = figure.subplots()
-    for place, (prefix, label) in enumerate(PEERS.items()):
+    names = {name.split("-")[0] for each in workloads.values() for name in each["contenders"]}
+    peers = {prefix: label for prefix, label in PEERS.items() if prefix in names}
+    for place, (prefix, label) in enumerate(peers.items()):
         leads = [
             min(
                 (
@@ -27,7 +29,7 @@ def draw(workloads: dict) -> Figure:
             for each in workloads.values()
         ]
         low, median, high = np.transpose(leads)
-        rows = np.arange(len(leads)) + 0.27 * (place - 1)
+        rows = np.arange(len(leads)) + 0.27 * (place - (len(peers) - 1) / 2)
         bars = axes.barh(rows, median, 0.25, xerr=[median - low, high - median], label=label)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
