@@ -5,7 +5,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from burnjax.ops._internal import native_library
+import burnjax as bj
+from burnjax.ops._internal import XlaBackend, native_library
 from burnjax.testing.assertions import QUICK_COMPILE
 
 # Tests run small programs once, so compiling is nearly all their cost.
@@ -46,6 +47,12 @@ def native():
     if isinstance(library := native_library(), str):
         pytest.skip(f"Needs the native kernels, but {library}.")
     return library
+
+
+@pytest.fixture
+def in_jnp():
+    with bj.backend(bj.Autodiff(XlaBackend(forbid="*native"))):
+        yield
 
 
 @pytest.fixture

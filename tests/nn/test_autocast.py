@@ -66,7 +66,12 @@ def test_a_layer_is_in_float32_wherever_pytorchs_is(name, device, key, monkeypat
             weights = {id: torch.tensor(x.tolist()) for id, x in layer.into_record().items()}
             tensors = [torch.tensor(x.tolist()) for x in inputs]
             tensors = [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in tensors]
-            return [y.dtype for y in jax.tree.leaves(twin().theirs(weights, *tensors))]
+            try:
+                return [y.dtype for y in jax.tree.leaves(twin().theirs(weights, *tensors))]
+            except RuntimeError as error:
+                if "could not create a primitive descriptor" not in str(error):
+                    raise
+                pytest.skip("PyTorch cannot run this layer in bfloat16 on this CPU.")
 
     for dtype in ("float32", "bfloat16"):
         pairs = zip(our_dtypes(dtype), their_dtypes(dtype), strict=True)
