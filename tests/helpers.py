@@ -110,3 +110,10 @@ def write_idx_folder(folder, gzipped=False):
         content = gzip.compress(idx_bytes(array)) if gzipped else idx_bytes(array)
         (folder / (f"{name}.gz" if gzipped else name)).write_bytes(content)
     return arrays
+
+
+def assert_close_by_norm(actual, expected):
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape
+        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+        assert error <= 1e-5 * size, f"Result {number} is off by {error / size:.2g}."

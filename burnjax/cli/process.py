@@ -23,8 +23,7 @@ def _use_compilation_cache() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
-    jax.config.update(
-        "jax_persistent_cache_min_compile_time_secs", 0
-    )  # A run has dozens of small ones.
+    # A run has dozens of small programs.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # An entry that a kill or a full disk has cut short only costs its compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -29,10 +29,3 @@ def in_float64(case, backend="reference"):
     with jax.enable_x64(True), bj.backend(backend):
         inputs = (x.astype(np.float64) for x in case.inputs)
         return list(map(np.asarray, jax.jit(with_gradients(case.function))(*inputs)))
-
-
-def assert_close_by_norm(actual, expected):
-    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert ours.shape == theirs.shape
-        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
-        assert error <= 1e-5 * size, f"Result {number} is off by {error / size:.2g}."

@@ -10,8 +10,9 @@ from hypothesis import settings
 
 import burnjax as bj
 from burnjax import extend, testing
+from tests.helpers import assert_close_by_norm
 from tests.ops.native.cases import DRAWN, FULL_SIZE
-from tests.ops.native.helpers import assert_close_by_norm, in_float64, natively
+from tests.ops.native.helpers import in_float64, natively
 
 pytestmark = pytest.mark.usefixtures("native")
 

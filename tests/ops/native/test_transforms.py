@@ -11,8 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import burnjax as bj
 from burnjax import extend, nn, ops
-from tests.helpers import drawn, normal
-from tests.ops.native.helpers import assert_close_by_norm
+from tests.helpers import assert_close_by_norm, drawn, normal
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 import burnjax as bj
 from burnjax import nn, ops, testing
 from burnjax.testing.assertions import compiled, value_and_gradients
-from tests.helpers import drawn, normal
+from tests.helpers import assert_close_by_norm, drawn, normal
 from tests.ops.xla.helpers import choices, forcing
 
 EXAMPLES = settings().max_examples // 3
@@ -122,8 +122,7 @@ def assert_close_to_the_reference(function, *inputs):
     run = jax.jit(functools.partial(value_and_gradients, function))
     with bj.backend("reference"):
         expected = jax.tree.leaves(run(*inputs))
-    for ours, theirs in zip(jax.tree.leaves(run(*inputs)), expected, strict=True):
-        assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
+    assert_close_by_norm(jax.tree.leaves(run(*inputs)), expected)
 
 
 def largest_array(function, *inputs):

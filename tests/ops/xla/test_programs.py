@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS
 from burnjax import extend, models, ops
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.testing.assertions import compiled
-from tests.helpers import assert_trees_close, normal
+from tests.helpers import assert_close_by_norm, assert_trees_close, normal
 from tests.ops.xla.helpers import IN_JNP
 
 WEIGHT = normal(24, 16, 3, 3) / 12
@@ -29,11 +29,6 @@ def conv_and_gradients(x, weight, **options):
 def on_reference(function, *inputs):
     with bj.backend("reference"):
         return function(*inputs)
-
-
-def assert_close_by_norm(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
 
 
 def algorithms_of(function, *inputs):

@@ -10,6 +10,7 @@ from burnjax.ops.backends.xla.cpu.patches import can_take_taps, overlap_add, tap
 from burnjax.ops.backends.xla.cpu.tiling import over_blocks
 from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.kernels.convolution import Shaped
+from burnjax.ops.base.kernels.general import channel_sum
 from burnjax.ops.base.windows import Windows
 
 _BLOCK_BYTES = 2**16
@@ -41,4 +42,4 @@ def weight_grad(
     _, sums = over_blocks(
         backend, products, [dy, x], bytes_per_row=dy[0].nbytes, block_bytes=_BLOCK_BYTES
     )
-    return jnp.stack([each.sum(range(each.ndim - 1)) for each in sums], 1).reshape(weight.shape)
+    return jnp.stack([channel_sum.plain(backend, each) for each in sums], 1).reshape(weight.shape)
