@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import math
 import multiprocessing
+import os
 import re
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from jax.extend.core import jaxprs_in_params
 
 import burnjax as bj
 from burnjax.core.allocator import keep_freed_memory
+from burnjax.run.provenance import environment
 
 CONTENDERS = {
     "burnjax": ("in_burnjax", {}),
@@ -30,38 +32,51 @@ CONTENDERS = {
 _PAUSE_SECONDS = 0.2  # Lets one contender's threads go idle before the next starts.
 _ROUND_SECONDS = 0.5
 
-_runner: Any = None  # In a contender's process.
+# Relative, for the first loss. TF32 rounds a product's factors to 11 bits, and bfloat16 to 8.
+_TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "bfloat16": 1e-2}
+
+# In a contender's process.
+_runner: Any = None
+_steps_per_round = 1
 
 
-def _set_allocator(contender: str) -> None:
-    """All get the same parameters. The trimming is for XLA's one buffer, and would slow PyTorch."""
-    (keep_freed_memory if contender.startswith("torch") else bj.retain_memory)()
+def _set_up(contender: str) -> None:
+    """All get the same allocator parameters. Trimming is for XLA's buffer, and slows PyTorch."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share a GPU.
+    if contender.startswith("torch"):
+        jax.config.update("jax_platforms", "cpu")  # It only holds the weights to copy.
+        keep_freed_memory()
+    else:
+        bj.retain_memory()
 
 
-def _start(contender: str, model: bj.Module, batch: Any) -> dict[str, Any]:
-    global _runner
+def _process_for(contender: str) -> concurrent.futures.Executor:
+    spawn = multiprocessing.get_context("spawn")
+    return concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
+
+
+def _start(contender: str, model: bj.Module, batch: Any, precision: str, gpu: bool) -> dict[str, Any]:
+    global _runner, _steps_per_round
     module, options = CONTENDERS[contender]
-    _runner = importlib.import_module(f"benchmarks.contenders.{module}").start(
-        model, batch, **options
-    )
+    options = options | ({"gpu": gpu} if module == "in_torch" else {})
+    start = importlib.import_module(f"benchmarks.contenders.{module}").start
+    _runner = start(model, batch, precision, **options)
     losses = [float(_runner.step()) for _ in range(2)]
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    _runner.step()
-    _runner.wait()
+    _steps_per_round = math.ceil(_ROUND_SECONDS / _seconds_per_step())
     figures = {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
     return {"losses": losses, **figures}
 
 
 def _seconds_per_step() -> float:
     time.sleep(_PAUSE_SECONDS)
-    start, steps = time.perf_counter(), 0
-    while time.perf_counter() - start < _ROUND_SECONDS:
+    start = time.perf_counter()
+    for _ in range(_steps_per_round):
         _runner.step()
-        _runner.wait()
-        steps += 1
-    return (time.perf_counter() - start) / steps
+    _runner.wait()
+    return (time.perf_counter() - start) / _steps_per_round
 
 
 def _peak_bytes() -> int | None:
@@ -73,44 +88,57 @@ def _peak_bytes() -> int | None:
     )
 
 
-def race(contenders: list[str], model: bj.Module, batch: Any, rounds: int) -> dict[str, dict]:
+def _peaks() -> dict[str, int | None]:
+    return {"peak_bytes": _peak_bytes(), "peak_device_bytes": _runner.peak_device_bytes()}
+
+
+def race(
+    contenders: list[str], model: bj.Module, batch: Any, rounds: int, precision: str, gpu: bool
+) -> dict[str, dict]:
     """Return each contender's first losses, its costs, and its seconds a step in each round."""
-    spawn = multiprocessing.get_context("spawn")
+    model = jax.tree.map(np.asarray, model)  # So that a device holds only each contender's copy.
     with contextlib.ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(
-                concurrent.futures.ProcessPoolExecutor(1, spawn, _set_allocator, [name])
-            )
-            for name in contenders
-        }
+        workers = {name: stack.enter_context(_process_for(name)) for name in contenders}
         results = {
-            name: worker.submit(_start, name, model, batch).result() | {"seconds": []}
+            name: worker.submit(_start, name, model, batch, precision, gpu).result()
             for name, worker in workers.items()
         }
+        seconds: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):
             for name, worker in workers.items():
-                results[name]["seconds"].append(worker.submit(_seconds_per_step).result())
+                seconds[name].append(worker.submit(_seconds_per_step).result())
         for name, worker in workers.items():
-            results[name]["peak_bytes"] = worker.submit(_peak_bytes).result()
+            results[name] |= worker.submit(_peaks).result() | {"seconds": seconds[name]}
     return results
 
 
-def check_same_losses(results: dict[str, dict]) -> None:
+def check_same_losses(results: dict[str, dict], precision: str, gpu: bool = False) -> None:
     """The second loss also depends on the gradients. Adam magnifies their rounding."""
     expected = results["burnjax"]["losses"]
+    tolerances = _TOLERANCES["tf32" if gpu and precision == "float32" else precision], 3e-2
     for name, result in results.items():
-        for loss, wanted, tolerance in zip(result["losses"], expected, (1e-4, 3e-2), strict=True):
+        for loss, wanted, tolerance in zip(result["losses"], expected, tolerances, strict=True):
             np.testing.assert_allclose(loss, wanted, tolerance, err_msg=f"{name} is another model.")
 
 
-def product_rate() -> float:
-    """The operations a second of XLA's float32 matrix product, at its best."""
-    x, product, best = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x), math.inf
+def _describe_machine() -> dict[str, Any]:
+    is_gpu = jax.default_backend() == "gpu"
+    x = jax.numpy.ones((8192, 8192), "bfloat16") if is_gpu else jax.numpy.ones((2048, 2048))
+    product, best = jax.jit(lambda x: x @ x), math.inf
     for _ in range(12):
         start = time.perf_counter()
         product(x).block_until_ready()
         best = min(best, time.perf_counter() - start)
-    return 2 * len(x) ** 3 / best
+    return environment() | {"is_gpu": is_gpu, "rate": 2 * len(x) ** 3 / best}
+
+
+def describe_machine() -> dict[str, Any]:
+    """Return the versions, the device, and the best operations a second of XLA's matrix product.
+
+    This also builds the native kernels, which no timed compilation should include.
+    """
+    with _process_for("burnjax") as process:
+        return process.submit(_describe_machine).result()
 
 
 def nominal_operations(model: bj.Module, inputs: Any) -> int:

@@ -118,6 +118,7 @@ class Workload:
     is_padded: bool = False  # Tokens that are not padded predict tokens. All else has ten classes.
     # Each framework draws its own dropout masks, so losses are compared on a model without.
     init_without_dropout: Callable[[jax.Array], bj.Module] | None = None
+    precision: str = "float32"
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
@@ -174,4 +175,26 @@ ODD_WORKLOADS = {
     ),
     "gpt-odd": gpt(3, 601, 15013, width=200),
     "lstm-odd": lstm(29, 101, 200, "LSTM, odd"),
+}
+
+
+def gpt2(batch: int, tokens: int, dropout: float = 0.1, **sizes: int) -> Workload:
+    config = models.GptConfig(max_length=tokens, dropout=dropout, **sizes)
+    plain = config.replace(dropout=0).init if dropout else None
+    title = "GPT-2 small" if dropout else "GPT-2, no dropout"
+    shape = batch, tokens
+    return Workload(title, config.init, shape, config.vocab_size, False, plain, "bfloat16")
+
+
+def in_bfloat16(workload: Workload) -> Workload:
+    return dataclasses.replace(workload, precision="bfloat16")
+
+
+GPU_WORKLOADS = {
+    "gpt2": gpt2(8, 1024),
+    "gpt2-no-dropout": gpt2(8, 1024, dropout=0),
+    "resnet50": in_bfloat16(images("ResNet-50", models.ResNetConfig, 128, 224, depth=50)),
+    "mobilenet-224": in_bfloat16(
+        images("MobileNet v2, 224", models.MobileNetConfig, 128, 224, dropout=0)
+    ),
 }

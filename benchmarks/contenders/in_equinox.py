@@ -161,7 +161,8 @@ COPIES = {
 }
 
 
-def start(source, batch) -> Jitted:
+def start(source, batch, precision) -> Jitted:
+    assert precision == "float32"
     model, statistics = eqx.nn.make_with_state(COPIES[type(source).__name__])(source)
     params, static = eqx.partition(model, eqx.is_inexact_array)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks.contenders.jitted import OPTIMIZER, Jitted, cross_entropy
+from benchmarks.contenders.jitted import OPTIMIZER, Jitted, Program, cross_entropy
 
 
 def holding(weight):
@@ -59,7 +59,7 @@ def mnist_network(source):
     return nnx.Sequential(
         *chain(source.blocks, gelu),
         lambda x: x.reshape(len(x), -1),
-        nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0)),
+        dropout(source),
         linear(source.fc1, by_pixel),
         gelu,
         linear(source.fc2),
@@ -68,6 +68,8 @@ def mnist_network(source):
 
 def resnet(source):
     layers = chain([source.stem], nnx.relu)
+    if source.pool:
+        layers.append(lambda x: nnx.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
     for block in (block for stage in source.stages for block in stage):
         body = nnx.Sequential(*chain(block.layers, nnx.relu)[:-1])
         layers += [Residual(body, block.shortcut and conv_norm(block.shortcut)), nnx.relu]
@@ -99,22 +101,31 @@ class Attention(nnx.Module):
         heads = [layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in self.inputs]
         if self.dropout:  # JAX's own attention has none.
             options = {"dropout_rate": self.dropout, "dropout_rng": self.rngs()}
+            if self.is_causal:
+                is_visible = jnp.tri(x.shape[1], dtype=bool)[None, None]
             y = nnx.dot_product_attention(
                 *heads, mask=is_visible, broadcast_dropout=False, **options
             )
         else:
-            y = jax.nn.dot_product_attention(*heads, mask=is_visible, is_causal=self.is_causal)
+            has_cudnn = jax.default_backend() == "gpu" and heads[0].dtype.itemsize == 2
+            options = {"is_causal": self.is_causal, "implementation": "cudnn" if has_cudnn else None}
+            y = jax.nn.dot_product_attention(*heads, mask=is_visible, **options)
         return self.output(y.reshape(x.shape))
+
+
+def dropout(source):
+    return nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0))
 
 
 def pre_norm_encoder(source, activation, is_causal=False):
     layers = []
     for layer in source.encoder.layers:
         inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
-        layers += [
-            Residual(nnx.Sequential(layer_norm(layer.norm_2), Attention(layer.mha, is_causal))),
-            Residual(nnx.Sequential(layer_norm(layer.norm_1), inner, activation, outer)),
-        ]
+        bodies = (
+            [layer_norm(layer.norm_2), Attention(layer.mha, is_causal)],
+            [layer_norm(layer.norm_1), inner, activation, outer],
+        )
+        layers += [Residual(nnx.Sequential(*body, dropout(layer))) for body in bodies]
     return nnx.Sequential(*layers, layer_norm(source.norm))
 
 
@@ -124,11 +135,12 @@ class Gpt(nnx.Module):
             nnx.Embed(*table.shape, embedding_init=holding(table), rngs=nnx.Rngs(0))
             for table in source.embedding.params().values()
         )
+        self.dropout = dropout(source.embedding)
         self.body = pre_norm_encoder(source, nnx.gelu, is_causal=True)
 
     def __call__(self, tokens):
         x = self.token(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
-        return self.token.attend(self.body(x))
+        return self.token.attend(self.body(self.dropout(x)))
 
 
 class Vit(nnx.Module):
@@ -147,7 +159,7 @@ class Vit(nnx.Module):
 class BertLayer(nnx.Module):
     def __init__(self, source):
         self.attention = Attention(source.mha)
-        self.dropout = nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0))
+        self.dropout = dropout(source)
         self.inner, self.outer = linear(source.pwff.linear_inner), linear(source.pwff.linear_outer)
         self.norms = nnx.List(map(layer_norm, (source.norm_1, source.norm_2)))
 
@@ -162,7 +174,7 @@ class Bert(nnx.Module):
         self.token = nnx.Embed(*table.shape, embedding_init=holding(table), rngs=nnx.Rngs(0))
         self.position, self.head = nnx.Param(jnp.array(source.position.value)), linear(source.head)
         self.norm = layer_norm(source.norm)
-        self.dropout = nnx.Dropout(source.dropout.prob, rngs=nnx.Rngs(0))
+        self.dropout = dropout(source)
         self.layers = nnx.List(map(BertLayer, source.encoder.layers))
 
     def __call__(self, tokens):
@@ -197,8 +209,10 @@ COPIES = {
 }
 
 
-def start(source, batch) -> Jitted:
+def program(source, batch, precision) -> Program:
     model, (inputs, targets) = COPIES[type(source).__name__](source), batch
+    if precision != "float32":
+        model.set_attributes(dtype=jnp.dtype(precision))
     # Split once and use jax.jit, which spares each step nnx.jit's walk over the graph.
     graph, state = nnx.split((model, nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)))
 
@@ -208,6 +222,9 @@ def start(source, batch) -> Jitted:
         optimizer.update(model, grads)
         return nnx.state((model, optimizer)), loss
 
-    return Jitted(
-        step, state, (np.moveaxis(inputs, 1, -1) if inputs.ndim == 4 else inputs, targets)
-    )
+    inputs = np.moveaxis(inputs, 1, -1) if inputs.ndim == 4 else inputs
+    return Program(step, state, (inputs, targets))
+
+
+def start(source, batch, precision) -> Jitted:
+    return Jitted(*program(source, batch, precision))

@@ -50,7 +50,7 @@ def mnist_network(source):
 
 def resnet(source):
     relu = nn.ReLU(inplace=True)
-    layers = chain([source.stem], relu)
+    layers = chain([source.stem], relu) + ([nn.MaxPool2d(3, 2, 1)] if source.pool else [])
     for block in (block for stage in source.stages for block in stage):
         body = nn.Sequential(*chain(block.layers, relu)[:-1])
         layers += [Residual(body, block.shortcut and conv_norm(block.shortcut)), relu]
@@ -87,8 +87,8 @@ def pre_norm_encoder(source, activation, is_causal=False):
     for layer in source.layers:
         inner, outer = linear(layer.pwff.linear_inner), linear(layer.pwff.linear_outer)
         layers += [
-            Residual(nn.Sequential(nn.LayerNorm(width), Attention(layer.mha, is_causal))),
-            Residual(nn.Sequential(nn.LayerNorm(width), inner, activation, outer)),
+            Residual(nn.Sequential(nn.LayerNorm(width), *body, nn.Dropout(layer.dropout.prob)))
+            for body in ([Attention(layer.mha, is_causal)], [inner, activation, outer])
         ]
     return nn.Sequential(*layers, nn.LayerNorm(width))
 
@@ -100,10 +100,12 @@ class Gpt(nn.Module):
             holding(nn.Embedding(*table.shape), weight=table)
             for table in source.embedding.params().values()
         )
+        self.dropout = nn.Dropout(source.embedding.dropout.prob)
         self.body = pre_norm_encoder(source.encoder, nn.GELU("tanh"), is_causal=True)
 
     def forward(self, tokens):
-        return self.body(self.token(tokens) + self.position.weight) @ self.token.weight.T
+        x = self.dropout(self.token(tokens) + self.position.weight)
+        return self.body(x) @ self.token.weight.T
 
 
 class Vit(nn.Module):
@@ -182,18 +184,29 @@ COPIES = {
 class Runner:
     compile_seconds = temporary_bytes = None
 
-    def __init__(self, source, batch, channels_last=False, compiled=False):
-        model, (inputs, targets) = COPIES[type(source).__name__](source), map(torch.tensor, batch)
+    def __init__(self, source, batch, precision, channels_last=False, compiled=False, gpu=False):
+        self._gpu, device = gpu, "cuda" if gpu else "cpu"
+        if gpu:
+            torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
+            torch.backends.cudnn.benchmark = True
+        model = COPIES[type(source).__name__](source).to(device)
+        inputs, targets = (torch.tensor(x, device=device) for x in batch)
         if channels_last and inputs.ndim == 4:
             model, inputs = (x.to(memory_format=torch.channels_last) for x in (model, inputs))
         targets = targets.long().flatten()
         self._optimizer = torch.optim.AdamW(
             model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
         )
-        self._loss = lambda: nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets)
+
+        def loss():
+            with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+                return nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets)
+
+        self._loss = loss
         if compiled:
             start, self._loss = time.perf_counter(), torch.compile(self._loss)
             self._loss().backward()
+            self.wait()
             self.compile_seconds = time.perf_counter() - start
 
     def step(self):
@@ -204,7 +217,11 @@ class Runner:
         return loss.detach()
 
     def wait(self):
-        """On a CPU, PyTorch has finished when a call returns."""
+        if self._gpu:
+            torch.cuda.synchronize()
+
+    def peak_device_bytes(self):
+        return torch.cuda.max_memory_allocated() if self._gpu else None
 
 
 start = Runner

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -13,11 +13,19 @@ OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), targets).mean()
+
+
+class Program(NamedTuple):
+    """`step(state, *batch)` returns the new state and the loss."""
+
+    step: Callable[..., Any]
+    state: Any
+    batch: tuple[Any, ...]
 
 
 class Jitted:
-    """`step(state, *batch) -> (state, loss)`, compiled with its state donated."""
+    """A program, compiled with its state donated."""
 
     def __init__(self, step: Callable[..., Any], state: Any, batch: tuple[Any, ...]) -> None:
         self._state, self._batch = jax.device_put((state, batch))
@@ -32,3 +40,6 @@ class Jitted:
 
     def wait(self) -> None:
         jax.block_until_ready(self._state)
+
+    def peak_device_bytes(self) -> int | None:
+        return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")

@@ -33,7 +33,7 @@ class TransformerClassifier(Module):
     def forward(self, tokens: Array) -> Array:
         x = self.embedding(tokens)
         is_padding = jnp.asarray(tokens, int) == (-1 if self.pad_token is None else self.pad_token)
-        x = self.norm(self.encoder(x, mask_pad=is_padding))
+        x = self.norm(self.encoder(x, mask_pad=None if self.pad_token is None else is_padding))
         total = ops.mask_fill(x, is_padding[..., None], 0).sum(1)
         return self.head(total / jnp.maximum((~is_padding).sum(1, keepdims=True), 1))
 

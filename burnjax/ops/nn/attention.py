@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from burnjax._utils.checks import FLOATS, Shape, check_rank, floats, operand, scalar
 from burnjax.core.backend_registry import Backend, current_backend, kernels_of
@@ -81,13 +81,14 @@ def attention(
 
     def general(query: Array, key: Array, value: Array) -> Array:
         operands = mul_scalar(upcast_op(query), scale), upcast_op(key), upcast_op(value)
-        options = {"causal": bool(is_causal), "quiet": bool(quiet_softmax)}
+        options = {"causal": bool(is_causal), "quiet": bool(quiet_softmax), "dtype": query.dtype}
         return cast(_attention(*operands, *extras, jnp.asarray(prob), **options), query.dtype)
 
-    if quiet_softmax or not isinstance(scale, float) or any(each is not None for each in extras):
+    is_plain = attn_bias is None and softcap is None and dropout_key is None and not quiet_softmax
+    if not is_plain or not isinstance(scale, float):
         return general(queries, keys, values)
-    backend = kernels_of(current_backend())
-    return kernels.fused_attention(backend, general, (queries, keys, values), scale, is_causal)
+    backend, operands = kernels_of(current_backend()), (queries, keys, values)
+    return kernels.fused_attention(backend, general, operands, mask, scale, bool(is_causal))
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> Shape:
@@ -134,7 +135,7 @@ def _unseen_keys(
 
 
 def _attention_forward(
-    backend: Backend, *arrays: Any, causal: bool, quiet: bool
+    backend: Backend, *arrays: Any, causal: bool, quiet: bool, dtype: DTypeLike
 ) -> tuple[Array, tuple[AttentionInputs, AttentionOutputs]]:
     inputs = AttentionInputs._make([*arrays, None, None])
     rows, keys = inputs.query.shape[:3], inputs.key.shape[2]
@@ -144,7 +145,7 @@ def _attention_forward(
         )
     if inputs.dropout_key is not None:
         inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
-    attended = kernels.attention_fwd(backend, inputs, quiet)
+    attended = kernels.attention_fwd(backend, inputs, quiet, dtype)
     return attended.y, (inputs, attended)
 
 
@@ -154,8 +155,9 @@ def _attention_backward(
     dy: Array,
     causal: bool,
     quiet: bool,
+    dtype: DTypeLike,
 ) -> tuple[Array | None, ...]:
-    return *kernels.attention_bwd(backend, *saved, dy), None, None, None
+    return *kernels.attention_bwd(backend, *saved, dy, dtype), None, None, None
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

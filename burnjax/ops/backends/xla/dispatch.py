@@ -16,6 +16,8 @@ from burnjax.core.errors import suggest
 from burnjax.ops.backends.xla.native.fallback import with_fallback
 from burnjax.ops.base.kernels.kernel import Kernel
 
+ACCELERATOR = "accelerator"
+
 
 def _always(*args: Any, **kwargs: Any) -> bool:
     return True
@@ -29,7 +31,8 @@ class Algorithm:
         kernel: One of `extend.kernels`.
         name: What `force`, `forbid` and `explain` call it. Rows may share one.
         run: Takes the backend and the kernel's arguments, and returns what the kernel does.
-        platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, or None for all.
+        platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, `"accelerator"` for any but the CPU, or
+            None for all.
         supports: Takes the kernel's arguments, and says from their shapes whether `run` works.
         is_faster: Likewise, whether `run` beats the rows below it and the plain definition.
     """
@@ -47,9 +50,9 @@ class Algorithm:
                 f"Algorithm got the kernel {self.kernel!r}, but expected one such as "
                 "extend.kernels.conv."
             )
-        if self.platform not in (None, *PLATFORMS):
+        if self.platform not in (None, *(known := (*PLATFORMS, ACCELERATOR))):
             raise ValueError(
-                f"There is no platform {self.platform!r}. {suggest(self.platform, PLATFORMS)}"
+                f"There is no platform {self.platform!r}. {suggest(self.platform, known)}"
             )
 
 
@@ -97,11 +100,12 @@ class Dispatcher:
         self, kernel: Kernel[..., Any], platform: str | None, *args: Any
     ) -> Algorithm | None:
         """Return the first row that is forced, or else the first that is faster."""
+        platforms = (None, platform) if platform == "cpu" else (None, platform, ACCELERATOR)
         rows = [
             row
             for row in self.table
             if row.kernel is kernel
-            and row.platform in (None, platform)
+            and row.platform in platforms
             and not _matches(row, self.forbid)
             and row.supports(*args)
         ]
@@ -127,7 +131,9 @@ class Dispatcher:
                 Choice(kernel.name, default.name if default else "plain", (*arrays,))
             )
             return call(default)
-        platforms = (row.platform for row in self.table if row.kernel is kernel and row.platform)
+        # The default branch is the accelerators', so that one trace serves them all.
+        named = (row.platform for row in self.table if row.kernel is kernel)
+        platforms = ("cpu" if each == ACCELERATOR else each for each in named if each)
         rows = {each: self.choose(kernel, each, *args) for each in dict.fromkeys(platforms)}
         branches = {at: functools.partial(call, row) for at, row in rows.items() if row != default}
         if not branches:

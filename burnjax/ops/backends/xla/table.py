@@ -1,9 +1,13 @@
 """The default backend's algorithms. A call gets the first row that supports it and is faster.
 
-The `is_faster` rules come from timing each algorithm over many shapes, as `benchmarks.sweep` does.
+A CPU's `is_faster` rules come from timing each algorithm over many shapes, as `benchmarks.sweep`
+does. An accelerator's come from the memory and the launches that `benchmarks.compiled` counts.
 """
 
-from burnjax.ops.backends.xla import portable
+from burnjax.ops.backends.xla import portable, precomputed_grads
+from burnjax.ops.backends.xla.accelerator import attention as large_attention
+from burnjax.ops.backends.xla.accelerator import convolution as transposed
+from burnjax.ops.backends.xla.accelerator import cross_entropy as large_loss
 from burnjax.ops.backends.xla.cpu import (
     attention,
     cross_entropy,
@@ -15,6 +19,7 @@ from burnjax.ops.backends.xla.cpu import (
     winograd,
 )
 from burnjax.ops.backends.xla.cuda import cudnn_attention
+from burnjax.ops.backends.xla.dispatch import ACCELERATOR
 from burnjax.ops.backends.xla.dispatch import Algorithm as Row
 from burnjax.ops.backends.xla.dispatch import NativeAlgorithm as Native
 from burnjax.ops.backends.xla.native import attention as flash
@@ -74,6 +79,7 @@ ALGORITHMS = (
         _F4.has_faster_grads),
     Row(k.conv_input_grad, "im2col", im2col.input_grad, "cpu", im2col.supports,
         im2col.has_faster_grads),
+    Row(k.conv_input_grad, "linear_transpose", transposed.input_grad, ACCELERATOR),
     Row(k.conv_input_grad, "xla", portable.conv_input_grad),
 
     Row(k.conv_weight_grad, "depthwise", depthwise.weight_grad, "cpu", depthwise.supports),
@@ -83,6 +89,7 @@ ALGORITHMS = (
         _F4.has_faster_grads),
     Row(k.conv_weight_grad, "im2col", im2col.weight_grad, "cpu", im2col.supports,
         im2col.has_faster_weight_grad),
+    Row(k.conv_weight_grad, "linear_transpose", transposed.weight_grad, ACCELERATOR),
     Row(k.conv_weight_grad, "xla", portable.conv_weight_grad),
 
     Row(k.window_max, "running_max", pooling.window_max, "cpu", is_faster=pooling.is_faster),
@@ -92,13 +99,22 @@ ALGORITHMS = (
         attention.is_faster),
     Row(k.attention_bwd, "query_blocks", attention.bwd, "cpu", attention.supports,
         attention.is_faster),
+    Row(k.attention_fwd, "large_blocks", large_attention.fwd, ACCELERATOR,
+        large_attention.supports, large_attention.is_faster),
+    Row(k.attention_bwd, "large_blocks", large_attention.bwd, ACCELERATOR,
+        large_attention.supports, large_attention.is_faster),
 
     # For all platforms, since branches by platform could not return different residuals.
-    Row(k.linear_logsumexp_fwd, "precomputed_grads", cross_entropy.fwd, None,
-        cross_entropy.supports, cross_entropy.is_faster),
-    Row(k.linear_logsumexp_bwd, "precomputed_grads", cross_entropy.bwd, None,
-        cross_entropy.supports_bwd),
-    Row(k.linear_logsumexp_with_grads, "precomputed_grads", cross_entropy.in_row_blocks),
+    Row(k.linear_logsumexp_fwd, "precomputed_grads", precomputed_grads.fwd, None,
+        precomputed_grads.supports, precomputed_grads.is_faster),
+    Row(k.linear_logsumexp_bwd, "precomputed_grads", precomputed_grads.bwd, None,
+        precomputed_grads.supports_bwd),
+    Row(k.linear_logsumexp_with_grads, "precomputed_grads", cross_entropy.with_grads, "cpu"),
+    Row(k.linear_logsumexp_with_grads, "large_blocks", large_loss.with_grads, ACCELERATOR),
+    Row(k.linear_logsumexp_fwd, "large_blocks", large_loss.fwd, ACCELERATOR, large_loss.supports,
+        large_loss.is_faster),
+    Row(k.linear_logsumexp_bwd, "large_blocks", large_loss.bwd, ACCELERATOR,
+        large_loss.supports_bwd, large_loss.is_faster_bwd),
 
     Row(k.matmul_nt, "dot_general", portable.matmul_nt),
     Row(k.image_layout, "channels_last", portable.image_layout),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.base.dropout_mask import drop_by_row
@@ -98,8 +99,13 @@ def _exponentials(
 
 
 @Kernel
-def attention_fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
-    """Attend. The query is scaled already."""
+def attention_fwd(
+    backend: Backend, inputs: AttentionInputs, quiet: bool, dtype: DTypeLike
+) -> AttentionOutputs:
+    """Attend, in at least float32. The query is scaled already.
+
+    `dtype` is that of the op's own inputs, to which a product's factors may be rounded.
+    """
     weights, row_max, row_sum = run_formula(
         backend, _exponentials, *inputs.scores(backend), quiet=quiet
     )
@@ -123,7 +129,7 @@ def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
 
 @Kernel
 def attention_bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, dtype: DTypeLike
 ) -> AttentionGrads:
     """The gradients of `attention_fwd`."""
     adjusting, dy = inputs.scores(backend), dy / saved.row_sum
@@ -153,8 +159,12 @@ def fused_attention(
     backend: Backend,
     general: Callable[..., Array],
     operands: tuple[Array, Array, Array],
+    mask: Array | None,
     scale: float,
     causal: bool,
 ) -> Array:
-    """`general(query, key, value)`, without other options. A replacement brings its gradient."""
+    """`general(query, key, value)`, which has no other options. A replacement brings its gradient.
+
+    The mask has four dims. The keys and values that it hides from every query are zeros.
+    """
     return general(*operands)

@@ -35,7 +35,8 @@ class LogSumExpStats(NamedTuple):
 HeadGrads = tuple[Array, Array, Array | None]
 
 
-def _classes_per_block(rows: int, classes: int, features: int) -> int:
+def _classes_per_block(head: Head) -> int:
+    rows, (classes, features) = head.rows.shape[0], head.table.shape
     if isinstance(rows, int) and rows * classes <= max(FEW_LOGITS, classes * features):
         return classes
     return math.ceil(classes / math.ceil(classes / CLASSES_PER_BLOCK))
@@ -44,10 +45,10 @@ def _classes_per_block(rows: int, classes: int, features: int) -> int:
 class _Blocks:
     """Blocks of `[classes, features]`. The last is moved back to fit, and its overlap hidden."""
 
-    def __init__(self, backend: Backend, head: Head) -> None:
+    def __init__(self, backend: Backend, head: Head, size: int) -> None:
         rows, table, bias, _ = head
         self._backend, self._rows, self._table, self._bias = backend, rows, table, bias
-        self._size = block_size(backend, _classes_per_block(rows.shape[0], *table.shape))
+        self._size = block_size(backend, size)
         self.starts = jnp.arange(0, len(table), self._size, dtype=jnp.int32)
 
     def part(self, array: Array, start: Array) -> Array:
@@ -94,14 +95,18 @@ def linear_logsumexp_fwd(
 
     `expected_cotangent` is what that of each row's log-sum-exp will likely be, up to a factor.
     """
-    blocks = _Blocks(backend, head)
+    return fwd_in_class_blocks(backend, head, _classes_per_block(head)), None
+
+
+def fwd_in_class_blocks(backend: Backend, head: Head, size: int) -> LogSumExpStats:
+    blocks = _Blocks(backend, head, size)
 
     def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
         return run_formula(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
 
     zeros = jnp.zeros_like(head.labels, upcast(head.rows).dtype)
     lowest = zeros + np.finfo(zeros.dtype).min  # Not -inf, which a block of -inf would make NaN.
-    return LogSumExpStats(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0]), None
+    return LogSumExpStats(*lax.scan(step, (lowest, zeros, zeros), blocks.starts)[0])
 
 
 def _logit_grads(xp: Namespace, logits: XpArray, classes: XpArray, *per_row: XpArray) -> XpArray:
@@ -119,8 +124,14 @@ def linear_logsumexp_bwd(
     cotangents: tuple[Array, Array],
 ) -> HeadGrads:
     """The gradients of the head, for the cotangents of the log-sum-exp and the target's logit."""
+    return bwd_in_class_blocks(backend, head, stats, cotangents, _classes_per_block(head))
+
+
+def bwd_in_class_blocks(
+    backend: Backend, head: Head, stats: LogSumExpStats, cotangents: tuple[Array, Array], size: int
+) -> HeadGrads:
     rows, table, bias, labels = head
-    blocks, per_row = _Blocks(backend, head), (labels, stats.row_max, stats.row_sum)
+    blocks, per_row = _Blocks(backend, head, size), (labels, stats.row_max, stats.row_sum)
 
     def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
         drows, dtable, dbias = grads
@@ -150,16 +161,27 @@ def linear_logsumexp_with_grads(
     """The statistics and the log-sum-exp's gradients, for a `linear_logsumexp_fwd` to work ahead.
 
     The rows' gradient is for cotangents of 1, and those of the table and bias for `cotangent`.
+    All are in at least float32.
     """
     rows, table, bias, labels = head
-    logits = add_bias(backend, matmul_nt(backend, rows, table), bias)
+    logits = add_bias(backend, upcast(matmul_nt(backend, rows, table)), bias)
     row_max = lax.stop_gradient(logits.max(1))
     weights = jnp.exp(logits - row_max[:, None])
     row_sum = weights.sum(1)
     picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
     share = cotangent / row_sum
-    return LogSumExpStats(row_max, row_sum, picked), (
-        matmul(backend, weights, table) / row_sum[:, None],
-        matmul(backend, weights.T, share[:, None] * rows),
-        None if bias is None else share @ weights,
-    )
+
+    def products(weights: Array) -> tuple[Array, Array]:
+        rounded, shares = weights.astype(rows.dtype), (share[:, None] * rows).astype(rows.dtype)
+        return upcast(matmul(backend, rounded, table)), upcast(matmul(backend, rounded.T, shares))
+
+    if rows.dtype == weights.dtype:
+        drows, dtable = products(weights)
+    else:
+        # The target's term all but cancels against its logit's, so it must not be rounded.
+        drows, dtable = products(jnp.where(jnp.arange(len(table)) == labels[:, None], 0, weights))
+        target = jnp.exp(picked - row_max)[:, None]
+        drows += target * table[labels]
+        dtable = dtable.at[labels].add(target * share[:, None] * rows)
+    dbias = None if bias is None else share @ weights
+    return LogSumExpStats(row_max, row_sum, picked), (drows / row_sum[:, None], dtable, dbias)

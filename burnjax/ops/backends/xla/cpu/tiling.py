@@ -1,29 +1,20 @@
-"""Running a kernel on a few rows of the batch at a time, so that its work stays in the cache."""
+"""Blocks of the batch that are small enough for their work to stay in the cache."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.sharding import AxisType, PartitionSpec
 
 from burnjax.core import Backend
+from burnjax.ops.backends.xla.blocks import is_static, over_rows
 from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.kernels.convolution import Shaped
-from burnjax.ops.base.kernels.kernel import block_size
-from burnjax.ops.base.windows import pad_dim
 
 BLOCK_BYTES = 2 * 2**20
 
 
 def is_static_f32_or_f64(*arrays: Shaped) -> bool:
-    """Symbolic, empty and 16-bit arrays take the plain path."""
-    return all(
-        x.dtype in (jnp.float32, jnp.float64) and all(isinstance(n, int) and n > 0 for n in x.shape)
-        for x in arrays
-    )
+    return is_static(*arrays) and all(x.dtype in (jnp.float32, jnp.float64) for x in arrays)
 
 
 def over_blocks(
@@ -32,82 +23,12 @@ def over_blocks(
     batched: Sequence[Any],
     shared: Sequence[Any] = (),
     *,
-    prepare: Callable[..., Sequence[Any]] = lambda zero, *shared: shared,
+    prepare: Callable[..., Sequence[Any]] | None = None,
     bytes_per_row: int,
     block_bytes: int = BLOCK_BYTES,
 ) -> tuple[Any, Any]:
-    """Call `kernel(*blocks, *shared)`, and join and add up the `(rows, total)` that it returns.
-
-    Either may be any tree. The last block may be filled up with rows of zeros, which must add
-    nothing to the total. `prepare(zero, *shared)` may change what is shared, once. What it adds
-    `zero` to is not computed before `batched[0]` is.
-    """
-    mesh = jax.typeof(batched[0]).sharding.mesh
-    axes = _axes_for_batch(mesh, len(batched[0]))
-    max_rows = block_size(backend, max(block_bytes // bytes_per_row, 1))
-
-    def run(batched: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, Any]:
-        zero = dependent_zero(batched[0])
-        rows, total = _loop(kernel, batched, prepare(zero, *shared), zero, max_rows)
-        return rows, lax.psum(total, axes) if axes else total
-
-    if not axes:
-        return run(batched, shared)
-    # XLA would gather a sharded batch to loop over it, so each shard runs its own loop.
-    specs = PartitionSpec(axes), PartitionSpec()
-    sharded: tuple[Any, Any] = jax.shard_map(
-        run, mesh=mesh, in_specs=specs, out_specs=specs, axis_names=set(axes)
-    )(batched, shared)
-    return sharded
-
-
-def _axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ...]:
-    """Choose mesh axes to split the rows over. Any choice is correct; a mismatch only reshards."""
-    axes: list[str] = []
-    for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
-        if kind == AxisType.Auto and size > 1 and rows % size == 0:
-            axes.append(name)
-            rows //= size
-    return tuple(axes)
-
-
-def _loop(
-    kernel: Callable[..., tuple[Any, Any]],
-    batched: Sequence[Any],
-    shared: Sequence[Any],
-    zero: Array,
-    max_rows: int,
-) -> tuple[Any, Any]:
-    count = len(batched[0])
-    if count <= max_rows:
-        return kernel(*batched, *shared)
-    size, traced = _even_size(count, max_rows), jax.jit(kernel)  # So it is traced only once.
-    filled = jax.tree.map(lambda x: pad_dim(x, 0, 0, 0, -count % size), batched)
-
-    def run(start: Any) -> tuple[Any, Any]:
-        blocks = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), filled)
-        return traced(*blocks, *shared)  # type: ignore[no-any-return]
-
-    def step(results: tuple[Any, Any], start: Array) -> tuple[Any, None]:
-        def write(old: Array, new: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(old, new, start, 0)
-
-        rows, total = run(start)
-        return (
-            jax.tree.map(write, results[0], rows),
-            jax.tree.map(jnp.add, results[1], total),
-        ), None
-
-    def zeros(like: Any, *leading: int) -> Array:
-        return jnp.broadcast_to(zero.astype(like.dtype), (*leading, *like.shape[len(leading) :]))
-
-    rows, total = jax.eval_shape(run, 0)
-    empty = jax.tree.map(lambda x: zeros(x, len(filled[0])), rows), jax.tree.map(zeros, total)
-    (rows, total), _ = lax.scan(step, empty, jnp.arange(0, count, size))
-    return jax.tree.map(lambda x: x[:count], rows), total
-
-
-def _even_size(rows: int, max_rows: int) -> int:
-    """Prefer a divisor of `rows`, since filling up the last block copies the whole batch."""
-    divisors = (size for size in range(max_rows, max_rows // 2, -1) if rows % size == 0)
-    return next(divisors, math.ceil(rows / math.ceil(rows / max_rows)))
+    """As `over_rows`. What `prepare` adds its zero to is not computed before `batched[0]` is."""
+    rows = block_bytes // bytes_per_row
+    return over_rows(
+        backend, kernel, batched, shared, max_rows=rows, prepare=prepare, zero_of=dependent_zero
+    )

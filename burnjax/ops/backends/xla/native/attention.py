@@ -21,7 +21,7 @@ def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
     return queries >= max(4, min(128, keys / 8))
 
 
-def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutputs:
+def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool, *_: Any) -> AttentionOutputs:
     batch, heads, queries, _ = inputs.query.shape
     shapes = [(batch, queries, heads, inputs.value.shape[3]), *[(batch, heads, queries, 1)] * 2]
     y, *stats = call("attention_fwd", _arrays(inputs), shapes, [quiet])
@@ -29,7 +29,7 @@ def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool) -> AttentionOutp
 
 
 def bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, *_: Any
 ) -> AttentionGrads:
     arrays = [*_arrays(inputs), saved.y.swapaxes(1, 2), *saved[1:], dy.swapaxes(1, 2)]
     shapes = [x.swapaxes(1, 2).shape for x in (inputs.query, inputs.key, inputs.value)]

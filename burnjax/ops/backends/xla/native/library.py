@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
+from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.backends.xla.native import build
 from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.primitive import vary_alike, varying_axes
@@ -54,13 +55,9 @@ def load() -> Library | str:
 def can_run(*arrays: Shaped | None) -> bool:
     """Whether the arrays are float32, of a known size that is not 0, and whole on one device."""
     present = [x for x in arrays if x is not None]
-    if not all(x.dtype == jnp.float32 and _is_static(x) and not _is_split(x) for x in present):
+    if not all(x.dtype == jnp.float32 and is_static(x) and not _is_split(x) for x in present):
         return False
     return isinstance(load(), Library)
-
-
-def _is_static(x: Shaped) -> bool:
-    return all(isinstance(size, int) and size > 0 for size in x.shape)
 
 
 def _is_split(x: Shaped) -> bool:

@@ -1,0 +1,52 @@
+"""Attention in large blocks, whose products take the op's dtype and sum in float32."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from burnjax.core import Backend
+from burnjax.ops.backends.xla.blocks import is_static
+from burnjax.ops.backends.xla.query_blocks import QueryBlocks
+from burnjax.ops.base.kernels.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+
+# Every block has the whole batch and all heads, so sharding either of those needs no gather.
+_BLOCKS = QueryBlocks(score_bytes=2**27, min_queries=128)
+_FEW_SCORES = 2**22
+
+
+class _Products(Backend):
+    def __init__(self, backend: Backend, dtype: DTypeLike) -> None:
+        self._dtype, self.max_block_size = dtype, getattr(backend, "max_block_size", None)
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        factors = x.astype(self._dtype), y.astype(self._dtype)
+        return jnp.matmul(*factors, preferred_element_type=x.dtype)
+
+
+def supports(inputs: AttentionInputs, *_: Any) -> bool:
+    return is_static(inputs.query, inputs.key, inputs.value)
+
+
+def is_faster(inputs: AttentionInputs, *rest: Any) -> bool:
+    scores = math.prod(inputs.query.shape[:3]) * inputs.key.shape[2]
+    return rest[-1] != inputs.query.dtype or scores > _FEW_SCORES
+
+
+def fwd(
+    backend: Backend, inputs: AttentionInputs, quiet: bool, dtype: DTypeLike
+) -> AttentionOutputs:
+    return _BLOCKS.fwd(_Products(backend, dtype), inputs, quiet, dtype)
+
+
+def bwd(
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, dtype: DTypeLike
+) -> AttentionGrads:
+    # Without the barrier, XLA would keep the forward pass's scores and dropout mask for reuse.
+    rounded = [x.astype(dtype) for x in (inputs.query, inputs.key, inputs.value, saved.y)]
+    rounded, dropout_key, _ = lax.optimization_barrier((rounded, inputs.dropout_key, dy))
+    query, key, value, y = (x.astype(dy.dtype) for x in rounded)
+    inputs = inputs._replace(query=query, key=key, value=value, dropout_key=dropout_key)
+    return _BLOCKS.bwd(_Products(backend, dtype), inputs, saved._replace(y=y), dy, dtype)

@@ -1,0 +1,30 @@
+"""A convolution's gradients in the forms that XLA gives to cuDNN's backward calls."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from burnjax.core import Backend
+from burnjax.ops.base import kernels
+from burnjax.ops.base.kernels.convolution import Shaped
+from burnjax.ops.base.windows import Windows
+
+
+def input_grad(
+    backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
+) -> Array:
+    def conv(x: Array) -> Array:
+        return kernels.conv.plain(backend, x, weight, windows, groups)
+
+    dx: Array = jax.linear_transpose(conv, jnp.zeros_like(dy, shape=x.shape))(dy)[0]
+    return dx
+
+
+def weight_grad(
+    backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
+) -> Array:
+    def conv(weight: Array) -> Array:
+        return kernels.conv.plain(backend, x, weight, windows, groups)
+
+    dweight: Array = jax.linear_transpose(conv, jnp.zeros_like(dy, shape=weight.shape))(dy)[0]
+    return dweight
