@@ -4,9 +4,11 @@ import contextlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from burnjax.core import InputError, Module
+from burnjax.core.devices import devices_of
 
 
 def check_fits(shapes: Module) -> None:
@@ -21,7 +23,7 @@ def check_fits(shapes: Module) -> None:
 
 
 def _max_bytes() -> int:
-    stats: Any = jax.local_devices()[0].memory_stats() or {}
+    stats: Any = devices_of(jnp.zeros(()))[0].memory_stats() or {}  # Of the default device.
     if "bytes_limit" in stats:
         return int(stats["bytes_limit"])
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]

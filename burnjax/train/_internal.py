@@ -7,6 +7,7 @@ from burnjax.train.distributed import (
     CompiledSteps,
     DeviceMesh,
     chosen_devices,
+    host,
     make_cpu_devices,
     processes_agree,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "changed_settings",
     "chosen_devices",
     "for_json",
+    "host",
     "is_ready_model",
     "learner_from_options",
     "locked",

@@ -51,7 +51,7 @@ class BestModel:
             return self.mesh.put_weights(self._model), step
         if self.entry_step and self.checkpoints is not None:
             try:
-                found = Checkpoint.read(self.checkpoints.path(self.entry_step))
+                found = Checkpoint.read(self.checkpoints.path(self.entry_step), last)
                 return found.judged_model(last, self.mesh)
             except InputError as error:
                 logger.warning("Ending with the last model, because the best is lost. %s", error)

@@ -14,10 +14,12 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from burnjax.core import InputError, Module
+from burnjax.core import InputError, Module, State
 from burnjax.core.devices import Device, to_numpy
 from burnjax.core.dtypes import as_plain
+from burnjax.core.flatten import FlatModule
 from burnjax.metrics._internal import Totals
+from burnjax.train import fsdp
 from burnjax.train.options import StepOptions
 from burnjax.train.signals import Received
 from burnjax.train.state import GradAccumulator, StepReport, TrainState
@@ -34,6 +36,13 @@ def make_cpu_devices(count: int | str | None) -> None:
     if isinstance(count, int) and count > 1 and not has_asked:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
+
+
+def host() -> Device | None:
+    """Where a whole model may lie that fits no accelerator, unless JAX_PLATFORMS rules it out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
 
 
 def chosen_devices(count: int | str | None) -> list[Device]:
@@ -53,7 +62,7 @@ class DeviceMesh:
     """`replicated` and `by_row` are shardings. Where they are None, JAX places the arrays."""
 
     def __init__(self, devices: list[Device], splits_state: bool = False) -> None:
-        self.devices, self._splits_state = devices, splits_state and len(devices) > 1
+        self.devices, self.splits_state = devices, splits_state and len(devices) > 1
         self.replicated: Any = SingleDeviceSharding(devices[0]) if devices else None
         self.by_row: Any = self.replicated
         if len(devices) > 1:
@@ -72,7 +81,7 @@ class DeviceMesh:
         return cls(own if len(own) == 1 else [])  # A model that its user sharded stays so.
 
     def _key(self) -> tuple[Any, ...]:
-        return self.replicated, self._splits_state
+        return self.replicated, self.splits_state
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DeviceMesh) and self._key() == other._key()
@@ -81,7 +90,7 @@ class DeviceMesh:
         return hash(self._key())
 
     def _for_weights(self, array: Any) -> Any:
-        shape = array.shape if self._splits_state and array.size else ()
+        shape = array.shape if self.splits_state and array.size else ()
         dims = [dim for dim, size in enumerate(shape) if size % len(self.devices) == 0]
         if not dims:
             return self.replicated
@@ -146,15 +155,16 @@ class DeviceMesh:
 
     def for_user(self, model: T) -> T:
         """Give each of several processes its own whole copy, which it can use alone."""
-        return model if self.processes == 1 else jax.device_put(self.to_host(model))
+        if self.processes == 1:
+            return model
+        return cast(T, jax.device_put(self.to_host(model), host() if self.splits_state else None))
 
     def from_first(self, tree: T) -> T:
         """Return the first process's arrays, on each."""
         if self.processes == 1:
             return tree
-        shared = multihost_utils.broadcast_one_to_all(tree)
-        typed: T = jax.tree.map(lambda new, old: new.astype(old.dtype), shared, tree)
-        return typed
+        share = multihost_utils.broadcast_one_to_all  # An array at a time, so that they fit.
+        return cast(T, jax.tree.map(lambda x: share(x).astype(x.dtype), tree))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -169,15 +179,22 @@ class CompiledSteps(Step):
     A step computes on the first `size` rows of a batch. The others only evened out its shares.
     """
 
-    def __init__(self, objective: Objective, options: StepOptions, mesh: DeviceMesh) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        options: StepOptions,
+        mesh: DeviceMesh,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
         self._configure(objective, options)
         self.loss, self.mesh = objective.loss, mesh
-        on_batch = functools.partial(jax.jit, donate_argnums=0, static_argnames="size")
+        jit = functools.partial(jax.jit, compiler_options=compiler_options)
+        on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
         self._init_step = jax.jit(self._init)
         self.train_step: Callable[..., Any] = on_batch(self._train)
         self.accumulate_step: Callable[..., Any] = on_batch(self._accumulate)
         self.eval_step: Callable[..., Any] = on_batch(self._evaluate)
-        self.update_step = jax.jit(self._apply, donate_argnums=0)
+        self.update_step = jit(self._apply, donate_argnums=0)
         self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
 
     def start(self, model: Module, seed: int) -> TrainState:
@@ -210,8 +227,22 @@ class CompiledSteps(Step):
         return large.replace(**self.mesh.gathered(small))
 
     def _gathered(self, state: TrainState) -> TrainState:
-        """Left with split weights, XLA may gather the activations instead."""
-        return state.replace(model=self.mesh.gathered(state.model))
+        return state.replace(model=self._with_whole_states(state.model))
+
+    def _with_whole_states(self, model: Module) -> Module:
+        """Left with split arrays, XLA may gather the activations instead."""
+        flat = FlatModule(model)
+        return flat.with_arrays(self.mesh.gathered({x.id: x.array for x in flat.variables(State)}))
+
+    def _as_configured(self, model: Module) -> Module:
+        if not self.mesh.splits_state:
+            return super()._as_configured(model)
+
+        def gather(weights: T) -> T:
+            return self.mesh.gathered(self.mesh.split(weights))
+
+        model = self._in_mixed_precision(fsdp.gathered_outside_blocks(model, gather))
+        return fsdp.gathering_by_block(model, gather, self._options.activation_checkpointing)
 
     def _init(self, model: Module, seed: Any) -> TrainState:
         return self._sharded(self.init(model, seed))
@@ -238,7 +269,7 @@ class CompiledSteps(Step):
     ) -> Any:
         """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
         key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
-        model, (batch, rows) = self.mesh.gathered(model).valid(), _first(size, (batch, rows))
+        model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
         loss, _, sums = self._measure(model, batch, rows, jax.random.fold_in(key, draw[1]))
         return self.mesh.gathered((totals.add(self._batch_metrics, sums), loss))
 

@@ -78,7 +78,7 @@ def weights_of(model: Module) -> dict[str, Any]:
 
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:
     with np.errstate(invalid="ignore"):
-        return [name for name, array in arrays.items() if not np.isfinite(array).all()]
+        return [name for name, parts in arrays.items() if not _are_finite([parts])]
 
 
 def check_weights(

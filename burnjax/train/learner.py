@@ -28,6 +28,7 @@ from burnjax.train.checkpoint.resume import (
     restore_history,
     rewind,
 )
+from burnjax.train.determinism import deterministic_options
 from burnjax.train.display import choose_display
 from burnjax.train.distributed import (
     CompiledSteps,
@@ -112,6 +113,7 @@ class Learner:
         devices: int | Literal["all"] | None = None,
         sharding: Sharding = "data",
         pad_batches: bool | None = None,
+        deterministic: bool = False,
     ) -> None:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
@@ -139,7 +141,7 @@ class Learner:
         self._directory = None if directory is None else Path(directory)
         self._objective, self._callbacks, self._begin = objective, tuple(callbacks), begin
         self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
-        self._compiled = functools.cache(functools.partial(CompiledSteps, objective, options))
+        self._compiled = functools.cache(self._compile)
 
     def fit(
         self,
@@ -199,7 +201,7 @@ class Learner:
                         self._objective, options, steps, state, train_batches, valid_batches
                     )
                     state = steps.start(model, self._seed)
-                if found := find_checkpoint(checkpoints, position.settings, train_batches):
+                if found := find_checkpoint(checkpoints, position.settings, train_batches, state):
                     state, position = found.restore(state, mesh), found.position
                     del found  # It holds a copy of the state.
                 self._accept(checkpoints, position, fingerprint, strict)
@@ -217,7 +219,8 @@ class Learner:
                 seed=self._seed,
             )
             trained, step = loop.run()
-        divergence.check_weights(mesh.to_host(divergence.weights_of(trained)), nonfinite, step)
+        for id, array in divergence.weights_of(trained).items():
+            divergence.check_weights({id: mesh.to_host(array)}, nonfinite, step)
         if shows and monitor.is_out_of_patience(position.history):
             what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
             logger.info("Stopped early: the %s has not improved since step %s.", what, best)
@@ -238,6 +241,10 @@ class Learner:
     def _steps_for(self, model: Module) -> CompiledSteps:
         options = self._options
         return self._compiled(DeviceMesh.choose(model, options.devices, options.sharding))
+
+    def _compile(self, mesh: DeviceMesh) -> CompiledSteps:
+        flags = deterministic_options(self._directory) if self._options.deterministic else None
+        return CompiledSteps(self._objective, self._options, mesh, flags)
 
     def _first_position(self, batches: Prefetcher) -> Position:
         settings = fixed_options(self._options) | {"seed": self._seed} | batches.settings()

@@ -138,9 +138,8 @@ class Loop:
             callback.on_step(progress)
 
     def _after_step(self, ends_epoch: bool) -> None:
-        checkpoints = self.checkpoints
-        if checkpoints is not None and checkpoints.writing and checkpoints.writing.done():
-            checkpoints.wait()  # A write that has failed ends the run now.
+        if self.checkpoints is not None:
+            self.checkpoints.check()  # A write that has failed ends the run now.
         stop = self.stop_flag.all_reduce()
         self._stops = stop.is_requested and not stop.signal
         validates = ends_epoch or self._is_due(self.options.validate_every)

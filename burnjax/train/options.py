@@ -73,6 +73,11 @@ class LearnerOptions(StepOptions):
     sharding: Sharding = Field(
         default="data", description="`fsdp` also splits the weights and the optimizer's state."
     )
+    deterministic: bool = Field(
+        default=False,
+        description="On a GPU, use XLA's deterministic ops and keep its autotuning results, so "
+        "that a resume is exact. It may be slower. A CPU or a TPU needs none of this.",
+    )
 
     @property
     def restores_best(self) -> bool:
@@ -88,4 +93,5 @@ FREE_ON_RESUME = (
     "sharding",
     "activation_checkpointing",
     "pad_batches",
+    "deterministic",
 )

@@ -16,11 +16,12 @@ from burnjax.metrics import Metric
 from burnjax.metrics._internal import Mean, Totals, batch_sums
 from burnjax.ops._internal import autocasting
 from burnjax.optim._internal import global_norm
+from burnjax.train.blocks import block_paths
 from burnjax.train.history import LABELS
 from burnjax.train.losses import Loss, Output, check_output, metric_inputs
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.options import ComputePrecision, StepOptions
-from burnjax.train.remat import block_paths, rematerialized
+from burnjax.train.remat import rematerialized
 from burnjax.train.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
@@ -169,7 +170,7 @@ class Step:
 
         def loss(model: Module) -> Output:
             with autocasting(self._options.precision != "float32"):
-                return self._loss(_as_configured(model, self._options), batch)
+                return self._loss(self._as_configured(model), batch)
 
         output, model = apply(loss, model, key=key, rows=rows)
         rows = jnp.ones(len(jax.tree.leaves(batch)[0]), bool) if rows is None else rows
@@ -177,6 +178,15 @@ class Step:
         sums = {x.name: batch_sums(x, *metric_inputs(x, output), rows) for x in self._batch_metrics}
         total, weight = sums[LOSS.name]
         return total / jnp.where(weight == 0, 1, weight), model, sums
+
+    def _as_configured(self, model: Module) -> Module:
+        """Return the model that the loss gets: in mixed precision, with its blocks recomputed."""
+        model = self._in_mixed_precision(model)
+        return rematerialized(model) if self._options.activation_checkpointing else model
+
+    def _in_mixed_precision(self, model: Module) -> Module:
+        precision = self._options.precision
+        return model if precision == "float32" else with_compute_dtype(model, precision)
 
     def _scaled_loss(
         self, params: ArraysById, state: TrainState, batch: Any, rows: Array | None
@@ -266,13 +276,6 @@ def _joined(old: GradAccumulator, new: GradAccumulator) -> GradAccumulator:
     grads, loss = jax.tree.map(_toward(share), (old.grads, old.loss), (new.grads, new.loss))
     rollback = old.rollback and optax.tree.where(old.rollback.is_set, old.rollback, new.rollback)
     return GradAccumulator(grads, loss, weight, rollback)
-
-
-def _as_configured(model: Module, options: StepOptions) -> Module:
-    """Return the model that the loss gets: in mixed precision, and with its blocks recomputed."""
-    if options.precision != "float32":
-        model = with_compute_dtype(model, options.precision)
-    return rematerialized(model) if options.activation_checkpointing else model
 
 
 def _toward(share: Array) -> Callable[[Array, Array], Array]:

@@ -36,7 +36,7 @@ def lines_of(directory):
 
 
 def saved_steps(directory):
-    return sorted(int(path.stem[5:]) for path in directory.glob("checkpoints/*.safetensors"))
+    return sorted(int(x.stem[5:]) for x in directory.glob(f"checkpoints/step-{'?' * 10}.safe*"))
 
 
 class AtStep(train.Callback):

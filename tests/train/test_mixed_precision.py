@@ -9,6 +9,7 @@ import pytest
 import burnjax as bj
 from burnjax import metrics, models, nn, train
 from burnjax.train.checkpoint.format import Checkpoint
+from burnjax.train.distributed import DeviceMesh
 from tests.helpers import assert_trees_equal, normal
 from tests.train.helpers import ONES, Scalar, learner, scalar
 
@@ -39,10 +40,10 @@ def test_a_checkpoint_without_master_weights_resumes(tmp_path):
 
     fit(1)
     (path,) = tmp_path.glob("checkpoints/*")
-    new = Checkpoint.read(path)
+    new = Checkpoint.read(path, None)
     del new.arrays["master_weights/w"]
     narrow = {name: x.astype("bfloat16") for name, x in new.arrays.items() if "optimizer" in name}
-    Checkpoint(new.arrays | narrow, new.position).write(path)
+    Checkpoint(new.arrays | narrow, new.position).write(path, DeviceMesh([]))
     assert fit(2).model.w.value == 1 - 0.25 - 0.375
 
 

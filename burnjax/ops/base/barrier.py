@@ -17,11 +17,11 @@ def dependent_zero(x: Array) -> Array:
     return jnp.where(first > first + 1, 1, 0).astype(x.dtype)
 
 
-def barrier(arrays: Sequence[Array], until: Array) -> list[Array]:
+def barrier(arrays: Sequence[Array], *until: Array) -> list[Array]:
     """Return `arrays`, from which XLA computes nothing before `until`, and reuses nothing."""
 
     def on_cpu() -> list[Array]:
-        zero = dependent_zero(until)
+        zero = sum(map(dependent_zero, until), jnp.zeros(()))
         return [x + zero.astype(x.dtype) for x in arrays]
 
     def elsewhere() -> list[Array]:

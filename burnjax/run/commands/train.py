@@ -1,5 +1,6 @@
 """`burnjax train`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from burnjax.train._internal import (
     HistoryEntry,
     Objective,
     chosen_devices,
+    host,
     learner_from_options,
     locked,
     make_cpu_devices,
@@ -56,8 +58,8 @@ def train_from_config(
         raise InputError(f"{flag} needs --out, to say which folder is the run's.")
     make_cpu_devices(config.train.devices)
     if cluster:
-        cluster.join()
-    chosen_devices(config.train.devices)
+        cluster.join(config.train.devices)
+    is_sharded = len(chosen_devices(config.train.devices)) > 1 and config.train.sharding == "fsdp"
 
     prepared = config.data.prepare(config.model.requirements(config.top.seed))
     prepared = config.model.normalized(prepared)
@@ -82,12 +84,9 @@ def train_from_config(
         for split, rows in prepared.splits.items()
     }
     with backend(config.top.backend):
-        run = _Run(
-            config,
-            preprocessing,
-            config.model.build(preprocessing, jax.random.key(config.top.seed)),
-            loaders,
-        )
+        with jax.default_device(host()) if is_sharded else contextlib.nullcontext():
+            model = config.model.build(preprocessing, jax.random.key(config.top.seed))
+        run = _Run(config, preprocessing, model, loaders)
         run.dry_run()
         if not processes_agree(
             [
@@ -160,7 +159,7 @@ class _Run:
         )
         history, split = list(result.history), list(self.loaders)[-1]
         entries = self._entries_of(result)
-        scores = self._score(result.model, split)
+        scores = self._score(result.model, split, writer)
         counts = scores.pop(_PICTURED, None)
         if split == "test":
             history.append(make_entry(result.step, entries[-1]["epoch"], split, scores))
@@ -187,7 +186,7 @@ class _Run:
         found = _entries_at(result.history, result.step + 1) if is_early else []
         return found or _entries_at(result.history, result.step)
 
-    def _score(self, model: Module, split: str) -> Toml:
+    def _score(self, model: Module, split: str, writer: RunWriter) -> Toml:
         """One pass gives both the test's metrics and the counts for the confusion picture."""
         chosen, classes = list(self._objective.metrics), len(self.preprocessing.classes)
         predicts_classes = any(isinstance(each, metrics.Accuracy) for each in chosen)
@@ -197,7 +196,7 @@ class _Run:
         elif split != "test":
             return {}
         objective = dataclasses.replace(self._objective, metrics=chosen)
-        return self._learner(objective).evaluate(model, self.loaders[split])
+        return self._learner(objective, writer).evaluate(model, self.loaders[split])
 
 
 def _entries_at(history: Sequence[HistoryEntry], step: int) -> list[HistoryEntry]:

@@ -1,4 +1,7 @@
-"""A checkpoint: a safetensors file of the training state, and of how far the run has come."""
+"""A checkpoint: a safetensors file of the training state, and of how far the run has come.
+
+Arrays that are sharded over several processes lie in files beside it, one for each process.
+"""
 
 import dataclasses
 import json
@@ -12,14 +15,16 @@ import numpy as np
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError, Module
 from burnjax.core.devices import place_like
-from burnjax.core.dtypes import as_plain, describe
+from burnjax.core.dtypes import as_plain, describe, is_float
 from burnjax.core.flatten import FlatModule
 from burnjax.store._internal import read_tensors, write_tensors
+from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.history import HistoryEntry, checksum_of
 from burnjax.train.state import TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
+_SHARDS = "shards"  # Likewise: the files and the arrays of a sharded checkpoint.
 _BEFORE_UPDATE = "model_before_update/"
 _RECENT_ENTRIES = 100
 
@@ -129,22 +134,44 @@ class Checkpoint:
     def take(
         cls, state: TrainState, position: Position, mesh: DeviceMesh, before_update: Module | None
     ) -> Self:
-        """Copy what training is about to change. Only the first process gets the arrays."""
+        """Copy what training is about to change. Only the first process gets the whole arrays."""
         leaves = [] if before_update is None else FlatModule(before_update).leaves
         earlier = {_BEFORE_UPDATE + leaf.id: leaf.array for leaf in leaves}
-        return cls(mesh.to_host(_by_name(state), first_only=True) | earlier, position)
+        arrays = _by_name(state)
+        sharded = {name: Shards.copy_of(x) for name, x in arrays.items() if _is_spread(x)}
+        whole = {name: x for name, x in arrays.items() if name not in sharded}
+        return cls(mesh.to_host(whole, first_only=True) | sharded | earlier, position)
 
-    def weight(self, id: str) -> Any:
-        return self.arrays[f"{_STORED_STATE['model']}/{id}"]
+    @property
+    def sharded(self) -> dict[str, Shards]:
+        return {name: x for name, x in self.arrays.items() if isinstance(x, Shards)}
 
-    def write(self, path: Path) -> None:
-        text = self.position.to_json().encode()
-        write_tensors(path, {**self.arrays, _POSITION: np.frombuffer(text, np.uint8)}, {})
+    def own_weights(self, id: str) -> list[Any]:
+        """Return as much of a weight as this process has copied."""
+        array = self.arrays[f"{_STORED_STATE['model']}/{id}"]
+        return jax.tree.leaves(array.parts if isinstance(array, Shards) else array)
+
+    def write(self, path: Path, mesh: DeviceMesh) -> None:
+        """Write this process's share of the files."""
+        texts, sharded = {_POSITION: self.position.to_json()}, self.sharded
+        if sharded:
+            counts = mesh.processes, len(mesh.devices)
+            files = [shard_path(path, process, *counts) for process in range(mesh.processes)]
+            write_shards(files[jax.process_index()], sharded)
+            arrays = {name: [x.shape, x.dtype.name] for name, x in sharded.items()}
+            texts[_SHARDS] = json.dumps({"counts": counts, "arrays": arrays})
+        if mesh.is_first:
+            whole = {name: x for name, x in self.arrays.items() if name not in sharded}
+            encoded = {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
+            write_tensors(path, whole | encoded, {})
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        arrays, _ = read_tensors(path)
+    def read(cls, path: Path, template: TrainState) -> Self:
+        """Of a sharded array, keep only the parts that this process holds in `template`."""
+        arrays: dict[str, Any] = read_tensors(path)[0]
         with parse_errors(path, "a checkpoint"):
+            if _SHARDS in arrays:
+                arrays |= _read_sharded(path, json.loads(arrays.pop(_SHARDS).tobytes()), template)
             return cls(arrays, Position.from_json(arrays.pop(_POSITION).tobytes()))
 
     def restore(self, template: TrainState, mesh: DeviceMesh) -> TrainState:
@@ -162,6 +189,8 @@ class Checkpoint:
                 )
 
         def placed(values: Any, like: Any) -> Any:
+            if isinstance(values, Shards):
+                return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
             array = mesh.put(values, like.sharding) if mesh.devices else place_like(values, like)
             if array.dtype == like.dtype:
                 return array
@@ -181,6 +210,20 @@ class Checkpoint:
         state = Checkpoint(self.arrays | earlier, self.position).restore(template, mesh)
         steps = self.position.steps
         return (state.model, steps - 1) if earlier else (state.averaged_model(), steps)
+
+
+def _is_spread(array: jax.Array) -> bool:
+    return is_float(array) and not (array.is_fully_addressable or array.is_fully_replicated)
+
+
+def _read_sharded(path: Path, index: dict[str, Any], template: TrainState) -> dict[str, Shards]:
+    (processes, devices), likes = index["counts"], _by_name(template)
+    arrays = {
+        name: Shards.room_for(tuple(shape), np.dtype(dtype), likes.get(name))
+        for name, (shape, dtype) in index["arrays"].items()
+    }
+    read_shards((shard_path(path, at, processes, devices) for at in range(processes)), arrays)
+    return arrays
 
 
 def _with_master_weights(arrays: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:

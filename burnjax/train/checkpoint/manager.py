@@ -1,9 +1,10 @@
 """The checkpoint manager: what a run writes in its directory, and which checkpoints stay."""
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -13,16 +14,20 @@ from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.lock import locked
-from burnjax.train.distributed import DeviceMesh
+from burnjax.train.checkpoint.shards import SHARD_SUFFIX, has_all_shards
+from burnjax.train.distributed import DeviceMesh, processes_agree
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.history import METRICS_FILE, HistoryEntry, append_entry
 from burnjax.train.state import TrainState
 
 CHECKPOINTS_FOLDER = "checkpoints"
+_FILE = re.compile(rf"step-(\d{{10}})(?:{SHARD_SUFFIX})?\.safetensors")
 
 
 class CheckpointManager:
-    """Every process calls each method. Only the first writes, in a thread, one file at a time.
+    """Every process calls each method. The first writes, in a thread, one checkpoint at a time.
+
+    The others write only their shards of the state, if it is sharded.
 
     It keeps the `max_to_keep` newest checkpoints, and whatever a resume from one of them may need:
     the best by `monitor`, and with `keeps_epoch_start` the one that ended the last epoch.
@@ -44,7 +49,9 @@ class CheckpointManager:
         self._keeps_epoch_start, self._nonfinite_at_start = keeps_epoch_start, nonfinite_at_start
         self._resources = contextlib.ExitStack()
         self._writer = ThreadPoolExecutor(1, "burnjax-checkpoint")
-        self.writing: Future[None] | None = None
+        self._writing: Future[None] | None = None
+        self._prune_when_all_have_written: Callable[[], None] | None = None
+        self._check_held: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
         if self.is_writer:
@@ -58,11 +65,18 @@ class CheckpointManager:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:010}.safetensors"
 
-    def steps(self) -> list[int]:
-        """Oldest first."""
+    def files(self) -> dict[int, list[Path]]:
+        """Return each step's files, oldest first. A kill may have left a checkpoint only some."""
         names = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208
-        found = (re.fullmatch(r"step-(\d{10})\.safetensors", name) for name in names)
-        return sorted(int(match[1]) for match in found if match)
+        found: dict[int, list[Path]] = {}
+        for match in filter(None, map(_FILE.fullmatch, sorted(names))):
+            found.setdefault(int(match[1]), []).append(self.folder / match[0])
+        return found
+
+    def steps(self) -> list[int]:
+        """Return those of the checkpoints that have all their files, oldest first."""
+        files = self.files().items()
+        return [step for step, paths in files if self.path(step) in paths and has_all_shards(paths)]
 
     def log(self, entry: HistoryEntry) -> None:
         if self.is_writer:
@@ -76,29 +90,40 @@ class CheckpointManager:
         self.wait()  # Before copying, so that the host holds one copy at most.
         stored = position.abridged(self._monitor.essentials(position.history))
         checkpoint = Checkpoint.take(state, stored, self._mesh, before_update)
-        if self.is_writer:
-            ids, history = list(divergence.weights_of(state.model)), list(position.history)
-            self.writing = self._writer.submit(self._write, checkpoint, ids, history)
+        prune = functools.partial(self._prune, list(position.history), position.epoch_start)
+        if checkpoint.sharded:
+            self._prune_when_all_have_written = prune
+        if self.is_writer or checkpoint.sharded:
+            ids = list(divergence.weights_of(state.model))
+            self._writing = self._writer.submit(self._write, checkpoint, ids, prune)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed. Each process may call this when it likes."""
+        if self._writing is not None and self._writing.done():
+            self._writing.result()
 
     def wait(self) -> None:
         """Finish the write under way, and raise its error if it has failed."""
-        writing, self.writing = self.writing, None
+        writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
+        prune, self._prune_when_all_have_written = self._prune_when_all_have_written, None
+        if prune is not None and processes_agree("written") and self.is_writer:
+            prune()
 
     def _write(
-        self, checkpoint: Checkpoint, weight_ids: list[str], history: list[HistoryEntry]
+        self, checkpoint: Checkpoint, weight_ids: list[str], prune: Callable[[], None]
     ) -> None:
         position = checkpoint.position
-        weights = {id: checkpoint.weight(id) for id in weight_ids}
+        weights = {id: checkpoint.own_weights(id) for id in weight_ids}
         divergence.check_weights(weights, self._nonfinite_at_start, position.steps)
         path = self.path(position.steps)
         self._check_held()
         try:
-            if history:
+            if position.history_length and self.is_writer:
                 sync(self.directory / METRICS_FILE)  # The checkpoint relies on its lines.
             self.folder.mkdir(exist_ok=True)
-            checkpoint.write(path)
+            checkpoint.write(path, self._mesh)
         except OSError as error:
             self._check_held()
             raise OSError(
@@ -106,9 +131,16 @@ class CheckpointManager:
                 f"Cannot write the checkpoint {path}: {error.strerror}. The earlier ones are "
                 "whole. Resume once that is mended.",
             ) from None
+        if not checkpoint.sharded:
+            prune()
+
+    def _prune(self, history: Sequence[HistoryEntry], epoch_start: int) -> None:
         self._check_held()
-        for step in {*self.steps()} - self._kept(history, position.epoch_start):
-            self.path(step).unlink()
+        kept, newest = self._kept(history, epoch_start), self.steps()[-1]
+        for step, paths in self.files().items():
+            if step < newest and step not in kept:  # Another process may have begun a newer one.
+                for path in paths:
+                    path.unlink()
 
     def _kept(self, history: Sequence[HistoryEntry], epoch_start: int) -> set[int]:
         newest = self.steps()[-self._max_to_keep :]

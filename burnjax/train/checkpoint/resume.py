@@ -12,6 +12,7 @@ from burnjax.train.checkpoint.manager import CheckpointManager
 from burnjax.train.history import METRICS_FILE, checksum_of, recover_history, write_history
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.prefetch import Prefetcher
+from burnjax.train.state import TrainState
 
 
 def fixed_options(options: LearnerOptions) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def refuse_changes(directory: Path, what: str, changes: Sequence[str], advice: s
 
 
 def check_unused(manager: CheckpointManager) -> None:
-    if manager.steps() or (manager.directory / METRICS_FILE).exists():
+    if manager.files() or (manager.directory / METRICS_FILE).exists():
         raise InputError(
             f"{manager.directory} already holds a run. Pass resume=True to go on with it, "
             "or choose another directory."
@@ -41,13 +42,16 @@ def check_unused(manager: CheckpointManager) -> None:
 
 
 def find_checkpoint(
-    manager: CheckpointManager, settings: dict[str, Any], batches: Prefetcher
+    manager: CheckpointManager, settings: dict[str, Any], batches: Prefetcher, template: TrainState
 ) -> Checkpoint | None:
     """Return the newest one that is whole, and from which each row is seen once an epoch."""
     damaged, order_has_changed = [], False
-    for step in reversed(manager.steps()):
+    steps = manager.steps()
+    for step in (step for step in manager.files() if step > max(steps, default=0)):
+        logger.warning("Passing over the checkpoint of step %s, which lacks a shard.", step)
+    for step in reversed(steps):
         try:
-            checkpoint = Checkpoint.read(manager.path(step))
+            checkpoint = Checkpoint.read(manager.path(step), template)
         except InputError as error:
             damaged.append(str(error))
             continue
@@ -65,7 +69,7 @@ def find_checkpoint(
         _explain_restart(batches, position)
     if order_has_changed and position.epochs == 0:
         return None
-    if manager.steps():
+    if steps:
         advice = "Restore one from a backup, or start again in another directory."
         raise InputError("\n  ".join(["No checkpoint can be resumed from.", *damaged, advice]))
     if (log := manager.directory / METRICS_FILE).exists() and log.stat().st_size:
@@ -92,9 +96,9 @@ def _explain_restart(batches: Prefetcher, position: Position) -> None:
 
 def rewind(manager: CheckpointManager, position: Position) -> None:
     """Leave the directory as it was at `position`. What is of no use is set aside, not deleted."""
-    for step in manager.steps():
-        if step > position.steps:
-            _set_aside(manager.path(step))
+    for step, paths in manager.files().items():
+        for path in paths if step > position.steps else ():
+            _set_aside(path)
     remove_unfinished(manager.folder)
     remove_unfinished(manager.directory)
     if position.history_length is not None and (manager.directory / METRICS_FILE).exists():

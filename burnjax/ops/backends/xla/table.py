@@ -6,6 +6,7 @@ does. An accelerator's come from the memory and the launches that `benchmarks.co
 
 from burnjax.ops.backends.xla import portable, precomputed_grads
 from burnjax.ops.backends.xla.accelerator import attention as large_attention
+from burnjax.ops.backends.xla.accelerator import batch_norm
 from burnjax.ops.backends.xla.accelerator import convolution as transposed
 from burnjax.ops.backends.xla.accelerator import cross_entropy as large_loss
 from burnjax.ops.backends.xla.cpu import (
@@ -91,6 +92,9 @@ ALGORITHMS = (
         im2col.has_faster_weight_grad),
     Row(k.conv_weight_grad, "linear_transpose", transposed.weight_grad, ACCELERATOR),
     Row(k.conv_weight_grad, "xla", portable.conv_weight_grad),
+
+    Row(k.batch_norm_fwd, "one_pass", batch_norm.fwd, ACCELERATOR, batch_norm.supports_fwd),
+    Row(k.batch_norm_bwd, "one_pass", batch_norm.bwd, ACCELERATOR, batch_norm.supports_bwd),
 
     Row(k.window_max, "running_max", pooling.window_max, "cpu", is_faster=pooling.is_faster),
 

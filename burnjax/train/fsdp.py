@@ -1,0 +1,112 @@
+"""FSDP: a block has its weights whole only while it runs, in either pass."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Literal
+from jax.interpreters import partial_eval
+
+from burnjax.core import Module, Param
+from burnjax.core.dtypes import is_float
+from burnjax.core.flatten import FlatModule, Leaf
+from burnjax.ops._internal import barrier
+from burnjax.train.blocks import Call, block_paths, closure_of, first_float, transform_blocks
+from burnjax.train.remat import recomputing
+
+# Gathers a tree of sharded weights. Its transpose sums and shards their gradients.
+Gather = Callable[[Any], Any]
+
+
+def gathered_outside_blocks(model: Module, gather: Gather) -> Module:
+    """Return a model in which the weights that no block holds, such as an embedding, are whole."""
+    blocks = tuple(f"{path}." for path in block_paths(model))
+
+    def change(leaf: Leaf) -> Any:
+        if not isinstance(leaf.content, Param) or all(id.startswith(blocks) for id in leaf.ids):
+            return leaf.content
+        return leaf.with_array(gather(leaf.array))
+
+    rebuilt: Module = FlatModule(model).rebuild(change)
+    return rebuilt
+
+
+def gathering_by_block(model: Module, gather: Gather, recomputes: bool) -> Module:
+    """Return a model whose blocks gather their own weights."""
+    return transform_blocks(model, functools.partial(_gathering, gather, recomputes))
+
+
+def _gathering(gather: Gather, recomputes: bool, block: Module, call: Call) -> Call:
+    pure, inputs = closure_of(block, call)
+    own = {id(leaf.array) for leaf in FlatModule(block).variables(Param)}
+    are_weights = [id(x) in own for x in inputs]
+    weights, others = _parted(inputs, are_weights)
+
+    def run(weights: list[Array], others: list[Array]) -> Any:
+        return pure(*_merged(gather(weights), others, are_weights))
+
+    def run_when_due(weights: list[Array], others: list[Array]) -> Any:
+        return run(_held_until(weights, others), others)
+
+    if recomputes:
+        return recomputing(block, lambda: run_when_due(weights, others))
+    function = jax.custom_vjp(run_when_due)
+    function.defvjp(*_gathering_again(run))
+    return lambda: function(weights, others)
+
+
+def _gathering_again(run: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the two passes of `run(weights, others)`, keeping nothing made of weights alone."""
+
+    def forward(weights: list[Array], others: list[Array]) -> tuple[Any, Any]:
+        trace = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)
+        closed, shapes = trace(weights, others)
+        held = _held_until(weights, others)
+        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *held, *others)
+        tree, are_derived = jax.tree.structure(shapes), _from_first(closed.jaxpr, len(weights))
+        derive, are_read = partial_eval.dce_jaxpr(closed.jaxpr, are_derived)
+
+        def pullback(weights: list[Array], kept: list[Array]) -> Any:
+            read = itertools.compress(weights, are_read)
+            derived = jax.core.eval_jaxpr(derive, closed.consts, *read)
+            return tree.unflatten(_merged(derived, kept, are_derived))[1]
+
+        kept = _parted(results, are_derived)[1]
+        return tree.unflatten(results)[0], (jax.tree_util.Partial(pullback), weights, kept)
+
+    def backward(saved: Any, cotangents: Any) -> tuple[list[Array], list[Array]]:
+        pullback, weights, kept = saved
+        dweights, dothers = pullback(_held_until(weights, cotangents), kept)(cotangents)
+        # Or else XLA may sum all the blocks' gradients at the end, and hold them whole until then.
+        are_floats = list(map(is_float, dothers))
+        floats, rest = _parted(dothers, are_floats)
+        return dweights, _merged(barrier(floats, *dweights), rest, are_floats)
+
+    return forward, backward
+
+
+def _from_first(jaxpr: Any, count: int) -> list[bool]:
+    """Say of each result whether it follows from the first `count` inputs alone."""
+    known = set(jaxpr.invars[:count])
+    for step in jaxpr.eqns:
+        if all(isinstance(x, Literal) or x in known for x in step.invars):
+            known.update(step.outvars)
+    return [isinstance(x, Literal) or x in known for x in jaxpr.outvars]
+
+
+def _held_until(weights: list[Array], tree: Any) -> list[Array]:
+    until = first_float(tree)
+    return weights if until is None else barrier(weights, until)
+
+
+def _parted(items: Sequence[Any], flags: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    pairs = list(zip(items, flags, strict=True))
+    return [x for x, flag in pairs if flag], [x for x, flag in pairs if not flag]
+
+
+def _merged(chosen: Sequence[Any], others: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    sources = iter(others), iter(chosen)
+    return [next(sources[flag]) for flag in flags]
