@@ -85,7 +85,7 @@ def _real_rows(xp: Namespace, x: XpArray, rows: XpArray) -> XpArray:
     return x if rows is None else xp.where(_along(xp, rows, x, 0), x, 0)
 
 
-def _count(x: Array, rows: Array | None, axis: int) -> Array:
+def values_per_channel(x: Array, rows: Array | None, axis: int) -> Array:
     """How many values each statistic counts."""
     real_rows = jnp.asarray(x.shape[0] if rows is None else rows.sum(), upcast(x).dtype)
     return jnp.maximum(real_rows * math.prod(x.shape[dim] for dim in _other_axes(x, axis)[1:]), 1)
@@ -119,7 +119,7 @@ def batch_norm_fwd(
     axis: int,
 ) -> tuple[Array, Array, Array]:
     """Normalize each channel of `axis` over the real rows. Also return its mean and variance."""
-    arrays = *_upcast_all(x, gamma, beta), epsilon, _count(x, rows, axis), rows
+    arrays = *_upcast_all(x, gamma, beta), epsilon, values_per_channel(x, rows, axis), rows
     y, mean, variance = run_formula(backend, _batch_norm, *arrays, axis=axis)
     return y.astype(x.dtype), mean, variance
 
@@ -141,7 +141,7 @@ def batch_norm_bwd(
         return jnp.asarray(_along(JAX_NAMESPACE, vector, x, axis))
 
     dy, dmean, dvariance = cotangents
-    dy, scale, count = upcast(dy), gamma * inverse_std, _count(x, rows, axis)
+    dy, scale, count = upcast(dy), gamma * inverse_std, values_per_channel(x, rows, axis)
     dbeta = dy.sum(_other_axes(x, axis))
     centered = x - along(delay(backend, mean, dbeta))  # Or the forward pass's would be kept.
     # The real rows of `centered` sum to 0, so taking dy's mean from them changes nothing, except

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from burnjax.core import Backend
 from burnjax.ops.base import kernels
@@ -13,6 +13,9 @@ from burnjax.ops.base.windows import Windows
 def input_grad(
     backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
 ) -> Array:
+    # Or the forward pass would keep its copy of the weight in cuDNN's layout.
+    weight, _ = lax.optimization_barrier((weight, dy))
+
     def conv(x: Array) -> Array:
         return kernels.conv.plain(backend, x, weight, windows, groups)
 
@@ -27,4 +30,6 @@ def weight_grad(
         return kernels.conv.plain(backend, x, weight, windows, groups)
 
     dweight: Array = jax.linear_transpose(conv, jnp.zeros_like(dy, shape=weight.shape))(dy)[0]
-    return dweight
+    # Left in cuDNN's layout, it would draw the optimizer's state into that too, and back.
+    flat: Array = lax.optimization_barrier(dweight.ravel())
+    return flat.reshape(weight.shape)
