@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-sanitized lint docs benchmark
+.PHONY: run test test-slow test-sanitized lint docs benchmark gpu-check
 
 run: $(VENV)/installed
 	$(BIN)/burnjax train configs/digits.toml
@@ -32,6 +32,14 @@ docs: $(VENV)/installed
 
 benchmark: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In a virtual environment with a CUDA extra. PyTorch is timed too, if it is installed.
+gpu-check: $(VENV)/installed-test
+	JAX_PLATFORMS=cuda,cpu XLA_FLAGS= $(BIN)/pytest -n auto --maxprocesses 8 tests/accelerators \
+		--ignore tests/accelerators/test_lowering.py tests/nn/test_every_layer.py \
+		tests/ops/test_rules.py::TestXlaAtLength::test_matches_the_reference
+	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m benchmarks --peers flax torch-compile --rounds 5 \
+		--workloads gpt2-no-dropout resnet50 --json gpu-check.json $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -55,7 +55,9 @@ def _process_for(contender: str) -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
 
 
-def _start(contender: str, model: bj.Module, batch: Any, precision: str, gpu: bool) -> dict[str, Any]:
+def _start(
+    contender: str, model: bj.Module, batch: Any, precision: str, gpu: bool
+) -> dict[str, Any]:
     global _runner, _steps_per_round
     module, options = CONTENDERS[contender]
     options = options | ({"gpu": gpu} if module == "in_torch" else {})

@@ -12,6 +12,9 @@ from burnjax.testing.assertions import QUICK_COMPILE
 # Tests run small programs once, so compiling is nearly all their cost.
 _flags = (f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILE.items())
 os.environ.setdefault("XLA_FLAGS", " ".join(_flags))
+# The tests count on four devices, so only `make gpu-check` sees a GPU. Its workers share that.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.

@@ -14,7 +14,9 @@ def test_flax_trains_the_same_model_and_another_would_be_noticed(key, precision,
     model = drawn(lambda: workload.init(key))
     model = model.map(lambda id, x: {"gamma": x**0, "beta": x * 0}.get(id.split(".")[-1], x))
     runners = {"burnjax": in_burnjax, "flax": in_flax}
-    runners = {name: each.start(model, workload.batch(), precision) for name, each in runners.items()}
+    runners = {
+        name: each.start(model, workload.batch(), precision) for name, each in runners.items()
+    }
     results = {name: {"losses": [run.step(), run.step()]} for name, run in runners.items()}
     measuring.check_same_losses(results, precision)
     results["flax"]["losses"][0] *= error

@@ -108,7 +108,10 @@ class Attention(nnx.Module):
             )
         else:
             has_cudnn = jax.default_backend() == "gpu" and heads[0].dtype.itemsize == 2
-            options = {"is_causal": self.is_causal, "implementation": "cudnn" if has_cudnn else None}
+            options = {
+                "is_causal": self.is_causal,
+                "implementation": "cudnn" if has_cudnn else None,
+            }
             y = jax.nn.dot_product_attention(*heads, mask=is_visible, **options)
         return self.output(y.reshape(x.shape))
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -92,16 +93,49 @@ def start_two(start, *arguments):
     return [start(f"--process-id={number}", *shared) for number in (0, 1)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["data", "fsdp"])
-def test_two_processes_match_one(run, start, sharding):
-    options = ["--set=train.epochs=3"]
-    processes = start_two(start, *options, f"--set=train.sharding={sharding}")
-    run("train run.toml --out one", options)
+def finish(processes):
     for process in processes:
         assert process.wait(180) == 0, process.said()
-    assert_trees_close(model_of("run"), model_of("one"), 2e-6)
-    assert lines_of(Path("run")) == [pytest.approx(x, abs=1e-5) for x in lines_of(Path("one"))]
+
+
+def assert_same_runs(actual, expected):
+    assert_trees_close(model_of(actual), model_of(expected), 2e-6)
+    assert lines_of(Path(actual)) == [pytest.approx(x, abs=1e-5) for x in lines_of(Path(expected))]
+
+
+@pytest.mark.slow
+def test_two_processes_match_one(run, start):
+    processes = start_two(start, "--set=train.epochs=3")
+    run("train run.toml --out one --set=train.epochs=3")
+    finish(processes)
+    assert_same_runs("run", "one")
+
+
+@pytest.mark.slow
+def test_a_sharded_checkpoint_resumes_on_any_number_of_devices(run, start):
+    options = ["--set=train.epochs=3", "--set=train.sharding=fsdp", "--set=model.channels=[4]"]
+    processes = start_two(start, *options)
+    run("train run.toml --out one", options)
+    finish(processes)
+    assert_same_runs("run", "one")
+    *_, last = saved_steps(Path("run"))
+    shards = sorted(Path("run/checkpoints").glob(f"*0{last}.shard-*"))
+    assert len(shards) == 2
+    assert shards[0].stat().st_size > 1000  # Each has half of the weights and their momentum.
+    assert shards[0].stat().st_size == pytest.approx(shards[1].stat().st_size, 0.05)
+
+    # As if one process had been killed while it wrote.
+    shards[1].unlink()
+    Path("run/summary.json").write_text('{"status": "running", "format_version": 1}')
+    shutil.copytree("run", "alone")
+    processes = start_two(start, *options, "--set=train.devices=2")
+    said = run("train run.toml --out alone --resume", options).err
+    assert f"step {last}, which lacks a shard" in said
+    assert f"Resuming after step {last - 1}" in said
+    finish(processes)
+    assert f"Resuming after step {last - 1}" in processes[0].said()
+    assert_same_runs("alone", "one")
+    assert_same_runs("run", "one")
 
 
 @pytest.mark.slow

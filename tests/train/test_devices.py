@@ -6,7 +6,8 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from burnjax import metrics, models, train
+import burnjax as bj
+from burnjax import metrics, models, nn, train
 from tests.helpers import assert_trees_close, make_block, normal
 from tests.train.helpers import AtStep, learner, loader
 
@@ -60,6 +61,13 @@ def test_a_model_that_its_user_sharded_trains_where_it_is(key, cpus, tmp_path):
     assert_trees_close(trained, learner(epochs=2).fit(make_block(key), loader()).model)
 
 
+def compiled_step(model, batch, trainer):
+    steps = trainer._steps_for(model)
+    state = steps._init_step.lower(model, np.uint32(0)).compile().out_info
+    rows = np.ones(len(jax.tree.leaves(batch)[0]), bool)
+    return steps.train_step.lower(state, *steps.mesh.put_rows((batch, rows)), len(rows)).compile()
+
+
 GPT = models.GptConfig(vocab_size=1500, max_length=400, d_model=16, n_heads=2, n_layers=1)
 CONVNET = models.ConvNetConfig((3, 40, 40), 4, channels=(32, 32), hidden=())
 
@@ -75,14 +83,44 @@ CONVNET = models.ConvNetConfig((3, 40, 40), 4, channels=(32, 32), hidden=())
 )
 def test_fsdp_gathers_weights_and_no_activation(key, config, loss, batch):
     model = jax.eval_shape(config.init, key)
-    steps = learner(loss, devices=2, sharding="fsdp")._steps_for(model)
-    state = steps._init_step.lower(model, np.uint32(0)).compile().out_info
-    rows = np.ones(len(jax.tree.leaves(batch)[0]), bool)
-    placed = steps.mesh.put_rows((batch, rows))
-    text = steps.train_step.lower(state, *placed, len(rows)).compile().as_text()
+    text = compiled_step(model, batch, learner(loss, devices=2, sharding="fsdp")).as_text()
     moved = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute)\(", text)
     shapes = {shape for found, _ in moved for shape in re.findall(r"\[([\d,]*)\]", found)}
     weights = {tuple(sorted(leaf.shape)) for leaf in jax.tree.leaves(model)}
     assert shapes
     shapes.discard("1")  # A word of dropout's key.
     assert {tuple(sorted(map(int, shape.split(",")))) for shape in shapes} <= weights
+
+
+@pytest.mark.slow
+def test_fsdp_on_four_devices_needs_under_half_of_one_devices_memory(key):
+    config = models.GptConfig(vocab_size=1024, max_length=16, d_model=256, n_heads=4, n_layers=12)
+    model, batch = jax.eval_shape(config.init, key), np.zeros((4, 17), np.int32)
+
+    def memory(**options):
+        trainer = learner(train.language_modelling, optax.adamw(1e-3), **options)
+        found = compiled_step(model, batch, trainer).memory_analysis()
+        return found.argument_size_in_bytes + found.temp_size_in_bytes, found.temp_size_in_bytes
+
+    (whole, _), (sharded, temporary) = memory(), memory(devices=4, sharding="fsdp")
+    assert sharded < whole / 2
+    assert temporary < 0.6 * 4 * model.num_params()  # Neither the weights nor their gradients.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 2e-6), ({"activation_checkpointing": True}, 2e-6), ({"precision": "bfloat16"}, 2**-8)],
+    ids=["plain", "recomputed", "bfloat16"],
+)
+def test_fsdp_by_block_matches_one_device(key, options, tolerance):
+    """With dropout, BatchNorm, a frozen weight, and one that two blocks share."""
+    first, second = make_block(key), make_block(jax.random.key(1))
+    second = bj.replace_at(second, "linear.weight", first.linear.weight)
+    model = nn.Sequential(first, second, make_block(key).no_grad("linear.weight"))
+    one, two = (
+        learner(**options, **more).fit(model, loader(6), loader(3))
+        for more in ({}, {"devices": 2, "sharding": "fsdp"})
+    )
+    assert_trees_close(two.model, one.model, tolerance)
+    assert two.history == [pytest.approx(entry, abs=4 * tolerance) for entry in one.history]

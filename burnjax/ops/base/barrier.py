@@ -7,10 +7,12 @@ forward pass, and held until then.
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 
+@jax.named_scope("dependent_zero")
 def dependent_zero(x: Array) -> Array:
     """Return a zero that XLA cannot know before it has `x`, whatever `x` holds."""
     first = lax.stop_gradient(x[(slice(1),) * x.ndim]).sum()

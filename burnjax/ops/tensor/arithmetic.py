@@ -239,7 +239,8 @@ def _clamped(xp: Namespace, x: XpArray, low: XpArray, high: XpArray) -> XpArray:
 def _clamp_rule(
     xp: Namespace, dy: XpArray, x: XpArray, low: XpArray, high: XpArray
 ) -> tuple[XpArray, ...]:
-    is_low, is_high = x < low, (x > high) | (low > high)
+    # Not the forward pass's comparisons, whose results XLA would keep beside `x`.
+    is_low, is_high = low - x > 0, (x - high > 0) | (low > high)
     return tuple(
         xp.where(where, dy, 0) for where in (~(is_low | is_high), is_low & ~is_high, is_high)
     )

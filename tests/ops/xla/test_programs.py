@@ -13,7 +13,6 @@ import burnjax as bj
 from benchmarks.contenders import in_burnjax
 from benchmarks.workloads import WORKLOADS
 from burnjax import extend, models, ops
-from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_close_by_norm, assert_trees_close, normal
 from tests.ops.xla.helpers import IN_JNP
@@ -44,30 +43,6 @@ def test_a_gpu_gets_the_native_convolution(channels, groups, stride):
     function = functools.partial(conv_and_gradients, groups=groups, stride=stride)
     program = for_cuda(function, normal(12, channels, 32, 32), normal(48, channels // groups, 3, 3))
     assert program.count("stablehlo.convolution") == 3
-
-
-def test_a_gpu_gets_cudnns_attention_only_where_it_applies(monkeypatch):
-    def gets_cudnn(*inputs, **options):
-        attend = functools.partial(ops.attention, **options)
-        found = extend.XlaBackend().explain(attend, *inputs, platform="cuda")
-        return "cudnn" in [choice.algorithm for choice in found]
-
-    # Stand-ins for the hardware and its library.
-    x, real = jnp.asarray(normal(2, 3, 16, 8), "bfloat16"), jax.nn.dot_product_attention
-    monkeypatch.setattr(cudnn_attention, "_has_a_recent_gpu", lambda: True)
-    if jax.default_backend() == "cpu":
-        assert not gets_cudnn(x, x, x)  # JAX finds no cuDNN.
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *args, implementation, **rest: real(*args, **rest)
-    )
-    assert gets_cudnn(x, x, x, scale=0.5, is_causal=True)
-    assert not gets_cudnn(*[x.astype("float32")] * 3)
-    assert not gets_cudnn(x, x, x, np.ones((16, 16), bool))
-    assert not gets_cudnn(x, x, x, quiet_softmax=True)
-    assert not gets_cudnn(x[:, :, :4], x, x, is_causal=True)
-    x = x.astype("float32")
-    expected = ops.attention(x, -x, 2 * x, scale=0.5, is_causal=True)
-    assert_trees_close(cudnn_attention.attention(x, -x, 2 * x, 0.5, True), expected)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """BatchNorm whose sums take one pass over the images, forward and backward.
 
-XLA writes out an array that two kernels read, so no two share a term. Under a large mean, the
-results are then as exact as the input's own rounding allows.
+Under a large mean, the gradients are as exact as the input's own rounding allows.
 """
 
 from typing import Any
@@ -68,5 +67,6 @@ def bwd(
     dbeta, dgamma = _sum(dy), _sum(dy * (x - mean)) * inverse_std
     dspread = -0.5 * dgamma * scale * inverse_std
     by_mean, by_variance = (dmean - dbeta * scale) / count, 2 * (dvariance + dspread) / count
+    # Without `x - mean`, which XLA would write out for two kernels to read.
     dx = dy * scale + _real(x * by_variance + (by_mean - mean * by_variance), rows)
     return dx.astype(x.dtype), dgamma.astype(x.dtype), dbeta.astype(x.dtype), dspread.sum()

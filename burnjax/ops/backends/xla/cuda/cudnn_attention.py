@@ -34,24 +34,36 @@ def run(
 @functools.partial(jax.jit, static_argnames=("scale", "causal"))
 def _attention(operands: _Operands, mask: Array | None, *, scale: float, causal: bool) -> Array:
     query, key, value = (x.swapaxes(1, 2) for x in operands)
-    attend = functools.partial(
-        jax.nn.dot_product_attention, query, scale=scale, is_causal=causal, implementation="cudnn"
-    )
+    queries, (batch, keys) = query.shape[1], key.shape[:2]
+    lengths, visible, sees_a_key = None, None, None
     if mask is None:
-        return attend(key, value).swapaxes(1, 2)
-    if _is_padding(mask, causal):
+        lengths = jnp.full(batch, keys, jnp.int32) if keys % 2 and not causal else None
+    elif _is_padding(mask, causal):
         # cuDNN takes padding as lengths, so the real keys move to the front. A row with none
         # keeps one, whose value is zero.
-        hidden = jnp.broadcast_to(mask[:, 0, 0], key.shape[:2])
+        hidden = jnp.broadcast_to(mask[:, 0, 0], (batch, keys))
         order = jnp.argsort(hidden, 1, stable=True)
         take = jax.vmap(lambda x, order: x.at[order].get(unique_indices=True, mode="clip"))
+        key, value = take(key, order), take(value, order)
         lengths = jnp.maximum((~hidden).sum(1, jnp.int32), 1)
-        y = attend(take(key, order), take(value, order), key_value_seq_lengths=lengths)
-        return y.swapaxes(1, 2)
-    pairs = query.shape[1], key.shape[1]
-    visible = jnp.broadcast_to(~mask, (*mask.shape[:2], *pairs))
-    sees_a_key = (visible & jnp.tri(*pairs, dtype=bool)[None, None] if causal else visible).any(3)
-    return jnp.where(sees_a_key[..., None], attend(key, value, mask=visible).swapaxes(1, 2), 0)
+    else:
+        visible = jnp.broadcast_to(~mask, (*mask.shape[:2], queries, keys))
+        seen = visible & jnp.tri(queries, dtype=bool)[None, None] if causal else visible
+        visible, sees_a_key = _even(_even(visible, 2), 3), seen.any(3, keepdims=True)
+    y = jax.nn.dot_product_attention(
+        *(_even(x, 1) for x in (query, key, value)),
+        mask=visible,
+        key_value_seq_lengths=lengths,
+        scale=scale,
+        is_causal=causal,
+        implementation="cudnn",
+    )[:, :queries].swapaxes(1, 2)
+    return y if sees_a_key is None else jnp.where(sees_a_key, y, 0)
+
+
+def _even(x: Array, dim: int) -> Array:
+    """JAX refuses cuDNN's gradient for an odd length."""
+    return jnp.pad(x, [(0, x.shape[dim] % 2 * (at == dim)) for at in range(x.ndim)])
 
 
 def _is_padding(mask: Array, causal: bool) -> bool:

@@ -1,0 +1,128 @@
+"""The jnp algorithms of GPUs and TPUs give the reference's results, on whatever device is here."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import settings
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import burnjax as bj
+from burnjax import ops, testing
+from burnjax.testing.assertions import compiled, value_and_gradients
+from tests.accelerators.helpers import IN_JNP, IN_TINY_BLOCKS, PRECOMPUTING
+from tests.helpers import assert_close_by_norm, normal
+from tests.ops.xla.helpers import choices
+
+EXAMPLES = settings().max_examples // 3
+OPS = ["attention", "batch_norm", "conv1d", "conv2d", "conv_transpose2d", "linear_cross_entropy"]
+CHECKS = [
+    "matches_the_reference",
+    "matches_finite_differences",
+    "empty_and_size_one_dims",
+    "composes_with_transforms",
+    "stays_on_its_device_and_in_16_bits",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    ("op", "backend"),
+    [*((op, IN_TINY_BLOCKS) for op in OPS), ("linear_cross_entropy", PRECOMPUTING)],
+    ids=[*OPS, "precomputed_grads"],
+)
+def test_they_pass_the_op_suite(op, backend, check):
+    suite = testing.test_all(backend, examples=EXAMPLES, second_order=True)()
+    with bj.backend(backend):
+        getattr(suite, f"test_{check}")(op)
+
+
+def attend(x, kv):
+    options = {"is_causal": True, "dropout": 0.1, "dropout_key": jax.random.key(0)}
+    return ops.attention(x, kv, -kv, (kv[:, :1, None, :, 0] > 1), **options)
+
+
+def loss(x, weight, **options):
+    targets = np.arange(x[..., 0].size).reshape(x.shape[:-1]) * 7 % weight.shape[1]
+    return ops.linear_cross_entropy(x, weight, targets, **options)
+
+
+def grouped_conv(x, weight):
+    return ops.conv2d(x, weight, stride=2, padding=1, groups=2)
+
+
+def batch_norm(x, gamma):
+    return ops.batch_norm(x, gamma, gamma, rows=np.arange(len(x)) > 0)
+
+
+CALLS = {
+    "attention_bwd": ("large_blocks", attend, (4, 4, 600, 8), (4, 2, 600, 8)),
+    "linear_logsumexp_with_grads": ("large_blocks", loss, (4, 300, 8), (8, 2000)),
+    "linear_logsumexp_bwd": (
+        "large_blocks",
+        functools.partial(loss, reduction="none"),
+        (4, 300, 8),
+        (8, 2000),
+    ),
+    "conv_weight_grad": ("linear_transpose", grouped_conv, (4, 6, 9, 9), (4, 3, 3, 3)),
+    "batch_norm_bwd": ("one_pass", batch_norm, (4, 6, 9, 9), (6,)),
+}
+
+
+def on(backend, function, *inputs):
+    with bj.backend(backend):
+        return jax.tree.leaves(compiled(functools.partial(value_and_gradients, function))(*inputs))
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+def test_a_sharded_batch_is_not_gathered(cpus, kernel):
+    algorithm, function, *shapes = CALLS[kernel]
+    inputs = [normal(*shape) for shape in shapes]
+    for platform in ("cuda", "tpu"):
+        assert choices(function, *inputs, platform=platform)[kernel] == algorithm
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=cpus[:2])
+    specs = [PartitionSpec(*["batch"] * (x.shape[:1] == (4,) and x.size > 200)) for x in inputs]
+    sharded = jax.device_put(inputs, [NamedSharding(mesh, spec) for spec in specs])
+    with bj.backend(IN_JNP):
+        program = compiled(functools.partial(value_and_gradients, function))
+        program = program.lower(*sharded).compile()
+    moved = re.findall(r"\[([\d,]*)\]\S* (?:all-gather|all-to-all)\(", program.as_text())
+    assert set(moved) <= {"4,6"}  # BatchNorm's one value of each row and channel.
+    assert_close_by_norm(jax.tree.leaves(program(*sharded)), on("reference", function, *inputs))
+
+
+def errors(actual, expected):
+    pairs = zip(actual, expected, strict=True)
+    return [np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in pairs]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_attention_in_16_bits_errs_by_a_rounding_or_two(dtype):
+    x, kv = (jnp.asarray(normal(2, heads, 300, 24), dtype) for heads in (4, 2))
+    expected = on("reference", attend, np.float32(x), np.float32(kv))
+    assert max(errors(on(IN_JNP, attend, x, kv), expected)) < jnp.finfo(dtype).eps
+
+
+def test_a_confident_loss_in_bfloat16_keeps_its_small_gradient():
+    table = jnp.asarray(3 * np.eye(8), "bfloat16")  # Its logits need no rounding.
+    x = jnp.asarray(np.tile(np.eye(8), (2, 1)) * 2.75, "bfloat16")
+
+    def loss(x, table):
+        return ops.linear_cross_entropy(x, table, np.arange(16) % 8, dtype="float32")
+
+    expected = on("reference", loss, np.float32(x), np.float32(table))
+    assert expected[0] < 0.002
+    assert max(errors(on(PRECOMPUTING, loss, x, table), expected)) < jnp.finfo("bfloat16").eps
+
+
+def test_batch_norm_keeps_its_variance_under_a_large_mean_and_nan_padding():
+    x = 1000 + normal(8, 3, 16, 16)
+    x[0] = np.nan
+    with bj.backend(IN_JNP):
+        _, mean, variance = batch_norm(x, np.ones(3, np.float32))
+    np.testing.assert_allclose(mean, np.float64(x[1:]).mean((0, 2, 3)), 1e-7)
+    np.testing.assert_allclose(variance, np.float64(x[1:]).var((0, 2, 3)), 1e-5)

@@ -1,0 +1,105 @@
+"""cuDNN's attention. Without a GPU, JAX's own checks run, and its jnp attention stands in."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+
+import burnjax as bj
+from burnjax import extend, models, ops, train
+from burnjax.ops.backends.xla.cuda import cudnn_attention
+from burnjax.testing.assertions import compiled, value_and_gradients
+from tests.accelerators.helpers import ON_A_GPU
+from tests.helpers import normal
+
+HAS_A_GPU = jax.default_backend() == "gpu"
+# A full row, padding on the right, on the left and in between, and a row of nothing else.
+PADDING = np.array([[0] * 8, [0] * 5 + [1] * 3, [1, 1, 1] + [0] * 5, [0, 1] * 4, [1] * 8], bool)
+PADDING = PADDING.repeat(8, 1)[:, None, None]
+ANY_MASK = normal(5, 4, 64, 64) > 0
+
+
+@pytest.fixture(autouse=True)
+def _an_ampere_card(monkeypatch):
+    if not HAS_A_GPU:
+        monkeypatch.setattr(cudnn_attention, "_has_a_recent_gpu", lambda: True)
+        monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    yield
+    cudnn_attention._attention.clear_cache()
+
+
+def gets_cudnn(function, *inputs):
+    found = extend.XlaBackend().explain(function, *inputs, platform="cuda")
+    return "cudnn" in [choice.algorithm for choice in found]
+
+
+@pytest.mark.parametrize(
+    ("expected", "changes"),
+    [
+        (True, {}),
+        (True, {"dtype": "float16", "is_causal": True, "scale": 0.5}),
+        (True, {"key": (2, 1, 64, 32)}),
+        (True, {"key": (2, 4, 33, 32), "mask": np.ones((2, 1, 1, 33), bool)}),
+        (True, {"mask": np.ones((64, 64), bool)}),
+        (True, {"mask": np.ones((2, 1, 1, 64), bool), "is_causal": True}),
+        (False, {"dtype": "float32"}),
+        (False, {"query": (2, 4, 64, 20), "key": (2, 4, 64, 20)}),
+        (True, {"key": (2, 4, 33, 32), "mask": np.ones((64, 33), bool)}),
+        (False, {"key": (2, 4, 32, 32), "is_causal": True}),
+        (False, {"quiet_softmax": True}),
+        (False, {"attn_bias": np.ones((64, 64), np.float32)}),
+        (False, {"dropout": 0.1, "dropout_key": np.zeros(2, np.uint32)}),
+        (
+            False,  # Its mask would take memory by the square of the length.
+            {"query": (1, 1, 2**14, 8), "key": (1, 1, 2**14, 8)}
+            | {"mask": np.ones(2**14, bool), "is_causal": True},
+        ),
+    ],
+)
+def test_it_gets_the_calls_that_it_supports(expected, changes):
+    options = {"query": (2, 4, 64, 32), "key": (2, 4, 64, 32), "dtype": "bfloat16"} | changes
+    dtype = options.pop("dtype")
+    query, key = (jax.ShapeDtypeStruct(options.pop(name), dtype) for name in ("query", "key"))
+    assert gets_cudnn(functools.partial(ops.attention, **options), query, key, key) == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_causal"),
+    [(None, False), (None, True), (PADDING, False), (PADDING, True), (ANY_MASK, False)],
+    ids=["plain", "causal", "padding", "causal padding", "any mask"],
+)
+@pytest.mark.parametrize("steps", [64, 63] if HAS_A_GPU else [63])
+def test_it_gives_the_references_results(monkeypatch, mask, is_causal, steps):
+    if not HAS_A_GPU:
+        real = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *x, implementation, **rest: real(*x, **rest)
+        )
+    mask = None if mask is None else mask[..., :steps, :steps]
+    attend = functools.partial(ops.attention, mask=mask, is_causal=is_causal)
+    query, key = (jnp.asarray(normal(5, heads, steps, 32), "bfloat16") for heads in (4, 2))
+    inputs = query, key, jnp.roll(key, 1, 2)
+    assert gets_cudnn(attend, *inputs)
+    run = compiled(functools.partial(value_and_gradients, attend))
+    with bj.backend(ON_A_GPU):
+        actual = jax.tree.leaves(run(*inputs))
+    with bj.backend("reference"):
+        expected = jax.tree.leaves(run(*map(np.float32, inputs)))
+    for ours, theirs in zip(actual, expected, strict=True):
+        error = np.linalg.norm(np.float32(ours) - theirs)
+        assert error < jnp.finfo("bfloat16").eps * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("pad_token", [0, None])
+def test_a_transformer_without_dropout_trains_on_it(key, pad_token):
+    config = models.TransformerClassifierConfig(9, d_output=2, dropout=0, pad_token=pad_token)
+    step = train.Step(train.classification, optax.sgd(0.1), precision="bfloat16")
+    state = jax.eval_shape(lambda: step.init(config.init(key)))
+    traced = jax.jit(step).trace(state, (np.ones((2, 32), np.int32), np.ones(2, np.int32)))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in text
+    assert ("PADDING" in text) == (pad_token is not None)

@@ -1,0 +1,67 @@
+"""Every ready model's training step lowers for CUDA and TPU, without a CPU's algorithms."""
+
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from burnjax import models, train
+from burnjax.run.config.schema import KINDS
+
+IMAGES, TOKENS = np.zeros((4, 3, 64, 64), np.float32), np.zeros((4, 513), np.int32)
+LABELS = np.zeros(4, np.int32)
+TRANSFORMER = {"vocab_size": 2000, "max_length": 513, "n_layers": 1}
+SETUPS = {
+    "mlp": (models.MlpConfig((3, 64, 64), 5), (IMAGES, LABELS)),
+    "convnet": (models.ConvNetConfig((3, 64, 64), 5), (IMAGES, LABELS)),
+    "resnet": (models.ResNetConfig(), (IMAGES, LABELS)),
+    "mobilenet": (models.MobileNetConfig(), (IMAGES, LABELS)),
+    "lstm": (models.LstmNetConfig((64, 64), 5), (IMAGES[:, 0], LABELS)),
+    "transformer_classifier": (
+        models.TransformerClassifierConfig(**TRANSFORMER, d_output=5),
+        (TOKENS, LABELS),
+    ),
+    "gpt": (models.GptConfig(**TRANSFORMER, d_model=64, n_heads=4), TOKENS),
+}
+
+
+def traced_step(key, kind, **options):
+    config, batch = SETUPS[kind]
+    loss = train.language_modelling if kind == "gpt" else train.classification
+    step = train.Step(loss, optax.adamw(1e-3), **options)
+    return jax.jit(step).trace(jax.eval_shape(lambda: step.init(config.init(key))), batch)
+
+
+def lowered(traced, platform):
+    return traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
+
+
+def test_no_ready_model_is_left_out():
+    assert SETUPS.keys() == KINDS["model"].keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "precision"), [*((kind, "bfloat16") for kind in SETUPS), ("gpt", "float32")]
+)
+def test_a_ready_model_lowers_for_accelerators(key, kind, precision):
+    traced = traced_step(key, kind, precision=precision)
+    for platform in ("cuda", "tpu"):
+        text = lowered(traced, platform)
+        assert not re.search("dependent_zero|custom_call @burnjax", text)
+        assert "select_and_scatter" not in text  # XLA has no deterministic one for a GPU.
+
+
+def test_only_a_cpu_gets_the_zeros_that_hold_its_scheduler_back(key, in_jnp):
+    traced = traced_step(key, "gpt", activation_checkpointing=True)
+    assert "dependent_zero" in lowered(traced, "cpu")
+    assert "dependent_zero" not in lowered(traced, "cuda")
+
+
+def test_attention_multiplies_in_16_bits_and_sums_in_32(key):
+    text = lowered(traced_step(key, "gpt", precision="bfloat16"), "cuda")
+    batched = re.findall(r"dot_general .* batching_dims = \[0, 1\].* : (.*) loc", text)
+    assert batched
+    assert {tuple(re.findall(r"x(\w?f\d\d)>", x)) for x in batched} == {("bf16", "bf16", "f32")}
