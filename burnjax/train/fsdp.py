@@ -72,10 +72,14 @@ def _gathering_again(run: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
         def pullback(weights: list[Array], kept: list[Array]) -> Any:
             read = itertools.compress(weights, are_read)
             derived = jax.core.eval_jaxpr(derive, closed.consts, *read)
-            return tree.unflatten(_merged(derived, kept, are_derived))[1]
+            return jax.tree.unflatten(tree, _merged(derived, kept, are_derived))[1]
 
         kept = _parted(results, are_derived)[1]
-        return tree.unflatten(results)[0], (jax.tree_util.Partial(pullback), weights, kept)
+        return jax.tree.unflatten(tree, results)[0], (
+            jax.tree_util.Partial(pullback),
+            weights,
+            kept,
+        )
 
     def backward(saved: Any, cotangents: Any) -> tuple[list[Array], list[Array]]:
         pullback, weights, kept = saved

@@ -6,8 +6,7 @@ does. An accelerator's come from the memory and the launches that `benchmarks.co
 
 from burnjax.ops.backends.xla import portable, precomputed_grads
 from burnjax.ops.backends.xla.accelerator import attention as large_attention
-from burnjax.ops.backends.xla.accelerator import batch_norm
-from burnjax.ops.backends.xla.accelerator import convolution as transposed
+from burnjax.ops.backends.xla.accelerator import batch_norm, convolution
 from burnjax.ops.backends.xla.accelerator import cross_entropy as large_loss
 from burnjax.ops.backends.xla.cpu import (
     attention,
@@ -68,6 +67,7 @@ ALGORITHMS = (
     Row(k.conv, "winograd_f2", _F2.conv, "cpu", winograd.supports, _F2.is_faster),
     Row(k.conv, "winograd_f4", _F4.conv, "cpu", winograd.supports, _F4.is_faster),
     Row(k.conv, "im2col", im2col.conv, "cpu", im2col.supports, im2col.is_faster),
+    Row(k.conv, "by_shard", convolution.conv, ACCELERATOR, convolution.is_grouped),
 
     Row(k.conv_grads, "winograd_f2", _F2.grads, "cpu", winograd.supports, _F2.has_faster_grads),
     Row(k.conv_grads, "winograd_f4", _F4.grads, "cpu", winograd.supports, _F4.has_faster_grads),
@@ -80,7 +80,7 @@ ALGORITHMS = (
         _F4.has_faster_grads),
     Row(k.conv_input_grad, "im2col", im2col.input_grad, "cpu", im2col.supports,
         im2col.has_faster_grads),
-    Row(k.conv_input_grad, "linear_transpose", transposed.input_grad, ACCELERATOR),
+    Row(k.conv_input_grad, "linear_transpose", convolution.input_grad, ACCELERATOR),
     Row(k.conv_input_grad, "xla", portable.conv_input_grad),
 
     Row(k.conv_weight_grad, "depthwise", depthwise.weight_grad, "cpu", depthwise.supports),
@@ -90,7 +90,7 @@ ALGORITHMS = (
         _F4.has_faster_grads),
     Row(k.conv_weight_grad, "im2col", im2col.weight_grad, "cpu", im2col.supports,
         im2col.has_faster_weight_grad),
-    Row(k.conv_weight_grad, "linear_transpose", transposed.weight_grad, ACCELERATOR),
+    Row(k.conv_weight_grad, "linear_transpose", convolution.weight_grad, ACCELERATOR),
     Row(k.conv_weight_grad, "xla", portable.conv_weight_grad),
 
     Row(k.batch_norm_fwd, "one_pass", batch_norm.fwd, ACCELERATOR, batch_norm.supports_fwd),

@@ -28,7 +28,8 @@ def run(
     scale: float,
     causal: bool,
 ) -> Array:
-    return _attention(operands, mask, scale=scale, causal=causal)
+    y: Array = _attention(operands, mask, scale=scale, causal=causal)
+    return y
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "causal"))
@@ -43,15 +44,16 @@ def _attention(operands: _Operands, mask: Array | None, *, scale: float, causal:
         # keeps one, whose value is zero.
         hidden = jnp.broadcast_to(mask[:, 0, 0], (batch, keys))
         order = jnp.argsort(hidden, 1, stable=True)
-        take = jax.vmap(lambda x, order: x.at[order].get(unique_indices=True, mode="clip"))
-        key, value = take(key, order), take(value, order)
+        key, value = _permuted(key, order), _permuted(value, order)
         lengths = jnp.maximum((~hidden).sum(1, jnp.int32), 1)
     else:
         visible = jnp.broadcast_to(~mask, (*mask.shape[:2], queries, keys))
         seen = visible & jnp.tri(queries, dtype=bool)[None, None] if causal else visible
         visible, sees_a_key = _even(_even(visible, 2), 3), seen.any(3, keepdims=True)
     y = jax.nn.dot_product_attention(
-        *(_even(x, 1) for x in (query, key, value)),
+        _even(query, 1),
+        _even(key, 1),
+        _even(value, 1),
         mask=visible,
         key_value_seq_lengths=lengths,
         scale=scale,
@@ -59,6 +61,11 @@ def _attention(operands: _Operands, mask: Array | None, *, scale: float, causal:
         implementation="cudnn",
     )[:, :queries].swapaxes(1, 2)
     return y if sees_a_key is None else jnp.where(sees_a_key, y, 0)
+
+
+@jax.vmap
+def _permuted(x: Array, order: Array) -> Array:
+    return x.at[order].get(unique_indices=True, mode="clip")
 
 
 def _even(x: Array, dim: int) -> Array:

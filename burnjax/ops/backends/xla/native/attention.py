@@ -22,7 +22,7 @@ def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
 
 
 def fwd(backend: Backend, inputs: AttentionInputs, quiet: bool, *_: Any) -> AttentionOutputs:
-    batch, heads, queries, _ = inputs.query.shape
+    batch, heads, queries = inputs.query.shape[:3]
     shapes = [(batch, queries, heads, inputs.value.shape[3]), *[(batch, heads, queries, 1)] * 2]
     y, *stats = call("attention_fwd", _arrays(inputs), shapes, [quiet])
     return AttentionOutputs(y.swapaxes(1, 2), *stats)
