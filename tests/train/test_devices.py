@@ -102,7 +102,7 @@ def test_fsdp_on_four_devices_needs_under_half_of_one_devices_memory(key):
         found = compiled_step(model, batch, trainer).memory_analysis()
         return found.argument_size_in_bytes + found.temp_size_in_bytes, found.temp_size_in_bytes
 
-    (whole, _), (sharded, temporary) = memory(), memory(devices=4, sharding="fsdp")
+    (whole, _), (sharded, temporary) = memory(devices=1), memory(devices=4, sharding="fsdp")
     assert sharded < whole / 2
     assert temporary < 0.6 * 4 * model.num_params()  # Neither the weights nor their gradients.
 

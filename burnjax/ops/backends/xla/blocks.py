@@ -41,7 +41,8 @@ def over_rows(
     nothing to the total. `prepare(zero, *shared)` may change what is shared, once. That zero
     is `zero_of(batched[0])`, which also starts the results.
     """
-    mesh = jax.typeof(batched[0]).sharding.mesh
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((batched, shared)))
+    mesh = max(meshes, key=lambda each: each.size)  # A constant is on none.
     axes = _axes_for_batch(mesh, len(batched[0]))
     max_rows = block_size(backend, max(max_rows, 1))
 

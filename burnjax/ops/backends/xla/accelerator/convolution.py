@@ -45,8 +45,9 @@ def input_grad(
         like = jnp.zeros_like(dy, shape=(dy.shape[0], *x.shape[1:]))
         return jax.linear_transpose(conv, like)(dy)[0], None
 
-    # Or the forward pass would keep its copy of the weight in cuDNN's layout.
-    weight, _ = lax.optimization_barrier((weight, dy))
+    # Or the forward pass would keep its copy in cuDNN's layout. A 16-bit weight is a copy anyway.
+    if weight.dtype.itemsize > 2:
+        weight, _ = lax.optimization_barrier((weight, dy))
     dx: Array = _by_shard(backend, groups, rows, [dy], weight)[0]
     return dx
 
