@@ -8,10 +8,10 @@ run: $(VENV)/installed
 	$(BIN)/burnjax train configs/digits.toml
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # Python is not built with the sanitizers, so their runtime has to come first.
 test-sanitized: $(VENV)/installed-test

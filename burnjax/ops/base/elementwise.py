@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import FLOATS, broadcast_shape, check_choice, promoted
@@ -21,12 +21,13 @@ Keeps = Literal["inputs", "output", "nothing"]
 
 
 def elementwise(
-    name: str, value: Formula, rule: Formula, keeps: Keeps = "inputs"
+    name: str, value: Formula, rule: Formula, keeps: Keeps = "inputs", delays_scalars: bool = False
 ) -> Primitive[Array]:
     """Make a primitive from `value(xp, *inputs)` and `rule(xp, dy, *kept)`.
 
     The rule returns a cotangent for each input, in the output's shape. The inputs broadcast and
-    share a dtype, and 16-bit floats are computed in float32 and rounded once.
+    share a dtype, and 16-bit floats are computed in float32 and rounded once. With
+    `delays_scalars`, nothing that the rule makes of a scalar input is computed before `dy`.
     """
 
     def forward(backend: Backend, *inputs: Array) -> tuple[Array, Any]:
@@ -38,6 +39,11 @@ def elementwise(
         kept, shapes = saved
         if not is_float(dy):
             return (None,) * len(shapes.value)
+        if delays_scalars:
+            kept = [x if x.ndim else kernels.delay(backend, x, dy) for x in kept]
+        if keeps == "output" and dy.dtype.itemsize < 4:
+            # Or XLA starts on the rule before the output is rounded, and keeps that result too.
+            kept = (kernels.image_layout(backend).pointwise(lax.optimization_barrier, *kept),)
         cotangents = jax.tree.leaves(_compute(backend, rule, (dy, *kept), dy.dtype))
         if len(cotangents) != len(shapes.value):
             raise TypeError(

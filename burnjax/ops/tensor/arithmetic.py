@@ -239,11 +239,11 @@ def _clamped(xp: Namespace, x: XpArray, low: XpArray, high: XpArray) -> XpArray:
 def _clamp_rule(
     xp: Namespace, dy: XpArray, x: XpArray, low: XpArray, high: XpArray
 ) -> tuple[XpArray, ...]:
-    # Not the forward pass's comparisons, whose results XLA would keep beside `x`.
-    is_low, is_high = low - x > 0, (x - high > 0) | (low > high)
+    is_low, is_high = x < low, (x > high) | (low > high)
     return tuple(
         xp.where(where, dy, 0) for where in (~(is_low | is_high), is_low & ~is_high, is_high)
     )
 
 
-_clamp = elementwise("clamp", _clamped, _clamp_rule)
+# XLA would compare in the forward pass, and keep the result beside `x`.
+_clamp = elementwise("clamp", _clamped, _clamp_rule, delays_scalars=True)

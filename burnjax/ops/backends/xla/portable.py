@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from burnjax.core import Backend
 from burnjax.ops.base import kernels
@@ -19,6 +19,11 @@ def matmul_nt(backend: Backend, x: Array, y: Array) -> Array:
 
 def image_layout(backend: Backend) -> ImageLayout:
     return ImageLayout(has_channels_last=True)
+
+
+def delay(backend: Backend, x: Array, until: Array) -> Array:
+    held: Array = lax.optimization_barrier((x, until))[0]
+    return held
 
 
 def conv_input_grad(backend: Backend, *args: Any) -> Array:

@@ -8,6 +8,7 @@ from burnjax.ops.backends.xla import portable, precomputed_grads
 from burnjax.ops.backends.xla.accelerator import attention as large_attention
 from burnjax.ops.backends.xla.accelerator import batch_norm, convolution
 from burnjax.ops.backends.xla.accelerator import cross_entropy as large_loss
+from burnjax.ops.backends.xla.accelerator import pooling as winners
 from burnjax.ops.backends.xla.cpu import (
     attention,
     cross_entropy,
@@ -81,7 +82,7 @@ ALGORITHMS = (
     Row(k.conv_input_grad, "im2col", im2col.input_grad, "cpu", im2col.supports,
         im2col.has_faster_grads),
     Row(k.conv_input_grad, "linear_transpose", convolution.input_grad, ACCELERATOR),
-    Row(k.conv_input_grad, "xla", portable.conv_input_grad),
+    Row(k.conv_input_grad, "xla", portable.conv_input_grad, "cpu"),
 
     Row(k.conv_weight_grad, "depthwise", depthwise.weight_grad, "cpu", depthwise.supports),
     Row(k.conv_weight_grad, "winograd_f2", _F2.weight_grad, "cpu", winograd.supports,
@@ -91,12 +92,13 @@ ALGORITHMS = (
     Row(k.conv_weight_grad, "im2col", im2col.weight_grad, "cpu", im2col.supports,
         im2col.has_faster_weight_grad),
     Row(k.conv_weight_grad, "linear_transpose", convolution.weight_grad, ACCELERATOR),
-    Row(k.conv_weight_grad, "xla", portable.conv_weight_grad),
+    Row(k.conv_weight_grad, "xla", portable.conv_weight_grad, "cpu"),
 
     Row(k.batch_norm_fwd, "one_pass", batch_norm.fwd, ACCELERATOR, batch_norm.supports_fwd),
     Row(k.batch_norm_bwd, "one_pass", batch_norm.bwd, ACCELERATOR, batch_norm.supports_bwd),
 
     Row(k.window_max, "running_max", pooling.window_max, "cpu", is_faster=pooling.is_faster),
+    Row(k.window_max_fwd, "optimization_barrier", winners.fwd, ACCELERATOR),
 
     Row(k.fused_attention, "cudnn", cudnn_attention.run, "cuda", cudnn_attention.supports),
     Row(k.attention_fwd, "query_blocks", attention.fwd, "cpu", attention.supports,
@@ -124,5 +126,6 @@ ALGORITHMS = (
     Row(k.image_layout, "channels_last", portable.image_layout),
     Row(k.reshape, "lone_transpose", flatten.reshape, "cpu", flatten.supports, flatten.is_faster),
     Row(k.delay, "dependent_zero", scheduling.delay, "cpu"),
+    Row(k.delay, "optimization_barrier", portable.delay, ACCELERATOR),
 )
 # fmt: on

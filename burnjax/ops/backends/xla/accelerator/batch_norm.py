@@ -63,7 +63,7 @@ def bwd(
 ) -> tuple[Array, Array, Array, Array]:
     dy, dmean, dvariance = cotangents
     dy, scale, count = upcast(dy), gamma * inverse_std, values_per_channel(x, rows, axis)
-    x, mean = lax.optimization_barrier((x, mean))  # Or XLA keeps the forward's x - mean.
+    mean = lax.optimization_barrier(mean)  # Or XLA would keep the forward pass's `x - mean`.
     dbeta, dgamma = _sum(dy), _sum(dy * (x - mean)) * inverse_std
     dspread = -0.5 * dgamma * scale * inverse_std
     by_mean, by_variance = (dmean - dbeta * scale) / count, 2 * (dvariance + dspread) / count
