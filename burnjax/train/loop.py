@@ -138,8 +138,9 @@ class Loop:
             callback.on_step(progress)
 
     def _after_step(self, ends_epoch: bool) -> None:
-        if self.checkpoints is not None:
-            self.checkpoints.check()  # A write that has failed ends the run now.
+        writing = self.checkpoints and self.checkpoints.writing
+        if writing and writing.done():
+            writing.result()  # A write that has failed ends the run now.
         stop = self.stop_flag.all_reduce()
         self._stops = stop.is_requested and not stop.signal
         validates = ends_epoch or self._is_due(self.options.validate_every)

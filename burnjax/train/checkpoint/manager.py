@@ -49,7 +49,7 @@ class CheckpointManager:
         self._keeps_epoch_start, self._nonfinite_at_start = keeps_epoch_start, nonfinite_at_start
         self._resources = contextlib.ExitStack()
         self._writer = ThreadPoolExecutor(1, "burnjax-checkpoint")
-        self._writing: Future[None] | None = None
+        self.writing: Future[None] | None = None
         self._prune_when_all_have_written: Callable[[], None] | None = None
         self._check_held: Callable[[], None] = lambda: None
 
@@ -95,16 +95,11 @@ class CheckpointManager:
             self._prune_when_all_have_written = prune
         if self.is_writer or checkpoint.sharded:
             ids = list(divergence.weights_of(state.model))
-            self._writing = self._writer.submit(self._write, checkpoint, ids, prune)
-
-    def check(self) -> None:
-        """Raise the error of a write that has failed. Each process may call this when it likes."""
-        if self._writing is not None and self._writing.done():
-            self._writing.result()
+            self.writing = self._writer.submit(self._write, checkpoint, ids, prune)
 
     def wait(self) -> None:
         """Finish the write under way, and raise its error if it has failed."""
-        writing, self._writing = self._writing, None
+        writing, self.writing = self.writing, None
         if writing is not None:
             writing.result()
         prune, self._prune_when_all_have_written = self._prune_when_all_have_written, None
