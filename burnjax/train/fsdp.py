@@ -74,12 +74,8 @@ def _gathering_again(run: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
             derived = jax.core.eval_jaxpr(derive, closed.consts, *read)
             return jax.tree.unflatten(tree, _merged(derived, kept, are_derived))[1]
 
-        kept = _parted(results, are_derived)[1]
-        return jax.tree.unflatten(tree, results)[0], (
-            jax.tree_util.Partial(pullback),
-            weights,
-            kept,
-        )
+        saved = jax.tree_util.Partial(pullback), weights, _parted(results, are_derived)[1]
+        return jax.tree.unflatten(tree, results)[0], saved
 
     def backward(saved: Any, cotangents: Any) -> tuple[list[Array], list[Array]]:
         pullback, weights, kept = saved

@@ -114,10 +114,10 @@ def test_fsdp_on_four_devices_needs_under_half_of_one_devices_memory(key):
     ids=["plain", "recomputed", "bfloat16"],
 )
 def test_fsdp_by_block_matches_one_device(key, options, tolerance):
-    """With dropout, BatchNorm, a frozen weight, and one that two blocks share."""
+    """With dropout, BatchNorm, a block without weights, and a frozen and a tied weight."""
     first, second = make_block(key), make_block(jax.random.key(1))
     second = bj.replace_at(second, "linear.weight", first.linear.weight)
-    model = nn.Sequential(first, second, make_block(key).no_grad("linear.weight"))
+    model = nn.Sequential(first, nn.Relu(), second, make_block(key).no_grad("linear.weight"))
     one, two = (
         learner(**options, **more).fit(model, loader(6), loader(3))
         for more in ({}, {"devices": 2, "sharding": "fsdp"})

@@ -131,7 +131,7 @@ class CheckpointManager:
 
     def _prune(self, history: Sequence[HistoryEntry], epoch_start: int) -> None:
         self._check_held()
-        kept, newest = self._kept(history, epoch_start), self.steps()[-1]
+        kept, newest = self._kept(history, epoch_start), max(self.steps(), default=0)
         for step, paths in self.files().items():
             if step < newest and step not in kept:  # Another process may have begun a newer one.
                 for path in paths:
