@@ -95,8 +95,13 @@ def _run(args: argparse.Namespace) -> int:
             predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides)
         case "generate":
             _write_utf8()
-            sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
-            _print(generate.generate(args.run, args.prompt, args.tokens, args.seed, **sampling))
+            names = ["temperature", "top_k", "top_p", "chat", "system", "quantize"]
+            names += ["repetition_penalty"] * (args.repetition_penalty is not None)
+            options = {name: getattr(args, name) for name in names}
+            for text in generate.generate(args.run, args.prompt, args.tokens, args.seed, **options):
+                _Escaping().write(text)
+                sys.stdout.flush()
+            print()
         case "sweep":
             _write_utf8()
             runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)

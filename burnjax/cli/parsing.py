@@ -81,7 +81,13 @@ def _predict(command: argparse.ArgumentParser) -> None:
 
 
 def _generate(command: argparse.ArgumentParser) -> None:
-    _trained_run(command)
+    command.add_argument(
+        "run",
+        type=Path,
+        metavar="MODEL",
+        help="a run's folder, or a pretrained model's name or folder",
+    )
+    _no_code(command)
     command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
     command.add_argument("--tokens", type=int, default=200, metavar="N", help="default: 200")
     command.add_argument(
@@ -95,7 +101,20 @@ def _generate(command: argparse.ArgumentParser) -> None:
         metavar="P",
         help="nucleus sampling: draw from the top P",
     )
+    command.add_argument(
+        "--repetition-penalty",
+        type=float,
+        metavar="R",
+        help="above 1, makes tokens so far less likely",
+    )
     command.add_argument("--seed", type=int, default=0)
+    command.add_argument(
+        "--chat", action="store_true", help="answer the prompt, through the model's chat template"
+    )
+    command.add_argument("--system", metavar="TEXT", help="the system message, for --chat")
+    command.add_argument(
+        "--quantize", type=int, choices=[8, 4], help="keep the weights in so many bits"
+    )
 
 
 def _sweep(command: argparse.ArgumentParser) -> None:
@@ -141,7 +160,10 @@ _COMMANDS = {
     "train": (_train, "train a model, write a run folder, and print its summary as JSON"),
     "evaluate": (_evaluate, "score a finished run, and print the metrics as JSON"),
     "predict": (_predict, "print a finished run's predictions for tables, images or arrays"),
-    "generate": (_generate, "continue a text with a finished language model"),
+    "generate": (
+        _generate,
+        "continue a text with a finished run's language model, or a pretrained one",
+    ),
     "sweep": (_sweep, "train variants of a config, and compare them"),
     "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
     "inspect": (_inspect, "list the tensors in a file of weights"),

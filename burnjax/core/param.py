@@ -1,9 +1,11 @@
 """Param and State: they tell a module what its arrays are for."""
 
+import abc
 import dataclasses
 import functools
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -96,7 +98,38 @@ class Param(Variable):
         return not self.frozen and is_float(self.array)
 
 
-def autocast(x: Array, weight: Param) -> Array:
+class Computed(abc.ABC):
+    """What may stand in a Param's place. It is `nn.Parametrization`, as the core sees it."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def compute(self) -> Array: ...
+
+    @property
+    @abc.abstractmethod
+    def compute_dtype(self) -> DTypeLike | None: ...
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = jax.eval_shape(self.compute).shape
+        return shape
+
+
+def shape_of(weight: Param | Computed) -> tuple[int, ...]:
+    """Return `weight.value.shape`, without computing a value."""
+    return weight._shape if isinstance(weight, Computed) else weight.array.shape
+
+
+def dtype_of(weight: Any) -> DTypeLike:
+    """Return `weight.value.dtype`, likewise."""
+    if not isinstance(weight, Computed):
+        return weight.compute_dtype or weight.array.dtype  # type: ignore[no-any-return]
+    floats = (x.dtype for x in jax.tree.leaves(weight) if is_float(x))
+    return weight.compute_dtype or next(floats)
+
+
+def autocast(x: Array, weight: Param | Computed) -> Array:
     """Give a layer's input the compute dtype of the weight that it is multiplied by."""
     return x if weight.compute_dtype is None or not is_float(x) else x.astype(weight.compute_dtype)
 
@@ -105,8 +138,10 @@ def value_of(param: Param | None) -> Array | None:
     return None if param is None else param.value
 
 
-def uncast(param: Param) -> Array:
+def uncast(param: Param | Computed) -> Array:
     """Return the weights in their own dtype, for a layer that mixed precision leaves alone."""
+    if isinstance(param, Computed):
+        return param.compute()
     return param.replace(compute_dtype=None).value
 
 

@@ -5,13 +5,14 @@ from burnjax.data.standardization import Statistic, mean_and_std
 from burnjax.data.tabular import Encoder, FileOptions, TableOptions, prepare_table, write_csv
 from burnjax.data.tabular.targets import RegressionTarget
 from burnjax.data.task_inference import array_classes, class_name, dataset_classes
-from burnjax.data.text.tokenizers import TOKENIZER_NAMES, make_tokenizer
+from burnjax.data.text.tokenizers import TOKENIZER_NAMES, PretrainedTokenizer, make_tokenizer
 from burnjax.data.vision.image_folder import load_labelled_images
 
 __all__ = [
     "TOKENIZER_NAMES",
     "Encoder",
     "FileOptions",
+    "PretrainedTokenizer",
     "RegressionTarget",
     "Statistic",
     "TableOptions",

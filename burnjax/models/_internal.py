@@ -1,5 +1,6 @@
 """What the other packages may use of `models`, besides its public names."""
 
+from burnjax.models.chat import chat_prompt
 from burnjax.models.hub import Pretrained, find_pretrained
 
-__all__ = ["Pretrained", "find_pretrained"]
+__all__ = ["Pretrained", "chat_prompt", "find_pretrained"]

@@ -1,117 +1,272 @@
-"""Text generation: greedy decoding and sampling, one token at a time, with a KV cache."""
+"""Text generation with a KV cache.
+
+Prompts are read in chunks, and caches come in a few lengths, so that a few compiled programs serve
+all prompts and all numbers of steps.
+"""
 
 import functools
-from typing import Protocol, Self, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from burnjax import nn
-from burnjax._utils.checks import integer, operand, scalar
-from burnjax.core.dtypes import upcast
-from burnjax.core.scope import check_key
-from burnjax.nn._internal import require
+from burnjax._utils.checks import integer
+from burnjax.core import Module, named_modules
+from burnjax.core.devices import to_numpy
+from burnjax.core.dtypes import describe, upcast
+from burnjax.models.layers import check_mask_pad
+from burnjax.models.sampling import Sampler
 
-Cache = TypeVar("Cache")
+_SHORT_CHUNK, _LONG_CHUNK, _MIN_CACHE = 32, 256, 256
+_STEPS_PER_CALL = 64
 
 
-class LanguageModel(Protocol[Cache]):
-    """What `generate` needs of a model. The model and its KV cache are pytrees."""
+class Prompt(NamedTuple):
+    """NumPy's arrays unless they are traced, since each new shape would compile in JAX."""
+
+    tokens: Any
+    is_padding: Any
+
+    def padded_to(self, length: int) -> "Prompt":
+        widths, xp = [(0, 0), (length - self.tokens.shape[1], 0)], _namespace(*self)
+        return Prompt(
+            xp.pad(self.tokens, widths), xp.pad(self.is_padding, widths, constant_values=True)
+        )
+
+    def part(self, start: int, end: int | None = None) -> "Prompt":
+        return Prompt(self.tokens[:, start:end], self.is_padding[:, start:end])
+
+
+class TextGenerator(Module):
+    """The base of the models that generate. Each has a `head`, `init_cache` and `decode`."""
+
+    _continues_prompt: ClassVar[bool] = True
+
+    def generate(
+        self,
+        prompt: ArrayLike,
+        steps: int,
+        *,
+        key: Array | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        mask_pad: ArrayLike | None = None,
+        stop_tokens: int | Sequence[int] = (),
+        repetition_penalty: float = 1.0,
+    ) -> Array:
+        """Continue each prompt, with a KV cache and without dropout.
+
+        Args:
+            prompt: `[batch, length]` tokens.
+            steps: The number of new tokens. transformers' `max_new_tokens`.
+            key: The random key to sample with.
+            temperature: Divides the logits. 0 is greedy decoding, which needs no `key`.
+            top_k: Sample from only this many of the likeliest tokens.
+            top_p: Nucleus sampling, after `top_k`: keep the fewest tokens whose probabilities add
+                up to at least this.
+            mask_pad: `[batch, length]`, true at the prompt's padding, which may be on either side.
+            stop_tokens: A row that draws one of these repeats it, and the work ends when all have.
+                transformers' `eos_token_id`.
+            repetition_penalty: Divides the positive logits of the tokens so far, and multiplies
+                their negative ones.
+
+        Returns:
+            `[batch, length + steps]` tokens: the prompt, and what follows it. An encoder-decoder
+            model returns the `[batch, steps]` new ones alone.
+        """
+        sampler = Sampler.checked(key, temperature, top_k, top_p, repetition_penalty)
+        given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
+        start = given.tokens if self._continues_prompt else given.tokens[:, :0]
+        runs = [start, *_runs(self.valid(), given, steps, sampler, stops, _STEPS_PER_CALL)]
+        xp = _namespace(*runs)
+        tokens = xp.concatenate(runs, 1)
+        lacking = start.shape[1] + steps - tokens.shape[1]
+        result: Array = jax.device_put(
+            xp.concatenate([tokens, tokens[:, -1:].repeat(lacking, 1)], 1)
+        )
+        return result
+
+    def stream(
+        self,
+        prompt: ArrayLike,
+        steps: int,
+        *,
+        key: Array | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        mask_pad: ArrayLike | None = None,
+        stop_tokens: int | Sequence[int] = (),
+        repetition_penalty: float = 1.0,
+    ) -> Iterator[Array]:
+        """Yield each step's `[batch]` tokens of `generate`, until all rows have stopped."""
+        sampler = Sampler.checked(key, temperature, top_k, top_p, repetition_penalty)
+        given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
+        return (
+            jax.device_put(x[:, 0]) for x in _runs(self.valid(), given, steps, sampler, stops, 1)
+        )
+
+    def _checked(
+        self: Any, prompt: Any, steps: int, mask_pad: Any, stops: Any
+    ) -> tuple[Prompt, Any]:
+        if self.head is None or getattr(self, "pooler", None) is not None:
+            raise ValueError(
+                f"This {type(self).__name__} has no language-modelling head to generate with. "
+                "Load it with head='causal_lm'."
+            )
+        integer("generate", "steps", steps, minimum=0)
+        tokens = _tokens("prompt", prompt)
+        if tokens.ndim != 2 or 0 in tokens.shape:
+            raise ValueError(
+                f"generate got a prompt of shape {tokens.shape}, but expected (batch, length) with "
+                "at least one token. For one prompt, pass [tokens]."
+            )
+        is_padding = np.zeros(tokens.shape, bool) if mask_pad is None else _on_host(mask_pad)
+        check_mask_pad("generate", is_padding, tokens.shape)
+        if not isinstance(is_padding, Tracer) and is_padding.all(1).any():
+            raise ValueError("generate got a row of padding alone, but expected a token in each.")
+        stops = _tokens("stop_tokens", stops).ravel()
+        real = _namespace(tokens, is_padding).where(is_padding, 0, tokens)
+        for name, values in (("the prompt", real), ("stop_tokens", stops)):
+            is_unknown = (values < 0) | (values >= self.head.d_output)
+            if not isinstance(values, Tracer) and is_unknown.any():
+                raise ValueError(
+                    f"generate got {values[is_unknown][0]} in {name}, but expected tokens from 0 "
+                    f"to {self.head.d_output - 1}."
+                )
+        return Prompt(tokens.astype(np.int32), is_padding), stops.astype(np.int32)
 
     @property
-    def head(self) -> nn.Linear:
-        """The layer that makes the logits."""
+    def _max_context(self) -> int | None:
+        return None
 
-    def init_cache(self, batch: int, length: int) -> Cache:
-        """Return an empty cache for `length` tokens."""
-
-    def decode(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
-        """Return the logits of the `[batch, steps]` tokens that come next, and the new cache."""
-
-
-class Sampler(struct.PyTreeNode):
-    """Without a key, it takes the likeliest token. Without `top_p`, it need not sort."""
-
-    key: Array | None
-    temperature: ArrayLike
-    top_p: ArrayLike | None
-    top_k: int | None = struct.field(pytree_node=False)
-
-    @classmethod
-    def checked(
-        cls, key: Array | None, temperature: float, top_k: int | None, top_p: float
-    ) -> Self:
-        scale = scalar("generate", "temperature", temperature, 0)
-        mass = scalar("generate", "top_p", top_p, 0, 1)
-        if isinstance(scale, float) and scale == 0:
-            key = None
-        else:
-            check_key(key, "generate with a temperature above 0")
-        top_k = None if top_k is None else integer("generate", "top_k", top_k, minimum=1)
-        return cls(key, scale, None if isinstance(mass, float) and mass == 1 else mass, top_k)
-
-    def draw(self, logits: Array, position: Array) -> Array:
-        """Choose a token for each row. A row whose logits hold a NaN gets -1."""
-        if self.key is None:
-            tokens = logits.argmax(1)
-        else:
-            scores = upcast(logits) - logits.max(1, keepdims=True)
-            scores = self._truncated(scores / jnp.maximum(self.temperature, 1e-30))
-            tokens = jax.random.categorical(jax.random.fold_in(self.key, position), scores)
-        return jnp.where(jnp.isnan(logits).any(1), -1, tokens).astype(jnp.int32)
-
-    def _truncated(self, scores: Array) -> Array:
-        if self.top_k is None and self.top_p is None:
-            return scores
-        best, tokens = lax.top_k(scores, min(self.top_k or scores.shape[1], scores.shape[1]))
-        if self.top_p is not None:
-            probs = jax.nn.softmax(best)
-            is_outside = (probs.cumsum(1) - probs >= self.top_p).at[:, 0].set(False)
-            best = jnp.where(is_outside, -jnp.inf, best)
-        return jnp.put_along_axis(jnp.full_like(scores, -jnp.inf), tokens, best, 1, inplace=False)
+    def _prefill(self, prompt: Prompt, steps: int) -> tuple[Any, Any]:
+        """Return the `[batch]` tokens to decode first, and a cache with room for `steps` more."""
+        before = prompt.part(0, -1)
+        length = before.tokens.shape[1]
+        chunk = _SHORT_CHUNK if length <= _LONG_CHUNK // 2 else _LONG_CHUNK
+        if any(_is_dynamic(part) for part in named_modules(self).values()):
+            chunk *= max(-(-length // chunk), 1)  # Its frequencies depend on the whole length.
+        length += -length % chunk
+        before = before.padded_to(length)
+        cache = _empty_cache(self, len(prompt.tokens), rounded_up(length + steps, _MIN_CACHE))
+        for start in range(0, length, chunk):
+            cache = _read_chunk(self, cache, before.part(start, start + chunk))
+        return prompt.tokens[:, -1], cache
 
 
-def generate(
-    model: LanguageModel[Cache], prompt: ArrayLike, steps: int, sampler: Sampler, context: int
-) -> Array:
-    tokens, vocab_size = operand("generate", prompt, ("int",), "prompt"), model.head.matrix.shape[1]
-    if tokens.ndim != 2 or 0 in tokens.shape:
-        raise ValueError(
-            f"generate got a prompt of shape {tokens.shape}, but expected (batch, length) with at "
-            "least one token. For one prompt, pass [tokens]."
-        )
-    tokens = tokens.astype(jnp.int32)
-    is_known = (tokens >= 0) & (tokens < vocab_size)
-    require("generate", "the prompt", tokens, is_known, f"tokens from 0 to {vocab_size - 1}")
-    end, kept = tokens.shape[1] + integer("generate", "steps", steps, minimum=0), context
-    while (length := tokens.shape[1]) < end:
-        window = tokens[:, -kept:]
-        room = context + 1 - window.shape[1]
-        # A longer run keeps its cache at full size, so that each later window reuses the program.
-        count = min(end - length, room) if kept == context else room
-        new = _continue(model, window, sampler, length, count)[:, : end - length]
-        tokens, kept = jnp.concatenate([tokens, new], 1), (context + 1) // 2
-    if not isinstance(tokens, Tracer) and (tokens < 0).any():
-        raise ValueError("generate got NaN logits from the model. Check its weights.")
+def _is_dynamic(part: Module) -> bool:
+    return isinstance(part, nn.Rope) and part.scaling is not None and part.scaling.kind == "dynamic"
+
+
+def rounded_up(length: int, minimum: int) -> int:
+    """Round to one of four lengths for each power of two."""
+    unit = max(minimum, 1 << max(length.bit_length() - 3, 0))
+    return length + -length % unit
+
+
+def _namespace(*arrays: Any) -> Any:
+    return jnp if any(isinstance(x, Tracer) for x in arrays) else np
+
+
+def _on_host(x: Any) -> Any:
+    if _namespace(*jax.tree.leaves(x)) is jnp:
+        return jnp.asarray(x)
+    return to_numpy(x) if isinstance(x, Array) else np.asarray(x)
+
+
+def _tokens(name: str, given: Any) -> Any:
+    tokens = _on_host(given)
+    if tokens.size and not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise TypeError(f"generate got {name} of {describe(tokens)}, but expected ints.")
     return tokens
 
 
-@functools.partial(jax.jit, static_argnames="steps")
-def _continue(
-    model: LanguageModel[Cache], prompt: Array, sampler: Sampler, first: Array, steps: int
-) -> Array:
-    """One program reads the prompt and draws every token."""
-    cache = model.init_cache(len(prompt), prompt.shape[1] + steps - 1)
-    if prompt.shape[1] > 1:
-        _, cache = model.decode(prompt[:, :-1], cache)  # XLA drops the unused logits.
+class _Decoding(NamedTuple):
+    token: Array
+    cache: Any
+    has_stopped: Array
+    is_seen: Array | None  # [batch, vocab_size], for the repetition penalty.
 
-    def step(carry: tuple[Array, Cache], position: Array) -> tuple[tuple[Array, Cache], Array]:
-        logits, cache = model.decode(carry[0][:, None], carry[1])
-        token = sampler.draw(logits[:, 0], position)
-        return (token, cache), token
 
-    return lax.scan(step, (prompt[:, -1], cache), first + jnp.arange(steps))[1].T
+def _runs(
+    model: Any, prompt: Prompt, steps: int, sampler: Sampler, stops: Any, run: int
+) -> Iterator[Any]:
+    """Yield the new tokens, up to `run` columns at a time."""
+    xp = _namespace(*prompt)
+    order = xp.argsort(~prompt.is_padding, axis=1, stable=True)  # Moves the padding to the left.
+    tokens = xp.where(prompt.is_padding, 0, prompt.tokens)
+    text = Prompt(*(xp.take_along_axis(x, order, 1) for x in (tokens, prompt.is_padding)))
+    end, context, state = text.tokens.shape[1] + steps, model._max_context, None
+    while (length := text.tokens.shape[1]) < end:
+        # When a context is full, the model goes on from its latest half.
+        window = text.part(-((context + 1) // 2 if state else context)) if context else text
+        room = min(end - length, context + 1 - window.tokens.shape[1] if context else steps)
+        token, cache = model._prefill(window, room)
+        if state is None:
+            history = text.tokens if model._continues_prompt else token[:, None]
+            is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)
+            state = _Decoding(token, cache, np.zeros(len(token), bool), is_seen)  # type: ignore[arg-type]
+        state = state._replace(token=token, cache=cache)
+        for done in range(0, room, run):
+            count = min(run, room - done)
+            state, drawn = _draw(model, state, sampler, stops, length + done, count)
+            new, has_stopped = _on_host(drawn)[:, :count], state.has_stopped
+            if not isinstance(new, Tracer) and (new < 0).any():
+                raise ValueError("generate got NaN logits from the model. Check its weights.")
+            yield new
+            if not isinstance(new, Tracer) and all(has_stopped.tolist()):
+                return
+            xp, added = _namespace(new, *text), (new, np.zeros(new.shape, bool))
+            text = Prompt(*(xp.concatenate(pair, 1) for pair in zip(text, added, strict=True)))
+
+
+def _seen(model: Any, history: Any, text: Prompt) -> Any:
+    xp, shape = _namespace(history, *text), (len(history), model.head.d_output)
+    if model._continues_prompt:  # Padding counts as the row's last token, which is a real one.
+        history = xp.where(text.is_padding, history[:, -1:], history)
+    if xp is jnp:
+        return jnp.put_along_axis(jnp.zeros(shape, bool), history, True, 1, inplace=False)
+    np.put_along_axis(is_seen := np.zeros(shape, bool), history, True, 1)
+    return is_seen
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _empty_cache(model: Any, batch: int, length: int) -> Any:
+    return model.init_cache(batch, length)
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _read_chunk(model: Any, cache: Any, chunk: Prompt) -> Any:
+    return model.decode(chunk.tokens, cache, mask_pad=chunk.is_padding)[1]  # XLA drops the logits.
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _draw(
+    model: Any, state: _Decoding, sampler: Sampler, stops: Array, position: Array, count: Array
+) -> tuple[_Decoding, Array]:
+    """Take `count` steps, or fewer if all rows stop. The last token fills the other columns."""
+    columns = jnp.arange(_STEPS_PER_CALL)[None]
+
+    def step(carry: tuple[Array, _Decoding, Array]) -> tuple[Array, _Decoding, Array]:
+        done, (token, cache, has_stopped, is_seen), drawn = carry
+        logits, cache = model.decode(token[:, None], cache)
+        new = sampler.draw(sampler.penalized(upcast(logits[:, 0]), is_seen), position + done)
+        token = jnp.where(has_stopped, token, new)
+        if is_seen is not None:
+            is_seen = is_seen.at[jnp.arange(len(token)), token].set(True)
+        state = _Decoding(token, cache, jnp.isin(token, stops) | (token < 0), is_seen)
+        return done + 1, state, jnp.where(columns >= done, token[:, None], drawn)
+
+    def goes_on(carry: tuple[Array, _Decoding, Array]) -> Array:
+        return (carry[0] < count) & ~carry[1].has_stopped.all()
+
+    drawn = state.token[:, None].repeat(_STEPS_PER_CALL, 1)
+    return lax.while_loop(goes_on, step, (jnp.int32(0), state, drawn))[1:]

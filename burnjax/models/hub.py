@@ -1,224 +1,257 @@
-"""Pretrained ResNets and GPT-2s, from the Hugging Face Hub or from a folder laid out like it."""
+"""Loading pretrained models, from the Hugging Face Hub or from a folder laid out like it."""
 
+import contextlib
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from os import PathLike
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from burnjax import store
+from burnjax._utils.checks import check_choice, integer
 from burnjax._utils.files import parse_errors
-from burnjax.core import InputError
+from burnjax.core import InputError, Module, Param
+from burnjax.core.dtypes import is_float
+from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
-from burnjax.models.families.gpt2 import Gpt, GptConfig
-from burnjax.models.families.resnet import ResNet, ResNetConfig
-from burnjax.nn import DropoutConfig
+from burnjax.core.scope import check_key
+from burnjax.models.family import Family, Fields, family_for, renamed
+from burnjax.models.hub_files import Files, files_of
+from burnjax.store._internal import TensorSpec, filled, plan_with, tensor_specs
 
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-
-_FROM_TIMM = [
-    (r"^conv1\.", "stem.conv."),
-    (r"^bn1\.", "stem.norm."),
-    (r"^layer(\d)\.", lambda match: f"stages.{int(match[1]) - 1}."),
-    (r"\.conv(\d)\.", lambda match: f".layers.{int(match[1]) - 1}.conv."),
-    (r"\.bn(\d)\.", lambda match: f".layers.{int(match[1]) - 1}.norm."),
-    (r"\.downsample\.0\.", ".shortcut.conv."),
-    (r"\.downsample\.1\.", ".shortcut.norm."),
-    (r"^fc\.", "head."),
-]
-_FROM_GPT2 = [
-    (r"^transformer\.", ""),
-    (r"^wte\.", "embedding.token."),
-    (r"^wpe\.", "embedding.position."),
-    (r"^lm_head\.", "head."),
-    (r"^h\.", "encoder.layers."),
-    (r"^ln_f\.", "norm."),
-    (r"\.ln_1\.", ".norm_2."),
-    (r"\.ln_2\.", ".norm_1."),
-    (r"\.attn\.c_proj\.", ".mha.out_proj."),
-    (r"\.attn\.c_attn\.", ".mha.in_proj_"),
-    (r"\.mlp\.c_fc\.", ".pwff.linear_inner."),
-    (r"\.mlp\.c_proj\.", ".pwff.linear_outer."),
-]
-_GPT2_CONV1D_WEIGHTS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
-_GPT2_MASKS = (".attn.bias", ".attn.masked_bias")  # Older files hold the causal mask.
-# The fields that change what a model computes, each with the one value that ours has.
-_GPT2_OPTIONS = {
-    "activation_function": "gelu_new",
-    "add_cross_attention": False,
-    "is_causal": True,
-    "layer_norm_epsilon": 1e-5,
-    "pruned_heads": {},
-    "quantization_config": None,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
-_TIMM_OPTIONS = {
-    "act_layer": "relu",
-    "drop_block_rate": 0,
-    "drop_path_rate": 0,
-    "drop_rate": 0,
-    "global_pool": "avg",
-    "output_stride": 32,
-}
-# transformers also takes these names for GPT-2's sizes, and they win.
-_GPT2_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-_GPT2_DROPOUT = 0.1
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class Pretrained(NamedTuple):
-    config: ResNetConfig | GptConfig
-    weights: Path
-    find: Callable[[str], Path]  # Another file of the model's, by name.
-    fields: dict[str, Any]  # Its config.json.
-
-    def load(self) -> ResNet | Gpt:
-        shapes: Any = jax.eval_shape(self.config.init, jax.random.key(0))  # Nothing is drawn.
-        if isinstance(shapes, ResNet):
-            return store.load(shapes, self.weights, layout="pytorch", rename=_FROM_TIMM)
-        try:
-            tensors = _gpt2_tensors(self.weights)
-            model: Gpt = store.load(shapes, tensors, layout="pytorch", rename=_FROM_GPT2)
-        except InputError as error:
-            raise InputError(f"{self.weights}: {error}") from None
-        embedding, attention = (
-            DropoutConfig(self.fields.get(name, _GPT2_DROPOUT)).init()
-            for name in ("embd_pdrop", "attn_pdrop")
-        )
-        layers = [x.replace(mha=x.mha.replace(dropout=attention)) for x in model.encoder.layers]
-        return model.replace(
-            embedding=model.embedding.replace(dropout=embedding),
-            encoder=model.encoder.replace(layers=layers),
-        )
-
-    def pixel_mean_and_std(self) -> tuple[Sequence[float], Sequence[float]]:
-        """What a ResNet's images were normalized by, for each channel, with pixels from 0 to 1."""
-        given = self.fields.get("pretrained_cfg", {})
-        return given.get("mean", _IMAGENET_MEAN), given.get("std", _IMAGENET_STD)
+_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def from_pretrained(
-    name_or_folder: str | PathLike[str], *, revision: str | None = None
-) -> ResNet | Gpt:
-    """Return a timm ResNet or a GPT-2, such as `"distilbert/distilgpt2"`, in inference mode.
+    name_or_folder: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    num_labels: int | None = None,
+    dtype: DTypeLike | None = None,
+    key: Array | None = None,
+    head: str | None = None,
+) -> Any:
+    """Return a pretrained model in inference mode, with the head that its `config.json` names.
 
-    A name is downloaded into Hugging Face's cache, and needs the extra `burnjax[hub]`. A folder
-    holds `config.json` and the weights.
+    Args:
+        name_or_folder: A name such as `"google-bert/bert-base-uncased"` is downloaded into Hugging
+            Face's cache, and needs the extra `burnjax[hub]`. A folder holds `config.json` and the
+            weights.
+        revision: A branch, tag or commit on the Hub.
+        num_labels: Gives the model a new classifier with so many outputs.
+        dtype: That of the weights. By default float32, whatever the file has.
+        key: Draws the new classifier. By default, `jax.random.key(0)`.
+        head: Another head: `"none"`, `"masked_lm"`, `"causal_lm"`, `"sequence_classification"` or
+            `"token_classification"`. Without `num_labels`, the file must hold its weights.
+
+    Raises:
+        InputError: The family is unknown, the config has an option that would change the model
+            and is not supported, or the weights do not fit the config.
     """
-    return find_pretrained(name_or_folder, revision).load().valid()
+    if num_labels is not None:
+        num_labels = integer("from_pretrained", "num_labels", num_labels, minimum=1)
+        check_key(key := jax.random.key(0) if key is None else key, "from_pretrained")
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"from_pretrained got dtype={jnp.dtype(dtype)}, but expected a float dtype. For 8 or "
+            "4 bits, pass the model to nn.quantize."
+        )
+    source = find_pretrained(name_or_folder, revision)
+    config = source.config(head, num_labels)
+    return source.load(config, dtype, key if num_labels else None).valid()
 
 
-def find_pretrained(name_or_folder: str | PathLike[str], revision: str | None = None) -> Pretrained:
-    source = _Folder(Path(name_or_folder))
-    if not source.folder.is_dir():
-        source = _Hub(str(name_or_folder), revision)
-    path = source.first_of("config.json")
+def find_pretrained(
+    name_or_folder: str | PathLike[str], revision: str | None = None
+) -> "Pretrained":
+    """Read the config, and fetch nothing else yet."""
+    files = files_of(name_or_folder, revision)
+    path = files.first_of("config.json")
     with parse_errors(path, "the config of a model"):
-        config = _config(name_or_folder, fields := json.loads(path.read_bytes()))
-    weights = source.first_of(*_WEIGHT_FILES)
-    if weights.suffix == ".json":
-        with parse_errors(weights, "an index of safetensors shards"):
-            for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
-                source.first_of(shard)
-    return Pretrained(config, weights, source.first_of, fields)
+        fields = dict(json.loads(path.read_bytes()))
+    with _explained(files):
+        return Pretrained(files, family_for(fields), fields)
 
 
-class _Folder:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+@contextlib.contextmanager
+def _explained(files: Files) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        reason = f"it lacks {error}." if isinstance(error, KeyError) else error
+        raise InputError(f"Cannot use the config.json of {files.folder}: {reason}") from None
 
-    def _fetch(self, name: str) -> Path | None:
-        return self.folder / name if (self.folder / name).is_file() else None
 
-    def first_of(self, *names: str) -> Path:
-        failure = None
-        for name in names:
-            try:
-                if path := self._fetch(name):
-                    return path
-            except InputError as error:  # Offline, a file that the model lacks fails too.
-                failure = failure or error
-        raise failure or InputError(
-            f"{self.folder} has no {' or '.join(names)}, which a pretrained model needs."
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    files: Files
+    family: Family
+    fields: Fields  # Its config.json.
+
+    def config(self, head: str | None = None, num_labels: int | None = None) -> Any:
+        heads = list(dict.fromkeys(self.family.architectures.values()))
+        if head is not None:
+            check_choice(f"A {self.family.model_type} model", "head", head, heads)
+        if num_labels is not None:
+            classifiers = [x for x in heads if x.endswith("classification") and head in (None, x)]
+            if not classifiers:
+                what = f"the head {head!r}" if head else f"a {self.family.model_type} model"
+                raise ValueError(f"from_pretrained got num_labels, but {what} has no classifier.")
+            head = classifiers[0]
+        new = self._new_classifier(num_labels) if num_labels else {}
+        with _explained(self.files):
+            return read_config(self.family, self.fields, head, new)
+
+    def _new_classifier(self, num_labels: int) -> Fields:
+        """The options with which it needs no mask for a padded batch."""
+        options: Fields = {"d_output": num_labels, "labels": ()}
+        if "pad_token" in self.family.config_class.model_fields:
+            pad = self.pad_token()
+            options |= {} if pad is None else {"pad_token": pad, "masks_pad_token": True}
+        return options
+
+    def load(self, config: Any, dtype: DTypeLike | None = None, key: Array | None = None) -> Module:
+        """With a `key`, the head is new. So is a pooler that the file lacks."""
+        family, path = self.family, self.files.weights()
+        tensors = _normalized(family, store.read(path))
+        config = family._fitted(config, tensors)
+        model = _blank(config, dtype)
+        specs = file_specs(family, config, model, prefix="")
+        known = {spec.name for spec in specs}
+        for name in [x for x in tensors if x not in known and _matches(x, family.ignored)]:
+            del tensors[name]
+        new = [
+            id
+            for spec in (specs if key is not None else ())
+            for id in spec.ids
+            if id.startswith("head.") or (id.startswith("pooler.") and spec.name not in tensors)
+        ]
+        plan = plan_with(
+            model, specs, {name: x.shape for name, x in tensors.items()}, "pytorch", new
         )
-
-
-class _Hub(_Folder):
-    def __init__(self, name: str, revision: str | None) -> None:
-        super().__init__(Path(name))
-        self._name, self._revision = name, revision
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-            raise InputError(f"{name!r} is no folder, and no name like 'timm/resnet18.a1_in1k'.")
-
-    def _fetch(self, name: str) -> Path | None:
         try:
-            from huggingface_hub import errors, hf_hub_download
-        except ImportError:
-            raise InputError(
-                f"{self._name!r} is no folder. To download it, run `pip install 'burnjax[hub]'`."
-            ) from None
-        try:
-            return Path(hf_hub_download(self._name, name, revision=self._revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"{self._name!r} is no folder, and its download failed: {reason}"
-            ) from None
+            if plan.report.problems:
+                raise InputError(str(plan.report))
+            model = filled(model, plan, tensors)
+        except InputError as error:
+            raise InputError(f"{path} does not fit its config.json: {error}") from None
+        if not new:
+            return model
+        like = model.params()
 
+        @jax.jit  # So that the other weights are never drawn.
+        def draw(key: Array) -> dict[str, Array]:
+            params = config.init(key).params()
+            return {id: params[id].astype(like[id].dtype) for id in new}
 
-def _check_options(source: object, given: dict[str, Any], model: str, ours: dict[str, Any]) -> None:
-    for name, value in given.items():
-        if name not in ours or value != ours[name]:
-            has = f"only {ours[name]!r}" if name in ours else "no such option"
-            raise InputError(
-                f"{source} has {name}={value!r}, but {model} has {has}. Build that model from "
-                "layers, and use store.load."
-            )
+        return FlatModule(model).with_arrays(draw(key))
 
+    def tokenizer(self) -> Fields:
+        """Return what its tokenizer.json holds, or would."""
+        return self.family._tokenizer(self.files)
 
-def _config(source: object, given: dict[str, Any]) -> ResNetConfig | GptConfig:
-    if given.get("model_type") == "gpt2":
-        options = {name: given[name] for name in _GPT2_OPTIONS if name in given}
-        _check_options(source, options, "Gpt", _GPT2_OPTIONS)
-        given = given | {name: given[x] for x, name in _GPT2_ALIASES.items() if x in given}
-        return GptConfig(
-            vocab_size=given["vocab_size"],
-            max_length=given["n_positions"],
-            d_model=given["n_embd"],
-            d_ff=given.get("n_inner"),
-            n_heads=given["n_head"],
-            n_layers=given["n_layer"],
-            dropout=given.get("resid_pdrop", _GPT2_DROPOUT),
+    def special_tokens(self) -> dict[str, str]:
+        """Return the text of `pad_token`, `eos_token` and the like."""
+        settings = self.files.settings("special_tokens_map.json")
+        settings |= {k: x for k, x in self.files.settings("tokenizer_config.json").items() if x}
+        texts = {
+            name: x.get("content") if isinstance(x, dict) else x for name, x in settings.items()
+        }
+        return {
+            name: x for name, x in texts.items() if name.endswith("_token") and isinstance(x, str)
+        }
+
+    def pad_token(self) -> int | None:
+        """The tokenizer's, since some configs name another token than it pads with."""
+        if text := self.special_tokens().get("pad_token"):
+            for token in self.files.settings("tokenizer.json").get("added_tokens", ()):
+                if token["content"] == text:
+                    return int(token["id"])
+        pad = (dict(self.family.defaults) | self.fields).get("pad_token_id")
+        return pad if isinstance(pad, int) and pad >= 0 else None
+
+    def stop_tokens(self) -> list[int]:
+        found = (
+            x.get("eos_token_id")
+            for x in (self.fields, self.files.settings("generation_config.json"))
         )
-    if (architecture := given.get("architecture")) in ("resnet18", "resnet34", "resnet50"):
-        shape = given.get("pretrained_cfg", {}).get("input_size", (3, 224, 224))
-        options = {"global_pool": given.get("global_pool", "avg"), **given.get("model_args", {})}
-        sizes = {"in_chans": shape[0], "num_classes": given["num_classes"]}
-        _check_options(source, options, "ResNet", _TIMM_OPTIONS | sizes)
-        options = {"depth": int(architecture[-2:]), "stem": "imagenet", "input_shape": shape}
-        return ResNetConfig.from_dict({**options, "d_output": given["num_classes"]})
-    raise InputError(
-        f"{source} is a {given.get('model_type') or architecture!r} model, but expected a GPT-2, "
-        "or timm's resnet18, resnet34 or resnet50. Build others from layers, and use store.load."
+        return sorted(set(jax.tree.leaves(list(found))))
+
+    def pixel_mean_and_std(self) -> tuple[Any, Any]:
+        """What its images were normalized by, for each channel, with pixels from 0 to 1."""
+        return self.family._pixel_scaling(self.files, self.fields)
+
+
+def read_config(family: Family, given: Fields, head: str | None, changes: Fields) -> Any:
+    fields = dict(family.defaults) | given
+    family._check_fixed(fields, family.fixed)
+    head = head or family._own_head(fields)
+    options: Fields = {"head": head}
+    if head.endswith("classification"):
+        names = fields.get("id2label") or {}
+        labels = [str(names[number]) for number in sorted(names, key=int)]
+        options |= {"d_output": len(labels) or fields.get("num_labels", 2), "labels": labels}
+    known = family.config_class.model_fields
+    options, changes = (
+        {k: x for k, x in each.items() if k in known} for each in (options, changes)
     )
+    try:
+        return family.config_class.from_dict(options | family.read_config(fields, head) | changes)
+    except InputError as error:  # Name each field as the file does.
+        theirs = {ours: name for name, ours in family.fields.items()}
+        raise InputError(
+            re.sub(r"(?m)(?<=^  )\w+", lambda m: theirs.get(m[0], m[0]), str(error))
+        ) from None
 
 
-def _gpt2_tensors(path: Path) -> Record:
-    """Transpose GPT-2's `Conv1D` weights into those of Linears, which gives PyTorch's layout."""
-    return {
-        name: tensor.T if name.endswith(_GPT2_CONV1D_WEIGHTS) else tensor
-        for name, tensor in store.read(path).items()
-        if not name.endswith(_GPT2_MASKS)
-    }
+def file_specs(family: Family, config: Any, model: Module, prefix: str) -> list[TensorSpec]:
+    """List the model's tensors under the file's names."""
+    body, head = family.weight_map(config), family.head_weights.get(head_of(family, config), {})
+    specs = []
+    for spec in tensor_specs(model, "pytorch"):
+        if (name := renamed(spec.name, head)) is None:
+            if (name := renamed(spec.name, body)) is None:
+                raise ValueError(f"The weight map of {family.model_type} lacks {spec.name!r}.")
+            name = prefix + name
+        specs.append(dataclasses.replace(spec, name=name))
+    return specs
+
+
+def head_of(family: Family, config: Any) -> str:
+    return getattr(config, "head", next(iter(family.architectures.values())))
+
+
+def is_transposed(family: Family, name: str) -> bool:
+    return _matches(name.removeprefix(family.prefix), family.transposed)
+
+
+def _matches(name: str, patterns: Any) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _normalized(family: Family, tensors: Record) -> Record:
+    """Undo what differs between files of one model: the prefix, and older names."""
+    found = {}
+    for name, tensor in tensors.items():
+        for old, new in _OLD_NORM_NAMES.items():
+            name = name.replace(old, new)
+        found[name.removeprefix(family.prefix)] = (
+            tensor.T if is_transposed(family, name) else tensor
+        )
+    return found
+
+
+def _blank(config: Any, dtype: DTypeLike | None) -> Module:
+    """Return the model with shapes in the place of weights."""
+    flat = FlatModule(jax.eval_shape(config.init, jax.random.key(0)))
+    dtype = jax.dtypes.canonicalize_dtype(dtype or jnp.float32)
+    weights = [leaf for leaf in flat.variables(Param) if is_float(leaf.array)]
+    model: Module = flat.with_arrays({x.id: x.array.update(dtype=dtype) for x in weights})
+    return model

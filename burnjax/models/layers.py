@@ -1,8 +1,8 @@
 """The layers and options that several models share."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,52 @@ from burnjax import nn, ops
 from burnjax._utils.checks import check_rank, operand
 from burnjax.core import Config, Module
 from burnjax.core.config import FractionBelowOne
+from burnjax.core.dtypes import describe
+from burnjax.core.param import shape_of
 from burnjax.core.scope import check_key, split_key
 from burnjax.nn._internal import check_divides, check_room
 
 SMALL_NORMAL = nn.Normal(0.0, 0.02)
+
+
+def checked_tokens(tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
+    tokens = operand("The model", tokens, ("int",), "tokens")
+    check_rank("The model", "tokens", tokens, "batch", "steps")
+    if mask_pad is not None:
+        check_mask_pad("The model", mask_pad := operand("The model", mask_pad), tokens.shape)
+    return tokens, mask_pad
+
+
+def check_mask_pad(caller: str, mask_pad: Any, shape: tuple[int, ...]) -> None:
+    if mask_pad.dtype != bool or mask_pad.shape != shape:
+        raise ValueError(
+            f"{caller} got mask_pad of {describe(mask_pad)}, but expected bool{list(shape)}, "
+            "true at padding. For an attention_mask of transformers, pass `attention_mask == 0`."
+        )
+
+
+def check_token(name: str, token: int | None, vocab_size: int) -> None:
+    if token is not None and token >= vocab_size:
+        raise ValueError(f"{name} is {token}, but should be below vocab_size, {vocab_size}.")
+
+
+def positions_after_padding(tokens: Array, mask_pad: Array | None) -> Array:
+    """Count from each row's first real token, so that padding on the left changes nothing."""
+    steps = jnp.arange(tokens.shape[1])[None]
+    return steps if mask_pad is None else (steps - mask_pad.argmin(1)[:, None]).clip(0)
+
+
+def decode_blocks(
+    blocks: Sequence[nn.TransformerBlock],
+    x: Array,
+    cache: Sequence[nn.KVCache],
+    mask_pad: Array | None,
+) -> tuple[Array, tuple[nn.KVCache, ...]]:
+    caches = []
+    for block, own in zip(blocks, cache, strict=True):
+        x, own = block.decode(x, own, mask_pad=mask_pad)
+        caches.append(own)
+    return x, tuple(caches)
 
 
 class TokenEmbedding(Module):
@@ -28,15 +70,18 @@ class TokenEmbedding(Module):
 
     @property
     def max_length(self) -> int:
-        return self.position.weight.value.shape[0]
+        return shape_of(self.position.weight)[0]
 
-    def forward(self, tokens: Array, start: Array | int = 0) -> Array:
-        tokens = operand("The model", tokens, ("int",), "tokens")
-        check_rank("The model", "tokens", tokens, "batch", "steps")
-        fix = "Shorten the input, or raise max_length."
-        check_room("The model", start, tokens.shape[1], self.max_length, fix)
-        positions = self.position(start + jnp.arange(tokens.shape[1]))
-        return self.dropout(ops.add(self.token(tokens), positions))
+    def forward(
+        self, tokens: Array, start: Array | int = 0, *, positions: Array | None = None
+    ) -> Array:
+        """`positions` replace the count from `start`, which is a number or one for each row."""
+        tokens = checked_tokens(tokens, None)[0]
+        if positions is None:
+            fix = "Shorten the input, or raise max_length."
+            check_room("The model", start, tokens.shape[1], self.max_length, fix)
+            positions = ops.add(jnp.asarray(start)[..., None], jnp.arange(tokens.shape[1]))
+        return self.dropout(ops.add(self.token(tokens), self.position(positions)))
 
 
 class TokenModelConfig(Config):

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.scope import split_key
-from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig
+from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, check_token
 
 
 class TransformerClassifier(Module):
@@ -51,10 +51,7 @@ class TransformerClassifierConfig(TokenModelConfig):
 
     @model_validator(mode="after")
     def _check_pad_token(self) -> Self:
-        if self.pad_token is not None and self.pad_token >= self.vocab_size:
-            raise ValueError(
-                f"pad_token is {self.pad_token}, but should be below vocab_size, {self.vocab_size}."
-            )
+        check_token("pad_token", self.pad_token, self.vocab_size)
         return self
 
     def init(self, key: Array) -> TransformerClassifier:

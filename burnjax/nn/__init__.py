@@ -71,8 +71,14 @@ from burnjax.nn.conv_transpose import (
 )
 from burnjax.nn.dropout import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
 from burnjax.nn.embedding import Embedding, EmbeddingConfig
-from burnjax.nn.feed_forward import PositionWiseFeedForward, PositionWiseFeedForwardConfig
+from burnjax.nn.feed_forward import (
+    GatedMlp,
+    GatedMlpConfig,
+    PositionWiseFeedForward,
+    PositionWiseFeedForwardConfig,
+)
 from burnjax.nn.glu import Glu, GluConfig, SwiGlu, SwiGluConfig
+from burnjax.nn.grouped_attention import Attention, AttentionConfig
 from burnjax.nn.initializers import (
     Constant,
     KaimingNormal,
@@ -93,7 +99,9 @@ from burnjax.nn.interpolate import (
     Unfold4d,
     Unfold4dConfig,
 )
+from burnjax.nn.kv_cache import KVCache
 from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.nn.lora import apply_lora, merge_lora
 from burnjax.nn.losses.classification import (
     BinaryCrossEntropyLoss,
     BinaryCrossEntropyLossConfig,
@@ -131,6 +139,7 @@ from burnjax.nn.normalization import (
     RmsNorm,
     RmsNormConfig,
 )
+from burnjax.nn.parametrization import Parametrization, remove_parametrizations
 from burnjax.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool1dConfig,
@@ -145,12 +154,14 @@ from burnjax.nn.pooling import (
     MaxPool2d,
     MaxPool2dConfig,
 )
+from burnjax.nn.position_bias import RelativePositionBias, RelativePositionBiasConfig
 from burnjax.nn.positional import (
     PositionalEncoding,
     PositionalEncodingConfig,
     RotaryEncoding,
     RotaryEncodingConfig,
 )
+from burnjax.nn.quantization import dequantize, quantize
 from burnjax.nn.rnn import (
     GateController,
     Gru,
@@ -161,6 +172,7 @@ from burnjax.nn.rnn import (
     Rnn,
     RnnConfig,
 )
+from burnjax.nn.rope import Rope, RopeConfig, RopeScaling
 from burnjax.nn.transformer import (
     TransformerDecoder,
     TransformerDecoderConfig,
@@ -169,12 +181,16 @@ from burnjax.nn.transformer import (
     TransformerEncoderConfig,
     TransformerEncoderLayer,
 )
+from burnjax.nn.transformer_block import TransformerBlock
+from burnjax.nn.weight_normalization import spectral_norm, weight_norm
 
 __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool1dConfig",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool2dConfig",
+    "Attention",
+    "AttentionConfig",
     "AvgPool1d",
     "AvgPool1dConfig",
     "AvgPool2d",
@@ -219,6 +235,8 @@ __all__ = [
     "Embedding",
     "EmbeddingConfig",
     "GateController",
+    "GatedMlp",
+    "GatedMlpConfig",
     "GaussianNoise",
     "GaussianNoiseConfig",
     "Gelu",
@@ -246,6 +264,7 @@ __all__ = [
     "Interpolate2dConfig",
     "KLDivLoss",
     "KLDivLossConfig",
+    "KVCache",
     "KaimingNormal",
     "KaimingUniform",
     "LayerNorm",
@@ -276,18 +295,24 @@ __all__ = [
     "Orthogonal",
     "PRelu",
     "PReluConfig",
+    "Parametrization",
     "PoissonNllLoss",
     "PoissonNllLossConfig",
     "PositionWiseFeedForward",
     "PositionWiseFeedForwardConfig",
     "PositionalEncoding",
     "PositionalEncodingConfig",
+    "RelativePositionBias",
+    "RelativePositionBiasConfig",
     "Relu",
     "ReluConfig",
     "RmsNorm",
     "RmsNormConfig",
     "Rnn",
     "RnnConfig",
+    "Rope",
+    "RopeConfig",
+    "RopeScaling",
     "RotaryEncoding",
     "RotaryEncodingConfig",
     "Selu",
@@ -313,6 +338,7 @@ __all__ = [
     "TanhConfig",
     "ThresholdedRelu",
     "ThresholdedReluConfig",
+    "TransformerBlock",
     "TransformerDecoder",
     "TransformerDecoderConfig",
     "TransformerDecoderLayer",
@@ -325,6 +351,13 @@ __all__ = [
     "XavierNormal",
     "XavierUniform",
     "Zeros",
+    "apply_lora",
+    "dequantize",
     "generate_autoregressive_mask",
     "generate_padding_mask",
+    "merge_lora",
+    "quantize",
+    "remove_parametrizations",
+    "spectral_norm",
+    "weight_norm",
 ]

@@ -2,6 +2,18 @@
 
 from burnjax.nn.checks import check_divides, check_room, require
 from burnjax.nn.kv_cache import KeyValueCache
+from burnjax.nn.lora import has_lora
+from burnjax.nn.parametrization import has_parametrizations
+from burnjax.nn.rope import yarn_gain
 from burnjax.nn.transformer import in_norm_first_order
 
-__all__ = ["KeyValueCache", "check_divides", "check_room", "in_norm_first_order", "require"]
+__all__ = [
+    "KeyValueCache",
+    "check_divides",
+    "check_room",
+    "has_lora",
+    "has_parametrizations",
+    "in_norm_first_order",
+    "require",
+    "yarn_gain",
+]

@@ -12,15 +12,17 @@ from burnjax._utils.checks import integer, operand
 from burnjax.core import Config, Module, next_key
 from burnjax.core.config import Fraction
 from burnjax.core.dtypes import describe, largest_float
+from burnjax.core.param import dtype_of
 from burnjax.core.scope import split_key
 from burnjax.nn.checks import check_divides, check_room, nan_unless, sequences
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
 from burnjax.nn.kv_cache import KeyValue, KeyValueCache
 from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.ops._internal import cached_attention
 
 
-class _Attention(Module):
+class BaseAttention(Module):
     query: Linear
     key: Linear
     value: Linear
@@ -29,9 +31,13 @@ class _Attention(Module):
     n_heads: int
     quiet_softmax: bool
 
+    @property
+    def _d_head(self) -> int:
+        return self.output.d_input // self.n_heads
+
     def _heads(self, name: str, x: Array) -> Array:
         """Project `x` by the layer of that name, to `[batch, heads, steps, d_head]`."""
-        layer, d_head = getattr(self, name), self.output.d_input // self.n_heads
+        layer, d_head = getattr(self, name), self._d_head
         y = layer(sequences(type(self).__name__, name, x, layer.d_input))
         return ops.swap_dims(y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head), 1, 2)
 
@@ -75,22 +81,43 @@ class _Attention(Module):
         kv: KeyValue,
         mask_attn: Array | None = None,
         is_causal: bool = False,
+        is_cached: bool = False,
     ) -> Array:
-        queries, drops = self._heads("query", query), self.dropout.is_active
-        context = ops.attention(
-            queries,
-            kv.key,
-            kv.value,
-            self._combined_mask(queries, kv, mask_attn),
-            is_causal=is_causal,
-            quiet_softmax=self.quiet_softmax,
-            dropout=self.dropout.prob if drops else 0.0,
-            dropout_key=next_key() if drops else None,
-        )
+        queries = self._heads("query", query)
+        mask = self._combined_mask(queries, kv, mask_attn)
+        return self._attend_heads(queries, kv, mask, is_causal, is_cached=is_cached)
+
+    def _attend_heads(
+        self,
+        queries: Array,
+        kv: KeyValue,
+        mask: Array | None,
+        is_causal: bool = False,
+        *,
+        bias: Array | None = None,
+        scale: float | None = None,
+        is_cached: bool = False,
+    ) -> Array:
+        drops = self.dropout.is_active
+        if is_cached and mask is not None and not (drops or self.quiet_softmax):
+            context = cached_attention(queries, kv.key, kv.value, mask, bias, scale)
+        else:
+            context = ops.attention(
+                queries,
+                kv.key,
+                kv.value,
+                mask,
+                bias,
+                scale=scale,
+                is_causal=is_causal,
+                quiet_softmax=self.quiet_softmax,
+                dropout=self.dropout.prob if drops else 0.0,
+                dropout_key=next_key() if drops else None,
+            )
         return self.output(ops.flatten(ops.swap_dims(context, 1, 2), 2))
 
 
-class MultiHeadAttention(_Attention):
+class MultiHeadAttention(BaseAttention):
     """Multi-head attention over `[batch, steps, d_model]`.
 
     Each head computes `softmax(q @ k.T / sqrt(d_head)) @ v` on its own slice of the projected
@@ -165,10 +192,8 @@ class MultiHeadAttention(_Attention):
             integer("init_cache", "batch", batch, 1),
             integer("init_cache", "length", length, 1),
         )
-        shape = (batch, self.n_heads, length, self.output.d_input // self.n_heads)
-        keys, values = (
-            jnp.zeros(shape, each.weight.value.dtype) for each in (self.key, self.value)
-        )
+        shape = (batch, self.n_heads, length, self._d_head)
+        keys, values = (jnp.zeros(shape, dtype_of(each.weight)) for each in (self.key, self.value))
         return KeyValueCache(KeyValue(keys, values, jnp.zeros((batch, length), bool)), jnp.int32(0))
 
     def decode(
@@ -203,7 +228,7 @@ class MultiHeadAttention(_Attention):
 
         kv = KeyValue(*map(written, old, new, (2, 2, 1)))
         later = jnp.arange(length)[None] > position + jnp.arange(steps)[:, None]
-        context = nan_unless(fits, self._attend(x, kv, later))
+        context = nan_unless(fits, self._attend(x, kv, later, is_cached=True))
         return context, KeyValueCache(kv, position + steps)
 
 
@@ -251,7 +276,7 @@ class MultiHeadAttentionConfig(Config):
         )
 
 
-class CrossAttention(_Attention):
+class CrossAttention(BaseAttention):
     """Attention from one sequence to another, whose width may differ.
 
     The formula is that of `MultiHeadAttention`. With fewer key and value heads than query heads, it

@@ -3,10 +3,9 @@
 from jax import Array
 from pydantic import PositiveInt
 
-from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.core.param import uncast
 from burnjax.nn.initializers import Fans, Initializer, Normal, weight_and_bias
+from burnjax.nn.parametrization import rows
 
 
 class Embedding(Module):
@@ -23,7 +22,7 @@ class Embedding(Module):
     weight: Param
 
     def forward(self, tokens: Array) -> Array:
-        return ops.embedding(uncast(self.weight), tokens)
+        return rows(self.weight, tokens)
 
 
 class EmbeddingConfig(Config):

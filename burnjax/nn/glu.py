@@ -7,7 +7,8 @@ from burnjax import ops
 from burnjax.core import Config, Module
 from burnjax.core.scope import split_key
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
-from burnjax.nn.linear import Linear, LinearConfig, WeightLayout
+from burnjax.nn.linear import Linear, LinearConfig
+from burnjax.nn.parametrization import WeightLayout
 
 
 class Glu(Module):

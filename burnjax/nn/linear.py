@@ -1,16 +1,13 @@
 """Linear layer."""
 
-from typing import Literal
-
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
-from burnjax.core.param import autocast, value_of
+from burnjax.core.param import autocast, shape_of, value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
-
-WeightLayout = Literal["row", "col"]
+from burnjax.nn.parametrization import WeightLayout, linear
 
 
 class Linear(Module):
@@ -41,10 +38,15 @@ class Linear(Module):
     @property
     def d_input(self) -> int:
         """The size of the input's last dim, whatever the layout."""
-        return self.weight.value.shape[self.layout == "col"]
+        return shape_of(self.weight)[self.layout == "col"]
+
+    @property
+    def d_output(self) -> int:
+        """The size of the output's last dim, whatever the layout."""
+        return shape_of(self.weight)[self.layout == "row"]
 
     def forward(self, x: Array) -> Array:
-        return ops.linear(autocast(x, self.weight), self.matrix, value_of(self.bias))
+        return linear(autocast(x, self.weight), self.weight, value_of(self.bias), self.layout)
 
 
 class LinearConfig(Config):

@@ -7,13 +7,17 @@ from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
+from burnjax.ops.base.kernels.quantized import dequantized
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, parse_windows
+from burnjax.ops.nn.attention import cached_attention
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.nn.normalization import batch_norm_inference
 from burnjax.ops.nn.pooling import images
 from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
+from burnjax.ops.tensor.matmul import linear_transposed
+from burnjax.ops.tensor.quantized import quantized_linear
 from burnjax.ops.tensor.reduction import upcast_op
 
 __all__ = [
@@ -28,15 +32,19 @@ __all__ = [
     "autocasting",
     "barrier",
     "batch_norm_inference",
+    "cached_attention",
     "check_targets",
+    "dequantized",
     "elementwise_op",
     "gru_steps",
     "images",
     "kernels",
+    "linear_transposed",
     "lstm_steps",
     "native_library",
     "nll_loss",
     "parse_windows",
+    "quantized_linear",
     "unbroadcast",
     "upcast_op",
 ]

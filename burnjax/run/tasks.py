@@ -80,7 +80,7 @@ class LanguageModelling(Task):
         return [NamedMetric("perplexity", metrics.Perplexity)]
 
     def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]]:
-        return "text to continue", ["gpt"]
+        return "text to continue", ["gpt", "llama"]
 
 
 class _Supervised(Task):
@@ -90,7 +90,7 @@ class _Supervised(Task):
         if preprocessing.vocab_size is not None:
             return TOKENS_WITH_A_TARGET
         rank = len(preprocessing.input_shape)
-        for_images = ["convnet", "resnet", "mobilenet"] if rank == 3 else []
+        for_images = ["convnet", "resnet", "mobilenet", "vit"] if rank == 3 else []
         kinds = ["mlp", *["lstm"] * (rank > 1), *for_images]
         return f"numbers in rows of shape {preprocessing.input_shape}", kinds
 
@@ -175,7 +175,7 @@ class Regression(_Supervised):
         return ({"prediction": value} for value in values)
 
 
-TOKENS_WITH_A_TARGET = "tokens with a target", ["transformer_classifier"]
+TOKENS_WITH_A_TARGET = "tokens with a target", ["transformer_classifier", "bert", "llama"]
 
 CLASSIFICATION, REGRESSION = Classification(), Regression()
 LANGUAGE_MODELLING, CUSTOM = LanguageModelling(), Task()

@@ -11,7 +11,6 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.run import run_dir
 from burnjax.run.config.loader import read_tables
-from burnjax.run.config.model import PretrainedOptions
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
 
@@ -40,14 +39,7 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}
     config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
-    section = dataclasses.replace(
-        config.model, start=PretrainedOptions()
-    )  # Its weights are in the folder.
-    key = jax.random.key(config.top.seed)
-    if section.kind is None:
-        blank = section.blank(preprocessing, key)  # It may hold constants, which no record does.
-    else:
-        blank = jax.eval_shape(lambda: section.blank(preprocessing, key))
+    blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
     model = store.load(blank, run / run_dir.MODEL).valid()
     return Trained(
         model, preprocessing, config, frozenset(name.removeprefix("data.") for name in keys)

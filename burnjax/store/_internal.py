@@ -1,7 +1,25 @@
 """What the other packages may use of `store`, besides its public names."""
 
+from burnjax.store.adapters import tensor_specs
+from burnjax.store.adapters.tensor_spec import TensorSpec
+from burnjax.store.api import filled, lazy_tensor
 from burnjax.store.files import read_file, writer_for
+from burnjax.store.formats.marks import checksum_of_arrays
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
-from burnjax.store.load_plan import selected
+from burnjax.store.formats.streaming import LazyTensor
+from burnjax.store.load_plan import plan_with, selected
 
-__all__ = ["read_file", "read_tensors", "selected", "write_tensors", "writer_for"]
+__all__ = [
+    "LazyTensor",
+    "TensorSpec",
+    "checksum_of_arrays",
+    "filled",
+    "lazy_tensor",
+    "plan_with",
+    "read_file",
+    "read_tensors",
+    "selected",
+    "tensor_specs",
+    "write_tensors",
+    "writer_for",
+]

@@ -1,5 +1,6 @@
 """Saving a module to a file, and loading one."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from burnjax.core import InputError, Module
@@ -19,6 +21,8 @@ from burnjax.store.adapters.tensor_spec import TensorSpec
 from burnjax.store.files import read_file, writer_for
 from burnjax.store.formats.contents import Layout
 from burnjax.store.formats.flax_file import from_tree
+from burnjax.store.formats.marks import checksum_of_arrays
+from burnjax.store.formats.safetensors_file import write_trainable
 from burnjax.store.formats.streaming import LazyTensor
 from burnjax.store.load_plan import LoadReport, Plan, Renames, make_plan, selected
 
@@ -31,6 +35,7 @@ def save(
     *,
     precision: Precision = "full",
     layout: Layout = "burn",
+    trainable_only: bool = False,
 ) -> None:
     """Write a model's Params and States to a file. A failed save leaves the old file intact.
 
@@ -41,6 +46,8 @@ def save(
             signed integers in 16 or 64 bits, and raise on overflow.
         layout: `"burn"`, `"pytorch"` or `"flax"`: the framework whose tensor names and order of
             dims the file gets.
+        trainable_only: Leave out all that is frozen, such as the weights under LoRA adapters.
+            `load` then checks that its model has the same frozen weights.
 
     Example:
         >>> store.save(nn.LinearConfig(3, 2).init(key), "linear.safetensors", layout="pytorch")
@@ -51,16 +58,27 @@ def save(
     if precision not in (choices := get_args(Precision)):
         raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
     path, write = Path(path), writer_for(Path(path))
-    leaves = FlatModule(model).variables()
+    leaves, frozen = FlatModule(model).variables(), {}
+    if trainable_only:
+        if layout != "burn" or path.suffix.lower() != ".safetensors":
+            raise ValueError(
+                "save got trainable_only, which needs a .safetensors file in the default layout."
+            )
+        frozen = {leaf.id: leaf.array for leaf in leaves if leaf.content.frozen}
+        leaves = [leaf for leaf in leaves if leaf.id not in frozen]
     if layout != "burn" or path.suffix.lower() == ".bpk":  # Their readers know nothing of ties.
         specs = tensor_specs(model, layout)
     else:
         specs = [TensorSpec(leaf.id, (leaf.id,), leaf.array.shape) for leaf in leaves]
     arrays = {id: leaf.array for leaf in leaves for id in leaf.ids}
-    write(path, {spec.name: _lazy_tensor(spec, arrays, precision) for spec in specs}, layout)
+    tensors = {spec.name: lazy_tensor(spec, arrays, precision) for spec in specs}
+    if frozen:
+        write_trainable(path, tensors, checksum_of_arrays(frozen))
+    else:
+        write(path, tensors, layout)
 
 
-def _lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
+def lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
     def compute() -> NDArray[Any]:
         return spec.join([in_precision(id, to_numpy(arrays[id]), precision) for id in spec.ids])
 
@@ -106,7 +124,7 @@ def load(
     """
     _check_arguments("load", model, layout or "burn")
     source = "the tree" if isinstance(path, Mapping) else str(path)
-    tensors, stated, is_certain = (
+    tensors, stated, is_certain, frozen_checksum = (
         from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
     )
     stated = stated if stated in ADAPTERS else None
@@ -117,6 +135,8 @@ def load(
         plan = make_plan(
             model, shapes, layout or (stated if is_certain else None), patterns, stated
         )
+        if frozen_checksum and not (partial or patterns) and plan.report.missing:
+            plan = _without_frozen(model, plan, frozen_checksum)
         if on_report is not None:
             on_report(plan.report)
         if plan.report.problems and not (partial and plan.report.loaded):
@@ -124,7 +144,7 @@ def load(
                 f"in the layout {plan.layout!r}, {plan.report}\n"
                 "Pass another layout, rename, skip, or partial=True."
             )
-        loaded = _filled(model, plan, tensors)
+        loaded = filled(model, plan, tensors)
     except ValueError as error:
         raise InputError(
             f"Cannot load {source} into this {type(model).__name__}: {error}"
@@ -134,7 +154,26 @@ def load(
     return loaded
 
 
-def _filled(model: M, plan: Plan, tensors: Record) -> M:
+def _without_frozen(model: Module, plan: Plan, checksum: str) -> Plan:
+    """Accept a file of the trainable arrays as whole, if the model has the others already."""
+    report, missing, leaves = plan.report, set(plan.report.missing), FlatModule(model).variables()
+    if report.unexpected or report.wrong_shape:
+        return plan
+    frozen = {leaf.id: leaf.array for leaf in leaves if leaf.id in missing}
+    if (
+        not all(isinstance(x, Array) for x in frozen.values())
+        or checksum_of_arrays(frozen) != checksum
+    ):
+        raise InputError(
+            "it holds only trainable weights, and the model's others are not those that it was "
+            "saved with. Start from the same base model, in the same dtype and quantization, or "
+            "pass partial=True."
+        )
+    whole = dataclasses.replace(report, missing=(), problems=(), skipped=report.missing)
+    return dataclasses.replace(plan, report=whole)
+
+
+def filled(model: M, plan: Plan, tensors: Record) -> M:
     """Empty `tensors` as the model fills, so that the weights are held about once."""
     found: Record = {}
     for spec in plan.specs:

@@ -10,6 +10,7 @@ from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record, name_problems
+from burnjax.nn._internal import has_parametrizations
 from burnjax.store.adapters import ADAPTERS, tensor_specs
 from burnjax.store.adapters.tensor_spec import TensorSpec
 
@@ -84,8 +85,8 @@ def make_plan(
     likely: str | None,
 ) -> Plan:
     """Without a layout, take the best fit. Only the `likely` one wins a tie that matters."""
-    if layout is not None:
-        return _plan(model, shapes, layout, skip)
+    if layout is not None or has_parametrizations(model):
+        return _plan(model, shapes, layout or "burn", skip)
     plans = [_plan(model, shapes, each, skip) for each in ADAPTERS]
 
     def fit(plan: Plan) -> tuple[int, int]:
@@ -105,10 +106,20 @@ def make_plan(
 
 
 def _plan(model: Module, shapes: dict[str, Shape], layout: str, skip: Sequence[str]) -> Plan:
+    return plan_with(model, tensor_specs(model, layout, shapes), shapes, layout, skip)
+
+
+def plan_with(
+    model: Module,
+    specs: list[TensorSpec],
+    shapes: dict[str, Shape],
+    layout: str,
+    skip: Sequence[str],
+) -> Plan:
     def is_skipped(*names: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in skip)
 
-    leaves, specs = FlatModule(model).variables(), tensor_specs(model, layout, shapes)
+    leaves = FlatModule(model).variables()
     first_id = {id: leaf.id for leaf in leaves for id in leaf.ids}
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in (*first_id, *shapes)):

@@ -3,13 +3,14 @@
 import dataclasses
 
 from burnjax._utils.logging import logger
-from burnjax.core import InputError, Module
+from burnjax.core import InputError, Module, Param
+from burnjax.core.flatten import FlatModule
 from burnjax.train.checkpoint.format import Checkpoint
 from burnjax.train.checkpoint.manager import CheckpointManager
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.history import HistoryEntry
-from burnjax.train.state import TrainState
+from burnjax.train.state import ArraysById, TrainState
 
 
 @dataclasses.dataclass
@@ -24,12 +25,18 @@ class BestModel:
     mesh: DeviceMesh
     checkpoints: CheckpointManager | None
     entry_step: int  # Of the best entry so far, or 0.
-    _model: Module | None = None
-    _before_update: Module | None = None
+    _model: ArraysById | None = None
+    _before_update: ArraysById | None = None
+
+    def _copy_of(self, state: TrainState) -> ArraysById:
+        """Frozen weights need none."""
+        leaves = FlatModule(state.averaged_model()).leaves
+        changing = (x for x in leaves if not (isinstance(x.content, Param) and x.content.frozen))
+        return self.mesh.to_host({leaf.id: leaf.array for leaf in changing})
 
     def before_last_update(self, state: TrainState) -> None:
         if self.monitor.split == "train":
-            self._before_update = self.mesh.to_host(state.averaged_model())
+            self._before_update = self._copy_of(state)
 
     def consider(self, history: list[HistoryEntry], state: TrainState) -> None:
         """Judge the newest entry."""
@@ -38,9 +45,9 @@ class BestModel:
             return  # A part of an epoch, which a callback has stopped.
         if self.monitor.best(history) is history[-1]:
             self.entry_step = history[-1]["step"]
-            self._model = self.mesh.to_host(state.averaged_model()) if before is None else before
+            self._model = self._copy_of(state) if before is None else before
 
-    def to_save_at(self, step: int) -> Module | None:
+    def to_save_at(self, step: int) -> ArraysById | None:
         """Return the best model, if the checkpoint of `step` should hold it besides the state."""
         return self._model if self.monitor.split == "train" and step == self.entry_step else None
 
@@ -48,7 +55,7 @@ class BestModel:
         """Return the model and its step."""
         if self._model is not None:
             step = self.entry_step - (self.monitor.split == "train")
-            return self.mesh.put_weights(self._model), step
+            return FlatModule(last.model).with_arrays(self.mesh.put_weights(self._model)), step
         if self.entry_step and self.checkpoints is not None:
             try:
                 found = Checkpoint.read(self.checkpoints.path(self.entry_step), last)

@@ -17,6 +17,7 @@ from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
 from burnjax.train import divergence
 from burnjax.train.callbacks import Callback
+from burnjax.train.checkpoint import frozen
 from burnjax.train.checkpoint.fingerprint import Fingerprint
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
@@ -202,9 +203,14 @@ class Learner:
                     )
                     state = steps.start(model, self._seed)
                 if found := find_checkpoint(checkpoints, position.settings, train_batches, state):
+                    found = frozen.with_frozen_weights(found, state.model, checkpoints.folder, mesh)
                     state, position = found.restore(state, mesh), found.position
                     del found  # It holds a copy of the state.
                 self._accept(checkpoints, position, fingerprint, strict)
+                position.frozen_checksum = frozen.frozen_checksum(state.model, mesh)
+                frozen.write_frozen_weights(
+                    state.model, checkpoints.folder, mesh, not position.steps
+                )
             loop = Loop(
                 steps=steps,
                 options=options,

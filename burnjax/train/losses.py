@@ -90,7 +90,7 @@ def language_modelling(
         batch = batch[:, :-1], batch[:, 1:]
     inputs, targets = _pair("language_modelling", batch)
     pads = jnp.array(pad_tokens, int)
-    if any(not 0 <= token < model.head.matrix.shape[1] for token in pad_tokens):
+    if any(not 0 <= token < model.head.d_output for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
     hidden, head = model.features(inputs), model.head
     losses = ops.linear_cross_entropy(

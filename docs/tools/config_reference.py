@@ -4,22 +4,23 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from burnjax import data, optim
+from burnjax import data, nn, optim
 from burnjax.core import Config
 from burnjax.core.docstrings import prose
 from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.model import PretrainedOptions
+from burnjax.run.config.fine_tuning import Lora, PretrainedOptions, Quantize
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, TopLevel, Train
 
 _INTRODUCTION = """# Config keys
 
 <!-- From `python -m docs.tools.config_reference > docs/config.md`. Edit the schema instead. -->
 
-Only `data.kind`, what that kind requires, and `model.kind` must be given. A path is relative to the
-config file, or to the shell if it is given with `--set`. [Runs](runs.md) has the commands."""
+Only `data.kind`, what that kind requires, and `model.kind` or `model.pretrained` must be given. A
+path is relative to the config file, or to the shell if it is given with `--set`.
+[Runs](runs.md) has the commands."""
 
 _ABOUT = {
     "data": "Every kind has these keys.",
@@ -31,6 +32,9 @@ _ABOUT = {
 _COMMON: dict[str, type[Config]] = {"data": DataSection, "model": PretrainedOptions}
 _INNER_TABLES: dict[type[Config], str] = {
     data.Augmentation: "augment",
+    Lora: "lora",
+    Quantize: "quantize",
+    nn.RopeScaling: "rope scaling",
     optimizer.Group: "group",
     optim.ClipByValue: "value clipping",
     optim.ClipByNorm: "norm clipping",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from burnjax import models, ops, optim, train
-from burnjax.models.generation import Sampler
+from burnjax.models.sampling import Sampler
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_close, compilations, drawn
 

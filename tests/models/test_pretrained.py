@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,12 +15,8 @@ import burnjax as bj
 from burnjax import models, store
 from burnjax.cli import main
 from burnjax.run.config.run_config import RunConfig
-from tests.helpers import normal
+from tests.helpers import downloads, normal
 
-downloads = pytest.mark.skipif(
-    "BURNJAX_DOWNLOADS" not in os.environ,
-    reason="Downloads 500 MB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.",
-)
 
 
 class RandomCheckpoint(dict):
@@ -292,7 +287,7 @@ TIMM = '{"architecture": "resnet18", "num_classes": 2, %s}'
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ('{"model_type": "bert"}', "is a 'bert' model, but expected a GPT-2"),
+        ('{"model_type": "bart"}', "is a 'bart' model, which burnjax lacks"),
         ('{"model_type": "gpt2", "activation_function": "relu"}', "Gpt has only 'gelu_new'"),
         ('{"model_type": "gpt2", "pruned_heads": {"0": [1]}}', "pruned_heads"),
         (TIMM % '"model_args": {"act_layer": "silu"}', "act_layer='silu', but ResNet has only"),

@@ -55,9 +55,12 @@ class Tokenizer(abc.ABC):
         """Return `[len(texts), length]` tokens, each row truncated or padded with `pad_token`."""
         rows = np.full((len(texts), length), self.pad_token, np.int32)
         for row, text in zip(rows, texts, strict=True):
-            tokens = self.encode(text)[:length]
+            tokens = self._row(text, length)
             row[: len(tokens)] = tokens
         return rows
+
+    def _row(self, text: str, max_length: int | None = None) -> Tokens:
+        return self.encode(text)[:max_length]
 
     def decode(self, tokens: ArrayLike) -> str:
         """Return the text of `[steps]` tokens, without the padding."""
@@ -237,9 +240,41 @@ class _LibraryTokenizer(Tokenizer):
         return {"settings": self._settings}
 
 
+class PretrainedTokenizer(_LibraryTokenizer):
+    """A pretrained model's own. A padded row has its special tokens, such as `[CLS]`."""
+
+    kind = "pretrained"
+
+    def __init__(self, settings: dict[str, Any], pad_token: int | None = None) -> None:
+        super().__init__(settings)
+        self._pad_token = pad_token
+
+    @property
+    def pad_token(self) -> int:
+        return self.vocab_size if self._pad_token is None else self._pad_token
+
+    def encode_with_special_tokens(self, text: str, max_length: int | None = None) -> Tokens:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        if max_length is not None:  # The text is cut, and not a token that ends it.
+            encoding.truncate(max(max_length - self._tokenizer.num_special_tokens_to_add(False), 1))
+        return np.array(self._tokenizer.post_process(encoding).ids[:max_length], np.int32)
+
+    def _row(self, text: str, max_length: int | None = None) -> Tokens:
+        return self.encode_with_special_tokens(text, max_length)
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"pad_token": self._pad_token}
+
+
 _KINDS: dict[str, type[Tokenizer]] = {
     each.kind: each
-    for each in (ByteTokenizer, CharacterTokenizer, WordTokenizer, _LibraryTokenizer)
+    for each in (
+        ByteTokenizer,
+        CharacterTokenizer,
+        WordTokenizer,
+        _LibraryTokenizer,
+        PretrainedTokenizer,
+    )
 }
 
 

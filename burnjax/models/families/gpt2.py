@@ -1,31 +1,44 @@
 """GPT-2."""
 
 import math
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from burnjax import nn
-from burnjax.core import Module, Param
+from burnjax.core import Module, Param, field
+from burnjax.core.config import FractionBelowOne
+from burnjax.core.param import shape_of
 from burnjax.core.scope import split_key
-from burnjax.models import generation
-from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig
+from burnjax.models.family import Family, Fields, classifier_dropout, register_family, token_fields
+from burnjax.models.generation import TextGenerator
+from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier
+from burnjax.models.layers import (
+    SMALL_NORMAL,
+    TokenEmbedding,
+    TokenModelConfig,
+    checked_tokens,
+    positions_after_padding,
+)
 from burnjax.nn._internal import KeyValueCache
 
 
-class Gpt(Module):
+class Gpt(TextGenerator):
     """A decoder-only language model with GPT-2's architecture.
 
     Maps `[batch, steps]` tokens to `[batch, steps, vocab_size]`: at each step, the logits of the
-    next token. Train it with `train.language_modelling`.
+    next token. Train it with `train.language_modelling`. When `generate` has filled the context, at
+    `max_length`, it goes on from the latest half of it.
 
     Attributes:
         embedding: The sum of a token embedding and a learned position embedding.
         encoder: The pre-norm layers, which run with a causal mask.
         norm: Follows the last of them.
         head: Makes the logits. Its weight is the token embedding's (weight tying).
+        pooler: Only in a classifier from `from_pretrained`: what its head reads.
 
     >>> config = models.GptConfig(vocab_size=4, max_length=4, d_model=4, n_heads=2, n_layers=1)
     >>> gpt = config.init(key)
@@ -39,57 +52,45 @@ class Gpt(Module):
     encoder: nn.TransformerEncoder
     norm: nn.LayerNorm
     head: nn.Linear
+    pooler: DecoderPooler | None = field(default=None, kw_only=True)
 
-    def features(self, tokens: Array) -> Array:
+    def features(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
         """Return the final hidden states, `[batch, steps, d_model]`, which the head reads."""
-        return self.norm(self.encoder(self.embedding(tokens), is_causal=True))
+        tokens, mask_pad = checked_tokens(tokens, mask_pad)
+        positions = None if mask_pad is None else positions_after_padding(tokens, mask_pad)
+        x = self.embedding(tokens, positions=positions)
+        return self.norm(self.encoder(x, mask_pad=mask_pad, is_causal=True))
 
-    def forward(self, tokens: Array) -> Array:
-        return self.head(self.features(tokens))
+    def forward(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
+        """`mask_pad` is true at padding, on either side."""
+        # A subclass may have a `features` that takes no mask.
+        x = self.features(tokens) if mask_pad is None else self.features(tokens, mask_pad=mask_pad)
+        return self.head(x if self.pooler is None else self.pooler(x, tokens, mask_pad))
 
     def init_cache(self, batch: int, length: int) -> tuple[KeyValueCache, ...]:
         """Return an empty KV cache for `decode`, for `batch` rows of up to `length` tokens."""
         return self.encoder.init_cache(batch, length)
 
     def decode(
-        self, tokens: Array, cache: tuple[KeyValueCache, ...]
+        self, tokens: Array, cache: tuple[KeyValueCache, ...], *, mask_pad: Array | None = None
     ) -> tuple[Array, tuple[KeyValueCache, ...]]:
         """Run on `[batch, steps]` new tokens, which follow those in the KV cache.
+
+        Padding takes room in the cache, but no position.
 
         Returns:
             Their `[batch, steps, vocab_size]` logits, and the cache with these tokens added.
         """
-        x, cache = self.encoder.decode(self.embedding(tokens, cache[0].position), cache)
+        (tokens, mask_pad), (past, count) = checked_tokens(tokens, mask_pad), cache[0]
+        start = count if past.mask_pad is None else count - past.mask_pad.sum(1)
+        at = None if mask_pad is None else (start[..., None] + (~mask_pad).cumsum(1) - 1).clip(0)
+        x = self.embedding(tokens, start, positions=at)
+        x, cache = self.encoder.decode(x, cache, mask_pad=mask_pad)
         return self.head(self.norm(x)), cache
 
-    def generate(
-        self,
-        prompt: ArrayLike,
-        steps: int,
-        *,
-        key: Array | None = None,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-    ) -> Array:
-        """Continue each prompt, with a KV cache and without dropout.
-
-        When the context is full, at `max_length`, the model goes on from the latest half of it.
-
-        Args:
-            prompt: `[batch, length]` tokens, without padding.
-            steps: The number of new tokens.
-            key: The random key to sample with.
-            temperature: Divides the logits. 0 is greedy decoding, which needs no `key`.
-            top_k: Sample from only this many of the likeliest tokens.
-            top_p: Nucleus sampling, after `top_k`: keep the fewest tokens whose probabilities add
-                up to at least this.
-
-        Returns:
-            `[batch, length + steps]` tokens: the prompt, and what follows it.
-        """
-        sampler = generation.Sampler.checked(key, temperature, top_k, top_p)
-        return generation.generate(self.valid(), prompt, steps, sampler, self.embedding.max_length)
+    @property
+    def _max_context(self) -> int:
+        return self.embedding.max_length
 
 
 class GptConfig(TokenModelConfig):
@@ -143,3 +144,122 @@ def _linear(key: Array, d_input: int, d_output: int, divisor: float = 1) -> nn.L
     """Weights from `N(0, 0.02²)`, divided by `divisor`, and a bias of zeros."""
     drawn = nn.LinearConfig(d_input, d_output, bias=False, initializer=SMALL_NORMAL).init(key)
     return nn.Linear(Param(drawn.matrix / divisor), Param(jnp.zeros(d_output, jnp.float32)))
+
+
+class HubGptConfig(GptConfig, HeadConfig):
+    """With the heads and the three dropout rates that a config.json may have."""
+
+    head: Literal["causal_lm", "sequence_classification", "token_classification"] = "causal_lm"
+    embedding_dropout: FractionBelowOne = 0.1
+    attention_dropout: FractionBelowOne = 0.1
+    classifier_dropout: FractionBelowOne = 0.1
+    pad_token: NonNegativeInt | None = None
+
+    def init(self, key: Array) -> Gpt:
+        model, dropout = super().init(key), nn.Dropout(self.attention_dropout)
+        layers = [x.replace(mha=x.mha.replace(dropout=dropout)) for x in model.encoder.layers]
+        head, pooler = model.head, None
+        if self._classifies:
+            options = self.d_model, self.classifier_dropout, self.pad_token
+            head, pooler = decoder_classifier(self, jax.random.fold_in(key, 2), *options)
+        embedding = model.embedding.replace(dropout=nn.Dropout(self.embedding_dropout))
+        return Gpt(embedding, model.encoder.replace(layers=layers), model.norm, head, pooler=pooler)
+
+
+# transformers also takes these names for the sizes, and they win.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+
+@register_family
+class Gpt2Family(Family):
+    model_type, config_class, prefix = "gpt2", HubGptConfig, "transformer."
+    architectures = {
+        "GPT2LMHeadModel": "causal_lm",
+        "GPT2Model": "causal_lm",  # The head is tied, so it needs no weights.
+        "GPT2ForSequenceClassification": "sequence_classification",
+        "GPT2ForTokenClassification": "token_classification",
+    }
+    fields = {
+        "vocab_size": "vocab_size",
+        "n_positions": "max_length",
+        "n_embd": "d_model",
+        "n_inner": "d_ff",
+        "n_head": "n_heads",
+        "n_layer": "n_layers",
+        "resid_pdrop": "dropout",
+        "embd_pdrop": "embedding_dropout",
+        "attn_pdrop": "attention_dropout",
+    }
+    defaults = {"n_inner": None, "resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}
+    fixed = {
+        "activation_function": "gelu_new",
+        "is_causal": True,
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "tie_word_embeddings": True,
+    }
+    weights = {
+        "embedding.token": "wte",
+        "embedding.position": "wpe",
+        "encoder.layers.{}.norm1": "h.{}.ln_1",
+        "encoder.layers.{}.self_attn.in_proj_weight": "h.{}.attn.c_attn.weight",
+        "encoder.layers.{}.self_attn.in_proj_bias": "h.{}.attn.c_attn.bias",
+        "encoder.layers.{}.self_attn.out_proj": "h.{}.attn.c_proj",
+        "encoder.layers.{}.norm2": "h.{}.ln_2",
+        "encoder.layers.{}.linear1": "h.{}.mlp.c_fc",
+        "encoder.layers.{}.linear2": "h.{}.mlp.c_proj",
+        "norm": "ln_f",
+    }
+    head_weights = {
+        "causal_lm": {"head": "lm_head"},
+        "sequence_classification": {"head": "score"},
+        "token_classification": {"head": "classifier"},
+    }
+    transposed = ("h.*.c_*.weight",)  # Its Conv1D is a Linear in the "row" layout.
+    # Older files hold the causal mask.
+    ignored = ("*.attn.bias", "*.attn.masked_bias", "lm_head.*", "score.*", "classifier.*")
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        fields = fields | {name: fields[x] for x, name in _ALIASES.items() if x in fields}
+        more = {
+            "pad_token": token_fields(fields)["pad_token"],
+            "classifier_dropout": classifier_dropout(fields),
+        }
+        return super().read_config(fields, head) | more
+
+    def write_config(self, config: Any) -> Fields:
+        more = {"pad_token_id": config.pad_token, "classifier_dropout": config.classifier_dropout}
+        return super().write_config(config) | more
+
+    def _config_of(self, model: Module) -> Any:
+        if not isinstance(model, Gpt):
+            return None
+        (vocab_size, d_model), layer = (
+            shape_of(model.embedding.token.weight),
+            model.encoder.layers[0],
+        )
+        options: Fields = {
+            "vocab_size": vocab_size,
+            "max_length": model.embedding.max_length,
+            "d_model": d_model,
+            "d_ff": layer.pwff.linear_inner.d_output,
+            "n_heads": layer.mha.n_heads,
+            "n_layers": len(model.encoder.layers),
+            "dropout": layer.dropout.prob,
+            "embedding_dropout": model.embedding.dropout.prob,
+            "attention_dropout": layer.mha.dropout.prob,
+        }
+        if (pooler := model.pooler) is not None:
+            options |= {
+                "head": f"{'sequence' if pooler.takes_last else 'token'}_classification",
+                "d_output": model.head.d_output,
+                "classifier_dropout": pooler.dropout.prob,
+                "pad_token": pooler.pad_token,
+            }
+        return HubGptConfig.from_dict(options)

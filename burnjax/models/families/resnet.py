@@ -1,13 +1,16 @@
 """ResNet. The stride is on the 3x3 convolution, as in torchvision."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import nn, ops
-from burnjax.core import Module
+from burnjax.core import InputError, Module
+from burnjax.core.param import shape_of
+from burnjax.models.family import Family, Fields, register_family
+from burnjax.models.hub_files import Files
 from burnjax.models.layers import ConvNorm, ImageModelConfig, conv_norm, global_average, keys_from
 
 _BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
@@ -100,3 +103,108 @@ class ResNetConfig(ImageModelConfig):
         keeps_shape = (inputs, stride) == (outputs, 1)
         shortcut = None if keeps_shape else conv_norm(next(keys), inputs, outputs, 1, stride)
         return ResidualBlock(layers, shortcut), outputs
+
+
+@register_family
+class ResNetFamily(Family):
+    model_type, config_class, prefix = "resnet", ResNetConfig, "resnet."
+    architectures = {"ResNetForImageClassification": "image_classification"}
+    defaults = {"num_channels": 3, "layer_type": "bottleneck"}
+    fixed = {
+        "hidden_act": "relu",
+        "downsample_in_first_stage": False,
+        "downsample_in_bottleneck": False,
+    }
+    weights = {
+        f"{ours}.{part}": f"{theirs}.{name}"
+        for ours, theirs in {
+            "stem": "embedder.embedder",
+            "stages.{}.{}.layers.{}": "encoder.stages.{}.layers.{}.layer.{}",
+            "stages.{}.{}.shortcut": "encoder.stages.{}.layers.{}.shortcut",
+        }.items()
+        for part, name in (("conv", "convolution"), ("norm", "normalization"))
+    }
+    head_weights = {"image_classification": {"head": "classifier.1"}}
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        width = fields["embedding_size"]
+        for depth in _BLOCKS_PER_STAGE:
+            if all(fields[name] == x for name, x in _stages(depth, width).items()):
+                shape = (fields["num_channels"], 224, 224)
+                return {"depth": depth, "width": width, "stem": "imagenet", "input_shape": shape}
+        given = ", ".join(f"{name}={fields[name]!r}" for name in _stages(18, width))
+        raise InputError(f"it has {given}, but expected those of ResNet-18, 34 or 50.")
+
+    def write_config(self, config: Any) -> Fields:
+        sizes = {"num_channels": config.input_shape[0], "embedding_size": config.width}
+        return sizes | _stages(config.depth, config.width)
+
+    def _config_of(self, model: Module) -> Any:
+        if not isinstance(model, ResNet):
+            return None
+        width, channels, *_ = shape_of(model.stem.conv.weight)
+        is_basic = len(model.stages[0][0].layers) == 2
+        depth: Any = (18 if len(model.stages[0]) == 2 else 34) if is_basic else 50
+        shape, classes = (channels, 224, 224), model.head.d_output
+        return ResNetConfig(input_shape=shape, d_output=classes, depth=depth, width=width)
+
+
+def _stages(depth: int, width: int) -> Fields:
+    return {
+        "layer_type": "basic" if depth < 50 else "bottleneck",
+        "depths": list(_BLOCKS_PER_STAGE[depth]),
+        "hidden_sizes": [(width if depth < 50 else 4 * width) << level for level in range(4)],
+    }
+
+
+_TIMM_OPTIONS = {
+    "act_layer": "relu",
+    "drop_block_rate": 0,
+    "drop_path_rate": 0,
+    "drop_rate": 0,
+    "global_pool": "avg",
+    "output_stride": 32,
+}
+
+
+def _timm_weights() -> Iterator[tuple[str, str]]:
+    """timm counts stages and layers from 1."""
+    yield from {"stem.conv": "conv1", "stem.norm": "bn1", "head": "fc"}.items()
+    for stage in range(4):
+        ours, theirs = f"stages.{stage}.{{}}", f"layer{stage + 1}.{{}}"
+        yield f"{ours}.shortcut.conv", f"{theirs}.downsample.0"
+        yield f"{ours}.shortcut.norm", f"{theirs}.downsample.1"
+        for layer in range(3):
+            yield f"{ours}.layers.{layer}.conv", f"{theirs}.conv{layer + 1}"
+            yield f"{ours}.layers.{layer}.norm", f"{theirs}.bn{layer + 1}"
+
+
+@register_family
+class TimmFamily(Family):
+    """timm's ResNets, which are saved in the form of transformers."""
+
+    model_type, config_class = "timm", ResNetConfig
+    architectures = {"TimmWrapperForImageClassification": "image_classification"}
+    weights = dict(_timm_weights())
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        if (name := fields["architecture"]) not in ("resnet18", "resnet34", "resnet50"):
+            raise InputError(f"it is timm's {name!r}, but expected resnet18, resnet34 or resnet50.")
+        shape = fields.get("pretrained_cfg", {}).get("input_size", (3, 224, 224))
+        options = {
+            "global_pool": fields.get("global_pool", "avg"),
+            **(fields.get("model_args") or {}),
+        }
+        known = _TIMM_OPTIONS | {"in_chans": shape[0], "num_classes": fields["num_classes"]}
+        self._check_fixed(options, known)
+        for option in options.keys() - known.keys():
+            raise InputError(f"it has {option}={options[option]!r}, but ResNet has no such option.")
+        sizes = {"input_shape": shape, "d_output": fields["num_classes"]}
+        return {"depth": int(name[-2:]), "stem": "imagenet", **sizes}
+
+    def _config_of(self, model: Module) -> Any:
+        return None
+
+    def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:
+        given = fields.get("pretrained_cfg", {})
+        return given.get("mean", self._pixel_mean), given.get("std", self._pixel_std)

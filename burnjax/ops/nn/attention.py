@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -79,16 +80,31 @@ def attention(
         unseen = _unseen_keys(scores_shape, keys.shape[1], mask, attn_bias, is_causal)
         keys, values = mask_fill(keys, unseen, 0), mask_fill(values, unseen, 0)
 
-    def general(query: Array, key: Array, value: Array) -> Array:
-        operands = mul_scalar(upcast_op(query), scale), upcast_op(key), upcast_op(value)
-        options = {"causal": bool(is_causal), "quiet": bool(quiet_softmax), "dtype": query.dtype}
-        return cast(_attention(*operands, *extras, jnp.asarray(prob), **options), query.dtype)
+    def general(*operands: Array) -> Array:
+        return _in_float32(operands, scale, (*extras, prob), bool(is_causal), bool(quiet_softmax))
 
     is_plain = attn_bias is None and softcap is None and dropout_key is None and not quiet_softmax
     if not is_plain or not isinstance(scale, float):
         return general(queries, keys, values)
     backend, operands = kernels_of(current_backend()), (queries, keys, values)
     return kernels.fused_attention(backend, general, operands, mask, scale, bool(is_causal))
+
+
+def cached_attention(
+    query: Array, key: Array, value: Array, mask: Array, bias: Array | None, scale: float | None
+) -> Array:
+    """`attention` over a KV cache, whose hidden keys are finite. That spares each step a copy."""
+    operands = floats("attention", query=query, key=key, value=value)
+    extras = None if bias is None else upcast_op(bias), None, mask, None, 0.0
+    return _in_float32(operands, scale or query.shape[3] ** -0.5, extras, False, False)
+
+
+def _in_float32(
+    operands: Sequence[Array], scale: ArrayLike, extras: Sequence[Any], causal: bool, quiet: bool
+) -> Array:
+    (query, key, value), dtype = map(upcast_op, operands), operands[0].dtype
+    arrays = mul_scalar(query, scale), key, value, *extras[:-1], jnp.asarray(extras[-1])
+    return cast(_attention(*arrays, causal=causal, quiet=quiet, dtype=dtype), dtype)
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> Shape:

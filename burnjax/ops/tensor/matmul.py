@@ -63,15 +63,16 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
 
 
 def linear_operands(
-    op: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None
+    op: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, is_transposed: bool = False
 ) -> list[Array]:
     inputs, matrix, offsets = floats(op, x=x, weight=weight, bias=bias)
     check_rank(op, "weight", matrix, "in", "out")
-    check_vector(op, "bias", offsets, matrix.shape[1], "an output")
-    if inputs.shape[-1:] != matrix.shape[:1]:
+    shape = matrix.shape[::-1] if is_transposed else matrix.shape
+    check_vector(op, "bias", offsets, shape[1], "an output")
+    if inputs.shape[-1:] != shape[:1]:
         raise ValueError(
-            f"{op} got input of shape {inputs.shape}, but expected (..., {matrix.shape[0]}) to "
-            f"match the weight of shape {matrix.shape}, which is (in, out). Flatten the input, or "
+            f"{op} got input of shape {inputs.shape}, but expected (..., {shape[0]}) to "
+            f"match the weight of shape {shape}, which is (in, out). Flatten the input, or "
             "size the weight for its last dim."
         )
     return [inputs, matrix, offsets]
@@ -97,3 +98,24 @@ def _linear_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
 
 
 _linear = Primitive("linear", _linear_forward, _linear_backward)
+
+
+def linear_transposed(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """`linear` for a weight of `[out, in]`, which a native kernel would otherwise get a copy of."""
+    return _linear_transposed(*linear_operands("linear", x, weight, bias, is_transposed=True))
+
+
+def _linear_transposed_forward(
+    backend: Backend, x: Array, weight: Array, bias: Array | None
+) -> tuple[Array, _Saved]:
+    y = add_bias(backend, kernels.matmul_nt(backend, as_matrix(x), weight), bias)
+    return jnp.reshape(y, (*x.shape[:-1], weight.shape[0])), (x, weight, bias)
+
+
+def _linear_transposed_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
+    x, weight, bias = saved
+    dx = kernels.matmul(backend, as_matrix(dy), weight).reshape(x.shape)
+    return dx, kernels.matmul_tn(backend, as_matrix(dy), as_matrix(x)), bias_grad(backend, dy, bias)
+
+
+_linear_transposed = Primitive("linear", _linear_transposed_forward, _linear_transposed_backward)

@@ -10,7 +10,7 @@ from burnjax.store._internal import read_file, selected, writer_for
 
 def inspect(path: Path) -> str:
     """Return a line for each tensor, and one of totals."""
-    tensors, layout, _ = read_file(path)
+    tensors, layout, *_ = read_file(path)
     names = [name if name.isprintable() else repr(name) for name in tensors]
     width = max(map(len, names), default=0)
     lines = [
@@ -25,7 +25,7 @@ def inspect(path: Path) -> str:
 def convert(source: Path, target: Path, precision: Precision, top_level_key: str | None) -> None:
     """Change the format. Names and layouts stay, since only a model can say how to change them."""
     write = writer_for(target)
-    tensors, layout, _ = read_file(source)
+    tensors, layout, *_ = read_file(source)
     try:
         tensors = selected(tensors, top_level_key, ())
         tensors = {name: in_precision(name, array, precision) for name, array in tensors.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from burnjax import store
+from burnjax import nn, store
 from burnjax._utils.files import write_atomically
 from burnjax.core import InputError, Module, backend
 from burnjax.run import run_dir
@@ -22,7 +22,7 @@ def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
     for name in dict.fromkeys(formats):
         written.append(path := out / f"model.{name}")
         if name == "bpk":
-            store.save(trained.model, path)
+            store.save(nn.remove_parametrizations(trained.model), path)
         else:
             write_atomically(path, _stablehlo(trained.model, trained.preprocessing))
     return written

@@ -8,45 +8,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field, PositiveInt
 
 from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, Param
-from burnjax.core.config import FractionBelowOne
-from burnjax.core.flatten import FlatModule
+from burnjax.data._internal import PretrainedTokenizer
 from burnjax.models._internal import Pretrained, find_pretrained
 from burnjax.run import memory, plugins
 from burnjax.run.config.data.base import DataRequirements, PreparedData
+from burnjax.run.config.fine_tuning import (
+    PRETRAINED_KINDS,
+    PretrainedOptions,
+    adapted,
+    head_of,
+    kind_of,
+    unfrozen,
+)
+from burnjax.run.config.kinds import SmallBert, SmallGpt, SmallLlama, SmallVit
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import TOKENS_WITH_A_TARGET
 
-_FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig)
+_FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig, SmallVit)
 _FIXED_BY_WEIGHTS = {
-    models.ResNetConfig: ("depth", "width", "stem"),
-    models.GptConfig: ("vocab_size", "max_length", "d_model", "d_ff", "n_heads", "n_layers"),
+    "resnet": ("depth", "width", "stem"),
+    "gpt": ("vocab_size", "max_length", "d_model", "d_ff", "n_heads", "n_layers"),
 }
-
-
-class SmallGpt(models.GptConfig):
-    """GPT-2's architecture, by default at a size that a CPU can train."""
-
-    d_model: PositiveInt = 128
-    n_heads: PositiveInt = 4
-    n_layers: PositiveInt = 4
-    dropout: FractionBelowOne = 0.0
-
-
-class PretrainedOptions(Config):
-    """The keys that every kind of model has."""
-
-    pretrained: str | None = Field(
-        default=None,
-        description="For `resnet` and `gpt`: a folder, or a name on the Hugging Face Hub.",
-    )
-    freeze: bool | str | tuple[str, ...] = Field(
-        default=False, description="Globs over the ids not to train, or true for all but the head."
-    )
+# The other kinds take all their options from the pretrained model, and only these may change.
+_FREE = ("dropout", "labels", "pad_token", "stop_tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,21 +47,23 @@ class ModelSection:
     def requirements(self, seed: int) -> DataRequirements:
         maker: Any = self.kind or plugins.load_function("model.kind", self.name)
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
-        is_gpt = self.kind is SmallGpt
-        source = self._pretrained if is_gpt else None
+        source, head = self._pretrained, self.options.get("head", "causal_lm")
         return DataRequirements(
             seed,
             images=self.kind in _FOR_IMAGES,
             tokens="vocab_size" in names,
-            predicts_tokens=is_gpt,
+            predicts_tokens=self.kind in (SmallGpt, SmallLlama) and head == "causal_lm",
             max_length=self.options.get("max_length"),
-            tokenizer=source.find("tokenizer.json") if source else None,
+            tokenizer=_tokenizer_of(source) if source and "vocab_size" in names else None,
+            image_shape=source.config("none").input_shape
+            if source and self.name == "vit"
+            else None,
         )
 
     def normalized(self, prepared: PreparedData) -> PreparedData:
-        """Normalize the images of a pretrained ResNet as it was trained, not by their own mean."""
+        """Normalize the images of a pretrained model as it was trained, not by their own mean."""
         source, own = self._pretrained, prepared.preprocessing
-        if source is None or self.kind is SmallGpt or own.mean is None:
+        if source is None or self.kind not in _FOR_IMAGES or own.mean is None:
             return prepared
         if prepared.max_pixel is None:
             note = (
@@ -96,23 +86,40 @@ class ModelSection:
         """Complete the options with what the data and the pretrained weights decide."""
         self._check_fits(preprocessing)
         sizes = {name: x for name, x in _sizes(preprocessing).items() if name in kind.model_fields}
-        fixed = {}
-        if source := self._pretrained:
-            fixed = {
-                name: getattr(source.config, name)
-                for name in _FIXED_BY_WEIGHTS[type(source.config)]
-            }
-        config = kind.from_dict(sizes | fixed | self.options)
+        usual: Toml = {}
+        if kind in (SmallBert, SmallLlama):
+            sizes = {name: x for name, x in sizes.items() if x is not None}
+            if "d_output" in sizes:
+                usual["head"] = "sequence_classification"
+            if "pad_token" in sizes and kind is SmallBert:
+                usual["masks_pad_token"] = True
+        own, fixed = self._pretrained_options()
+        config = kind.from_dict(own | usual | sizes | fixed | self.options)
         for decider, needed in ((self.start.pretrained, fixed), ("the data", sizes)):
             for name, value in needed.items():
                 given = getattr(config, name)
                 may_exceed = needed is sizes and name in ("vocab_size", "max_length")
                 if given < value if may_exceed else given != value:
+                    if needed is sizes and name in fixed:
+                        raise InputError(
+                            f"{self.start.pretrained} has {name}={given}, "
+ f"but the data needs {value}."
+                        )
                     raise InputError(
                         f"model.{name} is {given}, but {decider} needs {value}. "
                         "Leave it out, and it is filled in."
                     )
         return config
+
+    def _pretrained_options(self) -> tuple[Toml, Toml]:
+        """Return the options that the pretrained model suggests, and those that it decides."""
+        if (source := self._pretrained) is None:
+            return {}, {}
+        if self.name in _FIXED_BY_WEIGHTS:
+            config = source.config(next(iter(source.family.architectures.values())))
+            return {}, {name: getattr(config, name) for name in _FIXED_BY_WEIGHTS[self.name]}
+        own = {name: x for name, x in source.config("none") if name not in ("head", "d_output")}
+        return own, {name: x for name, x in own.items() if not name.endswith(_FREE)}
 
     def _check_fits(self, preprocessing: Preprocessing) -> None:
         task = preprocessing.task
@@ -140,28 +147,42 @@ class ModelSection:
             raise InputError(f"{self.name} returned {made!r:.60}, but expected a burnjax.Module.")
         return model
 
+    def to_load_into(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
+        """Return the structure of the trained model, which needs no pretrained files."""
+        own = dataclasses.replace(self, start=self.start.replace(pretrained=None))
+        if self.kind is None:  # It may hold constants, which no record does.
+            return own.blank(preprocessing, key)
+        shapes: Module = jax.eval_shape(
+            lambda: own._adapted(own.blank(preprocessing, key), preprocessing, key)
+        )
+        return shapes
+
     def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
-        if (source := self._pretrained) is None:
+        if (source := self._pretrained) is None or self.kind is None:
             if self.kind is not None:  # A user's function may need real arrays.
                 memory.check_fits(jax.eval_shape(lambda: self.blank(preprocessing, key)))
-            return self._frozen(self.blank(preprocessing, key))
-        model: Module = source.load()
-        if self.kind is SmallGpt:  # Its own dropout rate gives way to the config's.
-            model = jax.eval_shape(lambda: self.blank(preprocessing, key)).load_record(
-                model.into_record()
-            )
+            model = self.blank(preprocessing, key)
+        elif self.name == "resnet":
+            model = _with_new_ends(source.load(source.config()), self.resolved(preprocessing), key)
         else:
-            model = _with_new_ends(model, self.resolved(preprocessing), key)
-        return self._frozen(model)
+            config: Any = self._config(self.kind, preprocessing)
+            model = source.load(config, key=key if getattr(config, "d_output", None) else None)
+        return self._frozen(self._adapted(model, preprocessing, key))
+
+    def _adapted(self, model: Module, preprocessing: Preprocessing, key: jax.Array) -> Module:
+        return adapted(model, self.start, preprocessing.task.has_targets, key)
 
     @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:
         if self.start.pretrained is None:
             return None
-        if self.name not in ("resnet", "gpt"):
-            raise InputError("model.pretrained needs model.kind to be resnet or gpt.")
+        if self.name not in PRETRAINED_KINDS:
+            raise InputError(
+                f"model.pretrained needs model.kind to be {' or '.join(PRETRAINED_KINDS)}. Leave "
+                "the kind out, and it is filled in."
+            )
         source = find_pretrained(self.start.pretrained)
-        if isinstance(source.config, models.GptConfig) != (self.name == "gpt"):
+        if kind_of(source) != self.name:
             raise InputError(f"model.pretrained is {self.start.pretrained!r}, but no {self.name}.")
         return source
 
@@ -169,7 +190,7 @@ class ModelSection:
         freeze = self.start.freeze
         try:
             if freeze is True:
-                return model.no_grad().require_grad(f"{_head_of(model)}.*")
+                return unfrozen(model.no_grad(), head_of(model))
             for pattern in [freeze] if isinstance(freeze, str) else freeze or ():
                 model = model.no_grad(pattern)
         except ValueError as error:
@@ -179,11 +200,12 @@ class ModelSection:
         return model
 
 
-def _head_of(model: Module) -> str:
-    """A tied head has no ids of its own, so it is not always the last of them."""
-    if isinstance(getattr(model, "head", None), Module):
-        return "head"
-    return FlatModule(model).variables()[-1].id.partition(".")[0]
+def _tokenizer_of(source: Pretrained) -> PretrainedTokenizer:
+    """A decoder without a pad token pads with its stop token."""
+    pad = source.pad_token()
+    return PretrainedTokenizer(
+        source.tokenizer(), next(iter(source.stop_tokens()), None) if pad is None else pad
+    )
 
 
 def _sizes(preprocessing: Preprocessing) -> Toml:

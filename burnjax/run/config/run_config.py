@@ -13,7 +13,8 @@ from burnjax.run import plugins
 from burnjax.run.config import schema
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.model import ModelSection, PretrainedOptions
+from burnjax.run.config.fine_tuning import PretrainedOptions, with_fine_tuning_defaults
+from burnjax.run.config.model import ModelSection
 from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
 from burnjax.run.config.types import Toml
@@ -40,7 +41,7 @@ class RunConfig:
         """
         checker = _Checker()
         top = checker.top_level(tables)
-        start, tables = checker.start(tables)
+        start, tables = checker.start(with_fine_tuning_defaults(tables))
         built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
         lr, min_lr = (
             getattr(built["optimizer"], "lr", None),
@@ -124,7 +125,13 @@ class _Checker:
         """Take the keys that every model has out of its table."""
         if not isinstance(table := tables.get("model"), dict):
             return None, tables
-        common = {key: table[key] for key in PretrainedOptions.model_fields if key in table}
+        # A function of the user's may have options named like the others.
+        keys = (
+            ("pretrained", "freeze")
+            if plugins.is_plugin(table.get("kind"))
+            else PretrainedOptions.model_fields
+        )
+        common = {key: table[key] for key in keys if key in table}
         own = {key: value for key, value in table.items() if key not in common}
         return self._build(PretrainedOptions, common, "model.", ()), {**tables, "model": own}
 

@@ -9,7 +9,7 @@ from burnjax.core import Config
 from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
 from burnjax.run.config import optimizer
 from burnjax.run.config.data import images, npz, tabular, text
-from burnjax.run.config.model import SmallGpt
+from burnjax.run.config.kinds import SmallBert, SmallGpt, SmallLlama, SmallVit
 from burnjax.run.plugins import is_plugin
 from burnjax.train._internal import LearnerOptions
 
@@ -71,6 +71,9 @@ KINDS: dict[str, dict[str, type[Config]]] = {
         "lstm": models.LstmNetConfig,
         "transformer_classifier": models.TransformerClassifierConfig,
         "gpt": SmallGpt,
+        "bert": SmallBert,
+        "llama": SmallLlama,
+        "vit": SmallVit,
     },
     "optimizer": {
         "adamw": optimizer.AdamW,

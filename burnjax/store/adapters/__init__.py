@@ -6,6 +6,7 @@ The type of the layer that holds an array decides, and never the array's name.
 from collections.abc import Collection
 
 from burnjax.core import Module
+from burnjax.nn._internal import has_parametrizations
 from burnjax.store.adapters.burn import BurnAdapter
 from burnjax.store.adapters.flax import FlaxAdapter
 from burnjax.store.adapters.pytorch import PyTorchAdapter
@@ -21,4 +22,9 @@ def tensor_specs(
 
     Where a framework has two ways to store a layer, the `names` in the file choose between them.
     """
+    if layout != "burn" and has_parametrizations(model):
+        raise ValueError(
+            f"The layout {layout!r} has no names for adapters, quantized or normalized weights. "
+            "Add those after loading, and call nn.remove_parametrizations before saving."
+        )
     return list(ADAPTERS[layout](names).specs(model))

@@ -4,9 +4,11 @@ import functools
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from burnjax.core import InputError
-from burnjax.store.formats.streaming import Tensors, pieces
+from burnjax.core.devices import to_numpy
+from burnjax.store.formats.streaming import LazyTensor, Tensors, pieces
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _CHECKSUM_KEY = "burnjax_format", "burnjax_crc32"
@@ -31,6 +33,14 @@ def check_marks(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> No
             f"{path} does not match its checksum, so it is damaged. If another program changed it "
             f"on purpose, remove {_CHECKSUM_KEY!r} from its metadata."
         )
+
+
+def checksum_of_arrays(arrays: Mapping[str, Any]) -> str:
+    """Return one of the names, dtypes, shapes and values. It fetches one array at a time."""
+    fetch = {name: functools.partial(to_numpy, x) for name, x in arrays.items()}
+    return _checksum(
+        {name: LazyTensor(x.shape, x.dtype, fetch[name]) for name, x in arrays.items()}, {}
+    )
 
 
 def _checksum(tensors: Tensors, metadata: Mapping[str, str]) -> str:

@@ -43,7 +43,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     }.items()
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_METADATA = "__metadata__"
+_METADATA, _FROZEN_CHECKSUM = "__metadata__", "burnjax_frozen_crc32"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
@@ -92,6 +92,10 @@ def write(path: Path, tensors: Tensors, layout: str | None) -> None:
     write_tensors(path, tensors, marks | ({"format": "pt"} if layout == "pytorch" else {}))
 
 
+def write_trainable(path: Path, tensors: Tensors, frozen_checksum: str) -> None:
+    write_tensors(path, tensors, {"layout": "burn", _FROZEN_CHECKSUM: frozen_checksum})
+
+
 def read(path: Path) -> Contents:
     tensors, metadata = read_tensors(path)
     own = metadata.get("layout") if metadata.get("producer") == "burnjax" else None
@@ -99,7 +103,7 @@ def read(path: Path) -> Contents:
     if layout is None and metadata.get("producer") == "burn":
         # Burn writes the same metadata through its adapter for PyTorch.
         return Contents(tensors, "burn", is_layout_certain=False)
-    return Contents(tensors, layout)
+    return Contents(tensors, layout, frozen_checksum=metadata.get(_FROZEN_CHECKSUM))
 
 
 def read_shards(index: Path) -> Contents:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from burnjax._utils.files import parse_errors
-from burnjax.core import InputError, Module
+from burnjax.core import InputError, Module, Param
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import as_plain, describe, is_float
 from burnjax.core.flatten import FlatModule
@@ -21,7 +21,7 @@ from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.history import HistoryEntry, checksum_of
-from burnjax.train.state import TrainState
+from burnjax.train.state import ArraysById, TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
 _SHARDS = "shards"  # Likewise: the files and the arrays of a sharded checkpoint.
@@ -57,6 +57,7 @@ _STORED_POSITION = {
     "history_length": "history_length",
     "history_checksum": "history_checksum",
     "fingerprint": "fingerprint",
+    "frozen_checksum": "frozen_checksum",
 }
 _STORED_SETTINGS = {
     "loader.items": "the number of training items",
@@ -86,6 +87,7 @@ class Position:
     history_length: int | None = None
     history_checksum: int = 0
     fingerprint: dict[str, Any] = dataclasses.field(default_factory=dict)
+    frozen_checksum: int | None = None  # Of the frozen weights, if the checkpoint leaves any out.
 
     @property
     def epoch(self) -> int:
@@ -132,12 +134,16 @@ class Checkpoint:
 
     @classmethod
     def take(
-        cls, state: TrainState, position: Position, mesh: DeviceMesh, before_update: Module | None
+        cls,
+        state: TrainState,
+        position: Position,
+        mesh: DeviceMesh,
+        before_update: ArraysById | None,
     ) -> Self:
         """Copy what training is about to change. Only the first process gets the whole arrays."""
-        leaves = [] if before_update is None else FlatModule(before_update).leaves
-        earlier = {_BEFORE_UPDATE + leaf.id: leaf.array for leaf in leaves}
-        arrays = _by_name(state)
+        earlier = {_BEFORE_UPDATE + id: array for id, array in (before_update or {}).items()}
+        frozen = frozen_weights(state.model)
+        arrays = {name: array for name, array in _by_name(state).items() if name not in frozen}
         sharded = {name: Shards.copy_of(x) for name, x in arrays.items() if _is_spread(x)}
         whole = {name: x for name, x in arrays.items() if name not in sharded}
         return cls(mesh.to_host(whole, first_only=True) | sharded | earlier, position)
@@ -148,7 +154,7 @@ class Checkpoint:
 
     def own_weights(self, id: str) -> list[Any]:
         """Return as much of a weight as this process has copied."""
-        array = self.arrays[f"{_STORED_STATE['model']}/{id}"]
+        array = self.arrays.get(f"{_STORED_STATE['model']}/{id}")
         return jax.tree.leaves(array.parts if isinstance(array, Shards) else array)
 
     def write(self, path: Path, mesh: DeviceMesh) -> None:
@@ -179,7 +185,8 @@ class Checkpoint:
         shapes = jax.eval_shape(lambda: jax.tree.map(as_plain, expected))
         arrays = {name: x for name, x in self.arrays.items() if not name.startswith(_BEFORE_UPDATE)}
         arrays = _with_master_weights(arrays, shapes)
-        for name in sorted(arrays.keys() | expected.keys()):
+        kept = {} if self.position.frozen_checksum is None else frozen_weights(template.model)
+        for name in sorted(arrays.keys() | (expected.keys() - kept.keys())):
             found, wanted = describe(arrays.get(name)), describe(shapes.get(name))
             if found != wanted:
                 raise InputError(
@@ -196,7 +203,7 @@ class Checkpoint:
                 return array
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
 
-        leaves = [placed(arrays[name], like) for name, like in expected.items()]
+        leaves = [placed(arrays[x], like) if x in arrays else like for x, like in expected.items()]
         state: TrainState = jax.tree.unflatten(jax.tree.structure(template), leaves)
         return state
 
@@ -210,6 +217,12 @@ class Checkpoint:
         state = Checkpoint(self.arrays | earlier, self.position).restore(template, mesh)
         steps = self.position.steps
         return (state.model, steps - 1) if earlier else (state.averaged_model(), steps)
+
+
+def frozen_weights(model: Module) -> ArraysById:
+    """Return them by their names in a checkpoint."""
+    leaves = FlatModule(model).variables(Param)
+    return {f"{_STORED_STATE['model']}/{x.id}": x.array for x in leaves if x.content.frozen}
 
 
 def _is_spread(array: jax.Array) -> bool:

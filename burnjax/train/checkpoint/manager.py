@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Self
 
 from burnjax._utils.files import sync
-from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.lock import locked
@@ -18,7 +17,7 @@ from burnjax.train.checkpoint.shards import SHARD_SUFFIX, has_all_shards
 from burnjax.train.distributed import DeviceMesh, processes_agree
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.history import METRICS_FILE, HistoryEntry, append_entry
-from burnjax.train.state import TrainState
+from burnjax.train.state import ArraysById, TrainState
 
 CHECKPOINTS_FOLDER = "checkpoints"
 _FILE = re.compile(rf"step-(\d{{10}})(?:{SHARD_SUFFIX})?\.safetensors")
@@ -84,9 +83,9 @@ class CheckpointManager:
             append_entry(self.directory, entry)
 
     def save(
-        self, state: TrainState, position: Position, before_update: Module | None = None
+        self, state: TrainState, position: Position, before_update: ArraysById | None = None
     ) -> None:
-        """Copy the state, and start to write it. `before_update` is a model on the host."""
+        """Copy the state, and start to write it. `before_update` has a model's arrays."""
         self.wait()  # Before copying, so that the host holds one copy at most.
         stored = position.abridged(self._monitor.essentials(position.history))
         checkpoint = Checkpoint.take(state, stored, self._mesh, before_update)

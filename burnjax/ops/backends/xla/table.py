@@ -26,9 +26,9 @@ from burnjax.ops.backends.xla.dispatch import NativeAlgorithm as Native
 from burnjax.ops.backends.xla.native import attention as flash
 from burnjax.ops.backends.xla.native import convolution as conv
 from burnjax.ops.backends.xla.native import cross_entropy as loss
+from burnjax.ops.backends.xla.native import decoding, recurrent
 from burnjax.ops.backends.xla.native import normalization as norm
 from burnjax.ops.backends.xla.native import pooling as pool
-from burnjax.ops.backends.xla.native import recurrent
 from burnjax.ops.backends.xla.native.library import can_run
 from burnjax.ops.backends.xla.native.matmul import NN, NT, TN
 from burnjax.ops.base import kernels as k
@@ -41,6 +41,10 @@ ALGORITHMS = (
     Native(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
     Native(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
     Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
+    Native(k.matmul_nt, "decoding_native", decoding.matmul_nt, "cpu", NT.supports,
+           decoding.is_matmul_faster),
+    Native(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",
+           decoding.supports_quantized, decoding.is_quantized_faster),
     *conv.rows("depthwise_native", "depthwise", conv.is_depthwise),
     *conv.rows("winograd_native", "winograd", conv.is_3x3, conv.is_winograd_faster),
     *conv.rows("direct_native", "conv", conv.is_direct),
@@ -56,6 +60,8 @@ ALGORITHMS = (
            takes_used=True),
     Native(k.window_max_bwd, "native", pool.bwd, "cpu", pool.supports_bwd, pool.is_faster_bwd),
     Native(k.attention_fwd, "native", flash.fwd, "cpu", flash.supports, flash.is_faster),
+    Native(k.attention_fwd, "decoding_native", decoding.attention_fwd, "cpu",
+           decoding.supports_attention, decoding.is_attention_faster),
     Native(k.attention_bwd, "native", flash.bwd, "cpu", flash.supports, flash.is_faster),
     Native(k.linear_logsumexp_with_grads, "native", loss.run, "cpu", loss.supports,
            takes_used=True),

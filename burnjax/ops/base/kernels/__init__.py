@@ -28,6 +28,7 @@ from burnjax.ops.base.kernels.normalization import (
     layer_norm_fwd,
 )
 from burnjax.ops.base.kernels.pooling import window_max, window_max_bwd, window_max_fwd, window_sum
+from burnjax.ops.base.kernels.quantized import quantized_matmul
 from burnjax.ops.base.kernels.recurrent import gru_bwd, gru_fwd, lstm_bwd, lstm_fwd
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "matmul",
     "matmul_nt",
     "matmul_tn",
+    "quantized_matmul",
     "reshape",
     "run_formula",
     "window_max",

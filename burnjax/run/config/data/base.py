@@ -24,7 +24,8 @@ class DataRequirements:
     tokens: bool = False
     predicts_tokens: bool = False
     max_length: int | None = None
-    tokenizer: Path | None = None  # That of a pretrained model.
+    tokenizer: data.Tokenizer | None = None  # That of a pretrained model.
+    image_shape: tuple[int, int, int] | None = None  # Likewise, if it takes only one.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -125,14 +125,20 @@ class ImageFolder(Images):
     path: str = Field(kw_only=True, description="The top folder.")
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         default=None,
-        description="A side, or height and width. By default, the commonest, up to 224.",
+        description="A side, or height and width. By default, a pretrained ViT's, or the "
+        "commonest, up to 224.",
     )
     channels: Literal[1, 3] | None = Field(
         default=None, description="By default, 1 if all are grey."
     )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
-        found = data.load_image_folder(self.path, size=self.size, channels=self.channels)
+        channels, *size = requirements.image_shape or (None,)
+        options: Any = {
+            "size": self.size or tuple(size) or None,
+            "channels": self.channels or channels,
+        }
+        found = data.load_image_folder(self.path, **options)
         sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
         splits = self._with_validation(sets, found.train.labels, requirements.seed)
         train = splits["train"]

@@ -4,15 +4,17 @@ import itertools
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field
 
+from burnjax.core import InputError
 from burnjax.core.config import FractionBelowOne
 from burnjax.data._internal import (
     TOKENIZER_NAMES,
     FileOptions,
+    PretrainedTokenizer,
     RegressionTarget,
     TableOptions,
     make_tokenizer,
@@ -34,10 +36,10 @@ class Csv(TableOptions, DataSection):
     test_fraction: FractionBelowOne = Field(
         default=0.0, description="The share held out as a test set."
     )
-    tokenizer: Annotated[str, IsPath(TOKENIZER_NAMES)] = Field(
+    tokenizer: Annotated[str, IsPath((*TOKENIZER_NAMES, PretrainedTokenizer.kind))] = Field(
         default="word",
         description="For a text column: `word`, `byte`, `character`, or the path of a "
-        "`tokenizer.json`.",
+        "`tokenizer.json`. With `model.pretrained` it is `pretrained`: the model's own.",
     )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
@@ -67,11 +69,16 @@ class Csv(TableOptions, DataSection):
     def _text_facts(
         self, texts: dict[str, Any], requirements: DataRequirements, notes: list[str]
     ) -> dict[str, Any]:
-        tokenizer = make_tokenizer(self.tokenizer, texts["train"])
+        is_chosen = (
+            "tokenizer" in self.model_fields_set and self.tokenizer != PretrainedTokenizer.kind
+        )
+        if requirements.tokenizer and is_chosen:
+            raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
+        tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, texts["train"])
         # From all the rows, so that the seed does not change the model's size.
         every = sorted(itertools.chain(*texts.values()))
         some = every[:: -(-len(every) // _TEXTS_MEASURED)]
-        lengths = np.array([len(tokenizer.encode(text)) for text in some])
+        lengths = np.array([len(tokenizer._row(text)) for text in some])
         usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
         length = requirements.max_length or min(usual + -usual % 8, _MAX_TEXT_LENGTH)
         notes.append(
@@ -84,6 +91,10 @@ class Csv(TableOptions, DataSection):
             "pad_token": tokenizer.pad_token,
             "tokenizer": json.loads(tokenizer.to_json()),
         }
+
+    def resolved(self, preprocessing: Preprocessing) -> Self:
+        is_pretrained = (preprocessing.tokenizer or {}).get("kind") == PretrainedTokenizer.kind
+        return self.replace(tokenizer=PretrainedTokenizer.kind) if is_pretrained else self
 
     def _read(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool

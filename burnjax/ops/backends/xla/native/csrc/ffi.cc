@@ -15,12 +15,12 @@ namespace ffi = xla::ffi;
 
 #define NAMED(kernel) {#kernel, kernel}
 const std::map<std::string_view, Kernel*> kKernels = {
-    NAMED(matmul),           NAMED(conv),           NAMED(conv_grads),      NAMED(winograd),
-    NAMED(winograd_grads),   NAMED(depthwise),      NAMED(depthwise_grads), NAMED(channel_sum),
-    NAMED(batch_norm_stats), NAMED(batch_norm_bwd), NAMED(layer_norm_fwd),  NAMED(layer_norm_bwd),
-    NAMED(window_max_fwd),   NAMED(window_max_bwd), NAMED(attention_fwd),   NAMED(attention_bwd),
-    NAMED(linear_logsumexp), NAMED(lstm_fwd),       NAMED(lstm_bwd),        NAMED(gru_fwd),
-    NAMED(gru_bwd),
+    NAMED(matmul),           NAMED(conv),           NAMED(conv_grads),       NAMED(winograd),
+    NAMED(winograd_grads),   NAMED(depthwise),      NAMED(depthwise_grads),  NAMED(channel_sum),
+    NAMED(batch_norm_stats), NAMED(batch_norm_bwd), NAMED(layer_norm_fwd),   NAMED(layer_norm_bwd),
+    NAMED(window_max_fwd),   NAMED(window_max_bwd), NAMED(attention_fwd),    NAMED(attention_bwd),
+    NAMED(linear_logsumexp), NAMED(lstm_fwd),       NAMED(lstm_bwd),         NAMED(gru_fwd),
+    NAMED(gru_bwd),          NAMED(gemv),           NAMED(attention_decode),
 };
 
 Array as_array(const ffi::AnyBuffer& buffer) {

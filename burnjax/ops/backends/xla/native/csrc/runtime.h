@@ -117,6 +117,7 @@ Kernel conv, conv_grads, winograd, winograd_grads, depthwise, depthwise_grads;
 Kernel channel_sum, batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
 Kernel window_max_fwd, window_max_bwd;
 Kernel attention_fwd, attention_bwd;
+Kernel gemv, attention_decode;
 Kernel linear_logsumexp;
 Kernel lstm_fwd, lstm_bwd, gru_fwd, gru_bwd;
 

@@ -59,6 +59,18 @@ INLINE void store(T* to, Vector x) {
   *reinterpret_cast<Unaligned*>(to) = x;
 }
 
+// Signed bytes, one a lane. GCC would widen them one at a time.
+INLINE Ints load_bytes(const std::int8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(
+      _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }

@@ -1,0 +1,439 @@
+"""BERT, and the encoders that differ from it in details: RoBERTa, XLM-R and DistilBERT."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import jax.numpy as jnp
+from jax import Array
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from burnjax import nn, ops
+from burnjax._utils.checks import check_shape, operand
+from burnjax.core import InputError, Module, Param
+from burnjax.core.config import FractionBelowOne
+from burnjax.core.scope import split_key
+from burnjax.models.family import Family, Fields, register_family
+from burnjax.models.heads import (
+    ACTIVATIONS,
+    ActivationName,
+    HeadConfig,
+    embedded,
+    normal_embedding,
+    normal_linear,
+    normal_mlp,
+)
+from burnjax.models.hub_files import Files
+from burnjax.models.layers import (
+    SMALL_NORMAL,
+    check_token,
+    checked_tokens,
+    keys_from,
+    positions_after_padding,
+)
+from burnjax.nn._internal import check_divides, check_room
+
+_ROBERTAS = ("roberta", "xlm-roberta")
+
+
+class BertEmbedding(Module):
+    token: nn.Embedding
+    position: nn.Embedding
+    token_type: nn.Embedding | None
+    norm: nn.LayerNorm
+    dropout: nn.Dropout
+    pad_token: int | None
+    counts_from_pad_token: bool  # RoBERTa's first position is the one after the pad token.
+    max_length: int
+
+    def forward(self, tokens: Array, mask_pad: Array | None, token_types: Array | None) -> Array:
+        check_room("The model", 0, tokens.shape[1], self.max_length, "Truncate the input.")
+        x = embedded(self.token, tokens, self.pad_token)
+        if self.token_type is not None:
+            types = jnp.zeros_like(tokens) if token_types is None else token_types
+            types = operand("The model", types, ("int",), "token_types")
+            check_shape("The model", "token_types", types, tokens.shape)
+            x = ops.add(x, self.token_type(types))
+        elif token_types is not None:
+            raise ValueError("The model got token_types, but DistilBERT has none. Leave them out.")
+        if self.counts_from_pad_token:
+            is_real = jnp.not_equal(tokens, self.pad_token or 0) & (True if mask_pad is None else ~mask_pad)
+            at = jnp.where(is_real, is_real.cumsum(1), 0) + (self.pad_token or 0)
+            positions = embedded(self.position, at, self.pad_token)
+        else:
+            positions = self.position(positions_after_padding(tokens, mask_pad))
+        return self.dropout(self.norm(ops.add(x, positions)))
+
+
+class BertPooler(Module):
+    """Reads each row's first real step, which holds the class token."""
+
+    dropout: nn.Dropout
+    dense: nn.Linear
+    activation: Module
+
+    def forward(self, x: Array, mask_pad: Array | None) -> Array:
+        if mask_pad is not None:
+            x = jnp.take_along_axis(x, mask_pad.argmin(1)[:, None, None], 1)
+        pooled: Array = self.activation(self.dense(self.dropout(x[:, 0])))
+        return pooled
+
+
+class BertTransform(Module):
+    dense: nn.Linear
+    activation: Module
+    norm: nn.LayerNorm
+
+    def forward(self, x: Array) -> Array:
+        return self.norm(self.activation(self.dense(x)))
+
+
+class Bert(Module):
+    """A BERT, RoBERTa, XLM-R or DistilBERT encoder over `[batch, steps]` tokens.
+
+    It returns its head's logits: `[batch, d_output]` for sequence classification,
+    `[batch, steps, d_output]` for token classification, and `[batch, steps, vocab_size]` for masked
+    language modelling. Without a head it returns the hidden states.
+
+    Attributes:
+        embedding: The sum of the tokens', their positions' and their types' embeddings, normalized.
+        blocks: The post-norm layers.
+        pooler: For sequence classification: a dense layer on the class token.
+        transform: For masked language modelling: a dense layer and a norm.
+        dropout: Comes before a classifier.
+        head: Makes the logits, or is None.
+        masks_pad_token: Whether `mask_pad` defaults to the places of the pad token.
+        config: What built the model.
+
+    >>> config = models.BertConfig(8, d_model=4, d_ff=8, n_heads=2, n_layers=1)
+    >>> config.init(key).valid()(jnp.array([[1, 2, 3]])).shape
+    (1, 3, 4)
+    """
+
+    embedding: BertEmbedding
+    blocks: list[nn.TransformerBlock]
+    pooler: BertPooler | None
+    transform: BertTransform | None
+    dropout: nn.Dropout
+    head: nn.Linear | None
+    masks_pad_token: bool
+    config: "BertConfig"
+
+    def features(
+        self, tokens: Array, *, mask_pad: Array | None = None, token_types: Array | None = None
+    ) -> Array:
+        """Return the final hidden states, `[batch, steps, d_model]`."""
+        tokens, mask_pad = self._checked(tokens, mask_pad)
+        x = self.embedding(tokens, mask_pad, token_types)
+        for block in self.blocks:
+            x = block(x, mask_pad=mask_pad)
+        return x
+
+    def forward(
+        self, tokens: Array, *, mask_pad: Array | None = None, token_types: Array | None = None
+    ) -> Array:
+        """`mask_pad` is true at padding, on either side. `token_types` default to 0."""
+        tokens, mask_pad = self._checked(tokens, mask_pad)
+        x = self.features(tokens, mask_pad=mask_pad, token_types=token_types)
+        if self.pooler is not None:
+            x = self.pooler(x, mask_pad)
+        if self.transform is not None:
+            x = self.transform(x)
+        return x if self.head is None else self.head(self.dropout(x))
+
+    def _checked(self, tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
+        tokens, mask_pad = checked_tokens(tokens, mask_pad)
+        if mask_pad is None and self.masks_pad_token:
+            mask_pad = jnp.equal(tokens, self.embedding.pad_token or 0)
+        return tokens, mask_pad
+
+
+class BertConfig(HeadConfig):
+    """A BERT-like encoder. The defaults are those of BERT base.
+
+    Attributes:
+        vocab_size: The number of different tokens.
+        model_type: Whose details it has, in its embeddings and heads.
+        head: What the model returns.
+        max_positions: The number of position embeddings. RoBERTa's lengths end `pad_token + 1`
+            before it.
+        n_token_types: The number of segment embeddings. DistilBERT has none.
+        d_model: The size of the embeddings and of the hidden states.
+        d_ff: The hidden size of each MLP.
+        n_heads: The number of attention heads. It must divide `d_model`.
+        n_layers: The number of Transformer layers.
+        activation: The MLP's, by its name in transformers.
+        epsilon: That of the layer norms.
+        dropout: The dropout probability on the embeddings and before each residual sum.
+        attention_dropout: That on the attention weights.
+        classifier_dropout: That before a classifier. By default, `dropout`.
+        pad_token: The token that pads a sequence. Its embedding is not trained.
+        masks_pad_token: Whether a call without `mask_pad` hides that token.
+    """
+
+    vocab_size: PositiveInt
+    model_type: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert"
+    head: Literal["none", "masked_lm", "sequence_classification", "token_classification"] = "none"
+    max_positions: PositiveInt = 512
+    n_token_types: PositiveInt = 2
+    d_model: PositiveInt = 768
+    d_ff: PositiveInt = 3072
+    n_heads: PositiveInt = 12
+    n_layers: PositiveInt = 12
+    activation: ActivationName = "gelu"
+    epsilon: PositiveFloat = 1e-12
+    dropout: FractionBelowOne = 0.1
+    attention_dropout: FractionBelowOne = 0.1
+    classifier_dropout: FractionBelowOne | None = None
+    pad_token: NonNegativeInt | None = None
+    masks_pad_token: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
+        check_token("pad_token", self.pad_token, self.vocab_size)
+        if self.pad_token is None and (self.masks_pad_token or self.model_type in _ROBERTAS):
+            raise ValueError("pad_token is required, for RoBERTa and for masks_pad_token.")
+        return self
+
+    @property
+    def _max_length(self) -> int:
+        return self.max_positions - ((self.pad_token or 0) + 1) * (self.model_type in _ROBERTAS)
+
+    def init(self, key: Array) -> Bert:
+        """Return a `Bert`, with weights drawn from `key`."""
+        keys, width, is_roberta = keys_from(key), self.d_model, self.model_type in _ROBERTAS
+        head_key, dense_key, is_distilled = next(keys), next(keys), self.model_type == "distilbert"
+        embedding = BertEmbedding(
+            normal_embedding(next(keys), self.vocab_size, width),
+            normal_embedding(next(keys), self.max_positions, width),
+            None if is_distilled else normal_embedding(next(keys), self.n_token_types, width),
+            self._norm(),
+            nn.Dropout(self.dropout),
+            self.pad_token,
+            is_roberta,
+            self._max_length,
+        )
+        blocks = [self._block(next(keys)) for _ in range(self.n_layers)]
+        dense, pooler, transform, head = normal_linear(dense_key, width, width), None, None, None
+        dropout = self.dropout if self.classifier_dropout is None else self.classifier_dropout
+        if self.head == "masked_lm":
+            activation = ACTIVATIONS["gelu" if is_roberta else self.activation].init()
+            transform, dropout = BertTransform(dense, activation, self._norm()), 0.0
+            bias = Param(jnp.zeros(self.vocab_size, jnp.float32))
+            head = nn.Linear(embedding.token.weight, bias, "col")
+        elif self.d_output is not None:
+            head = normal_linear(head_key, width, self.d_output)
+        if self.head == "sequence_classification":
+            activation = nn.Relu() if is_distilled else nn.Tanh()
+            pooler = BertPooler(nn.Dropout(dropout * is_roberta), dense, activation)
+        parts = pooler, transform, nn.Dropout(dropout), head
+        return Bert(embedding, blocks, *parts, self.masks_pad_token, self)
+
+    def _norm(self) -> nn.LayerNorm:
+        return nn.LayerNormConfig(self.d_model, epsilon=self.epsilon).init()
+
+    def _block(self, key: Array) -> nn.TransformerBlock:
+        attention_key, mlp_key = split_key(key, 2)
+        attention = nn.AttentionConfig(
+            self.d_model, self.n_heads, dropout=self.attention_dropout, initializer=SMALL_NORMAL
+        )
+        return nn.TransformerBlock(
+            self._norm(),
+            attention.init(attention_key),
+            self._norm(),
+            normal_mlp(mlp_key, self.d_model, self.d_ff, self.activation),
+            norm_first=False,
+            dropout=nn.Dropout(0.0 if self.model_type == "distilbert" else self.dropout),
+            mlp_dropout=nn.Dropout(self.dropout),
+        )
+
+
+def _architectures(name: str) -> dict[str, str]:
+    return {
+        f"{name}Model": "none",
+        f"{name}ForMaskedLM": "masked_lm",
+        f"{name}ForSequenceClassification": "sequence_classification",
+        f"{name}ForTokenClassification": "token_classification",
+    }
+
+
+_EMBEDDINGS = {
+    "embedding.token": "embeddings.word_embeddings",
+    "embedding.position": "embeddings.position_embeddings",
+    "embedding.token_type": "embeddings.token_type_embeddings",
+    "embedding.norm": "embeddings.LayerNorm",
+}
+
+
+@register_family
+class BertFamily(Family):
+    model_type, config_class, prefix = "bert", BertConfig, "bert."
+    architectures = _architectures("Bert") | {"BertForPreTraining": "masked_lm"}
+    fields: ClassVar[Mapping[str, str]] = {
+        "model_type": "model_type",
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "max_positions",
+        "type_vocab_size": "n_token_types",
+        "hidden_size": "d_model",
+        "intermediate_size": "d_ff",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+        "hidden_act": "activation",
+        "layer_norm_eps": "epsilon",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "classifier_dropout": "classifier_dropout",
+        "pad_token_id": "pad_token",
+        "masks_pad_token": "masks_pad_token",
+    }
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 512,
+        "type_vocab_size": 2,
+        "hidden_act": "gelu",
+        "layer_norm_eps": 1e-12,
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+        "classifier_dropout": None,
+        "pad_token_id": 0,
+        "masks_pad_token": False,
+    }
+    fixed = {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
+    weights = _EMBEDDINGS | {
+        "blocks.{}.attention.query": "encoder.layer.{}.attention.self.query",
+        "blocks.{}.attention.key": "encoder.layer.{}.attention.self.key",
+        "blocks.{}.attention.value": "encoder.layer.{}.attention.self.value",
+        "blocks.{}.attention.output": "encoder.layer.{}.attention.output.dense",
+        "blocks.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "blocks.{}.mlp.linear_inner": "encoder.layer.{}.intermediate.dense",
+        "blocks.{}.mlp.linear_outer": "encoder.layer.{}.output.dense",
+        "blocks.{}.mlp_norm": "encoder.layer.{}.output.LayerNorm",
+        "pooler.dense": "pooler.dense",
+    }
+    head_weights = {
+        "masked_lm": {
+            "transform.dense": "cls.predictions.transform.dense",
+            "transform.norm": "cls.predictions.transform.LayerNorm",
+            "head.weight": "cls.predictions.decoder.weight",
+            "head.bias": "cls.predictions.bias",
+        },
+        "sequence_classification": {"head": "classifier"},
+        "token_classification": {"head": "classifier"},
+    }
+    ignored = (
+        *("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*", "cls.*", "lm_head.*"),
+        *("vocab_*", "pre_classifier.*", "classifier.*", "qa_outputs.*"),
+    )
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        if head == "masked_lm":
+            self._check_fixed(fields, {"tie_word_embeddings": True})
+        return super().read_config(fields, head)
+
+    def _tokenizer(self, files: Files) -> Fields:
+        """Older models have only the vocabulary of their WordPiece tokenizer."""
+        if (path := files.first_of("tokenizer.json", "vocab.txt")).suffix == ".json":
+            return super()._tokenizer(files)
+        try:
+            from tokenizers import BertWordPieceTokenizer
+        except ImportError:
+            raise InputError(
+                f"{path} needs the tokenizers package. Install burnjax[hub]."
+            ) from None
+        settings = files.settings("tokenizer_config.json")
+        if (
+            not settings.get("tokenizer_class", "BertTokenizer")
+            .removeprefix("Distil")
+            .startswith("BertTok")
+        ):
+            raise InputError(f"{files.folder} has no tokenizer.json, which its tokenizer needs.")
+        tokenizer = BertWordPieceTokenizer(
+            str(path),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        )
+        return dict(json.loads(tokenizer.to_str()))
+
+
+@register_family
+class RobertaFamily(BertFamily):
+    model_type, prefix, architectures = "roberta", "roberta.", _architectures("Roberta")
+    defaults = {**BertFamily.defaults, "pad_token_id": 1}
+    head_weights = {
+        "masked_lm": {
+            "transform.dense": "lm_head.dense",
+            "transform.norm": "lm_head.layer_norm",
+            "head.weight": "lm_head.decoder.weight",
+            "head.bias": "lm_head.bias",
+        },
+        "sequence_classification": {
+            "pooler.dense": "classifier.dense",
+            "head": "classifier.out_proj",
+        },
+        "token_classification": {"head": "classifier"},
+    }
+
+
+@register_family
+class XlmRobertaFamily(RobertaFamily):
+    model_type, architectures = "xlm-roberta", _architectures("XLMRoberta")
+
+
+@register_family
+class DistilBertFamily(BertFamily):
+    model_type, prefix, architectures = "distilbert", "distilbert.", _architectures("DistilBert")
+    fields = {
+        "model_type": "model_type",
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "max_positions",
+        "dim": "d_model",
+        "hidden_dim": "d_ff",
+        "n_heads": "n_heads",
+        "n_layers": "n_layers",
+        "activation": "activation",
+        "dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "pad_token_id": "pad_token",
+        "masks_pad_token": "masks_pad_token",
+    }
+    defaults = {
+        **BertFamily.defaults,
+        "activation": "gelu",
+        "dropout": 0.1,
+        "attention_dropout": 0.1,
+        "seq_classif_dropout": 0.2,
+    }
+    weights = _EMBEDDINGS | {
+        "blocks.{}.attention.query": "transformer.layer.{}.attention.q_lin",
+        "blocks.{}.attention.key": "transformer.layer.{}.attention.k_lin",
+        "blocks.{}.attention.value": "transformer.layer.{}.attention.v_lin",
+        "blocks.{}.attention.output": "transformer.layer.{}.attention.out_lin",
+        "blocks.{}.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "blocks.{}.mlp.linear_inner": "transformer.layer.{}.ffn.lin1",
+        "blocks.{}.mlp.linear_outer": "transformer.layer.{}.ffn.lin2",
+        "blocks.{}.mlp_norm": "transformer.layer.{}.output_layer_norm",
+    }
+    head_weights = {
+        "masked_lm": {
+            "transform.dense": "vocab_transform",
+            "transform.norm": "vocab_layer_norm",
+            "head": "vocab_projector",
+        },
+        "sequence_classification": {"pooler.dense": "pre_classifier", "head": "classifier"},
+        "token_classification": {"head": "classifier"},
+    }
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        aliases = {
+            "hidden_size": "dim",
+            "num_attention_heads": "n_heads",
+            "num_hidden_layers": "n_layers",
+        }
+        fields = fields | {name: fields[x] for x, name in aliases.items() if x in fields}
+        dropout = fields["seq_classif_dropout"] if head == "sequence_classification" else None
+        return super().read_config(fields, head) | {"classifier_dropout": dropout}
+
+    def write_config(self, config: Any) -> Fields:
+        dropout = config.dropout if config.classifier_dropout is None else config.classifier_dropout
+        return super().write_config(config) | {"seq_classif_dropout": dropout}

@@ -1,0 +1,397 @@
+"""Llama, and the decoders that differ from it in details: Mistral and Qwen2."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from jax import Array
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from burnjax import nn
+from burnjax.core import InputError
+from burnjax.core.config import FractionBelowOne
+from burnjax.core.scope import split_key
+from burnjax.models.family import (
+    Family,
+    Fields,
+    classifier_dropout,
+    register_family,
+    token_fields,
+    written_token_fields,
+)
+from burnjax.models.generation import TextGenerator
+from burnjax.models.heads import (
+    ACTIVATIONS,
+    ActivationName,
+    DecoderPooler,
+    HeadConfig,
+    decoder_classifier,
+    embedded,
+    normal_embedding,
+    normal_linear,
+)
+from burnjax.models.layers import (
+    SMALL_NORMAL,
+    check_token,
+    checked_tokens,
+    decode_blocks,
+    keys_from,
+)
+from burnjax.nn._internal import check_divides, yarn_gain
+
+
+class Llama(TextGenerator):
+    """A Llama, Mistral or Qwen2 decoder over `[batch, steps]` tokens.
+
+    It returns its head's logits: `[batch, steps, vocab_size]` for the next tokens, `[batch,
+    d_output]` for sequence classification, and `[batch, steps, d_output]` for token classification.
+    Without a head it returns the hidden states. Train it with `train.language_modelling`.
+
+    Attributes:
+        embedding: The tokens' embeddings.
+        blocks: The pre-norm layers, with RoPE, grouped-query attention and a gated MLP.
+        norm: Follows the last of them.
+        pooler: For a classifier. A sequence's is read at its last token that is no padding.
+        head: Makes the logits, or is None.
+        config: What built the model.
+
+    >>> llama = models.LlamaConfig(8, d_model=4, d_ff=8, n_heads=2, n_layers=1).init(key)
+    >>> llama.generate([[1, 2]], 3, temperature=0).shape
+    (1, 5)
+    """
+
+    embedding: nn.Embedding
+    blocks: list[nn.TransformerBlock]
+    norm: nn.RmsNorm
+    pooler: DecoderPooler | None
+    head: nn.Linear | None
+    config: "LlamaConfig"
+
+    def features(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
+        """Return the final hidden states, `[batch, steps, d_model]`, which the head reads."""
+        tokens, mask_pad = checked_tokens(tokens, mask_pad)
+        x = embedded(self.embedding, tokens, self.config.pad_token)
+        for block in self.blocks:
+            x = block(x, mask_pad=mask_pad)
+        return self.norm(x)
+
+    def forward(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
+        """`mask_pad` is true at padding, on either side."""
+        x = self.features(tokens, mask_pad=mask_pad)
+        if self.pooler is not None:
+            x = self.pooler(x, tokens, mask_pad)
+        return x if self.head is None else self.head(x)
+
+    def init_cache(self, batch: int, length: int) -> tuple[nn.KVCache, ...]:
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` tokens."""
+        return tuple(block.init_cache(batch, length) for block in self.blocks)
+
+    def decode(
+        self, tokens: Array, cache: tuple[nn.KVCache, ...], *, mask_pad: Array | None = None
+    ) -> tuple[Array, tuple[nn.KVCache, ...]]:
+        """Return the logits of `[batch, steps]` new tokens, and the KV cache with them added."""
+        tokens, mask_pad = checked_tokens(tokens, mask_pad)
+        x, cache = decode_blocks(self.blocks, self.embedding(tokens), cache, mask_pad)
+        return self.norm(x) if self.head is None else self.head(self.norm(x)), cache
+
+
+class LlamaConfig(HeadConfig):
+    """A Llama-like decoder. The default sizes are those of SmolLM2-135M, but for `n_heads_kv`.
+
+    Attributes:
+        vocab_size: The number of different tokens.
+        model_type: What `save_pretrained` calls the model.
+        head: What the model returns.
+        max_positions: The context length that it was trained for. Longer inputs are not refused.
+        d_model: The size of the embeddings and of the hidden states.
+        d_ff: The hidden size of each MLP.
+        n_heads: The number of query heads.
+        n_heads_kv: The number of key and value heads. By default, `n_heads`.
+        d_head: The size of each head. By default, `d_model // n_heads`.
+        n_layers: The number of Transformer layers.
+        activation: That of the MLP's gate, by its name in transformers.
+        epsilon: That of the RMS norms.
+        rope_theta: The base of RoPE's wavelengths.
+        rope_scaling: For a longer context.
+        sliding_window: How many tokens a query sees, itself included. By default, all.
+        full_attention_layers: The numbers of the layers that have no window.
+        qkv_bias: Whether the query, key and value projections have a bias.
+        output_bias: Whether attention's output projection has one.
+        mlp_bias: Whether the MLP's layers have one.
+        tie_embeddings: Whether the language-modelling head shares the embedding's weight.
+        attention_dropout: The dropout probability on the attention weights.
+        classifier_dropout: That before a token classifier.
+        pad_token: The token that pads a sequence. Only a tied head trains its embedding.
+        bos_token: The token that begins a text.
+        stop_tokens: Those that end one, to pass to `generate`.
+    """
+
+    vocab_size: PositiveInt
+    model_type: Literal["llama", "mistral", "qwen2"] = "llama"
+    head: Literal["none", "causal_lm", "sequence_classification", "token_classification"] = (
+        "causal_lm"
+    )
+    max_positions: PositiveInt = 2048
+    d_model: PositiveInt = 576
+    d_ff: PositiveInt = 1536
+    n_heads: PositiveInt = 9
+    n_heads_kv: PositiveInt | None = None
+    d_head: PositiveInt | None = None
+    n_layers: PositiveInt = 30
+    activation: ActivationName = "silu"
+    epsilon: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: nn.RopeScaling | None = None
+    sliding_window: PositiveInt | None = None
+    full_attention_layers: tuple[NonNegativeInt, ...] = ()
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    tie_embeddings: bool = True
+    attention_dropout: FractionBelowOne = 0.0
+    classifier_dropout: FractionBelowOne = 0.1
+    pad_token: NonNegativeInt | None = None
+    bos_token: int | None = None
+    stop_tokens: tuple[int, ...] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_divides("n_heads_kv", self.n_heads_kv or 1, "n_heads", self.n_heads)
+        check_token("pad_token", self.pad_token, self.vocab_size)
+        if self._d_head % 2 or not self._d_head:
+            raise ValueError(f"a head has {self._d_head} features, but RoPE needs an even number.")
+        return self
+
+    @property
+    def _d_head(self) -> int:
+        return self.d_head or self.d_model // self.n_heads
+
+    def init(self, key: Array) -> Llama:
+        """Return a `Llama`, with weights drawn from `key`."""
+        keys, width, pooler, head = keys_from(key), self.d_model, None, None
+        head_key, embedding = next(keys), normal_embedding(next(keys), self.vocab_size, width)
+        blocks = [self._block(next(keys), number) for number in range(self.n_layers)]
+        if self._classifies:
+            head, pooler = decoder_classifier(
+                self, head_key, width, self.classifier_dropout, self.pad_token
+            )
+        elif self.head == "causal_lm" and self.tie_embeddings:
+            head = nn.Linear(embedding.weight, layout="col")
+        elif self.head == "causal_lm":
+            head = normal_linear(head_key, width, self.vocab_size, bias=False)
+        return Llama(embedding, blocks, self._norm(), pooler, head, self)
+
+    def _norm(self) -> nn.RmsNorm:
+        return nn.RmsNormConfig(self.d_model, epsilon=self.epsilon).init()
+
+    def _block(self, key: Array, number: int) -> nn.TransformerBlock:
+        attention = nn.AttentionConfig(
+            self.d_model,
+            self.n_heads,
+            n_heads_kv=self.n_heads_kv,
+            d_head=self._d_head,
+            is_causal=True,
+            window=None if number in self.full_attention_layers else self.sliding_window,
+            rope=nn.RopeConfig(self._d_head, theta=self.rope_theta, scaling=self.rope_scaling),
+            dropout=self.attention_dropout,
+            qkv_bias=self.qkv_bias,
+            output_bias=self.output_bias,
+            initializer=SMALL_NORMAL,
+        )
+        mlp = nn.GatedMlpConfig(
+            self.d_model,
+            self.d_ff,
+            bias=self.mlp_bias,
+            initializer=SMALL_NORMAL,
+            activation=ACTIVATIONS[self.activation],
+        )
+        attention_key, mlp_key = split_key(key, 2)
+        return nn.TransformerBlock(
+            self._norm(), attention.init(attention_key), self._norm(), mlp.init(mlp_key)
+        )
+
+
+def _architectures(name: str) -> dict[str, str]:
+    return {
+        f"{name}ForCausalLM": "causal_lm",
+        f"{name}Model": "none",
+        f"{name}ForSequenceClassification": "sequence_classification",
+        f"{name}ForTokenClassification": "token_classification",
+    }
+
+
+# The options of each kind of scaling, whose names are the same here.
+_ROPE_OPTIONS = {
+    "linear": ["factor"],
+    "dynamic": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+    "yarn": ["factor", "beta_fast", "beta_slow", "truncate", "attention_factor"],
+}
+_FIRST_CONTEXT = "original_max_position_embeddings"
+
+
+def _read_rope(fields: Fields) -> Fields:
+    """transformers 5 has `rope_parameters`, where 4 has `rope_theta` and `rope_scaling`."""
+    given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    kind, longest = (
+        given.get("rope_type") or given.get("type") or "default",
+        fields["max_position_embeddings"],
+    )
+    theta = {"rope_theta": given.get("rope_theta") or fields["rope_theta"]}
+    if given.get("partial_rotary_factor", 1) != 1 or any(
+        isinstance(x, dict) for x in given.values()
+    ):
+        raise InputError(
+            f"its RoPE has {given}, but Llama's turns whole heads, alike in each layer."
+        )
+    if kind == "default":
+        return theta
+    if kind not in _ROPE_OPTIONS:
+        raise InputError(f"its rope_type is {kind!r}, but expected {' or '.join(_ROPE_OPTIONS)}.")
+    scaling = {name: given[name] for name in _ROPE_OPTIONS[kind] if given.get(name) is not None}
+    first = fields.get(_FIRST_CONTEXT) or given.get(_FIRST_CONTEXT) or longest
+    if kind != "linear":
+        scaling["original_max_positions"] = longest if kind == "dynamic" else first
+    if kind == "yarn":
+        factor = scaling.setdefault("factor", longest / first)
+        if given.get("mscale") and given.get("mscale_all_dim"):
+            gain = yarn_gain(factor, given["mscale"]) / yarn_gain(factor, given["mscale_all_dim"])
+            scaling.setdefault("attention_factor", gain)
+    return theta | {"rope_scaling": {"kind": kind, **scaling}}
+
+
+def _written_rope(config: LlamaConfig) -> Fields:
+    """In the older form, which both versions read."""
+    if (scaling := config.rope_scaling) is None:
+        return {"rope_theta": config.rope_theta}
+    options = {name: getattr(scaling, name) for name in _ROPE_OPTIONS[scaling.kind]}
+    if scaling.kind in ("llama3", "yarn"):
+        options[_FIRST_CONTEXT] = scaling.original_max_positions
+    given = {name: x for name, x in options.items() if x is not None}
+    return {"rope_theta": config.rope_theta, "rope_scaling": {"rope_type": scaling.kind, **given}}
+
+
+class _LlamaLike(Family):
+    config_class, prefix = LlamaConfig, "model."
+    fields: ClassVar[Mapping[str, str]] = {
+        "model_type": "model_type",
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "max_positions",
+        "hidden_size": "d_model",
+        "intermediate_size": "d_ff",
+        "num_attention_heads": "n_heads",
+        "num_key_value_heads": "n_heads_kv",
+        "head_dim": "d_head",
+        "num_hidden_layers": "n_layers",
+        "hidden_act": "activation",
+        "rms_norm_eps": "epsilon",
+        "tie_word_embeddings": "tie_embeddings",
+        "attention_dropout": "attention_dropout",
+        "bos_token_id": "bos_token",
+    }
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 2048,
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "attention_dropout": 0.0,
+        "bos_token_id": None,
+    }
+    fixed = {"partial_rotary_factor": 1, "is_causal": True, "token_classification_bias": True}
+    weights = {
+        "embedding": "embed_tokens",
+        "blocks.{}.attention_norm": "layers.{}.input_layernorm",
+        "blocks.{}.attention.query": "layers.{}.self_attn.q_proj",
+        "blocks.{}.attention.key": "layers.{}.self_attn.k_proj",
+        "blocks.{}.attention.value": "layers.{}.self_attn.v_proj",
+        "blocks.{}.attention.output": "layers.{}.self_attn.o_proj",
+        "blocks.{}.mlp_norm": "layers.{}.post_attention_layernorm",
+        "blocks.{}.mlp.gate": "layers.{}.mlp.gate_proj",
+        "blocks.{}.mlp.up": "layers.{}.mlp.up_proj",
+        "blocks.{}.mlp.down": "layers.{}.mlp.down_proj",
+        "norm": "norm",
+    }
+    head_weights = {
+        "causal_lm": {"head": "lm_head"},
+        "sequence_classification": {"head": "score"},
+        "token_classification": {"head": "score"},
+    }
+    ignored = ("*rotary_emb.inv_freq", "lm_head.*", "score.*", "qa_outputs.*")
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        dropout = {"classifier_dropout": classifier_dropout(fields)}
+        return (
+            super().read_config(fields, head) | _read_rope(fields) | token_fields(fields) | dropout
+        )
+
+    def write_config(self, config: Any) -> Fields:
+        more = {
+            "num_key_value_heads": config.n_heads_kv or config.n_heads,
+            "head_dim": config._d_head,
+            "classifier_dropout": config.classifier_dropout,
+        }
+        return (
+            super().write_config(config)
+            | _written_rope(config)
+            | written_token_fields(config)
+            | more
+        )
+
+
+@register_family
+class LlamaFamily(_LlamaLike):
+    model_type, architectures = "llama", _architectures("Llama")
+    fields = {**_LlamaLike.fields, "attention_bias": "qkv_bias", "mlp_bias": "mlp_bias"}
+    defaults = {**_LlamaLike.defaults, "attention_bias": False, "mlp_bias": False}
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        return super().read_config(fields, head) | {"output_bias": fields["attention_bias"]}
+
+
+@register_family
+class MistralFamily(_LlamaLike):
+    model_type, architectures = "mistral", _architectures("Mistral")
+    fields = {**_LlamaLike.fields, "sliding_window": "sliding_window"}
+    defaults = {
+        **_LlamaLike.defaults,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+    fixed = {**_LlamaLike.fixed, "layer_types": None}
+
+
+@register_family
+class Qwen2Family(_LlamaLike):
+    model_type, architectures = "qwen2", _architectures("Qwen2")
+    defaults = {
+        **_LlamaLike.defaults,
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "use_sliding_window": False,
+        "max_window_layers": 28,
+        "layer_types": None,
+    }
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        options = super().read_config(fields, head) | {"qkv_bias": True}
+        if not fields["use_sliding_window"]:
+            return options
+        full = list(range(min(fields["max_window_layers"], options["n_layers"])))
+        if fields["layer_types"]:
+            full = [at for at, x in enumerate(fields["layer_types"]) if x != "sliding_attention"]
+        return options | {"sliding_window": fields["sliding_window"], "full_attention_layers": full}
+
+    def write_config(self, config: Any) -> Fields:
+        window, full = config.sliding_window, config.full_attention_layers
+        kinds = [
+            "sliding" if window and at not in full else "full" for at in range(config.n_layers)
+        ]
+        return super().write_config(config) | {
+            "use_sliding_window": window is not None,
+            "sliding_window": window,
+            "layer_types": [f"{kind}_attention" for kind in kinds],
+        }

@@ -1,0 +1,178 @@
+"""A family of pretrained models: how its config.json and its tensors map to a model."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from burnjax._utils.files import parse_errors
+from burnjax.core import Config, InputError, Module
+from burnjax.core.errors import suggest
+from burnjax.core.records import Record
+from burnjax.models.hub_files import Files
+
+Fields = dict[str, Any]
+
+# Fields of any config.json that would change the model, each with the value that changes nothing.
+_NEUTRAL = {"add_cross_attention": False, "pruned_heads": {}, "quantization_config": None}
+
+
+class Family:
+    """How one `model_type` of the Hugging Face Hub is read and written. Most of it is data.
+
+    Subclass it, and pass the class to `register_family`. For `save_pretrained`, the model keeps its
+    config in a field named `config`.
+
+    Attributes:
+        model_type: As in `config.json`.
+        config_class: Its `init(key)` builds the model. With several heads, it has the fields
+            `head` and `d_output`.
+        architectures: The name of each of transformers' classes, with its head.
+        fields: The name of each field in `config.json`, with that in the config.
+        defaults: The values of those that a `config.json` may lack.
+        fixed: Fields that would change the model, each with the one value that it takes.
+        weights: The model's dotted paths, each with the file's. `{}` stands for a layer's number.
+            A path is that of a layer, or a whole name as `store.save(layout="pytorch")` writes it.
+        head_weights: Likewise for each head.
+        prefix: Comes before the names in `weights`, in the file of a model with a head.
+        transposed: Globs over the tensors that the file holds transposed.
+        ignored: Globs over the tensors that a model may leave unused, such as other heads.
+    """
+
+    model_type: ClassVar[str]
+    config_class: ClassVar[type[Config]]
+    architectures: ClassVar[Mapping[str, str]]
+    fields: ClassVar[Mapping[str, str]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    fixed: ClassVar[Mapping[str, Any]] = {}
+    weights: ClassVar[Mapping[str, str]] = {}
+    head_weights: ClassVar[Mapping[str, Mapping[str, str]]] = {}
+    prefix: ClassVar[str] = ""
+    transposed: ClassVar[Sequence[str]] = ()
+    ignored: ClassVar[Sequence[str]] = ()
+
+    _pixel_mean: ClassVar[Sequence[float]] = (0.485, 0.456, 0.406)
+    _pixel_std: ClassVar[Sequence[float]] = (0.229, 0.224, 0.225)
+
+    def read_config(self, fields: Fields, head: str) -> Fields:
+        """Return the config's options, but for the head's. `fields` has the defaults filled in."""
+        return {ours: fields[theirs] for theirs, ours in self.fields.items()}
+
+    def write_config(self, config: Any) -> Fields:
+        """Undo `read_config`."""
+        return {theirs: getattr(config, ours) for theirs, ours in self.fields.items()}
+
+    def weight_map(self, config: Any) -> Mapping[str, str]:
+        """Return `weights`, for a family whose names depend on the config."""
+        return self.weights
+
+    def _check_fixed(self, fields: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        for name, value in {**_NEUTRAL, **fixed}.items():
+            if fields.get(name) not in (None, value):
+                model = self.config_class.__name__.removesuffix("Config").removeprefix("Hub")
+                raise InputError(
+                    f"it has {name}={fields[name]!r}, but {model} has only {value!r}. Build that "
+                    "model from layers, and use store.load."
+                )
+
+    def _own_head(self, fields: Fields) -> str:
+        """Return the head that a config.json names, which by default is the first."""
+        name, *_ = fields.get("architectures") or list(self.architectures)
+        if name not in self.architectures:
+            raise InputError(
+                f"its architecture is {name}, but expected {' or '.join(self.architectures)}. To "
+                "use its other weights, pass num_labels or head."
+            )
+        return self.architectures[name]
+
+    def _config_of(self, model: Module) -> Any:
+        """Return the config of a model of this family, or None."""
+        config = getattr(model, "config", None)
+        is_own = getattr(config, "model_type", self.model_type) == self.model_type
+        return config if isinstance(config, self.config_class) and is_own else None
+
+    def _fitted(self, config: Any, tensors: Record) -> Any:
+        """Return the config with what only the file can tell."""
+        return config
+
+    def _tokenizer(self, files: Files) -> Fields:
+        """Return what a tokenizer.json holds."""
+        path = files.first_of("tokenizer.json")
+        with parse_errors(path, "a tokenizer"):
+            return dict(json.loads(path.read_bytes()))
+
+    def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:
+        """Return the mean and standard deviation of each channel, for pixels from 0 to 1."""
+        given = files.settings("preprocessor_config.json")
+        mean, std = (
+            given.get("image_mean", self._pixel_mean),
+            given.get("image_std", self._pixel_std),
+        )
+        mean, std = (mean, std) if given.get("do_normalize", True) else (0.0, 1.0)
+        white = 255 * (given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1)
+        return np.atleast_1d(mean) / white, np.atleast_1d(std) / white
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def register_family(family: type[Family]) -> type[Family]:
+    """Let `from_pretrained` and `save_pretrained` handle a `Family`. Works as a decorator.
+
+    It replaces any earlier family of the same `model_type`.
+    """
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise TypeError(f"register_family got {family!r}, but expected a subclass of Family.")
+    for name in ("model_type", "config_class", "architectures"):
+        if not getattr(family, name, None):
+            raise TypeError(f"{family.__name__} lacks {name}, which every family needs.")
+    FAMILIES.pop(family.model_type, None)
+    FAMILIES[family.model_type] = family()
+    return family
+
+
+def family_for(fields: Fields) -> Family:
+    """timm's files name an architecture, and no model type."""
+    name = fields.get("model_type") or fields.get("architecture")
+    if fields.get("model_type") in (None, "timm_wrapper") and "architecture" in fields:
+        return FAMILIES["timm"]
+    if name not in FAMILIES:
+        raise InputError(
+            f"it is a {name!r} model, which burnjax lacks. {suggest(name, FAMILIES)} Others can "
+            "be added with models.register_family."
+        )
+    return FAMILIES[name]
+
+
+def renamed(name: str, weight_map: Mapping[str, str]) -> str | None:
+    """Return a tensor's name in the file, if the map has it."""
+    for ours, theirs in weight_map.items():
+        if match := re.fullmatch(re.escape(ours).replace(r"\{\}", r"(\d+)") + r"(\.\w+|)", name):
+            *numbers, rest = match.groups()
+            return theirs.format(*numbers) + rest
+    return None
+
+
+def token_fields(fields: Fields) -> Fields:
+    """Read the special tokens of a language model's config.json."""
+    stops, pad = fields.get("eos_token_id"), fields.get("pad_token_id")
+    return {
+        "stop_tokens": [stops] if isinstance(stops, int) else stops or (),
+        "pad_token": None if pad is None or pad < 0 else pad,
+    }
+
+
+def written_token_fields(config: Any) -> Fields:
+    stops = list(config.stop_tokens)
+    return {
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+        "pad_token_id": config.pad_token,
+    }
+
+
+def classifier_dropout(fields: Fields) -> float:
+    """Read the rate before a decoder's token classifier."""
+    rates = (fields.get(name) for name in ("classifier_dropout", "hidden_dropout"))
+    return next((rate for rate in rates if rate is not None), 0.1)

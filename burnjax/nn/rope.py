@@ -1,0 +1,147 @@
+"""Rotary position embedding (RoPE), with the scalings that extend a context."""
+
+import math
+from typing import Annotated, Literal, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from burnjax import ops
+from burnjax._utils.checks import FLOATS, operand
+from burnjax.core import Config, Module
+
+
+class RopeScaling(Config):
+    """How RoPE's frequencies are lowered, for a longer context than the model first had.
+
+    Attributes:
+        kind: `"linear"` divides all by `factor`. `"llama3"` and `"yarn"` divide only the low ones.
+            `"dynamic"` (NTK) raises `theta` once the input is longer than the first context.
+        factor: How many times longer the context is.
+        original_max_positions: The first context's length. All but `"linear"` need it.
+        low_freq_factor: For `"llama3"`: a frequency with fewer turns in the first context is
+            divided in full.
+        high_freq_factor: For `"llama3"`: one with more turns is kept.
+        beta_slow: For `"yarn"`, as `low_freq_factor`.
+        beta_fast: For `"yarn"`, as `high_freq_factor`.
+        truncate: For `"yarn"`: whether those two bounds are rounded to whole features.
+        attention_factor: For `"yarn"`: multiplies the output. By default, `1 + 0.1 * ln(factor)`.
+    """
+
+    kind: Literal["linear", "dynamic", "yarn", "llama3"]
+    factor: PositiveFloat
+    original_max_positions: PositiveInt | None = None
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_slow: PositiveFloat = 1.0
+    beta_fast: PositiveFloat = 32.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind != "linear" and self.original_max_positions is None:
+            raise ValueError(f"the kind {self.kind!r} needs original_max_positions.")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor should be above low_freq_factor.")
+        return self
+
+
+class Rope(Module):
+    """Rotates pairs of features of queries or keys, by `position / theta ** (2 * i / d_head)`.
+
+    Unlike `RotaryEncoding`, it takes a position for each row and step, and has no maximum length.
+
+    Attributes:
+        interleaved: Whether features `2 * i` and `2 * i + 1` make a pair. Otherwise `i` and
+            `i + d_head / 2` do, which is the "rotate half" form of transformers.
+
+    >>> nn.RopeConfig(2).init()(jnp.array([[1.0, 0.0]]), jnp.array([1]))  # cos(1) and sin(1)
+    Array([[0.540..., 0.841...]], dtype=float32)
+    """
+
+    d_head: int
+    theta: float = 10000.0
+    interleaved: bool = False
+    scaling: RopeScaling | None = None
+
+    def forward(self, x: Array, positions: ArrayLike | None = None) -> Array:
+        """Rotate `[..., steps, d_head]`. `positions` fit `[..., steps]`, or count from 0."""
+        x = operand("Rope", x, FLOATS)
+        if x.ndim < 2 or x.shape[-1] != self.d_head:
+            raise ValueError(
+                f"Rope got input of shape {x.shape}, but expected (..., steps, {self.d_head}). "
+                "Set d_head to the size of the last dim."
+            )
+        at = jnp.arange(x.shape[-2]) if positions is None else positions
+        at = operand("Rope", at, ("int",), "positions")
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        frequencies = jnp.asarray(self._frequencies(at), wide)
+        angles = ops.mul(at.astype(wide)[..., None], frequencies)
+        cos, sin = ((self._gain * f(angles)).astype(x.dtype) for f in (jnp.cos, jnp.sin))
+        half = self.d_head // 2
+        a, b = (x[..., ::2], x[..., 1::2]) if self.interleaved else (x[..., :half], x[..., half:])
+        turned = [ops.mul(a, cos) - ops.mul(b, sin), ops.mul(b, cos) + ops.mul(a, sin)]
+        return ops.flatten(ops.stack(turned, -1), -2) if self.interleaved else ops.cat(turned, -1)
+
+    @property
+    def _gain(self) -> float:
+        if self.scaling is None or self.scaling.kind != "yarn":
+            return 1.0
+        return self.scaling.attention_factor or yarn_gain(self.scaling.factor)
+
+    def _frequencies(self, positions: Array) -> ArrayLike:
+        pairs, scaling = np.arange(self.d_head // 2), self.scaling
+        plain = self.theta ** (-2 * pairs / self.d_head)
+        if scaling is None:
+            return plain
+        context = scaling.original_max_positions or 1
+        if scaling.kind == "dynamic":
+            excess = jnp.maximum(positions.max() + 1, context) / context - 1
+            return plain * (1 + scaling.factor * excess) ** (-2 * pairs / (self.d_head - 2))
+        divided = np.ones_like(plain)  # The share of each frequency that is divided.
+        if scaling.kind == "llama3":
+            turns, low, high = (
+                context * plain / math.tau,
+                scaling.low_freq_factor,
+                scaling.high_freq_factor,
+            )
+            divided = (high - turns) / (high - low)
+        elif scaling.kind == "yarn":
+            first, last = (
+                self.d_head / 2 * math.log(context / (math.tau * turns), self.theta)
+                for turns in (scaling.beta_fast, scaling.beta_slow)
+            )
+            if scaling.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.d_head - 1)
+            divided = (pairs - first) / (last - first or 1e-3)
+        scaled: ArrayLike = plain * (1 + divided.clip(0, 1) * (1 / scaling.factor - 1))
+        return scaled
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+class RopeConfig(Config):
+    """Builds a `Rope`.
+
+    Attributes:
+        d_head: The size of one attention head. It must be even.
+        theta: The base of the wavelengths, often called `rope_theta`.
+        interleaved: Whether neighbouring features make a pair, and not those of the two halves.
+        scaling: For a longer context.
+    """
+
+    d_head: Annotated[int, Field(gt=0, multiple_of=2)]
+    theta: Annotated[float, Field(gt=1)] = 10000.0
+    interleaved: bool = False
+    scaling: RopeScaling | None = None
+
+    def init(self) -> Rope:
+        """Return the layer, which has no weights."""
+        return Rope(**dict(self))

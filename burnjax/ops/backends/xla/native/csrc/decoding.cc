@@ -1,0 +1,173 @@
+// Kernels for a few rows at a time, which read each weight or key once, where it lies.
+#include <cmath>
+
+#include "runtime.h"
+
+namespace burnjax {
+namespace {
+
+// So many rows of the weight are read side by side.
+constexpr int kOutputs = 4;
+using Outputs = std::array<Index, kOutputs>;
+
+// Each kind of weight calls `body(at, lanes, vector_of)` along some of its rows.
+struct Floats {
+  const float* data;
+  Index depth;
+
+  template <class Body>
+  INLINE void visit(const Outputs& rows, Body body) const {
+    for_vectors(depth, [&](Index at, auto lanes) {
+      body(at, lanes, [&](int j) { return lanes.load(data + rows[j] * depth + at); });
+    });
+  }
+};
+
+template <int kBits>
+struct Quantized {
+  const std::int8_t* data;
+  const float* scales;
+  Index blocks, bytes;
+
+  template <class Body>
+  INLINE void visit(const Outputs& rows, Body body) const {
+    for (Index block = 0; block < blocks; ++block) {
+      const std::int8_t* from[kOutputs];
+      Vec scale[kOutputs];
+      UNROLL for (int j = 0; j < kOutputs; ++j) {
+        from[j] = data + (rows[j] * blocks + block) * bytes;
+        scale[j] = splat(scales[rows[j] * blocks + block]);
+      }
+      for (Index byte = 0; byte < bytes; byte += kLanes) {
+        const Index at = block * bytes * 8 / kBits + byte;
+        auto read = [&](Index at, auto level_of) {
+          body(at, AllLanes{}, [&](int j) {
+            return __builtin_convertvector(level_of(load_bytes(from[j] + byte)), Vec) * scale[j];
+          });
+        };
+        if constexpr (kBits == 8) {
+          read(at, [](Ints x) { return x; });
+        } else {
+          read(at, [](Ints x) { return Ints(Bits(x) << 28) >> 28; });
+          read(at + bytes, [](Ints x) { return x >> 4; });
+        }
+      }
+    }
+  }
+};
+
+template <int Rows, class Weights>
+void dot_products(const float* x, Index depth, const Weights weights, const Outputs outputs,
+                  float* y, Index columns) {
+  Vec sums[Rows][kOutputs] = {};
+  weights.visit(outputs, [&](Index at, auto lanes, auto vector_of) {
+    Vec inputs[Rows];
+    UNROLL for (int i = 0; i < Rows; ++i) inputs[i] = lanes.load(x + i * depth + at);
+    UNROLL for (int j = 0; j < kOutputs; ++j) {
+      const Vec weight = vector_of(j);
+      UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] += inputs[i] * weight;
+    }
+  });
+  UNROLL for (int i = 0; i < Rows; ++i) {
+    UNROLL for (int j = 0; j < kOutputs; ++j) y[i * columns + outputs[j]] = sum_lanes(sums[i][j]);
+  }
+}
+
+template <class Weights>
+void multiply_rows(const Call& call, const Weights& weights) {
+  const Index rows = call.inputs[0].dim(0), depth = call.inputs[0].dim(1);
+  const Index columns = call.results[0].dim(1);
+  const float* x = call.inputs[0].floats();
+  float* y = call.results[0].floats();
+  const Index parts =
+      parts_for(rows * depth * columns / 4, std::min(columns, 4 * call.threads.count));
+  call.threads.for_each(parts, [&](Index part) {
+    // Rows that lie far apart make long runs of memory, which the CPU fetches ahead.
+    const Range own = part_of(columns, parts, part);
+    const Index run = ceil_div(own.size(), kOutputs);
+    for (Index step = 0; step < run; ++step) {
+      Outputs outputs;
+      for (int j = 0; j < kOutputs; ++j) {
+        outputs[j] = std::min(own.begin + j * run + step, own.end - 1);
+      }
+      for (Index i = 0; i < rows; i += 2) {
+        const auto tile = i + 1 < rows ? dot_products<2, Weights> : dot_products<1, Weights>;
+        tile(x + i * depth, depth, weights, outputs, y + i * columns, columns);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+// x, weight, scales -> x @ weight.T. The option is the number of bits in a weight.
+void gemv(const Call& call) {
+  const Array& weight = call.inputs[1];
+  if (call.options[0] == 32) return multiply_rows(call, Floats{weight.floats(), weight.dim(1)});
+  const auto* data = weight.as<std::int8_t>();
+  const float* scales = call.inputs[2].floats();
+  if (call.options[0] == 8) {
+    multiply_rows(call, Quantized<8>{data, scales, weight.dim(1), weight.dim(2)});
+  } else {
+    multiply_rows(call, Quantized<4>{data, scales, weight.dim(1), weight.dim(2)});
+  }
+}
+
+// query, key, value, hidden -> y, row_max, row_sum. A hidden key is never read, so the unused part
+// of a KV cache costs next to nothing.
+void attention_decode(const Call& call) {
+  const auto [query, key, value] = floats<3>(call.inputs);
+  const auto [y, row_max, row_sum] = floats<3>(call.results);
+  const Index keys = call.inputs[1].dim(2), width = call.inputs[1].dim(3);
+  const Index value_width = call.inputs[2].dim(3), rows = call.results[1].size();
+  const Index rows_per_head = rows / (call.inputs[1].dim(0) * call.inputs[1].dim(1));
+  const bool* all_hidden = call.inputs[3].as<bool>();
+
+  auto attend = [&, query = query, key = key, value = value, y = y](Index row) {
+    const bool* hidden = all_hidden + row * keys;
+    const Index begin = std::find(hidden, hidden + keys, false) - hidden;
+    Index end = keys;
+    while (end > begin && hidden[end - 1]) --end;
+    const Index first = row / rows_per_head * keys;
+    const Scratch weights(keys);
+    float largest = -kInfinity;
+    for (Index k = begin; k < end; ++k) {
+      Vec products{};
+      for_vectors(hidden[k] ? 0 : width, [&](Index at, auto lanes) {
+        products +=
+            lanes.load(query + row * width + at) * lanes.load(key + (first + k) * width + at);
+      });
+      weights[k] = hidden[k] ? -kInfinity : sum_lanes(products);
+      if (weights[k] > largest || std::isnan(weights[k])) largest = weights[k];
+    }
+    if (largest == -kInfinity) largest = 0;
+    Vec totals{};
+    for_vectors(end - begin, [&](Index at, auto lanes) {
+      const Vec weight = lanes.keep(exp(lanes.load(weights + begin + at) - largest));
+      lanes.store(weights + begin + at, weight);
+      totals += weight;
+    });
+    const float total = sum_lanes(totals) == 0 ? 1 : sum_lanes(totals);
+    for_vector_runs(value_width, [&](Index at, auto lanes, auto count) {
+      Vec sums[count] = {};
+      for (Index k = begin; k < end; ++k) {
+        if (hidden[k]) continue;
+        const float* from = value + (first + k) * value_width + at;
+        UNROLL for (int j = 0; j < count; ++j) sums[j] +=
+            weights[k] * lanes.load(from + j * kLanes);
+      }
+      UNROLL for (int j = 0; j < count; ++j) {
+        lanes.store(y + row * value_width + at + j * kLanes, sums[j] / total);
+      }
+    });
+    return std::pair{largest, total};
+  };
+  call.threads.for_ranges(rows, keys * width / 4,
+                          [&, row_max = row_max, row_sum = row_sum](Range own) {
+                            for (Index row = own.begin; row < own.end; ++row) {
+                              std::tie(row_max[row], row_sum[row]) = attend(row);
+                            }
+                          });
+}
+
+}  // namespace burnjax

@@ -1,0 +1,132 @@
+"""Fine-tuning from a config: what follows from `model.pretrained`, and LoRA and quantization."""
+
+from typing import Any, Literal
+
+import jax
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from burnjax import models, nn
+from burnjax.core import Config, InputError, Module, named_modules
+from burnjax.core.flatten import FlatModule
+from burnjax.models._internal import Pretrained, find_pretrained
+from burnjax.run.config.types import Toml
+
+PRETRAINED_KINDS: dict[str, type[Config]] = {
+    "bert": models.BertConfig,
+    "llama": models.LlamaConfig,
+    "vit": models.VitConfig,
+    "gpt": models.GptConfig,
+    "resnet": models.ResNetConfig,
+}
+# A config that names one of these has always had the defaults of training from scratch.
+_OLDER_KINDS = ("gpt", "resnet")
+
+
+class Lora(Config):
+    """Freezes the model, but for a classifier, and trains low-rank adapters."""
+
+    rank: PositiveInt = Field(default=8, description="The inner size of each adapter.")
+    alpha: PositiveFloat | None = Field(
+        default=None, description="Adapters are scaled by `alpha / rank`. By default, `rank`."
+    )
+    pattern: str | tuple[str, ...] | None = Field(
+        default=None, description="Globs over the weights' ids. By default, all but the head's."
+    )
+
+
+class Quantize(Config):
+    """Freezes Linear and embedding weights, and keeps them in fewer bits."""
+
+    bits: Literal[8, 4] = Field(default=8, description="The size of a weight.")
+    block: PositiveInt | None = Field(
+        default=None, description="The weights that share a scale. By default, 32 for 4 bits."
+    )
+    pattern: str | tuple[str, ...] | None = Field(
+        default=None, description="Globs over the weights' ids. By default, all but a classifier's."
+    )
+
+
+class PretrainedOptions(Config):
+    """The keys that every kind of model has."""
+
+    pretrained: str | None = Field(
+        default=None,
+        description="A folder, or a name on the Hugging Face Hub. See [Pretrained models]"
+        "(pretrained.md#from-a-config).",
+    )
+    freeze: bool | str | tuple[str, ...] = Field(
+        default=False, description="Globs over the ids not to train, or true for all but the head."
+    )
+    lora: PositiveInt | Lora | None = Field(default=None, description="The rank, or a table.")
+    quantize: Literal[8, 4] | Quantize | None = Field(
+        default=None, description="The bits, or a table."
+    )
+
+
+def kind_of(source: Pretrained) -> str:
+    for name, cls in PRETRAINED_KINDS.items():
+        if issubclass(source.family.config_class, cls):
+            return name
+    raise InputError(
+        f"model.pretrained is a {source.family.model_type} model, which a config cannot train yet. "
+        "Name a function that calls models.from_pretrained as model.kind, with your own train.loss."
+    )
+
+
+def with_fine_tuning_defaults(tables: Toml) -> Toml:
+    """Fill in the model's kind, and the rate, epochs and batch size that suit its weights."""
+    model, optimizer, train = (tables.get(name, {}) for name in ("model", "optimizer", "train"))
+    if not all(isinstance(x, dict) for x in (model, optimizer, train)):
+        return tables
+    is_older = model.get("kind") in _OLDER_KINDS and "lora" not in model
+    if not isinstance(model.get("pretrained"), str) or is_older:
+        return tables
+    kind = model.get("kind") or kind_of(find_pretrained(model["pretrained"]))
+    rate = 3e-4 if "lora" in model or kind == "resnet" else 5e-5
+    if optimizer.get("kind", "adamw") in ("adamw", "adam"):
+        optimizer = {"lr": 1e-3 if model.get("freeze") is True else rate} | optimizer
+    train = {"epochs": 3, "batch_size": 8 if kind in ("llama", "gpt") else 16} | train
+    return tables | {"model": {"kind": kind} | model, "optimizer": optimizer, "train": train}
+
+
+def adapted(
+    model: Module, options: PretrainedOptions, has_classifier: bool, key: jax.Array
+) -> Module:
+    """Quantize the model, and add its adapters. A classifier stays as it is."""
+    lora, quantize = options.lora, options.quantize
+    if lora is None and quantize is None:
+        return model
+    head = head_of(model)
+    classifier = head if has_classifier else []
+
+    def all_but(parts: list[str], *layers: type[Module]) -> tuple[str, ...]:
+        paths = (path for path, x in named_modules(model).items() if isinstance(x, layers))
+        tops = dict.fromkeys(path.partition(".")[0] for path in paths)
+        return tuple(f"{top}.*" for top in tops if top not in parts)
+
+    try:
+        if quantize is not None:
+            given = quantize if isinstance(quantize, Quantize) else Quantize(bits=quantize)
+            pattern = given.pattern or all_but(classifier, nn.Linear, nn.Embedding)
+            model = nn.quantize(model, given.bits, block=given.block, pattern=pattern)
+        if lora is not None:
+            lora = lora if isinstance(lora, Lora) else Lora(rank=lora)
+            pattern, key = lora.pattern or all_but(head, nn.Linear), jax.random.fold_in(key, 1)
+            model = nn.apply_lora(model, lora.rank, key=key, alpha=lora.alpha, pattern=pattern)
+            model = unfrozen(model, classifier)
+    except ValueError as error:
+        raise InputError(f"model.lora or model.quantize: {error}") from None
+    return model
+
+
+def head_of(model: Any) -> list[str]:
+    """A tied head has no ids of its own, so it is not always the last of them."""
+    if not isinstance(getattr(model, "head", None), Module):
+        return [FlatModule(model).variables()[-1].id.partition(".")[0]]
+    return ["head", *["pooler"] * (isinstance(model, models.Bert) and model.pooler is not None)]
+
+
+def unfrozen(model: Module, parts: list[str]) -> Module:
+    for part in parts:
+        model = model.require_grad(f"{part}.*")
+    return model

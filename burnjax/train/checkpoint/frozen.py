@@ -1,0 +1,49 @@
+"""Frozen weights, which checkpoints leave out. Each holds their checksum instead.
+
+They are written once, beside the checkpoints, so that a resume may start from a new model. The base
+of a LoRA run is not: it is large, and its user has it already.
+"""
+
+import dataclasses
+from pathlib import Path
+
+from burnjax.core import InputError, Module
+from burnjax.nn._internal import has_lora
+from burnjax.store._internal import read_tensors, write_tensors
+from burnjax.train.checkpoint.format import Checkpoint, frozen_weights
+from burnjax.train.distributed import DeviceMesh
+from burnjax.train.prefetch import checksum_of_arrays
+
+_FILE = "frozen.safetensors"
+
+
+def frozen_checksum(model: Module, mesh: DeviceMesh) -> int | None:
+    weights = frozen_weights(model)
+    return checksum_of_arrays(map(mesh.to_host, weights.values())) if weights else None
+
+
+def with_frozen_weights(
+    found: Checkpoint, model: Module, folder: Path, mesh: DeviceMesh
+) -> Checkpoint:
+    """Return a checkpoint that holds the run's frozen weights, unless `model` has them."""
+    wanted = found.position.frozen_checksum
+    if wanted is None or wanted == frozen_checksum(model, mesh):
+        return found
+    stored = read_tensors(folder / _FILE)[0] if (folder / _FILE).exists() else {}
+    if checksum_of_arrays(stored[x] for x in frozen_weights(model) if x in stored) != wanted:
+        raise InputError(
+            f"Cannot resume {folder.parent}: the model's frozen weights are not those that the run "
+            "began with. Start from the same base model, in the same revision, dtype and "
+            "quantization."
+        )
+    return dataclasses.replace(found, arrays=found.arrays | stored)
+
+
+def write_frozen_weights(model: Module, folder: Path, mesh: DeviceMesh, is_new_run: bool) -> None:
+    """Every process calls this."""
+    if not frozen_weights(model) or has_lora(model):
+        return
+    weights = mesh.to_host(frozen_weights(model), first_only=True)
+    if mesh.is_first and (is_new_run or not (folder / _FILE).exists()):
+        folder.mkdir(exist_ok=True)
+        write_tensors(folder / _FILE, weights, {})
