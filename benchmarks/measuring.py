@@ -3,12 +3,14 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import importlib
 import math
 import multiprocessing
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +57,15 @@ def _process_for(contender: str) -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
 
 
-def _start(
-    contender: str, model: bj.Module, batch: Any, precision: str, gpu: bool
-) -> dict[str, Any]:
+def start_in(module: str, function: str, *args: Any, **options: Any) -> Any:
+    """Import a contender only in its own process."""
+    start = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)
+    return start(*args, **options)
+
+
+def _start(start: Callable[[], Any]) -> dict[str, Any]:
     global _runner, _steps_per_round
-    module, options = CONTENDERS[contender]
-    options = options | ({"gpu": gpu} if module == "in_torch" else {})
-    start = importlib.import_module(f"benchmarks.contenders.{module}").start
-    _runner = start(model, batch, precision, **options)
+    _runner = start()
     losses = [float(_runner.step()) for _ in range(2)]
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
@@ -97,12 +100,23 @@ def _peaks() -> dict[str, int | None]:
 def race(
     contenders: list[str], model: bj.Module, batch: Any, rounds: int, precision: str, gpu: bool
 ) -> dict[str, dict]:
-    """Return each contender's first losses, its costs, and its seconds a step in each round."""
     model = jax.tree.map(np.asarray, model)  # So that a device holds only each contender's copy.
+    starts = {}
+    for name in contenders:
+        module, options = CONTENDERS[name]
+        options = options | ({"gpu": gpu} if module == "in_torch" else {})
+        starts[name] = functools.partial(
+            start_in, module, "start", model, batch, precision, **options
+        )
+    return take_turns(starts, rounds)
+
+
+def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, dict]:
+    """Return each contender's first losses, its costs, and its seconds a step in each round."""
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(_process_for(name)) for name in contenders}
         results = {
-            name: worker.submit(_start, name, model, batch, precision, gpu).result()
+            name: worker.submit(_start, contenders[name]).result()
             for name, worker in workers.items()
         }
         seconds: dict[str, list[float]] = {name: [] for name in contenders}

@@ -11,6 +11,7 @@ import burnjax as bj
 from burnjax import models, nn, ops
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-4
+LORA_RANK = 8
 
 
 class MnistBlock(bj.Module):

@@ -184,7 +184,9 @@ class AttentionConfig(Config):
         inner, shared = (self._d_head * x for x in (self.n_heads, self.n_heads_kv or self.n_heads))
         projections = [(self.d_model, size, self.qkv_bias) for size in (inner, shared, shared)]
         query, keys, value, output = (
-            LinearConfig(d_input, d_output, bias=bias, initializer=self.initializer, layout="col").init(key)
+            LinearConfig(
+                d_input, d_output, bias=bias, initializer=self.initializer, layout="col"
+            ).init(key)
             for (d_input, d_output, bias), key in zip(
                 [*projections, (inner, self.d_model, self.output_bias)],
                 split_key(key, 4),

@@ -13,6 +13,12 @@ from burnjax.run.config.schema import KINDS
 IMAGES, TOKENS = np.zeros((4, 3, 64, 64), np.float32), np.zeros((4, 513), np.int32)
 LABELS = np.zeros(4, np.int32)
 TRANSFORMER = {"vocab_size": 2000, "max_length": 513, "n_layers": 1}
+PADDED_CLASSIFIER = {
+    "head": "sequence_classification",
+    "d_output": 5,
+    "pad_token": 0,
+    "masks_pad_token": True,
+}
 SETUPS = {
     "mlp": (models.MlpConfig((3, 64, 64), 5), (IMAGES, LABELS)),
     "convnet": (models.ConvNetConfig((3, 64, 64), 5), (IMAGES, LABELS)),
@@ -24,12 +30,18 @@ SETUPS = {
         (TOKENS, LABELS),
     ),
     "gpt": (models.GptConfig(**TRANSFORMER, d_model=64, n_heads=4), TOKENS),
+    "bert": (
+        models.BertConfig(2000, max_positions=513, n_layers=1, **PADDED_CLASSIFIER),
+        (TOKENS, LABELS),
+    ),
+    "llama": (models.LlamaConfig(2000, n_layers=1, n_heads_kv=3, sliding_window=64), TOKENS),
+    "vit": (models.VitConfig(input_shape=(3, 64, 64), d_output=5, n_layers=1), (IMAGES, LABELS)),
 }
 
 
 def traced_step(key, kind, **options):
     config, batch = SETUPS[kind]
-    loss = train.language_modelling if kind == "gpt" else train.classification
+    loss = train.language_modelling if batch is TOKENS else train.classification
     step = train.Step(loss, optax.adamw(1e-3), **options)
     return jax.jit(step).trace(jax.eval_shape(lambda: step.init(config.init(key))), batch)
 

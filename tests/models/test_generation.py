@@ -61,7 +61,9 @@ def test_a_long_prompt_in_chunks_gives_the_token_of_one_pass():
 
 def test_it_works_under_jit():
     def run(model, prompt, mask_pad):
-        return model.generate(prompt, STEPS, temperature=0, mask_pad=mask_pad, repetition_penalty=1.5)
+        return model.generate(
+            prompt, STEPS, temperature=0, mask_pad=mask_pad, repetition_penalty=1.5
+        )
 
     arguments = tiny("llama"), TOKENS, MASK_PAD
     np.testing.assert_array_equal(jax.jit(run)(*arguments), run(*arguments))
@@ -71,7 +73,9 @@ def test_a_quantized_model_with_adapters_decodes_as_its_floats_do(key):
     adapted = compiled(lambda x: nn.apply_lora(nn.quantize(x), 2, key=key))(tiny("llama"))
     adapted = adapted.with_params({id: np.cos(x) for id, x in adapted.params().items()})
     assert adapted.init_cache(1, 4)[0].key.dtype == np.float32
-    np.testing.assert_array_equal(greedy(adapted), greedy(compiled(nn.remove_parametrizations)(adapted)))
+    np.testing.assert_array_equal(
+        greedy(adapted), greedy(compiled(nn.remove_parametrizations)(adapted))
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from burnjax.run.config.run_config import RunConfig
 from tests.helpers import downloads, normal
 
 
-
 class RandomCheckpoint(dict):
     """Draws each tensor when a reference implementation first asks for it by name."""
 

@@ -164,6 +164,7 @@ def test_a_random_model_gives_the_greedy_tokens(family, seed, tmp_path):
         max_new_tokens=12,
         do_sample=False,
         repetition_penalty=3.0,
+        use_cache=False,
     )
     options = {"temperature": 0, "mask_pad": mask_pad, "repetition_penalty": 3.0}
     found = models.from_pretrained(tmp_path).generate(tokens, 12, **options)
@@ -206,7 +207,10 @@ def test_a_model_of_the_hub_matches(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
         batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
         tokens, mask_pad = batch.input_ids.numpy(), batch.attention_mask.numpy() == 0
-        inputs, masks = [tokens, *[tokens[:, :4]] * isinstance(ours, models.T5)], {"mask_pad": mask_pad}
+        inputs, masks = (
+            [tokens, *[tokens[:, :4]] * isinstance(ours, models.T5)],
+            {"mask_pad": mask_pad},
+        )
         assert mask_pad.any()
     found = np.asarray(compiled(type(ours).forward)(ours, *inputs, **masks))
     expected = call(theirs, inputs, mask_pad).detach().numpy()

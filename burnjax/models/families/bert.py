@@ -57,7 +57,9 @@ class BertEmbedding(Module):
         elif token_types is not None:
             raise ValueError("The model got token_types, but DistilBERT has none. Leave them out.")
         if self.counts_from_pad_token:
-            is_real = jnp.not_equal(tokens, self.pad_token or 0) & (True if mask_pad is None else ~mask_pad)
+            is_real = jnp.not_equal(tokens, self.pad_token or 0) & (
+                True if mask_pad is None else ~mask_pad
+            )
             at = jnp.where(is_real, is_real.cumsum(1), 0) + (self.pad_token or 0)
             positions = embedded(self.position, at, self.pad_token)
         else:

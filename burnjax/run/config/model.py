@@ -103,7 +103,7 @@ class ModelSection:
                     if needed is sizes and name in fixed:
                         raise InputError(
                             f"{self.start.pretrained} has {name}={given}, "
- f"but the data needs {value}."
+                            f"but the data needs {value}."
                         )
                     raise InputError(
                         f"model.{name} is {given}, but {decider} needs {value}. "

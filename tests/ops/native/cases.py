@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from burnjax import ops
-from burnjax.ops._internal import gru_steps, lstm_steps
+from burnjax.ops._internal import gru_steps, linear_transposed, lstm_steps, quantized_linear
 
 
 class Case(NamedTuple):
@@ -58,6 +58,21 @@ def matmul(rng, rows, depth, columns):
 
 def _drawn_matmul(rng):
     return matmul(rng, *(1 + _size(rng, 1500) for _ in range(3)))
+
+
+def gemv(rng, rows, depth, columns):
+    inputs = _normal(rng, (rows, depth), (columns, depth), (columns,))
+    return Case(linear_transposed, inputs, ("decoding_native",))
+
+
+def quantized(rng, bits, rows, blocks, size, columns):
+    data = rng.integers(0, 256, (columns, blocks, size), np.uint8).view("i1" if bits == 8 else "u1")
+    inputs = _normal(rng, (rows, blocks * size * 8 // bits), (columns, blocks))
+    return Case(lambda x, scale: quantized_linear(x, data, scale), inputs, ("decoding_native",))
+
+
+def _drawn_quantized(bits, rng):
+    return quantized(rng, bits, _size(rng, 9), _size(rng, 9), 16 * _size(rng, 9), _size(rng, 300))
 
 
 def _drawn_max_pool(rng):
@@ -115,6 +130,12 @@ def _drawn_attention(rng):
     return attention(rng, *sizes, **options)
 
 
+def _drawn_decoding_attention(rng):
+    case = _drawn_attention(rng)
+    function = functools.partial(case.function, dropout=0, quiet_softmax=False)
+    return Case(function, case.inputs, ("decoding_native",))
+
+
 def linear_loss(rng, rows, features, classes, has_bias=True, offset=0, **options):
     x, weight, bias = _normal(rng, (rows, features), (features, classes), (classes,))
     targets = rng.integers(0, classes, rows)
@@ -149,6 +170,9 @@ def _drawn_recurrent(op, rng):
 DRAWN = {
     **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
     "matmul": _drawn_matmul,
+    "gemv": lambda rng: gemv(rng, _size(rng, 9), _size(rng, 700), 1 + _size(rng, 700)),
+    **{f"{bits} bits": functools.partial(_drawn_quantized, bits) for bits in (8, 4)},
+    "decoding_attention": _drawn_decoding_attention,
     "max_pool": _drawn_max_pool,
     "batch_norm": _drawn_batch_norm,
     "layer_norm": _drawn_layer_norm,
@@ -164,6 +188,9 @@ _SAME, _LARGE = {"padding": 1}, {"offset": 1000}
 FULL_SIZE = {
     "matmul": lambda r: matmul(r, 3136, 192, 768),
     "deep matmul": lambda r: matmul(r, 64, 11616, 32),
+    "gemv": lambda r: gemv(r, 1, 576, 49152),
+    "8 bits": lambda r: quantized(r, 8, 3, 1, 1536, 576),
+    "4 bits": lambda r: quantized(r, 4, 1, 18, 16, 1536),
     "many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
     "few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
     "winograd, offset": lambda r: conv(r, "winograd", (13, 88, 19, 19), (88, 88, 3, 3), **_LARGE),

@@ -1,0 +1,28 @@
+"""A pretrained language model in burnjax."""
+
+from typing import Any
+
+import jax
+
+from benchmarks.contenders.jitted import OPTIMIZER, Jitted
+from benchmarks.contenders.repeated import Repeated
+from benchmarks.workloads import LORA_RANK
+from burnjax import models, nn, train
+
+
+def lora(name: str, batch: Any) -> Jitted:
+    model = models.from_pretrained(name)
+    model = nn.apply_lora(model, LORA_RANK, key=jax.random.key(0), pattern="blocks.*")
+    step = train.Step(train.language_modelling, OPTIMIZER)
+
+    def run(state: train.TrainState, batch: Any) -> Any:
+        state, report = step(state, batch)
+        return state, report.loss
+
+    return Jitted(run, step.init(model), (batch,))
+
+
+def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:
+    model = models.from_pretrained(name)
+    model = nn.quantize(model, bits) if bits else model
+    return Repeated(lambda: sum(model.generate(prompt, steps, temperature=0)[0].tolist()))

@@ -1,0 +1,16 @@
+"""A contender that is one blocking function."""
+
+import dataclasses
+from collections.abc import Callable
+
+
+@dataclasses.dataclass
+class Repeated:
+    step: Callable[[], float]
+    compile_seconds = temporary_bytes = None
+
+    def wait(self) -> None:
+        pass
+
+    def peak_device_bytes(self) -> None:
+        return None

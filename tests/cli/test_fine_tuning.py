@@ -1,0 +1,151 @@
+"""Fine-tuning and generating from a config, with tiny pretrained models in folders."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from PIL import Image
+
+from burnjax import models, store
+from burnjax.data import ByteTokenizer
+from burnjax.run.commands.generate import _pieces
+from burnjax.run.config.run_config import RunConfig
+from burnjax.run.trained import load_run
+from tests.helpers import drawn
+from tests.models.tiny import CONFIGS, tiny
+
+WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] good bad film plot user assistant : end".split()  # noqa: SIM905
+TEXTS = 'data = {kind = "csv", path = "reviews.csv", target = "label"}\n'
+
+
+def write_model(name, model=None, **settings):
+    models.save_pretrained(model or tiny(name), name)
+    vocabulary = {word: token for token, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(WORDS[:5])
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.save(f"{name}/tokenizer.json")
+    Path(name, "tokenizer_config.json").write_text(json.dumps({"pad_token": "[PAD]", **settings}))
+
+
+@pytest.fixture(autouse=True)
+def _reviews(run):
+    rows = [f"{'film plot ' * (n % 4)}{('good', 'bad')[n % 2]},{'ab'[n % 2]}" for n in range(40)]
+    Path("reviews.csv").write_text("\n".join(["text,label", *rows]))
+
+
+def prepared(text):
+    config = RunConfig.from_tables(tomllib.loads(text), "the test")
+    return config, config.model.normalized(config.data.prepare(config.model.requirements(0)))
+
+
+@pytest.mark.parametrize("has_only_a_vocabulary", [False, True])
+def test_the_kind_the_rate_and_the_tokenizer_follow_from_the_model(has_only_a_vocabulary):
+    write_model("bert")
+    if has_only_a_vocabulary:
+        Path("bert/tokenizer.json").unlink()
+        Path("bert/vocab.txt").write_text("\n".join(WORDS))
+    config, data = prepared(f'{TEXTS}model = {{pretrained = "bert", max_length = 4}}')
+    tables = config.resolved(data.preprocessing)
+    assert (tables["model"]["kind"], tables["model"]["d_model"]) == ("bert", 8)
+    assert (tables["optimizer"]["lr"], tables["train"]["epochs"]) == (5e-5, 3)
+    rows = data.preprocessing.inputs(np.array(["good", "bad film plot good"]))
+    assert rows.tolist() == [[2, 5, 3, 0], [2, 6, 7, 3]]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ('pretrained = "bert", kind = "llama"', "but no llama"),
+        ('pretrained = "bert", n_layers = 1', "model.n_layers is 1, but .*bert needs 2"),
+        ('pretrained = "bert", max_length = 600', "has positions for 512"),
+        ('pretrained = "bert", lora = {pattern = "q_proj"}', "matches the weight of no Linear"),
+        ('pretrained = "bert", quantize = 5', "model.quantize"),
+        ('pretrained = "t5"', "a t5 model, which a config cannot train"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_model_is_explained(run, model, message):
+    write_model("bert"), write_model("t5")
+    Path("run.toml").write_text(f"{TEXTS}model = {{{model}}}")
+    assert re.search(message, run("train run.toml", status=2).err)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("bert", ""), ("roberta", ", lora = 2"), ("llama", ", lora = 2, quantize = 4")],
+)
+def test_a_classifier_learns_and_predicts_without_its_source(run, name, options):
+    write_model(name, pad_token="[UNK]" if name == "roberta" else "[PAD]")
+    more = "optimizer.lr = 0.02\ntrain.epochs = 25"
+    Path("run.toml").write_text(f'{TEXTS}model = {{pretrained = "{name}"{options}}}\n{more}')
+    summary = json.loads(run("train run.toml --out run").out)
+    assert summary["valid"]["accuracy"] == 1
+    assert json.loads(run("train run/config.toml --out run --resume").out) == summary
+    Path(name).rename("gone")
+    lines = run("predict run reviews.csv --format jsonl").out.splitlines()
+    assert "".join(json.loads(line)["prediction"] for line in lines) == "ab" * 20
+    run("export run")
+    assert not [x for x in store.read("run/model.bpk") if "lora" in x]
+    models.save_pretrained(load_run(Path("run")).model, "tuned")
+    assert models.from_pretrained("tuned").head.d_output == 2
+
+
+@pytest.mark.slow
+def test_lora_on_a_text_changes_only_its_adapters_and_generates(run):
+    write_model("llama")
+    Path("t.txt").write_text("good film bad plot " * 200)
+    Path("run.toml").write_text(
+        'data = {kind = "text", path = "t.txt", length = 8}\n'
+        'model = {pretrained = "llama", lora = {rank = 4, alpha = 8}}\noptimizer.lr = 0.03'
+    )
+    run("train run.toml --out run")
+    tuned = store.read("run/model.safetensors")
+    for id, array in tiny("llama").into_record().items():
+        np.testing.assert_array_equal(tuned[id] if id in tuned else tuned[f"{id}.base"], array)
+    written = run("generate run --prompt good --tokens 4 --temperature 0").out
+    assert written == "good film bad plot good\n"
+
+
+def test_a_vit_gets_images_in_its_size_and_scaling(key):
+    config = CONFIGS["vit"].replace(input_shape=(3, 8, 12))
+    models.save_pretrained(drawn(lambda: config.init(key)), "vit")
+    Path("vit/preprocessor_config.json").write_text(
+        '{"image_mean": [0.5, 0.5, 0], "image_std": 0.25}'
+    )
+    for name in ("a/0.png", "a/1.png", "b/0.png", "b/1.png"):
+        Path("images", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (5, 5), 255).save(Path("images", name))
+    config, data = prepared(
+        'data = {kind = "image_folder", path = "images"}\nmodel.pretrained = "vit"'
+    )
+    images = data.preprocessing.scaled(data.splits["train"][0][0][None])
+    np.testing.assert_allclose(
+        images, np.broadcast_to(np.reshape([2, 2, 4], (3, 1, 1)), (1, 3, 8, 12))
+    )
+    assert config.model.build(data.preprocessing, key).head.d_output == 2
+
+
+def test_a_pretrained_model_answers_through_its_chat_template_and_stops(run):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}assistant:"
+    write_model("llama", chat_template=template)
+    prompt = [WORDS.index(word) for word in ("user", ":", "good", "assistant", ":")]
+    answer = (
+        tiny("llama").generate([prompt], 9, temperature=0, repetition_penalty=9)[0].tolist()[5:]
+    )
+    end = next(at for at in range(2, 9) if answer[at] not in answer[:at])
+    Path("llama/generation_config.json").write_text(json.dumps({"eos_token_id": answer[end]}))
+    printed = run("generate llama --chat --prompt good --temperature 0 --repetition-penalty 9").out
+    assert printed.split() == [WORDS[token] for token in answer[:end]]
+    write_model("llama")
+    assert "has no chat template" in run("generate llama --chat", status=2).err
+
+
+def test_a_character_is_printed_only_when_it_is_whole():
+    assert list(_pieces(ByteTokenizer(), [97], "é€".encode())) == ["", "é", "", "", "€", ""]
