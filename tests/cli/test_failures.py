@@ -53,9 +53,9 @@ def _quick_runs(monkeypatch):
     """Compile and draw once, and write checkpoints in turn, so that the writes have one order."""
     compiled, compile_steps, save = {}, learner.CompiledSteps, CheckpointManager.save
 
-    def cached(objective, options, mesh):
+    def cached(objective, options, *rest):
         key = options.epochs, len(objective.metrics)
-        return compiled.setdefault(key, compile_steps(objective, options, mesh))
+        return compiled.setdefault(key, compile_steps(objective, options, *rest))
 
     monkeypatch.setattr(learner, "CompiledSteps", cached)
     monkeypatch.setattr(CheckpointManager, "save", lambda self, *a: (save(self, *a), self.wait()))

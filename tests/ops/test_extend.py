@@ -24,7 +24,8 @@ def test_a_call_gets_an_algorithm_by_its_shapes_and_its_platform():
         "conv": "winograd_f4",
         "conv_grads": "winograd_f4",
     }
-    assert {*choices(ops.conv2d, IMAGES, WEIGHT, platform="cuda").values()} == {"plain", "xla"}
+    on_a_gpu = choices(ops.conv2d, IMAGES, WEIGHT, platform="cuda")
+    assert {*on_a_gpu.values()} == {"plain", "linear_transpose"}
     (choice,) = IN_JNP.explain(ops.conv2d, IMAGES, WEIGHT[..., :1, :1], platform="cpu")
     assert choice == ("conv", "im2col", ("float32[8, 24, 24, 32]", "float32[32, 32, 1, 1]"))
 

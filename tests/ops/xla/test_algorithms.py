@@ -52,8 +52,8 @@ def test_precomputed_gradients_hold_whatever_the_cotangent(cotangent):
         return jax.vjp(losses, *operands)[1](cotangent)
 
     operands = normal(5, 2), normal(2, 3), normal(3)
-    chosen = choices(losses, *operands, backend=PRECOMPUTING.inner)
-    assert chosen["linear_logsumexp_bwd"] == "precomputed_grads"
+    chosen = PRECOMPUTING.inner.explain(gradients, np.float32(cotangent), *operands, platform="cpu")
+    assert ("linear_logsumexp_bwd", "precomputed_grads") in [choice[:2] for choice in chosen]
     with bj.backend(PRECOMPUTING):
         testing.check_gradients(gradients, np.float32(cotangent), *operands)
 
