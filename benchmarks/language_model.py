@@ -33,7 +33,7 @@ def lora(args: argparse.Namespace) -> None:
     batch = _tokens(4, 257)
     start = functools.partial(functools.partial, measuring.start_in, name=args.model, batch=batch)
     starts = {"burnjax": start(_BURNJAX, "lora"), "torch-peft": start(_TORCH, "lora")}
-    results = measuring.take_turns(starts, args.rounds)
+    results = measuring.take_turns(starts, args.rounds, round_seconds=12)  # Several steps.
     measuring.check_same_losses(results, "float32")
     _report(results, "torch-peft", "tokens/s", batch[:, 1:].size)
     print(f"burnjax's step compiles in {results['burnjax']['compile_seconds']:.0f} s.")
@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--text", type=Path, default=Path("data/bible.txt"), help="for perplexity")
     args = parser.parse_args()
     tasks[args.task](args)

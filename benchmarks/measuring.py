@@ -63,14 +63,14 @@ def start_in(module: str, function: str, *args: Any, **options: Any) -> Any:
     return start(*args, **options)
 
 
-def _start(start: Callable[[], Any]) -> dict[str, Any]:
+def _start(start: Callable[[], Any], round_seconds: float) -> dict[str, Any]:
     global _runner, _steps_per_round
     _runner = start()
     losses = [float(_runner.step()) for _ in range(2)]
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    _steps_per_round = math.ceil(_ROUND_SECONDS / _seconds_per_step())
+    _steps_per_round = math.ceil(round_seconds / _seconds_per_step())
     figures = {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
     return {"losses": losses, **figures}
 
@@ -111,12 +111,14 @@ def race(
     return take_turns(starts, rounds)
 
 
-def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, dict]:
+def take_turns(
+    contenders: dict[str, Callable[[], Any]], rounds: int, round_seconds: float = _ROUND_SECONDS
+) -> dict[str, dict]:
     """Return each contender's first losses, its costs, and its seconds a step in each round."""
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(_process_for(name)) for name in contenders}
         results = {
-            name: worker.submit(_start, contenders[name]).result()
+            name: worker.submit(_start, contenders[name], round_seconds).result()
             for name, worker in workers.items()
         }
         seconds: dict[str, list[float]] = {name: [] for name in contenders}

@@ -10,6 +10,7 @@ from benchmarks.workloads import LEARNING_RATE, LORA_RANK, WEIGHT_DECAY
 
 
 def _load(name: str) -> Any:
+    transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 

@@ -77,7 +77,8 @@ class _Hub(Files):
             return None
         except (OSError, ValueError) as error:
             cached = hub.try_to_load_from_cache(self._name, name, revision=self._revision)
-            if cached is hub._CACHED_NO_EXIST:
+            response = getattr(error.__cause__, "response", None)  # A mirror says only 404.
+            if cached is hub._CACHED_NO_EXIST or getattr(response, "status_code", None) == 404:
                 return None
             reason = str(error).strip().partition("\n")[0]
             raise InputError(

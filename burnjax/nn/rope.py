@@ -81,11 +81,14 @@ class Rope(Module):
         wide = jnp.promote_types(x.dtype, jnp.float32)
         frequencies = jnp.asarray(self._frequencies(at), wide)
         angles = ops.mul(at.astype(wide)[..., None], frequencies)
-        cos, sin = ((self._gain * f(angles)).astype(x.dtype) for f in (jnp.cos, jnp.sin))
-        half = self.d_head // 2
-        a, b = (x[..., ::2], x[..., 1::2]) if self.interleaved else (x[..., :half], x[..., half:])
-        turned = [ops.mul(a, cos) - ops.mul(b, sin), ops.mul(b, cos) + ops.mul(a, sin)]
-        return ops.flatten(ops.stack(turned, -1), -2) if self.interleaved else ops.cat(turned, -1)
+        dim, half = -1 if self.interleaved else -2, self.d_head // 2
+        # Stacked last, or else XLA's CPU backend would compute a table again for each head and row.
+        cos, sin = (
+            jnp.stack([(self._gain * f(y)).astype(x.dtype) for y in (-angles, angles)], dim)
+            for f in (jnp.cos, jnp.sin)
+        )
+        pairs = x.reshape(*x.shape[:-1], *((half, 2) if self.interleaved else (2, half)))
+        return ops.add(ops.mul(pairs, cos), ops.mul(jnp.flip(pairs, dim), sin)).reshape(x.shape)
 
     @property
     def _gain(self) -> float:

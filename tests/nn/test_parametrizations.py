@@ -79,7 +79,7 @@ def test_a_quantized_weight_is_within_a_step_of_its_own_channel(bits, block, bou
     weight = normal(70, 5) * np.float32([1, 100, 0, 1e-3, 1])
     layer = nn.quantize(nn.Linear(bj.Param(weight)), bits, block=block)
     restored = nn.dequantize(layer)
-    assert (abs(restored.weight.value - weight) <= 1.001 * bound * abs(weight).max(0)).all()
+    assert (abs(restored.weight.value - weight) <= 1.001 * bound * abs(weight).max(0)[None]).all()
     assert (layer.params(), list(restored.params())) == ({}, ["weight"])
     assert layer.weight.data.array.nbytes <= 96 * 5 * bits / 8
 

@@ -48,7 +48,7 @@ def generate(
         turns = {"system": system, "user": prompt}
         messages = [{"role": role, "content": x} for role, x in turns.items() if x is not None]
         start = tokenizer.encode(chat_prompt(find_pretrained(writer.pretrained), messages))
-    elif isinstance(tokenizer, PretrainedTokenizer):
+    elif isinstance(tokenizer, PretrainedTokenizer) and _is_pretrained(source):  # A run saw none.
         start = tokenizer.encode_with_special_tokens(prompt or "\n")
     else:
         start = tokenizer.encode(prompt or "\n")

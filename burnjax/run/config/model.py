@@ -54,7 +54,9 @@ class ModelSection:
             tokens="vocab_size" in names,
             predicts_tokens=self.kind in (SmallGpt, SmallLlama) and head == "causal_lm",
             max_length=self.options.get("max_length"),
-            tokenizer=_tokenizer_of(source) if source and "vocab_size" in names else None,
+            tokenizer=_tokenizer_of(source, pads=self.name != "gpt")
+            if source and "vocab_size" in names
+            else None,
             image_shape=source.config("none").input_shape
             if source and self.name == "vit"
             else None,
@@ -200,8 +202,10 @@ class ModelSection:
         return model
 
 
-def _tokenizer_of(source: Pretrained) -> PretrainedTokenizer:
+def _tokenizer_of(source: Pretrained, pads: bool) -> PretrainedTokenizer:
     """A decoder without a pad token pads with its stop token."""
+    if not pads:
+        return PretrainedTokenizer(source.tokenizer())
     pad = source.pad_token()
     return PretrainedTokenizer(
         source.tokenizer(), next(iter(source.stop_tokens()), None) if pad is None else pad

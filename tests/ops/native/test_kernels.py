@@ -44,7 +44,7 @@ def test_nan_and_infinity_reach_what_they_reach_in_the_reference(family, value, 
     rng = np.random.default_rng(seed)
     case = DRAWN[family](rng)
     # A weight or a cotangent also meets a convolution's padding, which XLA may or may not skip.
-    while "transpose" in repr(case.function):
+    while "conv_transpose" in repr(case.function):
         case = DRAWN[family](rng)
     spoiled = case.inputs[0 if "conv" in repr(case.function) else seed % len(case.inputs)]
     spoiled.flat[rng.integers(spoiled.size)] = value

@@ -113,61 +113,61 @@ void gemv(const Call& call) {
   }
 }
 
-// query, key, value, hidden -> y, row_max, row_sum. A hidden key is never read, so the unused part
-// of a KV cache costs next to nothing.
+// query, key, value, hidden -> y, row_max, row_sum. The unused end of a KV cache is never read.
 void attention_decode(const Call& call) {
-  const auto [query, key, value] = floats<3>(call.inputs);
-  const auto [y, row_max, row_sum] = floats<3>(call.results);
+  const float *query = call.inputs[0].floats(), *key = call.inputs[1].floats();
+  const float* value = call.inputs[2].floats();
+  const bool* hidden = call.inputs[3].as<bool>();
+  const Index heads = call.inputs[1].dim(0) * call.inputs[1].dim(1);
   const Index keys = call.inputs[1].dim(2), width = call.inputs[1].dim(3);
-  const Index value_width = call.inputs[2].dim(3), rows = call.results[1].size();
-  const Index rows_per_head = rows / (call.inputs[1].dim(0) * call.inputs[1].dim(1));
-  const bool* all_hidden = call.inputs[3].as<bool>();
+  const Index value_width = call.inputs[2].dim(3), queries = call.results[1].size() / heads;
 
-  auto attend = [&, query = query, key = key, value = value, y = y](Index row) {
-    const bool* hidden = all_hidden + row * keys;
-    const Index begin = std::find(hidden, hidden + keys, false) - hidden;
-    Index end = keys;
-    while (end > begin && hidden[end - 1]) --end;
-    const Index first = row / rows_per_head * keys;
+  // `seen` holds the keys that any query of the head sees.
+  auto attend = [&](Index head, Index row, Range seen) {
     const Scratch weights(keys);
     float largest = -kInfinity;
-    for (Index k = begin; k < end; ++k) {
+    for (Index k = seen.begin; k < seen.end; ++k) {
+      const float *own = query + row * width, *other = key + (head * keys + k) * width;
       Vec products{};
-      for_vectors(hidden[k] ? 0 : width, [&](Index at, auto lanes) {
-        products +=
-            lanes.load(query + row * width + at) * lanes.load(key + (first + k) * width + at);
+      for_vectors(width, [&](Index at, auto lanes) {
+        products += lanes.load(own + at) * lanes.load(other + at);
       });
-      weights[k] = hidden[k] ? -kInfinity : sum_lanes(products);
+      weights[k] = hidden[row * keys + k] ? -kInfinity : sum_lanes(products);
       if (weights[k] > largest || std::isnan(weights[k])) largest = weights[k];
     }
     if (largest == -kInfinity) largest = 0;
     Vec totals{};
-    for_vectors(end - begin, [&](Index at, auto lanes) {
-      const Vec weight = lanes.keep(exp(lanes.load(weights + begin + at) - largest));
-      lanes.store(weights + begin + at, weight);
+    for_vectors(seen.size(), [&](Index at, auto lanes) {
+      const Vec weight = lanes.keep(exp(lanes.load(weights + seen.begin + at) - largest));
+      lanes.store(weights + seen.begin + at, weight);
       totals += weight;
     });
     const float total = sum_lanes(totals) == 0 ? 1 : sum_lanes(totals);
+    float* y = call.results[0].floats() + row * value_width;
     for_vector_runs(value_width, [&](Index at, auto lanes, auto count) {
       Vec sums[count] = {};
-      for (Index k = begin; k < end; ++k) {
-        if (hidden[k]) continue;
-        const float* from = value + (first + k) * value_width + at;
+      for (Index k = seen.begin; k < seen.end; ++k) {
+        const float* from = value + (head * keys + k) * value_width + at;
         UNROLL for (int j = 0; j < count; ++j) sums[j] +=
             weights[k] * lanes.load(from + j * kLanes);
       }
-      UNROLL for (int j = 0; j < count; ++j) {
-        lanes.store(y + row * value_width + at + j * kLanes, sums[j] / total);
-      }
+      UNROLL for (int j = 0; j < count; ++j) lanes.store(y + at + j * kLanes, sums[j] / total);
     });
-    return std::pair{largest, total};
+    call.results[1].floats()[row] = largest;
+    call.results[2].floats()[row] = total;
   };
-  call.threads.for_ranges(rows, keys * width / 4,
-                          [&, row_max = row_max, row_sum = row_sum](Range own) {
-                            for (Index row = own.begin; row < own.end; ++row) {
-                              std::tie(row_max[row], row_sum[row]) = attend(row);
-                            }
-                          });
+  call.threads.for_ranges(heads, queries * keys * width / 4, [&](Range own) {
+    for (Index head = own.begin; head < own.end; ++head) {
+      Range seen{keys, 0};
+      for (Index row = head * queries; row < (head + 1) * queries; ++row) {
+        const bool* mask = hidden + row * keys;
+        Index end = keys;
+        while (end > seen.end && mask[end - 1]) --end;
+        seen = {std::find(mask, mask + seen.begin, false) - mask, end};
+      }
+      for (Index row = head * queries; row < (head + 1) * queries; ++row) attend(head, row, seen);
+    }
+  });
 }
 
 }  // namespace burnjax

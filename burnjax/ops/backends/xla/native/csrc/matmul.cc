@@ -68,8 +68,12 @@ void matmul(const Call& call) {
   const Index wanted = ceil_div(4 * call.threads.count, parts);
   const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(rows, kTileRows);
   Index column_blocks = ceil_div(columns, kColumnBlock);
-  const Index row_blocks = std::clamp<Index>(rows / kRowBlock, 1, ceil_div(wanted, column_blocks));
+  Index row_blocks = std::clamp<Index>(rows / kRowBlock, 1, ceil_div(wanted, column_blocks));
   column_blocks = std::min(panels, std::max(column_blocks, wanted / row_blocks));
+  // So that no thread waits for another's last block.
+  while (parts * row_blocks * column_blocks % call.threads.count && row_blocks < rows / kRowBlock) {
+    ++row_blocks;
+  }
 
   const Buffer sums((parts - 1) * size);
   call.threads.for_each(parts * row_blocks * column_blocks, [&](Index item) {
