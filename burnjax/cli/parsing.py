@@ -84,8 +84,8 @@ def _generate(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "run",
         type=Path,
-        metavar="MODEL",
-        help="a run's folder, or a pretrained model's name or folder",
+        metavar="DIR",
+        help="a run's folder, or a pretrained model's folder or name",
     )
     _no_code(command)
     command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")

@@ -1,4 +1,4 @@
-"""A family of pretrained models: how its config.json and its tensors map to a model."""
+"""Families of pretrained models: how a config.json and its tensors map to a model."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Loading pretrained models, from the Hugging Face Hub or from a folder laid out like it."""
+"""Loading pretrained models: from the Hugging Face Hub, or from a folder laid out like it."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Writing a model to a folder that transformers loads."""
+"""Saving pretrained models: to a folder that transformers loads."""
 
 import json
 from os import PathLike

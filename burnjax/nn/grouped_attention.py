@@ -1,4 +1,4 @@
-"""The attention of today's language models: grouped keys, RoPE, a window and a KV cache."""
+"""Grouped-query attention: with RoPE, a sliding window, a position bias and a KV cache."""
 
 from typing import Self
 

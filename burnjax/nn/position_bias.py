@@ -1,4 +1,4 @@
-"""T5's relative position bias."""
+"""Relative position bias: T5's."""
 
 import math
 from typing import Annotated, Self

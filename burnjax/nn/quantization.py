@@ -1,4 +1,4 @@
-"""Weight-only quantization, to 8 or 4 bits."""
+"""Quantization: weights in 8 or 4 bits."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE), with the scalings that extend a context."""
+"""RoPE: rotary position embedding, with the scalings that extend a context."""
 
 import math
 from typing import Annotated, Literal, Self

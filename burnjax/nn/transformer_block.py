@@ -1,4 +1,4 @@
-"""A Transformer block whose norms, attention and MLP are free parts."""
+"""Transformer block: its norms, attention and MLP are free parts."""
 
 from collections.abc import Callable
 

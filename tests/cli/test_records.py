@@ -56,7 +56,7 @@ def test_convert_keeps_the_layout_and_inspect_shows_it(capsys):
         ("export images", "holds no run"),
         ("train run.toml --set model.freeze=blocks", "Did you mean 'blocks.*'"),
         ("train run.toml --set model.freeze=*", "leaves nothing to train"),
-        ("train run.toml --set model.pretrained=images", "needs model.kind to be resnet"),
+        ("train run.toml --set model.pretrained=images", "needs model.kind to be bert or"),
         ("train run.toml --set model={kind='resnet',pretrained='images'}", "has no config.json"),
         ("train run.toml --set model={kind='resnet',pretrained='../no/such'}", "is no folder"),
     ],

@@ -14,7 +14,9 @@ from tests.helpers import assert_trees_close, drawn, normal
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 67, 65)])
 def test_any_image_size_gives_one_score_a_class(key, kind, shape):
     def logits(x):
-        return KINDS["model"][kind](input_shape=shape, d_output=5).init(key).apply(x, key=key)[0]
+        options = {"patch_size": (1, 1)} if kind == "vit" else {}
+        config = KINDS["model"][kind](input_shape=shape, d_output=5, **options)
+        return config.init(key).apply(x, key=key)[0]
 
     assert jax.eval_shape(logits, normal(2, *shape)).shape == (2, 5)
 

@@ -137,6 +137,7 @@ def test_every_kernel_is_called_by_some_op(key):
         y = ops.batch_norm(ops.conv2d(x, x[..., :1, :1]), x[0, :, 0, 0], x[1, :, 0, 0])[0]
         y = ops.avg_pool2d(ops.max_pool2d(ops.attention(y, y, y), 1), 1)
         y = ops.layer_norm(gru(lstm(ops.flatten(y, 1, 2))[0])[0], x[0, 0, 0])
+        y = nn.quantize(nn.Linear(bj.Param(x[0, 0])))(y)
         return ops.linear_cross_entropy(y, x[0, 0], np.zeros((2, 8), int))
 
     backend = type("Noting", (bj.Backend,), {name: noting(name) for name in kernels.__all__})()

@@ -1,4 +1,4 @@
-"""BERT, and the encoders that differ from it in details: RoBERTa, XLM-R and DistilBERT."""
+"""BERT: with RoBERTa, XLM-R and DistilBERT, which differ from it in details."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Llama, and the decoders that differ from it in details: Mistral and Qwen2."""
+"""Llama: with Mistral and Qwen2, which differ from it in details."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
