@@ -60,11 +60,19 @@ def perplexity(args: argparse.Namespace) -> None:
     rows = windows.batch(np.linspace(0, len(windows) - 1, 16).astype(int))
     optimizer = optim.SgdConfig().init(0.0)
     learner = train.Learner(train.language_modelling, optimizer, metrics=[metrics.Perplexity()])
-    for bits in (32, 8, 4):
-        own = model if bits == 32 else nn.quantize(model, bits)
+    variants = {
+        "float32": lambda: model,
+        "8 bits": lambda: nn.quantize(model, 8),
+        "4 bits": lambda: nn.quantize(model, 4),
+        "4 bits, and 8 for the embedding": lambda: nn.quantize(
+            nn.quantize(model, 4, pattern="blocks.*"), 8, pattern="embedding.*"
+        ),
+    }
+    for name, make in variants.items():
+        own = make()
         score = learner.evaluate(own, np.split(rows, 8))["perplexity"]
         size = sum(x.nbytes for x in jax.tree.leaves(own))
-        print(f"{bits:2} bits: a perplexity of {score:.3f}, in {size / 1e6:.0f} MB", flush=True)
+        print(f"{name}: a perplexity of {score:.3f}, in {size / 1e6:.0f} MB", flush=True)
 
 
 def main() -> None:

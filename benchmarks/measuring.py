@@ -33,6 +33,7 @@ CONTENDERS = {
 
 _PAUSE_SECONDS = 0.2  # Lets one contender's threads go idle before the next starts.
 _ROUND_SECONDS = 0.5
+_WARM_UP_STEPS, _WARM_UP_SECONDS = 20, 6  # The heap takes about so many steps to settle.
 
 # Relative, for the first loss. TF32 rounds a product's factors to 11 bits, and bfloat16 to 8.
 _TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "bfloat16": 1e-2}
@@ -70,13 +71,16 @@ def _start(start: Callable[[], Any], round_seconds: float) -> dict[str, Any]:
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    _steps_per_round = math.ceil(round_seconds / _seconds_per_step())
+    times = [_seconds_per_step(pause=0)]
+    while round_seconds and len(times) < _WARM_UP_STEPS and sum(times) < _WARM_UP_SECONDS:
+        times.append(_seconds_per_step(pause=0))
+    _steps_per_round = math.ceil(round_seconds / times[-1])
     figures = {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
     return {"losses": losses, **figures}
 
 
-def _seconds_per_step() -> float:
-    time.sleep(_PAUSE_SECONDS)
+def _seconds_per_step(pause: float = _PAUSE_SECONDS) -> float:
+    time.sleep(pause)
     start = time.perf_counter()
     for _ in range(_steps_per_round):
         _runner.step()
@@ -118,7 +122,7 @@ def take_turns(
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(_process_for(name)) for name in contenders}
         results = {
-            name: worker.submit(_start, contenders[name], round_seconds).result()
+            name: worker.submit(_start, contenders[name], round_seconds * bool(rounds)).result()
             for name, worker in workers.items()
         }
         seconds: dict[str, list[float]] = {name: [] for name in contenders}

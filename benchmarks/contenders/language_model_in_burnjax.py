@@ -10,7 +10,7 @@ from benchmarks.workloads import LORA_RANK
 from burnjax import models, nn, train
 
 
-def lora(name: str, batch: Any) -> Jitted:
+def lora(name: str, batch: Any) -> Repeated:
     model = models.from_pretrained(name)
     model = nn.apply_lora(model, LORA_RANK, key=jax.random.key(0), pattern="blocks.*")
     step = train.Step(train.language_modelling, OPTIMIZER)
@@ -19,7 +19,8 @@ def lora(name: str, batch: Any) -> Jitted:
         state, report = step(state, batch)
         return state, report.loss
 
-    return Jitted(run, step.init(model), (batch,))
+    jitted = Jitted(run, step.init(model), (batch,))
+    return Repeated(lambda: jitted.step().item(), jitted.compile_seconds)
 
 
 def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 @dataclasses.dataclass
 class Repeated:
     step: Callable[[], float]
-    compile_seconds = temporary_bytes = None
+    compile_seconds: float | None = None
+    temporary_bytes = None
 
     def wait(self) -> None:
         pass

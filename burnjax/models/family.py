@@ -53,6 +53,7 @@ class Family:
     transposed: ClassVar[Sequence[str]] = ()
     ignored: ClassVar[Sequence[str]] = ()
 
+    _has_fixed_pad_token: ClassVar[bool] = False
     _pixel_mean: ClassVar[Sequence[float]] = (0.485, 0.456, 0.406)
     _pixel_std: ClassVar[Sequence[float]] = (0.229, 0.224, 0.225)
 

@@ -5,6 +5,7 @@ all prompts and all numbers of steps.
 """
 
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -116,11 +117,13 @@ class TextGenerator(Module):
     def _checked(
         self: Any, prompt: Any, steps: int, mask_pad: Any, stops: Any
     ) -> tuple[Prompt, Any]:
-        if self.head is None or getattr(self, "pooler", None) is not None:
+        if not self._predicts_next_token:
             raise ValueError(
                 f"This {type(self).__name__} has no language-modelling head to generate with. "
                 "Load it with head='causal_lm'."
             )
+        if mask_pad is not None and self._continues_prompt and not self._decodes_padding:
+            raise TypeError(f"generate got mask_pad, but {type(self).__name__}.decode takes none.")
         integer("generate", "steps", steps, minimum=0)
         tokens = _tokens("prompt", prompt)
         if tokens.ndim != 2 or 0 in tokens.shape:
@@ -144,6 +147,15 @@ class TextGenerator(Module):
         return Prompt(tokens.astype(np.int32), is_padding), stops.astype(np.int32)
 
     @property
+    def _predicts_next_token(self: Any) -> bool:
+        return self.head is not None and getattr(self, "pooler", None) is None
+
+    @property
+    def _decodes_padding(self: Any) -> bool:
+        """A user's subclass may have a `decode` that takes no mask."""
+        return "mask_pad" in inspect.signature(self.decode).parameters
+
+    @property
     def _max_context(self) -> int | None:
         return None
 
@@ -154,6 +166,7 @@ class TextGenerator(Module):
         chunk = _SHORT_CHUNK if length <= _LONG_CHUNK // 2 else _LONG_CHUNK
         if any(_is_dynamic(part) for part in named_modules(self).values()):
             chunk *= max(-(-length // chunk), 1)  # Its frequencies depend on the whole length.
+        chunk = chunk if self._decodes_padding else max(length, 1)
         length += -length % chunk
         before = before.padded_to(length)
         cache = _empty_cache(self, len(prompt.tokens), rounded_up(length + steps, _MIN_CACHE))
@@ -245,7 +258,8 @@ def _empty_cache(model: Any, batch: int, length: int) -> Any:
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _read_chunk(model: Any, cache: Any, chunk: Prompt) -> Any:
-    return model.decode(chunk.tokens, cache, mask_pad=chunk.is_padding)[1]  # XLA drops the logits.
+    mask = {"mask_pad": chunk.is_padding} if model._decodes_padding else {}
+    return model.decode(chunk.tokens, cache, **mask)[1]  # XLA drops the logits.
 
 
 @functools.partial(jax.jit, donate_argnames="state")

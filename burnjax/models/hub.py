@@ -170,7 +170,9 @@ class Pretrained:
 
     def pad_token(self) -> int | None:
         """The tokenizer's, since some configs name another token than it pads with."""
-        if text := self.special_tokens().get("pad_token"):
+        if not self.family._has_fixed_pad_token and (
+            text := self.special_tokens().get("pad_token")
+        ):
             for token in self.files.settings("tokenizer.json").get("added_tokens", ()):
                 if token["content"] == text:
                     return int(token["id"])

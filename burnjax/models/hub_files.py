@@ -76,9 +76,12 @@ class _Hub(Files):
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            cached = hub.try_to_load_from_cache(self._name, name, revision=self._revision)
             response = getattr(error.__cause__, "response", None)  # A mirror says only 404.
-            if cached is hub._CACHED_NO_EXIST or getattr(response, "status_code", None) == 404:
+            if getattr(response, "status_code", None) == 404 or (
+                isinstance(error, errors.LocalEntryNotFoundError)  # Offline, the cache may know.
+                and hub.try_to_load_from_cache(self._name, name, revision=self._revision)
+                is hub._CACHED_NO_EXIST
+            ):
                 return None
             reason = str(error).strip().partition("\n")[0]
             raise InputError(

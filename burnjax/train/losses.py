@@ -86,6 +86,11 @@ def language_modelling(
             f"language_modelling got a {type(model).__name__}, but expected a model with a method "
             "features(tokens) and a Linear field named head, such as models.Gpt."
         )
+    if not getattr(model, "_predicts_next_token", True):
+        raise TypeError(
+            f"language_modelling got a {type(model).__name__} whose head does not predict the next "
+            "token. Use train.classification, or a loss of your own."
+        )
     if getattr(batch, "ndim", None) == 2:
         batch = batch[:, :-1], batch[:, 1:]
     inputs, targets = _pair("language_modelling", batch)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from burnjax import nn
+from burnjax import models, nn, train
 from burnjax.testing.assertions import compiled
 from tests.helpers import compilations
 from tests.models.tiny import MASK_PAD, TOKENS, tiny
@@ -57,6 +57,26 @@ def test_other_lengths_compile_nothing(name):
 def test_a_long_prompt_in_chunks_gives_the_token_of_one_pass():
     model, prompt = tiny("llama"), np.random.default_rng(0).integers(0, 13, (3, 70))
     assert (greedy(model, prompt, 1)[:, -1] == compiled(model)(prompt)[:, -1].argmax(1)).all()
+
+
+def test_a_subclass_whose_decode_takes_no_mask_still_generates():
+    class WithoutZero(models.Gpt):
+        def decode(self, tokens, cache):
+            logits, cache = super().decode(tokens, cache)
+            return logits.at[..., 0].set(-np.inf), cache
+
+    gpt = tiny("gpt2")
+    own = WithoutZero(gpt.embedding, gpt.encoder, gpt.norm, gpt.head)
+    expected = compiled(gpt)(TOKENS)[:, -1, 1:].argmax(1) + 1
+    np.testing.assert_array_equal(greedy(own, steps=1)[:, -1], expected)
+    with pytest.raises(TypeError, match="decode takes none"):
+        greedy(own, mask_pad=MASK_PAD)
+
+
+@pytest.mark.parametrize("name", ["roberta", "qwen2"])
+def test_the_language_loss_refuses_other_heads(name):
+    with pytest.raises(TypeError, match="does not predict the next token"):
+        train.language_modelling(tiny(name), TOKENS)
 
 
 def test_it_works_under_jit():

@@ -105,6 +105,19 @@ def test_mixed_precision_reaches_adapters_and_quantized_weights():
     assert sum(x.endswith("bf16>") for x in products) > 0.8 * len(products)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"activation_checkpointing": True}, {"devices": 2, "sharding": "fsdp"}]
+)
+def test_adapters_over_quantized_weights_train_alike_by_block(options, tmp_path):
+    def trained(**options):
+        learner = train.Learner(train.language_modelling, optax.sgd(0.1), progress=False, **options)
+        return jax.device_get(learner.fit(model, [TOKENS[:2]] * 2).model.params())
+
+    model = changed("4-bit lora", CONFIGS["llama"])
+    assert_trees_close(trained(directory=tmp_path, **options), trained(), 1e-4)
+
+
 @needs_torch
 @pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
 @pytest.mark.parametrize("transposed", [False, True])

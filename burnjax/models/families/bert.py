@@ -112,6 +112,8 @@ class Bert(Module):
     (1, 3, 4)
     """
 
+    _predicts_next_token: ClassVar[bool] = False
+
     embedding: BertEmbedding
     blocks: list[nn.TransformerBlock]
     pooler: BertPooler | None
@@ -362,6 +364,7 @@ class BertFamily(Family):
 class RobertaFamily(BertFamily):
     model_type, prefix, architectures = "roberta", "roberta.", _architectures("Roberta")
     defaults = {**BertFamily.defaults, "pad_token_id": 1}
+    _has_fixed_pad_token = True  # Its positions count from it.
     head_weights = {
         "masked_lm": {
             "transform.dense": "lm_head.dense",
