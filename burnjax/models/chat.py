@@ -37,7 +37,7 @@ def chat_prompt(source: Pretrained, messages: Sequence[Mapping[str, str]]) -> st
         x, **{"ensure_ascii": False} | options
     )
     try:
-        return jinja.from_string(template).render(
+        prompt: str = jinja.from_string(template).render(
             messages=messages,
             add_generation_prompt=True,
             raise_exception=refuse,
@@ -46,3 +46,4 @@ def chat_prompt(source: Pretrained, messages: Sequence[Mapping[str, str]]) -> st
         )
     except TemplateError as error:
         raise InputError(f"The chat template of {source.files.folder} failed: {error}") from None
+    return prompt

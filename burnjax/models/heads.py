@@ -25,14 +25,13 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 class HeadConfig(Config):
-    """The options of a classifier.
+    """The options of a classifier, for a config with a field `head`.
 
     Attributes:
         d_output: The number of a classifier's outputs. transformers' `num_labels`.
         labels: Their names, if known. transformers' `id2label`.
     """
 
-    head: Any = Field(kw_only=True)
     d_output: PositiveInt | None = Field(default=None, kw_only=True)
     labels: tuple[str, ...] = Field(default=(), kw_only=True)
 
@@ -40,7 +39,7 @@ class HeadConfig(Config):
     def _check_outputs(self) -> Self:
         if self._classifies != (self.d_output is not None):
             needs = "needs one" if self._classifies else "takes none"
-            raise ValueError(f"d_output is {self.d_output}, but the head {self.head!r} {needs}.")
+            raise ValueError(f"d_output is {self.d_output}, but the head {self._head!r} {needs}.")
         if self.labels and len(self.labels) != self.d_output:
             raise ValueError(
                 f"there are {len(self.labels)} labels, but d_output is {self.d_output}."
@@ -48,8 +47,12 @@ class HeadConfig(Config):
         return self
 
     @property
+    def _head(self) -> str:
+        return str(vars(self)["head"])
+
+    @property
     def _classifies(self) -> bool:
-        return str(self.head).endswith("classification")
+        return self._head.endswith("classification")
 
 
 class DecoderPooler(Module):
@@ -71,7 +74,7 @@ class DecoderPooler(Module):
 def decoder_classifier(
     config: HeadConfig, key: Array, d_model: int, dropout: Fraction, pad_token: int | None
 ) -> tuple[nn.Linear, DecoderPooler]:
-    takes_last = config.head == "sequence_classification"
+    takes_last = config._head == "sequence_classification"
     head = normal_linear(key, d_model, config.d_output or 0, bias=not takes_last)
     return head, DecoderPooler(nn.Dropout(0.0 if takes_last else dropout), takes_last, pad_token)
 
