@@ -29,10 +29,12 @@ __all__ = [
     "named_modules",
     "next_key",
     "nn",
+    "onnx",
     "ops",
     "optim",
     "replace_at",
     "retain_memory",
+    "run",
     "scan",
     "store",
     "summary",
@@ -46,15 +48,30 @@ _SUBPACKAGES = (
     "metrics",
     "models",
     "nn",
+    "onnx",
     "ops",
     "optim",
+    "run",
     "store",
     "testing",
     "train",
 )
 
 if TYPE_CHECKING:
-    from burnjax import data, extend, metrics, models, nn, ops, optim, store, testing, train
+    from burnjax import (
+        data,
+        extend,
+        metrics,
+        models,
+        nn,
+        onnx,
+        ops,
+        optim,
+        run,
+        store,
+        testing,
+        train,
+    )
     from burnjax.core import (
         Autodiff,
         Backend,

@@ -152,7 +152,9 @@ def _convert(command: argparse.ArgumentParser) -> None:
 
 def _export(command: argparse.ArgumentParser) -> None:
     _trained_run(command)
-    command.add_argument("--format", choices=EXPORTS, action="append", help="default: both")
+    command.add_argument(
+        "--format", choices=[*EXPORTS, "onnx"], action="append", help="default: bpk and stablehlo"
+    )
     command.add_argument("--out", type=Path, metavar="DIR", help="default: the run's folder")
 
 
@@ -168,6 +170,6 @@ _COMMANDS = {
     "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
     "inspect": (_inspect, "list the tensors in a file of weights"),
     "convert": (_convert, "write a file of weights in another format, keeping its layout"),
-    "export": (_export, "write a finished run's model for Burn, and as StableHLO"),
+    "export": (_export, "write a finished run's model for Burn, as StableHLO or as ONNX"),
     "info": (lambda command: None, "print the versions, the devices and the CPU kernels in use"),
 }

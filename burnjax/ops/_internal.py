@@ -8,9 +8,10 @@ from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
 from burnjax.ops.base.kernels.quantized import dequantized
-from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.primitive import Primitive, allow_promotion
+from burnjax.ops.base.recorder import Recorder
 from burnjax.ops.base.shapes import unbroadcast
-from burnjax.ops.base.windows import Padding, PerDim, parse_windows
+from burnjax.ops.base.windows import Padding, PerDim, Windows, parse_windows
 from burnjax.ops.nn.attention import cached_attention
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.nn.normalization import batch_norm_inference
@@ -26,8 +27,11 @@ __all__ = [
     "Padding",
     "PerDim",
     "Primitive",
+    "Recorder",
     "Reduction",
+    "Windows",
     "XlaBackend",
+    "allow_promotion",
     "autocast_float32",
     "autocasting",
     "barrier",

@@ -1,3 +1,6 @@
-"""Turns a config file into a run. The command line is its public face."""
+"""Runs from a config file: what the `burnjax` command does, from Python."""
 
-__all__: list[str] = []
+from burnjax.run.predictor import Predictor, load
+from burnjax.run.training import train
+
+__all__ = ["Predictor", "load", "train"]

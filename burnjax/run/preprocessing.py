@@ -50,10 +50,18 @@ class Preprocessing(Config):
             return inputs
         # Subtracting first keeps the digits of 64-bit inputs under a large offset.
         wide = np.float64 if inputs.dtype.itemsize > 4 else np.float32
-        mean, std = (_along_last(x, inputs.ndim, wide) for x in (self.mean, self.std))
-        if self.per_channel:
-            mean, std = (x.reshape(1, -1, 1, 1) for x in (mean, std))
+        mean, std = self._mean_and_std(inputs.ndim, wide)
         return ((inputs - mean) / std).astype(np.float32)
+
+    def unscaled(self, inputs: Any) -> Any:
+        if self.mean is None:
+            return inputs
+        mean, std = self._mean_and_std(inputs.ndim, np.float64)
+        return inputs * std + mean
+
+    def _mean_and_std(self, rank: int, dtype: Any) -> list[NDArray[Any]]:
+        both = [_along_last(x, rank, dtype) for x in (self.mean, self.std)]
+        return [x.reshape(1, -1, 1, 1) for x in both] if self.per_channel else both
 
     def inputs(self, inputs: Any) -> Any:
         if inputs.dtype.kind in "OU":

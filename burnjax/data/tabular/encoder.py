@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from os import PathLike
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from burnjax.core import Config, InputError
 from burnjax.data.tabular.dataset import Features, TableDataset
 from burnjax.data.tabular.features import MAX_CATEGORIES, Categorical, Numeric
+from burnjax.data.tabular.in_memory import table_of
 from burnjax.data.tabular.numbers import find_decimal
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.reading import read_table
@@ -88,6 +89,18 @@ class Encoder(Config):
         dataset, remarks = self.encode(table, decimal, with_targets)
         return dataset, notes + remarks
 
+    def encode_rows(self, rows: Any) -> tuple[TableDataset, list[str]]:
+        """Encode a DataFrame, dicts or texts. A number in a string has the training file's mark."""
+        table = table_of(rows, self._input_names, self.file)
+        table = dataclasses.replace(table, exact_names=frozenset(self._input_names))
+        dataset, notes = self.encode(table, self.file.decimal or ".", with_targets=False)
+        return dataset, [*table.notes, *notes]
+
+    @property
+    def _input_names(self) -> list[str]:
+        features = [feature.name for feature in (*self.numeric, *self.categorical)]
+        return features if self.text is None else [self.text]
+
     def encode(
         self, table: Table, decimal: str, with_targets: bool
     ) -> tuple[TableDataset, list[str]]:
@@ -136,8 +149,7 @@ class Encoder(Config):
         return {key: getattr(self.file, key) for key in keys}
 
     def _read_table(self, path: str | PathLike[str], options: FileOptions) -> Table:
-        names = [feature.name for feature in (*self.numeric, *self.categorical, self.target)]
-        names += [] if self.text is None else [self.text]
+        names = [*self._input_names, self.target.name]
         table = read_table(path, options, names)
         if self.unnamed_columns not in (0, len(table.columns)):
             table = self._with_target_left_out(table)

@@ -14,9 +14,13 @@ from burnjax.core.dtypes import describe, is_float
 from burnjax.core.static import Static
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.kernels.general import Formula
+from burnjax.ops.base.recorder import Recorder
 
 T = TypeVar("T")
 _Options = tuple[tuple[str, Any], ...]
+
+# A user's op that is also named "gelu" must not be exported as the built-in one.
+_FIRST_OF_NAME: dict[str, "Primitive[Any]"] = {}
 
 
 class Primitive(Generic[T]):
@@ -47,12 +51,16 @@ class Primitive(Generic[T]):
         backward: Callable[..., tuple[Array | None, ...]] | None,
     ) -> None:
         self.name, self.forward, self.backward = name, forward, backward
+        _FIRST_OF_NAME.setdefault(name, self)
 
     def __call__(self, *arrays: ArrayLike | None, **options: Any) -> T:
         """Run the op on the current backend."""
         # The backend is bound now, because the backward rule runs after its `with` has ended.
-        output: T = _compile(self, current_backend())(tuple(options.items()), *arrays)
-        return output
+        backend = current_backend()
+        run: Callable[..., T] = functools.partial(_compile(self, backend), tuple(options.items()))
+        if isinstance(backend, Recorder) and _FIRST_OF_NAME[self.name] is self:
+            return backend.record(self.name, run, arrays, options)
+        return run(*arrays)
 
 
 class PrunedPrimitive(Primitive[T]):

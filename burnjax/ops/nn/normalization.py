@@ -23,6 +23,7 @@ from burnjax.core.static import Static
 from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.base.recorder import one_op
 from burnjax.ops.tensor.arithmetic import add, mul
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.reduction import upcast_op
@@ -84,7 +85,7 @@ def group_norm(
     op = "group_norm"
     values, *vectors = floats(op, x=_input(op, x), gamma=gamma, beta=beta)
     check_rank(op, "input", values, "batch", "channels", "...")
-    batch, channels, *rest = values.shape
+    channels = values.shape[1]
     if channels % integer(op, "num_groups", num_groups, minimum=1):
         raise ValueError(
             f"{op} got num_groups={num_groups}, but expected a divisor of the {channels} channels "
@@ -92,16 +93,21 @@ def group_norm(
         )
     for name, vector in zip(("gamma", "beta"), vectors, strict=True):
         check_vector(op, name, vector, channels, "a channel")
-    grouped = with_shape(
-        upcast_op(values), batch, num_groups, channels // num_groups * math.prod(rest)
-    )
-    y = with_shape(
-        _layer_norm(grouped, None, None, _epsilon(op, epsilon, values), center=True), *values.shape
-    )
+    arrays = values, *vectors, _epsilon(op, epsilon, values)
+    return one_op(op, _group_norm, *arrays, groups=num_groups)
+
+
+def _group_norm(
+    x: Array, gamma: Array | None, beta: Array | None, epsilon: Array, groups: int
+) -> Array:
+    batch, channels, *rest = x.shape
+    grouped = with_shape(upcast_op(x), batch, groups, channels // groups * math.prod(rest))
+    y = with_shape(_layer_norm(grouped, None, None, epsilon, center=True), *x.shape)
     columns = (
-        None if each is None else with_shape(each, channels, *[1] * len(rest)) for each in vectors
+        None if each is None else with_shape(each, channels, *[1] * len(rest))
+        for each in (gamma, beta)
     )
-    return cast(_affine(y, *columns), values.dtype)
+    return cast(_affine(y, *columns), x.dtype)
 
 
 def _affine(y: Array, scale: Array | None, shift: Array | None) -> Array:
@@ -169,7 +175,13 @@ def batch_norm_inference(
     x: ArrayLike, gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float
 ) -> Array:
     """Normalize `[batch, channels, ...]` by statistics that are given."""
-    inputs, scale, shift = _batch_operands(x, gamma, beta)
+    arrays = *_batch_operands(x, gamma, beta), mean, variance
+    return one_op("batch_norm_inference", _by_statistics, *arrays, epsilon=epsilon)
+
+
+def _by_statistics(
+    inputs: Array, scale: Array, shift: Array, mean: Array, variance: Array, epsilon: float
+) -> Array:
     scale = upcast(scale) / jnp.sqrt(upcast(variance) + epsilon)
     mean, scale, shift = (
         each.reshape(-1, *[1] * (inputs.ndim - 2)) for each in (mean, scale, shift)

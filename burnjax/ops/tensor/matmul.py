@@ -118,4 +118,6 @@ def _linear_transposed_backward(backend: Backend, saved: _Saved, dy: Array) -> _
     return dx, kernels.matmul_tn(backend, as_matrix(dy), as_matrix(x)), bias_grad(backend, dy, bias)
 
 
-_linear_transposed = Primitive("linear", _linear_transposed_forward, _linear_transposed_backward)
+_linear_transposed = Primitive(
+    "linear_transposed", _linear_transposed_forward, _linear_transposed_backward
+)

@@ -73,7 +73,7 @@ class Npz(DataSection):
                 f"{preprocessing.target_shape}."
             )
         notes = [f"Of the splits in {path}, read only {name}."] * (name != "train")
-        return data.ArrayDataset(_fitted(path, x, preprocessing), y), [*found.notes, *notes]
+        return data.ArrayDataset(fitted(path, x, preprocessing), y), [*found.notes, *notes]
 
     def read_unlabelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -89,11 +89,11 @@ def max_pixel(images: NDArray[Any]) -> int | None:
 
 
 def read_array(path: Path, preprocessing: Preprocessing, name: str | None = None) -> Unlabelled:
-    x = _fitted(path, load_npz_inputs(path, inputs=name), preprocessing)
+    x = fitted(path, load_npz_inputs(path, inputs=name), preprocessing)
     return Unlabelled(x, {"input": [str(path)] * len(x), "row": range(len(x))})
 
 
-def _fitted(path: Path, x: NDArray[Any], preprocessing: Preprocessing) -> NDArray[Any]:
+def fitted(path: Path | str, x: NDArray[Any], preprocessing: Preprocessing) -> NDArray[Any]:
     readings = (x, _with_columns(x), as_images(x), x[None], as_images(x[None]))
     rows = next((each for each in readings if each.shape[1:] == preprocessing.input_shape), None)
     if rows is None:

@@ -1,0 +1,143 @@
+"""Predicting with a finished run."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from burnjax import data
+from burnjax._utils.checks import integer
+from burnjax._utils.logging import logger
+from burnjax.core import InputError, Module
+from burnjax.core.devices import to_numpy
+from burnjax.core.dtypes import describe
+from burnjax.run import plugins
+from burnjax.run.config.data.base import Unlabelled
+from burnjax.run.config.data.npz import fitted
+from burnjax.run.trained import Trained, load_run
+from burnjax.train._internal import is_ready_model
+
+
+class Predictor:
+    """A finished run's model with its preprocessing. `run.load` makes one.
+
+    Attributes:
+        model: The trained module, in eval mode.
+        classes: The class names, in the order of the logits. A regression has none.
+    """
+
+    def __init__(self, _trained: Trained, _batch_size: int | None = None) -> None:
+        self.model, self.classes = _trained.model, _trained.preprocessing.classes
+        self._trained = _trained
+        self._batch_size = _batch_size or _trained.config.train.batch_size
+
+    def predict(self, rows: Any) -> list[dict[str, Any]]:
+        """Return a dict for each row, as `burnjax predict --format jsonl` prints them.
+
+        Args:
+            rows: For a run on a table: a DataFrame, a list of dicts, or a dict of columns. For one
+                on texts, also a list of strings. For others, an array in the units of the training
+                data. For any run, the paths of files or folders, which one on texts takes only as
+                `pathlib.Path`.
+
+        Returns:
+            `prediction`, a classifier's `probabilities` by class, and `input` or `row` for where
+            the row came from.
+        """
+        if isinstance(rows, Iterator):
+            rows = list(rows)
+        if isinstance(rows, Sized) and not isinstance(rows, str) and len(rows) == 0:
+            return []
+        paths = self._paths(rows)
+        return list(self._records(self._read(paths) if paths else [self._in_memory(rows)]))
+
+    def _paths(self, rows: Any) -> list[Path]:
+        table = self._trained.preprocessing.table
+        kinds = os.PathLike if table and table.text is not None else (os.PathLike, str)
+        items = rows if isinstance(rows, list | tuple) else [rows]
+        return list(map(Path, items)) if all(isinstance(x, kinds) for x in items) else []
+
+    def _read(self, paths: Sequence[Path]) -> list[Unlabelled]:
+        trained = self._trained
+        read = trained.config.data.read_unlabelled
+        return [read(path, trained.preprocessing, trained.data_keys_set) for path in paths]
+
+    def _in_memory(self, rows: Any) -> Unlabelled:
+        preprocessing = self._trained.preprocessing
+        if preprocessing.table is not None:
+            dataset, notes = preprocessing.table.encode_rows(rows)
+            return Unlabelled(dataset, {"row": range(len(dataset))}, notes)
+        x = np.asarray(None if isinstance(rows, Mapping) else rows)
+        if x.dtype.kind not in "biuf":
+            raise InputError(
+                f"predict got {describe(rows):.60}, but expected paths, or an array of numbers in "
+                f"rows of shape {preprocessing.input_shape}."
+            )
+        x = fitted("The array", x, preprocessing)
+        return Unlabelled(x, {"row": range(len(x))})
+
+    def _records(self, inputs: Sequence[Unlabelled]) -> Iterator[dict[str, Any]]:
+        for note in (note for each in inputs for note in each.notes):
+            logger.info(note)
+        origins = dict.fromkeys(name for each in inputs for name in each.origins)
+        return (origins | record for each in inputs for record in self._answers(each))
+
+    def _answers(self, inputs: Unlabelled) -> Iterator[dict[str, Any]]:
+        config, preprocessing = self._trained.config, self._trained.preprocessing
+        size, origins = self._batch_size, zip(*inputs.origins.values(), strict=True)
+        pads = config.train.pad_batches or is_ready_model(self.model)  # To compile once.
+        for batch in data.DataLoader(inputs.dataset, size, workers=config.data.workers):
+            x = preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
+            padded = x[np.arange(size) % len(x)] if pads else x
+            outputs = to_numpy(_outputs(self.model, padded)).astype(np.float64)[: len(x)]
+            answers = preprocessing.task.answers(outputs, preprocessing)
+            for row, answer in zip(outputs, answers, strict=True):
+                origin = dict(zip(inputs.origins, next(origins), strict=True))
+                if not (row < np.inf).all() or row.max() == -np.inf:
+                    raise InputError(
+                        f"The model's output is not finite for {origin}. Check its values."
+                    )
+                yield origin | answer
+
+
+@jax.jit
+def _outputs(model: Module, inputs: jax.Array) -> Any:
+    return model(inputs)
+
+
+def load(
+    folder: str | os.PathLike[str], *, batch_size: int | None = None, allow_code: bool = True
+) -> Predictor:
+    """Read a finished classifier or regression from its run folder.
+
+    Args:
+        folder: As `burnjax train` wrote it. The training data need not exist any more.
+        batch_size: Rows are padded to batches of this size, so that the model compiles once. By
+            default it is the run's own. For one row at a time, 1 is fastest.
+        allow_code: Whether to import a model of your own that the config names. False is the
+            command's `--no-code`.
+    """
+    if batch_size is not None:
+        integer("load", "batch_size", batch_size, minimum=1)
+    with plugins.command_scope(allow_code):
+        return Predictor(load_supervised(Path(folder)), batch_size)
+
+
+def load_supervised(folder: Path, overrides: Sequence[str] = ()) -> Trained:
+    trained = load_run(folder, overrides)
+    if not trained.preprocessing.task.has_targets:
+        advice = "burnjax generate" if trained.preprocessing.tokenizer else "store.load, in Python"
+        raise InputError(f"{folder} is neither a classifier nor a regression. Use {advice}.")
+    return trained
+
+
+def records_for_files(trained: Trained, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    """Read all the files, and then yield a record for each of their items."""
+    predictor = Predictor(trained)
+    inputs = predictor._read(paths)
+    most = max(len(each.dataset) for each in inputs)
+    predictor._batch_size = max(min(predictor._batch_size, most), 1)
+    return predictor._records(inputs)
