@@ -1,9 +1,10 @@
-"""Time whole training steps in burnjax, Flax NNX, Equinox and PyTorch."""
+"""Time whole training steps in burnjax, Flax NNX, Equinox, PyTorch and Burn."""
 
 import argparse
 import functools
 import importlib.util
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks import measuring
+from benchmarks.contenders import in_burn
 from benchmarks.measuring import CONTENDERS
 from benchmarks.workloads import GPU_WORKLOADS, ODD_WORKLOADS, WORKLOADS, Workload
 
@@ -23,6 +25,10 @@ def has_equinox_copy(model: object, precision: str) -> bool:
     return precision == "float32" and type(model).__name__ in in_equinox.COPIES
 
 
+def is_installed(framework: str) -> bool:
+    return bool(shutil.which("cargo") if framework == "burn" else importlib.util.find_spec(framework))
+
+
 def measure(workload: Workload, peers: list[str], rounds: int, gpu: bool) -> dict:
     batch, key = workload.batch(), jax.random.key(0)
     if batch[0].ndim != 4:
@@ -30,6 +36,8 @@ def measure(workload: Workload, peers: list[str], rounds: int, gpu: bool) -> dic
     model = workload.init(key)
     if "equinox" in peers and not has_equinox_copy(model, workload.precision):
         peers = [peer for peer in peers if peer != "equinox"]
+    if gpu or not in_burn.has_copy(model, workload.precision):
+        peers = [peer for peer in peers if not peer.startswith("burn-")]
     setting = {"precision": workload.precision, "gpu": gpu}
     race = functools.partial(measuring.race, ["burnjax", *peers], batch=batch, **setting)
     if workload.init_without_dropout:
@@ -65,7 +73,7 @@ def report(title: str, measured: dict, rate: float) -> None:
 
 def main() -> None:
     peers = list(CONTENDERS)[1:]
-    installed = [peer for peer in peers if importlib.util.find_spec(peer.split("-")[0])]
+    installed = [peer for peer in peers if is_installed(peer.split("-")[0])]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)

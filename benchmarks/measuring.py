@@ -29,6 +29,8 @@ CONTENDERS = {
     "torch-eager": ("in_torch", {}),
     "torch-channels-last": ("in_torch", {"channels_last": True}),
     "torch-compile": ("in_torch", {"channels_last": True, "compiled": True}),
+    "burn-flex": ("in_burn", {"backend": "flex"}),
+    "burn-ndarray": ("in_burn", {"backend": "ndarray"}),
 }
 
 _PAUSE_SECONDS = 0.2  # Lets one contender's threads go idle before the next starts.
@@ -89,7 +91,7 @@ def _seconds_per_step(pause: float = _PAUSE_SECONDS) -> float:
 
 
 def _peak_bytes() -> int | None:
-    status = Path("/proc/self/status")
+    status = Path(f"/proc/{getattr(_runner, 'pid', 'self')}/status")
     return (
         1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
         if status.exists()
