@@ -145,13 +145,15 @@ void attention_decode(const Call& call) {
     const float total = sum_lanes(totals) == 0 ? 1 : sum_lanes(totals);
     float* y = call.results[0].floats() + row * value_width;
     for_vector_runs(value_width, [&](Index at, auto lanes, auto count) {
-      Vec sums[count] = {};
+      constexpr int kCount = decltype(count)::value;
+      Vec sums[kCount] = {};
       for (Index k = seen.begin; k < seen.end; ++k) {
         const float* from = value + (head * keys + k) * value_width + at;
-        UNROLL for (int j = 0; j < count; ++j) sums[j] +=
-            weights[k] * lanes.load(from + j * kLanes);
+        UNROLL for (int j = 0; j < kCount; ++j) {
+          sums[j] += weights[k] * lanes.load(from + j * kLanes);
+        }
       }
-      UNROLL for (int j = 0; j < count; ++j) lanes.store(y + at + j * kLanes, sums[j] / total);
+      UNROLL for (int j = 0; j < kCount; ++j) lanes.store(y + at + j * kLanes, sums[j] / total);
     });
     call.results[1].floats()[row] = largest;
     call.results[2].floats()[row] = total;
