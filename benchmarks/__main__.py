@@ -26,7 +26,9 @@ def has_equinox_copy(model: object, precision: str) -> bool:
 
 
 def is_installed(framework: str) -> bool:
-    return bool(shutil.which("cargo") if framework == "burn" else importlib.util.find_spec(framework))
+    return bool(
+        shutil.which("cargo") if framework == "burn" else importlib.util.find_spec(framework)
+    )
 
 
 def measure(workload: Workload, peers: list[str], rounds: int, gpu: bool) -> dict:

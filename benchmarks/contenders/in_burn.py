@@ -36,7 +36,9 @@ class Runner:
         cargo = ["cargo", "run", "--quiet", "--release", "--manifest-path", _MANIFEST]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         # The program takes cargo's place in the process, and ends when its input does.
-        self._process = subprocess.Popen([*cargo, backend, *settings], cwd=folder, env=environment, **pipes)
+        self._process = subprocess.Popen(
+            [*cargo, backend, *settings], cwd=folder, env=environment, **pipes
+        )
         self.pid = self._process.pid
 
     def step(self):

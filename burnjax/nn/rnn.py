@@ -152,7 +152,7 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
     """Run over `[steps, batch, d_input]`. The input is projected once, before the loop."""
     is_real = None
     if lengths is not None:
-        is_real = (jnp.arange(len(x))[:, None] < lengths[None])[..., None]
+        is_real = (jnp.arange(x.shape[0])[:, None] < lengths[None])[..., None]
         x = ops.mask_fill(x, ~is_real, 0)  # A NaN in the padding would reach the gradients.
     first = layer._gates()[0].hidden_transform
     if state is None:
@@ -161,7 +161,7 @@ def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) 
     result = layer._loop(x, jax.tree.map(lambda part: ops.cast(part, dtype), state), is_real)
     if lengths is None:
         return result
-    fits = (lengths >= 0) & (lengths <= len(x))
+    fits = (lengths >= 0) & (lengths <= x.shape[0])
     return jax.tree.map(
         lambda part: nan_unless(fits.reshape(*[1] * (part.ndim - 2), -1, 1), part), result
     )

@@ -32,7 +32,7 @@ def assert_same(found, expected, tolerance=1e-4):
 
 
 def check_export(path, model, examples, others, kwargs=(), **options):
-    """Export from `examples`, run on `others`, and return the ops. `kwargs` names the last inputs."""
+    """Export from `examples`, run on `others`, and list the ops. `kwargs` are the last inputs."""
     count = len(examples) - len(kwargs)
 
     def named(inputs):

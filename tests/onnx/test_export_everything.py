@@ -1,5 +1,7 @@
 """Every op, layer and model gives its output in ONNX Runtime, at sizes unlike the example's."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -17,17 +19,15 @@ from tests.onnx.support import Function, assert_same, check_export, in_runtime
 pytestmark = pytest.mark.slow
 
 BATCH_AND_LENGTH = {0: "batch", 1: "length"}
-WITHOUT_AN_ONNX_FORM = set()
+REFUSED = """bitwise_left_shift bitwise_right_shift cummax cummin cumprod dropout
+max_pool2d_with_indices random random_like"""
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-@pytest.mark.parametrize("op", sorted(CASES.keys() - WITHOUT_AN_ONNX_FORM))
+@pytest.mark.parametrize("op", sorted(CASES.keys() - set(REFUSED.split())))
 def test_an_op(path, op):
     def check(call):
+        if call.options.get("dropout"):
+            call = dataclasses.replace(call, options=call.options | {"dropout": 0.0})
         inputs = call.inputs or [np.zeros(1, np.float32)]
         check_export(path, Function(call.function), inputs, inputs, dynamic={})
 
@@ -39,11 +39,8 @@ LAYERS = [entry for entry in CATALOGUE if "Loss" not in type(entry[0]).__name__]
 
 @pytest.mark.parametrize(("config", "inputs"), LAYERS, ids=[type(x[0]).__name__ for x in LAYERS])
 def test_a_layer(path, key, config, inputs):
-    layer = (
-        drawn(lambda: build(config, key))
-        if jax.tree.leaves(build(config, key))
-        else build(config, key)
-    )
+    layer = build(config, key)
+    layer = drawn(lambda: layer) if layer.params() else layer
     others = [np.concatenate([x, x[:1]]) for x in inputs]
     dynamic = [{0: "batch"} for _ in inputs]
     if isinstance(layer, nn.RelativePositionBias):

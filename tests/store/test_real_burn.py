@@ -28,8 +28,13 @@ pytestmark = pytest.mark.skipif(
 
 def cargo_run(project, *arguments, **options):
     command = ["cargo", "run", "--quiet", "--manifest-path", ROOT / project / "Cargo.toml"]
-    environment = {"CARGO_TARGET_DIR": str(ROOT / "target"), **os.environ}  # Both share Burn's build.
-    done = subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True, **options)
+    environment = {
+        "CARGO_TARGET_DIR": str(ROOT / "target"),
+        **os.environ,
+    }  # Both share Burn's build.
+    done = subprocess.run(
+        [*command, *arguments], env=environment, capture_output=True, text=True, **options
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -81,7 +86,9 @@ def exchanged(tmp_path_factory):
 @pytest.mark.parametrize("file", [f"{x}_{name}" for x in ("burnjax", "burn") for name in FILES])
 def test_both_give_the_same_outputs_from_a_file(exchanged, file):
     model, folder, in_burn = exchanged
-    assert {x.dtype.name for x in store.read(folder / file).values()} == {"float16" if "half" in file else "float32"}
+    assert {x.dtype.name for x in store.read(folder / file).values()} == {
+        "float16" if "half" in file else "float32"
+    }
     outputs = jax.jit(Layers.forward)(store.load(model, folder / file))
     assert outputs.keys() == in_burn[file].keys()
     for name, y in outputs.items():
@@ -92,7 +99,9 @@ def test_the_rust_example_predicts_as_burnjax_does(tmp_path):
     bj.run.train(ROOT / "configs/digits.toml", tmp_path / "run", overrides=["train.epochs=2"])
     assert main(["export", str(tmp_path / "run"), "--format", "bpk"]) == 0
     four = ROOT / "examples/rust/four.txt"
-    digit, probability = cargo_run("examples/rust", tmp_path / "run", input=four.read_text()).split()
+    digit, probability = cargo_run(
+        "examples/rust", tmp_path / "run", input=four.read_text()
+    ).split()
     (answer,) = bj.run.load(tmp_path / "run").predict(np.loadtxt(four))
     assert digit == answer["prediction"] == "4"
     assert float(probability) == pytest.approx(answer["probabilities"]["4"], abs=1e-5)

@@ -98,7 +98,7 @@ class Encoder(Config):
 
     @property
     def _input_names(self) -> list[str]:
-        features = [feature.name for feature in (*self.numeric, *self.categorical)]
+        features = [x.name for x in self.numeric] + [x.name for x in self.categorical]
         return features if self.text is None else [self.text]
 
     def encode(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -48,5 +49,5 @@ def _columns(rows: Any, names: Sequence[str]) -> dict[str, list[Any]]:
 
 def _cells(values: Any) -> list[Any]:
     """NaN, and pandas' NA and NaT, are blanks."""
-    cells = (x.item() if isinstance(x, np.float64) else x for x in values)
+    cells = (float(str(x)) if isinstance(x, np.floating | Decimal) else x for x in values)
     return [None if type(x).__name__ == "NAType" or np.any(x != x) else x for x in cells]

@@ -43,9 +43,9 @@ def export(
         path: The file. Weights of over 2 GB go beside it, in `PATH.data`.
         example_inputs: Arrays, which give each input's shape and dtype. Inputs take the names of
             the parameters of `forward`.
-        dynamic: The dims that stay free in each input that has them, as `{0: "batch", 1: "length"}`,
-            or a list with such a dict for each input. By default, `{0: "batch"}`. PyTorch's
-            `dynamic_axes`.
+        dynamic: The dims that stay free in each input that has them, such as
+            `{0: "batch", 1: "length"}`, or a list with such a dict for each input. By default,
+            `{0: "batch"}`. PyTorch's `dynamic_axes`.
         kwargs: Arguments by name. Arrays become further inputs, and other values are fixed.
         metadata: Texts for the file's `metadata_props`.
 
@@ -79,8 +79,8 @@ def _declared_inputs(
 ) -> list[Value]:
     if not examples or not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in examples):
         raise TypeError(
-            f"export got the example inputs ({', '.join(map(describe, examples)):.80}), but expected "
-            "one array or more. Pass other arguments in kwargs."
+            f"export got the example inputs ({', '.join(map(describe, examples)):.80}), but "
+            "expected one array or more. Pass other arguments in kwargs."
         )
     dynamic = {0: "batch"} if dynamic is None else dynamic
     each = [dynamic] * len(names) if isinstance(dynamic, Mapping) else list(dynamic)

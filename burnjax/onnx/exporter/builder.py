@@ -40,7 +40,8 @@ class Value:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.aval.dtype)
+        dtype: np.dtype[Any] = self.aval.dtype
+        return dtype
 
 
 @dataclasses.dataclass
@@ -147,9 +148,17 @@ class Builder:
         self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]
     ) -> onnx.GraphProto:
         """Return the graph, without the nodes that its outputs do not need."""
-        needed, kept = set(outputs), []
-        copies = [helper.make_node("Identity", [x.name], [name]) for name, x in outputs.items()]
-        for node in reversed([*self._nodes, *copies]):
+        needed, kept, sources = set(outputs), [], [x.name for x in outputs.values()]
+        nodes = list(self._nodes)
+        producers = {name: node for node in nodes for name in node.output}
+        read = set().union(*map(names_read, nodes))
+        for output, source in zip(outputs, sources, strict=True):
+            if source in producers and source not in read and sources.count(source) == 1:
+                names = producers[source].output
+                names[list(names).index(source)] = output
+            else:
+                nodes.append(helper.make_node("Identity", [source], [output]))
+        for node in reversed(nodes):
             if not needed.isdisjoint(node.output):
                 needed |= names_read(node)
                 kept.append(node)

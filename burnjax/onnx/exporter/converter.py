@@ -77,7 +77,7 @@ class Converter(Builder):
         return self.convert(self.tracing.trace(function, *specs)[0], *filter(None, inputs))
 
     def subgraph(self, build: Callable[..., Sequence[Value]], *inputs: Any) -> onnx.GraphProto:
-        """Return the graph of `build(converter, *values)`, for inputs of these shapes and dtypes."""
+        """Return the graph of `build(converter, *values)`, given its inputs' avals."""
         inner = Converter(self)
         values = [inner.fresh("input", aval) for aval in inputs]
         outputs = {inner.fresh("output").name: x for x in build(inner, *values)}

@@ -22,7 +22,7 @@ def take_weights(graph: Graph) -> tuple[dict[str, Any], dict[str, str]]:
     for node in graph.all_nodes():
         for position, name in enumerate(node.inputs):
             uses[name].append((node, position))
-    static, weights, names = _static_names(graph), {}, {}
+    static, weights, names = _static_names(graph), dict[str, Any](), dict[str, str]()
     for name in [x for x in graph.constants if x not in static and _is_weight(graph.constants[x])]:
         key, weight = _wrap(name, graph.constants.pop(name), uses[name])
         if key in weights or (key != name and key in graph.constants):
@@ -57,7 +57,7 @@ def _wrap(name: str, values: NDArray[Any], uses: list[tuple[Node, int]]) -> tupl
         if (node.op, position) in _STATISTICS:
             return name, State(values)  # type: ignore[arg-type]
         if OPS[node.op].kind(position) == "matrix" and values.ndim == 2:
-            # PyTorch calls a weight that it has transposed `onnx::MatMul_7`, but keeps the node's name.
+            # PyTorch names a weight that it has transposed `onnx::MatMul_7`. The node says more.
             by_node = node.name.strip("/").removesuffix("/MatMul").replace("/", ".")
             key = by_node if name.startswith("onnx::") and by_node else name.removesuffix(".weight")
             layout: Any = "col" if node.attributes.get("transB") else "row"

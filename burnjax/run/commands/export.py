@@ -96,7 +96,7 @@ def _made_up_inputs(preprocessing: Preprocessing) -> NDArray[Any]:
     rng, shape = np.random.default_rng(0), (2, *preprocessing.input_shape)
     if preprocessing.vocab_size:
         return rng.integers(0, preprocessing.vocab_size, shape, np.int64)
-    return preprocessing.unscaled(rng.standard_normal(shape)).astype(np.float32)
+    return np.asarray(preprocessing.unscaled(rng.standard_normal(shape)), np.float32)
 
 
 def _check_in_runtime(path: Path, model: Module, inputs: NDArray[Any]) -> None:

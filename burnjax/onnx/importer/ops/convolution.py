@@ -31,7 +31,8 @@ def padding_of(
 
 
 def _halves(totals: Sequence[int], auto_pad: AutoPad) -> Pairs:
-    return [(n // 2, n - n // 2)[:: 1 if auto_pad == "SAME_UPPER" else -1] for n in totals]
+    befores = [n // 2 if auto_pad == "SAME_UPPER" else n - n // 2 for n in totals]
+    return [(before, n - before) for before, n in zip(befores, totals, strict=True)]
 
 
 def _ones(x: Array) -> Ints:

@@ -20,7 +20,7 @@ _Transformation = Literal[
     "asymmetric",
     "tf_crop_and_resize",
 ]
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
