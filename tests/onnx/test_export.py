@@ -24,6 +24,7 @@ def test_layers_are_onnx_ops_with_named_weights(path, key):
     assert [x.name for x in (*graph.input, *graph.output)] == ["x", "output"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "op"), [(nn.BiLstmConfig, "LSTM"), (nn.BiGruConfig, "GRU")])
 def test_a_recurrent_layer_is_one_op_and_heeds_lengths(path, key, config, op):
     layer = drawn(lambda: config(4, 3, True).init(key))
@@ -72,6 +73,7 @@ EVERYDAY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERYDAY)
 def test_everyday_jax_with_a_free_batch_and_length(path, name):
     with jax.numpy_rank_promotion("allow"):

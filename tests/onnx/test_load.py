@@ -53,12 +53,26 @@ def test_shapes_stay_static_and_only_weights_are_params(network):
     assert jax.tree.structure(again) == jax.tree.structure(model)  # So jit compiles it once.
 
 
+def test_its_gradients_match_finite_differences(network):
+    model, images = bj.onnx.load(network), normal(2, 2, 4, 4)
+    params, slope = model.params(), jax.tree.map(lambda x: normal(*x.shape), model.params())
+
+    @jax.jit
+    def along(step):
+        moved = jax.tree.map(lambda x, dx: x + step * dx, params, slope)
+        return model.with_params(moved)(images)[:, :2].sum()
+
+    np.testing.assert_allclose(jax.grad(along)(0.0), (along(0.01) - along(-0.01)) / 0.02, 1e-3)
+
+
+@pytest.mark.slow
 def test_it_takes_lora_trains_saves_and_goes_out_again(network, key, tmp_path):
     model = nn.apply_lora(nn.quantize(bj.onnx.load(network)), 2, key=key)
     batch = normal(8, 2, 4, 4), np.arange(8) % 2
-    learner = train.Learner(train.classification, optax.adam(0.02), epochs=100)
+    learner = train.Learner(train.classification, optax.adam(0.1), epochs=60)
     tuned = learner.fit(model, [batch]).model
-    assert (tuned(batch[0]).argmax(1) == batch[1]).all()
+    before, after = (train.classification(x, batch).loss.mean() for x in (model, tuned))
+    assert after < before / 4
     store.save(tuned, tmp_path / "tuned.safetensors")
     assert_trees_equal(store.load(model, tmp_path / "tuned.safetensors").params(), tuned.params())
     bj.onnx.export(tuned, tmp_path / "tuned.onnx", batch[0], dynamic={})

@@ -11,14 +11,13 @@ import jax
 import numpy as np
 import onnx
 
-import burnjax
-import burnjax.onnx.exporter.rules
 from burnjax import nn
 from burnjax._utils.files import write_atomically
 from burnjax.core import InputError, Module
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe
 from burnjax.core.flatten import FlatModule
+from burnjax.onnx.exporter import rules  # noqa: F401
 from burnjax.onnx.exporter.builder import Value, names_read
 from burnjax.onnx.exporter.converter import Converter
 
@@ -143,7 +142,6 @@ def _model_proto(call: Callable[..., Any], model: Module, inputs: list[Value]) -
         g.graph(type(model).__name__, inputs, outputs),
         opset_imports=opsets,
         producer_name="burnjax",
-        producer_version=burnjax.__version__,
     )
     used = set().union(*map(names_read, proto.graph.node))
     for name, values in g.shared.initializers.items():

@@ -45,15 +45,12 @@ def cond(g: Converter, index: Value, *inputs: Value, branches: Any, **_: Any) ->
 
 @rule(PRIMITIVE_RULES, "scan")
 def scan(
-    g: Converter,
-    *inputs: Value,
-    jaxpr: Any,
-    length: Any,
-    num_consts: int,
-    num_carry: int,
-    reverse: bool,
-    **_: Any,
+    g: Converter, *inputs: Value, jaxpr: Any, length: Any, reverse: bool, **options: Any
 ) -> list[Value]:
+    if "ft_in" in options:  # From jax 0.11 on.
+        num_consts, num_carry, _ = map(len, options["ft_in"].unpack())
+    else:
+        num_consts, num_carry = options["num_consts"], options["num_carry"]
     consts, looped = inputs[:num_consts], list(inputs[num_consts:])
     avals, count = list(jaxpr.in_avals[num_consts:]), len(looped)
     if count == num_carry:  # ONNX takes the number of steps from a scanned input.
