@@ -19,7 +19,11 @@ from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
 from burnjax.nn.kv_cache import KeyValue, KeyValueCache
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops._internal import cached_attention
+from burnjax.ops._internal import cached_attention, one_op
+
+
+def _finite_padding(x: Array, is_padding: Array) -> Array:
+    return ops.mask_fill(x, is_padding[..., None] & ~jnp.isfinite(x), 0)
 
 
 class BaseAttention(Module):
@@ -52,7 +56,7 @@ class BaseAttention(Module):
             return x
         x = sequences(type(self).__name__, name, x, getattr(self, name).d_input)
         is_padding = self._mask("mask_pad", mask_pad, x.shape[:2])
-        return ops.mask_fill(x, is_padding[..., None] & ~jnp.isfinite(x), 0)
+        return one_op("finite_padding", _finite_padding, x, is_padding)
 
     def _mask(self, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
         layer = type(self).__name__

@@ -9,7 +9,7 @@ from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
 from burnjax.ops.base.kernels.quantized import dequantized
 from burnjax.ops.base.primitive import Primitive, allow_promotion
-from burnjax.ops.base.recorder import Recorder
+from burnjax.ops.base.recorder import Recorder, one_op
 from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, Windows, parse_windows
 from burnjax.ops.nn.attention import cached_attention
@@ -47,6 +47,7 @@ __all__ = [
     "lstm_steps",
     "native_library",
     "nll_loss",
+    "one_op",
     "parse_windows",
     "quantized_linear",
     "unbroadcast",

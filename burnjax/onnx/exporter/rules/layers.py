@@ -166,6 +166,12 @@ def batch_norm(g: Converter, x: Value, *vectors: Value, epsilon: float) -> Value
     )
 
 
+@rule(OP_RULES, "finite_padding")
+def finite_padding(g: Converter, x: Value, is_padding: Value) -> Value:
+    """It only keeps a NaN from the gradients. Attention itself keeps one from the other steps."""
+    return x
+
+
 @rule(OP_RULES, "attention")
 def attention(
     g: Converter, *arrays: Value | None, causal: bool, quiet: bool, dtype: Any
