@@ -28,10 +28,8 @@ pytestmark = pytest.mark.skipif(
 
 def cargo_run(project, *arguments, **options):
     command = ["cargo", "run", "--quiet", "--manifest-path", ROOT / project / "Cargo.toml"]
-    environment = {
-        "CARGO_TARGET_DIR": str(ROOT / "target"),
-        **os.environ,
-    }  # Both share Burn's build.
+    # The projects share one build of Burn.
+    environment = {"CARGO_TARGET_DIR": str(ROOT / "target"), **os.environ}
     done = subprocess.run(
         [*command, *arguments], env=environment, capture_output=True, text=True, **options
     )
