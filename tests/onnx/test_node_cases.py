@@ -60,6 +60,11 @@ def outcome(case, path):
     except (bj.InputError, RuntimeError) as error:
         return "refused" if REFUSAL.search(str(error)) else repr(error)
     try:
+        compare(case, outputs, expected)
+        if case.model.graph.node[0].op_type in FOLDED and len(case.model.graph.node) == 1:
+            onnx.save(with_constant_inputs(case.model, list(map(as_numpy, inputs))), path)
+            compare(case, bj.onnx.load(path)(), expected)
+    except AssertionError as error:
         if NAIVE_LOG_SOFTMAX.match(case.name):
             feeds = {case.model.graph.input[0].name: inputs[0]}
             compare(case, outputs, ReferenceEvaluator(case.model).run(None, feeds))
@@ -67,11 +72,6 @@ def outcome(case, path):
         if case.name == IN_FLOAT16:
             np.testing.assert_array_max_ulp(np.asarray(outputs), expected[0], 2)
             return "rounded"
-        compare(case, outputs, expected)
-        if case.model.graph.node[0].op_type in FOLDED and len(case.model.graph.node) == 1:
-            onnx.save(with_constant_inputs(case.model, list(map(as_numpy, inputs))), path)
-            compare(case, bj.onnx.load(path)(), expected)
-    except AssertionError as error:
         return " ".join(str(error).split())
     return "passed"
 
