@@ -92,7 +92,8 @@ def _run(args: argparse.Namespace) -> int:
             print(json.dumps(evaluate.evaluate(args.run, args.data, args.overrides), indent=2))
         case "predict":
             _write_utf8()
-            predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides)
+            keep = [f"data.keep={json.dumps(args.keep, ensure_ascii=False)}"] * bool(args.keep)
+            predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides + keep)
         case "generate":
             _write_utf8()
             names = ["temperature", "top_k", "top_p", "chat", "system", "quantize"]

@@ -77,6 +77,9 @@ def _predict(command: argparse.ArgumentParser) -> None:
     _trained_run(command)
     command.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="a file or folder")
     command.add_argument("--format", choices=["csv", "jsonl"], default="csv")
+    command.add_argument(
+        "--keep", action="append", default=[], metavar="COLUMN", help="print this column too"
+    )
     _overrides(command, "data.decimal=,")
 
 

@@ -11,6 +11,8 @@ from burnjax.data.datasets import (
 )
 from burnjax.data.loader import DataLoader
 from burnjax.data.npz import load_npz
+from burnjax.data.tabular.dataset import TableDataset
+from burnjax.data.tabular.loading import TableSplits, load_table
 from burnjax.data.text.corpus import Corpus, load_text
 from burnjax.data.text.tokenizers import (
     ByteTokenizer,
@@ -52,6 +54,8 @@ __all__ = [
     "SelectionDataset",
     "ShuffledDataset",
     "Splits",
+    "TableDataset",
+    "TableSplits",
     "Tokenizer",
     "WindowsDataset",
     "WordTokenizer",
@@ -62,6 +66,7 @@ __all__ = [
     "load_images",
     "load_mnist",
     "load_npz",
+    "load_table",
     "load_text",
     "load_tokenizer",
     "stratified_split",

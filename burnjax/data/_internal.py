@@ -2,27 +2,46 @@
 
 from burnjax.data.npz import load_npz_inputs
 from burnjax.data.standardization import Statistic, mean_and_std
-from burnjax.data.tabular import Encoder, FileOptions, TableOptions, prepare_table, write_csv
-from burnjax.data.tabular.targets import RegressionTarget
+from burnjax.data.tabular.categories import identity, truth
+from burnjax.data.tabular.encoder import Encoded, Encoder
+from burnjax.data.tabular.inference import find_text
+from burnjax.data.tabular.options import FileOptions, TableOptions
+from burnjax.data.tabular.prepare import PreparedTable, prepare_table
+from burnjax.data.tabular.table import listed, show
+from burnjax.data.tabular.targets import Classes, Labels, RegressionTargets
+from burnjax.data.tabular.writing import write_csv
 from burnjax.data.task_inference import array_classes, class_name, dataset_classes
 from burnjax.data.text.tokenizers import TOKENIZER_NAMES, PretrainedTokenizer, make_tokenizer
-from burnjax.data.vision.image_folder import load_labelled_images
+from burnjax.data.vision.image_folder import image_datasets, load_labelled_images, read_image_folder
+from burnjax.data.vision.images import SUFFIXES as IMAGE_SUFFIXES
 
 __all__ = [
+    "IMAGE_SUFFIXES",
     "TOKENIZER_NAMES",
+    "Classes",
+    "Encoded",
     "Encoder",
     "FileOptions",
+    "Labels",
+    "PreparedTable",
     "PretrainedTokenizer",
-    "RegressionTarget",
+    "RegressionTargets",
     "Statistic",
     "TableOptions",
     "array_classes",
     "class_name",
     "dataset_classes",
+    "find_text",
+    "identity",
+    "image_datasets",
+    "listed",
     "load_labelled_images",
     "load_npz_inputs",
     "make_tokenizer",
     "mean_and_std",
     "prepare_table",
+    "read_image_folder",
+    "show",
+    "truth",
     "write_csv",
 ]

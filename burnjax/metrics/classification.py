@@ -142,13 +142,20 @@ class _PerClass(_ClassificationMetric):
     classes: int
 
     def __init__(
-        self, classes: int, *, average: Average = "macro", pad_token: int | None = None
+        self,
+        classes: int,
+        *,
+        average: Average = "macro",
+        pad_token: int | None = None,
+        pos_label: int = 1,
     ) -> None:
         super().__init__(classes, pad_token)
         check_choice(self.name, "average", average, get_args(Average))
         if average == "binary" and classes != 2:
             raise ValueError(f"{self.name} got average='binary', which needs 2 classes: {classes}.")
-        self.average = average
+        if pos_label not in (0, 1):
+            raise ValueError(f"{self.name} got pos_label={pos_label!r}, but expected 0 or 1.")
+        self.average, self.pos_label = average, int(pos_label)
 
     def zeros(self) -> Array:
         return jnp.zeros((3, self.classes), jnp.int32)
@@ -166,7 +173,7 @@ class _PerClass(_ClassificationMetric):
         if self.average == "micro":
             sums = sums.sum(1, keepdims=True)
         else:
-            sums = sums[:, 1:] if self.average == "binary" else sums[:, is_scored]
+            sums = sums[:, [self.pos_label]] if self.average == "binary" else sums[:, is_scored]
         correct, predicted, actual = sums
         denominator = self._denominator(predicted, actual)
         scores = correct / np.where(denominator == 0, 1, denominator)
@@ -187,8 +194,9 @@ class Precision(_PerClass):
         classes: The number of classes.
         average: `"macro"` is the mean over the classes that are a target or a prediction,
             `"weighted"` weights each by its number of targets, `"micro"` pools the counts of all
-            classes, and `"binary"` scores class 1 of two.
+            classes, and `"binary"` scores one class of two.
         pad_token: Targets equal to this are left out, and so is its class from the macro mean.
+        pos_label: The positive class, which `"binary"` scores.
     """
 
     name = "precision"
@@ -231,10 +239,11 @@ class FBeta(_PerClass):
         *,
         average: Average = "macro",
         pad_token: int | None = None,
+        pos_label: int = 1,
     ) -> None:
         scalar("FBeta", "beta", beta, 0)
         self.name, self.beta = f"f{beta:g}", beta
-        super().__init__(classes, average=average, pad_token=pad_token)
+        super().__init__(classes, average=average, pad_token=pad_token, pos_label=pos_label)
 
     def _denominator(self, predicted: Any, actual: Any) -> Any:
         return (predicted + self.beta**2 * actual) / (1 + self.beta**2)

@@ -17,6 +17,7 @@ from burnjax.core.dtypes import describe
 from burnjax.run import plugins
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.data.npz import fitted
+from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
@@ -45,7 +46,7 @@ class Predictor:
 
         Returns:
             `prediction`, a classifier's `probabilities` by class, and `input` or `row` for where
-            the row came from.
+            the row came from. A table's identifiers and its columns in `data.keep` follow.
         """
         if isinstance(rows, Iterator):
             rows = list(rows)
@@ -55,8 +56,7 @@ class Predictor:
         return list(self._records(self._read(paths) if paths else [self._in_memory(rows)]))
 
     def _paths(self, rows: Any) -> list[Path]:
-        table = self._trained.preprocessing.table
-        kinds = os.PathLike if table and table.text is not None else (os.PathLike, str)
+        kinds = os.PathLike if self._trained.preprocessing.tokenizer else (os.PathLike, str)
         items = rows if isinstance(rows, list | tuple) else [rows]
         return list(map(Path, items)) if all(isinstance(x, kinds) for x in items) else []
 
@@ -67,9 +67,8 @@ class Predictor:
 
     def _in_memory(self, rows: Any) -> Unlabelled:
         preprocessing = self._trained.preprocessing
-        if preprocessing.table is not None:
-            dataset, notes = preprocessing.table.encode_rows(rows)
-            return Unlabelled(dataset, {"row": range(len(dataset))}, notes)
+        if isinstance(section := self._trained.config.data, TableSection):
+            return section.read_rows(rows, preprocessing)
         x = np.asarray(None if isinstance(rows, Mapping) else rows)
         if x.dtype.kind not in "biuf":
             raise InputError(
@@ -83,7 +82,10 @@ class Predictor:
         for note in (note for each in inputs for note in each.notes):
             logger.info(note)
         origins = dict.fromkeys(name for each in inputs for name in each.origins)
-        return (origins | record for each in inputs for record in self._answers(each))
+        kept = dict.fromkeys(name for each in inputs for name in each.kept)
+        for each in inputs:
+            for row, record in enumerate(self._answers(each)):
+                yield origins | record | kept | {name: x[row] for name, x in each.kept.items()}
 
     def _answers(self, inputs: Unlabelled) -> Iterator[dict[str, Any]]:
         config, preprocessing = self._trained.config, self._trained.preprocessing

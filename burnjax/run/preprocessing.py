@@ -2,7 +2,7 @@
 
 import functools
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,12 @@ class Preprocessing(Config):
     pad_token: int | None = None
     tokenizer: dict[str, Any] | None = None
     table: Encoder | None = None  # Its datasets come with their targets scaled already.
+    target_names: tuple[str, ...] = ()  # Of a table's several numeric targets.
+    class_counts: tuple[int, ...] = ()  # In the training rows.
+    positive_class: str | None = None
+    class_weights: tuple[float, ...] = ()
+    threshold: float | None = None
+    version: Literal[1, 2] = 1  # In 1, the second class is positive, and `training_set` is a class.
 
     @functools.cached_property
     def text_tokenizer(self) -> Tokenizer:

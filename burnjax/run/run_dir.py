@@ -52,6 +52,7 @@ _MAY_CHANGE_ON_RESUME = (
     *(f"train.{key}" for key in FREE_ON_RESUME),
     "train.tensorboard",
     "data.workers",
+    "data.keep",
     "python_path",
 )
 

@@ -10,6 +10,7 @@ from burnjax import store
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.run import run_dir
+from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
@@ -39,6 +40,7 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}
     config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
+    preprocessing = with_class_options(preprocessing, config.train)
     blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
     model = store.load(blank, run / run_dir.MODEL).valid()
     return Trained(

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from burnjax.data.tabular.table import Codes
-
 
 @dataclasses.dataclass(frozen=True)
 class Features:
     """A `[rows, width]` matrix whose one-hot part is only formed for the rows asked for."""
 
     numbers: NDArray[np.float32]  # [rows, n]: the first n inputs.
-    ones: Codes  # [rows, m]: which of the other inputs are 1. An entry of -1 sets none.
+    ones: NDArray[np.int32]  # [rows, m]: which of the other inputs are 1. An entry of -1 sets none.
     width: int
 
     def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -27,32 +25,34 @@ class Features:
 
 @dataclasses.dataclass(frozen=True)
 class TableDataset:
-    """Items are `(inputs, target)`, or `(inputs,)` without targets.
+    """A table's encoded rows. Items are `(inputs, target)`, or `(inputs,)` without targets.
 
-    Inputs are `[width]` float32 features, or a string. A target is an int32 class number or a
-    standardized float32.
+    Inputs are `[width]` float32 features, or a string. A target is an int32 class number, a
+    standardized float32 or `[targets]` of them, or `[labels]` of 0 and 1.
     """
 
-    inputs: Features | NDArray[np.object_]
-    targets: NDArray[Any] | None
-    all_lines: NDArray[np.int64]
-    rows: NDArray[np.intp]  # The splits of a table share its arrays.
+    _inputs: Features | NDArray[np.object_]
+    _targets: NDArray[Any] | None
+    _lines: NDArray[np.intp]
+    _rows: NDArray[np.intp]  # The splits of a table share its arrays.
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         return tuple(array[0] for array in self.batch([index]))
 
     def batch(self, indices: ArrayLike) -> tuple[NDArray[Any], ...]:
         """Return those items, stacked."""
-        rows = self.rows[np.asarray(indices, np.intp)]
-        return tuple(part[rows] for part in (self.inputs, self.targets) if part is not None)
-
-    def take(self, indices: NDArray[np.intp]) -> "TableDataset":
-        return dataclasses.replace(self, rows=self.rows[indices])
+        rows = self._rows[np.asarray(indices, np.intp)]
+        return tuple(part[rows] for part in (self._inputs, self._targets) if part is not None)
 
     @property
-    def lines(self) -> NDArray[np.int64]:
+    def targets(self) -> NDArray[Any] | None:
+        """All the items' targets."""
+        return None if self._targets is None else self._targets[self._rows]
+
+    @property
+    def lines(self) -> NDArray[np.intp]:
         """The row of the file that each item came from."""
-        return self.all_lines[self.rows]
+        return self._lines[self._rows]

@@ -1,120 +1,150 @@
-"""CSV, TSV and their kin."""
+"""CSV, TSV and their kin. Arrow parses, and this finds the rows that it would misread."""
 
 import contextlib
 import csv
 import dataclasses
-import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from burnjax.core import InputError
-from burnjax.data.tabular import decoding
-from burnjax.data.tabular.dialect import LINES_SEARCHED, Dialect, find_dialect, split_fields
+from burnjax.data.tabular.decoding import first_lines, line_at
+from burnjax.data.tabular.header import ROWS_SEARCHED, Header, Row, find_header
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Chunk, Table, counted, gather, rows_in_a_chunk
+from burnjax.data.tabular.table import Rows, Table, as_numpy, counted, make_table
 
-MAX_CHARACTERS_IN_A_FIELD = 2**20
+MAX_ROW_BYTES = 2**24
 
-_DASHES = re.compile(r"[-=\s\N{EN DASH}\N{EM DASH}]*")
+_DELIMITERS = "\t;|,"  # The comma is last, because it also stands inside numbers and text.
+_SPARE = "\x1f"  # For a file of one column, and for a delimiter that Arrow cannot take.
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+_QUOTED = rb'"(?:[^"]++|"")*+"'
+_PLAIN_QUOTES = "If quotes are plain text here, set data.quotes = false."
 
-_Row = tuple[int, list[str]]
 
-
-def read_delimited(path: Path, options: FileOptions, known_names: Collection[str]) -> Table:
-    encoding, notes = decoding.choose_encoding(path, options)
-    limit_before = csv.field_size_limit(MAX_CHARACTERS_IN_A_FIELD)  # The limit is global.
+def read_delimited(
+    path: Path, content: bytes, options: FileOptions, known_names: Collection[str]
+) -> Table:
+    limit_before = csv.field_size_limit(MAX_ROW_BYTES)  # The limit is global.
     try:
-        return _read(path, encoding, options, known_names, notes)
+        return _read(path, content, options, known_names)
     finally:
         csv.field_size_limit(limit_before)
 
 
-def _read(
-    path: Path, encoding: str, options: FileOptions, known_names: Collection[str], notes: list[str]
-) -> Table:
-    with contextlib.closing(decoding.read_lines(path, encoding)) as stream:
-        lines = itertools.islice(stream, options.last_row)
-        first = list(itertools.islice(lines, (options.header_row or 0) + LINES_SEARCHED))
-        dialect = find_dialect(path, first, options, known_names)
-        if dialect.has_title:
-            notes.append(f"Took row {dialect.header_row} as the header, and skipped what is above.")
-        rows = _rows(path, itertools.chain(first, lines), dialect, options.quotes, notes)
-        rows = _without_rule(rows, notes)
-        table = gather(path, dialect.names, _chunks(rows, len(dialect.names)), options.missing)
-    return dataclasses.replace(table, delimiter=dialect.delimiter, notes=tuple(notes))
+def _read(path: Path, content: bytes, options: FileOptions, known_names: Collection[str]) -> Table:
+    first = first_lines(content, (options.header_row or 0) + ROWS_SEARCHED)
+    lines = [line.decode() for line in first]
+    declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
+    above = max(bool(declared), (options.header_row or 1) - 1)
+    delimiters = options.delimiter or (declared[1] if declared else _DELIMITERS)
+    readings = {x: list(_rows(lines[above:], above, x, options.quotes)) for x in delimiters}
+    header = find_header(path, readings, options.header_row, known_names)
+    above = max(above, header.last_line)
+    body = content[sum(map(len, first[:above])) :].rstrip(b"\r\n")
+    arrays, starts = _parse(path, body, above, header, options.quotes)
+    table = make_table(path, header.names, arrays, options, starts[:-1])
+    notes = header.notes
+    if len(tall := np.flatnonzero(np.diff(starts) > 1)):  # Two stray quotes make one valid field.
+        rows = f"{counted(len(tall), 'row')}, first in row {starts[tall[0]]}"
+        notes.append(f"Quotes join several lines in {rows}. {_PLAIN_QUOTES}")
+    return dataclasses.replace(table, delimiter=header.delimiter, notes=tuple(notes))
 
 
-def _without_rule(rows: Iterator[_Row], notes: list[str]) -> Iterator[_Row]:
-    """Dashes under the header underline it, or stand for no unit. Further down they are blanks."""
-    for line, cells in itertools.islice(rows, 1):
-        if len(cells) > 1 and all(map(_DASHES.fullmatch, cells)):
-            notes.append(f"Skipped row {line}, which holds only dashes.")
-        else:
-            yield line, cells
-    yield from rows
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
 
 
-def _chunks(rows: Iterator[_Row], width: int) -> Iterator[Chunk]:
-    while chunk := list(itertools.islice(rows, rows_in_a_chunk(width))):
-        lines, records = zip(*chunk, strict=True)
-        yield lines, zip(*records, strict=True)
-
-
-def _rows(
-    path: Path, lines: Iterator[str], dialect: Dialect, quotes: bool, notes: list[str]
-) -> Iterator[_Row]:
-    above = dialect.header_row + max(dialect.header_height - 1, 0)
-    reader = split_fields(itertools.islice(lines, above, None), dialect.delimiter, quotes)
-    names, width = dialect.names, len(dialect.names)
-    line = next_blank = above + 1
-    tall: list[int] = []
-    try:
+def _rows(lines: Iterable[str], above: int, delimiter: str, quotes: bool) -> Iterator[Row]:
+    reader, done = _reader(lines, delimiter, quotes), above
+    with contextlib.suppress(csv.Error):  # The delimiter may be the wrong one.
         for cells in reader:
-            end = above + reader.line_num
-            if any(map(str.strip, cells)) or (width == 1 and cells):
-                if width == 1:  # Between the cells of a single column, an empty line is a blank.
-                    yield from ((number, [""]) for number in range(next_blank, line))
-                    next_blank = end + 1
-                if len(cells) != width:
-                    cells = _without_trailing_delimiters(path, line, cells, dialect)
-                if cells == names and width > 1:
-                    raise InputError(f"{path}: row {line} repeats the header. Delete that row.")
-                if end > line:
-                    tall.append(line)
-                yield line, cells
-            line = end + 1
-    except csv.Error as error:
-        raise _unreadable(path, line, error) from None
-    if tall:  # Two stray quotes make one valid field of all the rows between them.
-        notes.append(
-            f"Quotes join several lines in {counted(len(tall), 'row')}, first in row {tall[0]}. "
-            "If quotes are plain text here, set data.quotes = false."
+            if any(map(str.strip, cells)):
+                yield Row(done + 1, above + reader.line_num, cells)
+            done = above + reader.line_num
+
+
+def _parse(
+    path: Path, body: bytes, above: int, header: Header, quotes: bool
+) -> tuple[list[Any], Rows]:
+    """Return the columns, and the line on which each row starts, and then the one after them."""
+    delimiter, width = header.delimiter or _SPARE, len(header.names)
+    if is_wide := not delimiter.isascii():
+        body, delimiter = body.replace(delimiter.encode(), _SPARE.encode()), _SPARE
+    body = _checked(path, body, above, delimiter, quotes) + b"\n"
+    fields, odd = max(header.fields, width), {}
+
+    def set_aside(row: Any) -> str:
+        cells = next(_reader([row.text], delimiter, quotes))
+        odd[row.number - 1] = cells if any(map(str.strip, cells)) else [""] * width
+        return "skip"
+
+    names = list(map(str, range(fields)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(body),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_ROW_BYTES, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                quote_char=quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
         )
+    except pa.ArrowInvalid:
+        raise InputError(f"{path} has a row over the limit of {MAX_ROW_BYTES:,} bytes.") from None
+    counts = np.full(len(table) + len(odd), fields)
+    if odd:  # Blank rows, rows that lack the others' trailing delimiter, and faulty ones.
+        counts[list(odd)] = list(map(len, odd.values()))
+        rows = [dict(zip(names, cells + [""] * fields, strict=False)) for cells in odd.values()]
+        table = pa.concat_tables([table, pa.Table.from_pylist(rows, table.schema)])
+        table = table.take(np.argsort(np.argsort(np.isin(range(len(table)), [*odd]), stable=True)))
+    is_wrong = (counts != width) & (counts != fields)
+    for extra in table.columns[width:]:
+        is_wrong |= as_numpy(pc.not_equal(pc.utf8_trim_whitespace(extra), ""))
+    heights = np.ones(len(table), np.intp)
+    if quotes and b'"' in body:
+        line_end = "\r" if b"\r" in body and b"\r\n" not in body else "\n"
+        heights += sum(as_numpy(pc.count_substring(x, line_end)) for x in table.columns)
+    starts = np.cumsum(np.append(above + 1, heights))
+    if is_wrong.any():
+        raise _uneven(path, starts[is_wrong.argmax()], counts[is_wrong.argmax()], header)
+    columns = table.columns[:width]
+    if is_wide:
+        columns = [pc.replace_substring(x, _SPARE, header.delimiter) for x in columns]
+    return columns, starts
 
 
-def _without_trailing_delimiters(
-    path: Path, line: int, cells: list[str], dialect: Dialect
-) -> list[str]:
-    width = len(dialect.names)
-    # In one row alone, an extra blank is likelier to be a last cell that was pushed along.
-    if len(cells) == dialect.fields > width and not any(map(str.strip, cells[width:])):
-        return cells[:width]
-    if len(cells) > width:
-        fix = f"Name every column, and put quotes around a cell that holds {dialect.delimiter!r}"
+def _checked(path: Path, body: bytes, above: int, delimiter: str, quotes: bool) -> bytes:
+    """Drop the spaces before a field, and refuse a stray quote, which Arrow would swallow."""
+    inside = b"[^%s\r\n]" % re.escape(delimiter.encode())
+    if delimiter == " " or (quotes and b' "' in body):
+        field = b"(%s)?" % _QUOTED if quotes else b"()"
+        body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", body)
+    valid = b'(?:[^"]++|(?<=%s)"|%s(?!%s))*+' % (inside, _QUOTED, inside)
+    if quotes and (match := re.match(valid, body)) and match.end() < len(body):
+        raise InputError(
+            f"{path}: row {above + line_at(body, match.end())} has a quote that is not closed at "
+            f'the end of its field. Inside quotes, write a quote as "". {_PLAIN_QUOTES}'
+        )
+    return body
+
+
+def _uneven(path: Path, line: int, count: int, header: Header) -> InputError:
+    if count > len(header.names):
+        fix = f"Name every column, and put quotes around a cell that holds {header.delimiter!r}"
     else:
-        fix = f"The column {dialect.names[len(cells)]!r} has none. Complete the row"
-    raise InputError(
-        f"{path}: row {line} has {counted(len(cells), 'field')}, but expected {width}. {fix}, or "
-        "set data.delimiter, data.header_row or data.last_row if the table lies otherwise."
-    )
-
-
-def _unreadable(path: Path, line: int, error: csv.Error) -> InputError:
-    cause = "a quote that is not closed at the end of its field"
-    if "limit" in str(error):
-        cause = f"a field over the limit of {MAX_CHARACTERS_IN_A_FIELD:,} characters, or {cause}"
+        fix = f"The column {header.names[count]!r} has none. Complete the row"
     return InputError(
-        f'{path}: row {line} has {cause}. Inside quotes, write a quote as "". If quotes are '
-        "plain text here, set data.quotes = false."
+        f"{path}: row {line} has {counted(count, 'field')}, but expected {len(header.names)}. "
+        f"{fix}, or set data.delimiter, data.header_row or data.last_row to fit the table."
     )

@@ -1,22 +1,24 @@
-"""Columns as the inputs of a model: standardized numbers, and one-hot categories."""
+"""Columns as the inputs of a model. The fields' defaults are those of the first release."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
-from burnjax.core import Config, InputError
+from burnjax.core import Config
 from burnjax.data.standardization import column_mean_and_std
-from burnjax.data.tabular import categories
-from burnjax.data.tabular.numbers import (
-    neither_numbers_nor_placeholders,
-    not_a_number,
-    parse_numbers,
-)
-from burnjax.data.tabular.table import Codes, Column, Table
+from burnjax.data.tabular import categories, dates
+from burnjax.data.tabular.checks import only_numbers
+from burnjax.data.tabular.table import Column, Numbers, Rows
 
 MAX_CATEGORIES = 1_000
+
+Cycle = Literal["day", "week", "year"]
+
+_SOFT_LIMIT = 5.0  # In standard deviations.
+_PERIODS: dict[Cycle, float] = {"day": dates.DAY, "week": 7 * dates.DAY, "year": dates.YEAR}
+_HARMONICS: dict[Cycle, int] = {"day": 6, "week": 3, "year": 3}
 
 
 class Scale(Config):
@@ -26,33 +28,83 @@ class Scale(Config):
     mean: float = Field(description="Its mean over the training rows.")
     std: PositiveFloat = Field(description="Its standard deviation over the training rows.")
 
-    def standardize(
-        self, table: Table, column: Column, numbers: NDArray[np.float64]
-    ) -> NDArray[np.float32]:
-        """Given the number of each of the column's values, return those of its rows."""
+    def standardize(self, column: Column, values: Numbers) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):
-            scaled = ((numbers - self.mean) / self.std).astype(np.float32)
-        if np.isinf(scaled).any():
-            raise InputError(
-                f"{table.path}: {table.first_cell(column, np.isinf(scaled))}, which overflows "
-                f"when scaled: the training rows lie around {self.mean:.3g}. Correct it."
-            )
-        return scaled[column.codes]
+            scaled = ((values - self.mean) / self.std).astype(np.float32)
+        around = f"the training rows lie around {self.mean:.3g}"
+        column.refuse(np.isinf(scaled), f"which overflows when scaled: {around}. Correct it.")
+        return scaled
 
 
 class Numeric(Scale):
     """A standardized input, whose missing values are imputed with the mean."""
 
     marks_blanks: bool = Field(description="Whether a second input is a missing indicator.")
+    bounds: tuple[float, float] | None = Field(
+        default=None,
+        description="The training range. Values are clipped to it, and tails squashed.",
+    )
 
     @classmethod
-    def fit(cls, table: Table, column: Column, decimal: str, rows: NDArray[np.intp]) -> Self:
-        numbers = _numbers(table, column, decimal)[column.codes[rows]]
-        return cls(column.name, *column_mean_and_std(numbers), bool(np.isnan(numbers).any()))
+    def fit(cls, name: str, values: Numbers, **others: Any) -> Self:
+        present = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
+        low, high = np.quantile(present, [0.25, 0.75])
+        low, high = (low, high) if low < high else np.quantile(np.unique(present), [0.25, 0.75])
+        inliers = present.clip(low - 3 * (high - low), high + 3 * (high - low))  # Tukey's fences.
+        bounds, has_blanks = (present.min(), present.max()), np.isnan(values).any()
+        return cls(name, *column_mean_and_std(inliers), has_blanks, bounds=bounds, **others)
 
-    def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
-        """Return each row's standardized number, or NaN for a blank."""
-        return self.standardize(table, column, _numbers(table, column, decimal))
+    @property
+    def width(self) -> int:
+        """The number of inputs, without the missing indicator."""
+        return 1
+
+    def values(self, column: Column) -> Numbers:
+        return only_numbers(column)
+
+    def encode(self, column: Column, values: Numbers) -> list[NDArray[Any]]:
+        """Return each input for all rows, with NaN for a blank."""
+        if self.bounds is None:
+            return [self.standardize(column, values)]
+        scaled = (values.clip(*self.bounds) - self.mean) / self.std
+        return [scaled / np.hypot(1, scaled / _SOFT_LIMIT)]
+
+
+class Date(Numeric):
+    """A trend, and the sines and cosines of the place in each cycle."""
+
+    cycles: tuple[Cycle, ...] = Field(default=(), description="Those that the training rows cover.")
+    dayfirst: bool | None = Field(default=None, description="The training file's order, if any.")
+
+    @classmethod
+    def fit_column(cls, column: Column, rows: Rows) -> Self:
+        dayfirst = dates.find_dayfirst(column)
+        seconds = dates.parse_dates(column, dayfirst)[rows]
+        steps = np.diff(distinct := np.unique(seconds[~np.isnan(seconds)]))
+        is_covered = {
+            "day": len(np.unique(distinct % dates.DAY)) > 1,
+            "week": steps.min(initial=np.inf) < 7 * dates.DAY and steps.sum() >= 7 * dates.DAY,
+            "year": steps.min(initial=np.inf) < 360 * dates.DAY and steps.sum() >= 330 * dates.DAY,
+        }
+        cycles = [cycle for cycle, covered in is_covered.items() if covered]
+        return cls.fit(column.name, seconds, cycles=cycles, dayfirst=dayfirst)
+
+    @property
+    def width(self) -> int:
+        return 1 + sum(2 * _HARMONICS[cycle] for cycle in self.cycles)
+
+    def values(self, column: Column) -> Numbers:
+        return dates.parse_dates(column, self.dayfirst)
+
+    def encode(self, column: Column, values: Numbers) -> list[NDArray[Any]]:
+        inputs = super().encode(column, values)
+        for cycle in self.cycles:
+            whole = values // dates.DAY * dates.DAY if cycle == "week" else values  # The weekday.
+            angle = (2 * np.pi * (whole / _PERIODS[cycle] % 1)).astype(np.float32)
+            inputs += [
+                f(angle * (k + 1)) for k in range(_HARMONICS[cycle]) for f in (np.sin, np.cos)
+            ]
+        return inputs
 
 
 class Categorical(Config):
@@ -62,18 +114,7 @@ class Categorical(Config):
     categories: tuple[str, ...] = Field(description="The categories, in the inputs' order.")
 
     @classmethod
-    def fit(cls, column: Column, rows: NDArray[np.intp]) -> Self:
+    def fit(cls, column: Column, rows: Rows) -> Self:
         counts = categories.tally(column.take(rows))
         commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
         return cls(column.name, categories.in_order(commonest))
-
-    def encode(self, column: Column) -> Codes:
-        """Return each row's index among the categories, or -1."""
-        return categories.look_up(column, self.categories)[column.codes]
-
-
-def _numbers(table: Table, column: Column, decimal: str) -> NDArray[np.float64]:
-    numbers = parse_numbers(column, decimal)
-    if (odd := neither_numbers_nor_placeholders(column, numbers)).any():
-        raise not_a_number(table, column, odd)
-    return numbers

@@ -1,12 +1,14 @@
 """The config keys of a table."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from burnjax.core import Config
+from burnjax.core.config import Config, FractionBelowOne
 
 DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+
+Name = Annotated[str, Field(min_length=1)]
 
 
 class FileOptions(Config):
@@ -14,6 +16,9 @@ class FileOptions(Config):
 
     delimiter: str | None = Field(default=None, description="The character between two fields.")
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
+    dayfirst: bool | None = Field(
+        default=None, description="Whether 01/02/2024 is in February, if no other date shows it."
+    )
     encoding: str | None = Field(
         default=None,
         description="Of a file that is not UTF-8 and has no byte-order mark. By default, "
@@ -35,6 +40,7 @@ class FileOptions(Config):
     table: str | None = Field(
         default=None, description="The table or view of a SQLite file, if it has several."
     )
+    sheet: str | None = Field(default=None, description="The sheet, if a workbook has several.")
     missing: tuple[str, ...] = Field(
         default=DEFAULT_MISSING, description="The cells that count as blank, in any letter case."
     )
@@ -62,11 +68,33 @@ class FileOptions(Config):
 class TableOptions(FileOptions):
     """How a table is read, and what its columns are. What is not set is inferred."""
 
-    target: str = Field(kw_only=True, min_length=1, description="The column to predict.")
-    task: Literal["classification", "regression"] | None = Field(
-        default=None, description="Whether the target is a class or a quantity."
+    target: Name | Annotated[tuple[Name, ...], Field(min_length=1)] = Field(
+        kw_only=True, description="The column to predict, or several of numbers or of 0 and 1."
+    )
+    task: Literal["classification", "regression", "multilabel"] | None = Field(
+        default=None, description="Whether the target is a class, a quantity or a set of labels."
+    )
+    label_separator: Name | None = Field(
+        default=None, description="What stands between the labels of a multilabel target's cell."
     )
     numeric: tuple[str, ...] = Field(default=(), description="Columns to read as numbers.")
     categorical: tuple[str, ...] = Field(default=(), description="Columns to read as categories.")
+    dates: tuple[str, ...] = Field(default=(), description="Columns to read as dates or times.")
     ignore: tuple[str, ...] = Field(default=(), description="Columns to leave out.")
     text: str | None = Field(default=None, description="The column that a text model reads.")
+    valid_fraction: FractionBelowOne = Field(
+        default=0.1, description="The share held out for validation, without `valid_path`."
+    )
+    test_fraction: FractionBelowOne = Field(
+        default=0.0, description="The share held out as a test set, without `test_path`."
+    )
+    split_by_time: str | None = Field(
+        default=None, description="A column of dates or numbers. Its latest rows are held out."
+    )
+    split_by_group: str | None = Field(
+        default=None, description="A column whose rows of one value all stay in one split."
+    )
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target

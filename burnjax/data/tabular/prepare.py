@@ -1,165 +1,152 @@
 """From a file to the splits that a run trains on."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from burnjax.core import InputError
-from burnjax.data.datasets import stratified_split
-from burnjax.data.standardization import column_mean_and_std
-from burnjax.data.tabular import categories, inference, targets
+from burnjax.data.tabular import categories, checks, inference, targets
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
-from burnjax.data.tabular.features import Categorical, Numeric
-from burnjax.data.tabular.numbers import find_decimal
+from burnjax.data.tabular.features import Categorical, Date, Numeric
 from burnjax.data.tabular.options import FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
-from burnjax.data.tabular.table import Column, Table, listed, show
-from burnjax.data.tabular.totals import refuse_totals
+from burnjax.data.tabular.splits import split_rows
+from burnjax.data.tabular.table import Column, Rows, Table, listed, show
 
 MAX_FEATURES = 200_000
 
-_QUANTILES = 10
+_ROWS_CHECKED_FOR_LEAKAGE = 5000
 
-_Splits = dict[str, NDArray[np.intp]]
+Kinds = dict[str, inference.ColumnKind]
+FindColumn = Callable[[Table, list[Column], Kinds], Column]
 
 
-@dataclasses.dataclass(frozen=True)
-class PreparedTable:
+class PreparedTable(NamedTuple):
     splits: dict[str, TableDataset]  # Those of train, valid and test that have rows.
     encoder: Encoder
     notes: list[str]
-    table: Table  # The rows that have a target, as they were read.
+    tables: list[Table]  # The rows that have a target, as they were read from each file.
 
 
 def prepare_table(
     path: str | PathLike[str],
     options: TableOptions,
-    *,
-    wants_text: bool = False,
-    valid_fraction: float = 0.1,
-    test_fraction: float = 0.0,
     seed: int = 0,
+    *,
+    held_out: Mapping[str, str | PathLike[str] | None] = {},
+    find_text: FindColumn | None = None,
+    encoder: Encoder | None = None,
 ) -> PreparedTable:
-    """Read a table, infer its columns, split it, and fit an encoder on the training rows.
+    """Read a table, split it, and fit an encoder on the training rows unless one is given.
 
-    Both fractions are of the whole table. `notes` tell what was inferred, dropped and filled.
+    `held_out` has the files of valid and test. With `find_text`, its column is the only input.
     """
-    if valid_fraction + test_fraction >= 1:
-        raise InputError(
-            f"data.valid_fraction is {valid_fraction} and data.test_fraction is {test_fraction}, "
-            "which leaves nothing to train on. Expected a sum below 1."
-        )
-    named = [options.target, *options.numeric, *options.categorical, *options.ignore]
+    files = {split: file for split, file in held_out.items() if file is not None}
+    options = options.replace(**{f"{split}_fraction": 0.0 for split in files})
+    named = [*options.targets, *options.numeric, *options.categorical, *options.ignore]
     table = read_table(path, options, named)
     asked = inference.kinds_asked_for(table, options)
-    name = table.column(options.target, "data.target names").name
-    table, dropped = targets.with_targets_only(table, name)
-    column = table.columns[name]
-    others = [each for each in table.columns.values() if each is not column]
-    notes = [*table.notes, *dropped]
-
-    measured = [] if options.task == "classification" else [column]
-    measured += [c for c in others if not wants_text and asked.get(c.name, "numeric") == "numeric"]
-    mark = options.decimal or find_decimal(table, measured)
-    decimal = mark or "."
-    if decimal == ",":
-        notes.append("Read numbers with a decimal comma.")
-    if options.last_row is None:
-        refuse_totals(table, decimal)
-
-    target, splits = _fit_target(
-        table, column, options, decimal, (valid_fraction, test_fraction), seed
-    )
-    notes += _target_notes(target, column, is_inferred=options.task is None)
-    inputs: dict[str, Any]
-    if wants_text:
-        inputs = {"text": inference.find_text(table, others, asked).name}
-        notes.append(f"Text: {inputs['text']!r}. No other column is used.")
+    if not targets.lists_labels(columns := _targets(table, options), options):
+        table = targets.with_targets_only(table, columns)
+    if encoder is None:
+        table, encoder, splits, notes = _fit(table, options, seed, asked, find_text)
     else:
-        kinds, remarks = inference.infer_kinds(table, others, asked, decimal)
-        inputs = _fit_features(table, kinds, remarks, decimal, splits["train"])
-        notes += remarks
+        table, notes = table.with_decimal(encoder.file.decimal), []
+        strata = targets.strata(encoder.target, _targets(table, options))
+        splits = split_rows(table, strata, options, seed)
+    dataset, remarks, _ = encoder.encode(table, with_targets=True)
+    notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
+    datasets = {split: dataclasses.replace(dataset, _rows=rows) for split, rows in splits.items()}
+    tables = [table]
+    for split, file in files.items():
+        datasets[split], remarks, other = encoder.read(file, with_targets=True)
+        notes += [f"{other.path.name}: {remark}" for remark in remarks]
+        tables.append(other)
+    datasets = {name: datasets[name] for name in ("train", "valid", "test") if name in datasets}
+    return PreparedTable(datasets, encoder, notes, tables)
+
+
+def _targets(table: Table, options: TableOptions) -> list[Column]:
+    return list(map(table.column, options.targets))
+
+
+def _fit(
+    table: Table, options: TableOptions, seed: int, asked: Kinds, find_text: FindColumn | None
+) -> tuple[Table, Encoder, dict[str, Rows], list[str]]:
+    names = [column.name for column in _targets(table, options)]
+    measured = [] if options.task == "classification" else names
+    inputs = [name for name in table.columns if name not in names]
+    measured += [x for x in inputs if not find_text and asked.get(x, "numeric") == "numeric"]
+    decimal = options.decimal or checks.find_decimal(table, map(table.column, measured))
+    table = table.with_decimal(decimal)
+    if options.last_row is None:
+        checks.refuse_totals(table)
+    columns, others = _targets(table, options), list(map(table.column, inputs))
+    classes = targets.find_classes(columns, options)
+    splits = split_rows(table, targets.strata(classes, columns), options, seed)
+    target = classes or targets.fit_regression(columns, splits["train"])
+    notes = targets.target_notes(target, columns, is_inferred=options.task is None)
+    fields: dict[str, Any] = {"identifiers": [x.name for x in others if inference.has_id_name(x)]}
+    if find_text:
+        fields["text"] = find_text(table, others, asked).name
+        notes.append(f"The input is {fields['text']!r}. No other column is used.")
+    else:
+        kinds, remarks = inference.infer_kinds(others, asked)
+        unused = {x.name for x in kinds["ignore"]}.intersection(fields["identifiers"])
+        unused.update(x.name for x in kinds["identifier"])
+        fields = _fit_features(table, kinds, splits["train"], remarks)
+        fields["identifiers"] = [name for name in inputs if name in unused]
+        notes += remarks + _leakage_notes(fields, table, target.encode(columns), options)
     file = {key: getattr(options, key) for key in FileOptions.model_fields}
-    encoder = Encoder(
-        target,
-        FileOptions.from_dict(file | {"delimiter": table.delimiter or None, "decimal": mark}),
-        unnamed_columns=len(table.columns) if options.header_row == 0 and table.delimiter else 0,
-        **inputs,
-    )
+    file |= {"delimiter": table.delimiter or None, "decimal": decimal}
+    unnamed = len(table.columns) if options.header_row == 0 and len(table.columns) > 1 else 0
+    encoder = Encoder(target, FileOptions(**file), unnamed_columns=unnamed, version=2, **fields)
     if encoder.width > MAX_FEATURES:
         raise InputError(
             f"{table.path} makes {encoder.width:,} features, but the limit is {MAX_FEATURES:,}. "
             "List the columns with the most categories in data.ignore."
         )
-    dataset, remarks = encoder.encode(table, decimal, with_targets=True)
-    datasets = {split: dataset.take(rows) for split, rows in splits.items() if len(rows)}
-    return PreparedTable(datasets, encoder, notes + remarks, table)
-
-
-def _fit_target(
-    table: Table,
-    column: Column,
-    options: TableOptions,
-    decimal: str,
-    fractions: tuple[float, float],
-    seed: int,
-) -> tuple[targets.Classes | targets.RegressionTarget, _Splits]:
-    if len(set(map(categories.identity, column.values[1:100].tolist()))) == 1:
-        raise InputError(
-            f"{table.path}: the target {column.name!r} is {show(column.values[1])} in every row, "
-            "so there is nothing to learn. Check data.target and data.missing."
-        )
-    if options.task == "classification" or (
-        options.task is None and targets.is_classification(table, column, decimal)
-    ):
-        classes = targets.Classes.fit(table, column)
-        return classes, _split(classes.encode(table, column, decimal), *fractions, seed)
-    numbers = targets.numeric_targets(table, column, decimal)[column.codes]
-    # Each stratum keeps a row for training, so it needs several rows.
-    edges = np.linspace(0, 1, min(_QUANTILES, len(numbers) // 5), endpoint=False)[1:]
-    splits = _split(np.searchsorted(np.quantile(numbers, edges), numbers), *fractions, seed)
-    mean, std = column_mean_and_std(numbers[splits["train"]])
-    return targets.RegressionTarget(column.name, mean, std), splits
-
-
-def _split(strata: NDArray[Any], valid_fraction: float, test_fraction: float, seed: int) -> _Splits:
-    rest, test = stratified_split(strata, test_fraction, seed)
-    train, valid = stratified_split(strata[rest], valid_fraction / (1 - test_fraction), seed)
-    return {"train": rest[train], "valid": rest[valid], "test": test}
-
-
-def _target_notes(
-    target: targets.Classes | targets.RegressionTarget, column: Column, is_inferred: bool
-) -> list[str]:
-    overrule = " data.task overrules this." if is_inferred else ""
-    if isinstance(target, targets.RegressionTarget):
-        scale = f"mean {target.mean:.4g} and standard deviation {target.std:.4g}"
-        return [f"Regression of {target.name!r}, with {scale}.{overrule}"]
-    counts = categories.tally(column)
-    sizes = listed(f"{show(name)} ({counts[name]:,})" for name in target.classes)
-    notes = [f"Classification of {target.name!r} into {len(counts):,} classes: {sizes}.{overrule}"]
-    if alone := [show(name) for name in target.classes if counts[name] == 1]:
-        notes.append(f"These classes have a single row, and may be typos: {listed(alone)}.")
-    return notes + categories.spelling_notes(column)
+    return table, encoder, splits, notes
 
 
 def _fit_features(
-    table: Table,
-    kinds: dict[str, inference.ColumnKind],
-    remarks: list[str],
-    decimal: str,
-    rows: NDArray[np.intp],
+    table: Table, kinds: Mapping[inference.ColumnKind, list[Column]], rows: Rows, notes: list[str]
 ) -> dict[str, Any]:
-    numeric = [table.columns[name] for name, kind in kinds.items() if kind == "numeric"]
-    categorical = [table.columns[name] for name, kind in kinds.items() if kind == "categorical"]
-    if not numeric and not categorical:
-        problem = f"{table.path} has no numeric or categorical column besides the target."
-        raise InputError("\n  ".join([problem, *remarks]))
-    return {
-        "numeric": [Numeric.fit(table, column, decimal, rows) for column in numeric],
-        "categorical": [Categorical.fit(column, rows) for column in categorical],
+    features = {
+        "numeric": [Numeric.fit(x.name, checks.only_numbers(x)[rows]) for x in kinds["numeric"]],
+        "dates": [Date.fit_column(column, rows) for column in kinds["dates"]],
+        "categorical": [Categorical.fit(column, rows) for column in kinds["categorical"]],
     }
+    if not any(features.values()):
+        problem = f"{table.path} has no numeric or categorical column besides the target."
+        raise InputError("\n  ".join([problem, *notes]))
+    return features
+
+
+def _leakage_notes(
+    features: Mapping[str, Any], table: Table, answers: Any, options: TableOptions
+) -> list[str]:
+    rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED_FOR_LEAKAGE]
+    inputs = {x.name: table.column(x.name).numbers[rows] for x in features["numeric"]}
+    for each in features["categorical"]:
+        inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
+    answers = answers[rows].reshape(len(rows), -1).T[: len(options.targets)]
+    leaks = [
+        name for name, x in inputs.items() if any(checks.predicts_alone(x, y) for y in answers)
+    ]
+    notes = [
+        f"Possible leakage: the target follows from {listed(map(show, leaks))} alone. If that is "
+        "not known when you predict, the score misleads, so list it in data.ignore."
+    ] * bool(leaks)
+    for each in features["dates"] if options.valid_fraction and not options.split_by_time else ():
+        steps = np.diff(each.values(table.column(each.name)))
+        if max((steps >= 0).mean(), (steps <= 0).mean()) > 0.95:
+            notes.append(
+                f"The rows are in time order, but the split is not, so the score flatters a "
+                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".'
+            )
+    return notes

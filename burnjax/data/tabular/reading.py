@@ -1,28 +1,28 @@
 """Reading a table from a file of any format, which its first bytes tell."""
 
-import gzip
-import zlib
+import dataclasses
+import re
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from burnjax.core import InputError
-from burnjax.data.tabular.delimited import read_delimited
+from burnjax.data.tabular import decoding, delimited, typed, workbook
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.parquet import read_parquet
-from burnjax.data.tabular.sqlite import read_sqlite
-from burnjax.data.tabular.table import Table
+from burnjax.data.tabular.table import Mask, Table, as_numpy
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
 
 def read_table(
     path: str | PathLike[str], options: FileOptions, known_names: Collection[str] = ()
 ) -> Table:
-    """Read delimited text, gzipped or not, Parquet or SQLite.
-
-    In text, the columns that are known to be there show the header and the delimiter.
-    """
+    """In text and in a sheet, the columns that are known to be there show the header."""
     path = Path(path)
     try:
         if path.exists() and not path.is_file():
@@ -30,15 +30,36 @@ def read_table(
         with path.open("rb") as file:
             start = file.read(16)
         if start.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-            return read_parquet(path, options)
+            return typed.read_parquet(path, options)
         if start == b"SQLite format 3\0":
-            return read_sqlite(path, options)
+            return typed.read_sqlite(path, options)
         if start.startswith(_WORKBOOKS):
-            raise InputError(f"{path} is a workbook or a zip file. Save its table as CSV.")
-        return read_delimited(path, options, known_names)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(
-            f"{path} is a truncated or damaged gzip ({error}). Copy it again."
-        ) from None
+            return _data_rows(workbook.read_workbook(path, options, known_names))
+        content, notes = decoding.read_utf8(path, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    if _JSON.match(content):
+        table = typed.read_json_lines(path, content, options)
+    else:
+        table = _data_rows(delimited.read_delimited(path, content, options, known_names))
+    return dataclasses.replace(table, notes=(*notes, *table.notes))
+
+
+def _data_rows(table: Table) -> Table:
+    """Skip blank rows, and refuse a second header. In a single column, either is a cell."""
+    if len(table.columns) == 1:
+        return table
+    if (is_header := _rows_of(table, list(table.columns))).any():
+        line = table.lines[is_header][0]
+        raise InputError(f"{table.path}: row {line} repeats the header. Delete that row.")
+    if (is_blank := _rows_of(table, [""] * len(table.columns))).all():
+        raise InputError(f"{table.path} has no rows of data.")
+    return table.take(~is_blank) if is_blank.any() else table
+
+
+def _rows_of(table: Table, cells: list[str]) -> Mask:
+    found = np.ones(len(table), bool)
+    for column, cell in zip(table.columns.values(), cells, strict=True):
+        if found.any() and not re.fullmatch(r"unnamed_\d+", cell):
+            found &= as_numpy(pc.equal(column.raw.cast(pa.large_string()).fill_null(""), cell))
+    return found

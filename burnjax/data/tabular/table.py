@@ -1,59 +1,117 @@
-"""A table in memory: columns of text cells, each held as codes into its distinct values."""
+"""A table in memory: Arrow columns, which know where in the file each cell stands."""
 
 import dataclasses
-import functools
-import json
+import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from burnjax.core.errors import InputError, suggest
+from burnjax.data.tabular import numbers
+from burnjax.data.tabular.options import FileOptions
 
 MAX_COLUMNS = 50_000
 
-_CELLS_IN_A_CHUNK = 2**17
-_STRINGS = np.dtypes.StringDType()
-
-Codes = NDArray[np.int32]
 Mask = NDArray[np.bool_]
-Chunk = tuple[Sequence[int], Iterable[Sequence[str]]]  # Row numbers, and each column's cells.
+Numbers = NDArray[np.float64]
+Rows = NDArray[np.intp]
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
     name: str
-    values: NDArray[Any]  # The distinct cells. The first is always "", the blank.
-    codes: Codes
+    raw: Any  # An Arrow array of numbers, lists or trimmed strings.
+    path: Path
+    lines: Rows
+    options: FileOptions
 
-    @functools.cached_property
-    def counts(self) -> NDArray[np.intp]:
-        """How many rows hold each value."""
-        return np.bincount(self.codes, minlength=len(self.values))
+    @cached_property
+    def cells(self) -> Any:
+        """The numbers or strings, with null for each blank."""
+        markers = [marker.strip().lower() for marker in self.options.missing]
+        if pa.types.is_large_string(self.raw.type):
+            # A column of floats spells the marker -999 as -999.0.
+            blanks = ["", *markers, *(f"{marker}.0" for marker in markers)]
+            is_blank = pc.is_in(pc.utf8_lower(self.raw), pa.array(blanks))
+        elif pa.types.is_nested(self.raw.type):
+            return pa.nulls(len(self.raw), pa.large_string())
+        else:
+            blanks = [np.nan, *(numbers.parse(marker, ".")[0] for marker in markers)]
+            is_blank = np.isin(values := as_numpy(self.raw), blanks) | np.isnan(values)
+        return pc.if_else(is_blank, None, self.raw) if np.any(as_numpy(is_blank)) else self.raw
+
+    @cached_property
+    def is_blank(self) -> Mask:
+        return as_numpy(self.cells.is_null())
+
+    @cached_property
+    def text(self) -> Any:
+        return self.cells.cast(pa.large_string()).fill_null("")
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        """NaN stands for a blank, and for what is no number."""
+        found = numbers.cast(self.cells, self.options.decimal or ".")
+        if found is None:
+            found = numbers.parse_all(self._values, self.options.decimal or ".")[self._codes]
+        return np.where(np.abs(found) <= numbers.MAX_MAGNITUDE, found, np.nan)
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """The rows of each distinct cell, in the order of the file. The blank is ""."""
+        return dict(zip(self._values.to_pylist(), np.bincount(self._codes).tolist(), strict=True))
 
     @property
     def distinct(self) -> int:
-        """The number of values besides the blank."""
-        return len(self.values) - 1
+        return len(self._values) - bool(self.is_blank.any())
+
+    @property
+    def sample(self) -> list[str]:
+        """Up to 1,000 of the distinct cells."""
+        return [x for x in self._values[:: len(self._values) // 1000 + 1].to_pylist() if x]
+
+    def map(self, function: Callable[[str], Any], dtype: Any) -> NDArray[Any]:
+        """Give each row the result for its cell, calling `function` once for each distinct one."""
+        return np.array(list(map(function, self.counts)), dtype)[self._codes]
+
+    def matches(self, pattern: str) -> Mask:
+        return as_numpy(pc.match_substring_regex(self.text, pattern))
 
     def take(self, rows: NDArray[Any]) -> Self:
-        """Return those rows, without the values that only other rows hold."""
-        codes = self.codes[rows]
-        kept = np.bincount(codes, minlength=len(self.values)) > 0
-        kept[0] = True
-        renumbered = np.cumsum(kept, dtype=np.int32) - 1
-        return dataclasses.replace(self, values=self.values[kept], codes=renumbered[codes])
+        indices = np.arange(len(self.lines))[rows]
+        return dataclasses.replace(self, raw=self.raw.take(indices), lines=self.lines[rows])
+
+    def first(self, rows: Mask | int) -> str:
+        """Say where a row, or the first of the marked rows, stands, and what it holds."""
+        row = rows if isinstance(rows, int) else int(rows.argmax())
+        return f"row {self.lines[row]}, column {self.name!r} holds {show(self.text[row].as_py())}"
+
+    def refuse(self, rows: Mask, problem: str) -> None:
+        if rows.any():
+            raise InputError(f"{self.path}: {self.first(rows)}, {problem}".strip())
+
+    @cached_property
+    def _values(self) -> Any:
+        return pc.unique(self.text)
+
+    @cached_property
+    def _codes(self) -> NDArray[np.int32]:
+        return as_numpy(pc.index_in(self.text, self._values))
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
     path: Path
     columns: dict[str, Column]
-    lines: NDArray[np.int64]  # The line of the file on which each row starts.
-    delimiter: str | None = None  # "" for text of one column, and None for Parquet and SQLite.
+    lines: Rows  # The line of the file on which each row starts.
+    delimiter: str | None = None  # "" for text of one column, and None for other formats.
     notes: tuple[str, ...] = ()
     exact_names: frozenset[str] = frozenset()  # These columns answer to no other letter case.
 
@@ -64,46 +122,86 @@ class Table:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return dataclasses.replace(self, columns=columns, lines=self.lines[rows])
 
+    def with_decimal(self, decimal: str | None) -> Self:
+        if decimal != ",":
+            return self
+        columns = {
+            name: dataclasses.replace(column, options=column.options.replace(decimal=decimal))
+            for name, column in self.columns.items()
+        }
+        notes = (*self.notes, "Read numbers with a decimal comma.")
+        return dataclasses.replace(self, columns=columns, notes=notes)
+
     def contents(self) -> Iterator[Any]:
         """Yield texts and arrays that together say what every cell holds."""
         for name, column in self.columns.items():
-            yield from (json.dumps([name, column.values.tolist()]), column.codes)
+            is_numeric = pa.types.is_floating(column.raw.type)
+            yield from (name, column.numbers if is_numeric else repr(column.raw.to_pylist()))
 
     def find(self, name: str) -> Column | None:
         """Return the column of that name, or else the only one that differs in letter case."""
-        alike = self._by_folded_name.get(fold(name), [])
-        return self.columns.get(clean(name), alike[0] if len(alike) == 1 else None)
+        if clean(name) in self.columns:
+            return self.columns[clean(name)]
+        alike = [x for x in self.columns if fold(x) == fold(name) and x not in self.exact_names]
+        return self.columns[alike[0]] if len(alike) == 1 else None
 
-    def column(self, name: str, asked_by: str) -> Column:
+    def column(self, name: str, asked_by: str = "the model was trained on") -> Column:
         if (column := self.find(name)) is None:
-            raise InputError(
-                f"{self.path} has no column {name!r}, which {asked_by}. "
-                f"{suggest(name, self.columns)}"
-            )
+            advice = suggest(name, self.columns)
+            if re.fullmatch(r"column_\d+", name) and "column_1" not in self.columns:
+                advice = "If the file has no header, set data.header_row = 0."
+            raise InputError(f"{self.path} has no column {name!r}, which {asked_by}. {advice}")
         return column
 
-    def first_cell(self, column: Column, values: Mask | int) -> str:
-        """Say where the first of the marked values, or the value of one code, stands."""
-        is_marked = column.codes == values if isinstance(values, int) else values[column.codes]
-        row = is_marked.argmax()
-        cell = column.values[column.codes[row]]
-        return f"row {self.lines[row]}, column {column.name!r} holds {show(cell)}"
 
-    @functools.cached_property
-    def _by_folded_name(self) -> dict[str, list[Column]]:
-        columns: dict[str, list[Column]] = {}
-        for name, column in self.columns.items():
-            if name not in self.exact_names:
-                columns.setdefault(fold(name), []).append(column)
-        return columns
+def make_table(
+    path: Path,
+    names: Sequence[str],
+    arrays: Sequence[Any],
+    options: FileOptions,
+    lines: Rows | None = None,
+) -> Table:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{path} has {len(names):,} columns, but the limit is {MAX_COLUMNS:,}.")
+    if not arrays or not len(arrays[0]):
+        raise InputError(f"{path} has no rows of data.")
+    lines = np.arange(1, len(arrays[0]) + 1) if lines is None else lines
+    columns: dict[str, Column] = {}
+    for index, (given, array) in enumerate(zip(names, arrays, strict=True), 1):
+        if (name := clean(given) or f"unnamed_{index}") in columns:
+            raise InputError(
+                f"{path}: columns {list(columns).index(name) + 1} and {index} are both named "
+                f"{show(name)}. Rename one, or set data.header_row if the names are in another row."
+            )
+        columns[name] = Column(name, _cleaned(array), path, lines, options)
+    return Table(path, columns, lines)
+
+
+def _cleaned(array: Any) -> Any:
+    if pa.types.is_floating(array.type) and array.type != pa.float64():
+        return array.cast(pa.string()).cast(pa.float64())  # 0.1 stays 0.1, as in a CSV file.
+    if pa.types.is_timestamp(array.type):
+        array = pc.local_timestamp(array)
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
+    if any(is_kind(array.type) for is_kind in kinds):
+        return array
+    text = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+    if pc.all(pc.string_is_ascii(text)).as_py() is not False:
+        return text
+    values = pc.unique(text).drop_null()  # Arrow's utf8_normalize does not compose letters.
+    return pa.array(map(clean, values.to_pylist()), text.type).take(pc.index_in(text, values))
+
+
+def as_numpy(array: Any) -> NDArray[Any]:
+    return array if isinstance(array, np.ndarray) else array.to_numpy(zero_copy_only=False)
 
 
 def clean(cell: str) -> str:
-    return cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell.strip())
+    return unicodedata.normalize("NFC", cell.strip())
 
 
 def fold(cell: str) -> str:
-    return clean(cell).casefold()
+    return " ".join(clean(cell).casefold().split())
 
 
 def show(cell: str) -> str:
@@ -118,54 +216,3 @@ def listed(items: Iterable[str], limit: int = 8) -> str:
 
 def counted(count: int | np.integer[Any], noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def rows_in_a_chunk(width: int) -> int:
-    return max(_CELLS_IN_A_CHUNK // width, 64)
-
-
-def gather(
-    path: Path, names: Sequence[str], chunks: Iterable[Chunk], missing: Iterable[str]
-) -> Table:
-    """Build a table. Only one chunk, or one column's values, is Python objects at a time."""
-    names = _checked_names(path, names)
-    lines: list[NDArray[np.int64]] = []
-    pieces: dict[str, list[tuple[NDArray[Any], Codes]]] = {name: [] for name in names}
-    for numbers, columns in chunks:
-        lines.append(np.array(numbers, np.int64))
-        for name, cells in zip(names, columns, strict=True):
-            pieces[name].append(_factorize(cells))
-    if not lines:
-        raise InputError(f"{path} has column names, but no rows of data.")
-    # A column of floats spells the marker -999 as -999.0.
-    blanks = {fold(marker) + end for marker in missing for end in ("", ".0")}
-    joined = {name: _join(name, pieces.pop(name), blanks) for name in names}
-    return Table(path, joined, np.concatenate(lines))
-
-
-def _checked_names(path: Path, names: Sequence[str]) -> list[str]:
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{path} has {len(names):,} columns, but the limit is {MAX_COLUMNS:,}.")
-    indices: dict[str, int] = {}
-    for index, given in enumerate(names, 1):
-        name = clean(given) or f"unnamed_{index}"
-        if indices.setdefault(name, index) != index:
-            raise InputError(
-                f"{path}: columns {indices[name]} and {index} are both named {show(name)}. Rename "
-                "one, or set data.header_row if the names are in another row."
-            )
-    return list(indices)
-
-
-def _factorize(cells: Sequence[str]) -> tuple[NDArray[Any], Codes]:
-    seen = {"": 0}
-    codes = [seen.setdefault(cell, len(seen)) for cell in cells]
-    return np.array(list(seen), _STRINGS), np.array(codes, np.int32)
-
-
-def _join(name: str, pieces: list[tuple[NDArray[Any], Codes]], blanks: Collection[str]) -> Column:
-    cells = (clean(cell) for values, _ in pieces for cell in values.tolist())
-    values, codes = _factorize(["" if cell.casefold() in blanks else cell for cell in cells])
-    starts = np.cumsum([0] + [len(values) for values, _ in pieces[:-1]])
-    rows = [codes[start + piece] for start, (_, piece) in zip(starts, pieces, strict=True)]
-    return Column(name, values, np.concatenate(rows))

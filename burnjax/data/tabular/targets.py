@@ -1,19 +1,28 @@
-"""The column to predict: its task, and its values as a model sees them."""
+"""The columns to predict: their task, and their values as a model sees them."""
 
-from typing import Any, Self
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from burnjax.core.config import Config
-from burnjax.core.errors import InputError
+from burnjax.core import Config, InputError
+from burnjax.data.standardization import column_mean_and_std
 from burnjax.data.tabular import categories
+from burnjax.data.tabular.checks import only_numbers
 from burnjax.data.tabular.features import Scale
 from burnjax.data.tabular.inference import SMALL_CARDINALITY, are_typos, is_mostly_distinct
-from burnjax.data.tabular.numbers import not_a_number, not_numbers, parse_numbers
-from burnjax.data.tabular.table import Column, Table, counted, listed, show
+from burnjax.data.tabular.options import TableOptions
+from burnjax.data.tabular.table import Column, Numbers, Rows, Table, counted, listed, show
 from burnjax.data.task_inference import MAX_CLASSES, is_label_column
+
+MAX_LABELS = 10_000
+
+_QUANTILES = 10
 
 
 class Classes(Config):
@@ -22,68 +31,171 @@ class Classes(Config):
     name: str = Field(description="The column.")
     classes: tuple[str, ...] = Field(min_length=2, description="The class names.")
 
-    @classmethod
-    def fit(cls, table: Table, column: Column) -> Self:
-        if column.distinct > MAX_CLASSES:
-            raise InputError(
-                f"{table.path}: the target {column.name!r} has {column.distinct:,} classes, but "
-                f"the limit is {MAX_CLASSES:,}. Check data.target and data.task."
-            )
-        return cls(column.name, categories.in_order(list(categories.tally(column))))
+    def encode(self, columns: Sequence[Column]) -> NDArray[np.int32]:
+        indices, known = categories.look_up(columns[0], self.classes), map(show, self.classes)
+        advice = "Correct or delete the row."
+        columns[0].refuse(indices < 0, f"but the model's classes are {listed(known)}. {advice}")
+        return indices
 
-    def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.int32]:
-        indices = categories.look_up(column, self.classes)
-        if (indices[1:] < 0).any():
-            raise InputError(
-                f"{table.path}: {table.first_cell(column, indices < 0)}, but the model's classes "
-                f"are {listed(map(show, self.classes))}. Correct or delete the row."
-            )
-        return indices[column.codes]
+
+class Labels(Config):
+    """Any number of labels a row: those that one column lists, or else a column for each."""
+
+    name: str | None = Field(description="The column that lists them.")
+    classes: tuple[str, ...] = Field(min_length=1, description="The labels.")
+    separator: str | None = Field(description="What stands between them in a cell.")
+
+    def encode(self, columns: Sequence[Column]) -> NDArray[np.uint8]:
+        if self.name is None:
+            return np.stack(list(map(_zeros_and_ones, columns)), 1)
+        indices = {label: index for index, label in enumerate(self.classes)}
+        rows = _listed_labels(columns[0], self.separator)
+        is_unknown = np.array([not row <= indices.keys() for row in rows])
+        columns[0].refuse(is_unknown, f"but the labels are {listed(map(show, self.classes))}.")
+        matrix = np.zeros((len(rows), len(indices)), np.uint8)
+        for ones, row in zip(matrix, rows, strict=True):
+            ones[[indices[label] for label in row]] = 1
+        return matrix
 
 
 class RegressionTarget(Scale):
     """A model predicts `(value - mean) / std`."""
 
-    def encode(self, table: Table, column: Column, decimal: str) -> NDArray[np.float32]:
-        return self.standardize(table, column, numeric_targets(table, column, decimal))
-
-    def decode(self, outputs: Any) -> NDArray[np.float64]:
-        """Return a model's outputs in the units of the column."""
-        return np.asarray(outputs, np.float64) * self.std + self.mean
+    def encode(self, columns: Sequence[Column]) -> NDArray[np.float32]:
+        return self.standardize(columns[0], _numbers(columns[0]))
 
 
-def numeric_targets(table: Table, column: Column, decimal: str) -> NDArray[np.float64]:
-    """Return each of the target's values as a number."""
-    numbers = parse_numbers(column, decimal)
-    if (odd := not_numbers(numbers)).any():
-        raise not_a_number(table, column, odd)
-    return numbers
+class RegressionTargets(Config):
+    parts: tuple[RegressionTarget, ...] = Field(min_length=2, description="One for each column.")
+
+    def encode(self, columns: Sequence[Column]) -> NDArray[np.float32]:
+        return np.stack([x.encode([c]) for x, c in zip(self.parts, columns, strict=True)], 1)
 
 
-def with_targets_only(table: Table, name: str) -> tuple[Table, list[str]]:
-    is_blank = table.columns[name].codes == 0
+Target = Classes | Labels | RegressionTarget | RegressionTargets
+
+
+def names_of(target: Target) -> Sequence[str]:
+    if isinstance(target, RegressionTargets):
+        return [part.name for part in target.parts]
+    return target.classes if isinstance(target, Labels) and not target.name else [str(target.name)]
+
+
+def lists_labels(columns: Sequence[Column], options: TableOptions) -> bool:
+    is_asked = options.label_separator is not None or options.task == "multilabel"
+    return len(columns) == 1 and (is_asked or pa.types.is_nested(columns[0].raw.type))
+
+
+def with_targets_only(table: Table, columns: Sequence[Column]) -> Table:
+    is_blank = np.any([column.is_blank for column in columns], 0)
     if is_blank.all():
-        raise InputError(f"{table.path}: the target {name!r} is blank in every row.")
+        names = " or ".join(repr(column.name) for column in columns)
+        raise InputError(f"{table.path}: the target {names} is blank in every row.")
     if not is_blank.any():
-        return table, []
-    note = (
-        f"Dropped {counted(is_blank.sum(), 'row')} whose target is blank or in data.missing: "
-        f"{listed(map(str, table.lines[is_blank]))}."
-    )
-    return table.take(~is_blank), [note]
+        return table
+    rows, lines = counted(is_blank.sum(), "row"), listed(map(str, table.lines[is_blank]))
+    note = f"Dropped {rows} whose target is blank or in data.missing: {lines}."
+    return dataclasses.replace(table.take(~is_blank), notes=(*table.notes, note))
 
 
-def is_classification(table: Table, column: Column, decimal: str) -> bool:
-    numbers = parse_numbers(column, decimal)
-    if (odd := not_numbers(numbers)).any():
-        if are_typos(column, numbers, odd):
-            otherwise = 'If these are classes, set data.task = "classification".'
-            raise not_a_number(table, column, odd, otherwise)
-        if column.distinct > SMALL_CARDINALITY and is_mostly_distinct(column):
+def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | Labels | None:
+    """Return None for regression."""
+    column, task = columns[0], options.task
+    if lists_labels(columns, options):
+        separator = options.label_separator
+        labels = categories.in_order(sorted(set().union(*_listed_labels(column, separator))))
+        return Labels(column.name, _counted(column, labels, MAX_LABELS), separator)
+    for each in columns:
+        if len(set(map(categories.identity, each.sample))) == 1:
             raise InputError(
-                f"{table.path}: the target has {column.distinct:,} values in {len(table):,} rows, "
-                f"too many for classes, and {table.first_cell(column, odd)}, which is no number. "
-                'Check data.target, or set data.task = "classification".'
+                f"{each.path}: the target {each.name!r} is {show(each.sample[0])} in every row, "
+                "so there is nothing to learn. Check data.target and data.missing."
             )
-        return True
-    return is_label_column(np.unique(numbers[1:]), len(table))
+    if len(columns) > 1:
+        are_truths = all(categories.truth(x) is not None for c in columns for x in c.sample)
+        is_multilabel = are_truths if task is None else task != "regression"
+        return Labels(None, [c.name for c in columns], None) if is_multilabel else None
+    if task == "regression" or not (task or _is_classification(column)):
+        return None
+    classes = categories.in_order(list(categories.tally(column)))
+    return Classes(column.name, _counted(column, classes, MAX_CLASSES))
+
+
+def fit_regression(columns: Sequence[Column], rows: Rows) -> RegressionTarget | RegressionTargets:
+    parts = [RegressionTarget(c.name, *column_mean_and_std(_numbers(c)[rows])) for c in columns]
+    return parts[0] if len(parts) == 1 else RegressionTargets(parts)
+
+
+def strata(target: Target | None, columns: Sequence[Column]) -> NDArray[Any]:
+    """Return each row's class, its rarest label, or the decile of its first number."""
+    if isinstance(target, Classes):
+        return target.encode(columns)
+    if isinstance(target, Labels):
+        matrix = target.encode(columns)
+        return np.asarray(matrix[:, np.argsort(matrix.sum(0), stable=True)].argmax(1))
+    numbers = _numbers(columns[0])
+    # Each stratum keeps a row for training, so it needs several rows.
+    edges = np.linspace(0, 1, min(_QUANTILES, len(numbers) // 5), endpoint=False)[1:]
+    return np.searchsorted(np.quantile(numbers, edges), numbers)
+
+
+def target_notes(target: Target, columns: Sequence[Column], is_inferred: bool) -> list[str]:
+    overrule, names = (
+        " data.task overrules this." * is_inferred,
+        listed(map(show, names_of(target))),
+    )
+    if not isinstance(target, Classes):
+        task = "Multilabel classification" if isinstance(target, Labels) else "Regression"
+        return [f"{task} of {names}.{overrule}"]
+    counts, notes = categories.tally(columns[0]), [f"Classification of {names}.{overrule}"]
+    if alone := [show(name) for name in target.classes if counts[name] == 1]:
+        notes.append(f"These classes have a single row, and may be typos: {listed(alone)}.")
+    if lists := [x for x in counts if x not in (y := re.split(" ?[,;|] ?", x)) and y[0] in counts]:
+        notes.append(
+            f"{show(lists[0])} is one class. For several labels, set data.label_separator."
+        )
+    return notes + categories.spelling_notes(columns[0])
+
+
+def _counted(column: Column, names: Sequence[str], limit: int) -> Sequence[str]:
+    if not 2 <= len(names) <= limit:
+        raise InputError(
+            f"{column.path}: the target {column.name!r} has {len(names):,} classes, but the limit "
+            f"is {limit:,}, and the least is 2. Check data.target and data.task."
+        )
+    return names
+
+
+def _numbers(column: Column) -> Numbers:
+    return only_numbers(column, np.isnan(column.numbers))
+
+
+def _zeros_and_ones(column: Column) -> NDArray[np.uint8]:
+    truths = column.map(categories.truth, np.float32)
+    advice = "Several targets are all numbers, or all labels."
+    column.refuse(np.isnan(truths), f"but expected 0 or 1, yes or no, or true or false. {advice}")
+    return truths.astype(np.uint8)
+
+
+def _listed_labels(column: Column, separator: str | None) -> list[set[str]]:
+    if pa.types.is_nested(column.raw.type):
+        lists = column.raw.to_pylist()
+    elif separator is None:
+        raise InputError(f'To split {column.name!r} into labels, set data.label_separator = ";".')
+    else:
+        lists = [cell.split(separator) for cell in column.text.to_pylist()]
+    return [{str(label).strip() for label in labels or ()} - {""} for labels in lists]
+
+
+def _is_classification(column: Column) -> bool:
+    if not (odd := np.isnan(column.numbers)).any():
+        return is_label_column(np.unique(column.numbers), len(odd))
+    if are_typos(column, odd):
+        only_numbers(column, odd, 'If these are classes, set data.task = "classification".')
+    if column.distinct > SMALL_CARDINALITY and is_mostly_distinct(column):
+        raise InputError(
+            f"{column.path}: the target has {column.distinct:,} values in {len(odd):,} rows, too "
+            f"many for classes, and {column.first(odd)}, which is no number. Check data.target, "
+            'or set data.task = "classification", or for several labels data.label_separator.'
+        )
+    return True

@@ -21,6 +21,10 @@ from burnjax.data.datasets import check_ints
 Tokens = NDArray[np.int32]
 
 _WORD_OR_MARK = re.compile(r"\w+|\S")
+# Thai, Lao, Burmese, Khmer, kana and Chinese characters, which stand without spaces.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff"
+_UNSPACED += "\uff66-\uff9f\U00020000-\U0003ffff"
+_WORD_OR_CHARACTER = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -159,6 +163,8 @@ class WordTokenizer(Tokenizer):
 
     Args:
         words: The vocabulary, in the order of its tokens. `fit` builds one from texts.
+        split_cjk: Whether each character is a word in Chinese, Japanese, Thai and other scripts
+            without spaces. `fit` sets it if the texts have any.
 
     Example:
         >>> tokenizer = data.WordTokenizer.fit(["Good film.", "good cast"])
@@ -170,8 +176,8 @@ class WordTokenizer(Tokenizer):
     unknown_token = 1
     pad_token = 0
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = tuple(words)
+    def __init__(self, words: Sequence[str], split_cjk: bool = False) -> None:
+        self.words, self.split_cjk = tuple(words), split_cjk
         self.vocab_size = len(self.words) + 2
         self._tokens = {word: token for token, word in enumerate(self.words, 2)}
 
@@ -186,19 +192,21 @@ class WordTokenizer(Tokenizer):
         """
         check_ints("WordTokenizer.fit", 3, max_vocab_size=max_vocab_size)
         texts = [texts] if isinstance(texts, str) else texts
-        counts = Counter(word for text in texts for word in _words(text))
+        counts = Counter(word for text in texts for word in _words(text, True))
         ranked = sorted((-count, word) for word, count in counts.items() if count >= min_count)
-        return cls([word for _, word in ranked[: max_vocab_size - 2]])
+        tokenizer = cls([word for _, word in ranked[: max_vocab_size - 2]])
+        tokenizer.split_cjk = bool(re.search(f"[{_UNSPACED}]", "".join(counts)))
+        return tokenizer
 
     def encode(self, text: str) -> Tokens:
         """Return the `[words]` int32 tokens of `text`."""
-        return np.array([self._tokens.get(word, 1) for word in _words(text)], np.int32)
+        return np.array([self._tokens.get(x, 1) for x in _words(text, self.split_cjk)], np.int32)
 
     def _decode(self, tokens: list[int]) -> str:
         return " ".join(self.words[token - 2] if token > 1 else _UNKNOWN for token in tokens)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"words": self.words}
+        return {"words": self.words} | ({"split_cjk": True} if self.split_cjk else {})
 
 
 class _LibraryTokenizer(Tokenizer):
@@ -319,5 +327,6 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _words(text: str) -> list[str]:
-    return _WORD_OR_MARK.findall(unicodedata.normalize("NFC", text).lower())
+def _words(text: str, split_cjk: bool) -> list[str]:
+    pattern = _WORD_OR_CHARACTER if split_cjk else _WORD_OR_MARK
+    return pattern.findall(unicodedata.normalize("NFC", text).lower())

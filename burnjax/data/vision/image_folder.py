@@ -1,10 +1,12 @@
 """Folders of images, with a folder for each class."""
 
 import math
+import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +27,11 @@ from burnjax.data.vision.images import (
 MAX_SIDE = 224
 
 _LAYOUT = "Expected a folder for each class, as in cat/1.png or train/cat/1.png."
+_FILLER = re.compile(r"(data)?(set|images?|imgs?|split)$|data$")
 _SKIPPED = "Skipped as hidden, empty, stray or not an image"
 
 Classes = dict[str, list[Path]]
+Size = int | tuple[int, int] | None
 
 
 def load_image_folder(
@@ -40,7 +44,7 @@ def load_image_folder(
 
     Args:
         path: The folder of the classes, or a folder with `train`, and optionally `valid` and
-            `test`, each of which holds classes.
+            `test`, each of which holds classes. Names such as `training_set` count too.
         size: A side, or `(height, width)`, to resize to. By default the most common size of the
             training images, scaled down to at most 224.
         channels: 1 or 3. By default 1 if all training images are grey.
@@ -48,27 +52,38 @@ def load_image_folder(
     Returns:
         Splits whose items are `(uint8 [channels, height, width], int32 label)`.
     """
-    size = (size, size) if isinstance(size, int) else size
-    _check_shape((1 if channels is None else channels, *((1, 1) if size is None else size)))
-    root = Path(path)
-    found, notes = _find_splits(root)
+    return read_image_folder(Path(path), size, channels)
+
+
+def read_image_folder(
+    root: Path, size: Size, channels: int | None, exact_split_names: bool = False
+) -> Splits[ImageDataset]:
+    """With `exact_split_names`, as in the first release, `training_set` is a class."""
+    found, notes = _find_splits(root, exact_split_names)
     classes = tuple(sorted(found.get("train", ())))
     if len(classes) < 2:
         raise InputError(
             f"{root} holds the training classes {list(classes)}, but needs two or more. {_LAYOUT}"
         )
     labelled = {split: _labelled(images, classes) for split, images in found.items()}
+    sets, changes = image_datasets(labelled, size, channels)
+    return Splits(sets["train"], sets.get("valid"), sets.get("test"), classes, (*notes, *changes))
+
+
+def image_datasets(
+    labelled: Mapping[str, tuple[list[Path], Any]], size: Size, channels: int | None
+) -> tuple[dict[str, ImageDataset], list[str]]:
+    """Give each split's paths and targets one shape, by default that of the first split."""
+    size = (size, size) if isinstance(size, int) else size
+    _check_shape((1 if channels is None else channels, *((1, 1) if size is None else size)))
     infos = inspect_images([path for paths, _ in labelled.values() for path in paths])
-    training = infos[: len(labelled["train"][0])]
+    training = infos[: len(next(iter(labelled.values()))[0])]
     shape = (
         channels or (1 if all(info.is_grey for info in training) else 3),
         *(size or _most_common_size(training)),
     )
-    sets = {
-        split: ImageDataset(paths, shape, labels) for split, (paths, labels) in labelled.items()
-    }
-    notes += _notes_on_changes(infos, shape)
-    return Splits(sets["train"], sets.get("valid"), sets.get("test"), classes, tuple(notes))
+    sets = {name: ImageDataset(paths, shape, y) for name, (paths, y) in labelled.items()}
+    return sets, _notes_on_changes(infos, shape)
 
 
 def load_labelled_images(
@@ -129,7 +144,7 @@ def _find_images(folder: Path, skipped: list[Path]) -> list[Path]:
     return images
 
 
-def _find_splits(root: Path) -> tuple[dict[str, Classes], list[str]]:
+def _find_splits(root: Path, exact_names: bool = False) -> tuple[dict[str, Classes], list[str]]:
     """Return each class's files by split, in the order train, valid, test, and notes."""
     skipped: list[Path] = []
     folders = _by_folder(_find_images(root, skipped), len(root.parts), skipped)
@@ -137,11 +152,12 @@ def _find_splits(root: Path) -> tuple[dict[str, Classes], list[str]]:
         raise InputError(f"{root} holds images, but none in a folder. {_LAYOUT}")
     depth = len(root.parts) + 1
     named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    named = named if exact_names else _split_folders(folders) | named
     # A folder named train that holds nothing but images is the class of railway trains.
     if not any(len(path.parts) > depth + 1 for name in named for path in folders[name]):
         if len(named) == len(folders) and set(named.values()) != {"train"}:
             raise InputError(f"{root} has images straight in {', '.join(named)}. {_LAYOUT}")
-        return {"train": folders}, note_of(_SKIPPED, skipped)
+        return {"train": folders}, note_of(_SKIPPED, skipped) + _note_on_level(folders, depth)
     found: dict[str, Classes] = {}
     for split in ("train", "valid", "test"):
         names = [name for name in named if named[name] == split]
@@ -150,11 +166,36 @@ def _find_splits(root: Path) -> tuple[dict[str, Classes], list[str]]:
                 f"{root} holds {' and '.join(names)}, but expected one {split} folder."
             )
         if names and (classes := _by_folder(folders[names[0]], depth, skipped)):
-            found[split] = classes
+            # Unzipping often puts a folder inside another of its name.
+            is_doubled = list(classes) == names
+            found[split] = (
+                _by_folder(classes[names[0]], depth + 1, skipped) if is_doubled else classes
+            )
     others = [root / name for name in folders if name not in named]
     return found, note_of(_SKIPPED, skipped) + note_of(
         "Skipped as not train, valid or test", others
     )
+
+
+def _split_folders(names: Iterable[str]) -> dict[str, str]:
+    """Find splits such as `training_set` or `seg_test`. A lone `toy_train` is a class."""
+    found: dict[str, str] = {}
+    is_plain = False
+    for name in names:
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+        words = [x for word in words if (x := _FILLER.sub("", word.lower()))]
+        if len(splits := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
+            found[name], is_plain = splits.pop(), is_plain or len(words) == 1
+    return found if len(set(found.values())) > 1 or (is_plain and len(found) == 1) else {}
+
+
+def _note_on_level(folders: Classes, depth: int) -> list[str]:
+    """Folders that all hold the same folders may be splits or sources, and not the classes."""
+    first, *others = (sorted(_by_folder(paths, depth, [])) for paths in folders.values())
+    return [
+        f"Took {', '.join(list(folders)[:5])} as classes, though each holds the folders "
+        f"{', '.join(first[:5])}. If those are the classes, put them in train, valid and test."
+    ] * (len(first) > 1 and bool(others) and all(each == first for each in others))
 
 
 def _by_folder(paths: list[Path], depth: int, skipped: list[Path]) -> Classes:

@@ -46,11 +46,11 @@ class ImageDataset:
         paths: The image files.
         shape: `(channels, height, width)`, with 1 or 3 channels. Images are resized to it, without
             keeping their aspect ratio.
-        labels: `[len(paths)]` class indices, or None.
+        labels: `[len(paths)]` class indices, `[len(paths), ...]` other targets, or None.
     """
 
     def __init__(
-        self, paths: Sequence[Path], shape: Shape, labels: NDArray[np.int32] | None = None
+        self, paths: Sequence[Path], shape: Shape, labels: NDArray[Any] | None = None
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
         capacity = len(paths) if len(paths) * math.prod(shape) <= MAX_CACHED_BYTES else 0

@@ -9,7 +9,7 @@ import optax
 from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run import run_dir
+from burnjax.run import report, run_dir
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
@@ -32,6 +32,8 @@ def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Tom
         dataset, notes = section.read_labelled(path, preprocessing, trained.data_keys_set)
         for note in notes:
             logger.info(note)
+    for note in report.positive_note(preprocessing):
+        logger.info(note)
     loader = section.loader(dataset, preprocessing, options.batch_size)
     loss, chosen = loss_and_metrics(options, preprocessing, trained.model, loader)
     learner = train.Learner(
@@ -49,7 +51,9 @@ def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Tom
 def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
     config = trained.config
     try:
-        prepared = config.data.prepare(config.model.requirements(config.top.seed))
+        prepared = config.data.prepare(
+            config.model.requirements(config.top.seed, trained.preprocessing)
+        )
     except InputError as error:
         raise InputError(f"{error}\nTo score other data, give --data.") from None
     if not prepared.fingerprint().matches(run_dir.read_json(run / run_dir.PROVENANCE)):

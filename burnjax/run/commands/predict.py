@@ -16,20 +16,29 @@ def predict(
     run: Path, paths: Sequence[Path], format: str, file: TextIO, overrides: Sequence[str] = ()
 ) -> None:
     """Write a line for each item. All the inputs are read before the first is written."""
-    records = records_for_files(load_supervised(run, overrides), paths)
+    trained = load_supervised(run, overrides)
+    records = records_for_files(trained, paths)
     if format == "jsonl":
-        file.writelines(f"{json.dumps(record)}\n" for record in records)
+        file.writelines(f"{json.dumps(record, default=str)}\n" for record in records)
     else:
-        write_csv(_as_rows(records), file)
+        separator = getattr(trained.config.data, "label_separator", None) or ";"
+        write_csv(_as_rows(records, separator), file)
 
 
-def _as_rows(records: Iterable[Toml]) -> Iterator[Iterable[Any]]:
+def _as_rows(records: Iterable[Toml], separator: str) -> Iterator[Iterable[Any]]:
     for number, record in enumerate(records):
-        shares = record.pop("probabilities", {})
-        if isinstance(record["prediction"], list):
-            record["prediction"], *rest = np.ravel(record["prediction"]).tolist()
-            record |= {f"prediction_{at}": value for at, value in enumerate(rest, start=2)}
-        record |= {f"probability_{name}": share for name, share in shares.items()}
+        cells: Toml = {}
+        for name, value in record.items():
+            if name in ("prediction", "probabilities") and isinstance(value, dict):
+                prefix = "prediction" if name == "prediction" else "probability"
+                cells |= {f"{prefix}_{key}": each for key, each in value.items()}
+            elif name == "prediction" and isinstance(value, list) and "probabilities" in record:
+                cells[name] = separator.join(value)
+            elif name == "prediction" and isinstance(value, list):
+                cells[name], *rest = np.ravel(value).tolist()
+                cells |= {f"prediction_{at}": each for at, each in enumerate(rest, start=2)}
+            else:
+                cells[name] = value
         if number == 0:
-            yield record.keys()
-        yield record.values()
+            yield cells.keys()
+        yield cells.values()

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -12,8 +13,9 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
-from burnjax.run import plots, run_dir
+from burnjax.run import plots, report, run_dir
 from burnjax.run.cluster import Cluster
+from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.run_config import RunConfig
@@ -61,7 +63,8 @@ def train_from_config(
         cluster.join(config.train.devices)
     is_sharded = len(chosen_devices(config.train.devices)) > 1 and config.train.sharding == "fsdp"
 
-    prepared = config.data.prepare(config.model.requirements(config.top.seed))
+    stored = run_dir.read_preprocessing(out) if out and run_dir.has_begun(out) else None
+    prepared = config.data.prepare(config.model.requirements(config.top.seed, stored))
     prepared = config.model.normalized(prepared)
     preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)
@@ -70,9 +73,18 @@ def train_from_config(
         if not is_longer and (summary := run_dir.read_summary(out)).get("status") == "finished":
             logger.info(f"The run in {out} has already finished.")
             return summary
-        if run_dir.has_begun(out):
-            preprocessing = run_dir.read_preprocessing(out)  # Whatever would be inferred today.
-    for note in prepared.notes:
+    targets = prepared.targets or {x: report.targets_of(y) for x, y in prepared.splits.items()}
+    if stored is None:
+        classes = len(preprocessing.classes)
+        counts = report.class_counts(targets["train"], classes) if classes else ()
+        preprocessing = preprocessing.replace(class_counts=counts, version=2)
+    # A run keeps what it stored, whatever would be inferred today.
+    preprocessing = with_class_options(stored or preprocessing, config.train)
+    for note in (
+        *prepared.notes,
+        *report.class_notes(preprocessing),
+        *report.positive_note(preprocessing),
+    ):
         logger.info(note)
     loaders = {
         split: config.data.loader(
@@ -86,7 +98,7 @@ def train_from_config(
     with backend(config.top.backend):
         with jax.default_device(host()) if is_sharded else contextlib.nullcontext():
             model = config.model.build(preprocessing, jax.random.key(config.top.seed))
-        run = _Run(config, preprocessing, model, loaders)
+        run = _Run(config, preprocessing, model, loaders, targets)
         run.dry_run()
         if not processes_agree(
             [
@@ -116,6 +128,7 @@ class _Run:
     preprocessing: Preprocessing
     model: Module
     loaders: dict[str, DataLoader]
+    targets: Mapping[str, Any]  # Of each split, or None.
 
     def __post_init__(self) -> None:
         options, optimizer = self.config.train, self.config.optimizer
@@ -173,11 +186,15 @@ class _Run:
             for name, picture in pictures.items():
                 write_atomically(writer.held() / name, picture)
             store.save(result.model, writer.held() / run_dir.MODEL)  # Right before its summary.
+        by_split = {entry["split"]: metrics_of(entry) for entry in entries}
         return {
             "status": "finished",
             "steps": result.history[-1]["step"],
             "model_step": result.step,
-            **{entry["split"]: metrics_of(entry) for entry in entries},
+            **by_split,
+            **report.against_baseline(
+                self.preprocessing, self.targets, split, by_split.get(split, {})
+            ),
         }
 
     def _entries_of(self, result: train.Result[Module]) -> list[HistoryEntry]:

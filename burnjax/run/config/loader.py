@@ -14,7 +14,8 @@ from burnjax.run.config.types import IsPath, Toml
 
 MAX_LEVELS = 32
 _MAX_BYTES = 2**20
-_ALWAYS_TEXT = ("data.path", "data.target", "data.text", "data.table")  # Even if it is 2024.
+# Even if it is 2024.
+_ALWAYS_TEXT = re.compile(r"data\.(\w*path|target|text|table|sheet|image\w*|split_by_\w+)")
 _LONG_DOTTED_KEY = re.compile(r"(?:\.[^.=,\n]++){500}")  # tomllib would take quadratic time.
 
 
@@ -107,7 +108,9 @@ def _override(tables: Toml, override: str) -> None:
     if key.startswith("sweep.vary.") and not isinstance(value, list | dict):
         listed = _parse_value(f"[{text}]")
         value = listed if isinstance(listed, list) else [*map(_parse_value, text.split(","))]
-    set_key(tables, key, text if key in _ALWAYS_TEXT and not isinstance(value, str) else value)
+    is_targets = key == "data.target" and isinstance(value, list)
+    is_text = _ALWAYS_TEXT.fullmatch(key) and not isinstance(value, str) and not is_targets
+    set_key(tables, key, text if is_text else value)
 
 
 def set_key(tables: Toml, key: str, value: Any) -> None:

@@ -44,7 +44,7 @@ class ModelSection:
     options: Toml  # May lack the sizes that the data decides.
     start: PretrainedOptions
 
-    def requirements(self, seed: int) -> DataRequirements:
+    def requirements(self, seed: int, stored: Preprocessing | None = None) -> DataRequirements:
         maker: Any = self.kind or plugins.load_function("model.kind", self.name)
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
         source, head = self._pretrained, self.options.get("head", "causal_lm")
@@ -60,6 +60,7 @@ class ModelSection:
             image_shape=source.config("none").input_shape
             if source and self.name == "vit"
             else None,
+            stored=stored,
         )
 
     def normalized(self, prepared: PreparedData) -> PreparedData:

@@ -1,14 +1,14 @@
 """The tables of a run's config, and what each kind builds."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from burnjax import models
 from burnjax.core import Config
 from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
 from burnjax.run.config import optimizer
-from burnjax.run.config.data import images, npz, tabular, text
+from burnjax.run.config.data import image_table, images, npz, tabular, text
 from burnjax.run.config.kinds import SmallBert, SmallGpt, SmallLlama, SmallVit
 from burnjax.run.plugins import is_plugin
 from burnjax.train._internal import LearnerOptions
@@ -40,6 +40,21 @@ class Train(LearnerOptions):
         description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
         "`f1` (or any beta), `auroc`, `confusion_matrix`, or `package.module:Metric`.",
     )
+    positive_class: str | int | float | bool | None = Field(
+        default=None,
+        description="Of two classes, the one that precision, recall, F-scores and `threshold` are "
+        "of. By default 1, true or yes, and otherwise the rarer one.",
+    )
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = Field(
+        default=None,
+        description="How much each class counts in the loss, as in `{fraud = 5}`. With `balanced`, "
+        "all count the same in sum.",
+    )
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        default=None,
+        description="The decision threshold: the probability above which the positive class, or "
+        "a label, is predicted. By default, 0.5.",
+    )
     tensorboard: bool = Field(
         default=False, description="Write logs. Needs `burnjax[tensorboard]`."
     )
@@ -56,6 +71,7 @@ KINDS: dict[str, dict[str, type[Config]]] = {
     "data": {
         "csv": tabular.Csv,
         "image_folder": images.ImageFolder,
+        "image_table": image_table.ImageTable,
         "text": text.Text,
         "npz": npz.Npz,
         "digits": images.Digits,

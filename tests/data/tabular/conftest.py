@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
-from burnjax.data.tabular import TableOptions, prepare_table
+from burnjax.data.tabular.inference import find_text
+from burnjax.data.tabular.options import TableOptions
+from burnjax.data.tabular.prepare import prepare_table
 
 
 @pytest.fixture
@@ -22,17 +24,15 @@ def save(tmp_path):
 def prepare(save):
     """Prepare a table whose target is `y`, by default with every row in training."""
 
-    def prepare(content, wants_text=False, valid_fraction=0, test_fraction=0, seed=0, **options):
+    def prepare(content, wants_text=False, seed=0, **options):
         if isinstance(content, dict):
             rows = [content, *zip(*content.values(), strict=True)]
             content = "".join("\t".join(map(str, row)) + "\n" for row in rows)
         return prepare_table(
             save(content) if isinstance(content, str | bytes) else content,
-            TableOptions(**{"target": "y", **options}),
-            wants_text=wants_text,
-            valid_fraction=valid_fraction,
-            test_fraction=test_fraction,
-            seed=seed,
+            TableOptions(**{"target": "y", "valid_fraction": 0, **options}),
+            seed,
+            find_text=find_text if wants_text else None,
         )
 
     return prepare

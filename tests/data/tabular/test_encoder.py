@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from burnjax import InputError
 from burnjax.data import DataLoader
-from burnjax.data.tabular import Encoder, FileOptions, features
+from burnjax.data.tabular import features
+from burnjax.data.tabular.encoder import Encoder
+from burnjax.data.tabular.options import FileOptions
 
 TABLE = "x,k,y\n1,red,b\n,blue,a\n3,red,b\n"
 
@@ -95,18 +97,18 @@ def test_damaged_json_is_refused(prepare, change):
     ["x,k\n2.5,blue", "K;extra;X;y\nblue;?;2,5;\n", "New rows\n\nk\tx\r\nblue\t2.5\r\n"],
 )
 def test_a_new_file_is_matched_by_name(prepare, save, content):
-    rows, _ = prepare(TABLE).encoder.read(save(content), with_targets=False)
+    rows, *_ = prepare(TABLE).encoder.read(save(content), with_targets=False)
     assert [part.tolist() for part in everything(rows)] == [[[0.5, 0, 1, 0]]]
 
 
 def test_unseen_categories_and_blanks_are_reported(prepare, save):
     path = save("x,k,y\n,green,a\n2,red,\n")
     encoder = prepare(TABLE).encoder
-    rows, notes = encoder.read(path, with_targets=False)
+    rows, notes, _ = encoder.read(path, with_targets=False)
     assert everything(rows)[0].tolist() == [[0, 1, 0, 0], [0, 0, 0, 1]]
     assert "1 in 'x'" in notes[0]
     assert "1 row got no category, being unseen in the training rows: 'green'" in notes[1]
-    rows, notes = encoder.read(path, with_targets=True)
+    rows, notes, _ = encoder.read(path, with_targets=True)
     assert (rows.lines.tolist(), rows[0][1]) == ([2], 0)
     assert notes[0].startswith("Dropped 1 row")
 
@@ -134,7 +136,7 @@ def test_one_column_does_not_stand_in_for_two(prepare, save):
 
 def test_categories_match_across_spellings(prepare, save):
     encoder = prepare("k,b,y\n01,TRUE,1\n2.5,FALSE,0\n", categorical=["k"]).encoder
-    rows, notes = encoder.read(save("k;b;y\n1.0;1;1.0\n2,50;false;0.0\n"), with_targets=True)
+    rows, notes, _ = encoder.read(save("k;b;y\n1.0;1;1.0\n2,50;false;0.0\n"), with_targets=True)
     assert [part.tolist() for part in everything(rows)] == [[[1, 0, 0, 1], [0, 1, 1, 0]], [1, 0]]
     assert notes == []
 

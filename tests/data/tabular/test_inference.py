@@ -27,8 +27,8 @@ SIZES = [i % 7 / 2 for i in ROWS]
             (name, [i * 7 % 60 for i in ROWS], "Ignored as identifiers")
             for name in ("", "Unnamed: 0", "id", "PassengerId", "user_id", "No.", "RowNumber")
         ],
-        ("x", [f"2024-01-{i % 9 + 10}" for i in ROWS], "Ignored as dates"),
-        ("x", [f"{i % 9 + 1}.01.2024" for i in ROWS], "Ignored as dates"),
+        ("x", [f"2024-01-{i % 9 + 10}" for i in ROWS], "Dates"),
+        ("x", [f"{i % 9 + 10}.01.2024" for i in ROWS], "Dates"),
         ("x", [3] * 60, "Ignored as constant"),
         ("x", ["NA"] * 60, "Ignored as empty"),
     ],
@@ -126,7 +126,7 @@ def test_the_text_column(prepare, save):
     table = {"id": [f"u{i}" for i in ROWS], "k": LABELS, "says": SENTENCES, "y": LABELS}
     prepared = prepare(table, wants_text=True)
     assert prepared.splits["train"][1] == ("this is sentence 1", 1)
-    rows, _ = prepared.encoder.read(save('says\nWell, well; "yes"\nno, says, he\n'), False)
+    rows, *_ = prepared.encoder.read(save('says\nWell, well; "yes"\nno, says, he\n'), False)
     assert rows.batch([0, 1])[0].tolist() == ['Well, well; "yes"', "no, says, he"]
     table["title"] = SENTENCES
     with pytest.raises(InputError, match=r"any of 'says', 'title'\. Name it in data\.text"):

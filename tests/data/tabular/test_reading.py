@@ -3,14 +3,17 @@ import csv
 import gzip
 import io
 import sqlite3
-import sys
 
+import pyarrow as arrow
 import pytest
+from pyarrow import parquet
 from hypothesis import given
 from hypothesis import strategies as st
 
 from burnjax import InputError
-from burnjax.data.tabular import FileOptions, delimited, read_table, table
+from burnjax.data.tabular import delimited, table
+from burnjax.data.tabular.options import FileOptions
+from burnjax.data.tabular.reading import read_table
 
 CLEAN = "city,size,y\nZürich,1.5,a\nRome,,b\nOslo,-3,a\n"
 CELLS = {"city": ["Zürich", "Rome", "Oslo"], "size": ["1.5", "", "-3"], "y": ["a", "b", "a"]}
@@ -18,7 +21,7 @@ CELLS = {"city": ["Zürich", "Rome", "Oslo"], "size": ["1.5", "", "-3"], "y": ["
 
 def cells(path, known=("y",), **options):
     columns = read_table(path, FileOptions(**options), known).columns
-    return {name: column.values[column.codes].tolist() for name, column in columns.items()}
+    return {name: column.text.to_pylist() for name, column in columns.items()}
 
 
 SAVED = {
@@ -100,7 +103,7 @@ def test_options_settle_the_rest(save, content, options):
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
         (CLEAN.encode("utf-16")[:-1], "row 4 is not UTF-16 text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
-        (b"PK\x03\x04 a workbook", "Save its table as CSV"),
+        (b"PK\x03\x04 a workbook", "not a readable workbook.*Save its table as"),
         (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
     ],
 )
@@ -126,12 +129,11 @@ def test_bad_options_are_refused(options):
 
 def test_limits(save):
     limit_before = csv.field_size_limit()
-    longest = "a" * delimited.MAX_CHARACTERS_IN_A_FIELD
-    assert cells(save(f"x,y\n{longest},b\n"))["x"] == [longest]
-    with pytest.raises(InputError, match="row 2 has a field over the limit of 1,048,576"):
-        cells(save(f"x,y\n{longest}a,b\n"))
-    with pytest.raises(InputError, match="row 2 is over the limit of 16,777,216"):
-        cells(save(gzip.compress(b"x,y\n" + b"a" * (2**24 + 1), 1)))
+    long = "a" * 2**20
+    assert cells(save(f"x,y\n{long},b\n"))["x"] == [long]
+    too_long = b"x,y\n1,b\n" + b"a" * (2 * delimited.MAX_ROW_BYTES + 1) + b",b\n"
+    with pytest.raises(InputError, match="a row over the limit of 16,777,216"):
+        cells(save(gzip.compress(too_long, 1)))
     with pytest.raises(InputError, match="50,001 columns, but the limit is 50,000"):
         cells(save("x," * table.MAX_COLUMNS + "y\n"))
     assert csv.field_size_limit() == limit_before
@@ -173,13 +175,6 @@ def test_quotes_may_be_plain_text(save):
     assert cells(save('x\ty\n"Good" film\ta\n'), quotes=False)["x"] == ['"Good" film']
 
 
-def test_chunks_share_their_values(save, monkeypatch):
-    monkeypatch.setattr(table, "_CELLS_IN_A_CHUNK", 1)
-    path = save("x,y\n" + "".join(f"{' ' * (i % 2)}{i % 7} ,{i}\n" for i in range(200)))
-    assert read_table(path, FileOptions(), ["y"]).columns["x"].distinct == 7
-    assert cells(path) == {"x": [str(i % 7) for i in range(200)], "y": list(map(str, range(200)))}
-
-
 @given(
     texts=st.lists(st.text('ab1 ,;|\t"\né').map(str.strip), min_size=1, max_size=8),
     delimiter=st.sampled_from(",;|\t"),
@@ -207,12 +202,10 @@ def test_sqlite_is_read_and_left_as_it_was(tmp_path):
         cells(path)
     with pytest.raises(InputError, match="Did you mean 'photos'"):
         cells(path, table="photo")
-    assert "'photo'" in read_table(path, FileOptions(table="photos")).notes[0]
+    assert cells(path, table="photos") == {"photo": [""]}
 
 
 def test_parquet_is_read(tmp_path, save):
-    arrow = pytest.importorskip("pyarrow", reason="Needs the extra 'parquet'.")
-    parquet = pytest.importorskip("pyarrow.parquet", reason="Needs the extra 'parquet'.")
     columns = {
         "city": arrow.array(CELLS["city"]).dictionary_encode(),
         "size": [1.5, float("nan"), -3.0],
@@ -222,12 +215,8 @@ def test_parquet_is_read(tmp_path, save):
     }
     parquet.write_table(arrow.table(columns), path := tmp_path / "table.pq")
     assert cells(path) == CELLS | {"narrow": ["0.1", "", "2"], "nested": [""] * 3}
-    assert cells(path, decimal=",")["size"] == ["1,5", "", "-3"]
+    assert read_table(path, FileOptions(decimal=",")).columns["size"].numbers[0] == 1.5
     with pytest.raises(InputError, match="not a readable Parquet file"):
         cells(save(path.read_bytes()[:-20]))
 
 
-def test_parquet_without_pyarrow_names_the_extra(save, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"burnjax\[parquet\]"):
-        cells(save(b"PAR1", ".parquet"))

@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 
-from burnjax.data.tabular import write_csv
+from burnjax.data.tabular.writing import write_csv
 
 
 def written(cell):

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ class DataRequirements:
     max_length: int | None = None
     tokenizer: data.Tokenizer | None = None  # That of a pretrained model.
     image_shape: tuple[int, int, int] | None = None  # Likewise, if it takes only one.
+    stored: Preprocessing | None = None  # That of a run that has begun, which stays as it is.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class PreparedData:
     contents: Sequence[Any]  # The files and arrays that make up its fingerprint.
     notes: Sequence[str] = ()
     items_digest: str | None = None  # Where `contents` can stay the same while the items change.
+    targets: Mapping[str, Any] | None = None  # Of each split, where only reading it gave them.
     max_pixel: int | None = None  # White, if the inputs are images and that is known.
 
     def fingerprint(self) -> DataFingerprint:
@@ -46,6 +48,7 @@ class Unlabelled:
     dataset: Any
     origins: dict[str, Sequence[Any]]  # Columns that say where each item came from.
     notes: Sequence[str] = ()
+    kept: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)  # A table's own.
 
 
 class DataSection(Config):

@@ -58,7 +58,13 @@ class Custom(DataSection):
         facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
         preprocessing = Preprocessing.from_dict(facts)
         contents, notes = list(targets.values()), [task_note(preprocessing)]
-        return PreparedData(splits, preprocessing, contents, notes, _with_sample(contents, sets))
+        whole = targets["train"]
+        for name, split in splits.items():  # Those that were cut from the training set.
+            if split is not sets.get(name):
+                is_selection = isinstance(split, data.SelectionDataset)
+                targets[name] = whole[split.indices] if is_selection else split.arrays[1]
+        items = _with_sample(contents, sets)
+        return PreparedData(splits, preprocessing, contents, notes, items, targets)
 
     def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
         found = plugins.call("data.kind", self.kind, options, {"seed": seed})

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.data._internal import load_labelled_images, mean_and_std
+from burnjax.data._internal import load_labelled_images, mean_and_std, read_image_folder
 from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import max_pixel, read_array
@@ -38,15 +38,17 @@ class Images(DataSection):
         return Unlabelled(images, {"input": list(map(str, images.paths))}, notes)
 
 
-def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
+def pixel_facts(images: Any) -> dict[str, Any]:
+    """Measure an array of images, or some of a dataset's."""
+    if not isinstance(images, np.ndarray):
+        chosen = np.unique(np.linspace(0, len(images) - 1, _IMAGES_MEASURED).astype(int))
+        images = np.array([images[index][0] for index in chosen])
     mean, std = mean_and_std(images)
-    return Preprocessing(
-        tasks.CLASSIFICATION,
-        input_shape=images.shape[1:],
-        mean=mean,
-        std=std,
-        classes=tuple(classes),
-    )
+    return {"input_shape": images.shape[1:], "mean": mean, "std": std}
+
+
+def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
+    return Preprocessing(tasks.CLASSIFICATION, classes=tuple(classes), **pixel_facts(images))
 
 
 class InMemory(Images):
@@ -119,10 +121,7 @@ class FashionMnist(Mnist):
         return data.load_fashion_mnist(self.path)
 
 
-class ImageFolder(Images):
-    """A folder for each class, with or without `train`, `valid` and `test` folders above."""
-
-    path: str = Field(kw_only=True, description="The top folder.")
+class ImageFiles(Images):
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         default=None,
         description="A side, or height and width. By default, a pretrained ViT's, or the "
@@ -132,20 +131,23 @@ class ImageFolder(Images):
         default=None, description="By default, 1 if all are grey."
     )
 
-    def prepare(self, requirements: DataRequirements) -> PreparedData:
+    def _shape_options(self, requirements: DataRequirements) -> dict[str, Any]:
         channels, *size = requirements.image_shape or (None,)
-        options: Any = {
-            "size": self.size or tuple(size) or None,
-            "channels": self.channels or channels,
-        }
-        found = data.load_image_folder(self.path, **options)
+        return {"size": self.size or tuple(size) or None, "channels": self.channels or channels}
+
+
+class ImageFolder(ImageFiles):
+    """A folder for each class, with or without `train`, `valid` and `test` folders above."""
+
+    path: str = Field(kw_only=True, description="The top folder.")
+
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
+        is_older = requirements.stored is not None and requirements.stored.version == 1
+        options = self._shape_options(requirements)
+        found = read_image_folder(Path(self.path), **options, exact_split_names=is_older)
         sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
         splits = self._with_validation(sets, found.train.labels, requirements.seed)
-        train = splits["train"]
-        chosen = np.unique(np.linspace(0, len(train) - 1, _IMAGES_MEASURED).astype(int))
-        preprocessing = _preprocessing_of(
-            np.array([train[index][0] for index in chosen]), found.classes
-        )
+        preprocessing = _preprocessing_of(splits["train"], found.classes)
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
-        note = f"{len(found.classes):,} classes, in images of shape {preprocessing.input_shape}."
+        note = f"The images have the shape {preprocessing.input_shape}."
         return PreparedData(splits, preprocessing, contents, [*found.notes, note], max_pixel=255)

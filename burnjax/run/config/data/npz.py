@@ -151,9 +151,5 @@ def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
 
 
 def task_note(preprocessing: Preprocessing) -> str:
-    task = (
-        f"Classification into {len(preprocessing.classes):,} classes"
-        if preprocessing.classes
-        else "Regression"
-    )
+    task = preprocessing.task.name.capitalize()
     return f"{task}, from inputs of shape {preprocessing.input_shape}. data.task overrules this."

@@ -1,4 +1,4 @@
-"""Tables, as features or as a column of text."""
+"""Tables: as features, as a column of text, or as a list of images."""
 
 import itertools
 import json
@@ -9,14 +9,20 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field
 
+from burnjax import data
 from burnjax.core import InputError
-from burnjax.core.config import FractionBelowOne
 from burnjax.data._internal import (
     TOKENIZER_NAMES,
+    Classes,
+    Encoded,
+    Encoder,
     FileOptions,
+    Labels,
+    PreparedTable,
     PretrainedTokenizer,
-    RegressionTarget,
+    RegressionTargets,
     TableOptions,
+    find_text,
     make_tokenizer,
     prepare_table,
 )
@@ -27,15 +33,86 @@ from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import digest
 
 _MAX_TEXT_LENGTH, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
+_RESERVED = ("input", "row", "prediction", "probabilit")  # How the names in a prediction start.
 
 
-class Csv(TableOptions, DataSection):
-    """A table in CSV, TSV, Parquet or SQLite. What is not set is [inferred](tables.md)."""
-
+class TableSection(TableOptions, DataSection):
     path: str = Field(kw_only=True, description="The file.")
-    test_fraction: FractionBelowOne = Field(
-        default=0.0, description="The share held out as a test set."
+    valid_path: Annotated[str | None, IsPath()] = Field(
+        default=None, description="A file of validation rows."
     )
+    test_path: Annotated[str | None, IsPath()] = Field(
+        default=None, description="A file of test rows."
+    )
+    keep: tuple[str, ...] = Field(
+        default=(), description="Columns that `predict` prints too, besides the identifiers."
+    )
+
+    def _prepare_table(self, requirements: DataRequirements, find: Any) -> PreparedTable:
+        stored = requirements.stored and requirements.stored.table
+        table = prepare_table(
+            self.path,
+            self,
+            requirements.seed,
+            held_out={"valid": self.valid_path, "test": self.test_path},
+            find_text=find,
+            encoder=stored if stored and (stored.text is None) == (find is None) else None,
+        )
+        for name in self.keep:
+            table.tables[0].column(name, "data.keep names")
+        return table
+
+    def _prepared(self, table: PreparedTable, facts: dict[str, Any]) -> PreparedData:
+        facts = {"table": table.encoder, **_task_facts(table.encoder), **facts}
+        # A database's newest rows may lie in a log beside its file.
+        are_typed = any(each.delimiter is None for each in table.tables)
+        rows = digest(x for each in table.tables for x in each.contents()) if are_typed else None
+        files = [each.path for each in table.tables]
+        return PreparedData(table.splits, Preprocessing.from_dict(facts), files, table.notes, rows)
+
+    def _read(
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool
+    ) -> Encoded:
+        options = {key: getattr(self, key) for key in given if key in FileOptions.model_fields}
+        return _encoder(preprocessing).read(path, labels, FileOptions.from_dict(options))
+
+    def _items(self, found: Encoded, preprocessing: Preprocessing) -> tuple[Any, Sequence[str]]:
+        if preprocessing.tokenizer is None:
+            return found.dataset, found.notes
+        lost = _lost_text(preprocessing.text_tokenizer, _some_texts([found.dataset]))
+        return found.dataset, found.notes + lost
+
+    def read_labelled(
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
+    ) -> tuple[Any, Sequence[str]]:
+        return self._items(self._read(path, preprocessing, given, labels=True), preprocessing)
+
+    def read_unlabelled(
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        found = self._read(path, preprocessing, given, labels=False)
+        return self._unlabelled(found, preprocessing, {"input": [str(path)] * len(found.table)})
+
+    def read_rows(self, rows: Any, preprocessing: Preprocessing) -> Unlabelled:
+        return self._unlabelled(_encoder(preprocessing).encode_rows(rows), preprocessing, {})
+
+    def _unlabelled(
+        self, found: Encoded, preprocessing: Preprocessing, origins: dict[str, Any]
+    ) -> Unlabelled:
+        columns = [found.table.find(name) for name in _encoder(preprocessing).identifiers]
+        columns += [found.table.column(name, "data.keep names") for name in self.keep]
+        kept = {
+            "input_" * x.name.startswith(_RESERVED) + x.name: x.raw.to_pylist()
+            for x in filter(None, columns)
+        }
+        dataset, notes = self._items(found, preprocessing)
+        return Unlabelled(dataset, origins | {"row": found.table.lines.tolist()}, notes, kept)
+
+
+class Csv(TableSection):
+    """A table in CSV, Excel, JSON Lines, Parquet or SQLite. What is not set is
+    [inferred](tables.md)."""
+
     tokenizer: Annotated[str, IsPath((*TOKENIZER_NAMES, PretrainedTokenizer.kind))] = Field(
         default="word",
         description="For a text column: `word`, `byte`, `character`, or the path of a "
@@ -43,48 +120,37 @@ class Csv(TableOptions, DataSection):
     )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
-        fractions = {"valid_fraction": self.valid_fraction, "test_fraction": self.test_fraction}
-        wants_text = requirements.tokens
-        table = prepare_table(
-            self.path, self, wants_text=wants_text, seed=requirements.seed, **fractions
-        )
-        encoder, notes = table.encoder, list(table.notes)
-        facts: dict[str, Any] = {"table": encoder, "input_shape": (encoder.width,)}
-        if isinstance(target := encoder.target, RegressionTarget):
-            facts |= {
-                "task": tasks.REGRESSION,
-                "target_mean": target.mean,
-                "target_std": target.std,
-            }
-        else:
-            facts |= {"task": tasks.CLASSIFICATION, "classes": target.classes}
-        if wants_text:
-            texts = {name: x.batch(np.arange(len(x)))[0] for name, x in table.splits.items()}
-            facts |= self._text_facts(texts, requirements, notes)
-        # A database's newest rows may lie in a log beside its file.
-        rows = digest(table.table.contents()) if table.table.delimiter is None else None
-        preprocessing = Preprocessing.from_dict(facts)
-        return PreparedData(table.splits, preprocessing, [Path(self.path)], notes, rows)
+        if requirements.images:
+            raise InputError(
+                'This model takes images. If the table lists them, set data.kind = "image_table". '
+                'For its numbers and categories, set model.kind = "mlp".'
+            )
+        table = self._prepare_table(requirements, find_text if requirements.tokens else None)
+        if not requirements.tokens:
+            return self._prepared(table, {"input_shape": (table.encoder.width,)})
+        return self._prepared(table, self._text_facts(table, requirements))
 
-    def _text_facts(
-        self, texts: dict[str, Any], requirements: DataRequirements, notes: list[str]
-    ) -> dict[str, Any]:
+    def _text_facts(self, table: PreparedTable, requirements: DataRequirements) -> dict[str, Any]:
         is_chosen = (
             "tokenizer" in self.model_fields_set and self.tokenizer != PretrainedTokenizer.kind
         )
         if requirements.tokenizer and is_chosen:
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
-        tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, texts["train"])
+        if requirements.stored and requirements.stored.tokenizer:
+            tokenizer = requirements.stored.text_tokenizer
+        else:
+            training = _texts(table.splits["train"])
+            tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, training)
         # From all the rows, so that the seed does not change the model's size.
-        every = sorted(itertools.chain(*texts.values()))
-        some = every[:: -(-len(every) // _TEXTS_MEASURED)]
+        some = _some_texts(table.splits.values())
         lengths = np.array([len(tokenizer._row(text)) for text in some])
         usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
         length = requirements.max_length or min(usual + -usual % 8, _MAX_TEXT_LENGTH)
-        notes.append(
+        table.notes.append(
             f"{tokenizer.vocab_size:,} kinds of token. Texts are cut to model.max_length, "
             f"{length} tokens, which {np.mean(lengths > length):.1%} of them exceed."
         )
+        table.notes.extend(_lost_text(tokenizer, some))
         return {
             "input_shape": (length,),
             "vocab_size": tokenizer.padded_vocab_size,
@@ -96,22 +162,41 @@ class Csv(TableOptions, DataSection):
         is_pretrained = (preprocessing.tokenizer or {}).get("kind") == PretrainedTokenizer.kind
         return self.replace(tokenizer=PretrainedTokenizer.kind) if is_pretrained else self
 
-    def _read(
-        self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool
-    ) -> Any:
-        options = {key: getattr(self, key) for key in given if key in FileOptions.model_fields}
-        encoder: Any = preprocessing.table
-        return encoder.read(path, labels, FileOptions.from_dict(options))
 
-    def read_labelled(
-        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
-    ) -> tuple[Any, Sequence[str]]:
-        dataset, notes = self._read(path, preprocessing, given, labels=True)
-        return dataset, notes
+def _encoder(preprocessing: Preprocessing) -> Encoder:
+    if preprocessing.table is None:
+        raise InputError("This run was not trained on a table, but data.kind names one.")
+    return preprocessing.table
 
-    def read_unlabelled(
-        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
-    ) -> Unlabelled:
-        dataset, notes = self._read(path, preprocessing, given, labels=False)
-        origins = {"input": [str(path)] * len(dataset), "row": dataset.lines.tolist()}
-        return Unlabelled(dataset, origins, notes)
+
+def _task_facts(encoder: Encoder) -> dict[str, Any]:
+    if isinstance(target := encoder.target, Classes | Labels):
+        task = tasks.MULTILABEL if isinstance(target, Labels) else tasks.CLASSIFICATION
+        return {"task": task, "classes": target.classes}
+    if not isinstance(target, RegressionTargets):
+        return {"task": tasks.REGRESSION, "target_mean": target.mean, "target_std": target.std}
+    return {
+        "task": tasks.REGRESSION,
+        "target_shape": (len(target.parts),),
+        **{f"target_{key}": [getattr(x, key) for x in target.parts] for key in ("mean", "std")},
+        "target_names": [part.name for part in target.parts],
+    }
+
+
+def _texts(dataset: data.TableDataset) -> Any:
+    return dataset.batch(np.arange(len(dataset)))[0]
+
+
+def _some_texts(datasets: Collection[data.TableDataset]) -> list[str]:
+    every = sorted(itertools.chain(*map(_texts, datasets)))
+    return every[:: -(-len(every) // _TEXTS_MEASURED)]
+
+
+def _lost_text(tokenizer: data.Tokenizer, texts: list[str]) -> list[str]:
+    """A text that is one unknown token counts as much as a long one that is half unknown."""
+    rows = [tokens for tokens in map(tokenizer.encode, texts) if len(tokens)]
+    share = sum(tokenizer.count_unknown(tokens) / len(tokens) for tokens in rows) / (len(rows) or 1)
+    return [
+        f"Most of the text is lost: {share:.0%} of its tokens are outside the vocabulary. Train "
+        'with data.tokenizer = "byte", or on more text of this kind.'
+    ] * (share > 0.5)

@@ -1,0 +1,132 @@
+"""Sources whose cells have types: Parquet, SQLite, JSON Lines, and rows in memory."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from burnjax.core.errors import InputError, suggest
+from burnjax.data.tabular.options import FileOptions
+from burnjax.data.tabular.table import Rows, Table, listed, make_table
+
+
+def read_parquet(path: Path, options: FileOptions) -> Table:
+    def readable(array: Any) -> Any:
+        if pa.types.is_decimal(array.type):
+            return array.cast(pa.string()).cast(pa.float64())
+        if pa.types.is_primitive(array.type) or pa.types.is_nested(array.type):
+            return array
+        with contextlib.suppress(pa.ArrowException):
+            return array.cast(pa.large_string())
+        return pa.nulls(len(array))  # Bytes that are not text.
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            table = file.read()[: options.last_row]
+        return make_table(path, table.column_names, list(map(readable, table.columns)), options)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def read_sqlite(path: Path, options: FileOptions) -> Table:
+    query = "SELECT name, type FROM sqlite_master WHERE name NOT GLOB 'sqlite_*' ORDER BY name"
+    try:
+        uri = f"{path.resolve().as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
+            kinds = {x: kind for x, kind in database.execute(query) if kind in ("table", "view")}
+            tables = [name for name, kind in kinds.items() if kind == "table"]
+            name = choose(path, "table", options.table, tables, list(kinds)).replace('"', '""')
+            cursor = database.execute(f'SELECT * FROM "{name}" LIMIT {options.last_row or -1}')
+            names = [description[0] for description in cursor.description]
+            return from_cells(path, names, list(zip(*cursor, strict=True)), options)
+    except sqlite3.Error as error:
+        raise InputError(f"{path} is not a readable SQLite file: {error}.") from None
+
+
+def choose(path: Path, key: str, wanted: str | None, likely: list[str], names: list[str]) -> str:
+    """Return the table or sheet that the key names, or else the only likely one."""
+    if wanted is None and len(likely) != 1:
+        raise InputError(f"{path} holds {len(likely)} {key}s. Set data.{key}. {suggest('', names)}")
+    if wanted is not None and wanted not in names:
+        raise InputError(
+            f"{path} has no {key} {wanted!r}, which data.{key} names. {suggest(wanted, names)}"
+        )
+    return wanted or likely[0]
+
+
+def read_json_lines(path: Path, content: bytes, options: FileOptions) -> Table:
+    """Arrow's reader would refuse a key whose type varies, and take some text for dates."""
+    rows = {}
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.strip():
+            with contextlib.suppress(ValueError, RecursionError):
+                rows[number] = json.loads(line)
+            if not isinstance(rows.get(number), dict):
+                raise InputError(
+                    f"{path}: row {number} starts with {line[:30].decode(errors='replace')!r}, but "
+                    'expected JSON Lines: a whole object on each line, as in {"size": 5}.'
+                )
+    columns = _by_key(list(rows.values()))
+    return from_cells(path, list(columns), list(columns.values()), options, np.array(list(rows)))
+
+
+def from_rows(rows: Any, names: Sequence[str], options: FileOptions) -> Table:
+    """Read a DataFrame, dicts, or bare cells if the model reads only one column of `names`."""
+    if hasattr(rows, "column_names"):  # Arrow's table, or a Hugging Face dataset.
+        rows = rows.to_pydict() if hasattr(rows, "to_pydict") else rows.to_dict()
+    elif hasattr(rows, "columns"):  # A DataFrame of pandas or Polars.
+        rows = {name: rows[name] for name in rows.columns}
+    if not (isinstance(rows, Mapping) and all(np.ndim(cells) == 1 for cells in rows.values())):
+        rows = [rows] if isinstance(rows, str | Mapping) else list(rows)
+        if all(isinstance(row, Mapping) for row in rows):
+            rows = _by_key(rows)
+        elif len(names) == 1 and all(np.ndim(cell) == 0 for cell in rows):
+            rows = {names[0]: rows}
+        else:
+            raise InputError(
+                f"Got rows without column names, but the model reads {listed(names)}. Pass a "
+                "DataFrame or a list of dicts."
+            )
+    if len(lengths := sorted({len(cells) for cells in rows.values()})) > 1:
+        raise InputError(f"The columns have {lengths} rows, but expected one length.")
+    lines = np.arange(max(lengths, default=0))
+    return from_cells(Path("The input"), list(map(str, rows)), list(rows.values()), options, lines)
+
+
+def from_cells(
+    path: Path,
+    names: list[str],
+    columns: list[Any],
+    options: FileOptions,
+    lines: Rows | None = None,
+) -> Table:
+    """Build a table from columns of Python's values."""
+
+    def spelled(cell: Any) -> str | None:
+        if cell is None or isinstance(cell, bytes | dict) or type(cell).__name__ == "NAType":
+            return None
+        if isinstance(cell, float | np.floating | Decimal):
+            return None if cell != cell else str(cell).replace(".", options.decimal or ".")
+        return None if np.any(cell != cell) else str(cell).encode(errors="replace").decode()
+
+    def array(cells: Any) -> Any:
+        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+            typed = pa.array(cells, from_pandas=True)
+            kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_list
+            if any(is_kind(typed.type) for is_kind in kinds):
+                return typed
+        return pa.array(map(spelled, cells), pa.large_string())
+
+    return make_table(path, names, list(map(array, columns)), options, lines)
+
+
+def _by_key(rows: list[Any]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row.get(key) for row in rows] for key in keys}

@@ -1,0 +1,85 @@
+"""Images that a table lists, with their targets."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from burnjax import data
+from burnjax.core import InputError
+from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, image_datasets
+from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
+from burnjax.run.config.data.images import ImageFiles, pixel_facts
+from burnjax.run.config.data.tabular import TableSection
+from burnjax.run.config.types import IsPath
+from burnjax.run.preprocessing import Preprocessing
+
+
+class ImageTable(TableSection, ImageFiles):
+    """A table as for `csv`, one of whose columns holds the paths of images."""
+
+    image: str | None = Field(
+        default=None, description="That column. By default, the one whose cells end like images."
+    )
+    image_dir: Annotated[str | None, IsPath()] = Field(
+        default=None, description="Where those paths start. By default, in the table's folder."
+    )
+
+    def prepare(self, requirements: DataRequirements) -> PreparedData:
+        table = self._prepare_table(requirements, self._find_paths)
+        files = {"valid": self.valid_path, "test": self.test_path}
+        listed = {
+            split: (self._paths(rows, Path(files.get(split) or self.path)), rows.targets)
+            for split, rows in table.splits.items()
+        }
+        sets, notes = image_datasets(listed, **self._shape_options(requirements))
+        prepared = self._prepared(table, pixel_facts(sets["train"]))
+        return dataclasses.replace(
+            prepared,
+            splits=sets,
+            contents=[*prepared.contents, *(x for each in sets.values() for x in each.paths)],
+            notes=[*prepared.notes, *notes],
+            items_digest=None,
+            max_pixel=255,
+        )
+
+    def _find_paths(self, table: Any, columns: list[Any], asked: object) -> Any:
+        if self.image is not None:
+            return table.column(self.image, "data.image names")
+        found = [x for x in columns if any(c.lower().endswith(IMAGE_SUFFIXES) for c in x.sample)]
+        if len(found) != 1:
+            raise InputError(
+                f"{table.path} has {len(found)} columns with paths such as cat.png, but expected "
+                "one. Name it in data.image."
+            )
+        return found[0]
+
+    def _paths(self, rows: data.TableDataset, table: Path) -> list[Path]:
+        folder, paths = Path(self.image_dir or table.parent), []
+        for cell, line in zip(rows.batch(np.arange(len(rows)))[0], rows.lines, strict=True):
+            path = folder / cell.replace("\\", "/")
+            alike = (f"{path}{suffix}" for suffix in ("", *IMAGE_SUFFIXES))  # Ids often lack one.
+            if (found := next(filter(os.path.isfile, alike), None)) is None:
+                raise InputError(
+                    f"{table}: row {line} lists {cell!r:.60}, but {folder} has no such file. "
+                    "Correct the row, or set data.image_dir to the folder of the images."
+                )
+            paths.append(Path(found))
+        return paths
+
+    def _items(self, found: Encoded, preprocessing: Preprocessing) -> tuple[Any, Sequence[str]]:
+        channels, height, width = preprocessing.input_shape
+        listed = {"new": (self._paths(found.dataset, found.table.path), found.dataset.targets)}
+        sets, notes = image_datasets(listed, size=(height, width), channels=channels)
+        return sets["new"], [*found.notes, *notes]
+
+    def read_unlabelled(
+        self, path: Path, preprocessing: Preprocessing, given: Collection[str]
+    ) -> Unlabelled:
+        if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
+            return ImageFiles.read_unlabelled(self, path, preprocessing, given)
+        return super().read_unlabelled(path, preprocessing, given)
