@@ -103,7 +103,7 @@ class LanguageModelling(Task):
 
 def _token_counts(tokens: NDArray[Any], size: int) -> NDArray[Any]:
     chunks = np.array_split(tokens, len(tokens) // 2**22 + 1)  # They may not fit in memory.
-    return np.sum([np.bincount(chunk, minlength=size) for chunk in chunks], 0)
+    return np.asarray(sum(np.bincount(chunk, minlength=size) for chunk in chunks))
 
 
 class _Supervised(Task):
@@ -190,7 +190,7 @@ class Multilabel(_Supervised):
     def for_metrics(self, loss: Loss, preprocessing: "Preprocessing") -> Loss:
         def as_two_classes(model: Module, batch: Any) -> train.Output:
             output = loss(model, batch)
-            if getattr(output, "predictions", None) is None or output.targets is None:
+            if output.predictions is None or output.targets is None:
                 return output
             yes = upcast(output.predictions) - _threshold_logit(preprocessing)
             logits = jnp.stack([jnp.zeros_like(yes), yes], -1)

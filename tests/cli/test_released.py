@@ -33,6 +33,27 @@ def test_so_does_each_kind_of_data(run, name, step):
     assert_resumes(run, f"runs/{name}/stopped", step, STOPPED / name / "unbroken")
 
 
+@pytest.mark.parametrize("config", ["run.toml", "stopped/config.toml"])
+@pytest.mark.parametrize("name", ["payments", *(pytest.param(x, marks=pytest.mark.slow) for x in ("notes", "insects"))])
+def test_a_run_keeps_the_inference_and_the_defaults_of_its_release(run, name, config):
+    """Today they would differ: in dates, outliers, `null`, Chinese, and `training_set`."""
+    shutil.copytree(STOPPED, "runs")
+    folder = Path("runs", name, "stopped")
+    assert "Resuming after" in run(f"train runs/{name}/{config} --out {folder} --resume").err
+    released = STOPPED / name / "unbroken"
+    assert_trees_close(*(store.read(x / "model.safetensors") for x in (folder, released)), 1e-4)
+    assert lines_of(folder) == [pytest.approx(x, abs=1e-4) for x in lines_of(released)]
+
+
+def test_a_table_keeps_its_columns_and_its_unbounded_inputs(run):
+    folder = STOPPED / "payments"
+    printed = run(["predict", str(folder / "unbroken"), str(folder / "new.csv"), "--format=jsonl"])
+    lines = (folder / "predictions.jsonl").read_text().splitlines()
+    for found, expected in zip(*(map(json.loads, x) for x in (printed.out.splitlines(), lines)), strict=True):
+        assert list(found) == ["input", *expected]
+        assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
+
+
 def test_a_key_that_is_newer_than_a_run_counts_as_its_default(run):
     shutil.copytree(STOPPED, "runs")
     config = Path("runs/images/stopped/config.toml")

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from burnjax.core import InputError
+from burnjax.data.tabular.checks import stray_words
 from burnjax.data.tabular.numbers import is_placeholder
 from burnjax.data.tabular.table import Column, Numbers, as_numpy
 
@@ -42,20 +43,18 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)|timestamp|^(day|month|
 
 def holds_dates(column: Column) -> bool:
     """Numbers are dates only among other dates, or if their range and the name both say so."""
-    is_text = np.isnan(column.numbers) & ~as_numpy(is_placeholder(column.text))
-    if is_text.any():
+    serials = column.numbers[~np.isnan(column.numbers)]
+    if (is_text := stray_words(column)).any():
         cells = column.take(is_text).sample
         found = sum(_parse(cell, True) > -np.inf or _parse(cell, False) > -np.inf for cell in cells)
-        serials = _from_numbers(column.numbers[~np.isnan(column.numbers)])
-        return 2 * found > len(cells) and bool(2 * np.isnan(serials).sum() <= len(serials))
-    numbers = column.numbers[~np.isnan(column.numbers)]
-    may_be = bool(_DATE_NAME.search(column.name)) and numbers.min(initial=np.inf) > 20_000
-    return may_be and len(numbers) > 0 and not np.isnan(_from_numbers(numbers)).any()
+        return 2 * found > len(cells) and np.isnan(_from_numbers(serials)).sum() < is_text.sum()
+    may_be = bool(_DATE_NAME.search(column.name)) and len(serials) > 0 and serials.min() > 20_000
+    return may_be and not np.isnan(_from_numbers(serials)).any()
 
 
 def find_dayfirst(column: Column, default: bool | None = None) -> bool | None:
     """Return the order that the column shows, or else the key's or `default`, if one is needed."""
-    small, large, mark = r"\d\d?", r"(1[3-9]|[23]\d)", r"[-/.] ?"
+    small, large, mark = r"(0?\d|1[0-2])", r"(1[3-9]|[23]\d)", r"[-/.] ?"
     pairs = (large, small), (small, large), (small, small)
     day, month, either = (column.matches(rf"^\D*{a}{mark}{b}{mark}\d\d") for a, b in pairs)
     if day.any() and month.any():
@@ -79,7 +78,7 @@ def parse_dates(column: Column, dayfirst: bool | None = None) -> Numbers:
     """Return each row's seconds, or NaN for a blank."""
     with contextlib.suppress(pa.ArrowException):  # ISO 8601, and typed columns.
         if pa.types.is_large_string(column.cells.type):
-            return as_numpy(column.cells.cast(pa.timestamp("us")).cast(pa.int64())) / 1e6
+            return np.asarray(column.cells.cast(pa.timestamp("us")).cast(pa.int64()), float) / 1e6
     seconds = _seconds(column, bool(find_dayfirst(column, dayfirst)))
     column.refuse(
         np.isnan(seconds) & ~as_numpy(is_placeholder(column.text)),

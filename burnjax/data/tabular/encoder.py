@@ -125,8 +125,8 @@ class Encoder(Config):
         ones, filled, outside, places = [], [], [], iter(range(start))
         for feature in measured:
             values = feature.values(column := table.column(feature.name))
-            for each in feature.encode(column, values):
-                numbers[:, next(places)] = np.where(np.isnan(each), 0, each)
+            for x in feature.encode(column, values):
+                numbers[:, next(places)] = np.where(np.isnan(x), 0, x)
             if (is_blank := np.isnan(values)).any():
                 filled.append(f"{is_blank.sum():,} in {show(feature.name)}")
             if feature.marks_blanks:

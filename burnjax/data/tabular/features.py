@@ -51,7 +51,7 @@ class Numeric(Scale):
         low, high = np.quantile(present, [0.25, 0.75])
         low, high = (low, high) if low < high else np.quantile(np.unique(present), [0.25, 0.75])
         inliers = present.clip(low - 3 * (high - low), high + 3 * (high - low))  # Tukey's fences.
-        bounds, has_blanks = (present.min(), present.max()), np.isnan(values).any()
+        bounds, has_blanks = (present.min(), present.max()), bool(np.isnan(values).any())
         return cls(name, *column_mean_and_std(inliers), has_blanks, bounds=bounds, **others)
 
     @property

@@ -43,8 +43,8 @@ def find_header(
 ) -> Header:
     """`readings` has the rows from `header_row` on, as each possible delimiter splits them."""
     if not (readings := {delimiter: rows for delimiter, rows in readings.items() if rows}):
-        below = f" from row {header_row} on" if header_row else ""
-        raise InputError(f"{path} is empty{below}, but expected a table.")
+        where = f" from row {header_row} on" if header_row else ""
+        raise InputError(f"{path} is empty{where}, but expected a table.")
     if header_row == 0:
         delimiter, rows = max(readings.items(), key=lambda each: _regularity(each[1]))
         names = [f"column_{index + 1}" for index in range(_usual_width(rows))]

@@ -47,6 +47,8 @@ def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, ColumnKind
     keys: dict[str, Any] = {}
     for key, names in asked.items():
         for name in (table.column(given, f"data.{key} names").name for given in names):
+            if key == keys.get(name) == "target":
+                raise InputError(f"data.target names {name!r} twice. Take one out.")
             if keys.setdefault(name, key) != key:
                 task = " data.task says what the target is." if keys[name] == "target" else ""
                 raise InputError(
@@ -117,10 +119,9 @@ def are_typos(column: Column, odd: Mask) -> bool:
 def _infer(column: Column, remarks: list[str]) -> ColumnKind:
     if column.is_blank.all():
         return "empty"
-    if (
-        not column.is_blank.any()
-        and len(set(column.cells[:99].to_pylist())) == 1 == column.distinct
-    ):
+    checks.refuse_errors(column)
+    is_plainly_varied = column.is_blank.any() or column.cells[0] != column.cells[-1]
+    if not is_plainly_varied and column.distinct == 1:
         return "constant"
     if holds_dates(column):
         return "dates"

@@ -35,7 +35,8 @@ class TableSplits(Splits[TableDataset]):
         if self.classes:
             raise TypeError("These targets are classes. Class i is classes[i].")
         parts: Any = getattr(self._encoder.target, "parts", [self._encoder.target])
-        return np.asarray(outputs, np.float64) * [x.std for x in parts] + [x.mean for x in parts]
+        mean, std = np.array([(x.mean, x.std) for x in parts]).T
+        return np.asarray(np.asarray(outputs) * std + mean)
 
 
 def load_table(

@@ -1,6 +1,7 @@
 """From a file to the splits that a run trains on."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from burnjax.data.tabular.table import Column, Rows, Table, listed, show
 MAX_FEATURES = 200_000
 
 _ROWS_CHECKED_FOR_LEAKAGE = 5000
+_TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
 
 Kinds = dict[str, inference.ColumnKind]
 FindColumn = Callable[[Table, list[Column], Kinds], Column]
@@ -131,7 +133,7 @@ def _leakage_notes(
     features: Mapping[str, Any], table: Table, answers: Any, options: TableOptions
 ) -> list[str]:
     rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED_FOR_LEAKAGE]
-    inputs = {x.name: table.column(x.name).numbers[rows] for x in features["numeric"]}
+    inputs: dict[str, Any] = {x.name: table.column(x.name).numbers[rows] for x in features["numeric"]}
     for each in features["categorical"]:
         inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
     answers = answers[rows].reshape(len(rows), -1).T[: len(options.targets)]
@@ -142,11 +144,14 @@ def _leakage_notes(
         f"Possible leakage: the target follows from {listed(map(show, leaks))} alone. If that is "
         "not known when you predict, the score misleads, so list it in data.ignore."
     ] * bool(leaks)
-    for each in features["dates"] if options.valid_fraction and not options.split_by_time else ():
-        steps = np.diff(each.values(table.column(each.name)))
-        if max((steps >= 0).mean(), (steps <= 0).mean()) > 0.95:
-            notes.append(
-                f"The rows are in time order, but the split is not, so the score flatters a "
-                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".'
-            )
+    is_random = options.valid_fraction + options.test_fraction and not options.split_by_time
+    times = [*features["dates"], *(x for x in features["numeric"] if _TIME.fullmatch(x.name))]
+    for each in times if is_random else ():
+        steps = np.sign(np.nan_to_num(np.diff(each.values(table.column(each.name)))))
+        if abs(steps.sum()) > 0.9 * np.count_nonzero(steps):
+            return [
+                *notes,
+                "The rows are in time order, but the split is not, so the score flatters a "
+                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".',
+            ]
     return notes

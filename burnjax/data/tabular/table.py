@@ -43,8 +43,8 @@ class Column:
         elif pa.types.is_nested(self.raw.type):
             return pa.nulls(len(self.raw), pa.large_string())
         else:
-            blanks = [np.nan, *(numbers.parse(marker, ".")[0] for marker in markers)]
-            is_blank = np.isin(values := as_numpy(self.raw), blanks) | np.isnan(values)
+            values, marked = as_numpy(self.raw), [numbers.parse(x, ".")[0] for x in markers]
+            is_blank = np.isin(values, marked) | np.isnan(values)
         return pc.if_else(is_blank, None, self.raw) if np.any(as_numpy(is_blank)) else self.raw
 
     @cached_property

@@ -13,7 +13,7 @@ from pydantic import Field
 from burnjax.core import Config, InputError
 from burnjax.data.standardization import column_mean_and_std
 from burnjax.data.tabular import categories
-from burnjax.data.tabular.checks import only_numbers
+from burnjax.data.tabular.checks import only_numbers, refuse_errors
 from burnjax.data.tabular.features import Scale
 from burnjax.data.tabular.inference import SMALL_CARDINALITY, are_typos, is_mostly_distinct
 from burnjax.data.tabular.options import TableOptions
@@ -101,6 +101,8 @@ def with_targets_only(table: Table, columns: Sequence[Column]) -> Table:
 def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | Labels | None:
     """Return None for regression."""
     column, task = columns[0], options.task
+    for each in columns:
+        refuse_errors(each)
     if lists_labels(columns, options):
         separator = options.label_separator
         labels = categories.in_order(sorted(set().union(*_listed_labels(column, separator))))
@@ -114,7 +116,7 @@ def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | 
     if len(columns) > 1:
         are_truths = all(categories.truth(x) is not None for c in columns for x in c.sample)
         is_multilabel = are_truths if task is None else task != "regression"
-        return Labels(None, [c.name for c in columns], None) if is_multilabel else None
+        return Labels(None, tuple(c.name for c in columns), None) if is_multilabel else None
     if task == "regression" or not (task or _is_classification(column)):
         return None
     classes = categories.in_order(list(categories.tally(column)))
@@ -123,7 +125,7 @@ def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | 
 
 def fit_regression(columns: Sequence[Column], rows: Rows) -> RegressionTarget | RegressionTargets:
     parts = [RegressionTarget(c.name, *column_mean_and_std(_numbers(c)[rows])) for c in columns]
-    return parts[0] if len(parts) == 1 else RegressionTargets(parts)
+    return parts[0] if len(parts) == 1 else RegressionTargets(tuple(parts))
 
 
 def strata(target: Target | None, columns: Sequence[Column]) -> NDArray[Any]:
@@ -157,7 +159,7 @@ def target_notes(target: Target, columns: Sequence[Column], is_inferred: bool) -
     return notes + categories.spelling_notes(columns[0])
 
 
-def _counted(column: Column, names: Sequence[str], limit: int) -> Sequence[str]:
+def _counted(column: Column, names: tuple[str, ...], limit: int) -> tuple[str, ...]:
     if not 2 <= len(names) <= limit:
         raise InputError(
             f"{column.path}: the target {column.name!r} has {len(names):,} classes, but the limit "

@@ -84,7 +84,7 @@ def test_wrong_options(prepare, options, message):
 )
 def test_task_and_classes(prepare, cells, options, classes):
     table = {"size": SIZES, "y": [*cells] * (60 // len(cells))}
-    assert prepare(table, **options).encoder.classes == classes
+    assert getattr(prepare(table, **options).encoder.target, "classes", None) == classes
 
 
 @pytest.mark.parametrize(
@@ -143,5 +143,11 @@ def test_real_tables_need_only_a_target(prepare, name, classes):
     source = getattr(datasets, f"load_{name}")()
     table = dict(zip(source.feature_names, source.data.T, strict=True))
     encoder = prepare(table | {"y": source.target}).encoder
-    assert (encoder.classes, encoder.width) == (classes, len(table))
-    assert [each.std for each in encoder.numeric] == pytest.approx(source.data.std(0))
+    assert (getattr(encoder.target, "classes", None), len(encoder.numeric)) == (classes, len(table))
+    assert [each.bounds for each in encoder.numeric] == [(min(x), max(x)) for x in source.data.T]
+
+
+def test_a_text_that_spells_a_missing_value_stays_text(prepare):
+    table = {"says": ["null", "NA", "?", "gone", *SENTENCES[4:]], "y": LABELS}
+    rows = prepare(table, wants_text=True, missing=["null", "gone"]).splits["train"]
+    assert rows.batch(range(4))[0].tolist() == ["null", "NA", "?", ""]

@@ -5,8 +5,8 @@ from burnjax import InputError
 
 
 def values(prepared):
-    feature, rows = prepared.encoder.numeric[0], prepared.splits["train"]
-    return rows.batch(range(len(rows)))[0][:, 0].astype(float) * feature.std + feature.mean
+    feature = prepared.encoder.numeric[0]
+    return np.nan_to_num(feature.values(prepared.tables[0].columns["x"]), nan=feature.mean)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,154 @@
+"""Workbooks and JSON Lines give what a clean CSV file gives."""
+
+import datetime
+import json
+import sys
+import zipfile
+
+import pytest
+from numpy.testing import assert_array_equal
+
+from burnjax import InputError
+from burnjax.data.tabular import workbook
+
+openpyxl = pytest.importorskip("openpyxl", reason="Needs the extra 'excel'.")
+
+NAMES = ["sale date", "city", "size", "y"]
+ROWS = [
+    [datetime.datetime(2024, 1, 10 + i), ["New York", "Rome"][i % 2], 1000.125 + i * i, i % 3 > 0]
+    for i in range(12)
+]
+NBSP = "\N{NO-BREAK SPACE}"
+
+
+def changed(column, change, rows=range(12)):
+    return [
+        [change(x) if at == column and row in rows else x for at, x in enumerate(cells)]
+        for row, cells in enumerate(ROWS)
+    ]
+
+
+@pytest.fixture
+def book(tmp_path):
+    def book(rows, **others):
+        made = openpyxl.Workbook()
+        for title, cells in {"Data": rows, **others}.items():
+            sheet = made.create_sheet(title)
+            for row in cells:
+                sheet.append(row)
+        made.save(tmp_path / "book.xlsx")
+        return tmp_path / "book.xlsx"
+
+    return book
+
+
+def assert_as_clean(prepare, found):
+    clean = prepare(dict(zip(NAMES, zip(*ROWS, strict=True), strict=True))).splits["train"]
+    for got, expected in zip(found.splits["train"].batch(range(12)), clean.batch(range(12)), strict=True):
+        assert_array_equal(got, expected)
+    assert len(found.splits["train"]) == 12
+
+
+SHEETS = {
+    "clean": [NAMES, *ROWS],
+    "title": [["Sales in 2024"], [], ["Author", "Accounts"], NAMES, *ROWS],
+    "blank rows": [NAMES, [], *ROWS[:5], [None, " "], [], *ROWS[5:], [""] * 9],
+    "starts at B2": [[], *([None, *row] for row in [NAMES, *ROWS])],
+    "dates as text": [NAMES, *changed(0, lambda x: x.strftime("%d/%m/%Y"))],
+    "serial numbers": [NAMES, *changed(0, lambda x: 45291 + x.day)],
+    "some serial numbers": [NAMES, *changed(0, lambda x: 45291 + x.day, [1, 4])],
+    "numbers as text": [NAMES, *changed(2, lambda x: f" {x:,} ".replace(",", NBSP), [2])],
+    "no-break spaces": [
+        [f"{name}{NBSP}" for name in NAMES],
+        *changed(1, lambda x: NBSP + x.replace(" ", NBSP), [2, 3]),
+    ],
+}
+
+
+@pytest.mark.parametrize("rows", SHEETS.values(), ids=SHEETS)
+def test_a_sheet_and_its_csv_are_read_however_they_were_typed(prepare, book, rows):
+    assert_as_clean(prepare, prepare(book(rows)))
+    width = max(map(len, rows))
+    cells = [["" if x is None else str(x) for x in [*row, *[""] * width][:width]] for row in rows]
+    assert_as_clean(prepare, prepare("\r\n".join(map(",".join, cells))))
+
+
+@pytest.mark.parametrize("column", range(4))
+@pytest.mark.parametrize(("cell", "shown"), [("#DIV/0!", "#DIV/0!"), ("=1+1", "#UNSAVED_FORMULA!")])
+def test_an_error_cell_is_named(prepare, book, column, cell, shown):
+    path = book([["Title"], NAMES, *changed(column, lambda _: cell, [3])])
+    with pytest.raises(InputError, match=f"row 6, column '{NAMES[column]}' holds '{shown}', which a"):
+        prepare(path)
+    assert len(prepare(path, missing=[shown]).splits["train"]) == 12 - (column == 3)
+
+
+def test_an_error_cell_in_an_ignored_column_does_no_harm(prepare, book):
+    rows = [[*NAMES, "ratio"], *([*row, "#REF!"] for row in ROWS)]
+    assert_as_clean(prepare, prepare(book(rows), ignore=["ratio"]))
+
+
+def rewritten(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert any(old in part for part in parts.values())
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part.replace(old, new))
+    return path
+
+
+def test_a_formula_gives_its_saved_result(prepare, book):
+    path = book([NAMES, *changed(2, lambda _: "=1000+1.125", [1])])
+    assert_as_clean(prepare, prepare(rewritten(path, b"1.125</f>", b"1.125</f><v>1001.125</v>")))
+
+
+def test_one_of_several_sheets_must_be_named(prepare, book):
+    path = book([NAMES, *ROWS], Notes=[["From the ledger"]])
+    with pytest.raises(InputError, match=r"2 sheets\. Set data\.sheet.*Data, Notes"):
+        prepare(path)
+    assert_as_clean(prepare, prepare(path, sheet="Data"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([NAMES], "no rows of data"),
+        ([NAMES, *ROWS, [*ROWS[0], None, "see me"]], "row 14 holds 'see me' to the right"),
+        ([NAMES, *ROWS, NAMES], "row 14 repeats the header"),
+        ([NAMES, *ROWS, ["Total", None, 12507.5, 8]], "row 14.*sum up"),
+    ],
+)
+def test_a_faulty_sheet(prepare, book, rows, message):
+    with pytest.raises(InputError, match=message):
+        prepare(book(rows))
+
+
+def test_a_workbook_that_expands_too_far_is_refused(prepare, book, monkeypatch):
+    far = rewritten(book([NAMES, *ROWS]), b'r="D13"', b'r="XFD13"')
+    far = rewritten(far, b'<row r="13"', b'<row r="1000000"')
+    with pytest.raises(InputError, match="limit of 20,000,000 cells"):
+        prepare(far)
+    monkeypatch.setattr(workbook, "MAX_UNZIPPED_BYTES", 2**16)
+    with pytest.raises(InputError, match="limit of 65,536 bytes"):
+        prepare(rewritten(book([NAMES, *ROWS]), b"<sheetData>", b"<sheetData>" + b" " * 2**16))
+
+
+def test_a_workbook_without_openpyxl_names_the_extra(prepare, book, monkeypatch):
+    path = book([NAMES, *ROWS])
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(InputError, match=r"burnjax\[excel\]"):
+        prepare(path)
+
+
+def test_json_lines(prepare, save):
+    rows = [dict(zip(NAMES, row, strict=True)) for row in changed(2, str, [3])]
+    lines = [json.dumps(row | {"meta": {"a": 1}}, default=str) for row in rows]
+    assert_as_clean(prepare, prepare("\r\n\r\n".join(lines).encode("utf-8-sig")))
+    for text in ("\n".join([*lines[:2], lines[2][:-1]]), "\n\n" + json.dumps(rows, default=str)):
+        with pytest.raises(InputError, match=r"row 3 starts with.*JSON Lines"):
+            prepare(text)
+
+
+def test_a_key_that_a_line_lacks_is_a_blank(prepare):
+    prepared = prepare('{"x": 1, "y": "a"}\n{"y": "b"}\n{"x": 3, "y": "a"}\n')
+    assert "Filled blanks with the training mean: 1 in 'x'." in prepared.notes
