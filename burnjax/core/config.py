@@ -114,7 +114,9 @@ class Config(pydantic.BaseModel, metaclass=_ConfigMeta):
 
     def replace(self, **changes: Any) -> Self:
         """Return a validated copy with some fields changed."""
-        return self.from_dict({**dict(self), **changes})
+        # Iterating over a config would also give the values of its cached properties.
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.from_dict(fields | (self.model_extra or {}) | changes)
 
 
 def chosen_by_kind(union: Any) -> pydantic.BeforeValidator:

@@ -11,6 +11,8 @@ from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
+from burnjax.run.config.data.image_table import ImageTable
+from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.fine_tuning import Lora, PretrainedOptions, Quantize
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, TopLevel, Train
 
@@ -58,7 +60,9 @@ def _parts() -> Iterator[str]:
         own = {"package.module:function": Custom} if name == "data" else {}
         for kind, cls in (kinds | own).items():
             yield from (f'### {name}.kind = "{kind}"', _docstring(cls))
-            yield _table(cls, leaving_out=common.model_fields)
+            yield _table(
+                cls, leaving_out=(TableSection if cls is ImageTable else common).model_fields
+            )
     yield from ("## [train]", _table(Train), "## [sweep]", _docstring(Sweep), _table(Sweep))
     yield "## Inner tables"
     for cls, title in _INNER_TABLES.items():

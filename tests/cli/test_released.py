@@ -34,7 +34,9 @@ def test_so_does_each_kind_of_data(run, name, step):
 
 
 @pytest.mark.parametrize("config", ["run.toml", "stopped/config.toml"])
-@pytest.mark.parametrize("name", ["payments", *(pytest.param(x, marks=pytest.mark.slow) for x in ("notes", "insects"))])
+@pytest.mark.parametrize(
+    "name", ["payments", *(pytest.param(x, marks=pytest.mark.slow) for x in ("notes", "insects"))]
+)
 def test_a_run_keeps_the_inference_and_the_defaults_of_its_release(run, name, config):
     """Today they would differ: in dates, outliers, `null`, Chinese, and `training_set`."""
     shutil.copytree(STOPPED, "runs")
@@ -49,7 +51,9 @@ def test_a_table_keeps_its_columns_and_its_unbounded_inputs(run):
     folder = STOPPED / "payments"
     printed = run(["predict", str(folder / "unbroken"), str(folder / "new.csv"), "--format=jsonl"])
     lines = (folder / "predictions.jsonl").read_text().splitlines()
-    for found, expected in zip(*(map(json.loads, x) for x in (printed.out.splitlines(), lines)), strict=True):
+    for found, expected in zip(
+        *(map(json.loads, x) for x in (printed.out.splitlines(), lines)), strict=True
+    ):
         assert list(found) == ["input", *expected]
         assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
 

@@ -1,7 +1,5 @@
 """A run's report says what its scores are of, and what a trivial model would get."""
 
-
-
 import json
 from pathlib import Path
 
@@ -22,7 +20,9 @@ IS_RARE = X + NOISE > 1.7
 
 def write_payments(rare="fraud", common="legit"):
     labels = np.where(IS_RARE, rare, common)
-    write_table("t.csv", ["id", "x", "y"], zip([f"{i:04}" for i in range(400)], X, labels, strict=True))
+    write_table(
+        "t.csv", ["id", "x", "y"], zip([f"{i:04}" for i in range(400)], X, labels, strict=True)
+    )
     write_config(TABLE, train_keys='epochs = 4\nmetrics = ["f1", "recall"]')
     return labels
 
@@ -36,7 +36,9 @@ def test_the_rare_class_is_scored_and_named_beside_a_baseline(run):
     printed = run("train run.toml --out run")
     summary, answers = json.loads(printed.out), predicted(run)
     assert 0 < summary["test"]["f1"] < 0.7
-    assert summary["test"]["f1"] == pytest.approx(sklearn.f1_score(labels, answers, pos_label="fraud"))
+    assert summary["test"]["f1"] == pytest.approx(
+        sklearn.f1_score(labels, answers, pos_label="fraud")
+    )
     assert summary["positive_class"] == "fraud"
     assert summary["baseline"] == {"split": "test", "accuracy": (~IS_RARE).mean()}
     rare = IS_RARE.sum()
@@ -50,7 +52,9 @@ def test_the_rare_class_is_scored_and_named_beside_a_baseline(run):
     expected = ["fraud" if float(row["probability_fraud"]) > 0.2 else "legit" for row in rows]
     assert [row["prediction"] for row in rows] == expected != answers
     lowered = json.loads(run("evaluate run --set train.threshold=0.2").out)
-    assert lowered["recall"] == pytest.approx(sklearn.recall_score(labels, expected, pos_label="fraud"))
+    assert lowered["recall"] == pytest.approx(
+        sklearn.recall_score(labels, expected, pos_label="fraud")
+    )
     assert (rows[7]["id"], rows[7]["x"]) == ("0007", str(X[7]))
     assert runs.load("run").predict([{"id": 5, "x": 0.0}])[0]["id"] == 5
     assert "Did you mean 'x'" in run("predict run t.csv --keep xx", status=2).err
@@ -114,7 +118,11 @@ def test_several_labels_a_row(run):
     write_config(TABLE + '\nlabel_separator = "|"', train_keys="epochs = 6")
     summary = trained(run)
     answers = [[label in cell.split("|") for label in "abc"] for cell in predicted(run)]
-    assert 0.9 < summary["test"]["f1"] == pytest.approx(sklearn.f1_score(actual, answers, average="micro"))
+    assert (
+        0.9
+        < summary["test"]["f1"]
+        == pytest.approx(sklearn.f1_score(actual, answers, average="micro"))
+    )
     constant = sklearn.f1_score(actual, [[1, 1, 0]] * 400, average="micro")
     assert summary["baseline"]["f1"] == pytest.approx(constant)
 
@@ -132,7 +140,9 @@ def test_a_timestamp_is_learned_from(run):
 @pytest.mark.slow
 def test_chinese_is_learned_and_lost_text_is_noted(run):
     rng = np.random.default_rng(0)
-    texts = ["".join(rng.choice(list("我们看了这部电影很真的是"), 7)) + "好差"[i % 2] for i in range(300)]
+    texts = [
+        "".join(rng.choice(list("我们看了这部电影很真的是"), 7)) + "好差"[i % 2] for i in range(300)
+    ]
     write_table("t.csv", ["text", "y"], zip(texts, "ab" * 150, strict=True))
     model = 'kind = "transformer_classifier"\nd_model = 16\nn_layers = 1'
     write_config('kind = "csv"\npath = "t.csv"\ntarget = "y"', model)
@@ -147,8 +157,12 @@ def test_chinese_is_learned_and_lost_text_is_noted(run):
 def test_images_that_a_table_lists(run):
     Path("photos").mkdir()
     for index in range(40):
-        Image.fromarray(np.full((4, 4), 200 * (index % 2) + index, np.uint8)).save(f"photos/{index}.png")
-    write_table("t.csv", ["id", "file", "y"], [[i, f"photos\\{i}.png", "ab"[i % 2]] for i in range(40)])
+        Image.fromarray(np.full((4, 4), 200 * (index % 2) + index, np.uint8)).save(
+            f"photos/{index}.png"
+        )
+    write_table(
+        "t.csv", ["id", "file", "y"], [[i, f"photos\\{i}.png", "ab"[i % 2]] for i in range(40)]
+    )
     write_config('kind = "image_table"\npath = "t.csv"\ntarget = "y"')
     assert trained(run)["valid"]["accuracy"] == 1
     assert predicted(run) == list("ab" * 20)

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import pydoc
 
@@ -156,3 +157,15 @@ def test_help_fits_a_screen_and_leaves_out_pydantics_methods_which_still_work():
     config = nn.LinearConfig(2, 3)
     assert nn.LinearConfig.model_validate(config.model_dump()) == config.model_copy()
     assert nn.LinearConfig.model_json_schema()["required"] == ["d_input", "d_output"]
+
+
+def test_replace_works_after_a_cached_property_was_read():
+    class Square(bj.Config):
+        side: int
+
+        @functools.cached_property
+        def area(self):
+            return self.side**2
+
+    config = Square(2)
+    assert (config.area, config.replace(side=3).area) == (4, 9)

@@ -156,3 +156,26 @@ def test_new_images_are_read_for_a_trained_model(tmp_path):
     unlabelled, _ = data.load_images([tmp_path / "photo", tmp_path / "test"], (1, 2, 3))
     assert unlabelled.paths == (tmp_path / "photo", tmp_path / "test/b/1.png")
     assert next(iter(data.DataLoader(unlabelled, 2))).shape == (2, 1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("Train Data", "TestImages"),
+        ("trainset", "test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
+def test_splits_are_found_as_people_name_them(tmp_path, train, test):
+    names = [f"{split}/{kind}/1.png" for split in (train, test) for kind in ("ant", "bee")]
+    found = data.load_image_folder(write(tmp_path, *names, f"{train}/ant/2.png"))
+    assert (found.classes, len(found.train), len(found.test)) == (("ant", "bee"), 3, 2)
+
+
+@pytest.mark.parametrize("tops", [("toy_car", "toy_train"), ("2023", "2024")])
+def test_classes_that_hold_the_same_folders_are_noted(tmp_path, tops):
+    names = [f"{top}/{kind}/1.png" for top in tops for kind in ("blue", "red")]
+    found = data.load_image_folder(write(tmp_path, *names))
+    assert found.classes == tops
+    assert "each holds the folders blue, red" in found.notes[0]

@@ -192,3 +192,10 @@ def test_bad_text_is_refused(tmp_path, content, options, message):
         (tmp_path / "a").write_bytes(content)
     with pytest.raises(InputError, match=message):
         data.load_text(tmp_path / "a", 4, **options)
+
+
+def test_each_character_is_a_word_in_scripts_without_spaces():
+    fitted = data.WordTokenizer.fit(["好电影 ok", "電車です"])
+    tokenizer = data.Tokenizer.from_json(fitted.to_json())
+    assert tokenizer.decode(tokenizer.encode("电影好OKです")) == "电 影 好 ok で す"
+    assert data.WordTokenizer(["电影"]).encode("电影").tolist() == [2]

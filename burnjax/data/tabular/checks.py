@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from burnjax.core import InputError
@@ -20,7 +22,10 @@ _CELLS_SAMPLED = 1000
 
 
 def refuse_errors(column: Column) -> None:
-    if column.matches("^#").any():
+    if (
+        pa.types.is_large_string(column.raw.type)
+        and pc.any(pc.starts_with(column.raw, "#")).as_py()
+    ):
         column.refuse(
             column.matches(_ERROR_VALUE),
             "which a spreadsheet has not worked out. Mend the formula and save the file from the "
@@ -72,7 +77,7 @@ def find_decimal(table: Table, columns: Iterable[Column], default: str | None = 
 
 
 def _is_mostly_written_numbers(column: Column) -> bool:
-    cells = set(column.cells.drop_null()[:_CELLS_SAMPLED].to_pylist())
+    cells = set(column.cells.drop_null()[:100].to_pylist())
     cells = {x for x in cells if isinstance(x, str) and x.lower() not in numbers.PLACEHOLDERS}
     return 2 * sum(map(numbers.is_number, cells)) >= len(cells) > 0
 

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """A `[rows, width]` matrix whose one-hot part is only formed for the rows asked for."""
+    """A `[rows, width]` matrix whose one-hot part and bins are only formed for the rows asked for."""
 
     numbers: NDArray[np.float32]  # [rows, n]: the first n inputs.
     ones: NDArray[np.int32]  # [rows, m]: which of the other inputs are 1. An entry of -1 sets none.
+    bins: NDArray[np.float32]  # [3, b]: the last b inputs, as an index of `numbers` and two edges.
     width: int
 
     def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -20,6 +21,9 @@ class Features:
         dense[:, : self.numbers.shape[1]] = self.numbers[rows]
         ones = self.ones[rows]
         dense[np.nonzero(ones >= 0)[0], ones[ones >= 0]] = 1
+        source, low, high = self.bins[:, None]
+        shares = (dense[:, source[0].astype(int)] - low) / np.maximum(high - low, 1e-6)
+        dense[:, self.width - shares.shape[1] :] = shares.clip(0, 1) - 0.5
         return dense
 
 

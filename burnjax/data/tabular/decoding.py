@@ -21,7 +21,8 @@ def read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a cut or damaged gzip ({error}). Copy it again.") from None
     encoding, notes = _choose_encoding(path, content, options)
-    content = content.decode(encoding, "burnjax.mark").encode(errors="surrogatepass")
+    if encoding != encodings.UTF_8 or not content.isascii():
+        content = content.decode(encoding, "burnjax.mark").encode(errors="surrogatepass")
     content = _down_to(content, options.last_row)
     if (at := content.find(encodings.UNDECODABLE.encode(errors="surrogatepass"))) >= 0:
         raise InputError(

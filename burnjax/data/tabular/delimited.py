@@ -90,7 +90,9 @@ def _parse(
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(body),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_ROW_BYTES, column_names=names),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=MAX_ROW_BYTES, column_names=names
+            ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
                 quote_char=quotes and '"',

@@ -1,6 +1,7 @@
 """All that a prediction needs to know of the training table."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Literal, NamedTuple, Self
@@ -25,7 +26,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder(Config):
-    """Turns a table into a dataset: numbers, dates, missing indicators, then one-hot inputs."""
+    """Turns a table into a dataset: numbers, dates, missing indicators, one-hot inputs, bins."""
 
     target: targets.Target = Field(description="What to predict.")
     file: FileOptions = Field(
@@ -52,7 +53,9 @@ class Encoder(Config):
     @property
     def width(self) -> int:
         """The number of features, which is 0 for text."""
-        numbers = sum(x.width + x.marks_blanks for x in (*self.numeric, *self.dates))
+        numbers = sum(
+            x.width + x.marks_blanks + len(x.edges[1:]) for x in (*self.numeric, *self.dates)
+        )
         return numbers + sum(len(feature.categories) for feature in self.categorical)
 
     @property
@@ -122,11 +125,13 @@ class Encoder(Config):
     def _features(self, table: Table, notes: list[str]) -> Features:
         measured = [*self.numeric, *self.dates]
         numbers = np.empty((len(table), start := sum(x.width for x in measured)), np.float32)
-        ones, filled, outside, places = [], [], [], iter(range(start))
+        ones, bins, filled, outside, place = [], [], [], [], 0
         for feature in measured:
             values = feature.values(column := table.column(feature.name))
+            edges = feature.squashed(np.array(feature.edges))
+            bins += [(place, *pair) for pair in itertools.pairwise(edges)]
             for x in feature.encode(column, values):
-                numbers[:, next(places)] = np.where(np.isnan(x), 0, x)
+                numbers[:, place], place = np.where(np.isnan(x), 0, x), place + 1
             if (is_blank := np.isnan(values)).any():
                 filled.append(f"{is_blank.sum():,} in {show(feature.name)}")
             if feature.marks_blanks:
@@ -144,7 +149,8 @@ class Encoder(Config):
             ones.append(np.where(indices < 0, -1, start + indices))
             start += len(each.categories)
             notes += _category_notes(each.categories, column, column.take(indices < 0))
-        return Features(numbers, np.array(ones, np.int32).reshape(-1, len(table)).T, self.width)
+        hot = np.array(ones, np.int32).reshape(-1, len(table)).T
+        return Features(numbers, hot, np.array(bins, np.float32).reshape(-1, 3).T, self.width)
 
     def _carried_over(self) -> dict[str, object]:
         """A new file may be saved in another way, so most options are found again."""

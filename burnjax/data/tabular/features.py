@@ -44,19 +44,24 @@ class Numeric(Scale):
         default=None,
         description="The training range. Values are clipped to it, and tails squashed.",
     )
+    edges: tuple[float, ...] = Field(
+        default=(), description="Of the quantile bins, in a piecewise linear encoding."
+    )
 
     @classmethod
-    def fit(cls, name: str, values: Numbers, **others: Any) -> Self:
+    def fit(cls, name: str, values: Numbers, bins: int, **others: Any) -> Self:
         present = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
         low, high = np.quantile(present, [0.25, 0.75])
         low, high = (low, high) if low < high else np.quantile(np.unique(present), [0.25, 0.75])
         inliers = present.clip(low - 3 * (high - low), high + 3 * (high - low))  # Tukey's fences.
         bounds, has_blanks = (present.min(), present.max()), bool(np.isnan(values).any())
-        return cls(name, *column_mean_and_std(inliers), has_blanks, bounds=bounds, **others)
+        edges = np.unique(np.quantile(present, np.linspace(0, 1, bins + 1), method="lower"))
+        others |= {"bounds": bounds, "edges": edges.tolist() if len(edges) > 2 else ()}
+        return cls(name, *column_mean_and_std(inliers), has_blanks, **others)
 
     @property
     def width(self) -> int:
-        """The number of inputs, without the missing indicator."""
+        """The number of inputs, without the missing indicator and the bins."""
         return 1
 
     def values(self, column: Column) -> Numbers:
@@ -66,8 +71,11 @@ class Numeric(Scale):
         """Return each input for all rows, with NaN for a blank."""
         if self.bounds is None:
             return [self.standardize(column, values)]
-        scaled = (values.clip(*self.bounds) - self.mean) / self.std
-        return [scaled / np.hypot(1, scaled / _SOFT_LIMIT)]
+        return [self.squashed(values.clip(*self.bounds))]
+
+    def squashed(self, values: Numbers) -> Numbers:
+        scaled = ((values - self.mean) / self.std).clip(-1e9, 1e9)
+        return np.asarray(scaled / np.sqrt(1 + (scaled / _SOFT_LIMIT) ** 2))
 
 
 class Date(Numeric):
@@ -77,7 +85,7 @@ class Date(Numeric):
     dayfirst: bool | None = Field(default=None, description="The training file's order, if any.")
 
     @classmethod
-    def fit_column(cls, column: Column, rows: Rows) -> Self:
+    def fit_column(cls, column: Column, rows: Rows, bins: int) -> Self:
         dayfirst = dates.find_dayfirst(column)
         seconds = dates.parse_dates(column, dayfirst)[rows]
         steps = np.diff(distinct := np.unique(seconds[~np.isnan(seconds)]))
@@ -87,7 +95,7 @@ class Date(Numeric):
             "year": steps.min(initial=np.inf) < 360 * dates.DAY and steps.sum() >= 330 * dates.DAY,
         }
         cycles = [cycle for cycle, covered in is_covered.items() if covered]
-        return cls.fit(column.name, seconds, cycles=cycles, dayfirst=dayfirst)
+        return cls.fit(column.name, seconds, bins, cycles=cycles, dayfirst=dayfirst)
 
     @property
     def width(self) -> int:

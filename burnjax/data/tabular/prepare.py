@@ -20,6 +20,7 @@ from burnjax.data.tabular.table import Column, Rows, Table, listed, show
 
 MAX_FEATURES = 200_000
 
+_BINS, _MAX_COLUMNS_WITH_BINS = 6, 200
 _ROWS_CHECKED_FOR_LEAKAGE = 5000
 _TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
 
@@ -118,9 +119,12 @@ def _fit(
 def _fit_features(
     table: Table, kinds: Mapping[inference.ColumnKind, list[Column]], rows: Rows, notes: list[str]
 ) -> dict[str, Any]:
+    bins = _BINS if len(kinds["numeric"]) <= _MAX_COLUMNS_WITH_BINS else 0
     features = {
-        "numeric": [Numeric.fit(x.name, checks.only_numbers(x)[rows]) for x in kinds["numeric"]],
-        "dates": [Date.fit_column(column, rows) for column in kinds["dates"]],
+        "numeric": [
+            Numeric.fit(x.name, checks.only_numbers(x)[rows], bins) for x in kinds["numeric"]
+        ],
+        "dates": [Date.fit_column(column, rows, bins) for column in kinds["dates"]],
         "categorical": [Categorical.fit(column, rows) for column in kinds["categorical"]],
     }
     if not any(features.values()):
@@ -133,7 +137,9 @@ def _leakage_notes(
     features: Mapping[str, Any], table: Table, answers: Any, options: TableOptions
 ) -> list[str]:
     rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED_FOR_LEAKAGE]
-    inputs: dict[str, Any] = {x.name: table.column(x.name).numbers[rows] for x in features["numeric"]}
+    inputs: dict[str, Any] = {
+        x.name: table.column(x.name).numbers[rows] for x in features["numeric"]
+    }
     for each in features["categorical"]:
         inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
     answers = answers[rows].reshape(len(rows), -1).T[: len(options.targets)]

@@ -53,14 +53,17 @@ class Column:
 
     @cached_property
     def text(self) -> Any:
-        return self.cells.cast(pa.large_string()).fill_null("")
+        text = self.cells.cast(pa.large_string())
+        return text.fill_null("") if text.null_count else text
 
     @cached_property
     def numbers(self) -> Numbers:
         """NaN stands for a blank, and for what is no number."""
-        found = numbers.cast(self.cells, self.options.decimal or ".")
-        if found is None:
-            found = numbers.parse_all(self._values, self.options.decimal or ".")[self._codes]
+        decimal = self.options.decimal or "."
+        # A cast that fails is slow, so the first rows try it.
+        is_plain = numbers.cast(self.cells[:100], decimal) is not None
+        if not is_plain or (found := numbers.cast(self.cells, decimal)) is None:
+            found = numbers.parse_all(self._values, decimal)[self._codes]
         return np.where(np.abs(found) <= numbers.MAX_MAGNITUDE, found, np.nan)
 
     @cached_property
@@ -82,6 +85,9 @@ class Column:
         return np.array(list(map(function, self.counts)), dtype)[self._codes]
 
     def matches(self, pattern: str) -> Mask:
+        """Mark the strings in which `pattern` is found. Typed numbers have no spelling."""
+        if not pa.types.is_large_string(self.raw.type):
+            return np.zeros(len(self.lines), bool)
         return as_numpy(pc.match_substring_regex(self.text, pattern))
 
     def take(self, rows: NDArray[Any]) -> Self:
@@ -185,7 +191,8 @@ def _cleaned(array: Any) -> Any:
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
     if any(is_kind(array.type) for is_kind in kinds):
         return array
-    text = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+    text = array.cast(pa.large_string())
+    text = min(text, pc.utf8_trim_whitespace(text), key=lambda x: x.nbytes)  # No needless copy.
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text
     values = pc.unique(text).drop_null()  # Arrow's utf8_normalize does not compose letters.

@@ -59,6 +59,7 @@ def read_image_folder(
     root: Path, size: Size, channels: int | None, exact_split_names: bool = False
 ) -> Splits[ImageDataset]:
     """With `exact_split_names`, as in the first release, `training_set` is a class."""
+    size = _checked_size(size, channels)
     found, notes = _find_splits(root, exact_split_names)
     classes = tuple(sorted(found.get("train", ())))
     if len(classes) < 2:
@@ -74,8 +75,7 @@ def image_datasets(
     labelled: Mapping[str, tuple[list[Path], Any]], size: Size, channels: int | None
 ) -> tuple[dict[str, ImageDataset], list[str]]:
     """Give each split's paths and targets one shape, by default that of the first split."""
-    size = (size, size) if isinstance(size, int) else size
-    _check_shape((1 if channels is None else channels, *((1, 1) if size is None else size)))
+    size = _checked_size(size, channels)
     infos = inspect_images([path for paths, _ in labelled.values() for path in paths])
     training = infos[: len(next(iter(labelled.values()))[0])]
     shape = (
@@ -122,6 +122,12 @@ def load_images(
         files += _find_images(path, skipped) if path.is_dir() else [path]
     notes = note_of(_SKIPPED, skipped) + _notes_on_changes(inspect_images(files), shape)
     return ImageDataset(files, shape), tuple(notes)
+
+
+def _checked_size(size: Size, channels: int | None) -> tuple[int, int] | None:
+    size = (size, size) if isinstance(size, int) else size
+    _check_shape((1 if channels is None else channels, *((1, 1) if size is None else size)))
+    return size
 
 
 def _check_shape(shape: Shape) -> None:

@@ -19,6 +19,7 @@ from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.run_config import RunConfig
+from burnjax.run.config.table_defaults import with_table_defaults
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
@@ -66,6 +67,8 @@ def train_from_config(
     stored = run_dir.read_preprocessing(out) if out and run_dir.has_begun(out) else None
     prepared = config.data.prepare(config.model.requirements(config.top.seed, stored))
     prepared = config.model.normalized(prepared)
+    begun = read_tables(out / run_dir.CONFIG) if out and stored else None
+    config = with_table_defaults(config, prepared, begun)
     preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)
     if out is not None:

@@ -28,7 +28,10 @@ class TopLevel(Config):
 
 
 class Train(LearnerOptions):
-    epochs: PositiveInt = Field(default=10, description="Passes over the training data.")
+    epochs: PositiveInt = Field(
+        default=10,
+        description="Passes over the training data. A table has [its own](tables.md#training).",
+    )
     batch_size: PositiveInt = Field(
         default=64, description="Rows in a batch, over all devices together."
     )

@@ -41,7 +41,10 @@ def test_a_date_is_read_however_it_is_spelled(prepare, spelling):
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["1949-01", "Feb 1949", "03/1949", "-"], ["1949-01-01", "1949-02-01", "1949-03-01", "NaT"]),
+        (
+            ["1949-01", "Feb 1949", "03/1949", "-"],
+            ["1949-01-01", "1949-02-01", "1949-03-01", "NaT"],
+        ),
         (["1st May 2020", "May 22nd, 2020", "43953"], ["2020-05-01", "2020-05-22", "2020-05-02"]),
         (["0:30", "11:59:58 pm", "12:00 AM"], ["1970-01-01T00:30", "1970-01-01T23:59:58", "1970"]),
     ],
@@ -73,7 +76,9 @@ def test_a_typed_column_gives_what_its_clock_showed(prepare, tmp_path):
 
 def test_day_against_month_is_never_guessed(prepare):
     cells = ["03/03/2024", "01/02/2024", "05/06/2024"]
-    with pytest.raises(InputError, match=r"row 3, column 'date' holds '01/02/2024'.*data\.dayfirst"):
+    with pytest.raises(
+        InputError, match=r"row 3, column 'date' holds '01/02/2024'.*data\.dayfirst"
+    ):
         read(prepare, cells)
     february, january = seconds_of([datetime.datetime(2024, 2, 1), datetime.datetime(2024, 1, 2)])
     assert read(prepare, cells, dayfirst=True)[1] == february
@@ -97,7 +102,9 @@ def test_a_new_file_has_the_order_of_the_training_file_unless_it_shows_another(p
 
 @pytest.mark.parametrize("slip", ["2024-02-30", "31/31/2024", "soon", "7"])
 def test_a_slip_among_dates_is_named(prepare, slip):
-    with pytest.raises(InputError, match=f"row 42, column 'date' holds '{slip}', but expected a date"):
+    with pytest.raises(
+        InputError, match=f"row 42, column 'date' holds '{slip}', but expected a date"
+    ):
         read(prepare, [*(x.date() for x in DAYS), slip])
 
 
@@ -119,7 +126,7 @@ def test_only_cycles_that_the_rows_cover_are_inputs(prepare, hours, count, cycle
 def test_a_cycle_repeats_and_a_blank_is_marked(prepare):
     days = [datetime.date(2024, 1, 1) + datetime.timedelta(i) for i in range(15)]
     inputs, _ = prepare({"t": [*days, ""], "y": "ab" * 8}).splits["train"].batch(range(16))
-    trend, week, is_blank = inputs[:, 0], inputs[:, -7:-1], inputs[:, -1]
+    trend, week, is_blank = inputs[:, 0], inputs[:, 1:7], inputs[:, 7]
     assert (np.diff(trend[:15]) > 0).all()
     assert_allclose(week[:7], week[7:14], atol=1e-5)
     assert np.linalg.matrix_rank(week[:7], 1e-3) == 6

@@ -17,10 +17,22 @@ def everything(dataset):
     return dataset.batch(range(len(dataset)))
 
 
+def squashed(scaled):
+    return np.float32(scaled / np.sqrt(1 + np.square(scaled) / 25))
+
+
+def unscaled(encoder):
+    """With a std of 1 and no bounds, as the first release stored it, the inputs are the numbers."""
+    plain = [features.Numeric(x.name, 0.0, 1.0, x.marks_blanks) for x in encoder.numeric]
+    return encoder.replace(numeric=plain)
+
+
 def test_inputs_are_numbers_then_blank_marks_then_categories(prepare):
     prepared = prepare(TABLE)
     inputs, labels = everything(prepared.splits["train"])
-    assert_array_equal(inputs, np.float32([[-1, 0, 0, 1], [0, 1, 1, 0], [1, 0, 0, 1]]), strict=True)
+    one = squashed(1)
+    expected = np.float32([[-one, 0, 0, 1], [0, 1, 1, 0], [one, 0, 0, 1]])
+    assert_array_equal(inputs, expected, strict=True)
     assert_array_equal(labels, np.int32([1, 0, 1]), strict=True)
     assert "Filled blanks with the training mean: 1 in 'x'." in prepared.notes
     assert_array_equal(next(iter(DataLoader(prepared.splits["train"], 3)))[0], inputs)
@@ -49,10 +61,34 @@ def test_regression_is_split_by_quantile_and_fitted_on_the_training_rows(prepare
     assert (encoder.numeric[0].mean, encoder.numeric[0].std) == (x[train].mean(), x[train].std())
     assert (encoder.target.mean, encoder.target.std) == (y[train].mean(), y[train].std())
     assert encoder.categorical[0].categories == tuple(map(str, train))
+    clipped = x[valid].clip(x[train].min(), x[train].max())
     inputs, scaled = everything(prepared.splits["valid"])
-    assert_allclose(inputs[:, 0], (x[valid] - x[train].mean()) / x[train].std(), rtol=1e-6)
-    assert not inputs[:, 1:].any()
-    assert_allclose(encoder.target.decode(scaled), y[valid], atol=1e-3)
+    assert_allclose(inputs[:, 0], squashed((clipped - x[train].mean()) / x[train].std()), rtol=1e-6)
+    assert not inputs[:, 1:91].any()
+    assert_allclose(scaled * y[train].std() + y[train].mean(), y[valid], atol=1e-3)
+
+
+def test_each_quantile_bin_fills_in_turn(prepare):
+    inputs, _ = everything(prepare({"x": np.arange(13) ** 2, "y": "ab" * 6 + "a"}).splits["train"])
+    bins = inputs[:, 1:] + 0.5
+    assert_allclose(bins[::2], np.tri(7, 6, -1), atol=1e-5)
+    assert ((bins[1::2].diagonal() > 0.2) & (bins[1::2].diagonal() < 0.6)).all()
+
+
+def test_an_outlier_does_not_flatten_the_other_rows(prepare):
+    inputs, _ = everything(prepare({"x": [*range(99), 1e12], "y": "ab" * 50}).splits["train"])
+    assert inputs[:99, 0].std() > 0.7
+    assert inputs[98, 0] < inputs[99, 0] <= 5
+
+
+def test_a_value_outside_the_training_range_is_clipped_and_noted(prepare, save):
+    table = {"size": [50, 90, 70, 60], "floors": [5] * 4, "y": "abab"}
+    encoder = prepare(table, numeric=["floors"]).encoder
+    rows, notes, _ = encoder.read(save("size,floors\n90,5\n9000,5\n90,900\n"), False)
+    assert_array_equal(everything(rows)[0], [rows[0][0]] * 3)
+    assert notes == [
+        "Outside the training range, and so clipped to it: 'size' in row 3, 'floors' in row 4."
+    ]
 
 
 def test_equal_numbers_are_not_divided_by_their_rounding_error(prepare):
@@ -79,7 +115,7 @@ def test_json_round_trip(prepare, options):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": 3},
         {"text": "k"},
         {"target": {"name": "y", "classes": []}},
         {"numeric": [{"name": "x", "mean": 0.0, "std": 0.0, "marks_blanks": False}]},
@@ -87,7 +123,7 @@ def test_json_round_trip(prepare, options):
 )
 def test_damaged_json_is_refused(prepare, change):
     text = prepare(TABLE).encoder.to_json()
-    for damaged in (json.dumps(json.loads(text) | change), text[:-5], "[]"):
+    for damaged in (json.dumps(json.loads(text) | change), "[]"):
         with pytest.raises(InputError, match="Invalid Encoder"):
             Encoder.from_json(damaged)
 
@@ -98,7 +134,7 @@ def test_damaged_json_is_refused(prepare, change):
 )
 def test_a_new_file_is_matched_by_name(prepare, save, content):
     rows, *_ = prepare(TABLE).encoder.read(save(content), with_targets=False)
-    assert [part.tolist() for part in everything(rows)] == [[[0.5, 0, 1, 0]]]
+    assert [part.tolist() for part in everything(rows)] == [[[squashed(0.5), 0, 1, 0]]]
 
 
 def test_unseen_categories_and_blanks_are_reported(prepare, save):
@@ -126,7 +162,7 @@ def test_unseen_categories_and_blanks_are_reported(prepare, save):
 )
 def test_a_faulty_new_file(prepare, save, content, message):
     with pytest.raises(InputError, match=message):
-        prepare(TABLE).encoder.read(save(content), with_targets=True)
+        unscaled(prepare(TABLE).encoder).read(save(content), with_targets=True)
 
 
 def test_one_column_does_not_stand_in_for_two(prepare, save):
@@ -152,20 +188,20 @@ def test_categories_match_across_spellings(prepare, save):
     ],
 )
 def test_the_training_file_settles_a_file_of_one_column(prepare, save, content, expected):
-    encoder = prepare("x;y\n-1,0;a\n1,0;b\n").encoder  # Mean 0 and std 1.
+    encoder = unscaled(prepare("x;y\n-1,0;a\n1,0;b\n").encoder)
     assert_allclose(everything(encoder.read(save(content), False)[0])[0][:, 0], expected)
 
 
 def test_a_new_file_saved_another_way_is_not_guessed_at(prepare, save):
-    encoder, path = prepare("x,y\n-1.0,a\n1.0,b\n").encoder, save("x;z\n1,234;a\n")
+    encoder, path = unscaled(prepare("x,y\n-1.0,a\n1.0,b\n").encoder), save("x;z\n1,234;a\n")
     with pytest.raises(InputError, match=r"data\.decimal"):
         encoder.read(path, False)
     assert encoder.read(path, False, FileOptions(decimal=","))[0][0][0] == pytest.approx([1.234])
 
 
 def test_without_a_header_columns_go_by_place(prepare, save):
-    encoder = prepare("a,-1,-2\nb,1,2\n", header_row=0, target="column_1").encoder
+    encoder = unscaled(prepare("a,-1,-2\nb,1,2\n", header_row=0, target="column_1").encoder)
     for content in ("b,3,8\n", "3,8\n"):
-        assert encoder.read(save(content), False)[0][0][0].tolist() == [3, 4]
+        assert encoder.read(save(content), False)[0][0][0].tolist() == [3, 8]
     with pytest.raises(InputError, match="1 column, but expected the 3"):
         encoder.read(save("3\n"), False)

@@ -44,7 +44,9 @@ def book(tmp_path):
 
 def assert_as_clean(prepare, found):
     clean = prepare(dict(zip(NAMES, zip(*ROWS, strict=True), strict=True))).splits["train"]
-    for got, expected in zip(found.splits["train"].batch(range(12)), clean.batch(range(12)), strict=True):
+    for got, expected in zip(
+        found.splits["train"].batch(range(12)), clean.batch(range(12)), strict=True
+    ):
         assert_array_equal(got, expected)
     assert len(found.splits["train"]) == 12
 
@@ -77,7 +79,9 @@ def test_a_sheet_and_its_csv_are_read_however_they_were_typed(prepare, book, row
 @pytest.mark.parametrize(("cell", "shown"), [("#DIV/0!", "#DIV/0!"), ("=1+1", "#UNSAVED_FORMULA!")])
 def test_an_error_cell_is_named(prepare, book, column, cell, shown):
     path = book([["Title"], NAMES, *changed(column, lambda _: cell, [3])])
-    with pytest.raises(InputError, match=f"row 6, column '{NAMES[column]}' holds '{shown}', which a"):
+    with pytest.raises(
+        InputError, match=f"row 6, column '{NAMES[column]}' holds '{shown}', which a"
+    ):
         prepare(path)
     assert len(prepare(path, missing=[shown]).splits["train"]) == 12 - (column == 3)
 

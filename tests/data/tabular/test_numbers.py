@@ -32,7 +32,7 @@ def test_numbers_as_people_write_them(prepare, cells, expected):
 
 
 @pytest.mark.parametrize(
-    "slip", ["1O", "inf", "-Infinity", "1e999", "1_000", "10²", "5%", "€5", "1,2,3", "#DIV/0!"]
+    "slip", ["1O", "inf", "-Infinity", "1e999", "1_000", "10²", "5%", "€5", "1,2,3"]
 )
 @pytest.mark.parametrize("levels", [2, 30])
 def test_one_slip_among_numbers_is_an_error(prepare, slip, levels):

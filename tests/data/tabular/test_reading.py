@@ -6,9 +6,9 @@ import sqlite3
 
 import pyarrow as arrow
 import pytest
-from pyarrow import parquet
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from burnjax import InputError
 from burnjax.data.tabular import delimited, table
@@ -218,5 +218,3 @@ def test_parquet_is_read(tmp_path, save):
     assert read_table(path, FileOptions(decimal=",")).columns["size"].numbers[0] == 1.5
     with pytest.raises(InputError, match="not a readable Parquet file"):
         cells(save(path.read_bytes()[:-20]))
-
-

@@ -20,7 +20,9 @@ def test_a_split_by_time_holds_out_the_latest_rows(prepare, times):
 
 
 def test_rows_of_one_time_stay_together(prepare):
-    found = rows_of(prepare({"t": np.arange(100) // 14, "y": VALUES}, split_by_time="t", **FRACTIONS))
+    found = rows_of(
+        prepare({"t": np.arange(100) // 14, "y": VALUES}, split_by_time="t", **FRACTIONS)
+    )
     assert (found["valid"], found["test"]) == ([*range(70, 84)], [*range(84, 100)])
 
 
@@ -49,7 +51,11 @@ def test_a_split_by_group_shares_no_group_and_follows_the_seed(prepare):
 @pytest.mark.parametrize(
     ("cells", "options", "message"),
     [
-        (["", *MONTHS[1:]], {"split_by_time": "t"}, "row 2, column 't' holds '', but data.split_by"),
+        (
+            ["", *MONTHS[1:]],
+            {"split_by_time": "t"},
+            "row 2, column 't' holds '', but data.split_by",
+        ),
         ("ab" * 50, {"split_by_time": "t"}, "row 2, column 't' holds 'a'"),
         ("ab" * 50, {"split_by_group": "t"}, "too few values"),
         (MONTHS, {"split_by_group": "t", "split_by_time": "t"}, "but expected one"),

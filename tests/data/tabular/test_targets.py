@@ -16,7 +16,10 @@ LABELS = [[1, 1], [0, 1], [0, 0], [1, 0]]
     ("content", "options"),
     [
         ({"x": range(4), "y": ["b; a", "b", "", "a;"]}, {"label_separator": ";"}),
-        ({"x": range(4), "a": [1, 0, 0, 1], "b": ["Yes", "yes", "no", "no"]}, {"target": ["a", "b"]}),
+        (
+            {"x": range(4), "a": [1, 0, 0, 1], "b": ["Yes", "yes", "no", "no"]},
+            {"target": ["a", "b"]},
+        ),
         ('{"x":0,"y":["b","a"]}\n{"x":1,"y":["b"]}\n{"x":2,"y":[]}\n{"x":3,"y":["a"]}', {}),
     ],
 )
@@ -32,7 +35,9 @@ def test_labels_that_were_taken_for_classes_are_noted(prepare):
 
 
 def test_several_numbers_are_each_standardized(prepare):
-    targets = prepare({"x": X, "a": NOISE, "b": 1e6 + 9 * X}, target=["a", "b"]).splits["train"].targets
+    targets = (
+        prepare({"x": X, "a": NOISE, "b": 1e6 + 9 * X}, target=["a", "b"]).splits["train"].targets
+    )
     assert_allclose(targets.T, [(x - x.mean()) / x.std() for x in (NOISE, X)], atol=1e-5)
 
 

@@ -20,7 +20,7 @@ from burnjax.run.preprocessing import Preprocessing
 
 
 class ImageTable(TableSection, ImageFiles):
-    """A table as for `csv`, one of whose columns holds the paths of images."""
+    """A table, one of whose columns holds the paths of images. It has the keys of `csv` too."""
 
     image: str | None = Field(
         default=None, description="That column. By default, the one whose cells end like images."
