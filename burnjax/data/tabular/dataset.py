@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """A `[rows, width]` matrix whose one-hot part and bins are only formed for the rows asked for."""
+    """A `[rows, width]` matrix, whose one-hot part and bins are formed a batch at a time."""
 
     numbers: NDArray[np.float32]  # [rows, n]: the first n inputs.
     ones: NDArray[np.int32]  # [rows, m]: which of the other inputs are 1. An entry of -1 sets none.

@@ -78,7 +78,9 @@ def parse_dates(column: Column, dayfirst: bool | None = None) -> Numbers:
     """Return each row's seconds, or NaN for a blank."""
     with contextlib.suppress(pa.ArrowException):  # ISO 8601, and typed columns.
         if pa.types.is_large_string(column.cells.type):
-            return np.asarray(column.cells.cast(pa.timestamp("us")).cast(pa.int64()), float) / 1e6
+            return np.asarray(
+                as_numpy(column.cells.cast(pa.timestamp("us")).cast(pa.int64())) / 1e6
+            )
     seconds = _seconds(column, bool(find_dayfirst(column, dayfirst)))
     column.refuse(
         np.isnan(seconds) & ~as_numpy(is_placeholder(column.text)),

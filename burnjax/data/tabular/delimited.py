@@ -47,7 +47,8 @@ def _read(path: Path, content: bytes, options: FileOptions, known_names: Collect
     readings = {x: list(_rows(lines[above:], above, x, options.quotes)) for x in delimiters}
     header = find_header(path, readings, options.header_row, known_names)
     above = max(above, header.last_line)
-    body = content[sum(map(len, first[:above])) :].rstrip(b"\r\n")
+    if not (body := content[sum(map(len, first[:above])) :].rstrip(b"\r\n")):
+        raise InputError(f"{path} has no rows of data.")
     arrays, starts = _parse(path, body, above, header, options.quotes)
     table = make_table(path, header.names, arrays, options, starts[:-1])
     notes = header.notes

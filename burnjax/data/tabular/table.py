@@ -192,7 +192,7 @@ def _cleaned(array: Any) -> Any:
     if any(is_kind(array.type) for is_kind in kinds):
         return array
     text = array.cast(pa.large_string())
-    text = min(text, pc.utf8_trim_whitespace(text), key=lambda x: x.nbytes)  # No needless copy.
+    text = text if (trimmed := pc.utf8_trim_whitespace(text)).equals(text) else trimmed  # No copy.
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text
     values = pc.unique(text).drop_null()  # Arrow's utf8_normalize does not compose letters.

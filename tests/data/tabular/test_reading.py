@@ -42,6 +42,7 @@ SAVED = {
     "sep line": "sep=:\n" + CLEAN.replace(",", ":"),
     "quoted": '"' + CLEAN.strip().replace(",", '", "').replace("\n", '"\n"') + '"',
     "spaces": CLEAN.replace(",", " , "),
+    "one space": CLEAN.replace(",,", ", ,"),
     "title": "Cities, by size\n\n" + CLEAN,
     "padded title": "Cities,,\n,,\n" + CLEAN,
     "title that is the target": "y\n" + CLEAN,
@@ -88,6 +89,7 @@ def test_options_settle_the_rest(save, content, options):
     [
         ("", "is empty"),
         ("x,y\n\n", "no rows of data"),
+        ("y\n", "no rows of data"),
         ("x,y\n1,a\n\n2\n", r"row 4 has 1 field, but expected 2\. The column 'y'.*data\.last_row"),
         ('x,y\n"1\n",a\n2,5,b\n3,c\n', "row 4 has 3 fields, but expected 2.*quotes"),
         ("y,x,z\na,1,2\nb,1,5,\na,3,4\n", "row 3 has 4 fields"),
