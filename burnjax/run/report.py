@@ -21,14 +21,15 @@ def targets_of(dataset: Any) -> NDArray[Any] | None:
     if type(dataset) is data.ArrayDataset:
         return dataset.arrays[-1]
     for name in ("targets", "labels", "tokens"):
-        if isinstance(found := getattr(dataset, name, None), np.ndarray | list):
-            return np.asarray(found)
+        if isinstance(found := getattr(dataset, name, None), np.ndarray):
+            return found
     return None
 
 
 def class_counts(targets: NDArray[Any], classes: int) -> tuple[int, ...]:
-    counts = targets.sum(0) if targets.ndim > 1 else np.bincount(targets, minlength=classes)
-    return tuple(counts.tolist())
+    if targets.ndim > 1:
+        return tuple(targets.sum(0).tolist())
+    return tuple(np.bincount(targets.astype(np.intp), minlength=classes).tolist())
 
 
 def class_notes(preprocessing: Preprocessing) -> list[str]:

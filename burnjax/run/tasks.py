@@ -161,7 +161,7 @@ class Classification(_Supervised):
     def baseline(
         self, training: NDArray[Any], targets: NDArray[Any], preprocessing: "Preprocessing"
     ) -> dict[str, float]:
-        return {"accuracy": float(np.mean(targets == np.bincount(training).argmax()))}
+        return {"accuracy": float(np.mean(targets == np.bincount(training.astype(int)).argmax()))}
 
     def d_output(self, preprocessing: "Preprocessing") -> int:
         return len(preprocessing.classes)

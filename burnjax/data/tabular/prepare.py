@@ -55,7 +55,7 @@ def prepare_table(
     asked = inference.kinds_asked_for(table, options)
     if not targets.lists_labels(columns := _targets(table, options), options):
         table = targets.with_targets_only(table, columns)
-    if encoder is None:
+    if encoder is None or [*targets.names_of(encoder.target)] != [x.name for x in columns]:
         table, encoder, splits, notes = _fit(table, options, seed, asked, find_text)
     else:
         table, notes = table.with_decimal(encoder.file.decimal), []

@@ -47,7 +47,8 @@ class Custom(DataSection):
             )
             splits = self._with_validation(sets, strata, requirements.seed)
             sizes = [np.array(list(map(len, sets.values())))]
-            return PreparedData(splits, preprocessing, sizes, (), _with_sample(sizes, sets))
+            items, unknown = _with_sample(sizes, sets), dict.fromkeys(splits)
+            return PreparedData(splits, preprocessing, sizes, (), items, unknown)
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         every_target = np.concatenate(list(targets.values()))
         classes = dataset_classes(every_target, self.task, names, self.kind)
