@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from burnjax import data
 from burnjax._utils.checks import integer
@@ -48,12 +49,29 @@ class Predictor:
             `prediction`, a classifier's `probabilities` by class, and `input` or `row` for where
             the row came from. A table's identifiers and its columns in `data.keep` follow.
         """
+        return list(self._records(self._inputs(rows)))
+
+    def encode(self, rows: Any) -> NDArray[Any]:
+        """Return what the run's ONNX or StableHLO export takes, for rows as in `predict`.
+
+        That is a table's `[rows, width]` features, a text's tokens, or unscaled float32 arrays.
+        """
+        preprocessing = self._trained.preprocessing
+        dtype = np.int32 if preprocessing.vocab_size else np.float32
+        parts = [np.empty((0, *preprocessing.input_shape), dtype)]
+        for each in self._inputs(rows):
+            for batch in data.DataLoader(each.dataset, self._batch_size):
+                x = batch[0] if isinstance(batch, tuple) else batch
+                parts.append(preprocessing.inputs(x) if x.dtype.kind in "OU" else x.astype(dtype))
+        return np.concatenate(parts)
+
+    def _inputs(self, rows: Any) -> list[Unlabelled]:
         if isinstance(rows, Iterator):
             rows = list(rows)
         if isinstance(rows, Sized) and not isinstance(rows, str) and len(rows) == 0:
             return []
         paths = self._paths(rows)
-        return list(self._records(self._read(paths) if paths else [self._in_memory(rows)]))
+        return _with_notes_logged(self._read(paths) if paths else [self._in_memory(rows)])
 
     def _paths(self, rows: Any) -> list[Path]:
         kinds = os.PathLike if self._trained.preprocessing.tokenizer else (os.PathLike, str)
@@ -79,8 +97,6 @@ class Predictor:
         return Unlabelled(x, {"row": range(len(x))})
 
     def _records(self, inputs: Sequence[Unlabelled]) -> Iterator[dict[str, Any]]:
-        for note in (note for each in inputs for note in each.notes):
-            logger.info(note)
         origins = dict.fromkeys(name for each in inputs for name in each.origins)
         kept = dict.fromkeys(name for each in inputs for name in each.kept)
         for each in inputs:
@@ -103,6 +119,12 @@ class Predictor:
                         f"The model's output is not finite for {origin}. Check its values."
                     )
                 yield origin | answer
+
+
+def _with_notes_logged(inputs: list[Unlabelled]) -> list[Unlabelled]:
+    for note in (note for each in inputs for note in each.notes):
+        logger.info(note)
+    return inputs
 
 
 @jax.jit
@@ -139,7 +161,7 @@ def load_supervised(folder: Path, overrides: Sequence[str] = ()) -> Trained:
 def records_for_files(trained: Trained, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
     """Read all the files, and then yield a record for each of their items."""
     predictor = Predictor(trained)
-    inputs = predictor._read(paths)
+    inputs = _with_notes_logged(predictor._read(paths))
     most = max(len(each.dataset) for each in inputs)
     predictor._batch_size = max(min(predictor._batch_size, most), 1)
     return predictor._records(inputs)

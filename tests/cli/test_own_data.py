@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from burnjax import data
-from burnjax.run import plots
+from burnjax.run import load, plots
 from tests.helpers import normal
 
 ODD_CLASSES = ["=1+1", "[/red]$\\x$", "../a/b"]
@@ -117,7 +117,7 @@ def test_a_regression_answers_in_the_units_of_its_column(run):
     assert figures["mae"] == pytest.approx(abs(errors).mean(), rel=1e-3)
     run("export run")
     exported = jax.export.deserialize(bytearray(Path("run/model.stablehlo").read_bytes()))
-    assert exported.call(np.zeros((1, 1), np.float32)) == pytest.approx(5e4, abs=200)
+    assert exported.call(load("run").encode([{"x": 0}])) == pytest.approx(5e4, abs=200)
 
 
 @pytest.mark.slow
@@ -129,6 +129,8 @@ def test_a_column_of_text_trains_a_classifier(run):
     assert trained(run)["valid"]["accuracy"] == 1
     write_table("new.csv", ["review"], [["Note 900: this is BAD"], ["note 901: this is good"]])
     assert [row["prediction"] for row in rows_of(run("predict run new.csv"))] == ["b", "g"]
+    predictor = load("run")
+    assert predictor.model(predictor.encode(["this is bad", "good"])).argmax(1).tolist() == [0, 1]
 
 
 @pytest.mark.slow
@@ -221,7 +223,7 @@ def test_data_model_loss_and_metric_may_be_the_users_own(run, monkeypatch):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.kind=convnet", r"rows of shape (1,), which needs mlp."),
+        ("model.kind=lstm", r"which needs mlp."),
         ("model.kind=gpt", "data.text"),
         ("data.target=yy", "Did you mean 'y'"),
         ("train.monitor=acuracy", "Did you mean 'accuracy'"),

@@ -47,6 +47,14 @@ def test_a_run_keeps_the_inference_and_the_defaults_of_its_release(run, name, co
     assert lines_of(folder) == [pytest.approx(x, abs=1e-4) for x in lines_of(released)]
 
 
+def test_a_config_that_a_release_resolved_still_trains(run):
+    shutil.copytree(STOPPED, "runs")
+    flags = '--set data.dayfirst=true --set data.missing=["#REF!"] --set train.epochs=1'
+    printed = run("train runs/payments/stopped/config.toml --out again", flags)
+    assert "Left out the bins and any dates" in printed.err
+    assert json.loads(printed.out)["status"] == "finished"
+
+
 def test_a_table_keeps_its_columns_and_its_unbounded_inputs(run):
     folder = STOPPED / "payments"
     printed = run(["predict", str(folder / "unbroken"), str(folder / "new.csv"), "--format=jsonl"])

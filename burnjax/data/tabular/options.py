@@ -82,6 +82,9 @@ class TableOptions(FileOptions):
     dates: tuple[str, ...] = Field(default=(), description="Columns to read as dates or times.")
     ignore: tuple[str, ...] = Field(default=(), description="Columns to leave out.")
     text: str | None = Field(default=None, description="The column that a text model reads.")
+    bins: NonNegativeInt = Field(
+        default=6, le=1000, description="Quantile bins for each number and date. 0 turns them off."
+    )
     valid_fraction: FractionBelowOne = Field(
         default=0.1, description="The share held out for validation, without `valid_path`."
     )

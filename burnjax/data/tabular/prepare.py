@@ -20,7 +20,7 @@ from burnjax.data.tabular.table import Column, Rows, Table, listed, show
 
 MAX_FEATURES = 200_000
 
-_BINS, _MAX_COLUMNS_WITH_BINS = 6, 200
+_MAX_COLUMNS_WITH_BINS = 200
 _ROWS_CHECKED_FOR_LEAKAGE = 5000
 _TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
 
@@ -101,7 +101,11 @@ def _fit(
         kinds, remarks = inference.infer_kinds(others, asked)
         unused = {x.name for x in kinds["ignore"]}.intersection(fields["identifiers"])
         unused.update(x.name for x in kinds["identifier"])
-        fields = _fit_features(table, kinds, splits["train"], remarks)
+        bins = options.bins if len(kinds["numeric"]) <= _MAX_COLUMNS_WITH_BINS else 0
+        fields = _fit_features(kinds, splits["train"], bins)
+        if not any(fields.values()):
+            problem = f"{table.path} has no numeric or categorical column besides the target."
+            raise InputError("\n  ".join([problem, *remarks]))
         fields["identifiers"] = [name for name in inputs if name in unused]
         notes += remarks + _leakage_notes(fields, table, target.encode(columns), options)
     file = {key: getattr(options, key) for key in FileOptions.model_fields}
@@ -117,20 +121,15 @@ def _fit(
 
 
 def _fit_features(
-    table: Table, kinds: Mapping[inference.ColumnKind, list[Column]], rows: Rows, notes: list[str]
+    kinds: Mapping[inference.ColumnKind, list[Column]], rows: Rows, bins: int
 ) -> dict[str, Any]:
-    bins = _BINS if len(kinds["numeric"]) <= _MAX_COLUMNS_WITH_BINS else 0
-    features = {
+    return {
         "numeric": [
             Numeric.fit(x.name, checks.only_numbers(x)[rows], bins) for x in kinds["numeric"]
         ],
         "dates": [Date.fit_column(column, rows, bins) for column in kinds["dates"]],
         "categorical": [Categorical.fit(column, rows) for column in kinds["categorical"]],
     }
-    if not any(features.values()):
-        problem = f"{table.path} has no numeric or categorical column besides the target."
-        raise InputError("\n  ".join([problem, *notes]))
-    return features
 
 
 def _leakage_notes(

@@ -137,7 +137,7 @@ def test_limits(save):
     with pytest.raises(InputError, match="a row over the limit of 16,777,216"):
         cells(save(gzip.compress(too_long, 1)))
     with pytest.raises(InputError, match="50,001 columns, but the limit is 50,000"):
-        cells(save("x," * table.MAX_COLUMNS + "y\n"))
+        cells(save("x," * table.MAX_COLUMNS + "y\n" + "1," * table.MAX_COLUMNS + "a"))
     assert csv.field_size_limit() == limit_before
 
 

@@ -127,8 +127,24 @@ class Csv(TableSection):
             )
         table = self._prepare_table(requirements, find_text if requirements.tokens else None)
         if not requirements.tokens:
+            table = self._at_given_width(table, requirements)
             return self._prepared(table, {"input_shape": (table.encoder.width,)})
         return self._prepared(table, self._text_facts(table, requirements))
+
+    def _at_given_width(
+        self, table: PreparedTable, requirements: DataRequirements
+    ) -> PreparedTable:
+        """A config that the first release resolved has an `input_shape` without bins or dates."""
+        encoder, given = table.encoder, requirements.input_shape
+        if given in (None, [encoder.width]) or not (encoder.numeric or encoder.categorical):
+            return table
+        plain = encoder.replace(numeric=[x.replace(edges=()) for x in encoder.numeric], dates=())
+        if given != [plain.width]:
+            return table
+        files = {"valid": self.valid_path, "test": self.test_path}
+        again = prepare_table(self.path, self, requirements.seed, held_out=files, encoder=plain)
+        note = "Left out the bins and any dates, since model.input_shape has no room for them."
+        return again._replace(notes=[*table.notes, note])
 
     def _text_facts(self, table: PreparedTable, requirements: DataRequirements) -> dict[str, Any]:
         is_chosen = (
