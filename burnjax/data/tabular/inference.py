@@ -139,7 +139,10 @@ def _infer(column: Column, remarks: list[str]) -> ColumnKind:
 
 
 def _kind_of_numbers(column: Column, remarks: list[str]) -> ColumnKind:
-    if (np.floor(numbers := column.numbers) < numbers).any():
+    numbers = column.numbers
+    if np.nanmin(numbers) > 32_000 and np.nanmax(numbers) < 51_000:  # From 1987 to 2039.
+        remarks.append(f"If {column.name!r} holds Excel's serial dates, list it in data.dates.")
+    if (np.floor(numbers) < numbers).any():
         return "numeric"
     if has_id_name(column) and column.distinct > 0.9 * len(numbers):
         return "identifier"

@@ -13,7 +13,7 @@ import numpy as np
 from burnjax.core import InputError
 from burnjax.data.tabular.header import ROWS_SEARCHED, Row, find_header
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Table, show
+from burnjax.data.tabular.table import Table, fold, show
 from burnjax.data.tabular.typed import choose, from_cells
 
 MAX_UNZIPPED_BYTES, MAX_CELLS = 2**29, 20_000_000
@@ -24,9 +24,9 @@ _UNSAVED = "#UNSAVED_FORMULA!"  # Like Excel's own error values, it matters only
 def read_workbook(path: Path, options: FileOptions, known_names: Collection[str]) -> Table:
     try:
         with warnings.catch_warnings(action="ignore"):  # Of styles and the like.
-            rows = _read_sheet(path, options, values=False)
+            rows = _read_sheet(path, options, known_names, values=False)
             if any(_UNSAVED in cells for cells in rows.values()):
-                for line, results in _read_sheet(path, options, values=True).items():
+                for line, results in _read_sheet(path, options, known_names, values=True).items():
                     pairs = zip(rows.get(line, ()), results, strict=False)
                     rows[line] = [cell if result is None else result for cell, result in pairs]
     except ModuleNotFoundError:
@@ -58,7 +58,9 @@ def read_workbook(path: Path, options: FileOptions, known_names: Collection[str]
     return dataclasses.replace(table, notes=tuple(header.notes))
 
 
-def _read_sheet(path: Path, options: FileOptions, values: bool) -> dict[int, list[Any]]:
+def _read_sheet(
+    path: Path, options: FileOptions, known_names: Collection[str], values: bool
+) -> dict[int, list[Any]]:
     """Return the rows by their numbers. Only with `values` do formulas give their results."""
     import openpyxl
 
@@ -68,15 +70,24 @@ def _read_sheet(path: Path, options: FileOptions, values: bool) -> dict[int, lis
         book = openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs state them wrongly.
-        filled = [x for x in book.worksheets if list(itertools.islice(x.rows, 1))]
-        shown = [sheet.title for sheet in filled if sheet.sheet_state == "visible"]
-        sheet = book[choose(path, "sheet", options.sheet, shown, book.sheetnames)]
+        fits = {
+            x.title: _fit(x, known_names) for x in book.worksheets if x.sheet_state == "visible"
+        }
+        likely = [title for title, fit in fits.items() if fit == max(fits.values())]
+        sheet = book[choose(path, "sheet", options.sheet, likely, book.sheetnames)]
         rows, width, first = {}, 1, options.header_row or 1
         for line, cells in enumerate(sheet.iter_rows(first, options.last_row), first):
             _check_size(path, line * (width := max(width, len(cells))), MAX_CELLS, "cells")
             if cells:
                 rows[line] = list(map(_value, cells))
     return rows
+
+
+def _fit(sheet: Any, known_names: Collection[str]) -> tuple[int, bool]:
+    """The table's sheet has the most of the known names, and is not empty."""
+    rows = list(itertools.islice(sheet.values, ROWS_SEARCHED))
+    cells = {fold(cell) for row in rows for cell in row if isinstance(cell, str)}
+    return len(cells.intersection(map(fold, known_names))), bool(rows)
 
 
 def _value(cell: Any) -> Any:

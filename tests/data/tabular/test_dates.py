@@ -61,6 +61,7 @@ def test_numbers_are_dates_only_if_the_name_or_the_key_says_so(prepare):
     assert read(prepare, expected, "created_at").tolist() == expected
     assert read(prepare, [1000 * x for x in expected], "timestamp").tolist() == expected
     assert read(prepare, serials, "when", dates=["when"]).tolist() == expected
+    assert "list it in data.dates" in "".join(prepare({"when": serials, "y": "ab" * 20}).notes)
     for name, cells in (("salary", serials), ("updates", serials), ("day", range(40))):
         assert not prepare({name: cells, "y": "ab" * 20}).encoder.dates
 

@@ -106,8 +106,9 @@ def test_a_formula_gives_its_saved_result(prepare, book):
     assert_as_clean(prepare, prepare(rewritten(path, b"1.125</f>", b"1.125</f><v>1001.125</v>")))
 
 
-def test_one_of_several_sheets_must_be_named(prepare, book):
-    path = book([NAMES, *ROWS], Notes=[["From the ledger"]])
+def test_the_sheet_with_the_target_is_read_and_one_of_two_must_be_named(prepare, book):
+    assert_as_clean(prepare, prepare(book([["From the ledger"]], Sales=[NAMES, *ROWS])))
+    path = book([NAMES, *ROWS], Notes=[NAMES, ROWS[0]])
     with pytest.raises(InputError, match=r"2 sheets\. Set data\.sheet.*Data, Notes"):
         prepare(path)
     assert_as_clean(prepare, prepare(path, sheet="Data"))
