@@ -105,6 +105,7 @@ def test_names_are_drawn_as_typed(monkeypatch):
     assert {(name, False) for name in (*ODD_CLASSES, "_$a$", "$b$")} <= set(drawn)
 
 
+@pytest.mark.slow
 def test_a_regression_answers_in_the_units_of_its_column(run):
     x = normal(200).round(3)
     write_table("t.csv", ["x", "price"], zip(x, 5e4 + 1e3 * x, strict=True))
@@ -163,6 +164,7 @@ def test_a_text_trains_a_gpt_that_continues_it(run):
     assert "burnjax generate" in run("predict run run.toml", status=2).err
 
 
+@pytest.mark.slow
 def test_arrays_keep_their_labels_and_get_their_channels_first(run):
     labels = np.array([7, -1] * 30)
     images = normal(60, 6, 6, 3) + labels[:, None, None, None]

@@ -26,6 +26,7 @@ def test_info_names_the_devices_and_the_kernels(run):
     assert (library if isinstance(library, str) else str(library.path)) in printed
 
 
+@pytest.mark.slow
 def test_a_run_records_its_kernels_and_a_resume_with_others_says_so(run, tmp_path, native):
     (tmp_path / "run.toml").write_text(CONFIG)
     run("train run.toml --out run")

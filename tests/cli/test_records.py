@@ -68,6 +68,7 @@ def test_a_fault_exits_with_2_and_writes_nothing(capsys, command, message):
     assert sorted(Path().rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_frozen_run_exports_for_burn_and_for_a_process_without_burnjax():
     assert main(["train", "run.toml", "--set", "model.freeze=true", "--out", "run"]) == 0
     assert main(["export", "run"]) == 0

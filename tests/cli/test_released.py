@@ -28,6 +28,7 @@ def test_a_run_stopped_in_mid_epoch_resumes_to_what_its_release_gave(run):
 
 
 @pytest.mark.parametrize(("name", "step"), [("gpt", 7), ("images", 4), ("texts", 7)])
+@pytest.mark.slow
 def test_so_does_each_kind_of_data(run, name, step):
     shutil.copytree(STOPPED, "runs")
     assert_resumes(run, f"runs/{name}/stopped", step, STOPPED / name / "unbroken")
@@ -47,6 +48,7 @@ def test_a_run_keeps_the_inference_and_the_defaults_of_its_release(run, name, co
     assert lines_of(folder) == [pytest.approx(x, abs=1e-4) for x in lines_of(released)]
 
 
+@pytest.mark.slow
 def test_a_config_that_a_release_resolved_still_trains(run):
     shutil.copytree(STOPPED, "runs")
     flags = '--set data.dayfirst=true --set data.missing=["#REF!"] --set train.epochs=1'

@@ -56,6 +56,7 @@ def test_the_digits_reach_97_percent_and_the_folder_predicts_alone(tmp_path, cap
     assert np.mean(np.asarray(predictions) == labels) == summary["test"]["accuracy"]
 
 
+@pytest.mark.slow
 def test_the_resolved_config_reproduces_the_run(config):
     assert main(["train", config, "--set", "seed=5", "--set", "backend=reference"]) == 0
     (first,) = Path("runs").iterdir()

@@ -129,6 +129,7 @@ def test_bad_options_are_refused(options):
         FileOptions(**options)
 
 
+@pytest.mark.slow
 def test_limits(save):
     limit_before = csv.field_size_limit()
     long = "a" * 2**20
