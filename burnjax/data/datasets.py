@@ -156,7 +156,9 @@ def stratified_split(
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     # Rounding the running total keeps small classes from all rounding the same way.
     shares = np.minimum(np.diff(np.round(np.cumsum(sizes) * fraction), prepend=0), sizes - 1)
-    by_class = np.lexsort((np.random.default_rng(seed).permutation(len(classes)), classes))
+    by_class = np.argsort(
+        classes * len(classes) + np.random.default_rng(seed).permutation(len(classes))
+    )
     place_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     held = place_in_class < np.repeat(shares, sizes)
     return np.sort(by_class[~held]), np.sort(by_class[held])

@@ -1,7 +1,7 @@
 """Faults of a table that would otherwise give a score, and a wrong one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,7 @@ _CELLS_SAMPLED = 1000
 
 
 def refuse_errors(column: Column) -> None:
-    if (
-        pa.types.is_large_string(column.raw.type)
-        and pc.any(pc.starts_with(column.raw, "#")).as_py()
-    ):
+    if pa.types.is_string(column.raw.type) and pc.any(pc.starts_with(column.raw, "#")).as_py():
         column.refuse(
             column.matches(_ERROR_VALUE),
             "which a spreadsheet has not worked out. Mend the formula and save the file from the "
@@ -56,12 +53,13 @@ def find_decimal(table: Table, columns: Iterable[Column], default: str | None = 
     shown: dict[str, str] = {}
     unclear = None
     for column in filter(_is_mostly_written_numbers, columns):
-        for row in np.flatnonzero(column.matches("[.,]"))[:_CELLS_SAMPLED].tolist():
+        for row in _rows_with_marks(column):
             if len(marks := numbers.marks_that_fit(cell := column.text[row].as_py())) == 1:
                 shown.setdefault(marks[0], column.first(row))
                 break
             # Only where semicolons suggest decimal commas is there any doubt about 1.234.
-            if marks and ("," in cell or table.delimiter == ";" or default == ","):
+            doubts_point = table.delimiter == ";" or default == ","
+            if marks and ("," in cell or ("." in cell and doubts_point)):
                 unclear = unclear or column.first(row)
     if len(shown) == 2:
         raise InputError(
@@ -74,6 +72,11 @@ def find_decimal(table: Table, columns: Iterable[Column], default: str | None = 
             'Set data.decimal = "." or ",".'
         )
     return next(iter(shown), default if unclear else None)
+
+
+def _rows_with_marks(column: Column) -> Iterator[int]:
+    yield 0  # It usually settles the mark, which spares the search.
+    yield from np.flatnonzero(column.matches("[.,]"))[:_CELLS_SAMPLED].tolist()
 
 
 def _is_mostly_written_numbers(column: Column) -> bool:

@@ -77,7 +77,7 @@ def find_dayfirst(column: Column, default: bool | None = None) -> bool | None:
 def parse_dates(column: Column, dayfirst: bool | None = None) -> Numbers:
     """Return each row's seconds, or NaN for a blank."""
     with contextlib.suppress(pa.ArrowException):  # ISO 8601, and typed columns.
-        if pa.types.is_large_string(column.cells.type):
+        if pa.types.is_string(column.cells.type):
             return np.asarray(
                 as_numpy(column.cells.cast(pa.timestamp("us")).cast(pa.int64())) / 1e6
             )

@@ -47,7 +47,7 @@ def _read(path: Path, content: bytes, options: FileOptions, known_names: Collect
     readings = {x: list(_rows(lines[above:], above, x, options.quotes)) for x in delimiters}
     header = find_header(path, readings, options.header_row, known_names)
     above = max(above, header.last_line)
-    if not (body := content[sum(map(len, first[:above])) :].rstrip(b"\r\n")):
+    if not (body := content[sum(map(len, first[:above])) : len(content.rstrip(b"\r\n"))]):
         raise InputError(f"{path} has no rows of data.")
     arrays, starts = _parse(path, body, above, header, options.quotes)
     table = make_table(path, header.names, arrays, options, starts[:-1])
@@ -79,7 +79,7 @@ def _parse(
     delimiter, width = header.delimiter or _SPARE, len(header.names)
     if is_wide := not delimiter.isascii():
         body, delimiter = body.replace(delimiter.encode(), _SPARE.encode()), _SPARE
-    body = _checked(path, body, above, delimiter, quotes) + b"\n"
+    body = _checked(path, body, above, delimiter, quotes)
     fields, odd = max(header.fields, width), {}
 
     def set_aside(row: Any) -> str:
@@ -88,23 +88,21 @@ def _parse(
         return "skip"
 
     names = list(map(str, range(fields)))
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(body),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=MAX_ROW_BYTES, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter,
-                quote_char=quotes and '"',
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-        )
-    except pa.ArrowInvalid:
-        raise InputError(f"{path} has a row over the limit of {MAX_ROW_BYTES:,} bytes.") from None
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter,
+        quote_char=quotes and '"',
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=set_aside,
+    )
+    converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    for size in (2**20, MAX_ROW_BYTES):  # A row must fit in a block, but large ones cost memory.
+        with contextlib.suppress(pa.ArrowInvalid):
+            blocks = pyarrow.csv.ReadOptions(use_threads=False, block_size=size, column_names=names)
+            table = pyarrow.csv.read_csv(pa.py_buffer(body), blocks, parsing, converting)
+            break
+    else:
+        raise InputError(f"{path} has a row over the limit of {MAX_ROW_BYTES:,} bytes.")
     counts = np.full(len(table) + len(odd), fields)
     if odd:  # Blank rows, rows that lack the others' trailing delimiter, and faulty ones.
         counts[list(odd)] = list(map(len, odd.values()))
@@ -132,7 +130,7 @@ def _checked(path: Path, body: bytes, above: int, delimiter: str, quotes: bool) 
     inside = b"[^%s\r\n]" % re.escape(delimiter.encode())
     if delimiter == " " or (quotes and b' "' in body):
         field = b"(%s)?" % _QUOTED if quotes else b"()"
-        body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", body)
+        body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", body) + b"\n"
     valid = b'(?:[^"]++|(?<=%s)"|%s(?!%s))*+' % (inside, _QUOTED, inside)
     if quotes and (match := re.match(valid, body)) and match.end() < len(body):
         raise InputError(

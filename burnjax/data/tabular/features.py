@@ -51,11 +51,12 @@ class Numeric(Scale):
     @classmethod
     def fit(cls, name: str, values: Numbers, bins: int, **others: Any) -> Self:
         present = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
+        present.sort()
         low, high = np.quantile(present, [0.25, 0.75])
         low, high = (low, high) if low < high else np.quantile(np.unique(present), [0.25, 0.75])
         inliers = present.clip(low - 3 * (high - low), high + 3 * (high - low))  # Tukey's fences.
         bounds, has_blanks = (present.min(), present.max()), bool(np.isnan(values).any())
-        edges = np.unique(np.quantile(present, np.linspace(0, 1, bins + 1), method="lower"))
+        edges = np.unique(present[np.arange(bins + 1) * (len(present) - 1) // max(bins, 1)])
         others |= {"bounds": bounds, "edges": edges.tolist() if len(edges) > 2 else ()}
         return cls(name, *column_mean_and_std(inliers), has_blanks, **others)
 

@@ -61,5 +61,5 @@ def _rows_of(table: Table, cells: list[str]) -> Mask:
     found = np.ones(len(table), bool)
     for column, cell in zip(table.columns.values(), cells, strict=True):
         if found.any() and not re.fullmatch(r"unnamed_\d+", cell):
-            found &= as_numpy(pc.equal(column.raw.cast(pa.large_string()).fill_null(""), cell))
+            found &= as_numpy(pc.equal(column.raw.cast(pa.string()).fill_null(""), cell))
     return found

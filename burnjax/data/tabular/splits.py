@@ -26,16 +26,18 @@ def split_rows(
     order = _order(table, options, seed)
 
     def hold_out(rows: Rows, fraction: float) -> tuple[Rows, Rows]:
+        if not fraction:
+            return rows, rows[:0]
         if order is None:
             kept, held = stratified_split(strata[rows], fraction, seed)
             return rows[kept], rows[held]
         # Cut where the value changes, as near to the fraction as that allows.
         values, before = np.unique(np.sort(order[rows]), return_index=True)
-        if fraction and len(values) < 2:
+        if len(values) < 2:
             key = "split_by_time" if options.split_by_time else "split_by_group"
             raise InputError(f"data.{key} names a column with too few values to fill each split.")
         cuts = np.abs(before[1:] - (1 - fraction) * len(rows))
-        is_held = order[rows] >= (values[1 + cuts.argmin()] if fraction else np.inf)
+        is_held = order[rows] >= values[1 + cuts.argmin()]
         return rows[~is_held], rows[is_held]
 
     rest, test = hold_out(np.arange(len(table)), test_fraction)

@@ -36,12 +36,13 @@ class Column:
     def cells(self) -> Any:
         """The numbers or strings, with null for each blank."""
         markers = [marker.strip().lower() for marker in self.options.missing]
-        if pa.types.is_large_string(self.raw.type):
+        if pa.types.is_string(self.raw.type):
             # A column of floats spells the marker -999 as -999.0.
             blanks = ["", *markers, *(f"{marker}.0" for marker in markers)]
-            is_blank = pc.is_in(pc.utf8_lower(self.raw), pa.array(blanks))
+            lower = pc.ascii_lower if "".join(markers).isascii() else pc.utf8_lower
+            is_blank = pc.is_in(lower(self.raw), pa.array(blanks))
         elif pa.types.is_nested(self.raw.type):
-            return pa.nulls(len(self.raw), pa.large_string())
+            return pa.nulls(len(self.raw), pa.string())
         else:
             values, marked = as_numpy(self.raw), [numbers.parse(x, ".")[0] for x in markers]
             is_blank = np.isin(values, marked) | np.isnan(values)
@@ -53,7 +54,7 @@ class Column:
 
     @cached_property
     def text(self) -> Any:
-        text = self.cells.cast(pa.large_string())
+        text = self.cells.cast(pa.string())
         return text.fill_null("") if text.null_count else text
 
     @cached_property
@@ -86,13 +87,13 @@ class Column:
 
     def matches(self, pattern: str) -> Mask:
         """Mark the strings in which `pattern` is found. Typed numbers have no spelling."""
-        if not pa.types.is_large_string(self.raw.type):
+        if not pa.types.is_string(self.raw.type):
             return np.zeros(len(self.lines), bool)
         return as_numpy(pc.match_substring_regex(self.text, pattern))
 
     def take(self, rows: NDArray[Any]) -> Self:
-        indices = np.arange(len(self.lines))[rows]
-        return dataclasses.replace(self, raw=self.raw.take(indices), lines=self.lines[rows])
+        raw = self.raw.filter(rows) if rows.dtype == bool else self.raw.take(rows)
+        return dataclasses.replace(self, raw=raw, lines=self.lines[rows])
 
     def first(self, rows: Mask | int) -> str:
         """Say where a row, or the first of the marked rows, stands, and what it holds."""
@@ -191,7 +192,7 @@ def _cleaned(array: Any) -> Any:
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
     if any(is_kind(array.type) for is_kind in kinds):
         return array
-    text = array.cast(pa.large_string())
+    text = array.cast(pa.string())
     text = text if (trimmed := pc.utf8_trim_whitespace(text)).equals(text) else trimmed  # No copy.
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text

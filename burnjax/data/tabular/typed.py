@@ -24,7 +24,7 @@ def read_parquet(path: Path, options: FileOptions) -> Table:
         if pa.types.is_primitive(array.type) or pa.types.is_nested(array.type):
             return array
         with contextlib.suppress(pa.ArrowException):
-            return array.cast(pa.large_string())
+            return array.cast(pa.string())
         return pa.nulls(len(array))  # Bytes that are not text.
 
     try:
@@ -122,7 +122,7 @@ def from_cells(
             kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_list
             if any(is_kind(typed.type) for is_kind in kinds):
                 return typed
-        return pa.array(map(spelled, cells), pa.large_string())
+        return pa.array(map(spelled, cells), pa.string())
 
     return make_table(path, names, list(map(array, columns)), options, lines)
 
