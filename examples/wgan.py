@@ -1,18 +1,29 @@
 """Learn to draw points on a ring, with a Wasserstein GAN and a gradient penalty.
 
-The penalty holds a gradient, so training differentiates the hand-written rules a second time.
+It is a step of one's own on the Learner, with two models and two optimizers. The penalty holds a
+gradient, so training differentiates the hand-written rules a second time.
 """
 
-import functools
+import itertools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
-from burnjax import nn, ops, optim
+import burnjax as bj
+from burnjax import nn, ops, optim, train
 
 BATCH, CRITIC_STEPS, PENALTY = 128, 5, 0.1
-CENTRE, RADIUS = jnp.array([[2.0, -1.0]]), 1.0
+CENTRE, RADIUS = np.array([[2.0, -1.0]]), 1.0
+
+
+class Gan(bj.Module):
+    generator: nn.Sequential
+    critic: nn.Sequential
+
+    def draw(self, key: jax.Array) -> jax.Array:
+        return self.generator(jax.random.normal(key, (BATCH, 2)))
 
 
 def network(key: jax.Array, outputs: int) -> nn.Sequential:
@@ -26,51 +37,52 @@ def network(key: jax.Array, outputs: int) -> nn.Sequential:
     )
 
 
-def real_points(key: jax.Array) -> jax.Array:
-    return CENTRE + RADIUS * ops.vector_normalize(jax.random.normal(key, (BATCH, 2)), 2, 1)
+def real_points() -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(0)
+    for _ in itertools.count():
+        angles = rng.uniform(0, 2 * np.pi, CRITIC_STEPS * BATCH)
+        yield CENTRE + RADIUS * np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
-def fake_points(generator: nn.Sequential, key: jax.Array) -> jax.Array:
-    return generator(jax.random.normal(key, (BATCH, 2)))
+def critic_loss(gan: Gan, real: jax.Array) -> train.Output:
+    fake = gan.draw(bj.next_key())
+    between = real + jax.random.uniform(bj.next_key(), (BATCH, 1)) * (fake - real)
+    slopes = jax.grad(lambda x: gan.critic(x).sum())(between)
+    penalty = (ops.l2_norm(slopes, 1)[:, 0] - 1) ** 2
+    distance = (gan.critic(real) - gan.critic(fake))[:, 0]
+    return train.Output(PENALTY * penalty - distance, extras={"distance": distance})
 
 
-def critic_loss(critic, generator, key):
-    real_key, fake_key, mix_key = jax.random.split(key, 3)
-    real, fake = real_points(real_key), fake_points(generator, fake_key)
-    between = real + jax.random.uniform(mix_key, (BATCH, 1)) * (fake - real)
-    slopes = jax.grad(lambda x: critic(x).sum())(between)
-    penalty = jnp.mean((ops.l2_norm(slopes, 1) - 1) ** 2)
-    return critic(fake).mean() - critic(real).mean() + PENALTY * penalty
+def generator_loss(gan: Gan, real: jax.Array) -> train.Output:
+    return train.Output(-gan.critic(gan.draw(bj.next_key()))[:, 0])
 
 
-def generator_loss(generator, critic, key):
-    return -critic(fake_points(generator, key)).mean()
+def train_step(
+    state: train.TrainState, real: jax.Array, key: jax.Array, update: train.Update
+) -> tuple[train.TrainState, train.Output]:
+    def train_critic(state, real):
+        return update(state, critic_loss, real, "critic")
+
+    state, critic = jax.lax.scan(train_critic, state, real.reshape(CRITIC_STEPS, BATCH, 2))
+    state, generator = update(state, generator_loss, real, "generator")
+    return state, train.Output(generator.loss, extras={"distance": critic.extras["distance"][-1]})
 
 
-def main(steps: int = 2000) -> tuple[float, float]:
-    """Return how far the drawn points are from the ring, and how far their mean from its centre."""
+def main(steps: int = 2000, **options) -> tuple[float, float]:
+    """Return how far the drawn points are from the ring, and how far their mean from its centre.
+
+    `options` go to the Learner. With a `directory`, a second call resumes.
+    """
     generator_key, critic_key, key = jax.random.split(jax.random.key(0), 3)
-    generator, critic = network(generator_key, 2), network(critic_key, 1)
-    optimizer = optim.AdamConfig(beta_1=0.5, beta_2=0.9).init(1e-3)
+    gan = Gan(network(generator_key, 2), network(critic_key, 1))
+    adam = optim.AdamConfig(beta_1=0.5, beta_2=0.9).init(1e-3)
+    optimizers = {"generator": adam, "critic": adam}
+    learner = train.Learner(
+        generator_loss, optimizers, train_step=train_step, max_steps=steps, **options
+    )
+    gan = learner.fit(gan, real_points(), resume="directory" in options).model
 
-    def descend(loss, opponent, player, key):
-        model, optimizer_state = player
-        updates, optimizer_state = optimizer.update(
-            jax.grad(loss)(model, opponent, key), optimizer_state, model
-        )
-        return (optax.apply_updates(model, updates), optimizer_state), None
-
-    @jax.jit
-    def step(maker, judge, number):
-        keys = jax.random.split(jax.random.fold_in(key, number), CRITIC_STEPS + 1)
-        judge, _ = jax.lax.scan(functools.partial(descend, critic_loss, maker[0]), judge, keys[1:])
-        return descend(generator_loss, judge[0], maker, keys[0])[0], judge
-
-    maker, judge = ((model, optimizer.init(model)) for model in (generator, critic))
-    for number in range(steps):
-        maker, judge = step(maker, judge, number)
-
-    offsets = fake_points(maker[0], key) - CENTRE
+    offsets = gan.draw(key) - CENTRE
     distance = abs(ops.l2_norm(offsets, 1) - RADIUS).mean()
     return float(distance), float(jnp.linalg.norm(offsets.mean(0)))
 

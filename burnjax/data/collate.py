@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,13 +32,14 @@ def batch_reader(dataset: Dataset) -> Callable[[Indices], Any] | None:
 def stack(items: Sequence[Any], indices: Indices) -> Any:
     """Stack items field by field. `indices` name them in errors."""
 
-    def stack_field(rows: list[NDArray[Any]]) -> NDArray[Any]:
+    def stack_field(key: str, rows: list[NDArray[Any]]) -> NDArray[Any]:
         for index, row in zip(indices, rows, strict=True):
             if row.shape != rows[0].shape:
                 raise ValueError(
                     f"Items {indices[0]} and {index} hold arrays of shapes {rows[0].shape} and "
-                    f"{row.shape}, but a batch needs one shape. For sequences, give the DataLoader "
-                    "batcher=data.PaddingBatcher(). Otherwise resize them in a data.MapperDataset."
+                    f"{row.shape}{key and f' at {key}'}, but a batch needs one shape. For "
+                    "sequences, give the DataLoader batcher=data.PaddingBatcher(). Otherwise "
+                    "resize them in a data.MapperDataset."
                 )
         return np.array(rows)
 
@@ -76,7 +77,7 @@ class PaddingBatcher:
         """Return the batch, with the tuple or dict structure of an item."""
         if not self.keep:
             return _map_fields(self._pad, items)
-        is_dict = isinstance(items[0], dict)
+        is_dict = isinstance(items[0], Mapping)
         names = list(items[0] if is_dict else range(len(items[0])))
         if not set(self.keep) <= set(names):
             raise ValueError(
@@ -84,21 +85,24 @@ class PaddingBatcher:
             )
         fields = {
             name: _map_fields(
-                np.stack if name in self.keep else self._pad, [item[name] for item in items]
+                (lambda _, rows: np.stack(rows)) if name in self.keep else self._pad,
+                [item[name] for item in items],
+                f"[{name!r}]",
             )
             for name in names
         }
         return fields if is_dict else tuple(fields.values())
 
-    def _pad(self, rows: list[NDArray[Any]]) -> NDArray[Any]:
+    def _pad(self, key: str, rows: list[NDArray[Any]]) -> NDArray[Any]:
         if all(row.ndim == 0 for row in rows):
             return np.array(rows)
         # An empty list has no dtype and no width of its own.
         filled = [row for row in rows if row.shape != (0,)] or rows
         if len({row.shape[1:] if row.ndim else None for row in filled}) > 1:
             raise ValueError(
-                f"PaddingBatcher got arrays of shapes {sorted({row.shape for row in filled})}, "
-                "but expected them to differ in the first dim only. Put the steps first."
+                f"PaddingBatcher got arrays of shapes {sorted({row.shape for row in filled})}"
+                f"{key and f' at {key}'}, but expected them to differ in the first dim only. Put "
+                "the steps first."
             )
         length = max(_MIN_PADDED_LENGTH, 1 << (max(map(len, rows)) - 1).bit_length())
         length = min(length, self.max_length or length)
@@ -119,12 +123,18 @@ class PaddingBatcher:
         return batch
 
 
-def _map_fields(combine: Callable[[list[NDArray[Any]]], Any], items: Sequence[Any]) -> Any:
-    return jax.tree.map(
-        lambda *rows: combine([np.asarray(row) for row in rows]),
-        *items,
-        is_leaf=_is_list_of_numbers,
-    )
+def _map_fields(
+    combine: Callable[[str, list[NDArray[Any]]], Any], items: Sequence[Any], root: str = ""
+) -> Any:
+    def field(path: Any, *rows: Any) -> Any:
+        key = root + jax.tree_util.keystr(path)
+        if isinstance(
+            rows[0], Mapping
+        ):  # One that JAX does not know, such as a tokenizer's output.
+            return _map_fields(combine, [dict(row) for row in rows], key)
+        return combine(key, [np.asarray(row) for row in rows])
+
+    return jax.tree.map_with_path(field, *items, is_leaf=_is_list_of_numbers)
 
 
 def _is_list_of_numbers(value: Any) -> bool:

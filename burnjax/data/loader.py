@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,10 +12,12 @@ from numpy.typing import ArrayLike
 
 from burnjax._utils.prefetch import prefetch
 from burnjax.data.collate import batch_reader, stack
-from burnjax.data.datasets import Dataset, Indices, check_dataset, check_ints
+from burnjax.data.datasets import Indices, check_dataset, check_ints
 from burnjax.data.sampler import Batches, epoch_order
+from burnjax.data.streams import in_groups, is_stream, length_of, numbered_items
 
 _BATCHES_AHEAD_PER_WORKER = 2
+_SHUFFLE_BUFFER = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +29,7 @@ class DataLoader:
     batches are read through it, unless `augment` or `batcher` is given.
 
     Args:
-        dataset: Anything with a length and integer indexing.
+        dataset: Anything with a length and integer indexing, or an iterable of items (a stream).
         batch_size: The number of items in a batch.
         shuffle: Whether each epoch has a new random order.
         seed: Seeds the shuffling and `augment`.
@@ -38,6 +41,8 @@ class DataLoader:
             `seed`, the epoch and the item's index.
         workers: The number of threads that prefetch batches. With 0, the caller's thread reads.
         drop_last: Whether to leave out a last batch that is short.
+        shuffle_buffer: A stream is shuffled by drawing from a buffer of so many items. Giving it
+            implies `shuffle`, which alone gets 1,000.
 
     Example:
         >>> dataset = data.ArrayDataset(np.ones((10, 3)), np.arange(10))
@@ -46,7 +51,7 @@ class DataLoader:
         [(4, 3), (4, 3), (2, 3)]
     """
 
-    dataset: Dataset
+    dataset: Any
     batch_size: int
     _: dataclasses.KW_ONLY
     shuffle: bool = False
@@ -57,20 +62,44 @@ class DataLoader:
     augment: Callable[[Any, np.random.Generator], Any] | None = None
     workers: int = 0
     drop_last: bool = False
+    shuffle_buffer: int | None = None
     _epochs_started: int = dataclasses.field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        check_dataset(self, self.dataset)
         check_ints(self, 1, batch_size=self.batch_size)
         check_ints(self, 0, seed=self.seed, workers=self.workers)
+        if self._is_stream:
+            self._check_stream_options()
+            return
+        check_dataset(self, self.dataset)
+        if self.shuffle_buffer is not None:
+            raise ValueError(
+                f"DataLoader got shuffle_buffer={self.shuffle_buffer!r}, which is for a stream, "
+                "but this dataset has indices. Pass shuffle=True to shuffle all of it."
+            )
         if self.lengths is not None and np.shape(self.lengths) != (len(self.dataset),):
             raise ValueError(
                 f"DataLoader got lengths of shape {np.shape(self.lengths)}, but expected one "
                 f"number for each of the {len(self.dataset):,} items."
             )
 
+    def _check_stream_options(self) -> None:
+        if self.lengths is not None:
+            raise ValueError("DataLoader got lengths, but cannot sort a stream by them.")
+        if self.shuffle_buffer is not None:
+            check_ints(self, 1, shuffle_buffer=self.shuffle_buffer)
+            object.__setattr__(self, "shuffle", True)
+        elif self.shuffle:
+            object.__setattr__(self, "shuffle_buffer", _SHUFFLE_BUFFER)
+
+    @functools.cached_property
+    def _is_stream(self) -> bool:
+        return is_stream(self.dataset)
+
     def __len__(self) -> int:
-        """Return the number of batches in an epoch."""
+        """Return the number of batches in an epoch. A stream without a length has none."""
+        if length_of(self.dataset) is None:
+            raise TypeError("This DataLoader reads a stream, and so has no length.")
         full, rest = divmod(len(self.dataset), self.batch_size)
         return full + (rest > 0 and not self.drop_last)
 
@@ -81,17 +110,25 @@ class DataLoader:
 
     def epoch(self, index: int, skip: int = 0) -> Generator[Any]:
         """Yield the batches of one epoch, counted from 0, without its first `skip` batches."""
-        return self.read(self.order(index)[skip:], index)
+        if not self._is_stream:
+            return self.read(self.order(index)[skip:], index)
+        items = numbered_items(self.dataset, index, self.seed, self.shuffle_buffer)
+        groups = itertools.islice(in_groups(items, self.batch_size, self.drop_last), skip, None)
+        return self._map(functools.partial(self._stream_batch, epoch=index), groups)
 
     def order(self, epoch: int) -> Sequence[Indices]:
         """Return each batch's `[batch]` indices, without reading any item."""
+        if self._is_stream:
+            raise TypeError("This DataLoader reads a stream, whose items have no indices.")
         rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
         order = epoch_order(len(self.dataset), self.batch_size, rng, self.lengths)
         return Batches(order, self.batch_size, range(len(self)))
 
     def read(self, batches: Iterable[Indices], epoch: int) -> Generator[Any]:
         """Yield a batch for each array of indices. Closing the generator ends its threads."""
-        make = functools.partial(self._make_batch, epoch=epoch)
+        return self._map(functools.partial(self._make_batch, epoch=epoch), batches)
+
+    def _map(self, make: Callable[[Any], Any], batches: Iterable[Any]) -> Generator[Any]:
         if self.workers:
             with ThreadPoolExecutor(self.workers, "burnjax-loader") as threads:
                 yield from prefetch(
@@ -101,13 +138,22 @@ class DataLoader:
             yield from map(make, batches)
 
     def _make_batch(self, indices: Indices, epoch: int) -> Any:
-        batch = self._gather(np.asarray(indices), epoch)
+        return self._transformed(self._gather(np.asarray(indices), epoch))
+
+    def _stream_batch(self, group: list[tuple[int, Any]], epoch: int) -> Any:
+        by_index = dict(group)
+        items = [self._item(by_index, index, epoch) for index in by_index]
+        return self._transformed(self._collated(items, np.array(list(by_index))))
+
+    def _transformed(self, batch: Any) -> Any:
         return batch if self.transform is None else self.transform(batch)
+
+    def _collated(self, items: list[Any], indices: Indices) -> Any:
+        return stack(items, indices) if self.batcher is None else self.batcher(items)
 
     def _gather(self, indices: Indices, epoch: int) -> Any:
         if self._read_whole is None:
-            items = self._items(indices, epoch)
-            return stack(items, indices) if self.batcher is None else self.batcher(items)
+            return self._collated(self._items(indices, epoch), indices)
         try:
             return self._read_whole(indices)
         except Exception as error:
@@ -121,11 +167,11 @@ class DataLoader:
         return None if needs_items else batch_reader(self.dataset)
 
     def _items(self, indices: Indices, epoch: int) -> list[Any]:
-        return [self._item(index, epoch) for index in indices.tolist()]
+        return [self._item(self.dataset, index, epoch) for index in indices.tolist()]
 
-    def _item(self, index: int, epoch: int) -> Any:
+    def _item(self, source: Any, index: int, epoch: int) -> Any:
         try:
-            item = self.dataset[index]
+            item = source[index]
             if self.augment is None:
                 return item
             # As a third seed, the index 0 would give the stream that shuffled this epoch.

@@ -83,8 +83,9 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
         return False
     # Both sides, since a file cannot tell a key that is None from one that is absent.
     old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
-    is_longer: bool = new["train.epochs"] > old.get("train.epochs", math.inf)
-    free = (*_MAY_CHANGE_ON_RESUME, *["train.epochs"] * is_longer)
+    length = "train.max_steps" if "train.max_steps" in new else "train.epochs"
+    is_longer: bool = new[length] > old.get(length, math.inf)
+    free = (*_MAY_CHANGE_ON_RESUME, *[length] * is_longer)
     fixed = ({key: x for key, x in each.items() if key not in free} for each in (old, new))
     changes = changed_settings(*fixed)
     if (folder / PROVENANCE).exists() and not fingerprint.matches(read_json(folder / PROVENANCE)):

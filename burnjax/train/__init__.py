@@ -4,7 +4,9 @@ from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display.tensorboard import TensorBoard
 from burnjax.train.divergence import DivergenceError
 from burnjax.train.learner import Learner, Result
-from burnjax.train.losses import Output, classification, language_modelling, regression
+from burnjax.train.losses import classification, language_modelling, regression
+from burnjax.train.objective import Update
+from burnjax.train.output import Output
 from burnjax.train.signals import Interrupted
 from burnjax.train.state import StepReport, TrainState
 from burnjax.train.step import Step
@@ -21,6 +23,7 @@ __all__ = [
     "StepReport",
     "TensorBoard",
     "TrainState",
+    "Update",
     "classification",
     "language_modelling",
     "regression",

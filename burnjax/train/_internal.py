@@ -22,11 +22,11 @@ from burnjax.train.history import (
     write_history,
 )
 from burnjax.train.learner import learner_from_options
-from burnjax.train.losses import Loss
+from burnjax.train.objective import Objective
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
+from burnjax.train.output import Loss
 from burnjax.train.prefetch import is_ready_model
 from burnjax.train.signals import noting_signals
-from burnjax.train.step import Objective
 
 __all__ = [
     "CHECKPOINTS_FOLDER",

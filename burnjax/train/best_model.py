@@ -25,14 +25,15 @@ class BestModel:
     mesh: DeviceMesh
     checkpoints: CheckpointManager | None
     entry_step: int  # Of the best entry so far, or 0.
+    copies_frozen: bool  # A step of the user's may change them.
     _model: ArraysById | None = None
     _before_update: ArraysById | None = None
 
     def _copy_of(self, state: TrainState) -> ArraysById:
-        """Frozen weights need none."""
         leaves = FlatModule(state.averaged_model()).leaves
-        changing = (x for x in leaves if not (isinstance(x.content, Param) and x.content.frozen))
-        return self.mesh.to_host({leaf.id: leaf.array for leaf in changing})
+        if not self.copies_frozen:
+            leaves = [x for x in leaves if not (isinstance(x.content, Param) and x.content.frozen)]
+        return self.mesh.to_host({leaf.id: leaf.array for leaf in leaves})
 
     def before_last_update(self, state: TrainState) -> None:
         if self.monitor.split == "train":

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from burnjax.core.devices import Device
+from burnjax.core import Module
 from burnjax.train.checkpoint.format import Position
-from burnjax.train.distributed import StopFlag
+from burnjax.train.distributed import DeviceMesh, StopFlag
 from burnjax.train.history import HistoryEntry
 from burnjax.train.state import StepReport, TrainState
 
@@ -19,12 +19,14 @@ class Progress:
 
     Attributes:
         state: The next step takes its buffers, so copy what you keep.
-        epochs: How many the run will have.
+        epochs: How many the run will have, as far as that is known.
+        max_steps: How many steps it will have, if that is set.
         batches: In an epoch, if the loader has a length.
         epoch: The latest step's, counted from 1.
         batch: How many that epoch has taken.
         report: That of the latest step. Reading it waits for the device.
-        recent: The loss, gradient norm and learning rate of a step or two ago, which cost no wait.
+        recent: The loss, its extras, the gradient norm and the learning rate of a step or two ago,
+            which cost no wait.
     """
 
     state: TrainState
@@ -35,7 +37,8 @@ class Progress:
     _position: Position
     _stop_flag: StopFlag
     _step_times: deque[tuple[float, int, int]]  # When each ended, with its rows and its batches.
-    _device: Device | None
+    _mesh: DeviceMesh
+    max_steps: int | None = None
     report: StepReport | None = None
     recent: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -49,33 +52,46 @@ class Progress:
         """The lines of `metrics.jsonl` so far."""
         return self._position.history
 
+    def averaged_model(self) -> Module:
+        """Return a copy of the model that validation sees: in eval mode, with its EMA if any.
+
+        With several processes, each must call this.
+        """
+        return self._mesh.for_user(self.state.averaged_model().valid().fork())
+
     def stop(self) -> None:
         """End the run as early stopping does: validate, save, and return from `fit`."""
         self._stop_flag.is_requested = True
 
     @property
     def rows_per_second(self) -> float | None:
-        """The throughput of the latest steps, once there are two."""
-        return self._rates()[0]
+        """The throughput of the latest steps, once there are two, if the batches have rows."""
+        return self._rates()[0] or None
 
     @property
     def seconds_left(self) -> float | None:
         """An estimate for the rest of training, without the validations."""
-        if self.batches is None or not (rate := self._rates()[1]):
+        _, rate, step_rate = self._rates()
+        if self.max_steps is not None and step_rate:
+            return (self.max_steps - self.step) / step_rate
+        if self.batches is None or not rate:
             return None
         return ((self.epochs - self.epoch + 1) * self.batches - self.batch) / rate
 
     @property
     def memory_bytes(self) -> int:
         """In use on the first device, or on a CPU by the process."""
-        stats = (self._device and self._device.memory_stats()) or {}
+        device = self._mesh.own_device
+        stats = (device and device.memory_stats()) or {}
         return int(stats.get("bytes_in_use") or psutil.Process().memory_info().rss)
 
     def _rates(self) -> Sequence[float | None]:
+        """Rows, batches and steps a second."""
         times = self._step_times.copy()  # The dashboard asks from another thread.
         if len(times) < 2 or (seconds := times[-1][0] - times.popleft()[0]) <= 0:
-            return None, None
-        return [sum(each[at] for each in times) / seconds for at in (1, 2)]
+            return None, None, None
+        counts = *(sum(each[at] for each in times) for at in (1, 2)), len(times)
+        return [count / seconds for count in counts]
 
 
 class Callback:

@@ -20,10 +20,12 @@ from burnjax.core.dtypes import as_plain
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics._internal import Totals
 from burnjax.train import fsdp
+from burnjax.train.objective import Objective
 from burnjax.train.options import StepOptions
+from burnjax.train.output import Measured, measure
 from burnjax.train.signals import Received
 from burnjax.train.state import GradAccumulator, StepReport, TrainState
-from burnjax.train.step import EVALUATION_STREAM, Objective, Step, zero_accumulator
+from burnjax.train.step import EVALUATION_STREAM, Step, zero_accumulator
 
 T = TypeVar("T")
 
@@ -138,6 +140,15 @@ class DeviceMesh:
         put = functools.partial(jax.make_array_from_process_local_data, self.by_row)
         return cast(T, jax.tree.map(lambda x: put(np.asarray(x)), own))
 
+    def put_whole(self, batch: T) -> T:
+        """Place a batch whose arrays share no rows. Each is split if the devices divide it."""
+
+        def put(array: Any) -> Any:
+            splits = array.ndim and array.size and len(array) == self.padded_size(len(array))
+            return self.put(array, self.by_row if splits else self.replicated)
+
+        return cast(T, jax.tree.map(put, batch))
+
     def to_host(self, tree: T, *, first_only: bool = False) -> T:
         """Copy, since the next step takes the buffers. Every process must call this.
 
@@ -177,6 +188,7 @@ class CompiledSteps(Step):
     """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it.
 
     A step computes on the first `size` rows of a batch. The others only evened out its shares.
+    `rows` marks the real ones of a padded batch.
     """
 
     def __init__(
@@ -205,7 +217,7 @@ class CompiledSteps(Step):
     def step_once(self, state: TrainState, batch: Any, accumulates: bool) -> StepReport:
         """Report on one batch, with the programs that the run compiles in any case."""
         if accumulates:
-            state = self.accumulate_step(state.replace(pending=self.zero_grads(state)), *batch)
+            state, _ = self.accumulate_step(state.replace(pending=self.zero_grads(state)), *batch)
         report: StepReport = (
             self.update_step(state) if accumulates else self.train_step(state, *batch)
         )[1]
@@ -248,13 +260,18 @@ class CompiledSteps(Step):
         return self._sharded(self.init(model, seed))
 
     def _train(
-        self, state: TrainState, batch: Any, rows: Array, size: int
+        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
     ) -> tuple[TrainState, StepReport]:
         state, report = self(self._gathered(state), *_first(size, (batch, rows)))
         return self._sharded(state), report
 
-    def _accumulate(self, state: TrainState, batch: Any, rows: Array, size: int) -> TrainState:
-        return self._sharded(self.accumulate(self._gathered(state), *_first(size, (batch, rows))))
+    def _accumulate(
+        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
+    ) -> tuple[TrainState, Measured]:
+        """The extras go to the host, since the zeros that a step starts from cannot know them."""
+        state, measured = self._accumulated(self._gathered(state), *_first(size, (batch, rows)))
+        state = state.replace(pending=state.pending and state.pending._replace(extras=None))
+        return self._sharded(state), self.mesh.gathered(measured._replace(sums={}))
 
     def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
         """The next step's zeros take over the buffers of this one's gradient."""
@@ -265,17 +282,27 @@ class CompiledSteps(Step):
         return self.mesh.split(zero_accumulator(state))
 
     def _evaluate(
-        self, totals: Totals, model: Module, batch: Any, rows: Array, size: int, draw: Array
-    ) -> Any:
+        self,
+        totals: Totals,
+        model: Module,
+        batch: Any,
+        rows: Array | None,
+        size: int | None,
+        draw: Array,
+    ) -> tuple[Totals, Measured]:
         """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
         key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
         model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
-        loss, _, sums = self._measure(model, batch, rows, jax.random.fold_in(key, draw[1]))
-        return self.mesh.gathered((totals.add(self._batch_metrics, sums), loss))
+        output, _ = self._output(self.loss, model, batch, rows, jax.random.fold_in(key, draw[1]))
+        measured = measure(output, self._objective.metrics, rows)
+        totals = totals.add(self._batch_metrics, measured.sums)
+        return self.mesh.gathered((totals, measured._replace(sums={})))
 
 
-def _first(size: int, arrays: T) -> T:
-    return cast(T, jax.tree.map(lambda x: x if len(x) == size else x[:size], arrays))
+def _first(size: int | None, arrays: T) -> T:
+    return cast(
+        T, jax.tree.map(lambda x: x if size is None or len(x) == size else x[:size], arrays)
+    )
 
 
 class Stop(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, apply
 from burnjax.core.flatten import FlatModule
-from burnjax.train.losses import Loss
+from burnjax.train.output import Loss
 from burnjax.train.state import StepReport
 
 _ADVICE = "Lower the learning rate, clip the gradients, or look for extreme values in the data."

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from burnjax.core import Module
 from burnjax.train.distributed import CompiledSteps
 from burnjax.train.divergence import check_indices
+from burnjax.train.extras import Sums, added, means_of
+from burnjax.train.output import Measured
 from burnjax.train.prefetch import Batch, Prefetcher
 
 # The host reads each result this many steps late, so that the device always has work.
@@ -25,13 +26,14 @@ def evaluate(
     seed: int,
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    totals, count = steps.eval_totals(), 0
-    unread: deque[tuple[int, Array, Batch]] = deque()
+    totals, count, extras = steps.eval_totals(), 0, Sums()
+    unread: deque[tuple[int, Measured, Batch]] = deque()
     has_looked = False
 
-    def read(number: int, loss: Array, batch: Batch) -> None:
-        nonlocal has_looked
-        if not has_looked and not math.isfinite(loss):
+    def read(number: int, measured: Measured, batch: Batch) -> None:
+        nonlocal has_looked, extras
+        extras = added(extras, measured.extras, measured.weight)
+        if not has_looked and not math.isfinite(measured.loss):
             where = f"in batch {number} to evaluate"
             check_indices(steps.loss, model.valid(), [batch.on_host], where)
             has_looked = True  # The metrics will show the NaN.
@@ -39,12 +41,12 @@ def evaluate(
     with contextlib.closing(batches.epoch()) as ready:
         for count, batch in enumerate(ready, start=1):
             draw = np.array([seed, count], np.uint32)
-            totals, loss = steps.eval_step(totals, model, *batch.for_step, draw)
-            unread.append((count, loss, batch))
+            totals, measured = steps.eval_step(totals, model, *batch.for_step, draw)
+            unread.append((count, measured, batch))
             while len(unread) > (0 if batch.is_last else READING_LAG):
                 read(*unread.popleft())
             if between_batches is not None:
                 between_batches()
     if count == 0:
         raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
-    return steps.eval_metrics(totals)
+    return steps.eval_metrics(totals) | means_of(extras)

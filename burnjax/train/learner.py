@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast
@@ -29,6 +29,7 @@ from burnjax.train.checkpoint.resume import (
     restore_history,
     rewind,
 )
+from burnjax.train.custom_step import CustomSteps
 from burnjax.train.determinism import deterministic_options
 from burnjax.train.display import choose_display
 from burnjax.train.distributed import (
@@ -42,11 +43,12 @@ from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import evaluate
 from burnjax.train.history import HistoryEntry
 from burnjax.train.loop import Loop
-from burnjax.train.losses import Loss
+from burnjax.train.objective import Objective, Optimizers, TrainStep
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
-from burnjax.train.prefetch import Prefetcher, is_padding_safe
+from burnjax.train.output import LOSS, Loss
+from burnjax.train.prefetch import Prefetcher, is_one_pass, is_padding_safe
 from burnjax.train.signals import noting_signals
-from burnjax.train.step import LOSS, Objective
+from burnjax.train.state import TrainState
 
 M = TypeVar("M", bound=Module)
 
@@ -59,11 +61,13 @@ class Result(Generic[M]):
         model: The last, or the best.
         history: The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the metrics.
         step: The one after which `model` was taken.
+        state: The `TrainState` after the last step, with the optimizer's state and the EMA.
     """
 
     model: M
     history: list[HistoryEntry]
     step: int
+    state: TrainState | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 class Learner:
@@ -71,13 +75,17 @@ class Learner:
 
     Args:
         loss: `loss(model, batch)` runs inside `apply`, and returns a `train.Output`.
-        optimizer: Any optax transformation.
+        optimizer: Any optax transformation. With `train_step`, also a dict of them, by the path of
+            the submodule that each trains.
         metrics: Measured in training and in validation, besides the loss.
         directory: Receives `metrics.jsonl` and the checkpoints.
         seed: Feeds the layers that draw, such as dropout.
         schedule: The one that the optimizer has. It is only for reporting the learning rate.
         callbacks: Instances of `train.Callback`.
         progress: Whether to show a dashboard in a terminal, or plain lines elsewhere.
+        train_step: A step of your own, `train_step(state, batch, key, update)`, which returns the
+            new `TrainState` and the `Output` to log. `update` is a `train.Update`. `loss` then
+            serves only to validate.
         epochs: This and the keywords after it are the keys of a config's `[train]` table, which
             docs/config.md describes.
 
@@ -90,7 +98,7 @@ class Learner:
     def __init__(
         self,
         loss: Loss,
-        optimizer: optax.GradientTransformation,
+        optimizer: Optimizers,
         *,
         metrics: Sequence[Metric] = (),
         directory: str | PathLike[str] | None = None,
@@ -98,7 +106,9 @@ class Learner:
         schedule: optax.Schedule | None = None,
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
+        train_step: TrainStep | None = None,
         epochs: int = 1,
+        max_steps: int | None = None,
         accumulate: int = 1,
         validate_every: int | None = None,
         log_every: int | None = None,
@@ -118,7 +128,7 @@ class Learner:
     ) -> None:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
-        objective = Objective(loss, optimizer, tuple(metrics), schedule)
+        objective = Objective(loss, optimizer, tuple(metrics), schedule, train_step)
         self._configure(objective, options, directory, seed, callbacks, progress)
 
     def _configure(
@@ -137,6 +147,11 @@ class Learner:
             raise ValueError(f"Learner got seed={seed!r}, but expected an int from 0 to 2**32 - 1.")
         if not all(isinstance(each, Callback) for each in callbacks):
             raise TypeError(f"Learner got {callbacks!r}, but expected train.Callback instances.")
+        if objective.train_step is not None and (options.accumulate > 1 or options.pad_batches):
+            raise ValueError(
+                "Learner got a train_step, which takes each batch whole and unpadded, and so has "
+                "no accumulate or pad_batches. To accumulate, use optax.MultiSteps."
+            )
         make_cpu_devices(options.devices)
         self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
@@ -155,10 +170,10 @@ class Learner:
     ) -> Result[M]:
         """Train a copy of `model`, and return it in the mode that `model` is in.
 
-        A loader is anything that yields its batches anew for each epoch. With `resume`, training
-        goes on from the directory's newest checkpoint, if it has one. It is refused if the data,
-        the loss, the optimizer or a hyperparameter of the model has changed, unless `strict` is
-        false.
+        A loader is anything that yields its batches anew for each epoch, or an iterator, which may
+        be endless. With `resume`, training goes on from the directory's newest checkpoint, if it
+        has one. It is refused if the data, the loss, the optimizer or a hyperparameter of the
+        model has changed, unless `strict` is false.
         """
         self._check_call(train_loader, valid_loader, resume)
         options, steps = self._options, self._steps_for(model)
@@ -202,15 +217,25 @@ class Learner:
                         self._objective, options, steps, state, train_batches, valid_batches
                     )
                     state = steps.start(model, self._seed)
-                if found := find_checkpoint(checkpoints, position.settings, train_batches, state):
+                is_endless = train_batches.batches is None and options.max_steps is not None
+                if found := find_checkpoint(
+                    checkpoints,
+                    position.settings,
+                    train_batches,
+                    state,
+                    is_endless=is_endless,
+                    strict=strict,
+                ):
                     found = frozen.with_frozen_weights(found, state.model, checkpoints.folder, mesh)
                     state, position = found.restore(state, mesh), found.position
                     del found  # It holds a copy of the state.
                 self._accept(checkpoints, position, fingerprint, strict)
-                position.frozen_checksum = frozen.frozen_checksum(state.model, mesh)
-                frozen.write_frozen_weights(
-                    state.model, checkpoints.folder, mesh, not position.steps
-                )
+                position.frozen_checksum = None
+                if self._objective.train_step is None:  # One may set them, as in a target network.
+                    position.frozen_checksum = frozen.frozen_checksum(state.model, mesh)
+                    frozen.write_frozen_weights(
+                        state.model, checkpoints.folder, mesh, not position.steps
+                    )
             loop = Loop(
                 steps=steps,
                 options=options,
@@ -231,7 +256,7 @@ class Learner:
             what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
             logger.info("Stopped early: the %s has not improved since step %s.", what, best)
         trained = mesh.for_user(trained if model.training else trained.valid())
-        return Result(cast(M, trained), position.history, step)
+        return Result(cast(M, trained), position.history, step, loop.state)
 
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
@@ -241,7 +266,7 @@ class Learner:
             return evaluate(steps, placed, batches, self._seed)
 
     def _pads(self, model: Module) -> bool:
-        asked = self._options.pad_batches
+        asked = self._options.pad_batches if self._objective.train_step is None else False
         return is_padding_safe(self._objective.loss, model) if asked is None else asked
 
     def _steps_for(self, model: Module) -> CompiledSteps:
@@ -250,11 +275,12 @@ class Learner:
 
     def _compile(self, mesh: DeviceMesh) -> CompiledSteps:
         flags = deterministic_options(self._directory) if self._options.deterministic else None
-        return CompiledSteps(self._objective, self._options, mesh, flags)
+        steps = CompiledSteps if self._objective.train_step is None else CustomSteps
+        return steps(self._objective, self._options, mesh, flags)
 
     def _first_position(self, batches: Prefetcher) -> Position:
         settings = fixed_options(self._options) | {"seed": self._seed} | batches.settings()
-        if not processes_agree([settings, self._options.epochs]):
+        if not processes_agree([settings, self._options.epochs, self._options.max_steps]):
             raise InputError("The processes got different options or data. Give each the same.")
         return Position(settings)
 
@@ -267,10 +293,13 @@ class Learner:
     ) -> None:
         """Make the last checks of a run that starts at `position`, and then its first writes."""
         directory, epochs = checkpoints.directory, self._options.epochs
-        if position.epoch > epochs:
+        name, unit, limit, reached = "epochs", "epoch", epochs, position.epoch
+        if (max_steps := self._options.max_steps) is not None:
+            name, unit, limit, reached = "max_steps", "step", max_steps, position.steps
+        if reached > limit:
             raise InputError(
-                f"epochs is {epochs}, but the run in {directory} has reached epoch "
-                f"{position.epoch}. A resume can only lengthen a run."
+                f"{name} is {limit}, but the run in {directory} has reached {unit} {reached}. A "
+                "resume can only lengthen a run."
             )
         if fingerprint is not None:
             changes = fingerprint.changes_since(position.fingerprint) if strict else []
@@ -290,8 +319,9 @@ class Learner:
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options
-        if (options.epochs > 1 and isinstance(train_loader, Iterator)) or (
-            (options.epochs > 1 or options.validate_every) and isinstance(valid_loader, Iterator)
+        repeats = not is_one_pass(train_loader) if options.max_steps else options.epochs > 1
+        if (repeats and is_one_pass(train_loader)) or (
+            (repeats or options.validate_every) and is_one_pass(valid_loader)
         ):
             raise TypeError(
                 "fit got an iterator, which lasts one epoch, but it needs several passes. "

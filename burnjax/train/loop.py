@@ -11,17 +11,21 @@ from typing import Any, NamedTuple
 
 import jax
 
+from burnjax._utils.logging import logger
 from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.best_model import BestModel
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.custom_step import CustomSteps
 from burnjax.train.distributed import CompiledSteps, StopFlag
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.evaluation import READING_LAG, evaluate
+from burnjax.train.extras import added, means_of
 from burnjax.train.history import make_entry
 from burnjax.train.options import LearnerOptions
+from burnjax.train.output import Measured
 from burnjax.train.prefetch import Batch, Prefetcher
 from burnjax.train.signals import Interrupted
 from burnjax.train.state import GradAccumulator, StepReport, TrainState
@@ -34,6 +38,7 @@ class _Unread(NamedTuple):
     epoch: int
     report: StepReport
     batches: list[Any]
+    parts: list[Measured]  # Each batch's, if the step accumulates.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -56,23 +61,25 @@ class Loop:
         self._best: BestModel | None = None
         if self.options.restores_best:
             step = self.monitor.best_step(self.position.history)
-            self._best = BestModel(self.monitor, self.steps.mesh, self.checkpoints, step)
+            is_custom = isinstance(self.steps, CustomSteps)
+            self._best = BestModel(self.monitor, self.steps.mesh, self.checkpoints, step, is_custom)
         self._may_save = True
-        self._unread = deque[_Unread]()
+        self._unread, self._parts = deque[_Unread](), list[Measured]()
         self._stops = self.monitor.is_out_of_patience(self.position.history)
         self._zero_grads: GradAccumulator | None = None
         self._step_times = deque[tuple[float, int, int]](maxlen=_STEPS_TIMED)
         self._seconds_validating = 0.0
         self._progress = Progress(
             state=self.state,
-            epochs=self.options.epochs,
+            epochs=(epochs := self._expected_epochs()),
+            max_steps=self.options.max_steps,
             batches=self.train_batches.batches,
-            epoch=min(self.position.epochs + 1, self.options.epochs),
+            epoch=min(self.position.epochs + 1, epochs),
             batch=self.position.batches,
             _position=self.position,
             _stop_flag=self.stop_flag,
             _step_times=self._step_times,
-            _device=self.steps.mesh.own_device,
+            _mesh=self.steps.mesh,
         )
 
     def run(self) -> tuple[Module, int]:
@@ -83,12 +90,39 @@ class Loop:
                 stack.callback(callback.on_end, self._progress)
             if self.position.owes_validation:
                 self._validate_and_save()
-            while self.position.epochs < self.options.epochs and not self._stops:
+            if self._is_at_max_steps() and not (self._stops or self._has_logged_this_step()):
+                self._end_within_epoch()
+            while self._has_epochs_left() and not (self._stops or self._is_at_max_steps()):
                 self._train_epoch()
+        if self.options.max_steps and not (self._stops or self._is_at_max_steps()):
+            logger.warning(
+                f"The training iterator ended after step {self.position.steps:,}, short of "
+                f"max_steps={self.options.max_steps:,}. For several passes, use a loader that "
+                "starts again."
+            )
         if self.checkpoints is not None:
             self.checkpoints.wait()
         best = self._best.restore(self.state) if self._best else None
         return best or (self.state.averaged_model(), self.position.steps)
+
+    def _expected_epochs(self) -> int:
+        max_steps, batches = self.options.max_steps, self.train_batches.batches
+        if max_steps is None:
+            return self.options.epochs
+        if not batches:
+            return self.position.epochs + 1
+        return math.ceil(max_steps / math.ceil(batches / self.options.accumulate))
+
+    def _has_epochs_left(self) -> bool:
+        if self.options.max_steps is None:
+            return self.position.epochs < self.options.epochs
+        return not (self.train_batches.is_one_pass and self.position.epochs)
+
+    def _is_at_max_steps(self) -> bool:
+        return self.position.steps == self.options.max_steps
+
+    def _has_logged_this_step(self) -> bool:
+        return not self.position.batches or self._is_due(self.options.validate_every)
 
     def _train_epoch(self) -> None:
         group: list[Batch] = []
@@ -102,7 +136,7 @@ class Loop:
                     self._count_step(report, group)
                     self._after_step(batch.is_last)
                     group = []
-                if self._stops:
+                if self._stops or self._is_at_max_steps():
                     return
         if position.steps == first_step:
             raise ValueError("The training loader gave no batch, but expected at least one.")
@@ -117,7 +151,8 @@ class Loop:
         else:
             pending = state.pending or self._zero_grads or steps.zero_grads(state)
             state = state.replace(pending=pending)
-            self.state = steps.accumulate_step(state, *batch.for_step)
+            self.state, part = steps.accumulate_step(state, *batch.for_step)
+            self._parts.append(part)
             if is_complete:
                 self.state, report, self._zero_grads = steps.update_step(self.state)
         return report
@@ -126,11 +161,12 @@ class Loop:
         position, progress = self.position, self._progress
         position.steps += 1
         position.batches += len(group)
-        position.checksum = group[-1].checksum
+        position.checksum, position.loader_state = group[-1].checksum, group[-1].loader_state
         progress.state, progress.report = self.state, report
         progress.epoch, progress.batch = position.epochs + 1, position.batches
-        on_host = [batch.on_host for batch in group]
-        self._unread.append(_Unread(position.steps, progress.epoch, report, on_host))
+        progress.epochs = max(progress.epochs, progress.epoch)
+        on_host, parts, self._parts = [batch.on_host for batch in group], self._parts, []
+        self._unread.append(_Unread(position.steps, progress.epoch, report, on_host, parts))
         self._read_reports(leaving=READING_LAG)
         rows = sum(batch.real_rows for batch in group)
         self._step_times.append((time.monotonic() - self._seconds_validating, rows, len(group)))
@@ -144,7 +180,8 @@ class Loop:
         stop = self.stop_flag.all_reduce()
         self._stops = stop.is_requested and not stop.signal
         validates = ends_epoch or self._is_due(self.options.validate_every)
-        if not (any(stop) or validates or self._is_due(self.options.checkpoint_every)):
+        ends = self._stops or self._is_at_max_steps()
+        if not (stop.signal or ends or validates or self._is_due(self.options.checkpoint_every)):
             return
         self._read_reports(leaving=0)  # No step is saved before it is known to be sound.
         if validates:
@@ -156,22 +193,26 @@ class Loop:
             self._validate_and_save()
             return
         self._save()
-        if self._stops:
-            self._may_save = False  # An unbroken run has no entries here, so a resume drops them.
-            self._log_training_metrics(ends_epoch=False)
-            self._validate_and_save()
+        if ends:
+            self._end_within_epoch()
+
+    def _end_within_epoch(self) -> None:
+        self._may_save = False  # A longer run has no entries here, so a resume drops them.
+        self._log_training_metrics(ends_epoch=False)
+        self._validate_and_save()
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and self.position.steps % every == 0
 
     def _log_training_metrics(self, ends_epoch: bool) -> None:
         position, metrics = self.position, self.steps.metrics(self.state)
-        if "learning_rate" in self._progress.recent:
-            metrics["learning_rate"] = self._progress.recent["learning_rate"]
+        metrics, position.extras = metrics | means_of(position.extras), {}
+        if position.learning_rate is not None:
+            metrics["learning_rate"] = position.learning_rate
         self._add_entry(position.steps, position.epoch, "train", metrics)
         if ends_epoch:
             position.epochs, position.batches, position.checksum = position.epoch, 0, 0
-            position.epoch_start = position.steps
+            position.epoch_start, position.loader_state = position.steps, None
         self.state = self.steps.reset(self.state)
 
     def _validate_and_save(self) -> None:
@@ -218,12 +259,23 @@ class Loop:
                 model, step = self.state.model, unread.step
                 may_skip = self.state.loss_scale is not None
                 divergence.explain(self.steps.loss, model, step, report, unread.batches, may_skip)
-            recent = {"loss": float(report.loss), "gradient_norm": float(report.gradient_norm)}
+            recent = {"loss": float(report.loss), **self._count_extras(report, unread.parts)}
+            recent["gradient_norm"] = float(report.gradient_norm)
             if report.learning_rate is not None:
-                recent["learning_rate"] = float(report.learning_rate)
+                recent["learning_rate"] = self.position.learning_rate = float(report.learning_rate)
             self._progress.recent = recent
             if self.options.log_every:
                 self._log_step(unread, recent, float(report.weight))
+
+    def _count_extras(self, report: StepReport, parts: list[Measured]) -> dict[str, float]:
+        """Add a step's to the sums, unless loss scaling skipped it, and return their means."""
+        position, own = self.position, added({}, report.extras, report.weight)
+        for part in parts if report.weight else ():
+            own = added(own, part.extras, part.weight)
+        position.extras = added(position.extras, means := means_of(own), report.weight)
+        if self.options.log_every:
+            position.unlogged_extras = added(position.unlogged_extras, means, report.weight)
+        return means
 
     def _log_step(self, unread: _Unread, recent: dict[str, float], weight: float) -> None:
         loss, norm = recent["loss"], recent["gradient_norm"]
@@ -233,7 +285,8 @@ class Loop:
         if unread.step % (self.options.log_every or 1) == 0:
             loss, norm = (total / (count or math.nan) for total, count in (sums[:2], sums[2:]))
             metrics, sums = {**recent, "loss": loss, "gradient_norm": norm}, [0.0] * len(sums)
-            self._add_entry(unread.step, unread.epoch, "steps", metrics)
+            extras, self.position.unlogged_extras = means_of(self.position.unlogged_extras), {}
+            self._add_entry(unread.step, unread.epoch, "steps", metrics | extras)
         self.position.unlogged = sums
 
     def _add_entry(self, step: int, epoch: int, split: str, metrics: dict[str, Any]) -> None:

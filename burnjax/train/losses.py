@@ -1,36 +1,16 @@
-"""Loss functions: what they return, and the ready ones."""
+"""The ready loss functions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from burnjax import nn, ops
 from burnjax.core import Module
-from burnjax.core.dtypes import describe, upcast
+from burnjax.core.dtypes import upcast
 from burnjax.core.param import autocast, value_of
-from burnjax.metrics import Metric
-
-
-class Output(NamedTuple):
-    """What a Learner's loss function returns for a batch.
-
-    Attributes:
-        loss: `[batch]`, one value a row. The Learner averages it, so padding counts nowhere.
-        predictions: What the metrics see, with `targets`.
-        targets: The right answers.
-        weight: `[batch]`: how much each row counts in the mean, such as its number of tokens.
-    """
-
-    loss: Array
-    predictions: Array | None = None
-    targets: Array | None = None
-    weight: Array | None = None
-
-
-Loss = Callable[[Any, Any], Output]
+from burnjax.train.output import Output
 
 
 class LanguageModel(Protocol):
@@ -47,6 +27,12 @@ def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
         raise TypeError(
             f"{loss} got a batch of type {type(batch).__name__}, but expected a pair "
             "(inputs, targets). For other batches, write a loss that returns a train.Output."
+        )
+    shapes = [each.shape for each in batch if hasattr(each, "shape")]
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"{loss} got inputs and targets of shapes {shapes}, but expected the same number of "
+            "rows. If these are single items, batch them with a data.DataLoader."
         )
     return batch[0], batch[1]
 
@@ -110,30 +96,3 @@ def language_modelling(
     )
     tokens = (~jnp.isin(targets, pads)).sum(1)
     return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)
-
-
-def metric_inputs(metric: Metric, output: Output) -> tuple[Array, Array]:
-    if metric.reads_loss:
-        loss = upcast(output.loss)
-        return loss, jnp.ones_like(loss) if output.weight is None else upcast(output.weight)
-    if output.predictions is None or output.targets is None:
-        raise ValueError(
-            f"The metric {metric.name!r} needs predictions and targets, but the loss gave "
-            "none. Return train.Output(loss, predictions, targets)."
-        )
-    return jax.lax.stop_gradient((output.predictions, output.targets))
-
-
-def check_output(output: object, rows: int) -> None:
-    if not isinstance(output, Output):
-        raise TypeError(
-            f"The loss function returned a {type(output).__name__}, but expected a train.Output "
-            "whose loss has one value a row."
-        )
-    for name, array in (("loss", output.loss), ("weight", output.weight)):
-        if (name == "loss" or array is not None) and getattr(array, "shape", None) != (rows,):
-            raise ValueError(
-                f"The loss function returned a {name} of {describe(array)}, but expected shape "
-                f"({rows},): one value a row, so that padding can be left out. "
-                "Use reduction='none'."
-            )

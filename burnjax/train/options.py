@@ -28,6 +28,9 @@ class StepOptions(Config):
 
 class LearnerOptions(StepOptions):
     epochs: PositiveInt = Field(default=1, description="Passes over the training data.")
+    max_steps: Annotated[int, Field(gt=0, lt=2**31)] | None = Field(
+        default=None, description="Train for this many steps, in place of `epochs`."
+    )
     accumulate: PositiveInt = Field(
         default=1, description="Gradient accumulation: the batches that make up one step."
     )
@@ -84,7 +87,7 @@ class LearnerOptions(StepOptions):
         return self.patience is not None if self.restore_best is None else self.restore_best
 
 
-# A resumed run may change these, which do not alter what it computes. It may also add epochs.
+# A resumed run may change these, which do not alter what it computes. It may also be longer.
 FREE_ON_RESUME = (
     "log_every",
     "checkpoint_every",

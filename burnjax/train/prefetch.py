@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -12,14 +12,21 @@ import jax
 import numpy as np
 from jax import Array
 
+from burnjax._utils.logging import logger
 from burnjax._utils.prefetch import prefetch
 from burnjax.core import Module, named_modules
-from burnjax.core.dtypes import narrow
 from burnjax.data import DataLoader
+from burnjax.data._internal import is_stream, length_of
+from burnjax.train.batch_fields import Fields, fields_of
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.losses import Loss, classification, language_modelling, regression
+from burnjax.train.iterator_state import restore_state, saved_state
+from burnjax.train.losses import classification, language_modelling, regression
+from burnjax.train.output import Loss
 
 _BATCHES_AHEAD = 4
+_MANY_SHAPES, _LONG_REPLAY = 32, 1000
+
+_Read = tuple[Any, str | None]  # A loader's batch, and its iterator's state after it.
 
 
 def is_ready_model(model: Module) -> bool:
@@ -34,36 +41,46 @@ def is_padding_safe(loss: Loss, model: Module) -> bool:
     return function in (classification, regression, language_modelling) and is_ready_model(model)
 
 
+def is_one_pass(loader: Iterable[Any] | None) -> bool:
+    return isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, Iterator)
+
+
 class Batch(NamedTuple):
     on_host: Any  # This process's share.
-    rows: Any  # True for the real ones.
-    real_rows: int
-    size: int  # The rows that the step computes on.
+    rows: Any  # True for the real ones, if batches are padded.
+    real_rows: int  # Or 0, if its arrays share none.
+    size: int | None  # The rows that the step computes on.
     checksum: int = 0  # Of the epoch so far, if the prefetcher keeps one.
+    loader_state: dict[str, Any] | None = None  # From which the next batch follows.
     arrays: Any = None  # On the devices.
     is_last: bool = False
 
     @property
-    def for_step(self) -> tuple[Any, Any, int]:
+    def for_step(self) -> tuple[Any, Any, int | None]:
         return self.arrays, self.rows, self.size
 
 
 class Prefetcher:
     """A loader's batches on the devices.
 
-    Only a `DataLoader` promises the same order after a resume. For any other, `checks_order`
-    keeps a checksum by which `can_resume` finds out. With `pads`, a short batch grows to the size
-    of its fellows.
+    Only a `DataLoader` of an indexed dataset promises the same order after a resume. For any other,
+    `checks_order` keeps its iterator's state, or else a checksum by which `can_resume` finds out.
+    With `pads`, a short batch grows to the size of its fellows.
     """
 
     def __init__(
         self, loader: Iterable[Any], mesh: DeviceMesh, *, pads: bool, checks_order: bool = False
     ) -> None:
         self.loader, self._mesh, self._pads = loader, mesh, pads
-        self.checks_order = checks_order and not isinstance(loader, DataLoader)
-        self.batches = len(loader) if isinstance(loader, Sized) else None
-        self._peeked: Iterator[Any] | None = None
+        self._indexed: DataLoader | None = None
+        if isinstance(loader, DataLoader) and not is_stream(loader.dataset):
+            self._indexed = loader
+        self.checks_order = checks_order and self._indexed is None
+        self.batches, self.is_one_pass = length_of(loader), is_one_pass(loader)
+        self.has_iterator_state = False
+        self._peeked: Iterator[_Read] | None = None
         self._resumed: Iterator[Batch] | None = None
+        self._shapes: set[str] = set()
         # One for all epochs. Each new thread would fill another of malloc's arenas.
         self._thread = ThreadPoolExecutor(1, "burnjax-prefetch")
 
@@ -79,34 +96,41 @@ class Prefetcher:
         if not isinstance(loader, DataLoader):
             return {}
         return {
-            "loader.items": len(loader.dataset),
+            "loader.items": length_of(loader.dataset),
             "loader.lengths": loader.lengths is not None,
             "loader.batch_size": int(loader.batch_size),
             "loader.shuffle": int(loader.shuffle),
             "loader.seed": int(loader.seed),
             "loader.drop_last": int(loader.drop_last),
-        }
+        } | ({"loader.shuffle_buffer": int(loader.shuffle_buffer)} if loader.shuffle_buffer else {})
 
     def peek(self, count: int) -> list[Any]:
         """Return the first batches of the first epoch, whole. That epoch still yields them."""
-        if isinstance(self.loader, DataLoader):
-            return list(self.loader.read(self.loader.order(0)[:count], 0))
-        if not isinstance(self.loader, Iterator):
+        if (loader := self._indexed) is not None:
+            return list(loader.read(loader.order(0)[:count], 0))
+        if not self.is_one_pass:
             self._peeked = None
-        batches, first = self._started(0), []
-        for batch in itertools.islice(batches, count):
-            first.append(jax.tree.map(_copied, batch))  # A loader may fill its buffers again.
-        self._peeked = itertools.chain(first, batches)
-        return first
+        read = self._started(0)
+        first = [(_copied(batch), state) for batch, state in itertools.islice(read, count)]
+        self._peeked = itertools.chain(first, read)
+        return [batch for batch, _ in first]
 
     def placed(self, batch: Any) -> Batch:
         """Make one batch from `peek` ready for a step."""
-        return self._put(next(self._cut(iter([batch]))))
+        return self._put(next(self._cut(iter([(batch, None)]))))
 
-    def can_resume(self, index: int, skip: int, checksum: int) -> bool:
-        """Whether epoch `index` starts with the batches that it did before."""
+    def can_resume(self, index: int, skip: int, checksum: int, state: Any = None) -> bool:
+        """Whether epoch `index` goes on as it did after its first `skip` batches."""
         if not (self.checks_order and skip):
             return True
+        if state is not None and restore_state(
+            iterator := self._iterator(index), state["iterator"]
+        ):
+            self._peeked = None
+            self._resumed = self._cut(self._with_states(iterator), checksum, state["largest"])
+            return True
+        if skip >= _LONG_REPLAY:
+            logger.info(f"Reading the loader's first {skip:,} batches again, to go on after them.")
         batches = self._padded(index, 0)
         last = next(itertools.islice(batches, skip - 1, None), None)
         if last is not None and last.checksum == checksum:
@@ -130,64 +154,104 @@ class Prefetcher:
                 yield batch._replace(is_last=following is None)
 
     def _put(self, batch: Batch) -> Batch:
+        if batch.size is None:
+            return batch._replace(arrays=self._mesh.put_whole(batch.on_host))
         arrays, rows = self._mesh.put_rows((batch.on_host, batch.rows))
         return batch._replace(arrays=arrays, rows=rows)
 
-    def _started(self, index: int) -> Iterator[Any]:
+    def _started(self, index: int) -> Iterator[_Read]:
         peeked, self._peeked = self._peeked, None
         if peeked is not None and index == 0:
             return peeked
+        return self._with_states(self._iterator(index))
+
+    def _iterator(self, index: int) -> Iterator[Any]:
+        if isinstance(self.loader, DataLoader):
+            return self.loader.epoch(index)
         for owner in (self.loader, getattr(self.loader, "sampler", None)):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(index)  # type: ignore[union-attr]
         return iter(self.loader)
 
+    def _with_states(self, iterator: Iterator[Any]) -> Iterator[_Read]:
+        for batch in iterator:
+            state = saved_state(iterator) if self.checks_order else None
+            self.has_iterator_state = state is not None
+            yield batch, state
+
     def _padded(self, index: int, skip: int) -> Iterator[Batch]:
-        loader = self.loader
-        if not isinstance(loader, DataLoader):
+        if (loader := self._indexed) is None:
             return self._cut(self._started(index))
         # A batcher may pad to the longest item, which all processes must then see.
         if self._mesh.processes == 1 or loader.batcher is not None:
-            return self._cut(loader.epoch(index, skip))
+            return self._cut(self._with_states(loader.epoch(index, skip)))
         return self._read_share(loader, index, skip)
 
     def _layout(self, count: int, largest: int = 0) -> tuple[Any, int]:
         """Return this process's places in a batch of `count` rows, and the step's size."""
-        if isinstance(self.loader, DataLoader):  # A resume does not see the epoch's first batches.
-            largest = max(largest, min(self.loader.batch_size, len(self.loader.dataset)))
+        if (loader := self._indexed) is not None:  # A resume does not see the first batches.
+            largest = max(largest, min(loader.batch_size, len(loader.dataset)))
         sent = self._mesh.padded_size(max(count, largest) if self._pads else count)
         return np.arange(sent)[self._mesh.own_rows(sent)], sent if self._pads else count
 
-    def _cut(self, batches: Iterator[Any]) -> Iterator[Batch]:
+    def _cut(
+        self, read: Iterator[_Read], checksum: int = 0, largest: dict[str, int] | None = None
+    ) -> Iterator[Batch]:
         """Keep this process's share. Padding is to the largest batch of rows of the same shape."""
-        checksum, largest = 0, dict[Any, int]()
-        for batch in batches:
-            arrays, structure, count = _checked(batch)
+        largest = dict(largest or {})
+        for batch, iterator_state in read:
+            fields = fields_of(batch)
+            arrays, count, rows, size = fields.arrays, fields.rows, None, None
             if self.checks_order:
                 checksum = checksum_of_arrays(arrays, checksum)
-            shapes = tuple(array.shape[1:] for array in arrays)
-            largest[shapes] = max(count, largest.get(shapes, 0))
-            places, size = self._layout(count, largest[shapes])
-            if len(places) != count or self._mesh.processes > 1:
-                # Copies of real rows are valid input. Zeros might give a NaN, which no mask undoes.
-                arrays = [array[places % count] for array in arrays]
-            yield Batch(structure.unflatten(arrays), places < count, count, size, checksum)
+            if count is None:
+                self._check_without_rows(fields)
+            else:
+                shapes = str([array.shape[1:] for array in arrays]) if self._pads else ""
+                largest[shapes] = max(count, largest.get(shapes, 0))
+                places, size = self._layout(count, largest[shapes])
+                rows = places < count if self._pads else None
+                if len(places) != count or self._mesh.processes > 1:
+                    # Real rows are valid input. Zeros might give a NaN, which no mask undoes.
+                    arrays = [array[places % count] for array in arrays]
+            state = {"iterator": iterator_state, "largest": {**largest}} if iterator_state else None
+            yield Batch(fields.structure.unflatten(arrays), rows, count or 0, size, checksum, state)
+
+    def _check_without_rows(self, fields: Fields) -> None:
+        if self._pads:
+            raise ValueError(
+                f"Got {fields.shapes()}, but expected the same number of rows in each, to pad "
+                "them. If they are meant to differ, pass pad_batches=False."
+            )
+        if len(self._shapes) < _MANY_SHAPES:
+            self._shapes.add(fields.shapes())
+            if len(self._shapes) == _MANY_SHAPES:
+                logger.warning(
+                    f"The batches have had {_MANY_SHAPES} shapes, and each compiles the step anew. "
+                    f"Pad them to a few sizes. The latest has {fields.shapes()}."
+                )
 
     def _read_share(self, loader: DataLoader, index: int, skip: int) -> Iterator[Batch]:
         order = loader.order(index)[skip:]
         own = (indices[self._layout(len(indices))[0] % len(indices)] for indices in order)
         for indices, share in zip(order, loader.read(own, index), strict=True):
-            (arrays, structure, count), (places, size) = _checked(share), self._layout(len(indices))
-            if count != len(places):
+            fields, (places, size) = fields_of(share), self._layout(len(indices))
+            if fields.rows != len(places):
                 raise ValueError(
-                    f"The loader's transform made {count} rows of {len(places)}, but with several "
-                    "processes it must keep their number. Choose the items in the dataset."
+                    f"The loader's transform made {fields.shapes()} of {len(places)} rows, but "
+                    "with several processes it must keep their number. Choose the items in the "
+                    "dataset, or use a batcher."
                 )
-            yield Batch(structure.unflatten(arrays), places < len(indices), len(indices), size)
+            rows = places < len(indices) if self._pads else None
+            yield Batch(fields.structure.unflatten(fields.arrays), rows, len(indices), size)
 
 
-def _copied(array: Any) -> Any:
-    return array if isinstance(array, Array) else np.asarray(array).copy()
+def _copied(batch: Any) -> Any:
+    """A loader may fill its buffers again."""
+    fields = fields_of(batch)
+    return fields.structure.unflatten(
+        x if isinstance(x, Array) else x.copy() for x in fields.arrays
+    )
 
 
 def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
@@ -197,16 +261,4 @@ def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
 
 
 def checksum_of_batches(batches: Iterable[Any]) -> int:
-    return checksum_of_arrays(array for batch in batches for array in _checked(batch)[0])
-
-
-def _checked(batch: Any) -> tuple[list[Any], Any, int]:
-    arrays, structure = jax.tree.flatten(batch)
-    arrays = [each if isinstance(each, Array) else narrow(each, "A batch") for each in arrays]
-    lengths = {array.shape[:1] for array in arrays}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
-        raise ValueError(
-            f"Got a batch of shapes {[array.shape for array in arrays]}, but expected arrays "
-            "with the same number of rows, and at least one row."
-        )
-    return arrays, structure, len(arrays[0])
+    return checksum_of_arrays(array for batch in batches for array in fields_of(batch).arrays)

@@ -1,6 +1,7 @@
 """The training state: what a step passes along, and what it reports."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 import optax
 from flax import struct
@@ -9,6 +10,7 @@ from jax import Array
 from burnjax.core import Module
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics._internal import Totals
+from burnjax.train.extras import WithExtras
 from burnjax.train.mixed_precision import LossScale
 
 ArraysById = dict[str, Array]
@@ -29,6 +31,7 @@ class GradAccumulator(NamedTuple):
     loss: Array
     weight: Array
     rollback: Rollback | None = None
+    extras: ArraysById | None = None
 
 
 class TrainState(struct.PyTreeNode):
@@ -36,7 +39,7 @@ class TrainState(struct.PyTreeNode):
 
     Attributes:
         model: With the latest weights.
-        optimizer_state: optax's, over `model.params()`.
+        optimizer_state: optax's, over `model.params()`. With a dict of optimizers, a dict of those.
         step: The number of updates so far.
         batches: The number of batches so far, which is folded into the random key.
         key_data: The random key's words.
@@ -67,7 +70,15 @@ class TrainState(struct.PyTreeNode):
         )
 
 
-class StepReport(NamedTuple):
+class _StepReport(NamedTuple):
+    loss: Array
+    weight: Array
+    gradient_norm: Array
+    learning_rate: Array | None
+    faulty_param: Array
+
+
+class StepReport(WithExtras, _StepReport):
     """The scalars of one update.
 
     Attributes:
@@ -76,10 +87,17 @@ class StepReport(NamedTuple):
         gradient_norm: Over all parameters, before any clipping.
         learning_rate: If the step was given a schedule.
         faulty_param: The place in `model.params()` of a gradient that is not finite, or -1.
+        extras: The weighted means of the `Output`'s.
     """
 
-    loss: Array
-    weight: Array
-    gradient_norm: Array
-    learning_rate: Array | None
-    faulty_param: Array
+    def __new__(
+        cls,
+        loss: Array,
+        weight: Array,
+        gradient_norm: Array,
+        learning_rate: Array | None,
+        faulty_param: Array,
+        *,
+        extras: Mapping[str, Array] | None = None,
+    ) -> Self:
+        return cls._build((loss, weight, gradient_norm, learning_rate, faulty_param), extras)

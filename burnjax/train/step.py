@@ -1,8 +1,7 @@
 """The training step, as pure functions."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,47 +12,32 @@ from burnjax.core import InputError, Module, State, apply
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import Mean, Totals, batch_sums
+from burnjax.metrics._internal import Totals
 from burnjax.ops._internal import autocasting
 from burnjax.optim._internal import global_norm
+from burnjax.train.batch_fields import common_rows
 from burnjax.train.blocks import block_paths
-from burnjax.train.history import LABELS
-from burnjax.train.losses import Loss, Output, check_output, metric_inputs
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
+from burnjax.train.objective import Objective, params_under
 from burnjax.train.options import ComputePrecision, StepOptions
+from burnjax.train.output import (
+    GRADIENT_NORM,
+    LOSS,
+    Loss,
+    Measured,
+    Output,
+    checked_output,
+    measure,
+)
 from burnjax.train.remat import rematerialized
 from burnjax.train.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
 
+S = TypeVar("S", bound=TrainState)
+# From some of the model's params to the mean loss, the model with its new State, and the output.
+LossFn = Callable[[ArraysById], tuple[Array, tuple[Module, Output]]]
+
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
 _TRAINING_STREAM, EVALUATION_STREAM = 2**31 - 1, 2**31 - 2
-
-
-LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
-
-
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """What is trained and measured, whatever the devices."""
-
-    loss: Loss
-    optimizer: optax.GradientTransformation
-    metrics: Sequence[Metric]
-    schedule: optax.Schedule | None
-
-    def __post_init__(self) -> None:
-        if not hasattr(self.optimizer, "update"):
-            raise TypeError(
-                f"Got the optimizer {self.optimizer!r}, but expected an optax transformation, "
-                "such as optim.AdamWConfig().init(1e-3)."
-            )
-        names = [LOSS.name, GRADIENT_NORM.name, "learning_rate", *LABELS]
-        for metric in self.metrics:
-            if not isinstance(metric, Metric) or metric.name in names:
-                raise ValueError(
-                    f"Got the metric {metric!r}, but expected an instance, such as "
-                    f"metrics.Accuracy(), whose name is none of {', '.join(names)}."
-                )
-            names.append(metric.name)
 
 
 class Step:
@@ -87,8 +71,7 @@ class Step:
         self._configure(Objective(loss, optimizer, tuple(metrics), schedule), options)
 
     def _configure(self, objective: Objective, options: StepOptions) -> None:
-        self._loss, self._schedule, self._options = objective.loss, objective.schedule, options
-        self._optimizer = optax.with_extra_args_support(objective.optimizer)
+        self._objective, self._options = objective, options
         self._batch_metrics = (LOSS, *objective.metrics)
         self._step_metrics = (*self._batch_metrics, GRADIENT_NORM)
 
@@ -107,9 +90,13 @@ class Step:
         model = model if model.training else model.train()
         key = jax.random.fold_in(jax.random.key(seed), _TRAINING_STREAM)
         masters = {id: upcast(x) for id, x in model.params().items() if x.dtype.itemsize < 4}
+        optimizer_states = {
+            path: each.init({id: masters.get(id, x) for id, x in params_under(model, path).items()})
+            for path, each in self._objective.optimizers.items()
+        }
         state = TrainState(
             model,
-            self._optimizer.init(model.params() | masters),
+            optimizer_states.get(None, optimizer_states),
             step=jnp.int32(0),
             batches=jnp.uint32(0),
             key_data=jax.random.key_data(key),
@@ -126,30 +113,17 @@ class Step:
         self, state: TrainState, batch: Any, rows: Array | None = None
     ) -> tuple[TrainState, StepReport]:
         """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
-
-        def value_fn(params: ArraysById) -> Any:  # For optimizers that search along a line.
-            return self._scaled_loss(_rounded(params, state.model), state, batch, rows)[1][0]
-
-        extras = {"value_fn": value_fn} if state.pending is None else {}
-        return self._update(self.accumulate(state, batch, rows), extras)
+        alone = state.pending is None  # An optimizer that searches along a line sees one batch.
+        loss_fn = self._loss_fn(self._objective.loss, state, batch, rows)
+        return self._update(self.accumulate(state, batch, rows), loss_fn if alone else None)
 
     def accumulate(self, state: TrainState, batch: Any, rows: Array | None = None) -> TrainState:
         """Add a batch to the gradient of the next update, by the weight of its rows."""
-        differentiate = jax.grad(self._scaled_loss, has_aux=True)
-        grads, (loss, model, sums) = differentiate(state.model.params(), state, batch, rows)
-        grads, rollback = jax.tree.map(upcast, grads), None
-        if state.loss_scale is not None:
-            grads = {id: x / state.loss_scale.factor for id, x in grads.items()}
-            rollback = _rollback_to(state)
-        pending = GradAccumulator(grads, loss, sums[LOSS.name][1], rollback)
-        if state.pending is not None:
-            pending = _joined(state.pending, pending)
-        totals = state.totals.add(self._batch_metrics, sums)
-        return state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
+        return self._accumulated(state, batch, rows)[0]
 
     def update(self, state: TrainState) -> tuple[TrainState, StepReport]:
         """Apply the gradient that has been accumulated."""
-        return self._update(state, {})
+        return self._update(state, None)
 
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
@@ -163,21 +137,41 @@ class Step:
         """Start the metrics anew, as for a new epoch."""
         return state.replace(totals=Totals.start(self._step_metrics))
 
-    def _measure(
-        self, model: Module, batch: Any, rows: Array | None, key: Array | None = None
-    ) -> tuple[Array, Module, dict[str, Any]]:
-        """Return the mean loss, the model with its new State, and each metric's sums."""
+    def _accumulated(
+        self, state: TrainState, batch: Any, rows: Array | None
+    ) -> tuple[TrainState, Measured]:
+        loss_fn = self._loss_fn(self._objective.loss, state, batch, rows)
+        grads, (model, output) = gradients(loss_fn, state.model.params(), state.loss_scale)
+        measured = measure(output, self._objective.metrics, rows)
+        rollback = None if state.loss_scale is None else _rollback_to(state)
+        pending = GradAccumulator(grads, measured.loss, measured.weight, rollback, measured.extras)
+        if state.pending is not None:
+            pending = _joined(state.pending, pending)
+        totals = state.totals.add(self._batch_metrics, measured.sums)
+        new = state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
+        return new, measured
 
-        def loss(model: Module) -> Output:
+    def _loss_fn(self, loss: Loss, state: TrainState, batch: Any, rows: Array | None) -> LossFn:
+        def loss_fn(params: ArraysById) -> tuple[Array, tuple[Module, Output]]:
+            model = state.model.with_params(params)
+            output, model = self._output(loss, model, batch, rows, next_key_of(state))
+            return measure(output, (), rows).loss, (model, output)
+
+        return loss_fn
+
+    def _output(
+        self, loss: Loss, model: Module, batch: Any, rows: Array | None, key: Array
+    ) -> tuple[Output, Module]:
+        """Return the loss's output, and the model with its new State."""
+
+        def configured(model: Module) -> Output:
             with autocasting(self._options.precision != "float32"):
-                return self._loss(self._as_configured(model), batch)
+                return loss(self._as_configured(model), batch)
 
-        output, model = apply(loss, model, key=key, rows=rows)
-        rows = jnp.ones(len(jax.tree.leaves(batch)[0]), bool) if rows is None else rows
-        check_output(output, len(rows))
-        sums = {x.name: batch_sums(x, *metric_inputs(x, output), rows) for x in self._batch_metrics}
-        total, weight = sums[LOSS.name]
-        return total / jnp.where(weight == 0, 1, weight), model, sums
+        output, model = apply(configured, model, key=key, rows=rows)
+        count = common_rows(batch) if rows is None else len(rows)
+        any_rows = self._objective.train_step is not None
+        return checked_output(output, count, any_rows=any_rows), model
 
     def _as_configured(self, model: Module) -> Module:
         """Return the model that the loss gets: in mixed precision, with its blocks recomputed."""
@@ -188,22 +182,14 @@ class Step:
         precision = self._options.precision
         return model if precision == "float32" else with_compute_dtype(model, precision)
 
-    def _scaled_loss(
-        self, params: ArraysById, state: TrainState, batch: Any, rows: Array | None
-    ) -> tuple[Array, Any]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.batches)
-        measured = self._measure(state.model.with_params(params), batch, rows, key)
-        return measured[0] * (1 if state.loss_scale is None else state.loss_scale.factor), measured
-
-    def _update(self, state: TrainState, extras: dict[str, Any]) -> tuple[TrainState, StepReport]:
+    def _update(self, state: TrainState, loss_fn: LossFn | None) -> tuple[TrainState, StepReport]:
         if state.pending is None:
             raise ValueError("update found no gradient. Call accumulate first.")
         pending, scale, norm = state.pending, state.loss_scale, global_norm(state.pending.grads)
         is_finite = jnp.stack([norm.is_finite[id] for id in state.model.params()])
         updates_done = state.step if scale is None else state.step - scale.skipped_steps
-        new, skips = self._optimized(state, pending, updates_done, extras), jnp.bool(False)
-        counted = {GRADIENT_NORM.name: jnp.stack([norm.value, 1])}
-        new = new.replace(totals=state.totals.add([GRADIENT_NORM], counted))
+        new = self._optimized(state, None, pending.grads, pending.loss, loss_fn)
+        new, skips = self._counted(new, updates_done, norm.value), jnp.bool(False)
         if scale is not None and (rollback := pending.rollback) is not None:
             skips = scale.should_skip(is_finite.all() & jnp.isfinite(pending.loss))
             model = FlatModule(state.model).with_arrays(rollback.states)
@@ -213,34 +199,68 @@ class Step:
             pending.loss,
             jnp.where(skips, 0, pending.weight),
             norm.value,
-            None if self._schedule is None else jnp.asarray(self._schedule(updates_done)),
+            self._learning_rate(updates_done),
             faulty_param=jnp.where(is_finite.all() | skips, -1, is_finite.argmin()),
+            extras=pending.extras,
         )
         return new.replace(step=state.step + 1, pending=None), report
 
+    def _learning_rate(self, updates_done: Array) -> Array | None:
+        schedule = self._objective.schedule
+        return None if schedule is None else jnp.asarray(schedule(updates_done))
+
     def _optimized(
-        self,
-        state: TrainState,
-        pending: GradAccumulator,
-        updates_done: Array,
-        extras: dict[str, Any],
-    ) -> TrainState:
-        """Return the state with new weights, their moving average, and the optimizer's state."""
-        params = _at_full_precision(state)
-        grads = {id: pending.grads[id].astype(x.dtype) for id, x in params.items()}
-        updates, optimizer_state = self._optimizer.update(
-            grads, state.optimizer_state, params, value=pending.loss, grad=grads, **extras
+        self, state: S, path: str | None, grads: ArraysById, loss: Array, loss_fn: LossFn | None
+    ) -> S:
+        """Return the state after one update by the optimizer of the submodule at `path`."""
+        optimizer = optax.with_extra_args_support(self._objective.optimizers[path])
+        params = {id: x for id, x in _at_full_precision(state).items() if id in grads}
+        grads = {id: grads[id].astype(x.dtype) for id, x in params.items()}
+        search = {"value_fn": lambda x: loss_fn(_rounded(x, state.model))[0]} if loss_fn else {}
+        states: Any = state.optimizer_state
+        updates, own = optimizer.update(
+            grads,
+            states if path is None else states[path],
+            params,
+            value=loss,
+            grad=grads,
+            **search,
         )
-        params = optax.apply_updates(params, updates)
-        model, average = state.model.with_params(_rounded(params, state.model)), state.average
+        params, masters = optax.apply_updates(params, updates), state.master_weights
+        return state.replace(
+            model=state.model.with_params(_rounded(params, state.model)),
+            optimizer_state=own if path is None else states | {path: own},
+            master_weights=masters and {id: params.get(id, x) for id, x in masters.items()},
+        )
+
+    def _counted(self, state: TrainState, updates_done: Array, norm: Array) -> TrainState:
+        """Add an update to the moving average of the weights, and its gradient norm to the sums."""
+        average = state.average
         if (decay := self._options.ema_decay) is not None:
             # As in Adam, the first steps are weighted up, so that the start counts nowhere.
             share = (1 - decay) / -jnp.expm1((updates_done + 1) * jnp.log1p(decay - 1))
-            average = jax.tree.map(_toward(share), average, _changing_floats(model) | params)
-        masters = state.master_weights and {id: params[id] for id in state.master_weights}
-        return state.replace(
-            model=model, optimizer_state=optimizer_state, average=average, master_weights=masters
-        )
+            latest = _changing_floats(state.model) | _at_full_precision(state)
+            average = jax.tree.map(_toward(share), average, latest)
+        totals = state.totals.add([GRADIENT_NORM], {GRADIENT_NORM.name: jnp.stack([norm, 1])})
+        return state.replace(average=average, totals=totals)
+
+
+def next_key_of(state: TrainState) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.batches)
+
+
+def gradients(
+    loss_fn: LossFn, params: ArraysById, scale: LossScale | None
+) -> tuple[ArraysById, tuple[Module, Output]]:
+    """Return them in at least float32, and without the loss scale."""
+
+    def scaled(params: ArraysById) -> tuple[Array, tuple[Module, Output]]:
+        loss, others = loss_fn(params)
+        return loss * (1 if scale is None else scale.factor), others
+
+    grads, others = jax.grad(scaled, has_aux=True)(params)
+    grads = jax.tree.map(upcast, grads)
+    return (grads if scale is None else {id: x / scale.factor for id, x in grads.items()}), others
 
 
 def _at_full_precision(state: TrainState) -> ArraysById:
@@ -253,7 +273,7 @@ def _at_full_precision(state: TrainState) -> ArraysById:
 
 
 def _rounded(params: ArraysById, model: Module) -> ArraysById:
-    return {id: params[id].astype(x.dtype) for id, x in model.params().items()}
+    return {id: params[id].astype(x.dtype) for id, x in model.params().items() if id in params}
 
 
 def _rollback_to(state: TrainState) -> Rollback:
@@ -275,7 +295,9 @@ def _joined(old: GradAccumulator, new: GradAccumulator) -> GradAccumulator:
     share = new.weight / jnp.where(weight == 0, 1, weight)
     grads, loss = jax.tree.map(_toward(share), (old.grads, old.loss), (new.grads, new.loss))
     rollback = old.rollback and optax.tree.where(old.rollback.is_set, old.rollback, new.rollback)
-    return GradAccumulator(grads, loss, weight, rollback)
+    means = old.extras or {}
+    extras = {name: _toward(share)(means.get(name, x), x) for name, x in (new.extras or {}).items()}
+    return GradAccumulator(grads, loss, weight, rollback, extras)
 
 
 def _toward(share: Array) -> Callable[[Array, Array], Array]:

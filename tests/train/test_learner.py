@@ -112,7 +112,7 @@ def test_batches_keep_64_bits_under_x64(x64):
     [
         (lambda model, batch: model.w.value, [np.ones(2)], "expected a train.Output"),
         (lambda model, batch: train.Output(model.w.value), [np.ones(2)], "one value a row"),
-        (squared_error, [(np.ones(2), np.ones(3))], "same number of rows"),
+        (train.regression, [(np.ones(2), np.ones(3))], "same number of rows"),
         (squared_error, [np.array([2**40])], "does not fit int32"),
         (squared_error, [], "no batch"),
         (squared_error, iter([np.ones(2)]), "lasts one epoch"),

@@ -136,6 +136,7 @@ class _Run:
     def __post_init__(self) -> None:
         options, optimizer = self.config.train, self.config.optimizer
         steps = options.epochs * -(-len(self.loaders["train"]) // options.accumulate)
+        steps = options.max_steps or steps
         if steps > _MAX_STEPS:
             raise InputError(
                 f"train.epochs is {options.epochs:,}, which makes {steps:,} steps, but the limit "

@@ -5,7 +5,7 @@ It holds behaviour, not code, so that it outlasts a new JAX, other devices and a
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,10 @@ from burnjax.core import Module
 from burnjax.core.flatten import FlatModule, KeyPath, dotted
 from burnjax.train.checkpoint.resume import changed_settings
 from burnjax.train.distributed import CompiledSteps
+from burnjax.train.objective import Objective, params_under
 from burnjax.train.options import LearnerOptions
 from burnjax.train.prefetch import Prefetcher, checksum_of_arrays, checksum_of_batches
 from burnjax.train.state import TrainState
-from burnjax.train.step import Objective
 
 _BATCHES, _REREADS = 3, 3
 _GRADIENTS = (30.0, -0.2, 1.0)  # Unequal, so that clipping and momentum show.
@@ -49,9 +49,11 @@ class Fingerprint:
         weights, rate = jax.tree.leaves(state.model), objective.schedule
         facts: dict[str, Any] = {
             "epochs": options.epochs,
+            "max_steps": options.max_steps,
             "model": _hyperparameters(state.model),
             "weights": checksum_of_arrays(map(steps.mesh.to_host, weights)),
-            "updates": _updates(objective.optimizer, state.model),
+            "updates": _first_updates(objective, state.model),
+            "optimizers": len(objective.optimizers),
             "rates": [float(rate(jnp.int32(at))) for at in _SCHEDULE_STEPS] if rate else [],
         }
         first = train.peek(_BATCHES)
@@ -76,7 +78,7 @@ class Fingerprint:
             if self._has_other_data(split, old[split]):
                 changes.append(f"The {split} data is not what the run began with.")
         # A longer run may stretch its schedule, which leaves only the first update alike.
-        count = 1 if new["epochs"] > old["epochs"] else None
+        count = new["optimizers"] if _is_longer(old, new) else None
         if _differ(old["updates"][:count], new["updates"][:count], 1e-4) or (
             count is None and _differ(old["rates"], new["rates"], 1e-4)
         ):
@@ -97,9 +99,16 @@ class Fingerprint:
         if new == old or batches is None or old is None:
             return bool(new != old)
         # A loader that shuffles or augments by a random state of its own shows nothing.
-        return not isinstance(batches.loader, Iterator) and all(
-            checksum_of_batches(batches.peek(_BATCHES)) == new for _ in range(_REREADS)
-        )
+        if batches.is_one_pass or batches.has_iterator_state:
+            return batches.has_iterator_state  # It would have repeated its own order.
+        return all(checksum_of_batches(batches.peek(_BATCHES)) == new for _ in range(_REREADS))
+
+
+def _is_longer(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    before, now = old.get("max_steps"), new["max_steps"]
+    if before is None and now is None:
+        return bool(new["epochs"] > old["epochs"])
+    return before is None or now is None or bool(now > before)
 
 
 def _differ(old: Sequence[float], new: Sequence[float], tolerance: float) -> bool:
@@ -120,9 +129,16 @@ def _hyperparameters(model: Module) -> dict[str, Any]:
     return found
 
 
-def _updates(optimizer: optax.GradientTransformation, model: Module) -> list[float]:
+def _first_updates(objective: Objective, model: Module) -> list[float]:
+    """Each optimizer's first, then each one's second, and so on."""
+    named = sorted(objective.optimizers.items(), key=lambda item: item[0] or "")
+    sizes = [_updates(optimizer, params_under(model, path)) for path, optimizer in named]
+    return [size for each in zip(*sizes, strict=False) for size in each]
+
+
+def _updates(optimizer: optax.GradientTransformation, like: Mapping[str, Any]) -> list[float]:
     """Return the sizes of the first updates, for made-up gradients of a miniature of the model."""
-    params = {id: jnp.ones((1,) * x.ndim) for id, x in model.params().items()}
+    params = {id: jnp.ones((1,) * x.ndim) for id, x in like.items()}
     optimizer, sizes = optax.with_extra_args_support(optimizer), []
 
     def value_fn(params: optax.Params) -> Any:

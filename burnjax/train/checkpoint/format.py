@@ -20,6 +20,7 @@ from burnjax.core.flatten import FlatModule
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
 from burnjax.train.distributed import DeviceMesh
+from burnjax.train.extras import Sums
 from burnjax.train.history import HistoryEntry, checksum_of
 from burnjax.train.state import ArraysById, TrainState
 
@@ -58,6 +59,10 @@ _STORED_POSITION = {
     "history_checksum": "history_checksum",
     "fingerprint": "fingerprint",
     "frozen_checksum": "frozen_checksum",
+    "loader_state": "loader_state",
+    "extras": "extras",
+    "unlogged_extras": "unlogged_extras",
+    "learning_rate": "learning_rate",
 }
 _STORED_SETTINGS = {
     "loader.items": "the number of training items",
@@ -66,6 +71,7 @@ _STORED_SETTINGS = {
     "loader.shuffle": "the loader's shuffle",
     "loader.seed": "the loader's seed",
     "loader.drop_last": "the loader's drop_last",
+    "loader.shuffle_buffer": "the loader's shuffle_buffer",
 }
 
 
@@ -88,6 +94,10 @@ class Position:
     history_checksum: int = 0
     fingerprint: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen_checksum: int | None = None  # Of the frozen weights, if the checkpoint leaves any out.
+    loader_state: dict[str, Any] | None = None  # If its iterator has one.
+    extras: Sums = dataclasses.field(default_factory=dict)  # Since the last `train` entry.
+    unlogged_extras: Sums = dataclasses.field(default_factory=dict)
+    learning_rate: float | None = None  # Of the latest step that has been read.
 
     @property
     def epoch(self) -> int:
@@ -142,7 +152,7 @@ class Checkpoint:
     ) -> Self:
         """Copy what training is about to change. Only the first process gets the whole arrays."""
         earlier = {_BEFORE_UPDATE + id: array for id, array in (before_update or {}).items()}
-        frozen = frozen_weights(state.model)
+        frozen = {} if position.frozen_checksum is None else frozen_weights(state.model)
         arrays = {name: array for name, array in _by_name(state).items() if name not in frozen}
         sharded = {name: Shards.copy_of(x) for name, x in arrays.items() if _is_spread(x)}
         whole = {name: x for name, x in arrays.items() if name not in sharded}

@@ -1,6 +1,6 @@
 """Whether a run may resume, and from which checkpoint."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from burnjax.train.state import TrainState
 
 def fixed_options(options: LearnerOptions) -> dict[str, Any]:
     """Return those that a resume may not change."""
-    return options.model_dump(include={*LearnerOptions.model_fields} - {"epochs", *FREE_ON_RESUME})
+    free = {"epochs", "max_steps", *FREE_ON_RESUME}
+    return options.model_dump(include={*LearnerOptions.model_fields} - free)
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -42,9 +43,18 @@ def check_unused(manager: CheckpointManager) -> None:
 
 
 def find_checkpoint(
-    manager: CheckpointManager, settings: dict[str, Any], batches: Prefetcher, template: TrainState
+    manager: CheckpointManager,
+    settings: dict[str, Any],
+    batches: Prefetcher,
+    template: TrainState,
+    *,
+    is_endless: bool,
+    strict: bool,
 ) -> Checkpoint | None:
-    """Return the newest one that is whole, and from which each row is seen once an epoch."""
+    """Return the newest one that is whole, and from which each row is seen once an epoch.
+
+    An epoch that `is_endless` cannot start again without losing the whole run.
+    """
     damaged, order_has_changed = [], False
     steps = manager.steps()
     for step in (step for step in manager.files() if step > max(steps, default=0)):
@@ -59,14 +69,19 @@ def find_checkpoint(
         _check_same_settings(manager.directory, position.settings, settings)
         if position.batches and order_has_changed:
             continue
-        if batches.can_resume(position.epochs, position.batches, position.checksum):
+        repeats = batches.can_resume(
+            position.epochs, position.batches, position.checksum, position.loader_state
+        )
+        if not repeats and (is_endless or batches.is_one_pass):
+            _accept_other_batches(position, strict)
+        if repeats or is_endless or batches.is_one_pass:
             for problem in damaged:
                 logger.warning(
                     "Falling back to an earlier checkpoint, past a damaged one. %s", problem
                 )
             return checkpoint
         order_has_changed = True
-        _explain_restart(batches, position)
+        logger.warning("%s, so that epoch starts again from its first checkpoint.", _why(position))
     if order_has_changed and position.epochs == 0:
         return None
     if steps:
@@ -84,14 +99,20 @@ def _check_same_settings(directory: Path, stored: dict[str, Any], new: dict[str,
     refuse_changes(directory, "other settings", changes, "Undo that, or use a new directory.")
 
 
-def _explain_restart(batches: Prefetcher, position: Position) -> None:
-    problem = (
+def _why(position: Position) -> str:
+    return (
         f"The loader does not repeat the first {position.batches} batches of epoch "
-        f"{position.epoch}, as a data.DataLoader would"
+        f"{position.epoch}, as a data.DataLoader of the same data would"
     )
-    if isinstance(batches.loader, Iterator):
-        raise InputError(f"{problem}. Resume with one that does.")
-    logger.warning("%s, so that epoch starts again from its first checkpoint.", problem)
+
+
+def _accept_other_batches(position: Position, strict: bool) -> None:
+    if strict:
+        raise InputError(
+            f"{_why(position)}. Resume with one that does, or pass strict=False to fit to go on "
+            "with the batches that it gives now."
+        )
+    logger.warning("%s, so the run goes on with other batches.", _why(position))
 
 
 def rewind(manager: CheckpointManager, position: Position) -> None:

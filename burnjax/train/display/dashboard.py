@@ -1,5 +1,7 @@
 """The live view in a terminal. Every string goes in as `Text`, so none can act as markup."""
 
+import math
+
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -8,11 +10,20 @@ from rich.text import Text
 
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display import plot
-from burnjax.train.display.format import named, number, speed_and_memory, time_left
+from burnjax.train.display.format import (
+    epoch_of,
+    named,
+    number,
+    speed_and_memory,
+    step_of,
+    time_left,
+)
 from burnjax.train.early_stopping import Monitor
 from burnjax.train.history import HistoryEntry, scalar_metrics
+from burnjax.train.output import RESERVED_NAMES
 
 _STYLES = {"train": "cyan", "valid": "yellow", "best": "green"}
+_EXTRA_STYLES = ("magenta", "blue", "red", "bright_green", "bright_white")
 _MAX_POINTS = 256
 _MIN_WIDTH_SIDE_BY_SIDE, _MAX_WIDTH, _PLOT_HEIGHT = 90, 140, 9
 
@@ -21,6 +32,7 @@ class Dashboard(Callback):
     def __init__(self, console: Console, monitor: Monitor) -> None:
         self._console, self._monitor = console, monitor
         self._curves = {"train": _Curve(), "valid": _Curve()}
+        self._extras: dict[str, tuple[str, _Curve]] = {}  # With the style of each.
         self._latest: dict[str, HistoryEntry] = {}
 
     def on_start(self, progress: Progress) -> None:
@@ -44,6 +56,20 @@ class Dashboard(Callback):
     def on_step(self, progress: Progress) -> None:
         if progress.recent:
             self._curves["train"].add(progress.step, progress.recent["loss"])
+        for name, value in progress.recent.items():
+            has_room = len(self._extras) < len(_EXTRA_STYLES)
+            if name not in (*RESERVED_NAMES, *self._extras) and has_room:
+                self._add_extra(name)
+            if name in self._extras:
+                self._extras[name][1].add(progress.step, value)
+
+    def _add_extra(self, name: str) -> None:
+        curve = _Curve()
+        for entry in self._progress.history:
+            if entry["split"] == "train" and entry.get(name) is not None:
+                curve.add(entry["step"], entry[name])
+        # A new dict, since another thread draws.
+        self._extras = self._extras | {name: (_EXTRA_STYLES[len(self._extras)], curve)}
 
     def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         self._note(entry)
@@ -65,7 +91,8 @@ class Dashboard(Callback):
     def render(self) -> RenderableType:
         width, metrics = min(self._console.width, _MAX_WIDTH), self._metrics()
         body: list[RenderableType] = [metrics]
-        curves = {_STYLES[split]: c.points for split, c in self._curves.items() if c.points}
+        styled = (*self._extras.values(), *((_STYLES[x], c) for x, c in self._curves.items()))
+        curves = {style: curve.points for style, curve in styled if curve.points}
         is_wide = width >= _MIN_WIDTH_SIDE_BY_SIDE
         height = min(_PLOT_HEIGHT, self._console.height - 8 - (0 if is_wide else metrics.row_count))
         if curves and height >= 3:
@@ -79,10 +106,12 @@ class Dashboard(Callback):
 
     def _heading(self, width: int) -> RenderableType:
         progress, row = self._progress, Table.grid(padding=(0, 1))
-        title = f"epoch {progress.epoch}/{progress.epochs}"
+        title = epoch_of(progress, progress.epoch)
         done = (progress.epoch - 1) * (progress.batches or 0) + progress.batch
         total = progress.batches and progress.epochs * progress.batches
-        after = "  ".join([f"step {progress.step:,}", *time_left(progress)])
+        if progress.max_steps:
+            done, total = progress.step, progress.max_steps
+        after = "  ".join([step_of(progress, progress.step, ","), *time_left(progress)])
         bar = ProgressBar(total, done, width=max(width - len(title) - len(after) - 2, 1))
         row.add_row(Text(title, "bold", no_wrap=True), bar, Text(after, no_wrap=True))
         return row
@@ -100,13 +129,18 @@ class Dashboard(Callback):
         return table
 
     def _footer(self) -> Text:
-        parts = named(self._progress.recent) + speed_and_memory(self._progress)
-        lines = [""]
-        for part in parts:  # Break between metrics, and never inside one.
-            if lines[-1] and len(lines[-1]) + len(part) > self._console.width:
-                lines.append("")
-            lines[-1] += f"{part}  "
-        return Text("\n".join(line.rstrip() for line in lines), "dim")
+        """An extra has the colour of its curve."""
+        recent, colours = self._progress.recent, {x: y[0] for x, y in self._extras.items()}
+        parts = [
+            Text(x, colours.get(name, "dim")) for name, x in zip(recent, named(recent), strict=True)
+        ]
+        lines: list[Text] = []
+        for part in (*parts, *(Text(x, "dim") for x in speed_and_memory(self._progress))):
+            if lines and len(lines[-1]) + 2 + len(part) <= self._console.width:
+                lines[-1] = Text.assemble(lines[-1], "  ", part)
+            else:  # Break between metrics, and never inside one.
+                lines.append(part)
+        return Text("\n").join(lines)
 
 
 class _Curve:
@@ -117,6 +151,8 @@ class _Curve:
         self._span, self._count, self._total = 1, 0, 0.0
 
     def add(self, step: int, value: float) -> None:
+        if not math.isfinite(value):
+            return
         self._count, self._total = self._count + 1, self._total + value
         if self._count < self._span:
             return

@@ -1,0 +1,144 @@
+"""What a loss function returns, and the sums that a step makes of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from burnjax.core.dtypes import describe, upcast
+from burnjax.metrics import Metric
+from burnjax.metrics._internal import Mean, batch_sums
+from burnjax.train.extras import WithExtras
+from burnjax.train.history import LABELS
+
+LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
+RESERVED_NAMES = (LOSS.name, GRADIENT_NORM.name, "learning_rate", *LABELS)
+
+
+class _Output(NamedTuple):
+    loss: Array
+    predictions: Array | None = None
+    targets: Array | None = None
+    weight: Array | None = None
+
+
+class Output(WithExtras, _Output):
+    """What a Learner's loss function returns for a batch.
+
+    Attributes:
+        loss: `[batch]`, one value a row. The Learner averages it, so padding counts nowhere.
+        predictions: What the metrics see, with `targets`.
+        targets: The right answers.
+        weight: `[batch]`: how much each row counts in the mean, such as its number of tokens.
+        extras: Named terms, each `[batch]` or a scalar, which are averaged and logged as the loss
+            is. They are not added to it.
+    """
+
+    def __new__(
+        cls,
+        loss: Array,
+        predictions: Array | None = None,
+        targets: Array | None = None,
+        weight: Array | None = None,
+        *,
+        extras: Mapping[str, Array] | None = None,
+    ) -> Self:
+        return cls._build((loss, predictions, targets, weight), extras)
+
+
+Loss = Callable[[Any, Any], Output]
+
+
+class Measured(NamedTuple):
+    """A batch's weighted means, their weight, and each metric's sums."""
+
+    loss: Array
+    extras: dict[str, Array]
+    weight: Array
+    sums: dict[str, Any]
+
+
+def measure(output: Output, metrics: Sequence[Metric], rows: Array | None) -> Measured:
+    """`rows` marks the real ones. Without it, all count, and each part may have its own number."""
+    loss = upcast(output.loss)
+    weights = jnp.ones_like(loss) if output.weight is None else upcast(output.weight)
+
+    def sums_of(metric: Metric, values: Any, others: Any) -> Any:
+        counted = jnp.ones(len(jax.tree.leaves(values)[0]), bool) if rows is None else rows
+        return batch_sums(metric, values, others, counted)
+
+    def mean(values: Array) -> Array:
+        total, weight = sums_of(LOSS, values, weights)
+        mean: Array = total / jnp.where(weight == 0, 1, weight)
+        return mean
+
+    sums = {
+        x.name: sums_of(x, *((loss, weights) if x.reads_loss else _predicted(x, output)))
+        for x in (LOSS, *metrics)
+    }
+    extras = {
+        name: mean(jnp.broadcast_to(jax.lax.stop_gradient(x), loss.shape).astype(loss.dtype))
+        for name, x in _checked_extras(output, metrics).items()
+    }
+    return Measured(mean(loss), extras, sums[LOSS.name][1], sums)
+
+
+def _predicted(metric: Metric, output: Output) -> tuple[Array, Array]:
+    if output.predictions is None or output.targets is None:
+        raise ValueError(
+            f"The metric {metric.name!r} needs predictions and targets, but the loss gave "
+            "none. Return train.Output(loss, predictions, targets)."
+        )
+    return jax.lax.stop_gradient((output.predictions, output.targets))
+
+
+def _checked_extras(output: Output, metrics: Sequence[Metric]) -> Mapping[str, Array]:
+    taken = [*RESERVED_NAMES, *(metric.name for metric in metrics)]
+    if not isinstance(output.extras, Mapping):
+        raise TypeError(
+            f"Output got a {type(output.extras).__name__} as extras, but expected a dict, such as "
+            "{'kl': kl}."
+        )
+    for name, term in output.extras.items():
+        if not isinstance(name, str) or name in taken:
+            raise ValueError(
+                f"Output's extras have the name {name!r}, but expected a string that is none of "
+                f"{', '.join(taken)}."
+            )
+        shape = () if isinstance(term, int | float) else getattr(term, "shape", None)
+        if shape not in ((), output.loss.shape):
+            raise ValueError(
+                f"Output's extras[{name!r}] is {describe(term):.60}, but expected a scalar, or the "
+                f"loss's shape {output.loss.shape}. Average its other dims."
+            )
+    return output.extras
+
+
+def checked_output(output: object, rows: int | None, *, any_rows: bool = False) -> Output:
+    """`rows` is the batch's number of them, if it has one.
+
+    Without it, or with `any_rows`, the loss sets the number. A scalar then stands for each row.
+    """
+    if not isinstance(output, Output):
+        raise TypeError(
+            f"The loss function returned a {type(output).__name__}, but expected a train.Output "
+            "whose loss has one value a row."
+        )
+    if rows is None or any_rows:
+        shape = getattr(output.loss, "shape", None)
+        if shape == ():
+            rows = jnp.size(output.weight) if output.weight is not None else rows or 1
+            weight = None if output.weight is None else jnp.ravel(output.weight)
+            output = output._replace(loss=jnp.broadcast_to(output.loss, rows), weight=weight)
+        elif shape:
+            rows = shape[0]
+    for name, array in (("loss", output.loss), ("weight", output.weight)):
+        if (name == "loss" or array is not None) and getattr(array, "shape", None) != (rows,):
+            raise ValueError(
+                f"The loss function returned a {name} of {describe(array)}, but expected shape "
+                f"({rows or 'rows'},): one value a row, so that padding can be left out. "
+                "Use reduction='none'."
+            )
+    return output
