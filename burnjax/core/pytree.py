@@ -88,7 +88,8 @@ class _Treedef:
         self.variables: list[tuple[str, int, type, Metadata]] = []
         self.aliases: list[tuple[str, int]] = []
         self.submodules: list[tuple[str, int]] = []
-        self.lists: list[tuple[str, type, slice]] = []
+        # Each list of submodules, with the static items among them, such as a Sequential's `relu`.
+        self.lists: list[tuple[str, type, slice, list[tuple[int, Any]]]] = []
         for name, field in zip(id_names(self.cls), fields, strict=True):
             self._plan(name, field)
         self.has_more_than_variables = bool(self.aliases or self.submodules or self.lists)
@@ -103,9 +104,13 @@ class _Treedef:
             case (flatten.SUBMODULE, index):
                 self.submodules.append((name, index))
             case (flatten.SEQUENCE, cls, items) if cls in (list, tuple) and {
-                item[0] for item in items
+                item[0] for item in items if not _is_immutable(item)
             } == {flatten.SUBMODULE}:
-                self.lists.append((name, cls, slice(items[0][1], items[-1][1] + 1)))
+                places = [item[1] for item in items if item[0] == flatten.SUBMODULE]
+                statics = [
+                    (at, flatten.build(x, ())) for at, x in enumerate(items) if _is_immutable(x)
+                ]
+                self.lists.append((name, cls, slice(places[0], places[-1] + 1), statics))
             case _ if _is_immutable(field):
                 self.statics[name] = flatten.build(field, ())
             case _:
@@ -229,10 +234,13 @@ def _add_submodules(
     for name, index in treedef.submodules:
         fields[name] = leaves[index]
         submodules.append(leaves[index])
-    for name, cls, span in treedef.lists:
-        fields[name] = cls(leaves[span])
-        submodules += leaves[span]
-        containers.append((fields[name], leaves[span]))
+    for name, cls, span, statics in treedef.lists:
+        items = leaves[span]
+        submodules += items
+        for at, static in statics:
+            items = (*items[:at], static, *items[at:])
+        fields[name] = cls(items)
+        containers.append((fields[name], items))
     for submodule in submodules:
         # One that has been a part of another module may share its Variables with anything.
         if getattr(submodule, "_is_new", None) is not True:

@@ -11,6 +11,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import models, nn, ops
+from burnjax.core import pytree
 from tests.helpers import assert_trees_equal, drawn, make_block, make_tied
 
 
@@ -173,3 +174,11 @@ def test_any_nest_of_ties_keeps_its_leaves_ids_and_treedef(seed):
         assert treedef == jax.tree.structure(model)
         assert bj.summary(changed) == table
         assert_trees_equal(changed.into_record(), model.into_record())
+
+
+def test_a_list_of_modules_and_functions_is_rebuilt_in_order_without_another_walk(key):
+    first, second = (nn.LinearConfig(2, 2).init(each) for each in jax.random.split(key))
+    model = nn.Sequential(jnp.sin, first, jnp.cos, jnp.tanh, second, jnp.exp)
+    rebuilt = jax.tree.map(lambda x: x, model)
+    assert pytree._cached(rebuilt) is not None
+    assert rebuilt(jnp.ones((1, 2))).tolist() == model(jnp.ones((1, 2))).tolist()
