@@ -1,7 +1,8 @@
-"""A pretrained language model beside transformers and PEFT: LoRA, decoding and quantization."""
+"""A pretrained language model beside transformers, PEFT and llama.cpp."""
 
 import argparse
 import functools
+import shutil
 import statistics
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from burnjax import data, metrics, models, nn, optim, train
 from burnjax.models._internal import find_pretrained
 
 _BURNJAX, _TORCH = "language_model_in_burnjax", "language_model_in_torch"
+_LLAMA_CPP = "language_model_in_llama_cpp"
 _PROMPT, _NEW_TOKENS = 16, 128
 
 
@@ -48,8 +50,12 @@ def decode(args: argparse.Namespace) -> None:
         "burnjax-4-bit": start(_BURNJAX, "decode", bits=4),
         "torch": start(_TORCH, "decode"),
     }
+    if shutil.which("llama-server"):
+        for bits, name in ((None, "llama.cpp"), (8, "llama.cpp-Q8_0"), (4, "llama.cpp-Q4_0")):
+            starts[name] = start(_LLAMA_CPP, "decode", bits=bits)
     results = measuring.take_turns(starts, args.rounds)
-    assert results["burnjax"]["losses"] == results["torch"]["losses"], "They wrote other tokens."
+    for name in {"burnjax", "llama.cpp"} & {*results}:
+        assert results[name]["losses"] == results["torch"]["losses"], f"{name} wrote other tokens."
     _report(results, "torch", "tokens/s", _NEW_TOKENS)
 
 

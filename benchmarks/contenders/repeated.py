@@ -8,6 +8,7 @@ from collections.abc import Callable
 class Repeated:
     step: Callable[[], float]
     compile_seconds: float | None = None
+    pid: int | str = "self"  # Of the process that does the work.
     temporary_bytes = None
 
     def wait(self) -> None:
