@@ -1,7 +1,7 @@
 """What the other packages may use of `metrics`, besides its public names."""
 
 from burnjax.metrics.accumulator import Totals
-from burnjax.metrics.classification import batch_sums
+from burnjax.metrics.labels import batch_sums
 from burnjax.metrics.loss import Mean
 
 __all__ = ["Mean", "Totals", "batch_sums"]

@@ -7,10 +7,11 @@ import pytest
 
 from burnjax import metrics
 from burnjax.metrics.accumulator import Totals
-from burnjax.metrics.classification import batch_sums
+from burnjax.metrics.labels import batch_sums
 from burnjax.metrics.loss import Mean
 from burnjax.testing.assertions import compiled
 from tests.helpers import normal
+from tests.metrics.helpers import figures
 
 
 def test_accuracy_ignores_batching_and_padding():
@@ -30,29 +31,6 @@ def test_nan_scores_are_never_right():
 def test_shapes_that_would_broadcast_are_refused():
     with pytest.raises(ValueError, match=r"\[4, 3\] and targets of int32\[4, 1\]"):
         metrics.Accuracy().measure(jnp.ones((4, 3)), jnp.ones((4, 1), int), jnp.ones(4, bool))
-
-
-def figures(chosen, predictions, targets, batch=64):
-    """Over uneven batches, whose padding is garbage."""
-
-    @jax.jit
-    def add(totals, *arrays):
-        return totals.add(chosen, {metric.name: batch_sums(metric, *arrays) for metric in chosen})
-
-    totals = Totals.start(chosen)
-    for start in range(0, len(targets), batch - 3):
-        places = np.arange(start, start + batch)
-        rows = places < min(start + batch - 3, len(targets))
-        places = np.where(rows, places, 0)
-        totals = add(
-            totals, (predictions[places].T * np.where(rows, 1, np.nan)).T, targets[places], rows
-        )
-    return totals.compute(chosen)
-
-
-@pytest.fixture
-def sklearn():
-    return pytest.importorskip("sklearn.metrics", reason="Needs scikit-learn.")
 
 
 @pytest.mark.parametrize(

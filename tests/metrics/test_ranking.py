@@ -1,0 +1,66 @@
+import re
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from burnjax import metrics
+from tests.helpers import normal
+from tests.metrics.helpers import figures, named
+
+
+def areas(sklearn, kind, logits, scores, actual, **options):
+    """Each average, as the metric gives it for the logits, and as scikit-learn for the scores."""
+    exact = sklearn.roc_auc_score if kind is metrics.Auroc else sklearn.average_precision_score
+    averages, targets = ("macro", "micro", "weighted"), actual if options else actual.argmax(1)
+    chosen = named(**{each: kind(logits.shape[1], average=each, **options) for each in averages})
+    expected = {each: exact(actual, scores, average=each) for each in averages}
+    return figures(chosen, logits, targets, batch=512), expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [metrics.Auroc, metrics.AucPr])
+def test_areas_are_exact_if_only_equal_scores_share_a_bin(sklearn, kind):
+    actual = normal(2000, 3, seed=1) > [[0, 1, 2]]
+    logits = (normal(2000, 3) + actual).round(1)
+    found, expected = areas(sklearn, kind, logits, logits, actual, multilabel=True)
+    assert found == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("classes", "scale", "error"), [(4, 0.1, 2e-4), (4, 8, 2e-5), (200, 2, 1e-3), (200, 0.1, None)]
+)
+def test_the_bins_cost_what_the_manual_says_or_warn(sklearn, capsys, classes, scale, error):
+    rng = np.random.default_rng(0)
+    actual = np.eye(classes)[rng.choice(classes, 5000, p=softmax(np.linspace(0, 1, classes)))]
+    logits = np.float32(scale * (normal(5000, classes) + 2 * actual))
+    found, expected = areas(sklearn, metrics.AucPr, logits, softmax(np.float64(logits), 1), actual)
+    bounds = re.findall(r"off by up to (\d\.\d+)", capsys.readouterr().err)
+    assert bool(bounds) == (error is None)
+    assert found == pytest.approx(expected, abs=error or float(min(bounds)))
+
+
+def test_average_precision_is_of_the_positive_class():
+    logits, targets = np.float32([[0, 4], [0, 3], [0, 2], [0, 1]]), np.array([1, 0, 0, 1])
+    zero, one = (metrics.AucPr(2, average="binary", pos_label=each) for each in (0, 1))
+    found = figures(named(zero=zero, one=one, both=metrics.AucPr(2)), logits, targets)
+    assert found == pytest.approx({"zero": 7 / 12, "one": 9 / 12, "both": 8 / 12})
+
+
+def test_tied_rows_share_a_precision_and_a_warning_bounds_any_order(capsys):
+    # One label has no positive row. The other's highest bin has one of each kind, and the next
+    # has two positives and a negative.
+    sums = np.array([[[5, 0, 0], [0, 0, 0]], [[3, 1, 1], [0, 2, 1]]])
+    area = metrics.AucPr(2, multilabel=True).value(sums)
+    assert area == pytest.approx((1 / 2 + 2 * 3 / 5) / 3)
+    bound = re.search(r"off by up to (\d\.\d+)", capsys.readouterr().err)
+    assert float(bound[1]) == pytest.approx((1 + 2 * 3 / 4) / 3 - area, abs=5e-4)
+
+    # Here the worst order matters: a thousand positives, behind the one negative of their bin.
+    assert metrics.AucPr(1, multilabel=True).value(np.array([[[1], [1000]]])) == 1000 / 1001
+    assert capsys.readouterr().err == ""
+    area = metrics.AucPr(1, multilabel=True).value(np.array([[[1], [9]]]))
+    bound = re.search(r"off by up to (\d\.\d+)", capsys.readouterr().err)
+    worst = np.mean([rank / (rank + 1) for rank in range(1, 10)])
+    assert float(bound[1]) == pytest.approx(area - worst, abs=5e-4)
