@@ -149,12 +149,13 @@ class Classification(_Supervised):
     def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
         classes = len(preprocessing.classes)
         positive = int(preprocessing.positive_class != preprocessing.classes[0])
+        binary = {"average": "binary", "pos_label": positive} if classes == 2 else {}
         return [
             NamedMetric("accuracy", metrics.Accuracy),
             NamedMetric(
                 "top_5_accuracy", lambda k: metrics.TopKAccuracy(int(k)), r"top_([1-9]\d*)_accuracy"
             ),
-            *_metrics_by_class(classes, positive),
+            *_metrics_by_class(classes, **binary),
             NamedMetric("confusion_matrix", lambda: metrics.ConfusionMatrix(classes)),
         ]
 
@@ -188,18 +189,20 @@ class Multilabel(_Supervised):
         return multilabel
 
     def for_metrics(self, loss: Loss, preprocessing: "Preprocessing") -> Loss:
-        def as_two_classes(model: Module, batch: Any) -> train.Output:
+        def shifted(model: Module, batch: Any) -> train.Output:
             output = loss(model, batch)
-            if output.predictions is None or output.targets is None:
+            if output.predictions is None:
                 return output
-            yes = upcast(output.predictions) - _threshold_logit(preprocessing)
-            logits = jnp.stack([jnp.zeros_like(yes), yes], -1)
-            return output._replace(predictions=logits, targets=output.targets.astype(jnp.int32))
+            logits = upcast(output.predictions) - _threshold_logit(preprocessing)
+            return output._replace(predictions=logits)
 
-        return as_two_classes
+        return shifted
 
     def _metrics(self, preprocessing: "Preprocessing") -> list[NamedMetric]:
-        return _metrics_by_class(2, positive=1)
+        return [
+            *_metrics_by_class(len(preprocessing.classes), average="micro", multilabel=True),
+            NamedMetric("hamming_score", lambda: metrics.HammingScore(sigmoid=True)),
+        ]
 
     def baseline(
         self, training: NDArray[Any], targets: NDArray[Any], preprocessing: "Preprocessing"
@@ -227,15 +230,15 @@ class Multilabel(_Supervised):
             }
 
 
-def _metrics_by_class(classes: int, positive: int) -> list[NamedMetric]:
-    options: Any = {"average": "binary", "pos_label": positive} if classes == 2 else {}
+def _metrics_by_class(classes: int, **options: Any) -> list[NamedMetric]:
     return [
         NamedMetric("precision", lambda: metrics.Precision(classes, **options)),
         NamedMetric("recall", lambda: metrics.Recall(classes, **options)),
         NamedMetric(
             "f1", lambda x: metrics.FBeta(classes, float(x), **options), r"f(\d+(?:\.\d+)?)"
         ),
-        NamedMetric("auroc", lambda: metrics.Auroc(classes)),
+        NamedMetric("auroc", lambda: metrics.Auroc(classes, **options)),
+        NamedMetric("auc_pr", lambda: metrics.AucPr(classes, **options)),
     ]
 
 

@@ -23,7 +23,7 @@ def write_payments(rare="fraud", common="legit"):
     write_table(
         "t.csv", ["id", "x", "y"], zip([f"{i:04}" for i in range(400)], X, labels, strict=True)
     )
-    write_config(TABLE, train_keys='epochs = 4\nmetrics = ["f1", "recall"]')
+    write_config(TABLE, train_keys='epochs = 4\nmetrics = ["f1", "recall", "auc_pr"]')
     return labels
 
 
@@ -51,6 +51,8 @@ def test_the_rare_class_is_scored_and_named_beside_a_baseline(run):
     rows = rows_of(run("predict run t.csv --set train.threshold=0.2 --keep x"))
     expected = ["fraud" if float(row["probability_fraud"]) > 0.2 else "legit" for row in rows]
     assert [row["prediction"] for row in rows] == expected != answers
+    area = sklearn.average_precision_score(IS_RARE, [float(x["probability_fraud"]) for x in rows])
+    assert summary["test"]["auc_pr"] == pytest.approx(area, abs=1e-3)
     lowered = json.loads(run("evaluate run --set train.threshold=0.2").out)
     assert lowered["recall"] == pytest.approx(
         sklearn.recall_score(labels, expected, pos_label="fraud")
@@ -115,7 +117,8 @@ def test_several_labels_a_row(run):
     actual = np.stack([X > 0, NOISE > -0.5, X > 1], 1)
     cells = ["|".join(np.array(["a", "b", "c"])[row]) for row in actual]
     write_table("t.csv", ["x", "z", "y"], zip(X, NOISE, cells, strict=True))
-    write_config(TABLE + '\nlabel_separator = "|"', train_keys="epochs = 6")
+    keys = 'epochs = 6\nthreshold = 0.4\nmetrics = ["hamming_score", "auc_pr"]'
+    write_config(TABLE + '\nlabel_separator = "|"', train_keys=keys)
     summary = trained(run)
     answers = [[label in cell.split("|") for label in "abc"] for cell in predicted(run)]
     assert (
@@ -123,6 +126,11 @@ def test_several_labels_a_row(run):
         < summary["test"]["f1"]
         == pytest.approx(sklearn.f1_score(actual, answers, average="micro"))
     )
+    assert summary["test"]["hamming_score"] == pytest.approx(np.mean(actual == answers))
+    rows = rows_of(run("predict run t.csv"))
+    scores = [[float(row[f"probability_{label}"]) for label in "abc"] for row in rows]
+    area = sklearn.average_precision_score(actual, scores, average="micro")
+    assert summary["test"]["auc_pr"] == pytest.approx(area, abs=1e-4)
     constant = sklearn.f1_score(actual, [[1, 1, 0]] * 400, average="micro")
     assert summary["baseline"]["f1"] == pytest.approx(constant)
 

@@ -41,7 +41,8 @@ class Train(LearnerOptions):
     metrics: tuple[str, ...] = Field(
         default=(),
         description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
-        "`f1` (or any beta), `auroc`, `confusion_matrix`, or `package.module:Metric`.",
+        "`f1` (or any beta), `auroc`, `auc_pr` (average precision), `confusion_matrix`, "
+        "`hamming_score` (multilabel), or `package.module:Metric`.",
     )
     positive_class: str | int | float | bool | None = Field(
         default=None,
