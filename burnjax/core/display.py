@@ -3,21 +3,46 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from burnjax.core.dtypes import describe
-from burnjax.core.flatten import FlatModule, KeyPath, Leaf, Node, children, count_params
+from burnjax.core.flatten import ARRAYS, FlatModule, KeyPath, Leaf, Node, children, count_params
 from burnjax.core.param import Param, Variable
 
 
-def outline(module: Node) -> str:
-    """One line a part. Equal neighbours in a list share theirs."""
+class Part(NamedTuple):
+    """A module, or a container or other value within one."""
+
+    kind: str
+    details: str = ""  # What follows the kind, such as a module's options.
+    params: int = 0
+    parts: tuple[tuple[str, "Part"], ...] = ()  # With their labels.
+
+    @property
+    def size(self) -> str:
+        return f"{self.params:,} parameter{'s' * (self.params != 1)}" if self.params else ""
+
+
+def parts_of(module: Node) -> Part:
+    """Describe a module, without reading its arrays. Equal neighbours in a list are one part."""
     ties = {path: leaf.id for leaf in FlatModule(module).leaves for path in leaf.paths[1:]}
-    return "\n".join(_lines(module, (), ties))
+    return _part(module, (), ties)
 
 
-def _holds_parts(value: Any) -> bool:
-    return isinstance(value, Node) or any(_holds_parts(child) for _, child in children(value))
+def outline(module: Node) -> str:
+    return "\n".join(_lines(parts_of(module)))
+
+
+def _lines(part: Part) -> Iterator[str]:
+    yield part.kind + part.details + (part.size and f"  # {part.size}")
+    for label, child in part.parts:
+        first, *rest = _lines(child)
+        yield f"  {label}: {first}"
+        yield from (f"  {line}" for line in rest)
+
+
+def _holds(value: Any, kind: type | tuple[type, ...] = Node) -> bool:
+    return isinstance(value, kind) or any(_holds(child, kind) for _, child in children(value))
 
 
 def _inline(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> str:
@@ -25,34 +50,33 @@ def _inline(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> str:
         return f"tied to {ties[path]}"
     if isinstance(value, Variable):
         return describe(value.array) + (" frozen" if value.frozen else "")
+    if children(value) and _holds(value, (Variable, *ARRAYS)):  # Its repr would fetch the values.
+        items = {name: _inline(child, (*path, name), ties) for name, child in children(value)}
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{name!r}: {text}" for name, text in items.items()) + "}"
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(items.values()))
     return getattr(value, "__name__", None) or describe(value)
 
 
-def _lines(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> Iterator[str]:
-    if not _holds_parts(value):
-        yield _inline(value, path, ties)
-        return
-    parts, is_node = children(value), isinstance(value, Node)
-    if is_node:
+def _part(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> Part:
+    if not _holds(value):
+        return Part("", _inline(value, path, ties))
+    parts = children(value)
+    details = f" of {len(parts)}"
+    if isinstance(value, Node):
         options = [
             f"{name}={_inline(child, (*path, name), ties)}"
             for name, child in parts
-            if child is not None and not _holds_parts(child)
+            if child is not None and not _holds(child)
         ]
-        parts = [each for each in parts if _holds_parts(each[1])]
-        title = f"{type(value).__name__}({', '.join(options)})"
-    else:
-        title = f"{type(value).__name__} of {len(parts)}"
-    count = count_params(value)
-    yield f"{title}  # {count:,} parameter{'s' * (count != 1)}" if count else title
+        parts, details = [each for each in parts if _holds(each[1])], f"({', '.join(options)})"
 
-    shown = [(name, list(_lines(child, (*path, name), ties))) for name, child in parts]
+    shown, runs = [(name, _part(child, (*path, name), ties)) for name, child in parts], []
     is_numbered = isinstance(value, list | tuple)
     for _, run in itertools.groupby(shown, lambda each: each[1] if is_numbered else each[0]):
-        names, (lines, *_) = zip(*run, strict=True)
-        label = f"{names[0]}-{names[-1]}, each" if len(names) > 1 else names[0]
-        yield f"  {label}: {lines[0]}"
-        yield from (f"  {line}" for line in lines[1:])
+        names, (part, *_) = zip(*run, strict=True)
+        runs.append((f"{names[0]}-{names[-1]}, each" if len(names) > 1 else str(names[0]), part))
+    return Part(type(value).__name__, details, count_params(value), tuple(runs))
 
 
 def summary(module: Node) -> str:
