@@ -226,7 +226,7 @@ class Module(Node, metaclass=_ModuleMeta):
         return changed
 
 
-def _has_plain_repr(cls: type) -> bool:
+def _has_plain_repr(cls: type[Module]) -> bool:
     formats = {name for name in dir(cls) if name.startswith("_repr_")}  # Such as `_repr_svg_`.
     return cls.__repr__ is Module.__repr__ and formats == {"_repr_html_"}
 
