@@ -4,7 +4,16 @@ import pytest
 
 import burnjax as bj
 from burnjax import ops, testing
-from examples import custom_backend, custom_op, functional_loop, lstm_forecast, regression, wgan
+from examples import (
+    contrastive,
+    custom_backend,
+    custom_op,
+    functional_loop,
+    lstm_forecast,
+    pinn,
+    regression,
+    wgan,
+)
 from tests.helpers import normal
 
 
@@ -26,6 +35,18 @@ def test_the_wgan_finds_the_ring():
     from_the_ring, off_centre = wgan.main(steps=600)
     assert from_the_ring < 0.2  # Points from a normal of the ring's variance are 0.39 away.
     assert off_centre < 0.3  # One point of the ring would be 1 away.
+
+
+@pytest.mark.slow
+def test_the_contrastive_encoder_brings_each_digit_together_without_labels():
+    untrained, trained = contrastive.main(epochs=30)
+    assert untrained < 0.7
+    assert trained > 0.83
+
+
+@pytest.mark.slow
+def test_the_pinn_solves_the_heat_equation():
+    assert pinn.main(epochs=25) < 0.02  # A rod that never cools would be off by 0.61.
 
 
 def test_the_custom_op_has_the_right_rule():
