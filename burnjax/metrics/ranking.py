@@ -58,7 +58,7 @@ class _AreaUnderCurve(Histogram):
 
     def value(self, sums: Any) -> float:
         sums = np.asarray(sums)[[self.pos_label]] if self.average == "binary" else np.asarray(sums)
-        curves = [bins[:, bins.any(0)] for bins in sums if self._is_defined(*bins)]
+        curves = [x[:, x.any(0)].astype(float) for x in sums if self._is_defined(*x)]
         if not curves:
             return math.nan
         weights = [positive.sum() for _, positive in curves] if self.average == "weighted" else None
@@ -108,9 +108,9 @@ class Auroc(_AreaUnderCurve):
     def _area_and_error(
         self, negative: NDArray[Any], positive: NDArray[Any]
     ) -> tuple[float, float]:
-        negative, positive = negative / negative.sum(), positive / positive.sum()
-        ties = positive @ negative  # The share of the pairs that fell into one bin.
-        return positive @ negative.cumsum() - ties / 2, ties / 2
+        # Pairs are counted before the one division, so that a perfect ranking gives exactly 1.
+        pairs, ties = positive.sum() * negative.sum(), positive @ negative
+        return (positive @ negative.cumsum() - ties / 2) / pairs, ties / 2 / pairs
 
 
 class AucPr(_AreaUnderCurve):

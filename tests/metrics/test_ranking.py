@@ -64,3 +64,10 @@ def test_tied_rows_share_a_precision_and_a_warning_bounds_any_order(capsys):
     bound = re.search(r"off by up to (\d\.\d+)", capsys.readouterr().err)
     worst = np.mean([rank / (rank + 1) for rank in range(1, 10)])
     assert float(bound[1]) == pytest.approx(area - worst, abs=5e-4)
+
+
+@pytest.mark.parametrize("kind", [metrics.Auroc, metrics.AucPr])
+@pytest.mark.parametrize("rows", [7, 10, 49])
+def test_a_perfect_ranking_scores_exactly_one(kind, rows):
+    sums = np.repeat(np.eye(2, dtype=int), rows, 1)[None]
+    assert kind(1, multilabel=True).value(sums) == 1
