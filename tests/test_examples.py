@@ -8,10 +8,12 @@ from examples import (
     contrastive,
     custom_backend,
     custom_op,
+    dqn,
     functional_loop,
     lstm_forecast,
     pinn,
     regression,
+    vae,
     wgan,
 )
 from tests.helpers import normal
@@ -47,6 +49,19 @@ def test_the_contrastive_encoder_brings_each_digit_together_without_labels():
 @pytest.mark.slow
 def test_the_pinn_solves_the_heat_equation():
     assert pinn.main(epochs=25) < 0.02  # A rod that never cools would be off by 0.61.
+
+
+@pytest.mark.slow
+def test_the_vae_beats_independent_pixels():
+    scores = vae.main(epochs=15)
+    assert scores["loss"] < 22  # Each pixel's own frequency gives 24.7.
+    assert scores["kl"] > 2
+    assert scores["loss"] == pytest.approx(scores["reconstruction"] + scores["kl"])
+
+
+@pytest.mark.slow
+def test_the_dqn_agent_catches_the_ball():
+    assert dqn.main() > 0.85  # One in seven by chance.
 
 
 def test_the_custom_op_has_the_right_rule():

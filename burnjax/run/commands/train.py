@@ -210,7 +210,7 @@ class _Run:
     def _score(self, model: Module, split: str, writer: RunWriter) -> Toml:
         """One pass gives both the test's metrics and the counts for the confusion picture."""
         chosen, classes = list(self._objective.metrics), len(self.preprocessing.classes)
-        predicts_classes = any(isinstance(each, metrics.Accuracy) for each in chosen)
+        predicts_classes = any(isinstance(x, metrics.Accuracy) and not x.multilabel for x in chosen)
         if predicts_classes and 0 < classes <= _MAX_CLASSES_IN_A_PICTURE:
             chosen.append(matrix := metrics.ConfusionMatrix(classes))
             matrix.name = _PICTURED
