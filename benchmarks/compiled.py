@@ -20,9 +20,6 @@ from burnjax import ops
 
 LENGTHS = (2048, 4096, 16384)
 CONVNETS = ("mnist", "resnet", "mobilenet", "resnet50", "mobilenet-224")
-# The aim is no more memory than Flax. The ResNets miss it, as docs/accelerators.md explains, and
-# are held to where they stand.
-MEMORY_OVER_FLAX = {"resnet": 1.09, "resnet50": 1.03}
 STEPS = WORKLOADS | GPU_WORKLOADS | {f"gpt-{n}": gpt2(1, n, n_layers=2) for n in LENGTHS}
 
 
@@ -55,8 +52,7 @@ def limits(name: str, results: dict) -> Iterator[tuple[str, bool]]:
     if name == "gpt2":
         yield "at most 6,000 MB", megabytes <= 6000
     if name == "gpt2" or name in CONVNETS:
-        ratio = MEMORY_OVER_FLAX.get(name, 1)
-        yield f"at most {ratio} of Flax's memory", megabytes <= ratio * results[name, "flax"][0]
+        yield "no more memory than Flax", megabytes <= results[name, "flax"][0]
     if name in CONVNETS:
         yield "no more launches than Flax", launches <= results[name, "flax"][1]
     if name.startswith("gpt-") and (first := results.get((f"gpt-{LENGTHS[0]}", "burnjax"))):

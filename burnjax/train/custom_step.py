@@ -82,8 +82,8 @@ class CustomSteps(CompiledSteps):
                 f"update got a {type(state).__name__} first, but expected train_step's state, as "
                 "in `state, output = update(state, loss, batch)`."
             )
-        if optimizer not in self._objective.optimizers:
-            names = [*filter(None, self._objective.optimizers)]
+        if optimizer not in self._optimizers:
+            names = [*filter(None, self._optimizers)]
             raise ValueError(
                 f"update got optimizer={optimizer!r}, but expected "
                 + (

@@ -184,7 +184,7 @@ class Prefetcher:
             return self._cut(self._started(index))
         # A batcher may pad to the longest item, which all processes must then see.
         if self._mesh.processes == 1 or loader.batcher is not None:
-            return self._cut(self._with_states(loader.epoch(index, skip)))
+            return self._cut((batch, None) for batch in loader.epoch(index, skip))
         return self._read_share(loader, index, skip)
 
     def _layout(self, count: int, largest: int = 0) -> tuple[Any, int]:

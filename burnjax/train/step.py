@@ -71,7 +71,7 @@ class Step:
         self._configure(Objective(loss, optimizer, tuple(metrics), schedule), options)
 
     def _configure(self, objective: Objective, options: StepOptions) -> None:
-        self._objective, self._options = objective, options
+        self._objective, self._options, self._optimizers = objective, options, objective.optimizers
         self._batch_metrics = (LOSS, *objective.metrics)
         self._step_metrics = (*self._batch_metrics, GRADIENT_NORM)
 
@@ -92,7 +92,7 @@ class Step:
         masters = {id: upcast(x) for id, x in model.params().items() if x.dtype.itemsize < 4}
         optimizer_states = {
             path: each.init({id: masters.get(id, x) for id, x in params_under(model, path).items()})
-            for path, each in self._objective.optimizers.items()
+            for path, each in self._optimizers.items()
         }
         state = TrainState(
             model,
@@ -213,7 +213,7 @@ class Step:
         self, state: S, path: str | None, grads: ArraysById, loss: Array, loss_fn: LossFn | None
     ) -> S:
         """Return the state after one update by the optimizer of the submodule at `path`."""
-        optimizer = optax.with_extra_args_support(self._objective.optimizers[path])
+        optimizer = optax.with_extra_args_support(self._optimizers[path])
         params = {id: x for id, x in _at_full_precision(state).items() if id in grads}
         grads = {id: grads[id].astype(x.dtype) for id, x in params.items()}
         search = {"value_fn": lambda x: loss_fn(_rounded(x, state.model))[0]} if loss_fn else {}

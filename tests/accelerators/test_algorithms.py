@@ -11,7 +11,8 @@ from hypothesis import settings
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import burnjax as bj
-from burnjax import ops, testing
+from burnjax import models, ops, testing
+from burnjax.models import rematerialization
 from burnjax.testing.assertions import compiled, value_and_gradients
 from tests.accelerators.helpers import IN_JNP, IN_TINY_BLOCKS, PRECOMPUTING
 from tests.helpers import assert_close_by_norm, normal
@@ -91,7 +92,8 @@ def test_a_sharded_batch_is_not_gathered(cpus, kernel):
         program = compiled(functools.partial(value_and_gradients, function))
         program = program.lower(*sharded).compile()
     moved = re.findall(r"\[([\d,]*)\]\S* (?:all-gather|all-to-all)\(", program.as_text())
-    assert set(moved) <= {"4,6"}  # BatchNorm's one value of each row and channel.
+    # BatchNorm's one value of each row and channel, and each device's sums by channel.
+    assert set(moved) <= {"4,6", "2,1,1,6"}
     assert_close_by_norm(jax.tree.leaves(program(*sharded)), on("reference", function, *inputs))
 
 
@@ -126,3 +128,30 @@ def test_batch_norm_keeps_its_variance_under_a_large_mean_and_nan_padding():
         _, mean, variance = batch_norm(x, np.ones(3, np.float32))
     np.testing.assert_allclose(mean, np.float64(x[1:]).mean((0, 2, 3)), 1e-7)
     np.testing.assert_allclose(variance, np.float64(x[1:]).var((0, 2, 3)), 1e-5)
+
+
+def test_a_residual_block_that_recomputes_keeps_less_and_has_the_same_gradient(key, monkeypatch):
+    block = models.ResNetConfig(width=4).init(key).stages[1][0]
+    x, dy = normal(3, 4, 6, 6), normal(3, 8, 3, 3)
+
+    def run(branch):
+        monkeypatch.setattr(
+            rematerialization.lax,
+            "platform_dependent",
+            lambda *args, **branches: branches[branch if args else "default"](*args),
+        )
+
+        def function(params):
+            return block.with_params(params).apply(x)
+
+        y, pullback, updated = jax.jit(functools.partial(jax.vjp, function, has_aux=True))(
+            block.params()
+        )
+        kept = sum(each.size for each in jax.tree.leaves(pullback))
+        return kept, jax.tree.leaves((y, jax.jit(lambda f: f(dy))(pullback), updated))
+
+    with bj.backend("reference"):
+        (plain_size, plain), (size, recomputed) = run("cpu"), run("default")
+    assert size <= plain_size - dy.size
+    for got, wanted in zip(recomputed, plain, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)

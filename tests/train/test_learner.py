@@ -371,6 +371,7 @@ def test_a_batch_passes_through_few_files(precision, tmp_path):
         nn.Linear(bj.Param(np.eye(4))), loader(2)
     )
     way = {"prefetch.py", "distributed.py", "loop.py", "step.py", "losses.py"}
+    way |= {"batch_fields.py", "output.py", "extras.py", "state.py"}  # What the five pass along.
     assert watch.after_each_step[2] == way | (
         {"mixed_precision.py"} if precision != "float32" else set()
     )

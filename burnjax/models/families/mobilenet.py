@@ -10,6 +10,7 @@ from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.config import FractionBelowOne
 from burnjax.models.layers import ConvNorm, ImageModelConfig, conv_norm, global_average, keys_from
+from burnjax.models.rematerialization import recomputing_activations
 
 # For each stage: its expansion, its width, its number of blocks, and the stride of the first.
 _STAGES = (
@@ -34,8 +35,11 @@ class InvertedResidual(Module):
     is_residual: bool
 
     def forward(self, x: Array) -> Array:
-        y = x if self.expand is None else _relu6(self.expand(x))
-        y = self.project(_relu6(self.depthwise(y)))
+        def residual(x: Array) -> Array:
+            y = x if self.expand is None else _relu6(self.expand(x))
+            return self.project(_relu6(self.depthwise(y)))
+
+        y = recomputing_activations(residual, x) if self.training else residual(x)
         return ops.add(x, y) if self.is_residual else y
 
 

@@ -12,6 +12,7 @@ from burnjax.core.param import shape_of
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.hub_files import Files
 from burnjax.models.layers import ConvNorm, ImageModelConfig, conv_norm, global_average, keys_from
+from burnjax.models.rematerialization import recomputing_activations
 
 _BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -21,9 +22,13 @@ class ResidualBlock(Module):
     shortcut: ConvNorm | None
 
     def forward(self, x: Array) -> Array:
-        y = self.layers[0](x)
-        for layer in self.layers[1:]:
-            y = layer(ops.relu(y))
+        def residual(x: Array) -> Array:
+            y = self.layers[0](x)
+            for layer in self.layers[1:]:
+                y = layer(ops.relu(y))
+            return y
+
+        y = recomputing_activations(residual, x) if self.training else residual(x)
         return ops.relu(ops.add(y, x if self.shortcut is None else self.shortcut(x)))
 
 

@@ -6,6 +6,7 @@ Under a large mean, the gradients are as exact as the input's own rounding allow
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from burnjax.core import Backend
@@ -30,6 +31,15 @@ def _sum(x: Array) -> Array:
     return x.sum(range(x.ndim - 1))
 
 
+def _sums(x: Array, y: Array) -> tuple[Array, Array]:
+    """One reduction, since XLA would finish each of two in a kernel of its own."""
+    zeros, dims = (np.zeros((), x.dtype),) * 2, range(x.ndim - 1)
+    both: tuple[Array, Array] = lax.reduce(
+        (x, y), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), dims
+    )
+    return both
+
+
 def fwd(
     backend: Backend,
     x: Array,
@@ -44,8 +54,9 @@ def fwd(
     origin = lax.stop_gradient(upcast(middles[0 if rows is None else rows.argmax()]))
     origin = origin if rows is None else jnp.where(rows.any(), origin, 0)
     shifted, count = _real(x - origin, rows), values_per_channel(x, rows, axis)
-    offset = _sum(shifted) / count
-    variance = jnp.maximum(_sum(shifted * shifted) / count - offset * offset, 0)
+    total, squares = _sums(shifted, shifted * shifted)
+    offset = total / count
+    variance = jnp.maximum(squares / count - offset * offset, 0)
     mean = origin + offset
     y = (x - mean) * (gamma * lax.rsqrt(variance + epsilon)) + beta
     return y.astype(x.dtype), mean, variance
