@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
@@ -174,3 +174,19 @@ def _limits(dtype: Any) -> tuple[int, int]:
 def _check_single(op: str, name: str, value: Any) -> None:
     if not isinstance(value, int | float | np.generic) and getattr(value, "shape", None) != ():
         raise TypeError(f"{op} got {describe(value):.60} for {name}, but expected one number.")
+
+
+def lengths_of(op: str, name: str, lengths: ArrayLike, *, batch: int, maximum: int) -> Array:
+    array = operand(op, lengths, ("int",), name)
+    check_vector(op, name, array, batch, "a row")
+    require(
+        op, name, array, (array >= 0) & (array <= maximum), f"0 to {maximum}, the padded length"
+    )
+    return array
+
+
+def require(op: str, name: str, values: Array, is_valid: Array, expected: str) -> None:
+    """Raise if a value is known to be invalid. A traced one must give NaN instead."""
+    if not isinstance(is_valid, Tracer) and not is_valid.all():
+        wrong = np.asarray(lax.stop_gradient(values))[~np.asarray(is_valid)][0]
+        raise ValueError(f"{op} got {wrong} in {name}, but expected {expected}.")

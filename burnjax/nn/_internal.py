@@ -1,6 +1,7 @@
 """What the other packages may use of `nn`, besides its public names."""
 
-from burnjax.nn.checks import check_divides, check_room, require
+from burnjax._utils.checks import require
+from burnjax.nn.checks import check_divides, check_room
 from burnjax.nn.kv_cache import KeyValueCache
 from burnjax.nn.lora import has_lora
 from burnjax.nn.parametrization import has_parametrizations

@@ -7,7 +7,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from burnjax import ops
-from burnjax._utils.checks import FLOATS, check_vector, operand
+from burnjax._utils.checks import FLOATS, operand
 
 
 def sequences(layer: str, name: str, x: ArrayLike, width: int, batch_first: bool = True) -> Array:
@@ -23,22 +23,6 @@ def sequences(layer: str, name: str, x: ArrayLike, width: int, batch_first: bool
         f"{layer} got {name} of shape {array.shape}, but expected "
         f"({'batch, steps' if batch_first else 'steps, batch'}, {width}). {fix}"
     )
-
-
-def lengths_of(layer: str, name: str, lengths: ArrayLike, *, batch: int, maximum: int) -> Array:
-    array = operand(layer, lengths, ("int",), name)
-    check_vector(layer, name, array, batch, "a row")
-    require(
-        layer, name, array, (array >= 0) & (array <= maximum), f"0 to {maximum}, the padded length"
-    )
-    return array
-
-
-def require(layer: str, name: str, values: Array, is_valid: Array, expected: str) -> None:
-    """Raise if a value is known to be invalid. For traced ones, use `nan_unless` as well."""
-    if not isinstance(is_valid, Tracer) and not is_valid.all():
-        wrong = np.asarray(ops.detach(values))[~np.asarray(is_valid)][0]
-        raise ValueError(f"{layer} got {wrong} in {name}, but expected {expected}.")
 
 
 def nan_unless(is_valid: ArrayLike, result: Array) -> Array:

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from burnjax._utils.checks import integer
+from burnjax._utils.checks import integer, require
 from burnjax.core import Config
 from burnjax.core.config import Fraction
 from burnjax.core.param import dtype_of
 from burnjax.core.scope import split_key
 from burnjax.nn.attention import BaseAttention
-from burnjax.nn.checks import check_divides, nan_unless, require
+from burnjax.nn.checks import check_divides, nan_unless
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.kv_cache import KeyValue, KVCache

@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 from pydantic import PositiveFloat, PositiveInt
 
 from burnjax import ops
+from burnjax._utils.checks import lengths_of
 from burnjax.core import Config, Module, Param, field
 from burnjax.core.dtypes import describe
 from burnjax.core.param import autocast, uncast
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
-from burnjax.nn.checks import lengths_of, nan_unless, sequences
+from burnjax.nn.checks import nan_unless, sequences
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.ops._internal import autocasting, gru_steps, lstm_steps

@@ -18,12 +18,15 @@ from burnjax.ops.nn.activation import (
     log_softmax,
     mish,
     prelu,
+    quiet_softmax,
     relu,
     selu,
     sigmoid,
     silu,
     softmax,
     softplus,
+    tanhshrink,
+    threshold,
 )
 from burnjax.ops.nn.attention import attention
 from burnjax.ops.nn.conv import (
@@ -35,17 +38,26 @@ from burnjax.ops.nn.conv import (
     conv_transpose3d,
 )
 from burnjax.ops.nn.cross_entropy import cross_entropy, cross_entropy_with_logits
+from burnjax.ops.nn.deform_conv import deform_conv2d
 from burnjax.ops.nn.dropout import dropout
-from burnjax.ops.nn.interpolate import adaptive_avg_pool1d, adaptive_avg_pool2d, interpolate
+from burnjax.ops.nn.grid_sample import affine_grid_2d, grid_sample_2d
+from burnjax.ops.nn.interpolate import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    interpolate,
+)
 from burnjax.ops.nn.linear_cross_entropy import linear_cross_entropy
 from burnjax.ops.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from burnjax.ops.nn.pooling import (
     avg_pool1d,
     avg_pool2d,
     max_pool1d,
+    max_pool1d_with_indices,
     max_pool2d,
     max_pool2d_with_indices,
 )
+from burnjax.ops.nn.rnnt import rnnt_loss
 from burnjax.ops.tensor.arithmetic import (
     add,
     add_scalar,
@@ -120,9 +132,7 @@ from burnjax.ops.tensor.indexing import (
     mask_fill,
     mask_where,
     one_hot,
-    scatter,
     select,
-    select_assign,
     tril,
     triu,
 )
@@ -134,7 +144,7 @@ from burnjax.ops.tensor.linalg import (
     vector_normalize,
 )
 from burnjax.ops.tensor.matmul import linear, matmul
-from burnjax.ops.tensor.padding import pad, unfold4d
+from burnjax.ops.tensor.padding import fold4d, pad, unfold4d
 from burnjax.ops.tensor.reduction import (
     cumprod,
     cumsum,
@@ -147,6 +157,7 @@ from burnjax.ops.tensor.reduction import (
     var,
     var_bias,
 )
+from burnjax.ops.tensor.scatter import scatter, select_assign
 from burnjax.ops.tensor.shape import (
     cat,
     expand,
@@ -224,8 +235,10 @@ __all__ = [
     "acosh",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "add",
     "add_scalar",
+    "affine_grid_2d",
     "all",
     "all_dim",
     "any",
@@ -278,6 +291,7 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "deform_conv2d",
     "detach",
     "device",
     "div",
@@ -296,6 +310,7 @@ __all__ = [
     "floor",
     "fmod",
     "fmod_scalar",
+    "fold4d",
     "full",
     "full_like",
     "gather",
@@ -306,6 +321,7 @@ __all__ = [
     "greater_elem",
     "greater_equal",
     "greater_equal_elem",
+    "grid_sample_2d",
     "group_norm",
     "hard_sigmoid",
     "hard_swish",
@@ -335,6 +351,7 @@ __all__ = [
     "max_dim_with_indices",
     "max_pair",
     "max_pool1d",
+    "max_pool1d_with_indices",
     "max_pool2d",
     "max_pool2d_with_indices",
     "mean",
@@ -360,6 +377,7 @@ __all__ = [
     "prelu",
     "prod",
     "prod_dim",
+    "quiet_softmax",
     "random",
     "random_like",
     "recip",
@@ -369,6 +387,7 @@ __all__ = [
     "repeat_dim",
     "reshape",
     "rms_norm",
+    "rnnt_loss",
     "roll",
     "round",
     "scatter",
@@ -399,6 +418,8 @@ __all__ = [
     "swap_dims",
     "tan",
     "tanh",
+    "tanhshrink",
+    "threshold",
     "to_device",
     "topk",
     "topk_with_indices",

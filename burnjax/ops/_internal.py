@@ -17,11 +17,15 @@ from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.nn.normalization import batch_norm_inference
 from burnjax.ops.nn.pooling import images
 from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
+from burnjax.ops.nn.rnnt import IMPOSSIBLE
+from burnjax.ops.nn.sample import Sampling
 from burnjax.ops.tensor.matmul import linear_transposed
 from burnjax.ops.tensor.quantized import quantized_linear
 from burnjax.ops.tensor.reduction import upcast_op
+from burnjax.ops.tensor.shape import with_shape
 
 __all__ = [
+    "IMPOSSIBLE",
     "Algorithm",
     "Choice",
     "Padding",
@@ -29,6 +33,7 @@ __all__ = [
     "Primitive",
     "Recorder",
     "Reduction",
+    "Sampling",
     "Windows",
     "XlaBackend",
     "allow_promotion",
@@ -52,4 +57,5 @@ __all__ = [
     "quantized_linear",
     "unbroadcast",
     "upcast_op",
+    "with_shape",
 ]

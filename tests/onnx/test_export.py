@@ -35,6 +35,17 @@ def test_a_recurrent_layer_is_one_op_and_heeds_lengths(path, key, config, op):
     assert (nodes.count(op), nodes.count("Scan")) == (2, 0)
 
 
+@pytest.mark.slow
+def test_a_warp_is_one_grid_sample_at_any_size(path):
+    def warp(x, transform):
+        return ops.grid_sample_2d(x, ops.affine_grid_2d(transform, x.shape), align_corners=True)
+
+    examples, others = [normal(2, 2, 3, 4), normal(2, 2, 3)], [normal(3, 2, 6, 5), normal(3, 2, 3)]
+    dynamic = [{0: "batch", 2: "height", 3: "width"}, {0: "batch"}]
+    nodes = check_export(path, Function(warp), examples, others, dynamic=dynamic)
+    assert nodes.count("GridSample") == 1
+
+
 EVERYDAY = {
     "slices": lambda x: x[:, -1] + x[:, ::-2].sum(1) + x[:, 1:, 0].mean(1, keepdims=True),
     "indices": lambda x: x[jnp.arange(x.shape[0]), x[..., 0].argmax(1)],
@@ -56,6 +67,7 @@ EVERYDAY = {
         lax.reduce_window(x, start, op, (1, 2, 2), (1, 1, 2), [(0, 0), (1, 1), (0, 1)])
         for start, op in ((0.0, lax.add), (-np.inf, lax.max))
     ],
+    "unfolding": lambda x: ops.unfold4d(x[:, None], 2, padding=1),
     "convolution": lambda x: lax.conv_general_dilated(
         x, normal(3, 4, 2), [1], [(2, 1)], [2], dimension_numbers=("NWC", "WIO", "NWC")
     ),

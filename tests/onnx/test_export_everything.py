@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 BATCH_AND_LENGTH = {0: "batch", 1: "length"}
 REFUSED = """bitwise_left_shift bitwise_right_shift cummax cummin cumprod dropout
-max_pool2d_with_indices random random_like"""
+max_pool1d_with_indices max_pool2d_with_indices random random_like"""
 
 
 @pytest.mark.parametrize("op", sorted(CASES.keys() - set(REFUSED.split())))

@@ -86,6 +86,12 @@ VALUES = {
     "roll": (lambda x: ops.roll(x, 1, 0), [1, 2, 3], [2, 3, 1]),
     "tuple range": (lambda x: ops.slice(x, [(0, 5, -2)]), range(6), [4, 2, 0]),
     "python slice": (lambda x: ops.slice(x, [slice(5, 0, -2)]), range(6), [5, 3, 1]),
+    "threshold": (lambda x: ops.threshold(x, 1, 7), [nan, 1, 2], [nan, 7, 2]),
+    "quiet_softmax": (
+        lambda x: ops.quiet_softmax(x, 1),
+        [[1e30], [-1e30], [-inf]],
+        [[1], [0], [0]],
+    ),
     "log_sigmoid": (ops.log_sigmoid, [-1e4, 1e4], [-1e4, 0]),
     "softmax": (lambda x: ops.softmax(x, 0), [1e30, -inf, 1e30], [0.5, 0, 0.5]),
     "var": (lambda x: ops.var(x + 1e6, 0), [1, 2, 3.0], [1]),
@@ -124,6 +130,30 @@ def test_a_write_out_of_range_raises_or_is_dropped(op):
     with pytest.raises(IndexError, match="index -1"):
         write(jnp.array([1, -1, 1, 3]))
     assert jax.jit(write)(jnp.array([1, -1, 1, 3])).tolist() == [0, 2, 0]
+
+
+# From [2, 3, 5, 7], with 4 and 0 for cell 0, 3 and 3 for cell 1, 6 for cell 2, and two strays.
+UPDATES = {
+    "assign": ([0, 3, 6, 7], [0, 0, 0, 1], [0, 0, 1, 1, 1, 0, 0]),
+    "mul": ([0, 27, 30, 7], [0, 9, 6, 1], [0, 9, 8, 9, 5, 0, 0]),
+    "min": ([0, 3, 5, 7], [0, 1 / 3, 1, 1], [0, 1 / 3, 1, 1 / 3, 0, 0, 0]),
+    "max": ([4, 3, 6, 7], [0, 1 / 3, 0, 1], [1, 1 / 3, 0, 1 / 3, 1, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_update_with_repeats_zeros_ties_and_indices_out_of_range(update):
+    def results(x, at, values):
+        per_cell = functools.partial(ops.scatter, dim=0, indices=at[:, None], update=update)
+        by_row = functools.partial(ops.select_assign, dim=0, indices=at, update=update)
+        for write in (per_cell, by_row):
+            y, backward = jax.vjp(lambda x, v, write=write: write(x, values=v), x, values)
+            yield [each.ravel() for each in (y, *backward(jnp.ones_like(y)))]
+
+    x, values = np.float32([[2, 3, 5, 7]]).T, np.float32([[4, 3, 0, 3, 6, nan, nan]]).T
+    at = np.array([0, 1, 0, 1, 2, -1, 4])
+    expected = list(map(np.float32, UPDATES[update]))
+    assert_trees_close(jax.jit(lambda *x: list(results(*x)))(x, at, values), [expected] * 2)
 
 
 def test_a_16_bit_embedding_counts_every_repeat(backend):

@@ -1,5 +1,6 @@
 """Each op in PyTorch, under burnjax's signature: an oracle that shares no code with the package."""
 
+import itertools
 import math
 import operator
 
@@ -49,8 +50,8 @@ def avg_pool(x, kernel, *, stride, padding, count_include_pad, ceil_mode):
 
 def interpolate(x, size, *, mode, align_corners):
     if mode != "lanczos3":
-        corners = None if mode == "nearest" else align_corners
-        return nnf.interpolate(x, size, mode=mode, align_corners=corners)
+        corners = None if mode.startswith("nearest") else align_corners
+        return nnf.interpolate(x, size, mode=mode.replace("_", "-"), align_corners=corners)
     for out in size:  # PyTorch has no such mode, so this is the formula.
         n, i = x.shape[2], torch.arange(out, dtype=x.dtype)
         source = i * (n - 1) / max(out - 1, 1) if align_corners else (i + 0.5) * n / out - 0.5
@@ -58,6 +59,62 @@ def interpolate(x, size, *, mode, align_corners):
         weights = distance.sinc() * (distance / 3).sinc() * (distance.abs() < 3)
         x = x.mT @ (weights / weights.sum(0))
     return x
+
+
+def fold(x, size, kernel, *, padding, **options):
+    whole = [length + sum(sides) for length, sides in zip(size, padding, strict=True)]
+    y = nnf.fold(x.double(), whole, kernel, **options).to(x.dtype)
+    return padded(y, [(-before, -after) for before, after in padding])
+
+
+def deform_conv(x, offset, weight, mask, bias, *, weight_groups, offset_groups, **options):
+    """A 1x1 convolution for each tap. The layer is compared with torchvision's own."""
+    x, (_, _, *kernel) = padded(x, options.pop("padding")), weight.shape
+    (batch, channels, height, width), size = x.shape, offset.shape[2:]
+    cells = torch.cartesian_prod(torch.arange(height), torch.arange(width)).T.to(x.dtype)
+    unmoved = nnf.unfold(cells.reshape(1, 2, height, width), kernel, **options)
+    points = unmoved.reshape(2, -1, *size).movedim(0, 1) + offset.reshape(
+        batch * offset_groups, -1, 2, *size
+    )
+    grids = (2 * points.movedim(2, -1) + 1) / torch.tensor([height, width]) - 1
+    groups, y = x.reshape(batch * offset_groups, -1, height, width), 0
+    for tap, grid in enumerate(grids.flip(-1).unbind(1)):
+        read = nnf.grid_sample(groups, grid, align_corners=False)
+        if mask is not None:
+            read = read * mask.reshape(len(groups), -1, 1, *size)[:, tap]
+        filters = weight.flatten(2)[..., tap, None, None]
+        y = y + nnf.conv2d(read.reshape(batch, channels, *size), filters, groups=weight_groups)
+    return y if bias is None else y + bias[:, None, None]
+
+
+def rnnt(logits, targets, logit_lengths, target_lengths, *, blank, fused_log_softmax):
+    """Every alignment, one by one. torchaudio's has no float64, and is in test_losses.py."""
+    log_probs, losses = logits.log_softmax(3) if fused_log_softmax else logits, []
+    rows = zip(log_probs, targets, logit_lengths.tolist(), target_lengths.tolist(), strict=True)
+    for row, labels, steps, count in rows:
+        scores = []
+        for label_moves in itertools.combinations(range(steps - 1 + count), count):
+            is_label = torch.isin(torch.arange(steps + count), torch.tensor(label_moves))
+            emitted = is_label.cumsum(0) - is_label.long()
+            classes = torch.where(is_label, nnf.pad(labels, (0, 1))[emitted], blank)
+            scores.append(row[torch.arange(steps + count) - emitted, emitted, classes].sum())
+        losses.append(-torch.stack(scores).logsumexp(0))
+    return torch.stack(losses)
+
+
+def scatter(x, dim, indices, values, update):
+    if indices.ndim < x.ndim:
+        indices = indices.reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim)).expand(values.shape)
+    if update != "assign":
+        reduce = {"add": "sum", "mul": "prod", "min": "amin", "max": "amax"}[update]
+        return x.scatter_reduce(dim, indices, values, reduce)
+    for at, value in zip(indices.split(1, dim), values.split(1, dim), strict=True):
+        x = x.scatter(dim, at, value)  # In turn, since PyTorch leaves repeats undefined.
+    return x
+
+
+def quiet_softmax(x, dim):
+    return x.exp() / (1 + x.exp().sum(dim, True))
 
 
 def with_epsilon(norm):
@@ -162,7 +219,7 @@ def keeping_dim(function, **options):
 
 
 TWINS = {
-    **{name: getattr(nnf, name) for name in ("gelu", "silu", "mish", "glu")},
+    **{name: getattr(nnf, name) for name in ("gelu", "silu", "mish", "glu", "tanhshrink")},
     "gelu_approximate": lambda x: nnf.gelu(x, approximate="tanh"),
     **{f"conv{dims}d": conv for dims in (1, 2, 3)},
     **{f"conv_transpose{dims}d": conv_transpose for dims in (1, 2, 3)},
@@ -174,6 +231,8 @@ TWINS = {
     **dict.fromkeys(["mask_where", "mask_fill"], lambda x, mask, y: torch.where(mask, y, x)),
     "adaptive_avg_pool1d": nnf.adaptive_avg_pool1d,
     "adaptive_avg_pool2d": nnf.adaptive_avg_pool2d,
+    "adaptive_avg_pool3d": nnf.adaptive_avg_pool3d,
+    "affine_grid_2d": nnf.affine_grid,
     "arange_step": lambda *bounds: torch.tensor(range(*bounds), dtype=int),
     "arange": lambda *bounds: torch.tensor(range(*bounds), dtype=int),
     "argmax": lambda x, dim: x.double().argmax(dim, True),
@@ -196,14 +255,17 @@ TWINS = {
     ),
     "cummax": part(torch.cummax, 0),
     "cummin": part(torch.cummin, 0),
+    "deform_conv2d": deform_conv,
     "div": divide,
     "elu": lambda x, alpha: torch.where(x > 0, x, alpha * nnf.elu(x)),
     "embedding": lambda weights, indices: nnf.embedding(indices, weights),
     "equal": torch.eq,
     "expand": torch.broadcast_to,
     "fmod": modulo(torch.fmod),
+    "fold4d": fold,
     "full": lambda shape, fill, dtype: torch.full(shape, fill),
     "full_like": lambda x, fill: fill.expand(x.shape),
+    "grid_sample_2d": nnf.grid_sample,
     "group_norm": with_epsilon(group_norm),
     "hard_sigmoid": lambda x, alpha, beta: nnf.hardsigmoid(6 * (alpha * x + beta) - 3),
     "hard_swish": nnf.hardswish,
@@ -223,6 +285,7 @@ TWINS = {
     "max_dim": part(keeping_dim(torch.max), 0),
     "max_dim_with_indices": lambda x, dim: tuple(x.max(dim, True)),
     "max_pair": torch.maximum,
+    "max_pool1d_with_indices": max_pool_with_indices,
     "max_pool2d_with_indices": max_pool_with_indices,
     "mean": lambda x: mean_dim(x.ravel(), 0)[0],
     "mean_dim": mean_dim,
@@ -233,14 +296,16 @@ TWINS = {
     "ones": lambda shape, dtype: torch.ones(shape),
     "pad": pad,
     "powf": lambda x, y: (x.double() ** y).nan_to_num(posinf=0).to(x.dtype),
+    "quiet_softmax": quiet_softmax,
     "recip": torch.reciprocal,
     "remainder": modulo(torch.remainder),
     "repeat_dim": lambda x, dim, times: torch.cat([x] * times, dim),
     "rms_norm": with_epsilon(lambda x, *args: nnf.rms_norm(x, x.shape[-1:], *args)),
+    "rnnt_loss": rnnt,
     "roll": lambda x, shift, dim: x.roll(-shift, dim),
-    "scatter": torch.scatter_add,
+    "scatter": scatter,
     "select": torch.index_select,
-    "select_assign": torch.index_add,
+    "select_assign": scatter,
     "softplus": lambda x, beta: nnf.softplus(x * beta) / beta,
     "sort": part(sort(False), 0),
     "sort_descending": part(sort(True), 0),
@@ -248,6 +313,7 @@ TWINS = {
     "sort_with_indices": sort(False),
     "squeeze_dim": torch.squeeze,
     "swap_dims": torch.swapaxes,
+    "threshold": lambda x, threshold, value: torch.where(x > threshold, x, value),
     "topk": part(topk, 0),
     "topk_with_indices": topk,
     "transpose": lambda x: x.mT,

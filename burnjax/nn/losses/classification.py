@@ -9,10 +9,10 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from burnjax import ops
-from burnjax._utils.checks import FLOATS, check_choice, operand
+from burnjax._utils.checks import FLOATS, check_choice, operand, require
 from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
-from burnjax.nn.checks import nan_unless, require
+from burnjax.nn.checks import nan_unless
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
 from burnjax.ops._internal import Reduction, autocast_float32, check_targets, nll_loss, upcast_op
 

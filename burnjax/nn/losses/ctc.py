@@ -7,14 +7,11 @@ from jax import Array
 from pydantic import NonNegativeInt
 
 from burnjax import ops
-from burnjax._utils.checks import FLOATS, check_rank, operand
+from burnjax._utils.checks import FLOATS, check_rank, lengths_of, operand, require
 from burnjax.core import Config, Module
-from burnjax.nn.checks import lengths_of, nan_unless, require
+from burnjax.nn.checks import nan_unless
 from burnjax.nn.losses.pointwise import reduced
-from burnjax.ops._internal import Reduction, upcast_op
-
-# Stands for log(0), so that sums of it stay finite, and far from any real loss.
-_IMPOSSIBLE = -1e20
+from burnjax.ops._internal import IMPOSSIBLE, Reduction, upcast_op
 
 
 class CTCLoss(Module):
@@ -80,14 +77,14 @@ def _row_losses(
     spare = [(0, 0), (0, 1)]  # optax needs a column even if no row has a label.
     with jax.default_matmul_precision("highest"):  # It picks each label's score by a product.
         losses = optax.ctc_loss(
-            ops.clamp_min(scores, _IMPOSSIBLE),
+            ops.clamp_min(scores, IMPOSSIBLE),
             is_past_end.astype(scores.dtype),
             jnp.pad(labels, spare),
             jnp.pad(is_padding, spare, constant_values=True).astype(jnp.int32),
             blank_id=loss.blank,
-            log_epsilon=_IMPOSSIBLE,
+            log_epsilon=IMPOSSIBLE,
         ).astype(scores.dtype)
-    return ops.mask_fill(losses, losses > -_IMPOSSIBLE / 2, 0 if loss.zero_infinity else jnp.inf)
+    return ops.mask_fill(losses, losses > -IMPOSSIBLE / 2, 0 if loss.zero_infinity else jnp.inf)
 
 
 class CTCLossConfig(Config):

@@ -6,8 +6,9 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from burnjax import ops
+from burnjax._utils.checks import require
 from burnjax.core import Config
-from burnjax.nn.checks import nan_unless, require
+from burnjax.nn.checks import nan_unless
 from burnjax.nn.losses.pointwise import PointwiseLoss
 
 

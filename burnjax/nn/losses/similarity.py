@@ -6,9 +6,9 @@ from jax import Array
 from pydantic import Field
 
 from burnjax import ops
-from burnjax._utils.checks import NUMBERS, check_rank, check_shape, floats, operand
+from burnjax._utils.checks import NUMBERS, check_rank, check_shape, floats, operand, require
 from burnjax.core import Config, Module
-from burnjax.nn.checks import nan_unless, require
+from burnjax.nn.checks import nan_unless
 from burnjax.nn.losses.pointwise import reduced
 from burnjax.ops._internal import Reduction, upcast_op
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Namespace, XpArray, full_index
+from burnjax.ops.base.namespace import Combine, Namespace, XpArray, full_index
 from burnjax.ops.base.windows import Window, Windows
 
 
@@ -38,6 +38,14 @@ class NumpyNamespace(Namespace):
         total = x.copy()
         np.add.at(total, full_index(np, axis, indices), values)
         return total
+
+    def scatter_reduce(
+        self, x: XpArray, axis: int, indices: XpArray, values: XpArray, combine: Combine
+    ) -> XpArray:
+        ufunc = {"mul": np.multiply, "min": np.minimum, "max": np.maximum}[combine]
+        reduced = x.copy()
+        ufunc.at(reduced, full_index(np, axis, indices), values)
+        return reduced
 
     def assign(self, x: XpArray, slices: tuple[slice, ...], values: XpArray) -> XpArray:
         changed = x.copy()

@@ -7,7 +7,7 @@ from typing import Any
 from burnjax.core import InputError
 from burnjax.core.backend_registry import Autodiff, Backend
 from burnjax.ops.backends.callback import Foreign
-from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.namespace import Combine, Namespace, XpArray
 from burnjax.ops.base.windows import Window, Windows
 
 try:
@@ -42,6 +42,14 @@ class TorchNamespace(Namespace):
     def scatter_add(self, x: XpArray, axis: int, indices: XpArray, values: XpArray) -> XpArray:
         add = torch.index_add if indices.ndim == 1 else torch.scatter_add
         return add(x, axis, indices.long(), values)
+
+    def scatter_reduce(
+        self, x: XpArray, axis: int, indices: XpArray, values: XpArray, combine: Combine
+    ) -> XpArray:
+        if indices.ndim == 1:
+            indices = indices.reshape(-1, *[1] * (x.ndim - 1 - axis)).expand(values.shape)
+        reduce = {"mul": "prod", "min": "amin", "max": "amax"}[combine]
+        return torch.scatter_reduce(x, axis, indices.long(), values, reduce)
 
     def assign(self, x: XpArray, slices: tuple[slice, ...], values: XpArray) -> XpArray:
         changed = x.clone()

@@ -16,7 +16,9 @@ from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import add_scalar, clamp, div_scalar, mul, mul_scalar, neg
+from burnjax.ops.tensor.comparison import lower_equal
 from burnjax.ops.tensor.creation import cast
+from burnjax.ops.tensor.indexing import mask_fill
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 from burnjax.ops.tensor.slicing import narrow
@@ -233,6 +235,23 @@ def hard_swish(x: ArrayLike) -> Array:
     return mul(values, hard_sigmoid(values, 1 / 6))
 
 
+def tanhshrink(x: ArrayLike) -> Array:
+    """Return `x - tanh(x)`."""
+    return _tanhshrink(operand("tanhshrink", x, FLOATS))
+
+
+_tanhshrink = elementwise(
+    "tanhshrink", lambda xp, x: x - xp.tanh(x), lambda xp, dy, x: dy * xp.tanh(x) ** 2
+)
+
+
+def threshold(x: ArrayLike, threshold: ArrayLike, value: ArrayLike) -> Array:
+    """Return `x` where it is above `threshold`, and `value` elsewhere. NaN passes through."""
+    values, bound = _with_parameter("threshold", x, "threshold", threshold)
+    fill = scalar_of("threshold", "value", value, values.dtype)
+    return mask_fill(values, lower_equal(values, bound), fill)
+
+
 def glu(x: ArrayLike, dim: int) -> Array:
     """Return the first half of `dim` times the sigmoid of its second half."""
     values = operand("glu", x, FLOATS)
@@ -277,6 +296,32 @@ def _softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[
 
 
 _softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
+
+
+def quiet_softmax(x: ArrayLike, dim: int) -> Array:
+    """Return `exp(x) / (1 + sum(exp(x)))` along `dim`, which is near 0 if all scores are low.
+
+    >>> ops.quiet_softmax(jnp.zeros(3), 0).tolist()
+    [0.25, 0.25, 0.25]
+    """
+    scores = autocast_float32(operand("quiet_softmax", x, FLOATS))
+    dim = resolve_dim("quiet_softmax", dim, scores.ndim)
+    return _quiet_softmax(scores, dim=dim) if scores.shape[dim] != 0 else scores
+
+
+def _quiet_probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
+    # The 1 is the weight of one more score, of 0, which the shift must cover too.
+    shift = xp.stop_gradient(xp.clip(xp.max(x, axis=dim, keepdims=True), 0.0, None))
+    weights = xp.exp(x - shift)
+    return weights / (xp.exp(-shift) + xp.sum(weights, axis=dim, keepdims=True))
+
+
+def _quiet_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
+    y = run_formula(backend, _quiet_probabilities, upcast(x), dim=dim).astype(x.dtype)
+    return y, y
+
+
+_quiet_softmax = Primitive("quiet_softmax", _quiet_softmax_forward, _softmax_backward)
 
 
 def log_softmax(x: ArrayLike, dim: int) -> Array:

@@ -148,7 +148,7 @@ _Sliding = tuple[PerDim, Padding, PerDim]  # Stride, padding and dilation.
 _Saved = tuple[Array, Array, Array | None]
 
 
-def _checked(op: str, dims: int, operands: _Operands, groups: int, transposed: bool) -> _Saved:
+def conv_operands(op: str, dims: int, operands: _Operands, groups: int, transposed: bool) -> _Saved:
     x, weight, bias = floats(op, x=operands[0], weight=operands[1], bias=operands[2])
     whole, split = ("in", "out") if transposed else ("out", "in")
     check_rank(op, "input", x, "batch", "channels", *SPATIAL_DIMS[dims])
@@ -168,7 +168,7 @@ def _checked(op: str, dims: int, operands: _Operands, groups: int, transposed: b
 
 def _convolve(dims: int, operands: _Operands, sliding: _Sliding, groups: int) -> Array:
     op = f"conv{dims}d"
-    x, weight, bias = _checked(op, dims, operands, groups, transposed=False)
+    x, weight, bias = conv_operands(op, dims, operands, groups, transposed=False)
     windows = make_windows(op, x.shape[2:], weight.shape[2:], *sliding)
     return _conv(x, weight, bias, windows=windows, groups=int(groups))
 
@@ -177,7 +177,7 @@ def _deconvolve(
     dims: int, operands: _Operands, sliding: _Sliding, padding_out: PerDim, groups: int
 ) -> Array:
     op = f"conv_transpose{dims}d"
-    x, weight, bias = _checked(op, dims, operands, groups, transposed=True)
+    x, weight, bias = conv_operands(op, dims, operands, groups, transposed=True)
     # These are the windows of the convolution that maps the output back to the input.
     windows = tuple(
         dataclasses.replace(window, after=window.after - extra)

@@ -25,12 +25,12 @@ from burnjax.ops.nn.pooling import average_pool, images
 
 Floats = NDArray[np.float64]
 
-_BICUBIC_A = -0.75
+BICUBIC_A = -0.75
 
 
 def _cubic(distance: Floats) -> Floats:
-    near = ((_BICUBIC_A + 2) * distance - (_BICUBIC_A + 3)) * distance**2 + 1
-    far = _BICUBIC_A * (distance - 1) * (distance - 2) ** 2
+    near = ((BICUBIC_A + 2) * distance - (BICUBIC_A + 3)) * distance**2 + 1
+    far = BICUBIC_A * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, far)
 
 
@@ -60,6 +60,12 @@ def adaptive_avg_pool2d(x: ArrayLike, output_size: PerDim) -> Array:
     return _adaptive_pool("adaptive_avg_pool2d", 2, x, output_size)
 
 
+def adaptive_avg_pool3d(x: ArrayLike, output_size: PerDim) -> Array:
+    """Average `[batch, channels, d, h, w]` into bins, as `adaptive_avg_pool2d` does."""
+    op = "adaptive_avg_pool3d"
+    return _adaptive_pool(op, 3, autocast_float32(images(op, 3, x)), output_size)
+
+
 def _adaptive_pool(op: str, dims: int, x: ArrayLike, output_size: PerDim) -> Array:
     values, bins = _checked(op, dims, x, output_size)
     kernel, uneven = zip(*map(divmod, values.shape[2:], bins), strict=True)
@@ -76,14 +82,16 @@ def interpolate(
     Args:
         x: `[batch, channels, height, width]`.
         output_size: The new height and width, or one int for both.
-        mode: `"nearest"` reads `floor(i * in / out)`. `"bilinear"` and `"bicubic"` repeat the edge,
-            and `"lanczos3"` leaves out the taps beyond it.
+        mode: `"nearest"` reads `floor(i * in / out)`, and `"nearest_exact"` reads
+            `floor((i + 0.5) * in / out)`. `"bilinear"` and `"bicubic"` repeat the edge, and
+            `"lanczos3"` leaves out the taps beyond it.
         align_corners: Whether the corner pixels' centers stay in place. PyTorch defaults to False.
+            Both nearest modes ignore it.
 
     >>> ops.interpolate(jnp.array([[[[0.0, 2.0]]]]), (1, 3), mode="bilinear").tolist()
     [[[[0.0, 1.0, 2.0]]]]
     """
-    check_choice("interpolate", "mode", mode, ["nearest", *_FILTERS])
+    check_choice("interpolate", "mode", mode, ["nearest", "nearest_exact", *_FILTERS])
     values, size = _checked("interpolate", 2, x, output_size)
     return _resample(
         autocast_float32(values), size=size, mode=mode, align_corners=bool(align_corners)
@@ -106,6 +114,8 @@ def _matrix(mode: str, align_corners: bool, inputs: int, outputs: int) -> csr_ar
         ends = -(-(index + 1) * inputs // outputs)
         taps = taps + np.arange((ends - taps).max())
         weights = taps < ends
+    elif mode == "nearest_exact":
+        taps = (2 * index + 1) * inputs // (2 * outputs)
     elif mode != "nearest":
         if align_corners:
             source = index * (inputs - 1) / max(outputs - 1, 1)

@@ -99,6 +99,21 @@ def max_pool2d(
     return _max_pool(values, windows=windows)
 
 
+def max_pool1d_with_indices(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    """Return `max_pool1d`, and the position of each maximum along the last dim."""
+    sliding = kernel_size, stride, padding
+    values, windows = _max_operands("max_pool1d_with_indices", 1, x, sliding, dilation, ceil_mode)
+    positions = window_argmax(values, 2, windows[0])
+    return _maxima_at(values, positions, 2), jnp.where(positions == NO_CELL, -1, positions)
+
+
 def max_pool2d_with_indices(
     x: ArrayLike,
     kernel_size: PerDim,

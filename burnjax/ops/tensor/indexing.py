@@ -1,4 +1,4 @@
-"""Reading and adding at positions that an array gives, and choosing by a mask.
+"""Reading at positions that an array gives, and choosing by a mask.
 
 An index out of range raises `IndexError` where its value is known. Under jit a read gives NaN, or
 JAX's fill value for an integer or a bool, and a write is dropped. Negative indices do not wrap.
@@ -17,7 +17,6 @@ from burnjax._utils.checks import (
     NUMBERS,
     Shape,
     broadcast_shape,
-    check_choice,
     check_rank,
     check_shape,
     integer,
@@ -31,7 +30,7 @@ from burnjax.core.dtypes import is_float, kind_of
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels import run_formula
-from burnjax.ops.base.namespace import Namespace, XpArray
+from burnjax.ops.base.namespace import Namespace, XpArray, take_at
 from burnjax.ops.base.primitive import Primitive, without_gradient
 from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.tensor.shape import with_shape
@@ -59,11 +58,11 @@ def _fill_value(dtype: Any) -> float | int | bool:
     return int(np.iinfo(dtype).min or np.iinfo(dtype).max)
 
 
-def _resized(shape: Shape, dim: int, length: int) -> Shape:
+def resized(shape: Shape, dim: int, length: int) -> Shape:
     return (*shape[:dim], length, *shape[dim + 1 :])
 
 
-def _positions(
+def checked_positions(
     op: str, x: Array, dim: int, indices: ArrayLike, per_cell: bool
 ) -> tuple[int, Array]:
     """Check indices that have the rank of `x`, or else are one vector for all cells."""
@@ -71,7 +70,7 @@ def _positions(
     positions = _indices(op, indices, x.shape[dim])
     if per_cell:
         length = positions.shape[dim] if positions.ndim == x.ndim else 1
-        check_shape(op, "indices", positions, _resized(x.shape, dim, length))
+        check_shape(op, "indices", positions, resized(x.shape, dim, length))
     else:
         check_rank(op, "indices", positions, "count")
     return dim, positions
@@ -86,14 +85,14 @@ def gather(x: ArrayLike, dim: int, indices: ArrayLike) -> Array:
     [[2], [3]]
     """
     values = operand("gather", x)
-    dim, positions = _positions("gather", values, dim, indices, per_cell=True)
+    dim, positions = checked_positions("gather", values, dim, indices, per_cell=True)
     return take(values, positions, dim=dim)
 
 
 def select(x: ArrayLike, dim: int, indices: ArrayLike) -> Array:
     """Take the slices of `dim` that the vector `indices` names."""
     values = operand("select", x)
-    dim, positions = _positions("select", values, dim, indices, per_cell=False)
+    dim, positions = checked_positions("select", values, dim, indices, per_cell=False)
     return take(values, positions, dim=dim)
 
 
@@ -105,27 +104,26 @@ def embedding(weights: ArrayLike, indices: ArrayLike) -> Array:
     return with_shape(take(table, tokens.ravel(), dim=0), *tokens.shape, table.shape[1])
 
 
-def _in_range(xp: Namespace, x: XpArray, dim: int, indices: XpArray) -> tuple[XpArray, XpArray]:
+def in_range(xp: Namespace, x: XpArray, dim: int, indices: XpArray) -> tuple[XpArray, XpArray]:
     """Return a mask that broadcasts against the values, and indices that are safe to use."""
     valid = (indices >= 0) & (indices < x.shape[dim])
-    shape = _resized((1,) * x.ndim, dim, indices.shape[0]) if indices.ndim == 1 else indices.shape
+    shape = resized((1,) * x.ndim, dim, indices.shape[0]) if indices.ndim == 1 else indices.shape
     return xp.reshape(valid, shape), xp.where(valid, indices, 0)
 
 
-def _read(xp: Namespace, x: XpArray, indices: XpArray, dim: int, fill: float) -> XpArray:
-    valid, safe = _in_range(xp, x, dim, indices)
+def read(xp: Namespace, x: XpArray, indices: XpArray, dim: int, fill: float) -> XpArray:
+    valid, safe = in_range(xp, x, dim, indices)
     if x.shape[dim] == 0:  # Every index is out of range, but position 0 must exist.
-        x = xp.zeros(_resized(x.shape, dim, 1), dtype=x.dtype)
-    taken = xp.take(x, safe, axis=dim) if safe.ndim == 1 else xp.take_along_axis(x, safe, axis=dim)
-    return xp.where(valid, taken, fill)
+        x = xp.zeros(resized(x.shape, dim, 1), dtype=x.dtype)
+    return xp.where(valid, take_at(xp, x, dim, safe), fill)
 
 
 def _added(xp: Namespace, x: XpArray, indices: XpArray, values: XpArray, dim: int) -> XpArray:
-    valid, safe = _in_range(xp, x, dim, indices)
+    valid, safe = in_range(xp, x, dim, indices)
     return x if x.shape[dim] == 0 else xp.scatter_add(x, dim, safe, xp.where(valid, values, 0))
 
 
-def _add_at(backend: Backend, x: Array, indices: Array, values: Array, dim: int) -> Array:
+def add_at(backend: Backend, x: Array, indices: Array, values: Array, dim: int) -> Array:
     # A 16-bit sum would stop growing after a few hundred repeats of one index.
     wide = jnp.promote_types(x.dtype, jnp.float32 if is_float(x) else jnp.int32)
     total: Array = run_formula(
@@ -135,62 +133,16 @@ def _add_at(backend: Backend, x: Array, indices: Array, values: Array, dim: int)
 
 
 def _take_forward(backend: Backend, x: Array, indices: Array, dim: int) -> tuple[Array, Any]:
-    taken = run_formula(backend, _read, x, indices, dim=dim, fill=_fill_value(x.dtype))
+    taken = run_formula(backend, read, x, indices, dim=dim, fill=_fill_value(x.dtype))
     return taken, (indices, Static(x.shape))
 
 
 def _take_backward(backend: Backend, saved: Any, dy: Array, dim: int) -> tuple[Array, None]:
     indices, shape = saved
-    return _add_at(backend, jnp.zeros_like(dy, shape=shape.value), indices, dy, dim), None
+    return add_at(backend, jnp.zeros_like(dy, shape=shape.value), indices, dy, dim), None
 
 
 take = Primitive("gather", _take_forward, _take_backward)
-
-
-def scatter(
-    x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str = "add"
-) -> Array:
-    """Add `values` where `gather` would read them. Repeats add up, and bools combine by or.
-
-    `indices` and `values` have one shape, with the sizes of `x` in every dim but `dim`.
-
-    >>> ops.scatter(jnp.zeros(3), 0, jnp.array([2, 2]), jnp.ones(2)).tolist()
-    [0.0, 0.0, 2.0]
-    """
-    return _scatter("scatter", x, dim, indices, values, update)
-
-
-def select_assign(
-    x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str = "add"
-) -> Array:
-    """Add `values` where `select` would read them. Repeats add up, and bools combine by or."""
-    return _scatter("select_assign", x, dim, indices, values, update)
-
-
-def _scatter(
-    op: str, x: ArrayLike, dim: int, indices: ArrayLike, values: ArrayLike, update: str
-) -> Array:
-    check_choice(op, "update", update, ["add"])
-    base, additions = promoted(op, ANY_KIND, x=x, values=values)
-    dim, positions = _positions(op, base, dim, indices, per_cell=op == "scatter")
-    length = positions.shape[dim if positions.ndim > 1 else 0]
-    check_shape(op, "values", additions, _resized(base.shape, dim, length))
-    return _put(base, positions, additions, dim=dim)
-
-
-def _put_forward(
-    backend: Backend, x: Array, indices: Array, values: Array, dim: int
-) -> tuple[Array, Array]:
-    return _add_at(backend, x, indices, values, dim), indices
-
-
-def _put_backward(
-    backend: Backend, indices: Array, dy: Array, dim: int
-) -> tuple[Array, None, Array]:
-    return dy, None, run_formula(backend, _read, dy, indices, dim=dim, fill=0)
-
-
-_put = Primitive("scatter", _put_forward, _put_backward)
 
 
 def one_hot(indices: ArrayLike, num_classes: int) -> Array:

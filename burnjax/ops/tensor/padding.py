@@ -1,16 +1,20 @@
-"""Padding, and the unfolding of images into windows."""
+"""Padding, and the unfolding of images into windows and back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from burnjax._utils.checks import Shape, check_choice, check_rank, operand, scalar_of
-from burnjax.ops.base.windows import Padding, PerDim, Windows, make_windows, per_dim
-from burnjax.ops.tensor.indexing import select
+from burnjax._utils.checks import NUMBERS, Shape, check_choice, check_rank, operand, scalar_of
+from burnjax.ops.base.windows import Padding, PerDim, Window, Windows, make_windows, per_dim
+from burnjax.ops.tensor.indexing import resized, select
+from burnjax.ops.tensor.scatter import select_assign
 from burnjax.ops.tensor.shape import cat, expand, permute, with_shape
+from burnjax.ops.tensor.slicing import narrow
 
 
 def pad(
@@ -79,9 +83,54 @@ def _window_cells(images: Array, windows: Windows) -> Array:
     cells = pad(images, [(each.before, each.after) for each in windows])
     sizes: list[int] = []
     for dim, window in enumerate(windows, start=2):
-        starts = np.arange(window.count(images.shape[dim])) * window.stride
-        positions = np.arange(0, window.span, window.dilation)[:, None] + starts
+        positions = _tap_positions(window, images.shape[dim])
         cells = select(cells, dim, positions.ravel())
         sizes += positions.shape
     cells = permute(with_shape(cells, *images.shape[:2], *sizes), (0, 1, 2, 4, 3, 5))
     return with_shape(cells, *images.shape[:2], sizes[0] * sizes[2], sizes[1], sizes[3])
+
+
+def _tap_positions(window: Window, length: int) -> Array:
+    """`[taps, windows]`: the cell of the padded dim that each tap of each window covers."""
+    starts = jnp.arange(window.count(length)) * window.stride
+    return jnp.arange(0, window.span, window.dilation)[:, None] + starts[None]
+
+
+def fold4d(
+    x: ArrayLike,
+    output_size: PerDim,
+    kernel_size: PerDim,
+    *,
+    stride: PerDim = 1,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+) -> Array:
+    """Add up the windows of `[batch, c * kh * kw, windows]` into `[batch, c, *output_size]`.
+
+    This is col2im, the transpose of `unfold4d`. It undoes that op only where no windows overlap.
+
+    >>> ops.fold4d(jnp.ones((1, 2, 2)), (1, 3), (1, 2)).tolist()
+    [[[[1.0, 2.0, 1.0]]]]
+    """
+    columns = operand("fold4d", x, NUMBERS)
+    check_rank("fold4d", "input", columns, "batch", "channels * kh * kw", "windows")
+    size = per_dim("fold4d", "output_size", output_size, 2)
+    windows = make_windows("fold4d", size, kernel_size, stride, padding, dilation)
+    down, across = positions = list(map(_tap_positions, windows, size))
+    taps, counts = zip(down.shape, across.shape, strict=True)
+    channels, extra = divmod(columns.shape[1], math.prod(taps))
+    if extra or columns.shape[2] != math.prod(counts):
+        raise ValueError(
+            f"fold4d got input of shape {columns.shape}, but expected (batch, channels * "
+            f"{math.prod(taps)}, {math.prod(counts)}), as an output of size {size} holds {counts} "
+            f"windows of size {taps}. Give it the image size and the options of unfold4d."
+        )
+    # With the channels last, each update is a run of neighbouring values.
+    batch = columns.shape[0]
+    cells = permute(with_shape(columns, batch, channels, *taps, *counts), (0, 2, 4, 3, 5, 1))
+    cells = with_shape(cells, batch, down.size, across.size, channels)
+    for dim, (window, length, at) in enumerate(zip(windows, size, positions, strict=True), start=1):
+        padded = resized(cells.shape, dim, window.before + length + window.after)
+        cells = select_assign(jnp.zeros(padded, cells.dtype), dim, at.ravel(), cells)
+        cells = narrow(cells, dim, window.before, length)
+    return permute(cells, (0, 3, 1, 2))

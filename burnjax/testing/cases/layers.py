@@ -1,10 +1,12 @@
 """Calls of the ops that layers and losses are made of."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from burnjax._utils.checks import Shape
+from burnjax._utils.checks import NUMBERS, Shape
+from burnjax.ops._internal import parse_windows
 from burnjax.testing.cases.strategies import Call, Draws, case
 
 
@@ -37,7 +39,40 @@ def _convolution(draws: Draws) -> Call:
     return draws.call(x, weight, draws.maybe(bias), groups=groups, **options)
 
 
-@case("max_pool1d max_pool2d max_pool2d_with_indices avg_pool1d avg_pool2d unfold4d")
+def _counts(size: Shape, kernel: Shape, options: dict[str, Any]) -> Shape:
+    """How many windows fit along each dim."""
+    windows = parse_windows("A case", len(size), kernel, **options)
+    return tuple(window.count(length) for window, length in zip(windows, size, strict=True))
+
+
+@case("deform_conv2d")
+def _deformable_convolution(draws: Draws) -> Call:
+    size, kernel, options = _windows(draws, 2, 1)
+    weight_groups, offset_groups = draws.pick((2, 3), (1, 1), (1, 2), (3, 1))
+    batch, inputs, outputs = draws.side(), 6 // weight_groups, weight_groups * draws.pick(2, 1)
+    taps, counts = offset_groups * math.prod(kernel), _counts(size, kernel, options)
+    return draws.call(
+        draws.values(batch, 6, *size),
+        draws.values(batch, 2 * taps, *counts),
+        draws.values(outputs, inputs, *kernel),
+        draws.maybe(draws.values(batch, taps, *counts)),
+        draws.maybe(draws.values(outputs)),
+        weight_groups=weight_groups,
+        offset_groups=offset_groups,
+        **options,
+    )
+
+
+@case("fold4d", NUMBERS)
+def _fold(draws: Draws) -> Call:
+    size, kernel, options = _windows(draws, 2, 1)
+    (batch, channels), windows = draws.shape(2), math.prod(_counts(size, kernel, options))
+    x = draws.values(batch, channels * math.prod(kernel), windows)
+    return draws.call(x, size, kernel, **options)
+
+
+@case("max_pool1d max_pool2d max_pool1d_with_indices max_pool2d_with_indices")
+@case("avg_pool1d avg_pool2d unfold4d")
 def _pool(draws: Draws) -> Call:
     size, kernel, options = _windows(draws, *[1] if draws.name.startswith("avg") else [1, 2])
     if draws.name != "unfold4d":
@@ -49,7 +84,7 @@ def _pool(draws: Draws) -> Call:
     return draws.call(draws.values(*draws.shape(2), *size), kernel, **options)
 
 
-@case("adaptive_avg_pool1d adaptive_avg_pool2d interpolate")
+@case("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d interpolate")
 def _resample(draws: Draws) -> Call:
     dims = range(_spatial_dims(draws))
     size = [draws.pick(5, 4, 6, 1) for _ in dims]
@@ -57,8 +92,27 @@ def _resample(draws: Draws) -> Call:
     x = draws.values(*draws.shape(2), *size)
     if draws.name != "interpolate":
         return draws.call(x, output)
-    mode = draws.pick("bicubic", "bilinear", "nearest", "lanczos3")
+    mode = draws.pick("bicubic", "bilinear", "nearest", "lanczos3", "nearest_exact")
     return draws.call(x, output, mode=mode, align_corners=draws.pick(False, True))
+
+
+@case("grid_sample_2d")
+def _grid_sample(draws: Draws) -> Call:
+    x = draws.values(batch := draws.side(), draws.side(turn=1), *draws.shape(2, least=1))
+    reach = draws.pick(1.5, 6)
+    return draws.call(
+        x,
+        draws.values(batch, draws.side(turn=2), draws.side(turn=4), 2, low=-reach, high=reach),
+        mode=draws.pick("bilinear", "bicubic", "nearest"),
+        padding_mode=draws.pick("reflection", "zeros", "border"),
+        align_corners=draws.pick(False, True),
+    )
+
+
+@case("affine_grid_2d")
+def _affine_grid(draws: Draws) -> Call:
+    dims = draws.shape(4)
+    return draws.call(draws.values(dims[0], 2, 3), dims, align_corners=draws.pick(True, False))
 
 
 @case("linear")
@@ -153,3 +207,18 @@ def _cross_entropy(draws: Draws) -> Call:
 def _soft_cross_entropy(draws: Draws) -> Call:
     shape = draws.shape(2, 3, 1)
     return draws.call(draws.values(*shape), draws.values(*shape, low=0, high=1))
+
+
+@case("rnnt_loss")
+def _rnnt(draws: Draws) -> Call:
+    batch, steps, labels = draws.side(), draws.side(least=1, turn=2), draws.side()
+    classes = draws.pick(4, 2)
+    blank = draws.pick(1, 0, classes - 1)
+    return draws.call(
+        draws.values(batch, steps, labels + 1, classes),
+        (blank + 1 + draws.indices(classes - 1, batch, labels)) % classes,
+        1 + draws.indices(steps, batch),
+        draws.indices(labels + 1, batch),
+        blank=blank,
+        fused_log_softmax=draws.pick(True, False),
+    )

@@ -59,7 +59,7 @@ def _cast(draws: Draws) -> Call:
 
 
 @case("recip sqrt exp log log1p erf sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh")
-@case("gelu gelu_approximate sigmoid log_sigmoid silu mish selu")
+@case("gelu gelu_approximate sigmoid log_sigmoid silu mish selu tanhshrink")
 @case("neg abs sign floor ceil round relu sum", NUMBERS)
 @case("zeros_like ones_like detach is_nan any all", ANY_KIND, has_slope=False)
 @case("bool_not", ("bool",), has_slope=False)
@@ -109,7 +109,7 @@ def _with_parameter(draws: Draws) -> Call:
     return draws.call(draws.values(*draws.shape()), draws.positive())
 
 
-@case("hard_sigmoid")
+@case("hard_sigmoid threshold")
 @case("clamp", NUMBERS)
 def _with_two_scalars(draws: Draws) -> Call:
     return draws.call(
@@ -117,7 +117,7 @@ def _with_two_scalars(draws: Draws) -> Call:
     )
 
 
-@case("softmax log_softmax l1_norm l2_norm")
+@case("softmax quiet_softmax log_softmax l1_norm l2_norm")
 @case("sum_dim prod_dim cumsum cumprod cummax cummin sort sort_descending", NUMBERS)
 @case("sort_with_indices sort_descending_with_indices", NUMBERS)
 @case("unsqueeze_dim", ANY_KIND)
@@ -262,8 +262,10 @@ def _indexed(draws: Draws) -> Call:
     count = draws.side(turn=4)
     part = _resized(shape, dim, count)
     indices = draws.indices(shape[dim], *[count] if draws.name.startswith("select") else part)
-    values = [] if draws.name in ("gather", "select") else [draws.values(*part)]
-    return draws.call(draws.values(*shape), dim, indices, *values)
+    if draws.name in ("gather", "select"):
+        return draws.call(draws.values(*shape), dim, indices)
+    update = draws.pick("mul", "add", "max", "assign", "min")
+    return draws.call(draws.values(*shape), dim, indices, draws.values(*part), update)
 
 
 @case("one_hot", ("int",), has_slope=False)

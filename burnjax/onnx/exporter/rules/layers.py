@@ -12,7 +12,7 @@ from burnjax import ops
 from burnjax.core.dtypes import is_float, largest_float
 from burnjax.onnx.exporter.builder import Value
 from burnjax.onnx.exporter.converter import OP_RULES, Converter, rule
-from burnjax.ops._internal import Windows
+from burnjax.ops._internal import Sampling, Windows
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
@@ -133,6 +133,14 @@ def avg_pool(
         return None
     del sliding["dilations"]
     return g("AveragePool", x, count_include_pad=int(count_pad), **sliding)
+
+
+@rule(OP_RULES, "grid_sample")
+def grid_sample(g: Converter, x: Value, grid: Value, *, sampling: Sampling) -> Value | None:
+    mode, padding_mode, align_corners = sampling
+    options = {"padding_mode": padding_mode, "align_corners": int(align_corners)}
+    is_alike = x.dtype == grid.dtype
+    return g("GridSample", x, grid, mode=mode.removeprefix("bi"), **options) if is_alike else None
 
 
 @rule(OP_RULES, "layer_norm")
