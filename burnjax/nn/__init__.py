@@ -26,6 +26,8 @@ from burnjax.nn.activation import (
     PReluConfig,
     Relu,
     ReluConfig,
+    RRelu,
+    RReluConfig,
     Selu,
     SeluConfig,
     Shrink,
@@ -42,6 +44,10 @@ from burnjax.nn.activation import (
     SoftsignConfig,
     Tanh,
     TanhConfig,
+    Tanhshrink,
+    TanhshrinkConfig,
+    Threshold,
+    ThresholdConfig,
     ThresholdedRelu,
     ThresholdedReluConfig,
 )
@@ -69,6 +75,8 @@ from burnjax.nn.conv_transpose import (
     ConvTranspose3d,
     ConvTranspose3dConfig,
 )
+from burnjax.nn.deform_conv import DeformConv2d, DeformConv2dConfig
+from burnjax.nn.distance import PairwiseDistance, PairwiseDistanceConfig
 from burnjax.nn.dropout import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
 from burnjax.nn.embedding import Embedding, EmbeddingConfig
 from burnjax.nn.feed_forward import (
@@ -92,6 +100,8 @@ from burnjax.nn.initializers import (
     Zeros,
 )
 from burnjax.nn.interpolate import (
+    Fold4d,
+    Fold4dConfig,
     Interpolate1d,
     Interpolate1dConfig,
     Interpolate2d,
@@ -111,7 +121,19 @@ from burnjax.nn.losses.classification import (
     KLDivLossConfig,
 )
 from burnjax.nn.losses.ctc import CTCLoss, CTCLossConfig
+from burnjax.nn.losses.margin import (
+    HingeEmbeddingLoss,
+    HingeEmbeddingLossConfig,
+    MarginRankingLoss,
+    MarginRankingLossConfig,
+    MultiMarginLoss,
+    MultiMarginLossConfig,
+    SoftMarginLoss,
+    SoftMarginLossConfig,
+)
 from burnjax.nn.losses.regression import (
+    GaussianNLLLoss,
+    GaussianNLLLossConfig,
     HuberLoss,
     HuberLossConfig,
     LpLoss,
@@ -123,7 +145,13 @@ from burnjax.nn.losses.regression import (
     SmoothL1Loss,
     SmoothL1LossConfig,
 )
-from burnjax.nn.losses.similarity import CosineEmbeddingLoss, CosineEmbeddingLossConfig
+from burnjax.nn.losses.rnnt import RNNTLoss, RNNTLossConfig
+from burnjax.nn.losses.similarity import (
+    CosineEmbeddingLoss,
+    CosineEmbeddingLossConfig,
+    TripletMarginLoss,
+    TripletMarginLossConfig,
+)
 from burnjax.nn.masks import generate_autoregressive_mask, generate_padding_mask
 from burnjax.nn.normalization import (
     BatchNorm,
@@ -140,11 +168,19 @@ from burnjax.nn.normalization import (
     RmsNormConfig,
 )
 from burnjax.nn.parametrization import Parametrization, remove_parametrizations
+from burnjax.nn.pixel_shuffle import (
+    PixelShuffle,
+    PixelShuffleConfig,
+    PixelUnshuffle,
+    PixelUnshuffleConfig,
+)
 from burnjax.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool1dConfig,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool2dConfig,
+    AdaptiveAvgPool3d,
+    AdaptiveAvgPool3dConfig,
     AvgPool1d,
     AvgPool1dConfig,
     AvgPool2d,
@@ -189,6 +225,8 @@ __all__ = [
     "AdaptiveAvgPool1dConfig",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool2dConfig",
+    "AdaptiveAvgPool3d",
+    "AdaptiveAvgPool3dConfig",
     "Attention",
     "AttentionConfig",
     "AvgPool1d",
@@ -228,15 +266,21 @@ __all__ = [
     "CrossAttentionConfig",
     "CrossEntropyLoss",
     "CrossEntropyLossConfig",
+    "DeformConv2d",
+    "DeformConv2dConfig",
     "Dropout",
     "DropoutConfig",
     "Elu",
     "EluConfig",
     "Embedding",
     "EmbeddingConfig",
+    "Fold4d",
+    "Fold4dConfig",
     "GateController",
     "GatedMlp",
     "GatedMlpConfig",
+    "GaussianNLLLoss",
+    "GaussianNLLLossConfig",
     "GaussianNoise",
     "GaussianNoiseConfig",
     "Gelu",
@@ -254,6 +298,8 @@ __all__ = [
     "HardSigmoidConfig",
     "HardSwish",
     "HardSwishConfig",
+    "HingeEmbeddingLoss",
+    "HingeEmbeddingLossConfig",
     "HuberLoss",
     "HuberLossConfig",
     "InstanceNorm",
@@ -280,6 +326,8 @@ __all__ = [
     "Lstm",
     "LstmConfig",
     "LstmState",
+    "MarginRankingLoss",
+    "MarginRankingLossConfig",
     "MaxPool1d",
     "MaxPool1dConfig",
     "MaxPool2d",
@@ -290,18 +338,30 @@ __all__ = [
     "MseLossConfig",
     "MultiHeadAttention",
     "MultiHeadAttentionConfig",
+    "MultiMarginLoss",
+    "MultiMarginLossConfig",
     "Normal",
     "Ones",
     "Orthogonal",
     "PRelu",
     "PReluConfig",
+    "PairwiseDistance",
+    "PairwiseDistanceConfig",
     "Parametrization",
+    "PixelShuffle",
+    "PixelShuffleConfig",
+    "PixelUnshuffle",
+    "PixelUnshuffleConfig",
     "PoissonNllLoss",
     "PoissonNllLossConfig",
     "PositionWiseFeedForward",
     "PositionWiseFeedForwardConfig",
     "PositionalEncoding",
     "PositionalEncodingConfig",
+    "RNNTLoss",
+    "RNNTLossConfig",
+    "RRelu",
+    "RReluConfig",
     "RelativePositionBias",
     "RelativePositionBiasConfig",
     "Relu",
@@ -326,6 +386,8 @@ __all__ = [
     "SiluConfig",
     "SmoothL1Loss",
     "SmoothL1LossConfig",
+    "SoftMarginLoss",
+    "SoftMarginLossConfig",
     "SoftShrink",
     "SoftShrinkConfig",
     "Softplus",
@@ -336,6 +398,10 @@ __all__ = [
     "SwiGluConfig",
     "Tanh",
     "TanhConfig",
+    "Tanhshrink",
+    "TanhshrinkConfig",
+    "Threshold",
+    "ThresholdConfig",
     "ThresholdedRelu",
     "ThresholdedReluConfig",
     "TransformerBlock",
@@ -345,6 +411,8 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderConfig",
     "TransformerEncoderLayer",
+    "TripletMarginLoss",
+    "TripletMarginLossConfig",
     "Unfold4d",
     "Unfold4dConfig",
     "Uniform",

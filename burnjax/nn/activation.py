@@ -1,15 +1,15 @@
 """Activations. Each acts on every value alone, and keeps its input's shape."""
 
 import abc
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import jax.numpy as jnp
 from jax import Array
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, operand
-from burnjax.core import Config, Module, Param
+from burnjax.core import Config, Module, Param, next_key
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.param import autocast
 from burnjax.ops._internal import elementwise_op
@@ -336,6 +336,48 @@ class ThresholdedReluConfig(_ActivationConfig):
         return ThresholdedRelu(self.alpha)
 
 
+class Threshold(Module):
+    """`x` where it is above `threshold`, and `value` elsewhere."""
+
+    threshold: float
+    value: float
+
+    def forward(self, x: Array) -> Array:
+        return ops.threshold(x, self.threshold, self.value)
+
+
+class ThresholdConfig(_ActivationConfig):
+    """Builds a `Threshold`.
+
+    Attributes:
+        threshold: Values up to this are replaced.
+        value: What they become.
+    """
+
+    threshold: float
+    value: float
+    kind: Literal["threshold"] = "threshold"
+
+    def init(self) -> Threshold:
+        return Threshold(self.threshold, self.value)
+
+
+class Tanhshrink(Module):
+    """`x - tanh(x)`."""
+
+    def forward(self, x: Array) -> Array:
+        return ops.tanhshrink(x)
+
+
+class TanhshrinkConfig(_ActivationConfig):
+    """Builds a `Tanhshrink`."""
+
+    kind: Literal["tanhshrink"] = "tanhshrink"
+
+    def init(self) -> Tanhshrink:
+        return Tanhshrink()
+
+
 class HardShrink(Module):
     """`x` where `|x| > lambda_`, and 0 elsewhere. PyTorch's `Hardshrink`."""
 
@@ -434,6 +476,8 @@ _Configs = (
     | HardShrinkConfig
     | SoftShrinkConfig
     | ShrinkConfig
+    | ThresholdConfig
+    | TanhshrinkConfig
 )
 Activation = Annotated[_Configs, chosen_by_kind(_Configs)]
 
@@ -465,3 +509,43 @@ class PReluConfig(Config):
     def init(self) -> PRelu:
         """Return the layer, with every slope at `alpha`."""
         return PRelu(Param(jnp.full(self.num_parameters, self.alpha, jnp.float32)))
+
+
+class RRelu(Module):
+    """Randomized leaky ReLU: each negative value has its own slope, from `lower` to `upper`.
+
+    Like `Dropout`, it needs the `key` of `apply` in training. After `valid()` every slope is the
+    mean of the two.
+    """
+
+    lower: float = 1 / 8
+    upper: float = 1 / 3
+
+    def forward(self, x: Array) -> Array:
+        x = operand("RRelu", x, FLOATS)
+        if not self.training or self.lower == self.upper:
+            return ops.leaky_relu(x, (self.lower + self.upper) / 2)
+        slopes = ops.random_like(next_key(), x, ("uniform", self.lower, self.upper))
+        return ops.mask_where(x, x < 0, ops.mul(x, slopes))
+
+
+class RReluConfig(Config):
+    """Builds an `RRelu`.
+
+    Attributes:
+        lower: The least slope.
+        upper: The greatest slope.
+    """
+
+    lower: float = 1 / 8
+    upper: float = 1 / 3
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.lower > self.upper:
+            raise ValueError(f"lower is {self.lower}, but should be at most upper, {self.upper}.")
+        return self
+
+    def init(self) -> RRelu:
+        """Return the layer, in training mode."""
+        return RRelu(self.lower, self.upper)

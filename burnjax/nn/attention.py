@@ -302,7 +302,20 @@ class CrossAttention(BaseAttention):
             context: `[batch, keys, d_context]`, which gives the keys and the values.
             mask_pad: `[batch, keys]`, true at the context's padding.
         """
-        return self._attend(query, self._project_kv(context, context, mask_pad))
+        return self._attend(query, self.init_cache(context, mask_pad=mask_pad))
+
+    def init_cache(self, context: Array, *, mask_pad: Array | None = None) -> KeyValue:
+        """Return a KV cache for `forward_cache`: the context's keys and values, and its mask."""
+        return self._project_kv(context, context, mask_pad)
+
+    def forward_cache(self, query: Array, cache: KeyValue) -> Array:
+        """Return what `forward` gives for the context in `cache`, without projecting it again."""
+        if not isinstance(cache, KeyValue):
+            raise TypeError(
+                f"forward_cache got a cache of {describe(cache):.60}, but expected the result of "
+                "init_cache(context)."
+            )
+        return self._attend(query, cache, is_cached=True)
 
 
 class CrossAttentionConfig(Config):

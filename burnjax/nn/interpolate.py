@@ -12,9 +12,9 @@ from burnjax.core import Config, Module
 from burnjax.nn.padding import ExplicitPadding2d, Pair, for_each_of
 from burnjax.ops._internal import images
 
-Mode = Literal["nearest", "linear", "cubic", "lanczos"]
+Mode = Literal["nearest", "nearest_exact", "linear", "cubic", "lanczos"]
 
-_OP_MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic", "lanczos": "lanczos3"}
+_OP_MODES = {"linear": "bilinear", "cubic": "bicubic", "lanczos": "lanczos3"}
 
 
 class Interpolate1d(Module):
@@ -65,7 +65,8 @@ def _scaled(size: Sequence[int], factors: Sequence[float]) -> list[int]:
 
 
 def _resize(layer: Interpolate1d | Interpolate2d, x: Array, size: Sequence[int]) -> Array:
-    return ops.interpolate(x, size, mode=_OP_MODES[layer.mode], align_corners=layer.align_corners)
+    mode = _OP_MODES.get(layer.mode, layer.mode)
+    return ops.interpolate(x, size, mode=mode, align_corners=layer.align_corners)
 
 
 class _InterpolateConfig(Config):
@@ -74,9 +75,10 @@ class _InterpolateConfig(Config):
     Attributes:
         output_size: The output's size. Set either this or `scale_factor`.
         scale_factor: Gives an output of `floor(size * scale_factor)`.
-        mode: `"nearest"`, `"linear"` (bilinear in 2-D), `"cubic"` (bicubic) or `"lanczos"`.
+        mode: `"nearest"`, `"nearest_exact"` (which goes by the pixels' centers), `"linear"`
+            (bilinear in 2-D), `"cubic"` (bicubic) or `"lanczos"`.
         align_corners: Whether the first and last outputs lie on the first and last inputs.
-            `"nearest"` ignores it. PyTorch's default is false.
+            Both nearest modes ignore it. PyTorch's default is false.
     """
 
     output_size: Any = None
@@ -134,16 +136,20 @@ class Unfold4d(Module):
         )
 
 
-class Unfold4dConfig(Config):
-    """Builds an `Unfold4d`. A size is one int, or `(height, width)`.
+class _WindowsConfig(Config):
+    """What unfolding and folding share. Each declares its own fields, since their order differs.
 
     Attributes:
         kernel_size: The size of each window.
         stride: The step from one window to the next.
         dilation: The distance between the values that a window reads.
-        padding: Zeros around the input: one int, or an int or `(before, after)` for each spatial
+        padding: Zeros around the image: one int, or an int or `(before, after)` for each spatial
             dim.
     """
+
+
+class Unfold4dConfig(_WindowsConfig):
+    """Builds an `Unfold4d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
     stride: Pair = (1, 1)
@@ -153,3 +159,41 @@ class Unfold4dConfig(Config):
     def init(self) -> Unfold4d:
         """Return the layer, which has no weights."""
         return Unfold4d(**dict(self))
+
+
+class Fold4d(Module):
+    """Adds sliding windows up into an image: col2im, or PyTorch's `Fold`.
+
+    Maps `[batch, channels * kernel_height * kernel_width, windows]` to
+    `[batch, channels, *output_size]`. It undoes an `Unfold4d` whose windows do not overlap.
+    """
+
+    output_size: Pair
+    kernel_size: Pair
+    stride: Pair
+    dilation: Pair
+    padding: ExplicitPadding2d
+
+    def forward(self, x: Array) -> Array:
+        sizes = self.output_size, self.kernel_size
+        return ops.fold4d(
+            x, *sizes, stride=self.stride, padding=self.padding, dilation=self.dilation
+        )
+
+
+class Fold4dConfig(_WindowsConfig):
+    """Builds a `Fold4d`. A size is one int, or `(height, width)`.
+
+    Attributes:
+        output_size: The image's size, without its padding.
+    """
+
+    output_size: Pair
+    kernel_size: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    padding: ExplicitPadding2d = 0
+
+    def init(self) -> Fold4d:
+        """Return the layer, which has no weights."""
+        return Fold4d(**dict(self))

@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module
-from burnjax.nn.padding import Padding1d, Padding2d, Pair, resolve_padding
+from burnjax.nn.padding import Padding1d, Padding2d, Pair, Triple, resolve_padding
 
 
 class _PoolConfig(Config):
@@ -214,3 +214,29 @@ class AdaptiveAvgPool2dConfig(Config):
     def init(self) -> AdaptiveAvgPool2d:
         """Return the layer, which has no weights."""
         return AdaptiveAvgPool2d(self.output_size)
+
+
+class AdaptiveAvgPool3d(Module):
+    """Averages `[batch, channels, depth, height, width]` into `[batch, channels, *output_size]`.
+
+    Along each spatial dim, the bins are those of `AdaptiveAvgPool1d`.
+    """
+
+    output_size: Triple
+
+    def forward(self, x: Array) -> Array:
+        return ops.adaptive_avg_pool3d(x, self.output_size)
+
+
+class AdaptiveAvgPool3dConfig(Config):
+    """Builds an `AdaptiveAvgPool3d`.
+
+    Attributes:
+        output_size: The output's `(depth, height, width)`, or one int for all three.
+    """
+
+    output_size: Triple
+
+    def init(self) -> AdaptiveAvgPool3d:
+        """Return the layer, which has no weights."""
+        return AdaptiveAvgPool3d(self.output_size)

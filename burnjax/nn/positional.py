@@ -1,11 +1,14 @@
 """Positional encodings. Their tables are computed as needed, and never stored."""
 
+from collections.abc import Callable
 from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from burnjax import ops
@@ -16,10 +19,15 @@ from burnjax.nn.checks import check_room, nan_unless
 _Even = Annotated[int, Field(gt=0, multiple_of=2)]
 
 
+def _frequencies(d_model: int, base: float) -> NDArray[np.float64]:
+    return base ** (-np.arange(0, d_model, 2) / d_model)
+
+
 def _sines_and_cosines(
-    layer: str, x: Array, start: ArrayLike, d_model: int, base: float, maximum: int
+    layer: str, x: Array, start: ArrayLike, frequencies: NDArray[np.float64], maximum: int
 ) -> tuple[Array, Array]:
     """Return two `[steps, d_model / 2]` tables, which are NaN if the steps do not fit."""
+    d_model = 2 * len(frequencies)
     if x.ndim < 2 or x.shape[-1] != d_model:
         raise ValueError(
             f"{layer} got input of shape {x.shape}, but expected (..., steps, {d_model}). "
@@ -29,7 +37,7 @@ def _sines_and_cosines(
     check_shape(layer, "start", first, ())
     fits = check_room(layer, start, steps, maximum, "Shorten the input, or allow a longer one.")
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    rates = jnp.asarray(base ** (-np.arange(0, d_model, 2) / d_model), wide)
+    rates = jnp.asarray(frequencies, wide)
     angles = nan_unless(fits, jnp.outer((first + jnp.arange(steps)).astype(wide), rates))
     return jnp.sin(angles).astype(x.dtype), jnp.cos(angles).astype(x.dtype)
 
@@ -52,7 +60,7 @@ class PositionalEncoding(Module):
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
         """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("PositionalEncoding", x, FLOATS)
-        options = self.d_model, self.max_timescale, self.max_sequence_size
+        options = _frequencies(self.d_model, self.max_timescale), self.max_sequence_size
         return ops.add(
             x, _interleaved(*_sines_and_cosines("PositionalEncoding", x, start, *options))
         )
@@ -83,6 +91,9 @@ class RotaryEncoding(Module):
     `position / theta ** (2 * i / d_model)`. This is the interleaved form. The "rotate half" form
     pairs feature `i` with `i + d_model / 2` instead.
 
+    Attributes:
+        frequencies: If they were scaled, each pair's angle at position 1.
+
     >>> rope = nn.RotaryEncodingConfig(16, 2).init()
     >>> rope(jnp.array([[1.0, 0.0]]), start=1)  # cos(1) and sin(1)
     Array([[0.540..., 0.841...]], dtype=float32)
@@ -91,11 +102,13 @@ class RotaryEncoding(Module):
     max_sequence_length: int
     d_model: int
     theta: float
+    frequencies: tuple[float, ...] | None = None
 
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
         """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("RotaryEncoding", x, FLOATS)
-        options = self.d_model, self.theta, self.max_sequence_length
+        frequencies = np.asarray(self.frequencies or _frequencies(self.d_model, self.theta))
+        options = frequencies, self.max_sequence_length
         sin, cos = _sines_and_cosines("RotaryEncoding", x, start, *options)
         even, odd = x[..., ::2], x[..., 1::2]
         return _interleaved(
@@ -119,3 +132,24 @@ class RotaryEncodingConfig(Config):
     def init(self) -> RotaryEncoding:
         """Return the layer, which has no weights."""
         return RotaryEncoding(**dict(self))
+
+    def init_with_frequency_scaling(
+        self, scaling: Callable[[NDArray[np.float64]], ArrayLike]
+    ) -> RotaryEncoding:
+        """Return the layer with other frequencies, as for a longer context.
+
+        `scaling` maps the vector of all `d_model / 2`, and is called once. `Rope` has the usual
+        scalings by name.
+
+        >>> rope = nn.RotaryEncodingConfig(16, 4).init_with_frequency_scaling(lambda x: x / 2)
+        >>> rope.frequencies
+        (0.5, 0.005)
+        """
+        with jax.ensure_compile_time_eval():  # It may use jnp, in a model that is built under jit.
+            scaled = np.asarray(scaling(_frequencies(self.d_model, self.theta)), np.float64)
+        if scaled.shape != (self.d_model // 2,) or not np.isfinite(scaled).all():
+            raise ValueError(
+                f"The frequency scaling returned {scaled}, but expected {self.d_model // 2} finite "
+                "numbers: one for each frequency that it got."
+            )
+        return RotaryEncoding(**dict(self), frequencies=tuple(scaled.tolist()))

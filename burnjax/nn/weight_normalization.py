@@ -14,12 +14,13 @@ from burnjax.core.scope import split_key
 from burnjax.nn import parametrization
 from burnjax.nn.conv import Conv1d, Conv2d, Conv3d
 from burnjax.nn.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from burnjax.nn.deform_conv import DeformConv2d
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import LayerWeight, M, Parametrization
 
 _TRANSPOSED = (ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
-_LAYERS = (Linear, Embedding, Conv1d, Conv2d, Conv3d, *_TRANSPOSED)
+_LAYERS = (Linear, Embedding, Conv1d, Conv2d, Conv3d, DeformConv2d, *_TRANSPOSED)
 _FIRST_ITERATIONS = 15
 
 

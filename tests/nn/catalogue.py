@@ -10,13 +10,16 @@ from tests.helpers import normal
 VECTORS, SEQUENCES = [normal(3, 4)], [normal(2, 3, 4)]
 SIGNALS, IMAGES, VOLUMES = [normal(2, 2, 5)], [normal(2, 2, 4, 5)], [normal(2, 2, 3, 3, 3)]
 PAIRS = [normal(3, 4), normal(3, 4, seed=1)]
+SIGNS = np.array([1, -1, 1])
 SHARES = np.abs(np.tanh(normal(3, 4)))
 
 WITH_DEFAULTS = """Relu Gelu GeluApproximate Selu Silu Mish Sigmoid Tanh HardSwish Softsign
-LeakyRelu Elu Celu Softplus HardSigmoid ThresholdedRelu HardShrink SoftShrink Shrink PRelu"""
+LeakyRelu Elu Celu Softplus HardSigmoid ThresholdedRelu HardShrink SoftShrink Shrink PRelu
+Tanhshrink RRelu"""
 
 CATALOGUE = [
     *[(getattr(nn, f"{name}Config")(), VECTORS) for name in WITH_DEFAULTS.split()],
+    (nn.ThresholdConfig(0.25, -1), VECTORS),
     (nn.GluConfig(1), VECTORS),
     (nn.SwiGluConfig(4, 2), VECTORS),
     (nn.LinearConfig(4, 2, layout="col", initializer=nn.Orthogonal(1.0)), VECTORS),
@@ -27,15 +30,21 @@ CATALOGUE = [
     (nn.ConvTranspose1dConfig((2, 3), 2, stride=2, padding_out=1), SIGNALS),
     (nn.ConvTranspose2dConfig((2, 3), 3, padding=1), IMAGES),
     (nn.ConvTranspose3dConfig((2, 1), (1, 2, 2)), VOLUMES),
+    (nn.DeformConv2dConfig((2, 3), (1, 2)), [*IMAGES, normal(2, 4, 4, 4) / 2]),
     (nn.MaxPool1dConfig(2), SIGNALS),
     (nn.MaxPool2dConfig(2, strides=1, padding="same"), IMAGES),
     (nn.AvgPool1dConfig(2), SIGNALS),
     (nn.AvgPool2dConfig(2, count_include_pad=False), IMAGES),
     (nn.AdaptiveAvgPool1dConfig(2), SIGNALS),
     (nn.AdaptiveAvgPool2dConfig(1), IMAGES),
+    (nn.AdaptiveAvgPool3dConfig((1, 3, 1)), VOLUMES),
     (nn.Interpolate1dConfig(output_size=7, mode="linear"), SIGNALS),
     (nn.Interpolate2dConfig(scale_factor=2), IMAGES),
     (nn.Unfold4dConfig(2), IMAGES),
+    (nn.Fold4dConfig((1, 6), (1, 2)), SIGNALS),
+    (nn.PixelShuffleConfig(2), [normal(2, 4, 1, 3)]),
+    (nn.PixelUnshuffleConfig(2), [normal(2, 1, 2, 4)]),
+    (nn.PairwiseDistanceConfig(), PAIRS),
     (nn.DropoutConfig(0.5), VECTORS),
     (nn.GaussianNoiseConfig(0.5), VECTORS),
     (nn.BatchNormConfig(2, momentum=0.5), IMAGES),
@@ -69,7 +78,14 @@ CATALOGUE = [
     (nn.LpLossConfig(1.5), PAIRS),
     (nn.HuberLossConfig(1), PAIRS),
     (nn.SmoothL1LossConfig(), PAIRS),
-    (nn.CosineEmbeddingLossConfig(), [*PAIRS, np.array([1, -1, 1])]),
+    (nn.CosineEmbeddingLossConfig(), [*PAIRS, SIGNS]),
+    (nn.TripletMarginLossConfig(), [*PAIRS, SHARES]),
+    (nn.GaussianNLLLossConfig(full=True), [*PAIRS, SHARES + 0.5]),
+    (nn.HingeEmbeddingLossConfig(), [normal(3), SIGNS]),
+    (nn.SoftMarginLossConfig(), [normal(3), SIGNS]),
+    (nn.MarginRankingLossConfig(margin=0.5), [normal(3), normal(3, seed=1), SIGNS]),
+    (nn.MultiMarginLossConfig(p=2), [*VECTORS, np.arange(3)]),
+    (nn.RNNTLossConfig(), [normal(1, 4, 3, 3), np.array([[1, 2]]), np.array([4]), np.array([2])]),
     (nn.CTCLossConfig(), [normal(4, 1, 3), np.array([[1, 2]]), np.array([4]), np.array([2])]),
 ]
 

@@ -1,6 +1,7 @@
 """Mixed precision keeps in float32 whatever PyTorch's autocast does, on a CPU or on CUDA."""
 
 import contextlib
+import re
 import zlib
 
 import jax
@@ -18,8 +19,8 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 from tests.nn.twins import SIMPLE, WITH_MANY_OPTIONS, Pick  # noqa: E402
 
 TWINS = SIMPLE | WITH_MANY_OPTIONS
-# Fake tensors cannot run what reads lengths or masks. CUDA's autocast refuses BCE on probabilities.
-CPU_ONLY = ("recurrent", "ctc", "transformer", "binary_cross_entropy")
+# Fake tensors cannot run what depends on values. CUDA's autocast refuses BCE on probabilities.
+CPU_ONLY = ("recurrent", "ctc", "rnnt", "gaussian_nll", "transformer", "binary_cross_entropy")
 CASES = [
     (name, device)
     for name in TWINS
@@ -69,7 +70,9 @@ def test_a_layer_is_in_float32_wherever_pytorchs_is(name, device, key, monkeypat
             try:
                 return [y.dtype for y in jax.tree.leaves(twin().theirs(weights, *tensors))]
             except RuntimeError as error:
-                if "could not create a primitive descriptor" not in str(error):
+                if not re.search(
+                    "a primitive descriptor|not implemented for 'BFloat16'", str(error)
+                ):
                     raise
                 pytest.skip("PyTorch cannot run this layer in bfloat16 on this CPU.")
 

@@ -51,6 +51,19 @@ def test_noise_is_added_in_training_only(key):
     assert layer.valid()(x) is x
 
 
+def test_rrelu_draws_a_slope_for_each_negative_value_in_training(key):
+    layer, x = nn.RReluConfig().init(), np.float32([[-2], [3]]).repeat(4096, 1)
+
+    def slopes(x):
+        y, backward = jax.vjp(lambda x: layer.apply(x, key=key)[0], x)
+        return y / x, *backward(jnp.ones_like(y))
+
+    (negative, positive), gradient = jax.jit(slopes)(x)
+    assert_allclose(gradient, [negative, np.ones(4096)], rtol=1e-6)
+    assert_allclose(positive, 1, rtol=1e-6)
+    assert_allclose(np.quantile(negative, [0, 0.5, 1]), [1 / 8, 11 / 48, 1 / 3], atol=0.005)
+
+
 def test_layers_that_pytorch_lacks_or_places_otherwise(key):
     layer, x = drawn(lambda: nn.SwiGluConfig(3, 2).init(key)), normal(4, 3)
     inner, outer = (x @ weight for weight in layer.into_record().values())
@@ -88,6 +101,8 @@ def test_a_sequential_takes_layers_one_by_one_or_in_a_list():
         (nn.TransformerEncoderConfig(4, 4, 2, 1), (3, 4), r"x\[None\]"),
         (nn.PositionalEncodingConfig(4, max_sequence_size=2), (1, 3, 4), "has room for 2"),
         (nn.Interpolate1dConfig(scale_factor=0.1), (1, 1, 4), "leaves nothing"),
+        (nn.PixelShuffleConfig(2), (1, 6, 2, 2), "a multiple of 4 channels"),
+        (nn.PixelUnshuffleConfig(2), (1, 1, 4, 3), "multiples of downscale_factor=2"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -182,6 +197,9 @@ class TestBatchNorm:
         (lambda: nn.Conv2dConfig((3, 4), 3, groups=2), r"should divide both of \(3, 4\)"),
         (lambda: nn.Conv2dConfig((3, 4), 3, padding="full"), "also take 'valid' and 'same'"),
         (lambda: nn.Conv2dConfig((3, 4), 3, padding=(1, 1, 1, 1)), "one entry a spatial dim"),
+        (lambda: nn.DeformConv2dConfig((6, 4), 3, offset_groups=4), "Try offset_groups=3"),
+        (lambda: nn.DeformConv2dConfig((6, 4), 3, weight_groups=3), "should divide both"),
+        (lambda: nn.RReluConfig(lower=0.5), "at most upper"),
         (lambda: nn.DropoutConfig(1.5), "prob is 1.5"),
         (lambda: nn.Uniform(2.0, 1.0), "at most max"),
         (lambda: nn.MultiHeadAttentionConfig(10, 4), "Try n_heads=5 or d_model=12"),

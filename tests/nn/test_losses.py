@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 
 from burnjax import nn
 from burnjax.testing.assertions import compiled
+from tests.helpers import normal
 
-BINARY, CTC = nn.BinaryCrossEntropyLossConfig, nn.CTCLossConfig
+BINARY, CTC, RNNT = nn.BinaryCrossEntropyLossConfig, nn.CTCLossConfig, nn.RNNTLossConfig
 
 
 def arrays(*values):
@@ -65,6 +66,15 @@ def test_shapes_never_broadcast_and_reductions_are_checked(config):
         (CTC(), ([[[-math.inf, 0]], [[0, 0]]], [[1]], [2], [1]), 0),
         (CTC(), ([[[0.0, 0]], [[math.nan, 0]]], [[1, -1]], [1], [1]), math.log(2)),
         (CTC(), ([[[0.0, 0]], [[0, 0]]], [[1, 1]], [2], [2]), math.inf),
+        (nn.SoftMarginLossConfig(), ([-200.0, 200], [1, 1]), 100),
+        (nn.TripletMarginLossConfig(), ([[1.0]], [[1.0]], [[1.0]]), 1),
+        (nn.GaussianNLLLossConfig(eps=0.25), ([1.0], [0], 0.0), 2 - math.log(2)),
+        (
+            RNNT(),
+            ([[[[0.0, 0], [math.nan, 0]], [[math.inf, 0]] * 2]], [[-1]], [1], [0]),
+            math.log(2),
+        ),
+        (RNNT(), ([[[[0.0, -math.inf], [0, 0]]]], [[1]], [1], [1]), math.inf),
     ],
 )
 def test_an_edge_has_the_right_value_and_a_finite_gradient(config, inputs, expected):
@@ -86,6 +96,13 @@ def test_an_edge_has_the_right_value_and_a_finite_gradient(config, inputs, expec
         (nn.CosineEmbeddingLossConfig(), ([[1.0]], [[1.0]], [0]), r"pass 2 \* targets - 1"),
         (CTC(), ([[[0.0, 0]]], [[0]], [1], [1]), "got 0 in targets"),
         (CTC(), ([[[0.0, 0]]], [[1]], [2], [1]), "got 2 in input_lengths"),
+        (nn.HingeEmbeddingLossConfig(), ([1.0], [0]), r"pass 2 \* targets - 1"),
+        (nn.SoftMarginLossConfig(), ([1.0], [0]), r"pass 2 \* targets - 1"),
+        (nn.MarginRankingLossConfig(), ([1.0], [1.0], [0]), r"pass 2 \* targets - 1"),
+        (nn.MultiMarginLossConfig(), ([[0.0, 1, 0]], [3]), "got 3 in targets"),
+        (nn.GaussianNLLLossConfig(), ([1.0], [1.0], [-1.0]), r"pass exp\(var\)"),
+        (RNNT(), ([[[[0.0, 0], [0, 0]]]], [[0]], [1], [1]), "got 0 in targets"),
+        (RNNT(), ([[[[0.0, 0], [0, 0]]]], [[1]], [2], [1]), "got 2 in logit_lengths"),
     ],
 )
 def test_an_invalid_value_raises_or_gives_nan_under_jit(config, inputs, message):
@@ -99,3 +116,21 @@ def test_an_invalid_value_raises_or_gives_nan_under_jit(config, inputs, message)
 def test_a_16_bit_mean_does_not_overflow_on_the_way():
     output = jnp.zeros(8, "float16").at[0].set(400)
     assert nn.MseLoss()(output, jnp.zeros(8)) == 20000
+
+
+@pytest.mark.slow
+def test_a_long_rnnt_loss_agrees_with_torchaudio_and_keeps_its_digits():
+    torch = pytest.importorskip("torch", reason="Needs PyTorch. Install burnjax[torch].")
+    audio = pytest.importorskip("torchaudio.functional", reason="torchaudio is the oracle here.")
+    logits, targets = 3 * normal(3, 60, 21, 7), np.random.default_rng(0).integers(1, 7, (3, 20))
+    labels = [np.int32(x) for x in (targets, [60, 9, 31], [13, 20, 1])]
+    ours = compiled(jax.value_and_grad(RNNT().init()))
+    loss, gradient = ours(logits, *labels)
+
+    tensor = torch.tensor(logits, requires_grad=True)
+    theirs = audio.rnnt_loss(tensor, *map(torch.tensor, labels), blank=0)
+    theirs.backward()
+    assert_allclose(loss, theirs.item(), rtol=1e-5)
+    assert_allclose(gradient, tensor.grad, atol=1e-4)  # Its logs of 300 round by 3e-5 each.
+    with jax.enable_x64(True):
+        assert_allclose(gradient, ours(np.float64(logits), *labels)[1], atol=1e-5)

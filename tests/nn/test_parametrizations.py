@@ -118,16 +118,26 @@ def test_adapters_over_quantized_weights_train_alike_by_block(options, tmp_path)
     assert_trees_close(trained(directory=tmp_path, **options), trained(), 1e-4)
 
 
+NORMALIZED = {
+    "Linear": (nn.LinearConfig(2, 3), (2, 3), normal(4, 2)),
+    "Embedding": (nn.EmbeddingConfig(4, 3), (4, 3), np.array([3, 0, 3])),
+    "Conv1d": (nn.Conv1dConfig(2, 3, 2), (2, 3, 2), normal(4, 2, 5)),
+    "ConvTranspose1d": (nn.ConvTranspose1dConfig((2, 3), 2), (2, 3, 2), normal(4, 2, 5)),
+}
+
+
 @needs_torch
 @pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_normalized_convolution_trains_as_pytorchs(kind, transposed):
+@pytest.mark.parametrize("name", NORMALIZED)
+def test_a_normalized_layer_trains_as_pytorchs(kind, name):
     import torch
 
-    config = nn.ConvTranspose1dConfig((2, 3), 2) if transposed else nn.Conv1dConfig(2, 3, 2)
-    plain, x = drawn(lambda: config.init(KEY)), normal(4, 2, 5)
-    theirs = (torch.nn.ConvTranspose1d if transposed else torch.nn.Conv1d)(2, 3, 2)
-    theirs.load_state_dict({id: torch.tensor(y) for id, y in plain.into_record().items()})
+    config, sizes, x = NORMALIZED[name]
+    plain, theirs = drawn(lambda: config.init(KEY)), getattr(torch.nn, name)(*sizes)
+    laid_out = np.transpose if name == "Linear" else np.asarray
+    theirs.load_state_dict(
+        {id: torch.tensor(laid_out(np.array(y))) for id, y in plain.into_record().items()}
+    )
     ours, theirs = CHANGES[kind](plain), getattr(torch.nn.utils.parametrizations, kind)(theirs)
     if kind == "spectral_norm":  # From one vector, which has not converged.
         v = normal(*ours.weight.v.array.shape)
@@ -138,11 +148,12 @@ def test_a_normalized_convolution_trains_as_pytorchs(kind, transposed):
 
     def loss(params):
         y, after = ours.with_params(params).apply(x)
-        return jnp.sin(y).sum(), after
+        return jnp.sin(y).sum(), (y, after)
 
-    gradients, after = compiled(jax.grad(loss, has_aux=True))(ours.params())
-    theirs(torch.tensor(x)).sin().sum().backward()
-    found = [gradients[id] for id in ours.params() if id != "bias"]
+    gradients, (output, after) = compiled(jax.grad(loss, has_aux=True))(ours.params())
+    (expected := theirs(torch.tensor(x))).sin().sum().backward()
+    assert_trees_close(output, expected.detach().numpy())
+    found = [laid_out(gradients[id]) for id in ours.params() if id != "bias"]
     assert_trees_close(found, [y.grad.numpy() for y in theirs.parametrizations.parameters()], 1e-4)
     assert_trees_close(after.valid()(x), theirs.eval()(torch.tensor(x)).detach().numpy())
 

@@ -174,6 +174,34 @@ def test_the_rotary_encoding_turns_adjacent_pairs():
     assert_allclose(nn.RotaryEncodingConfig(8, 4, theta=4).init()(X, 3), expected, atol=1e-6)
 
 
+def test_the_rotary_encoding_takes_scaled_frequencies():
+    config = nn.RotaryEncodingConfig(8, 4, theta=4)
+    turns = np.exp(1j * np.arange(5)[:, None] * np.array([0.75, 0.5]))
+    capped = compiled(
+        lambda x: config.init_with_frequency_scaling(lambda f: jnp.minimum(f, 0.75))(x)
+    )
+    assert_allclose(capped(X), (np.float64(X).view(complex) * turns).view(float), atol=1e-6)
+    with pytest.raises(ValueError, match="expected 2 finite numbers"):
+        config.init_with_frequency_scaling(np.mean)
+
+
+def test_cross_attention_gives_the_same_from_its_cache(key):
+    layer, queries = (
+        drawn(lambda: nn.CrossAttentionConfig(3, 4, 2, 1, 3).init(key)),
+        normal(2, 3, 3),
+    )
+
+    @compiled
+    def both(layer):
+        cache = layer.init_cache(X, mask_pad=PADDED)
+        steps = [layer.forward_cache(x, cache) for x in (queries[:, :1], queries[:, 1:])]
+        return jnp.concat(steps, axis=1), layer(queries, X, mask_pad=PADDED)
+
+    assert_trees_close(*both(layer.valid()))
+    with pytest.raises(TypeError, match=r"init_cache\(context\)"):
+        layer.forward_cache(queries, X)
+
+
 def test_the_mask_helpers():
     assert nn.generate_autoregressive_mask(1, 2).tolist() == [[[False, True], [False, False]]]
     tokens, mask = nn.generate_padding_mask(0, [[1, 0, 2, 3], [4], []], max_seq_length=3)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pytest
 import torch
 from torch import nn as tnn
 from torch.func import functional_call
 from torch.nn import functional as nnf
 
 from burnjax import nn
+from tests.ops import twins as op_twins
 
 
 class Pick:
@@ -108,6 +110,22 @@ def conv(pick, dims, transposed):
     return Pair(config, [pick.floats(2, channels[0], *pick.ints(5, 6, dims))], running(module))
 
 
+def deform_conv(pick):
+    vision = pytest.importorskip("torchvision.ops", reason="torchvision is the oracle here.")
+    weight_groups, offset_groups, kernel = pick.one(1, 2), pick.one(1, 2, 4), pick.ints(1, 3, 2)
+    options = {name: pick.ints(1, 2, 2) for name in ("stride", "dilation")}
+    options |= {"padding": pick.ints(0, 2, 2), "bias": pick.flag()}
+    config = nn.DeformConv2dConfig(
+        (4, 6), kernel, weight_groups=weight_groups, offset_groups=offset_groups, **options
+    )
+    x, taps = pick.floats(2, 4, 5, 6), offset_groups * kernel[0] * kernel[1]
+    size = tnn.Conv2d(4, 1, kernel, **options)(torch.ones(x.shape)).shape[2:]
+    # Training starts from offsets of 0, where each tap lies on a kink.
+    inputs = [x, pick.one(2, 0) * pick.floats(2, 2 * taps, *size), pick.floats(2, taps, *size)]
+    module = vision.DeformConv2d(4, 6, kernel, groups=weight_groups, **options)
+    return Pair(config, inputs[: pick.one(2, 3)], running(module))
+
+
 def pool(pick, dims, sort):
     kernel = pick.ints(2, 3, dims)
     options = per_dim(dims, kernel_size=kernel, padding=pick.ints(0, 1, dims))
@@ -131,24 +149,42 @@ def adaptive_pool(pick, dims):
 
 
 def interpolate(pick, dims):
-    modes = {"nearest": "nearest", "linear": "linear" if dims == 1 else "bilinear"}
+    modes = {"nearest": "nearest", "nearest_exact": "nearest-exact"}
+    modes |= {"linear": "linear" if dims == 1 else "bilinear"}
     modes |= {"cubic": "bicubic"} if dims == 2 else {}
     mode, aligned = pick.one(*modes), pick.flag()
     size = per_dim(dims, size=pick.ints(2, 7, dims))["size"]
     size, factor = pick.one((size, None), (None, 1.5))
     options = {"output_size": size, "scale_factor": factor, "mode": mode, "align_corners": aligned}
-    aligned = None if mode == "nearest" else aligned
+    aligned = None if mode.startswith("nearest") else aligned
     module = tnn.Upsample(size, factor, modes[mode], aligned, factor and True)
     config = getattr(nn, f"Interpolate{dims}dConfig")(**options)
     return Pair(config, [pick.floats(2, 2, *pick.ints(3, 5, dims))], running(module))
 
 
-def unfold(pick):
+def unfold(pick, back):
     options = {
         name: pick.ints(1, 2, 2) for name in ("kernel_size", "stride", "dilation", "padding")
     }
-    theirs = running(tnn.Unfold(**options))
-    return Pair(nn.Unfold4dConfig(**options), [pick.floats(2, 2, 4, 5)], theirs)
+    module, x = tnn.Unfold(**options), pick.floats(2, 2, 4, 5)
+    if not back:
+        return Pair(nn.Unfold4dConfig(**options), [x], running(module))
+    columns = pick.floats(*module(torch.tensor(x)).shape)
+    return Pair(nn.Fold4dConfig((4, 5), **options), [columns], running(tnn.Fold((4, 5), **options)))
+
+
+def pixel_shuffle(pick, name):
+    factor = pick.one(2, 3)
+    x = pick.floats(2, 2 * factor**2, factor, 2 * factor)
+    return Pair(getattr(nn, f"{name}Config")(factor), [x], running(getattr(tnn, name)(factor)))
+
+
+def pairwise_distance(pick):
+    options = {"p": pick.one(1, 2, 3.5), "eps": pick.one(1e-6, 0.1)}
+    inputs = [pick.floats(3, 4), pick.floats(*pick.one((3, 4), (4,), (2, 1, 4)))]
+    return Pair(
+        nn.PairwiseDistanceConfig(**options), inputs, running(tnn.PairwiseDistance(**options))
+    )
 
 
 def norm(pick, name):
@@ -215,6 +251,9 @@ def activations(pick):
         "hard_shrink": (nn.HardShrinkConfig(lambda_=a), tnn.Hardshrink(a)),
         "soft_shrink": (nn.SoftShrinkConfig(lambda_=a), tnn.Softshrink(a)),
         "shrink": (nn.ShrinkConfig(lambda_=a, bias=a), tnn.Softshrink(a)),
+        "tanhshrink": (nn.TanhshrinkConfig(), tnn.Tanhshrink()),
+        "threshold": (nn.ThresholdConfig(a, -2), tnn.Threshold(a, -2)),
+        "rrelu": (nn.RReluConfig(upper=a), tnn.RReLU(upper=a).eval()),
         "prelu": (nn.PReluConfig(num_parameters=slopes), tnn.PReLU(slopes)),
         "glu": (nn.GluConfig(1), tnn.GLU(1)),
     }
@@ -442,6 +481,41 @@ def cosine_embedding(pick):
     return reducing(pick, config, inputs, nnf.cosine_embedding_loss, targets, margin=margin)
 
 
+def margin(pick, name):
+    width, shape, p = pick.one(0.0, 0.5, 2.0), pick.ints(2, 4, 2), pick.one(1, 2)
+    signs, classes = pick.rng.choice([-1.0, 1.0], shape), pick.rng.integers(0, shape[1], shape[0])
+    config, count, constants = {
+        "hinge_embedding": (nn.HingeEmbeddingLossConfig(margin=width), 1, [signs]),
+        "soft_margin": (nn.SoftMarginLossConfig(), 1, [signs]),
+        "margin_ranking": (nn.MarginRankingLossConfig(margin=width), 2, [signs]),
+        "multi_margin": (nn.MultiMarginLossConfig(margin=width, p=p), 1, [classes]),
+        "triplet_margin": (nn.TripletMarginLossConfig(margin=width + 0.1, p=1.5 * p), 3, []),
+    }[name]
+    options = dict(config) | ({"eps": 0.0} if name == "triplet_margin" else {})
+    inputs, function = list(pick.floats(count, *shape)), getattr(nnf, f"{name}_loss")
+    return reducing(pick, config, inputs, function, *constants, **options)
+
+
+def gaussian_nll(pick):
+    options = {"eps": pick.one(1e-6, 0.5), "full": pick.flag()}
+    inputs = [*pick.floats(2, 3, 4), abs(pick.floats(3, pick.one(4, 1)))]
+    config = nn.GaussianNLLLossConfig(**options)
+    return reducing(pick, config, inputs, nnf.gaussian_nll_loss, **options)
+
+
+def rnnt(pick):
+    blank, logits = pick.one(0, 3), pick.flag()
+    targets = pick.rng.integers(1, 3, (4, 3))
+    lengths = np.array(pick.ints(1, 4, 4)), np.array(pick.ints(0, 3, 4))
+
+    def function(*args, reduction):
+        losses = op_twins.rnnt(*args, blank=blank, fused_log_softmax=logits)
+        return losses if reduction == "none" else getattr(losses, reduction)()
+
+    config = nn.RNNTLossConfig(blank=blank, logits=logits)
+    return reducing(pick, config, [pick.floats(4, 4, 4, 4)], function, targets, *lengths)
+
+
 def ctc(pick):
     blank = pick.one(0, 3)
     targets = pick.rng.choice([each for each in range(4) if each != blank], (5, 3))
@@ -465,16 +539,19 @@ def variants(function, *choices):
 
 SIMPLE = {
     **variants(activation, activations(Pick(0))),
+    **variants(pixel_shuffle, ["PixelShuffle", "PixelUnshuffle"]),
     **variants(distance, ["mse", "l1", "l2", "huber", "smooth"]),
 }
 WITH_MANY_OPTIONS = {
     **variants(linear),
     **variants(embedding),
     **variants(conv, [1, 2, 3], [False, True]),
+    **variants(deform_conv),
     **variants(pool, [1, 2], ["Max", "Avg"]),
-    **variants(adaptive_pool, [1, 2]),
+    **variants(adaptive_pool, [1, 2, 3]),
     **variants(interpolate, [1, 2]),
-    **variants(unfold),
+    **variants(unfold, [False, True]),
+    **variants(pairwise_distance),
     **variants(norm, ["layer", "rms", "group", "instance", "response"]),
     **variants(batch_norm),
     **variants(recurrent, GATES, [False, True]),
@@ -486,5 +563,9 @@ WITH_MANY_OPTIONS = {
     **variants(kl_div),
     **variants(poisson),
     **variants(cosine_embedding),
+    **variants(margin, ["hinge_embedding", "soft_margin", "margin_ranking"]),
+    **variants(margin, ["multi_margin", "triplet_margin"]),
+    **variants(gaussian_nll),
     **variants(ctc),
+    **variants(rnnt),
 }

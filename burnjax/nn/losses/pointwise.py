@@ -6,7 +6,7 @@ from typing import get_args
 from jax import Array
 
 from burnjax import ops
-from burnjax._utils.checks import FLOATS, check_choice, operand
+from burnjax._utils.checks import FLOATS, check_choice, operand, require
 from burnjax.core import Module
 from burnjax.ops._internal import Reduction, autocast_float32, upcast_op
 
@@ -17,6 +17,13 @@ def reduced(loss: Module, losses: Array, reduction: Reduction, output: Array) ->
     if reduction != "none":
         losses = ops.sum(losses) if reduction == "sum" or losses.size == 0 else ops.mean(losses)
     return ops.cast(losses, autocast_float32(output).dtype)
+
+
+def is_sign(loss: Module, targets: Array) -> Array:
+    """Check for targets of 1 or -1, and say which are, for `nan_unless`."""
+    is_valid, expected = abs(targets) == 1, "1 or -1. For 1 or 0, pass 2 * targets - 1"
+    require(type(loss).__name__, "targets", targets, is_valid, expected)
+    return is_valid
 
 
 class PointwiseLoss(Module):

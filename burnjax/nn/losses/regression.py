@@ -6,10 +6,11 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from burnjax import ops
-from burnjax._utils.checks import require
-from burnjax.core import Config
+from burnjax._utils.checks import FLOATS, check_shape, operand, require
+from burnjax.core import Config, Module
 from burnjax.nn.checks import nan_unless
-from burnjax.nn.losses.pointwise import PointwiseLoss
+from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
+from burnjax.ops._internal import Reduction, upcast_op
 
 
 class MseLoss(PointwiseLoss):
@@ -160,3 +161,59 @@ class PoissonNllLossConfig(Config):
     def init(self) -> PoissonNllLoss:
         """Return the loss, to call as `loss(output, targets)`."""
         return PoissonNllLoss(**dict(self))
+
+
+class GaussianNLLLoss(Module):
+    """The negative log-likelihood of targets under a predicted mean and variance.
+
+    The loss is `(log(var) + (output - targets)² / var) / 2`.
+    """
+
+    eps: float = 1e-6
+    full: bool = False
+
+    def forward(
+        self, output: Array, targets: Array, var: Array, reduction: Reduction = "mean"
+    ) -> Array:
+        """Compare `output` with `targets`, value by value.
+
+        Args:
+            output: The means, of any shape.
+            targets: The same shape.
+            var: The variances, not their logs. A dim of size 1, or a scalar, shares them.
+            reduction: `"mean"`, `"sum"`, or `"none"` for a loss in the shape of `output`.
+        """
+        name = "GaussianNLLLoss"
+        output, var = operand(name, output, FLOATS, "output"), operand(name, var, FLOATS, "var")
+        targets = operand(name, targets, name="targets")
+        check_shape(name, "targets", targets, output.shape)
+        sides = zip(var.shape, output.shape, strict=False)
+        if var.ndim not in (0, output.ndim) or any(own not in (1, side) for own, side in sides):
+            raise ValueError(
+                f"{name} got var of shape {var.shape}, but expected a scalar or {output.shape}, in "
+                "which any size may be 1. For one variance a row, pass var[:, None]."
+            )
+        expected = "variances of at least 0. For their logarithms, pass exp(var)"
+        require(name, "var", var, ~(var < 0), expected)
+        mean = upcast_op(output)
+        var = nan_unless(var >= 0, ops.cast(var, mean.dtype))
+        # The floor passes the gradient on, or a variance that fell below it could never rise.
+        var = ops.mask_where(var, var < self.eps, var - ops.detach(var) + self.eps)
+        losses = (ops.log(var) + (mean - ops.cast(targets, mean.dtype)) ** 2 / var) / 2
+        return reduced(self, losses + self.full * math.log(2 * math.pi) / 2, reduction, output)
+
+
+class GaussianNLLLossConfig(Config):
+    """Builds a `GaussianNLLLoss`.
+
+    Attributes:
+        eps: A variance counts as at least this.
+        full: Whether to add the constant `log(2π) / 2`.
+    """
+
+    eps: PositiveFloat = 1e-6
+    full: bool = False
+
+    def init(self) -> GaussianNLLLoss:
+        """Return the loss, to call as `loss(output, targets, var)`."""
+        return GaussianNLLLoss(self.eps, self.full)
