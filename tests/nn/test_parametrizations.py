@@ -128,7 +128,9 @@ NORMALIZED = {
 
 @needs_torch
 @pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
-@pytest.mark.parametrize("name", NORMALIZED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("Conv" not in x)) for x in NORMALIZED]
+)
 def test_a_normalized_layer_trains_as_pytorchs(kind, name):
     import torch
 

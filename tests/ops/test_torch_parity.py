@@ -58,6 +58,7 @@ def compare(call):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*unit-size grids")
 @pytest.mark.parametrize("op", COMPARED)
 def test_op_agrees_with_pytorch(op, x64):
     case = CASES[op]
