@@ -164,6 +164,7 @@ def test_new_images_are_read_for_a_trained_model(tmp_path):
         ("training_set", "test_set"),
         ("Train Data", "TestImages"),
         ("trainset", "test"),
+        ("train/train", "test_set"),
         ("seg_train/seg_train", "seg_test/seg_test"),
     ],
 )
@@ -171,6 +172,29 @@ def test_splits_are_found_as_people_name_them(tmp_path, train, test):
     names = [f"{split}/{kind}/1.png" for split in (train, test) for kind in ("ant", "bee")]
     found = data.load_image_folder(write(tmp_path, *names, f"{train}/ant/2.png"))
     assert (found.classes, len(found.train), len(found.test)) == (("ant", "bee"), 3, 2)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        ["train_aug/ant"],
+        ["test_old/ant", "Training Set/bee"],
+        ["val_2023/ant", "val_2024/ant"],
+        ["val_images/unlabelled"],
+    ],
+)
+def test_a_name_that_only_resembles_a_split_spoils_no_exact_ones(tmp_path, others):
+    folders = ["train/ant", "train/bee", "test/ant", *others]
+    found = data.load_image_folder(write(tmp_path, *(f"{x}/1.png" for x in folders)))
+    assert [path.parts[-3] for path in found.train.paths] == ["train", "train"]
+    assert (found.valid, found.test.paths) == (None, (tmp_path / "test/ant/1.png",))
+    assert found.notes[0].startswith("Skipped as not train, valid or test")
+    assert all(x.split("/")[0] in found.notes[0] for x in others)
+
+
+def test_railway_trains_stay_a_class_beside_test_tubes(tmp_path):
+    write(tmp_path, "train/1.png", "test_tube/glass/1.png")
+    assert data.load_image_folder(tmp_path).classes == ("test_tube", "train")
 
 
 @pytest.mark.parametrize("tops", [("toy_car", "toy_train"), ("2023", "2024")])

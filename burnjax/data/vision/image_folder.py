@@ -158,7 +158,7 @@ def _find_splits(root: Path, exact_names: bool = False) -> tuple[dict[str, Class
         raise InputError(f"{root} holds images, but none in a folder. {_LAYOUT}")
     depth = len(root.parts) + 1
     named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
-    named = named if exact_names else _split_folders(folders) | named
+    named = named if exact_names else _guessed_splits(folders, named, depth) | named
     # A folder named train that holds nothing but images is the class of railway trains.
     if not any(len(path.parts) > depth + 1 for name in named for path in folders[name]):
         if len(named) == len(folders) and set(named.values()) != {"train"}:
@@ -171,16 +171,31 @@ def _find_splits(root: Path, exact_names: bool = False) -> tuple[dict[str, Class
             raise InputError(
                 f"{root} holds {' and '.join(names)}, but expected one {split} folder."
             )
-        if names and (classes := _by_folder(folders[names[0]], depth, skipped)):
-            # Unzipping often puts a folder inside another of its name.
-            is_doubled = list(classes) == names
-            found[split] = (
-                _by_folder(classes[names[0]], depth + 1, skipped) if is_doubled else classes
-            )
+        if names and (classes := _classes_in(folders, names[0], depth, skipped)):
+            found[split] = classes
     others = [root / name for name in folders if name not in named]
     return found, note_of(_SKIPPED, skipped) + note_of(
         "Skipped as not train, valid or test", others
     )
+
+
+def _classes_in(folders: Classes, split: str, depth: int, skipped: list[Path]) -> Classes:
+    classes = _by_folder(folders[split], depth, skipped)
+    # Unzipping often puts a folder inside another of its name.
+    return _by_folder(classes[split], depth + 1, skipped) if list(classes) == [split] else classes
+
+
+def _guessed_splits(folders: Classes, exact: dict[str, str], depth: int) -> dict[str, str]:
+    """Exact names win. Beside `train`, a guess must have no rival, and no class of its own."""
+    guesses = {x: y for x, y in _split_folders(folders).items() if y not in exact.values()}
+    if (train := next((name for name in exact if exact[name] == "train"), None)) is None:
+        return guesses
+    classes, splits = _classes_in(folders, train, depth, []).keys(), list(guesses.values())
+    return {
+        name: split
+        for name, split in guesses.items()
+        if splits.count(split) == 1 and _classes_in(folders, name, depth, []).keys() <= classes
+    }
 
 
 def _split_folders(names: Iterable[str]) -> dict[str, str]:
