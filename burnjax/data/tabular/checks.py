@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from burnjax.core import InputError
 from burnjax.data.tabular import numbers
@@ -30,15 +28,9 @@ def refuse_errors(column: Column) -> None:
         )
 
 
-def stray_words(column: Column) -> Mask:
-    """Mark the rows that hold neither a number, nor a blank, nor a stand-in such as a dash."""
-    odd: Mask = np.isnan(column.numbers) & ~column.is_blank
-    return odd & ~np.asarray(numbers.is_placeholder(column.text)) if odd.any() else odd
-
-
 def only_numbers(column: Column, odd: Mask | None = None, otherwise: str = "") -> Numbers:
     column.refuse(
-        stray_words(column) if odd is None else odd,
+        column.is_stray if odd is None else odd,
         "but expected a finite number, written like the rest of the column. Correct it, or list it "
         f"in data.missing if it means a blank. {otherwise}",
     )
@@ -104,18 +96,3 @@ def _ends_with_sum(values: Numbers) -> bool:
     if np.count_nonzero(above) < _MIN_TERMS or abs(last) <= np.abs(above).max():
         return False
     return bool(np.isclose(above.sum(), last, rtol=1e-3, atol=0))  # The cells may be rounded.
-
-
-def predicts_alone(inputs: NDArray[Any], targets: NDArray[Any]) -> bool:
-    """Whether shuffled rows, once sorted by one input, each have their neighbour's target."""
-    order, is_ordered = np.argsort(inputs, stable=True), inputs.dtype.kind == "f"
-    are_alike = np.full(len(order) - 1, True) if is_ordered else np.diff(inputs[order]) == 0
-    if targets.dtype.kind == "f":
-        ranks = np.searchsorted(np.sort(targets), targets)
-        errors, by_chance = np.diff(ranks[order]) ** 2, np.diff(ranks) ** 2
-        allowed = 0.005 * by_chance.sum()
-    else:  # The class must change somewhere.
-        errors, by_chance = np.diff(targets[order]) != 0, np.diff(targets) != 0
-        allowed = 0.02 * by_chance.sum() + is_ordered * (len(np.unique(targets)) - 1)
-    is_evident = np.count_nonzero(by_chance) >= 10 and allowed < by_chance.sum() / 3
-    return bool(is_evident and are_alike.mean() > 0.5 and errors[are_alike].sum() <= allowed)

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from burnjax.core import InputError
-from burnjax.data.tabular.checks import stray_words
 from burnjax.data.tabular.numbers import is_placeholder
-from burnjax.data.tabular.table import Column, Numbers, as_numpy
+from burnjax.data.tabular.table import Column, Numbers
 
 DAY = 86_400
 YEAR = 365.2425 * DAY
@@ -44,7 +43,7 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)|timestamp|^(day|month|
 def holds_dates(column: Column) -> bool:
     """Numbers are dates only among other dates, or if their range and the name both say so."""
     serials = column.numbers[~np.isnan(column.numbers)]
-    if (is_text := stray_words(column)).any():
+    if (is_text := column.is_stray).any():
         cells = column.take(is_text).sample
         found = sum(_parse(cell, True) > -np.inf or _parse(cell, False) > -np.inf for cell in cells)
         return 2 * found > len(cells) and np.isnan(_from_numbers(serials)).sum() < is_text.sum()
@@ -75,15 +74,21 @@ def find_dayfirst(column: Column, default: bool | None = None) -> bool | None:
 
 
 def parse_dates(column: Column, dayfirst: bool | None = None) -> Numbers:
-    """Return each row's seconds, or NaN for a blank."""
+    """Return each row's seconds, or NaN for a blank. `dayfirst` is for a column that shows none."""
+    order = None if None in column.seconds else dayfirst  # If it needed none, any gives the same.
+    if order not in column.seconds:
+        column.seconds[order] = _parse_column(column, order)
+    return column.seconds[order]
+
+
+def _parse_column(column: Column, dayfirst: bool | None) -> Numbers:
     with contextlib.suppress(pa.ArrowException):  # ISO 8601, and typed columns.
         if pa.types.is_string(column.cells.type):
-            return np.asarray(
-                as_numpy(column.cells.cast(pa.timestamp("us")).cast(pa.int64())) / 1e6
-            )
+            ticks: Numbers = np.asarray(column.cells.cast(pa.timestamp("us")).cast(pa.int64()))
+            return ticks / 1e6
     seconds = _seconds(column, bool(find_dayfirst(column, dayfirst)))
     column.refuse(
-        np.isnan(seconds) & ~as_numpy(is_placeholder(column.text)),
+        np.isnan(seconds) & ~np.asarray(is_placeholder(column.text)),
         "but expected a date, such as 2024-01-31. Correct it, or list it in data.missing if it "
         "means a blank. If these are no dates, list the column in data.categorical or data.ignore.",
     )

@@ -1,16 +1,12 @@
 """From the bytes of a table, gzipped or not, to UTF-8."""
 
 import gzip
-import itertools
-import re
 import zlib
 from pathlib import Path
 
 from burnjax._utils import encoding as encodings
 from burnjax.core import InputError
 from burnjax.data.tabular.options import FileOptions
-
-_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 
 
 def read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
@@ -32,16 +28,12 @@ def read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
     return content, notes
 
 
-def first_lines(content: bytes, count: int) -> list[bytes]:
-    return [match[0] for match in itertools.islice(_LINE.finditer(content), count)]
-
-
 def line_at(content: bytes, position: int) -> int:
     return len(content[: position + 1].splitlines())
 
 
 def _down_to(content: bytes, last_row: int | None) -> bytes:
-    return b"".join(first_lines(content, last_row)) if last_row else content
+    return b"".join(content.splitlines(keepends=True)[:last_row]) if last_row else content
 
 
 def _choose_encoding(path: Path, content: bytes, options: FileOptions) -> tuple[str, list[str]]:

@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import dataclasses
+import io
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -14,10 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from burnjax.core import InputError
-from burnjax.data.tabular.decoding import first_lines, line_at
+from burnjax.data.tabular.decoding import line_at
 from burnjax.data.tabular.header import ROWS_SEARCHED, Header, Row, find_header
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Rows, Table, as_numpy, counted, make_table
+from burnjax.data.tabular.table import Rows, Table, counted, make_table
 
 MAX_ROW_BYTES = 2**24
 
@@ -26,6 +28,8 @@ _SPARE = "\x1f"  # For a file of one column, and for a delimiter that Arrow cann
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 _PLAIN_QUOTES = "If quotes are plain text here, set data.quotes = false."
+
+Bytes = bytes | memoryview  # A view spares a copy of the file.
 
 
 def read_delimited(
@@ -39,17 +43,19 @@ def read_delimited(
 
 
 def _read(path: Path, content: bytes, options: FileOptions, known_names: Collection[str]) -> Table:
-    first = first_lines(content, (options.header_row or 0) + ROWS_SEARCHED)
-    lines = [line.decode() for line in first]
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    lines = list(itertools.islice(text, (options.header_row or 0) + ROWS_SEARCHED))
     declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
     above = max(bool(declared), (options.header_row or 1) - 1)
     delimiters = options.delimiter or (declared[1] if declared else _DELIMITERS)
     readings = {x: list(_rows(lines[above:], above, x, options.quotes)) for x in delimiters}
     header = find_header(path, readings, options.header_row, known_names)
     above = max(above, header.last_line)
-    if not (body := content[sum(map(len, first[:above])) : len(content.rstrip(b"\r\n"))]):
+    start = len("".join(lines[:above]).encode())
+    if not (body := memoryview(content)[start : len(content.rstrip(b"\r\n"))]):
         raise InputError(f"{path} has no rows of data.")
-    arrays, starts = _parse(path, body, above, header, options.quotes)
+    has_quotes = options.quotes and content.find(b'"', start) >= 0
+    arrays, starts = _parse(path, body, above, header, has_quotes)
     table = make_table(path, header.names, arrays, options, starts[:-1])
     notes = header.notes
     if len(tall := np.flatnonzero(np.diff(starts) > 1)):  # Two stray quotes make one valid field.
@@ -73,12 +79,12 @@ def _rows(lines: Iterable[str], above: int, delimiter: str, quotes: bool) -> Ite
 
 
 def _parse(
-    path: Path, body: bytes, above: int, header: Header, quotes: bool
+    path: Path, body: Bytes, above: int, header: Header, quotes: bool
 ) -> tuple[list[Any], Rows]:
     """Return the columns, and the line on which each row starts, and then the one after them."""
     delimiter, width = header.delimiter or _SPARE, len(header.names)
     if is_wide := not delimiter.isascii():
-        body, delimiter = body.replace(delimiter.encode(), _SPARE.encode()), _SPARE
+        body, delimiter = bytes(body).replace(delimiter.encode(), _SPARE.encode()), _SPARE
     body = _checked(path, body, above, delimiter, quotes)
     fields, odd = max(header.fields, width), {}
 
@@ -111,11 +117,11 @@ def _parse(
         table = table.take(np.argsort(np.argsort(np.isin(range(len(table)), [*odd]), stable=True)))
     is_wrong = (counts != width) & (counts != fields)
     for extra in table.columns[width:]:
-        is_wrong |= as_numpy(pc.not_equal(pc.utf8_trim_whitespace(extra), ""))
+        is_wrong |= np.asarray(pc.not_equal(pc.utf8_trim_whitespace(extra), ""))
     heights = np.ones(len(table), np.intp)
-    if quotes and b'"' in body:
-        line_end = "\r" if b"\r" in body and b"\r\n" not in body else "\n"
-        heights += sum(as_numpy(pc.count_substring(x, line_end)) for x in table.columns)
+    if quotes:
+        line_end = "\r" if re.search(b"\r", body) and not re.search(b"\r\n", body) else "\n"
+        heights += sum(np.asarray(pc.count_substring(x, line_end)) for x in table.columns)
     starts = np.cumsum(np.append(above + 1, heights))
     if is_wrong.any():
         raise _uneven(path, starts[is_wrong.argmax()], counts[is_wrong.argmax()], header)
@@ -125,17 +131,17 @@ def _parse(
     return columns, starts
 
 
-def _checked(path: Path, body: bytes, above: int, delimiter: str, quotes: bool) -> bytes:
+def _checked(path: Path, body: Bytes, above: int, delimiter: str, quotes: bool) -> Bytes:
     """Drop the spaces before a field, and refuse a stray quote, which Arrow would swallow."""
     inside = b"[^%s\r\n]" % re.escape(delimiter.encode())
-    if delimiter == " " or (quotes and b' "' in body):
+    if delimiter == " " or (quotes and re.search(b' "', body)):
         field = b"(%s)?" % _QUOTED if quotes else b"()"
-        body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", body) + b"\n"
+        body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", bytes(body)) + b"\n"
     valid = b'(?:[^"]++|(?<=%s)"|%s(?!%s))*+' % (inside, _QUOTED, inside)
     if quotes and (match := re.match(valid, body)) and match.end() < len(body):
         raise InputError(
-            f"{path}: row {above + line_at(body, match.end())} has a quote that is not closed at "
-            f'the end of its field. Inside quotes, write a quote as "". {_PLAIN_QUOTES}'
+            f"{path}: row {above + line_at(bytes(body), match.end())} has a quote that is not "
+            f'closed at the end of its field. Inside quotes, write a quote as "". {_PLAIN_QUOTES}'
         )
     return body
 

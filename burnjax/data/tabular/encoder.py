@@ -79,11 +79,9 @@ class Encoder(Config):
         table = dataclasses.replace(table, exact_names=frozenset(names))
         measured = [table.column(x.name) for x in self.numeric]
         if with_targets:
-            lists_labels = isinstance(self.target, targets.Labels) and self.target.name
-            table = (
-                table if lists_labels else targets.with_targets_only(table, self._targets(table))
-            )
-            measured += [] if hasattr(self.target, "classes") else self._targets(table)
+            if not (isinstance(self.target, targets.Labels) and self.target.name):
+                table = targets.with_targets_only(table, self.target_columns(table))
+            measured += [] if hasattr(self.target, "classes") else self.target_columns(table)
         # The training file's mark settles 1,234 only in a file that was saved the same way.
         default = self.file.decimal if table.delimiter in (self.file.delimiter or "", "") else None
         table = table.with_decimal(
@@ -96,20 +94,19 @@ class Encoder(Config):
     def encode_rows(self, rows: Any) -> Encoded:
         """Encode a DataFrame, dicts or texts. A number in a string has the training file's mark."""
         table = from_rows(rows, self.input_names, self.file)
-        return self.encode(
-            dataclasses.replace(table, exact_names=frozenset(self.input_names)), False
-        )
+        table = dataclasses.replace(table, exact_names=frozenset(self.input_names))
+        return self.encode(table, with_targets=False)
 
     def encode(self, table: Table, with_targets: bool) -> Encoded:
-        notes, columns = list(table.notes), self._targets(table) if with_targets else []
-        for column in [*columns, *map(table.column, self.input_names)] * (self.version > 1):
+        notes, columns = list(table.notes), self.target_columns(table) if with_targets else []
+        for column in [*columns, *table.select(self.input_names)] * (self.version > 1):
             checks.refuse_errors(column)
         answers = self.target.encode(columns) if with_targets else None
         inputs = self._features(table, notes) if self.text is None else self._texts(table, notes)
         dataset = TableDataset(inputs, answers, table.lines, np.arange(len(table)))
         return Encoded(dataset, notes, table)
 
-    def _targets(self, table: Table) -> list[Column]:
+    def target_columns(self, table: Table) -> list[Column]:
         names = targets.names_of(self.target)
         return [table.column(name, "holds the targets to score against") for name in names]
 

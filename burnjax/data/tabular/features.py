@@ -49,7 +49,11 @@ class Numeric(Scale):
     )
 
     @classmethod
-    def fit(cls, name: str, values: Numbers, bins: int, **others: Any) -> Self:
+    def fit(cls, column: Column, rows: Rows, bins: int) -> Self:
+        return cls._fit_values(column.name, only_numbers(column)[rows], bins)
+
+    @classmethod
+    def _fit_values(cls, name: str, values: Numbers, bins: int, **others: Any) -> Self:
         present = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
         present.sort()
         low, high = np.quantile(present, [0.25, 0.75])
@@ -86,9 +90,9 @@ class Date(Numeric):
     dayfirst: bool | None = Field(default=None, description="The training file's order, if any.")
 
     @classmethod
-    def fit_column(cls, column: Column, rows: Rows, bins: int) -> Self:
+    def fit(cls, column: Column, rows: Rows, bins: int) -> Self:
         dayfirst = dates.find_dayfirst(column)
-        seconds = dates.parse_dates(column, dayfirst)[rows]
+        seconds = dates.parse_dates(column)[rows]
         steps = np.diff(distinct := np.unique(seconds[~np.isnan(seconds)]))
         is_covered = {
             "day": len(np.unique(distinct % dates.DAY)) > 1,
@@ -96,7 +100,7 @@ class Date(Numeric):
             "year": steps.min(initial=np.inf) < 360 * dates.DAY and steps.sum() >= 330 * dates.DAY,
         }
         cycles = [cycle for cycle, covered in is_covered.items() if covered]
-        return cls.fit(column.name, seconds, bins, cycles=cycles, dayfirst=dayfirst)
+        return cls._fit_values(column.name, seconds, bins, cycles=cycles, dayfirst=dayfirst)
 
     @property
     def width(self) -> int:

@@ -2,8 +2,8 @@
 
 import re
 import statistics
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from burnjax.data.tabular.table import Column, Mask, Table, listed, show
 ColumnKind = Literal[
     "numeric", "categorical", "text", "identifier", "dates", "constant", "empty", "ignore"
 ]
+Kinds = dict[str, ColumnKind]
+FindColumn = Callable[[Table, list[Column], Kinds], Column]
 
 SMALL_CARDINALITY = 20  # So many distinct values are categories, however short the table.
 
@@ -37,7 +39,18 @@ _ID_NAME = re.compile(
 )
 
 
-def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, ColumnKind]:
+class Inputs(NamedTuple):
+    """The names of the columns that an encoder takes."""
+
+    identifiers: list[str]
+    notes: list[str]
+    numeric: Sequence[str] = ()
+    dates: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    text: str | None = None
+
+
+def kinds_asked_for(table: Table, options: TableOptions) -> Kinds:
     """Return the kinds that the options give, by the names that the table has."""
     asked: dict[str, Iterable[str]] = {
         "target": options.targets,
@@ -61,24 +74,37 @@ def kinds_asked_for(table: Table, options: TableOptions) -> dict[str, ColumnKind
     return {name: key for name, key in keys.items() if key != "target"}
 
 
-def infer_kinds(
-    columns: list[Column], asked: dict[str, ColumnKind]
-) -> tuple[dict[ColumnKind, list[Column]], list[str]]:
-    """Return the columns of each kind, and notes."""
+def choose_inputs(
+    table: Table, options: TableOptions, asked: Kinds, find_text: FindColumn | None
+) -> Inputs:
+    """With `find_text`, the column that it finds is the only input."""
+    columns = table.others(options.targets)
+    if find_text:
+        text = find_text(table, columns, asked).name
+        note = f"The input is {text!r}. No other column is used."
+        return Inputs([x.name for x in columns if has_id_name(x)], [note], text=text)
     remarks: list[str] = []
-    kinds: dict[ColumnKind, list[Column]] = {kind: [] for kind in _HEADINGS}
+    kinds: dict[ColumnKind, list[str]] = {kind: [] for kind in _HEADINGS}
+    identifiers = []
     for column in columns:
-        kinds[asked.get(column.name) or _infer(column, remarks)].append(column)
+        kinds[kind := asked.get(column.name) or _infer(column, remarks)].append(column.name)
+        if kind == "identifier" or (kind == "ignore" and has_id_name(column)):
+            identifiers.append(column.name)
     notes = [
-        f"{_HEADINGS[kind]}: {listed(_describe(column, kind) for column in chosen)}."
-        for kind, chosen in kinds.items()
-        if chosen
+        f"{_HEADINGS[kind]}: {listed(_describe(x, kind) for x in table.select(names))}."
+        for kind, names in kinds.items()
+        if names
     ]
-    spellings = [note for column in kinds["categorical"] for note in spelling_notes(column)]
-    return kinds, notes + remarks + spellings
+    notes += remarks
+    for column in table.select(kinds["categorical"]):
+        notes += spelling_notes(column)
+    if not (kinds["numeric"] or kinds["dates"] or kinds["categorical"]):
+        problem = f"{table.path} has no numeric or categorical column besides the target."
+        raise InputError("\n  ".join([problem, *notes]))
+    return Inputs(identifiers, notes, kinds["numeric"], kinds["dates"], kinds["categorical"])
 
 
-def find_text(table: Table, columns: list[Column], asked: dict[str, ColumnKind]) -> Column:
+def find_text(table: Table, columns: list[Column], asked: Kinds) -> Column:
     """Return the column for a text model: the only one of prose, or else the only one of words."""
     if named := [column for column in columns if asked.get(column.name) == "text"]:
         return named[0]
@@ -126,7 +152,7 @@ def _infer(column: Column, remarks: list[str]) -> ColumnKind:
     if holds_dates(column):
         return "dates"
     if not np.isnan(column.numbers).all():
-        if not (odd := checks.stray_words(column)).any():
+        if not (odd := column.is_stray).any():
             return _kind_of_numbers(column, remarks)
         if are_typos(column, odd):
             advice = "If these are not numbers, list the column in data.categorical or data.ignore."
@@ -165,5 +191,5 @@ def _is_prose(column: Column) -> bool:
 def _describe(column: Column, kind: ColumnKind) -> str:
     if kind == "categorical":
         return f"{show(column.name)} ({column.distinct:,})"
-    example = f" (such as {show(column.sample[0])})" if kind in ("identifier", "dates") else ""
-    return show(column.name) + example
+    examples = column.sample[:1] if kind in ("identifier", "dates") else []
+    return show(column.name) + "".join(f" (such as {show(cell)})" for cell in examples)

@@ -17,6 +17,8 @@ MAX_MAGNITUDE = 1e100  # So that a variance cannot overflow.
 # These may be real categories, so they are blanks only among numbers and dates.
 PLACEHOLDERS = ["", "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"]
 PLACEHOLDERS += [marker.lower() for marker in DEFAULT_MISSING]
+# Spaces and full-width forms. NFKC of the whole cell would also make 102 of 10².
+_WIDE = re.compile(r"[\s\uff01-\uff60\uffe0-\uffe6]")
 
 
 def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -74,7 +76,7 @@ def parse(cell: str, decimal: str) -> tuple[float, str | None]:
     """Return the number and its unit, or NaN and None."""
     if not cell.isascii() and len(cell) < 64:
         cell = cell.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-        cell = "".join(map(_narrow, cell))
+        cell = _WIDE.sub(lambda match: unicodedata.normalize("NFKC", match[0]), cell)
     if not (match := _GRAMMARS[decimal].fullmatch(cell)):
         return np.nan, None
     part = match.groupdict("")
@@ -83,10 +85,3 @@ def parse(cell: str, decimal: str) -> tuple[float, str | None]:
     sign, whole = "-" if signs in ("(", "-") else "", part["whole"].replace(part["group"], "")
     number = float(f"{sign}{whole}.{part['fraction']}{part['exponent']}")
     return number / 100 if part["after"] == "%" else number, part["before"] + part["after"]
-
-
-def _narrow(character: str) -> str:
-    """Undo full-width forms and no-break spaces. All of NFKC would also make 102 of 10²."""
-    form = unicodedata.decomposition(character)
-    is_plain = form.startswith(("<wide>", "<noBreak>")) or character.isspace()
-    return unicodedata.normalize("NFKC", character) if is_plain else character

@@ -1,38 +1,30 @@
 """From a file to the splits that a run trains on."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from os import PathLike
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from burnjax.core import InputError
-from burnjax.data.tabular import categories, checks, inference, targets
+from burnjax.data.tabular import checks, inference, leakage, targets
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.features import Categorical, Date, Numeric
 from burnjax.data.tabular.options import FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.splits import split_rows
-from burnjax.data.tabular.table import Column, Rows, Table, listed, show
+from burnjax.data.tabular.table import Rows, Table
 
 MAX_FEATURES = 200_000
 
 _MAX_COLUMNS_WITH_BINS = 200
-_ROWS_CHECKED_FOR_LEAKAGE = 5000
-_TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
-
-Kinds = dict[str, inference.ColumnKind]
-FindColumn = Callable[[Table, list[Column], Kinds], Column]
 
 
 class PreparedTable(NamedTuple):
     splits: dict[str, TableDataset]  # Those of train, valid and test that have rows.
     encoder: Encoder
     notes: list[str]
-    tables: list[Table]  # The rows that have a target, as they were read from each file.
+    tables: list[Table]  # The rows that have a target, from each file.
 
 
 def prepare_table(
@@ -41,26 +33,41 @@ def prepare_table(
     seed: int = 0,
     *,
     held_out: Mapping[str, str | PathLike[str] | None] = {},
-    find_text: FindColumn | None = None,
+    find_text: inference.FindColumn | None = None,
     encoder: Encoder | None = None,
+    input_shape: object = None,
 ) -> PreparedTable:
     """Read a table, split it, and fit an encoder on the training rows unless one is given.
 
     `held_out` has the files of valid and test. With `find_text`, its column is the only input.
+    `input_shape` is the model's, as a config gives it.
     """
     files = {split: file for split, file in held_out.items() if file is not None}
     options = options.replace(**{f"{split}_fraction": 0.0 for split in files})
     named = [*options.targets, *options.numeric, *options.categorical, *options.ignore]
     table = read_table(path, options, named)
     asked = inference.kinds_asked_for(table, options)
-    if not targets.lists_labels(columns := _targets(table, options), options):
+    if not targets.lists_labels(columns := table.select(options.targets), options):
         table = targets.with_targets_only(table, columns)
-    if encoder is None or [*targets.names_of(encoder.target)] != [x.name for x in columns]:
-        table, encoder, splits, notes = _fit(table, options, seed, asked, find_text)
-    else:
-        table, notes = table.with_decimal(encoder.file.decimal), []
-        strata = targets.strata(encoder.target, _targets(table, options))
+    # In another format, or beside a file that may have one, the cells are the run's fingerprint.
+    keeps_text = table.columns if table.delimiter is None or files else asked
+    if encoder is not None and [*targets.names_of(encoder.target)] == [x.name for x in columns]:
+        table, notes = table.with_decimal(encoder.file.decimal), list[str]()
+        table.drop_text(x.name for x in encoder.numeric if x.name not in keeps_text)
+        strata = targets.strata(encoder.target, table.select(options.targets))
         splits = split_rows(table, strata, options, seed)
+    else:
+        decimal = options.decimal or _find_decimal(table, options, asked, not find_text)
+        table, options = table.with_decimal(decimal), options.replace(decimal=decimal)
+        if options.last_row is None:
+            checks.refuse_totals(table)
+        classes = targets.find_classes(table.select(options.targets), options)
+        strata = targets.strata(classes, table.select(options.targets))
+        inputs = inference.choose_inputs(table, options, asked, find_text)
+        table.drop_text(name for name in inputs.numeric if name not in keeps_text)
+        splits = split_rows(table, strata, options, seed)
+        encoder, notes = _fit(table, classes, inputs, splits["train"], options)
+        encoder = _at_shape(encoder, input_shape, notes)
     dataset, remarks, _ = encoder.encode(table, with_targets=True)
     notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
     datasets = {split: dataclasses.replace(dataset, _rows=rows) for split, rows in splits.items()}
@@ -73,90 +80,56 @@ def prepare_table(
     return PreparedTable(datasets, encoder, notes, tables)
 
 
-def _targets(table: Table, options: TableOptions) -> list[Column]:
-    return list(map(table.column, options.targets))
+def _find_decimal(
+    table: Table, options: TableOptions, asked: inference.Kinds, has_features: bool
+) -> str | None:
+    measured = [] if options.task == "classification" else table.select(options.targets)
+    if has_features:
+        inputs = table.others(options.targets)
+        measured += [x for x in inputs if asked.get(x.name, "numeric") == "numeric"]
+    return checks.find_decimal(table, measured)
 
 
 def _fit(
-    table: Table, options: TableOptions, seed: int, asked: Kinds, find_text: FindColumn | None
-) -> tuple[Table, Encoder, dict[str, Rows], list[str]]:
-    names = [column.name for column in _targets(table, options)]
-    measured = [] if options.task == "classification" else names
-    inputs = [name for name in table.columns if name not in names]
-    measured += [x for x in inputs if not find_text and asked.get(x, "numeric") == "numeric"]
-    decimal = options.decimal or checks.find_decimal(table, map(table.column, measured))
-    table = table.with_decimal(decimal)
-    if options.last_row is None:
-        checks.refuse_totals(table)
-    columns, others = _targets(table, options), list(map(table.column, inputs))
-    classes = targets.find_classes(columns, options)
-    splits = split_rows(table, targets.strata(classes, columns), options, seed)
-    target = classes or targets.fit_regression(columns, splits["train"])
-    notes = targets.target_notes(target, columns, is_inferred=options.task is None)
-    fields: dict[str, Any] = {"identifiers": [x.name for x in others if inference.has_id_name(x)]}
-    if find_text:
-        fields["text"] = find_text(table, others, asked).name
-        notes.append(f"The input is {fields['text']!r}. No other column is used.")
-    else:
-        kinds, remarks = inference.infer_kinds(others, asked)
-        unused = {x.name for x in kinds["ignore"]}.intersection(fields["identifiers"])
-        unused.update(x.name for x in kinds["identifier"])
-        bins = options.bins if len(kinds["numeric"]) <= _MAX_COLUMNS_WITH_BINS else 0
-        fields = _fit_features(kinds, splits["train"], bins)
-        if not any(fields.values()):
-            problem = f"{table.path} has no numeric or categorical column besides the target."
-            raise InputError("\n  ".join([problem, *remarks]))
-        fields["identifiers"] = [name for name in inputs if name in unused]
-        notes += remarks + _leakage_notes(fields, table, target.encode(columns), options)
+    table: Table,
+    classes: targets.Classes | targets.Labels | None,
+    inputs: inference.Inputs,
+    rows: Rows,
+    options: TableOptions,
+) -> tuple[Encoder, list[str]]:
+    columns = table.select(options.targets)
+    bins = options.bins if len(inputs.numeric) <= _MAX_COLUMNS_WITH_BINS else 0
     file = {key: getattr(options, key) for key in FileOptions.model_fields}
-    file |= {"delimiter": table.delimiter or None, "decimal": decimal}
-    unnamed = len(table.columns) if options.header_row == 0 and len(table.columns) > 1 else 0
-    encoder = Encoder(target, FileOptions(**file), unnamed_columns=unnamed, version=2, **fields)
+    is_unnamed = options.header_row == 0 and len(table.columns) > 1
+    encoder = Encoder(
+        classes or targets.fit_regression(columns, rows),
+        FileOptions.from_dict(file | {"delimiter": table.delimiter or None}),
+        numeric=tuple(Numeric.fit(table.column(x), rows, bins) for x in inputs.numeric),
+        dates=tuple(Date.fit(table.column(x), rows, bins) for x in inputs.dates),
+        categorical=tuple(Categorical.fit(table.column(x), rows) for x in inputs.categorical),
+        text=inputs.text,
+        identifiers=tuple(inputs.identifiers),
+        unnamed_columns=len(table.columns) if is_unnamed else 0,
+        version=2,
+    )
     if encoder.width > MAX_FEATURES:
         raise InputError(
             f"{table.path} makes {encoder.width:,} features, but the limit is {MAX_FEATURES:,}. "
             "List the columns with the most categories in data.ignore."
         )
-    return table, encoder, splits, notes
+    notes = targets.target_notes(encoder.target, columns, is_inferred=options.task is None)
+    notes += inputs.notes + leakage.target_leakage_notes(encoder, table)
+    if options.valid_fraction + options.test_fraction and not options.split_by_time:
+        notes += leakage.time_order_notes(encoder, table)
+    return encoder, notes
 
 
-def _fit_features(
-    kinds: Mapping[inference.ColumnKind, list[Column]], rows: Rows, bins: int
-) -> dict[str, Any]:
-    return {
-        "numeric": [
-            Numeric.fit(x.name, checks.only_numbers(x)[rows], bins) for x in kinds["numeric"]
-        ],
-        "dates": [Date.fit_column(column, rows, bins) for column in kinds["dates"]],
-        "categorical": [Categorical.fit(column, rows) for column in kinds["categorical"]],
-    }
-
-
-def _leakage_notes(
-    features: Mapping[str, Any], table: Table, answers: Any, options: TableOptions
-) -> list[str]:
-    rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED_FOR_LEAKAGE]
-    inputs: dict[str, Any] = {
-        x.name: table.column(x.name).numbers[rows] for x in features["numeric"]
-    }
-    for each in features["categorical"]:
-        inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
-    answers = answers[rows].reshape(len(rows), -1).T[: len(options.targets)]
-    leaks = [
-        name for name, x in inputs.items() if any(checks.predicts_alone(x, y) for y in answers)
-    ]
-    notes = [
-        f"Possible leakage: the target follows from {listed(map(show, leaks))} alone. If that is "
-        "not known when you predict, the score misleads, so list it in data.ignore."
-    ] * bool(leaks)
-    is_random = options.valid_fraction + options.test_fraction and not options.split_by_time
-    times = [*features["dates"], *(x for x in features["numeric"] if _TIME.fullmatch(x.name))]
-    for each in times if is_random else ():
-        steps = np.sign(np.nan_to_num(np.diff(each.values(table.column(each.name)))))
-        if abs(steps.sum()) > 0.9 * np.count_nonzero(steps):
-            return [
-                *notes,
-                "The rows are in time order, but the split is not, so the score flatters a "
-                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".',
-            ]
-    return notes
+def _at_shape(encoder: Encoder, input_shape: object, notes: list[str]) -> Encoder:
+    """A config that the first release resolved has an `input_shape` without bins or dates."""
+    if input_shape in (None, [encoder.width]) or not (encoder.numeric or encoder.categorical):
+        return encoder
+    plain = encoder.replace(numeric=[x.replace(edges=()) for x in encoder.numeric], dates=())
+    if input_shape != [plain.width]:
+        return encoder
+    notes.append("Left out the bins and any dates, since model.input_shape has no room for them.")
+    return plain

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from burnjax.core import InputError
 from burnjax.data.tabular import decoding, delimited, typed, workbook
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Mask, Table, as_numpy
+from burnjax.data.tabular.table import Mask, Table
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -61,5 +61,5 @@ def _rows_of(table: Table, cells: list[str]) -> Mask:
     found = np.ones(len(table), bool)
     for column, cell in zip(table.columns.values(), cells, strict=True):
         if found.any() and not re.fullmatch(r"unnamed_\d+", cell):
-            found &= as_numpy(pc.equal(column.raw.cast(pa.string()).fill_null(""), cell))
+            found &= np.asarray(pc.equal(column.raw.cast(pa.string()).fill_null(""), cell))
     return found

@@ -10,7 +10,7 @@ from burnjax.data.datasets import stratified_split
 from burnjax.data.tabular import categories, dates
 from burnjax.data.tabular.checks import only_numbers
 from burnjax.data.tabular.options import TableOptions
-from burnjax.data.tabular.table import Rows, Table
+from burnjax.data.tabular.table import Column, Rows, Table
 
 
 def split_rows(
@@ -23,7 +23,11 @@ def split_rows(
             f"data.valid_fraction is {valid_fraction} and data.test_fraction is {test_fraction}, "
             "which leaves nothing to train on. Expected a sum below 1."
         )
-    order = _order(table, options, seed)
+    if options.split_by_time and options.split_by_group:
+        raise InputError("Got data.split_by_time and data.split_by_group, but expected one.")
+    key = "split_by_time" if options.split_by_time else "split_by_group"
+    name = getattr(options, key)
+    order = None if name is None else _order(table.column(name, f"data.{key} names"), key, seed)
 
     def hold_out(rows: Rows, fraction: float) -> tuple[Rows, Rows]:
         if not fraction:
@@ -34,7 +38,6 @@ def split_rows(
         # Cut where the value changes, as near to the fraction as that allows.
         values, before = np.unique(np.sort(order[rows]), return_index=True)
         if len(values) < 2:
-            key = "split_by_time" if options.split_by_time else "split_by_group"
             raise InputError(f"data.{key} names a column with too few values to fill each split.")
         cuts = np.abs(before[1:] - (1 - fraction) * len(rows))
         is_held = order[rows] >= values[1 + cuts.argmin()]
@@ -45,15 +48,9 @@ def split_rows(
     return {name: x for name, x in (("train", train), ("valid", valid), ("test", test)) if len(x)}
 
 
-def _order(table: Table, options: TableOptions, seed: int) -> NDArray[Any] | None:
+def _order(column: Column, key: str, seed: int) -> NDArray[Any]:
     """Return a number for each row, of which the highest are held out."""
-    if options.split_by_time and options.split_by_group:
-        raise InputError("Got data.split_by_time and data.split_by_group, but expected one.")
-    key = "split_by_time" if options.split_by_time else "split_by_group"
-    if (name := getattr(options, key)) is None:
-        return None
-    column = table.column(name, f"data.{key} names")
-    if options.split_by_time:
+    if key == "split_by_time":
         order = dates.parse_dates(column) if dates.holds_dates(column) else only_numbers(column)
     else:
         groups = categories.in_order(list(categories.tally(column)))

@@ -44,13 +44,15 @@ class Column:
         elif pa.types.is_nested(self.raw.type):
             return pa.nulls(len(self.raw), pa.string())
         else:
-            values, marked = as_numpy(self.raw), [numbers.parse(x, ".")[0] for x in markers]
+            values, marked = np.asarray(self.raw), [numbers.parse(x, ".")[0] for x in markers]
             is_blank = np.isin(values, marked) | np.isnan(values)
-        return pc.if_else(is_blank, None, self.raw) if np.any(as_numpy(is_blank)) else self.raw
+        return pc.if_else(is_blank, None, self.raw) if np.any(np.asarray(is_blank)) else self.raw
 
     @cached_property
     def is_blank(self) -> Mask:
-        return as_numpy(self.cells.is_null())
+        if self.cells.null_count:
+            return np.asarray(self.cells.is_null())
+        return np.broadcast_to(False, len(self.lines))  # A view, which takes no memory.
 
     @cached_property
     def text(self) -> Any:
@@ -64,8 +66,21 @@ class Column:
         # A cast that fails is slow, so the first rows try it.
         is_plain = numbers.cast(self.cells[:100], decimal) is not None
         if not is_plain or (found := numbers.cast(self.cells, decimal)) is None:
-            found = numbers.parse_all(self._values, decimal)[self._codes]
+            if np.isnan(found := numbers.parse_all(self._values, decimal)).all():
+                return np.broadcast_to(np.nan, len(self.lines))
+            found = found[self._codes]
         return np.where(np.abs(found) <= numbers.MAX_MAGNITUDE, found, np.nan)
+
+    @property
+    def is_stray(self) -> Mask:
+        """The rows that hold neither a number, nor a blank, nor a stand-in such as a dash."""
+        odd: Mask = np.isnan(self.numbers) & ~self.is_blank
+        return odd & ~np.asarray(numbers.is_placeholder(self.text)) if odd.any() else odd
+
+    @cached_property
+    def seconds(self) -> dict[bool | None, Numbers]:
+        """Where `dates.parse_dates` keeps its results, by the order that it was given."""
+        return {}
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -83,13 +98,13 @@ class Column:
 
     def map(self, function: Callable[[str], Any], dtype: Any) -> NDArray[Any]:
         """Give each row the result for its cell, calling `function` once for each distinct one."""
-        return np.array(list(map(function, self.counts)), dtype)[self._codes]
+        return np.array(list(map(function, self.counts)), dtype).take(self._codes)
 
     def matches(self, pattern: str) -> Mask:
         """Mark the strings in which `pattern` is found. Typed numbers have no spelling."""
         if not pa.types.is_string(self.raw.type):
             return np.zeros(len(self.lines), bool)
-        return as_numpy(pc.match_substring_regex(self.text, pattern))
+        return np.asarray(pc.match_substring_regex(self.text, pattern))
 
     def take(self, rows: NDArray[Any]) -> Self:
         raw = self.raw.filter(rows) if rows.dtype == bool else self.raw.take(rows)
@@ -109,8 +124,9 @@ class Column:
         return pc.unique(self.text)
 
     @cached_property
-    def _codes(self) -> NDArray[np.int32]:
-        return as_numpy(pc.index_in(self.text, self._values))
+    def _codes(self) -> NDArray[np.unsignedinteger[Any]]:
+        smallest = np.min_scalar_type(len(self._values))
+        return np.asarray(pc.index_in(self.text, self._values)).astype(smallest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +155,15 @@ class Table:
         notes = (*self.notes, "Read numbers with a decimal comma.")
         return dataclasses.replace(self, columns=columns, notes=notes)
 
+    def drop_text(self, names: Iterable[str]) -> None:
+        """Free the strings of these columns of numbers, in place. That changes `contents`."""
+        for column in map(self.column, names):
+            if not column.is_stray.any():  # A message will quote that.
+                typed = dataclasses.replace(column, raw=pa.array(column.numbers))
+                vars(typed).update(numbers=column.numbers, is_blank=np.isnan(column.numbers))
+                self.columns[column.name] = typed
+        pa.default_memory_pool().release_unused()  # NumPy cannot use what Arrow's pool keeps.
+
     def contents(self) -> Iterator[Any]:
         """Yield texts and arrays that together say what every cell holds."""
         for name, column in self.columns.items():
@@ -149,7 +174,7 @@ class Table:
         """Return the column of that name, or else the only one that differs in letter case."""
         if clean(name) in self.columns:
             return self.columns[clean(name)]
-        alike = [x for x in self.columns if fold(x) == fold(name) and x not in self.exact_names]
+        alike = [x for x in self._names_by_fold.get(fold(name), ()) if x not in self.exact_names]
         return self.columns[alike[0]] if len(alike) == 1 else None
 
     def column(self, name: str, asked_by: str = "the model was trained on") -> Column:
@@ -159,6 +184,20 @@ class Table:
                 advice = "If the file has no header, set data.header_row = 0."
             raise InputError(f"{self.path} has no column {name!r}, which {asked_by}. {advice}")
         return column
+
+    def select(self, names: Iterable[str]) -> list[Column]:
+        return list(map(self.column, names))
+
+    def others(self, names: Iterable[str]) -> list[Column]:
+        chosen = {column.name for column in self.select(names)}
+        return [column for name, column in self.columns.items() if name not in chosen]
+
+    @cached_property
+    def _names_by_fold(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(fold(name), []).append(name)
+        return names
 
 
 def make_table(
@@ -185,23 +224,22 @@ def make_table(
 
 
 def _cleaned(array: Any) -> Any:
-    if pa.types.is_floating(array.type) and array.type != pa.float64():
+    if pa.types.is_decimal(array.type) or array.type in (pa.float16(), pa.float32()):
         return array.cast(pa.string()).cast(pa.float64())  # 0.1 stays 0.1, as in a CSV file.
     if pa.types.is_timestamp(array.type):
         array = pc.local_timestamp(array)
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
     if any(is_kind(array.type) for is_kind in kinds):
         return array
-    text = array.cast(pa.string())
+    try:
+        text = array.cast(pa.string())
+    except pa.ArrowException:  # Bytes that are not text.
+        return pa.nulls(len(array), pa.string())
     text = text if (trimmed := pc.utf8_trim_whitespace(text)).equals(text) else trimmed  # No copy.
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text
     values = pc.unique(text).drop_null()  # Arrow's utf8_normalize does not compose letters.
     return pa.array(map(clean, values.to_pylist()), text.type).take(pc.index_in(text, values))
-
-
-def as_numpy(array: Any) -> NDArray[Any]:
-    return array if isinstance(array, np.ndarray) else array.to_numpy(zero_copy_only=False)
 
 
 def clean(cell: str) -> str:

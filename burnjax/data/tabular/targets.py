@@ -142,10 +142,8 @@ def strata(target: Target | None, columns: Sequence[Column]) -> NDArray[Any]:
 
 
 def target_notes(target: Target, columns: Sequence[Column], is_inferred: bool) -> list[str]:
-    overrule, names = (
-        " data.task overrules this." * is_inferred,
-        listed(map(show, names_of(target))),
-    )
+    overrule = " data.task overrules this." * is_inferred
+    names = listed(map(show, names_of(target)))
     if not isinstance(target, Classes):
         task = "Multilabel classification" if isinstance(target, Labels) else "Regression"
         return [f"{task} of {names}.{overrule}"]

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from burnjax.core.errors import InputError, suggest
 from burnjax.data.tabular.options import FileOptions
@@ -18,19 +17,12 @@ from burnjax.data.tabular.table import Rows, Table, listed, make_table
 
 
 def read_parquet(path: Path, options: FileOptions) -> Table:
-    def readable(array: Any) -> Any:
-        if pa.types.is_decimal(array.type):
-            return array.cast(pa.string()).cast(pa.float64())
-        if pa.types.is_primitive(array.type) or pa.types.is_nested(array.type):
-            return array
-        with contextlib.suppress(pa.ArrowException):
-            return array.cast(pa.string())
-        return pa.nulls(len(array))  # Bytes that are not text.
+    import pyarrow.parquet  # Slow to import.
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             table = file.read()[: options.last_row]
-        return make_table(path, table.column_names, list(map(readable, table.columns)), options)
+        return make_table(path, table.column_names, table.columns, options)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
@@ -83,11 +75,11 @@ def from_rows(rows: Any, names: Sequence[str], options: FileOptions) -> Table:
         rows = rows.to_pydict() if hasattr(rows, "to_pydict") else rows.to_dict()
     elif hasattr(rows, "columns"):  # A DataFrame of pandas or Polars.
         rows = {name: rows[name] for name in rows.columns}
-    if not (isinstance(rows, Mapping) and all(np.ndim(cells) == 1 for cells in rows.values())):
+    if not (isinstance(rows, Mapping) and all(map(_is_column, rows.values()))):
         rows = [rows] if isinstance(rows, str | Mapping) else list(rows)
         if all(isinstance(row, Mapping) for row in rows):
             rows = _by_key(rows)
-        elif len(names) == 1 and all(np.ndim(cell) == 0 for cell in rows):
+        elif len(names) == 1 and not any(map(_is_column, rows)):
             rows = {names[0]: rows}
         else:
             raise InputError(
@@ -125,6 +117,11 @@ def from_cells(
         return pa.array(map(spelled, cells), pa.string())
 
     return make_table(path, names, list(map(array, columns)), options, lines)
+
+
+def _is_column(value: Any) -> bool:
+    """NumPy cannot count the dims of a list whose cells are lists of several lengths."""
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
 def _by_key(rows: list[Any]) -> dict[str, list[Any]]:

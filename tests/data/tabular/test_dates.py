@@ -1,4 +1,5 @@
 import datetime
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pyarrow import parquet
 
 from burnjax import InputError
+from burnjax.data.tabular import dates
 from burnjax.data.tabular.options import FileOptions
 
 START = datetime.datetime(2023, 12, 30, 0, 30)
@@ -132,3 +134,15 @@ def test_a_cycle_repeats_and_a_blank_is_marked(prepare):
     assert_allclose(week[:7], week[7:14], atol=1e-5)
     assert np.linalg.matrix_rank(week[:7], 1e-3) == 6
     assert (is_blank.tolist(), week[15].any()) == ([0] * 15 + [1], False)
+
+
+def test_a_column_is_parsed_once(prepare, monkeypatch):
+    monkeypatch.setattr(dates, "_parse_column", parse := mock.Mock(wraps=dates._parse_column))
+    table = {"t": [x.strftime("%d/%m/%Y") for x in DAYS], "y": "ab" * 20}
+    prepare(table, valid_fraction=0.1)
+    prepare(table, valid_fraction=0.1, split_by_time="t")
+    assert parse.call_count == 2
+
+
+def test_a_column_that_is_said_to_hold_dates_may_be_empty(prepare):
+    assert "Dates: 't'." in prepare({"t": [""] * 4, "y": "abab"}, dates=["t"]).notes

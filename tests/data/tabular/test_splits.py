@@ -3,6 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from burnjax import InputError, data
+from burnjax.data.tabular.options import TableOptions
+from burnjax.data.tabular.prepare import prepare_table
 
 MONTHS = [f"{1949 + i // 12}-{i % 12 + 1:02}" for i in range(100)]
 VALUES = np.random.default_rng(0).normal(size=100).round(3)
@@ -77,3 +79,19 @@ def test_load_table_takes_separate_files_and_encodes_new_rows(save):
     assert_array_equal(table.transform([{"x": 3, "k": "b"}]), inputs)
     assert_allclose(table.inverse_transform_targets(targets), [7.5], rtol=1e-6)
     assert len(data.load_table(train, "y", valid_path=test).train) == 20
+
+
+def test_numbers_lose_their_text_unless_it_may_be_the_fingerprint(save):
+    path = save("x,y\n-999.00,a\n-,b\n2.50,a\n-999,b\n")
+    options = TableOptions(target="y", missing=["-999"], valid_fraction=0)
+    alone = prepare_table(path, options)
+    beside = prepare_table(path, options, held_out={"test": save('{"x": 1, "y": "a"}')})
+    assert_array_equal(alone.tables[0].columns["x"].raw, [-999, np.nan, 2.5, np.nan])
+    assert list(beside.tables[0].contents())[:2] == ["x", "['-999.00', '-', '2.50', '-999']"]
+    assert_array_equal(*(x.splits["train"].batch(range(4))[0] for x in (alone, beside)))
+
+
+def test_new_rows_may_have_a_column_of_lists(save):
+    table = data.load_table(save("x,y\n1.5,a\n2.5,b\n"), "y", valid_fraction=0)
+    inputs = table.transform({"x": [1.5, 2.5], "tags": [["a"], []]})
+    assert_array_equal(inputs, table.train.batch([0, 1])[0])

@@ -52,18 +52,15 @@ class Custom(DataSection):
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         every_target = np.concatenate(list(targets.values()))
         classes = dataset_classes(every_target, self.task, names, self.kind)
-        splits = self._with_validation(
-            sets, targets["train"] if classes else strata, requirements.seed
-        )
+        strata = targets["train"] if classes else strata
+        splits = self._with_validation(sets, strata, requirements.seed)
         y = targets["train"] if classes else self._targets(splits["train"])
         facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
         preprocessing = Preprocessing.from_dict(facts)
         contents, notes = list(targets.values()), [task_note(preprocessing)]
-        whole = targets["train"]
-        for name, split in splits.items():  # Those that were cut from the training set.
-            if split is not sets.get(name):
-                is_selection = isinstance(split, data.SelectionDataset)
-                targets[name] = whole[split.indices] if is_selection else split.arrays[1]
+        labels = {name: data.ArrayDataset(each) for name, each in targets.items()}
+        labels = self._with_validation(labels, strata, requirements.seed)  # Cut as the items are.
+        targets = {name: each.arrays[0] for name, each in labels.items()}
         items = _with_sample(contents, sets)
         return PreparedData(splits, preprocessing, contents, notes, items, targets)
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
 from burnjax import data
@@ -14,7 +13,7 @@ from burnjax.core import InputError
 from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, image_datasets
 from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
 from burnjax.run.config.data.images import ImageFiles, pixel_facts
-from burnjax.run.config.data.tabular import TableSection
+from burnjax.run.config.data.tabular import TableSection, texts_of
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
 
@@ -31,9 +30,8 @@ class ImageTable(TableSection, ImageFiles):
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         table = self._prepare_table(requirements, self._find_paths)
-        files = {"valid": self.valid_path, "test": self.test_path}
         listed = {
-            split: (self._paths(rows, Path(files.get(split) or self.path)), rows.targets)
+            split: (self._paths(rows, Path(self._held_out.get(split) or self.path)), rows.targets)
             for split, rows in table.splits.items()
         }
         sets, notes = image_datasets(listed, **self._shape_options(requirements))
@@ -43,7 +41,6 @@ class ImageTable(TableSection, ImageFiles):
             splits=sets,
             contents=[*prepared.contents, *(x for each in sets.values() for x in each.paths)],
             notes=[*prepared.notes, *notes],
-            items_digest=None,
             max_pixel=255,
         )
 
@@ -60,7 +57,7 @@ class ImageTable(TableSection, ImageFiles):
 
     def _paths(self, rows: data.TableDataset, table: Path) -> list[Path]:
         folder, paths = Path(self.image_dir or table.parent), []
-        for cell, line in zip(rows.batch(np.arange(len(rows)))[0], rows.lines, strict=True):
+        for cell, line in zip(texts_of(rows), rows.lines, strict=True):
             path = folder / cell.replace("\\", "/")
             alike = (f"{path}{suffix}" for suffix in ("", *IMAGE_SUFFIXES))  # Ids often lack one.
             if (found := next(filter(os.path.isfile, alike), None)) is None:

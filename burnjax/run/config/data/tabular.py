@@ -1,5 +1,6 @@
 """Tables: as features, as a column of text, or as a list of images."""
 
+import dataclasses
 import itertools
 import json
 from collections.abc import Collection, Sequence
@@ -48,15 +49,20 @@ class TableSection(TableOptions, DataSection):
         default=(), description="Columns that `predict` prints too, besides the identifiers."
     )
 
+    @property
+    def _held_out(self) -> dict[str, str | None]:
+        return {"valid": self.valid_path, "test": self.test_path}
+
     def _prepare_table(self, requirements: DataRequirements, find: Any) -> PreparedTable:
         stored = requirements.stored and requirements.stored.table
         table = prepare_table(
             self.path,
             self,
             requirements.seed,
-            held_out={"valid": self.valid_path, "test": self.test_path},
+            held_out=self._held_out,
             find_text=find,
             encoder=stored if stored and (stored.text is None) == (find is None) else None,
+            input_shape=requirements.input_shape,
         )
         for name in self.keep:
             table.tables[0].column(name, "data.keep names")
@@ -64,11 +70,8 @@ class TableSection(TableOptions, DataSection):
 
     def _prepared(self, table: PreparedTable, facts: dict[str, Any]) -> PreparedData:
         facts = {"table": table.encoder, **_task_facts(table.encoder), **facts}
-        # A database's newest rows may lie in a log beside its file.
-        are_typed = any(each.delimiter is None for each in table.tables)
-        rows = digest(x for each in table.tables for x in each.contents()) if are_typed else None
         files = [each.path for each in table.tables]
-        return PreparedData(table.splits, Preprocessing.from_dict(facts), files, table.notes, rows)
+        return PreparedData(table.splits, Preprocessing.from_dict(facts), files, table.notes)
 
     def _read(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str], labels: bool
@@ -79,8 +82,10 @@ class TableSection(TableOptions, DataSection):
     def _items(self, found: Encoded, preprocessing: Preprocessing) -> tuple[Any, Sequence[str]]:
         if preprocessing.tokenizer is None:
             return found.dataset, found.notes
-        lost = _lost_text(preprocessing.text_tokenizer, _some_texts([found.dataset]))
-        return found.dataset, found.notes + lost
+        tokenizer = preprocessing.text_tokenizer
+        return found.dataset, found.notes + _lost_text(
+            tokenizer, _sample(tokenizer, [found.dataset])
+        )
 
     def read_labelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -126,25 +131,12 @@ class Csv(TableSection):
                 'For its numbers and categories, set model.kind = "mlp".'
             )
         table = self._prepare_table(requirements, find_text if requirements.tokens else None)
-        if not requirements.tokens:
-            table = self._at_given_width(table, requirements)
-            return self._prepared(table, {"input_shape": (table.encoder.width,)})
-        return self._prepared(table, self._text_facts(table, requirements))
-
-    def _at_given_width(
-        self, table: PreparedTable, requirements: DataRequirements
-    ) -> PreparedTable:
-        """A config that the first release resolved has an `input_shape` without bins or dates."""
-        encoder, given = table.encoder, requirements.input_shape
-        if given in (None, [encoder.width]) or not (encoder.numeric or encoder.categorical):
-            return table
-        plain = encoder.replace(numeric=[x.replace(edges=()) for x in encoder.numeric], dates=())
-        if given != [plain.width]:
-            return table
-        files = {"valid": self.valid_path, "test": self.test_path}
-        again = prepare_table(self.path, self, requirements.seed, held_out=files, encoder=plain)
-        note = "Left out the bins and any dates, since model.input_shape has no room for them."
-        return again._replace(notes=[*table.notes, note])
+        width = {"input_shape": (table.encoder.width,)}
+        facts = self._text_facts(table, requirements) if requirements.tokens else width
+        # A database's newest rows may lie in a log beside its file.
+        are_typed = any(each.delimiter is None for each in table.tables)
+        rows = digest(x for each in table.tables for x in each.contents()) if are_typed else None
+        return dataclasses.replace(self._prepared(table, facts), items_digest=rows)
 
     def _text_facts(self, table: PreparedTable, requirements: DataRequirements) -> dict[str, Any]:
         is_chosen = (
@@ -155,11 +147,11 @@ class Csv(TableSection):
         if requirements.stored and requirements.stored.tokenizer:
             tokenizer = requirements.stored.text_tokenizer
         else:
-            training = _texts(table.splits["train"])
+            training = texts_of(table.splits["train"])
             tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, training)
         # From all the rows, so that the seed does not change the model's size.
-        some = _some_texts(table.splits.values())
-        lengths = np.array([len(tokenizer._row(text)) for text in some])
+        some = _sample(tokenizer, table.splits.values())
+        lengths = np.array(list(map(len, some))) + len(tokenizer._row(""))  # The special tokens.
         usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
         length = requirements.max_length or min(usual + -usual % 8, _MAX_TEXT_LENGTH)
         table.notes.append(
@@ -199,18 +191,19 @@ def _task_facts(encoder: Encoder) -> dict[str, Any]:
     }
 
 
-def _texts(dataset: data.TableDataset) -> Any:
+def texts_of(dataset: data.TableDataset) -> Any:
     return dataset.batch(np.arange(len(dataset)))[0]
 
 
-def _some_texts(datasets: Collection[data.TableDataset]) -> list[str]:
-    every = sorted(itertools.chain(*map(_texts, datasets)))
-    return every[:: -(-len(every) // _TEXTS_MEASURED)]
+def _sample(tokenizer: data.Tokenizer, datasets: Collection[data.TableDataset]) -> list[Any]:
+    """Return the tokens of some of the texts."""
+    every = sorted(itertools.chain(*map(texts_of, datasets)))
+    return list(map(tokenizer.encode, every[:: -(-len(every) // _TEXTS_MEASURED)]))
 
 
-def _lost_text(tokenizer: data.Tokenizer, texts: list[str]) -> list[str]:
+def _lost_text(tokenizer: data.Tokenizer, sample: list[Any]) -> list[str]:
     """A text that is one unknown token counts as much as a long one that is half unknown."""
-    rows = [tokens for tokens in map(tokenizer.encode, texts) if len(tokens)]
+    rows = [tokens for tokens in sample if len(tokens)]
     share = sum(tokenizer.count_unknown(tokens) / len(tokens) for tokens in rows) / (len(rows) or 1)
     return [
         f"Most of the text is lost: {share:.0%} of its tokens are outside the vocabulary. Train "

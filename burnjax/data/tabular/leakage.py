@@ -1,0 +1,55 @@
+"""Notes on what would make a score better than the model is: leakage by a column, or in time."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnjax.data.tabular import categories
+from burnjax.data.tabular.encoder import Encoder
+from burnjax.data.tabular.table import Table, listed, show
+
+_ROWS_CHECKED = 5000
+_TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
+
+
+def target_leakage_notes(encoder: Encoder, table: Table) -> list[str]:
+    rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED]
+    inputs: dict[str, Any] = {x.name: table.column(x.name).numbers[rows] for x in encoder.numeric}
+    for each in encoder.categorical:
+        inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
+    columns = encoder.target_columns(table)
+    answers = encoder.target.encode(columns)[rows].reshape(len(rows), -1).T[: len(columns)]
+    leaks = [name for name, x in inputs.items() if any(_predicts_alone(x, y) for y in answers)]
+    return [
+        f"Possible leakage: the target follows from {listed(map(show, leaks))} alone. If that is "
+        "not known when you predict, the score misleads, so list it in data.ignore."
+    ] * bool(leaks)
+
+
+def time_order_notes(encoder: Encoder, table: Table) -> list[str]:
+    """For a table that is split at random."""
+    for each in (*encoder.dates, *(x for x in encoder.numeric if _TIME.fullmatch(x.name))):
+        steps = np.sign(np.nan_to_num(np.diff(each.values(table.column(each.name)))))
+        if abs(steps.sum()) > 0.9 * np.count_nonzero(steps):
+            return [
+                "The rows are in time order, but the split is not, so the score flatters a "
+                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".'
+            ]
+    return []
+
+
+def _predicts_alone(inputs: NDArray[Any], targets: NDArray[Any]) -> bool:
+    """Whether shuffled rows, once sorted by one input, each have their neighbour's target."""
+    order, is_ordered = np.argsort(inputs, stable=True), inputs.dtype.kind == "f"
+    are_alike = np.full(len(order) - 1, True) if is_ordered else np.diff(inputs[order]) == 0
+    if targets.dtype.kind == "f":
+        ranks = np.searchsorted(np.sort(targets), targets)
+        errors, by_chance = np.diff(ranks[order]) ** 2, np.diff(ranks) ** 2
+        allowed = 0.005 * by_chance.sum()
+    else:  # The class must change somewhere.
+        errors, by_chance = np.diff(targets[order]) != 0, np.diff(targets) != 0
+        allowed = 0.02 * by_chance.sum() + is_ordered * (len(np.unique(targets)) - 1)
+    is_evident = np.count_nonzero(by_chance) >= 10 and allowed < by_chance.sum() / 3
+    return bool(is_evident and are_alike.mean() > 0.5 and errors[are_alike].sum() <= allowed)
