@@ -13,7 +13,7 @@ from burnjax.data.tabular.features import Categorical, Date, Numeric
 from burnjax.data.tabular.options import FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.splits import split_rows
-from burnjax.data.tabular.table import Rows, Table
+from burnjax.data.tabular.table import Rows, Table, release_memory
 
 MAX_FEATURES = 200_000
 
@@ -68,6 +68,7 @@ def prepare_table(
         splits = split_rows(table, strata, options, seed)
         encoder, notes = _fit(table, classes, inputs, splits["train"], options)
         encoder = _at_shape(encoder, input_shape, notes)
+    release_memory()
     dataset, remarks, _ = encoder.encode(table, with_targets=True)
     notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
     datasets = {split: dataclasses.replace(dataset, _rows=rows) for split, rows in splits.items()}

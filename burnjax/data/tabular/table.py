@@ -162,7 +162,7 @@ class Table:
                 typed = dataclasses.replace(column, raw=pa.array(column.numbers))
                 vars(typed).update(numbers=column.numbers, is_blank=np.isnan(column.numbers))
                 self.columns[column.name] = typed
-        pa.default_memory_pool().release_unused()  # NumPy cannot use what Arrow's pool keeps.
+        release_memory()
 
     def contents(self) -> Iterator[Any]:
         """Yield texts and arrays that together say what every cell holds."""
@@ -240,6 +240,12 @@ def _cleaned(array: Any) -> Any:
         return text
     values = pc.unique(text).drop_null()  # Arrow's utf8_normalize does not compose letters.
     return pa.array(map(clean, values.to_pylist()), text.type).take(pc.index_in(text, values))
+
+
+def release_memory() -> None:
+    """Arrow's allocator and NumPy's each keep what was freed, where the other cannot use it."""
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
 
 
 def clean(cell: str) -> str:
