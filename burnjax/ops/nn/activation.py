@@ -172,8 +172,9 @@ def silu(x: ArrayLike) -> Array:
 
 
 def _silu_rule(xp: Namespace, dy: XpArray, x: XpArray) -> XpArray:
-    gate = xp.sigmoid(x)
-    return dy * gate * (1 + x * (1 - gate))
+    # Each sigmoid has one use, and neither is the forward pass's, or XLA would store it.
+    bounded = xp.clip(x, None, 100.0)
+    return dy * xp.sigmoid(bounded) * (1 + bounded * xp.sigmoid(-bounded))
 
 
 _silu = elementwise("silu", lambda xp, x: x * xp.sigmoid(x), _silu_rule)
