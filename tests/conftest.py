@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.
+
+# JAX's caches grow to millions of objects, and walking them often took 7% of the tests' time.
+gc.set_threshold(50_000, 10, 100)
 
 # Each example compiles, so the default profile draws few. See docs/architecture.md.
 _seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
