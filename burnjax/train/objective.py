@@ -1,4 +1,4 @@
-"""What a Learner trains and measures, whatever the devices."""
+"""The objective: the loss, optimizers, metrics and step."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -16,16 +16,16 @@ from burnjax.train.state import ArraysById, TrainState
 
 
 class Update(Protocol):
-    """The function that a Learner's `train_step` gets as `update`."""
+    """What a Learner's `train_step` gets as `update(state, loss, batch, optimizer=None)`.
+
+    It takes one optimizer step on `loss(state.model, batch)`, and returns the new state and the
+    loss's `Output`. `optimizer` is a key of the Learner's dict of them, and only that submodule's
+    Params change. Each call gives the loss new random keys, also inside `jax.lax.scan`.
+    """
 
     def __call__(
         self, state: TrainState, loss: Loss, batch: Any, optimizer: str | None = None
-    ) -> tuple[TrainState, Output]:
-        """Take one optimizer step on `loss(state.model, batch)`. Return the state and the output.
-
-        `optimizer` is a key of the Learner's dict of them, and only that submodule's Params change.
-        Each call gives the loss new random keys, also inside `jax.lax.scan`.
-        """
+    ) -> tuple[TrainState, Output]: ...
 
 
 TrainStep = Callable[[TrainState, Any, Array, Update], tuple[TrainState, Output]]

@@ -1,4 +1,4 @@
-"""What a loss function returns, and the sums that a step makes of it."""
+"""A loss function's output, and its means."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
