@@ -133,3 +133,17 @@ def test_help_does_not_import_jax(arguments):
     assert "burnjax" in done.stdout
     assert "burnjax.cli" in imported
     assert "jax" not in imported
+
+
+@pytest.mark.slow
+def test_max_steps_ends_a_run_within_an_epoch_and_may_be_raised(config, run):
+    def train_for(steps, out, status=0):
+        flags = f"--set train.max_steps={steps} --set schedule.kind=constant --out {out} --resume"
+        return run(f"train {config} {flags}", status=status)
+
+    summary = json.loads(train_for(3, "raised").out)
+    assert (summary["steps"], summary["model_step"], "valid" in summary) == (3, 3, True)
+    assert "train.max_steps was 3, and is now 2" in train_for(2, "raised", status=2).err
+    assert train_for(23, "raised").out == train_for(23, "whole").out
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert Path("raised", name).read_bytes() == Path("whole", name).read_bytes()

@@ -64,6 +64,17 @@ def test_each_optimizer_moves_only_its_own_model():
     assert list(result.state.optimizer_state) == ["follower", "leader"]
 
 
+def test_an_update_may_be_conditional_and_may_accumulate():
+    def step(state, batch, key, update):
+        state, output = update(state, lead, batch, "leader")
+        follows = lambda state: update(state, follow, batch, "follower")[0]  # noqa: E731
+        return jax.lax.cond(state.step == 1, follows, lambda state: state, state), output
+
+    optimizers = {"leader": optax.MultiSteps(optax.sgd(0.5), 2), "follower": optax.sgd(0.5)}
+    model = learner(lead, optimizers, train_step=step).fit(Pair(scalar(), scalar()), ONES).model
+    assert model.params() == {"leader.w": 0.5, "follower.w": 0.25}
+
+
 def test_each_update_and_the_step_draw_their_own_keys():
     def noisy(model, batch):
         return train.Output(model.w.value * 0, extras={"drawn": jax.random.uniform(bj.next_key())})

@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pytest
@@ -60,3 +61,17 @@ def test_tensorboard_gets_each_entry(tmp_path):
             logged |= {(each.tag, event.step): each.simple_value for each in event.summary.value}
     assert logged["loss/valid", 6] == pytest.approx(history[-1]["loss"])
     assert logged["rows_per_second", 6] > 0
+
+
+def test_the_dashboard_plots_each_extra_and_counts_to_max_steps():
+    def loss(model, x):
+        return squared_error(model, x)._replace(extras={"weight": model.w.value})
+
+    console = Console(file=io.StringIO(), width=80, height=24, color_system="standard")
+    view = dashboard.Dashboard(console, Monitor("train", "loss", False, 0, None))
+    learner(loss, max_steps=20, callbacks=[view]).fit(scalar(), iter(ONES * 9))
+    text = console.file.getvalue()
+    assert "step 20/20" in text
+    magenta = re.findall(r"\x1b\[35m(.*?)\x1b", text)
+    assert f"weight {1 - 0.9**19:.4f}" in magenta
+    assert any("\u2800" < dots <= "\u28ff" for dots in magenta)
