@@ -76,7 +76,7 @@ def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:
     with tempfile.TemporaryDirectory() as folder:
         command = ["llama-server", "--model", _write_gguf(name, Path(folder), bits)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--threads", str(os.cpu_count())]
-        command += ["--ctx-size", "256", "--parallel", "1", "--cache-ram", "0", "--no-mmap"]
+        command += ["--ctx-size", "256", "--parallel", "1", "--cache-ram", "0"]
         server = subprocess.Popen([*command, "--log-disable"])
         multiprocessing.util.Finalize(None, server.kill, exitpriority=0)  # A worker skips atexit.
         deadline = time.monotonic() + _START_SECONDS

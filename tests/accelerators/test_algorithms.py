@@ -130,6 +130,7 @@ def test_batch_norm_keeps_its_variance_under_a_large_mean_and_nan_padding():
     np.testing.assert_allclose(variance, np.float64(x[1:]).var((0, 2, 3)), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_residual_block_that_recomputes_keeps_less_and_has_the_same_gradient(key, monkeypatch):
     block = models.ResNetConfig(width=4).init(key).stages[1][0]
     x, dy = normal(3, 4, 6, 6), normal(3, 8, 3, 3)

@@ -42,7 +42,7 @@ def test_items_are_stacked_field_by_field():
         (lambda: data.DataLoader(np.ones(3), 0), "batch_size=0"),
         (lambda: data.DataLoader(np.ones(3), 1, workers=-1), "workers=-1"),
         (lambda: data.DataLoader(np.ones(3), 1, lengths=[1, 2]), "each of the 3 items"),
-        (lambda: data.DataLoader(iter([1]), 1), "a length and indexing"),
+        (lambda: data.DataLoader(7, 1), "a length and indexing"),
     ],
 )
 def test_bad_arguments_are_refused(make, message):

@@ -57,7 +57,7 @@ def graph_loss(model, batch):
     return train.Output(losses, logits, batch["labels"])
 
 
-@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize("devices", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_arrays_of_a_graph_differ_in_size(key, devices):
     model, batch = nn.LinearConfig(4, 4).init(key), graph(0)
     trainer = learner(graph_loss, metrics=[metrics.Accuracy()], devices=devices)
@@ -72,6 +72,7 @@ def test_the_arrays_of_a_graph_differ_in_size(key, devices):
     assert result.history[0]["accuracy"] == pytest.approx(accuracy)
 
 
+@pytest.mark.slow
 def test_batch_norm_may_see_other_rows_than_the_batch_has(key):
     def two_views(model, x):
         return train.Output(model(jnp.concatenate([x, -x])).reshape(2, len(x), -1).sum((0, 2)))

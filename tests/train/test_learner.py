@@ -344,6 +344,7 @@ def test_every_reader_of_a_weight_gets_the_compute_dtype():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_batch_passes_through_few_files(precision, tmp_path):
     """On its way from the loader to the optimizer, and while its step is traced."""
     files, folder = set(), str(Path(train.__file__).parent)

@@ -92,7 +92,9 @@ def assert_resumes(directory, make_loader, loss=squared_error, **options):
     return loader
 
 
-@pytest.mark.parametrize("stream", [Endless, lambda: iter(Endless())])
+@pytest.mark.parametrize(
+    "stream", [Endless, pytest.param(lambda: iter(Endless()), marks=pytest.mark.slow)]
+)
 def test_an_endless_stream_resumes_bit_for_bit(tmp_path, stream):
     assert_resumes(tmp_path / "run", lambda: data.DataLoader(stream(), 3, shuffle_buffer=5))
 
