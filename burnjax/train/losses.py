@@ -1,5 +1,6 @@
 """The ready loss functions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.dtypes import upcast
 from burnjax.core.param import autocast, value_of
-from burnjax.train.output import Output
+from burnjax.train.output import Loss, Output
 
 
 class LanguageModel(Protocol):
@@ -27,12 +28,6 @@ def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
         raise TypeError(
             f"{loss} got a batch of type {type(batch).__name__}, but expected a pair "
             "(inputs, targets). For other batches, write a loss that returns a train.Output."
-        )
-    shapes = [each.shape for each in batch if hasattr(each, "shape")]
-    if () in shapes or len({shape[0] for shape in shapes}) > 1:
-        raise ValueError(
-            f"{loss} got inputs and targets of shapes {shapes}, but expected the same number of "
-            "rows. If these are single items, batch them with a data.DataLoader."
         )
     return batch[0], batch[1]
 
@@ -96,3 +91,21 @@ def language_modelling(
     )
     tokens = (~jnp.isin(targets, pads)).sum(1)
     return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)
+
+
+def ready_loss_name(loss: Loss) -> str | None:
+    function = loss.func if isinstance(loss, functools.partial) else loss
+    is_ready = function in (classification, regression, language_modelling)
+    return function.__name__ if is_ready else None
+
+
+def check_rows(loss: Loss, batch: Any) -> None:
+    """Only for a step's own loss. A user's may call a ready one with the steps first."""
+    if (name := ready_loss_name(loss)) is None or not isinstance(batch, tuple | list):
+        return
+    shapes = [each.shape for each in _pair(name, batch) if hasattr(each, "shape")]
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"{name} got inputs and targets of shapes {shapes}, but expected the same number of "
+            "rows. If these are single items, batch them with a data.DataLoader."
+        )

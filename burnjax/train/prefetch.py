@@ -1,7 +1,6 @@
 """Feeding the devices: a thread makes batches ready while they work."""
 
 import contextlib
-import functools
 import itertools
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -20,7 +19,7 @@ from burnjax.data._internal import is_stream, length_of
 from burnjax.train.batch_fields import Fields, fields_of
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.iterator_state import restore_state, saved_state
-from burnjax.train.losses import classification, language_modelling, regression
+from burnjax.train.losses import ready_loss_name
 from burnjax.train.output import Loss
 
 _BATCHES_AHEAD = 4
@@ -37,8 +36,7 @@ def is_ready_model(model: Module) -> bool:
 
 
 def is_padding_safe(loss: Loss, model: Module) -> bool:
-    function = loss.func if isinstance(loss, functools.partial) else loss
-    return function in (classification, regression, language_modelling) and is_ready_model(model)
+    return ready_loss_name(loss) is not None and is_ready_model(model)
 
 
 def is_one_pass(loader: Iterable[Any] | None) -> bool:

@@ -17,6 +17,7 @@ from burnjax.ops._internal import autocasting
 from burnjax.optim._internal import global_norm
 from burnjax.train.batch_fields import common_rows
 from burnjax.train.blocks import block_paths
+from burnjax.train.losses import check_rows
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.objective import Objective, params_under
 from burnjax.train.options import ComputePrecision, StepOptions
@@ -168,6 +169,7 @@ class Step:
             with autocasting(self._options.precision != "float32"):
                 return loss(self._as_configured(model), batch)
 
+        check_rows(loss, batch)
         output, model = apply(configured, model, key=key, rows=rows)
         count = common_rows(batch) if rows is None else len(rows)
         any_rows = self._objective.train_step is not None

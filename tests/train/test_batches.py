@@ -115,3 +115,8 @@ def test_a_ready_loss_explains_string_labels_and_single_items(key):
         learner().fit(model, [(normal(2, 4), ["cat", "dog"])])
     with pytest.raises(ValueError, match="If these are single items"):
         learner().fit(model, [(normal(4), 1)])
+
+
+def test_a_ready_loss_may_be_called_with_the_steps_first():
+    output = train.regression(lambda x: x.sum(0), (jnp.ones((3, 2)), jnp.ones(2)))
+    assert output.loss.tolist() == [4, 4]
