@@ -128,9 +128,7 @@ def _map_fields(
 ) -> Any:
     def field(path: Any, *rows: Any) -> Any:
         key = root + jax.tree_util.keystr(path)
-        if isinstance(
-            rows[0], Mapping
-        ):  # One that JAX does not know, such as a tokenizer's output.
+        if isinstance(rows[0], Mapping):  # One that JAX does not know, such as a tokenizer's.
             return _map_fields(combine, [dict(row) for row in rows], key)
         return combine(key, [np.asarray(row) for row in rows])
 

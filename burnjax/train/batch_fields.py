@@ -30,8 +30,13 @@ class Strings:
 
 class Fields(NamedTuple):
     arrays: list[Any]
-    keys: list[str]  # Such as `batch['tokens']`.
     structure: Any
+
+    @property
+    def keys(self) -> list[str]:
+        """Such as `batch['tokens']`."""
+        found = jax.tree.leaves_with_path(self.structure.unflatten(self.arrays))
+        return [_key("batch", path) for path, _ in found]
 
     @property
     def rows(self) -> int | None:
@@ -49,8 +54,7 @@ def common_rows(tree: Any) -> int | None:
 
 
 def fields_of(batch: Any) -> Fields:
-    found, structure = jax.tree.flatten_with_path(_as_arrays(batch, "batch"))
-    fields = Fields([x for _, x in found], [_key("batch", path) for path, _ in found], structure)
+    fields = Fields(*jax.tree.flatten(_as_arrays(batch, "batch")))
     if not fields.arrays or fields.rows == 0:
         raise ValueError(
             f"Got {fields.shapes() or f'the batch {batch!r:.60}'}, but expected arrays of numbers, "

@@ -69,20 +69,22 @@ def measure(output: Output, metrics: Sequence[Metric], rows: Array | None) -> Me
         counted = jnp.ones(len(jax.tree.leaves(values)[0]), bool) if rows is None else rows
         return batch_sums(metric, values, others, counted)
 
-    def mean(values: Array) -> Array:
-        total, weight = sums_of(LOSS, values, weights)
-        mean: Array = total / jnp.where(weight == 0, 1, weight)
-        return mean
+    def mean(sums: Array) -> Array:
+        total, weight = sums
+        return jnp.divide(total, jnp.where(weight == 0, 1, weight))
+
+    def by_row(term: Array) -> Array:
+        return jnp.broadcast_to(jax.lax.stop_gradient(term), loss.shape).astype(loss.dtype)
 
     sums = {
         x.name: sums_of(x, *((loss, weights) if x.reads_loss else _predicted(x, output)))
         for x in (LOSS, *metrics)
     }
     extras = {
-        name: mean(jnp.broadcast_to(jax.lax.stop_gradient(x), loss.shape).astype(loss.dtype))
+        name: mean(sums_of(LOSS, by_row(x), weights))
         for name, x in _checked_extras(output, metrics).items()
     }
-    return Measured(mean(loss), extras, sums[LOSS.name][1], sums)
+    return Measured(mean(sums[LOSS.name]), extras, sums[LOSS.name][1], sums)
 
 
 def _predicted(metric: Metric, output: Output) -> tuple[Array, Array]:

@@ -72,9 +72,9 @@ def find_checkpoint(
         repeats = batches.can_resume(
             position.epochs, position.batches, position.checksum, position.loader_state
         )
-        if not repeats and (is_endless or batches.is_one_pass):
-            _accept_other_batches(position, strict)
         if repeats or is_endless or batches.is_one_pass:
+            if not repeats:
+                _accept_other_batches(position, strict)
             for problem in damaged:
                 logger.warning(
                     "Falling back to an earlier checkpoint, past a damaged one. %s", problem

@@ -39,8 +39,7 @@ class Dashboard(Callback):
         self._progress = progress
         for entry in progress.history:
             self._note(entry)
-            if entry["split"] == "train" and entry["loss"] is not None:
-                self._curves["train"].add(entry["step"], entry["loss"])
+        self._curves["train"] = self._curve_so_far("loss")
         self._note_best()
         if progress.step:
             self._console.print(Text(f"Resuming after step {progress.step}."))
@@ -59,17 +58,17 @@ class Dashboard(Callback):
         for name, value in progress.recent.items():
             has_room = len(self._extras) < len(_EXTRA_STYLES)
             if name not in (*RESERVED_NAMES, *self._extras) and has_room:
-                self._add_extra(name)
+                new = _EXTRA_STYLES[len(self._extras)], self._curve_so_far(name)
+                self._extras = self._extras | {name: new}  # A new dict, since another thread draws.
             if name in self._extras:
                 self._extras[name][1].add(progress.step, value)
 
-    def _add_extra(self, name: str) -> None:
+    def _curve_so_far(self, name: str) -> "_Curve":
         curve = _Curve()
         for entry in self._progress.history:
             if entry["split"] == "train" and entry.get(name) is not None:
                 curve.add(entry["step"], entry[name])
-        # A new dict, since another thread draws.
-        self._extras = self._extras | {name: (_EXTRA_STYLES[len(self._extras)], curve)}
+        return curve
 
     def on_entry(self, progress: Progress, entry: HistoryEntry) -> None:
         self._note(entry)
