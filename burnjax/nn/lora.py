@@ -16,6 +16,7 @@ from burnjax.nn import parametrization
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import M, Parametrization, WeightLayout
 from burnjax.nn.quantization import Quantized
+from burnjax.ops._internal import lora_linear
 
 
 class Lora(Parametrization):
@@ -37,6 +38,8 @@ class Lora(Parametrization):
 
     def _linear(self, x: Array, layout: WeightLayout) -> Array:
         down, up = self._factors(self.lora_a.value, self.lora_b.value, layout)
+        if isinstance(self.base, Param):
+            return lora_linear(x, self.base.value, down, up, layout == "col")
         frozen = parametrization.linear(x, self.base, None, layout)
         return ops.add(frozen, ops.linear(ops.linear(x, down), up))
 

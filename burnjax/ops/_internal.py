@@ -19,7 +19,7 @@ from burnjax.ops.nn.pooling import images
 from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
 from burnjax.ops.nn.rnnt import IMPOSSIBLE
 from burnjax.ops.nn.sample import Sampling
-from burnjax.ops.tensor.matmul import linear_transposed
+from burnjax.ops.tensor.matmul import linear_transposed, lora_linear
 from burnjax.ops.tensor.quantized import quantized_linear
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
@@ -49,6 +49,7 @@ __all__ = [
     "images",
     "kernels",
     "linear_transposed",
+    "lora_linear",
     "lstm_steps",
     "native_library",
     "nll_loss",

@@ -121,3 +121,32 @@ def _linear_transposed_backward(backend: Backend, saved: _Saved, dy: Array) -> _
 _linear_transposed = Primitive(
     "linear_transposed", _linear_transposed_forward, _linear_transposed_backward
 )
+
+
+def lora_linear(x: Array, weight: Array, down: Array, up: Array, is_transposed: bool) -> Array:
+    """Return `x @ weight + x @ down @ up` as one product, which writes its result only once."""
+    x, weight, _ = linear_operands("linear", x, weight, None, is_transposed)
+    arrays = floats("linear", x=x, weight=weight, down=down, up=up)
+    return _lora_linear(*arrays, is_transposed=is_transposed)
+
+
+def _lora_forward(
+    backend: Backend, x: Array, weight: Array, down: Array, up: Array, is_transposed: bool
+) -> tuple[Array, tuple[Array, ...]]:
+    hidden = kernels.matmul(backend, as_matrix(x), down)
+    y = kernels.matmul_plus_low_rank(backend, as_matrix(x), weight, hidden, up, is_transposed)
+    return y.reshape(*x.shape[:-1], up.shape[1]), (x, weight, down, up, hidden)
+
+
+def _lora_backward(
+    backend: Backend, saved: tuple[Array, ...], dy: Array, is_transposed: bool
+) -> tuple[Array, ...]:
+    x, weight, down, up, hidden = saved
+    rows, dy = as_matrix(x), as_matrix(dy)
+    dhidden, dup = _matmul_backward(backend, (hidden, up), dy)
+    dx = kernels.matmul_plus_low_rank(backend, dy, weight, dhidden, down.T, not is_transposed)
+    dweight = kernels.matmul_tn(backend, *((dy, rows) if is_transposed else (rows, dy)))
+    return dx.reshape(x.shape), dweight, kernels.matmul_tn(backend, rows, dhidden), dup
+
+
+_lora_linear = Primitive("lora_linear", _lora_forward, _lora_backward)

@@ -8,7 +8,13 @@ import jax
 import numpy as np
 
 from burnjax import ops
-from burnjax.ops._internal import gru_steps, linear_transposed, lstm_steps, quantized_linear
+from burnjax.ops._internal import (
+    gru_steps,
+    linear_transposed,
+    lora_linear,
+    lstm_steps,
+    quantized_linear,
+)
 
 
 class Case(NamedTuple):
@@ -58,6 +64,17 @@ def matmul(rng, rows, depth, columns):
 
 def _drawn_matmul(rng):
     return matmul(rng, *(1 + _size(rng, 1500) for _ in range(3)))
+
+
+def lora(rng, rows, depth, columns, rank, is_transposed):
+    weight = (columns, depth) if is_transposed else (depth, columns)
+    inputs = _normal(rng, (rows, depth), weight, (depth, rank), (rank, columns))
+    return Case(functools.partial(lora_linear, is_transposed=is_transposed), inputs)
+
+
+def _drawn_lora(rng):
+    sizes = [1 + _size(rng, most) for most in (1500, 1000, 1000, 40)]
+    return lora(rng, *sizes, bool(rng.random() < 0.5))
 
 
 def gemv(rng, rows, depth, columns):
@@ -170,6 +187,7 @@ def _drawn_recurrent(op, rng):
 DRAWN = {
     **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
     "matmul": _drawn_matmul,
+    "lora": _drawn_lora,
     "gemv": lambda rng: gemv(rng, _size(rng, 9), _size(rng, 700), 1 + _size(rng, 700)),
     **{f"{bits} bits": functools.partial(_drawn_quantized, bits) for bits in (8, 4)},
     "decoding_attention": _drawn_decoding_attention,
@@ -188,6 +206,8 @@ _SAME, _LARGE = {"padding": 1}, {"offset": 1000}
 FULL_SIZE = {
     "matmul": lambda r: matmul(r, 3136, 192, 768),
     "deep matmul": lambda r: matmul(r, 64, 11616, 32),
+    "lora": lambda r: lora(r, 1031, 577, 1543, 8, True),
+    "lora, few rows": lambda r: lora(r, 200, 1543, 577, 19, False),
     "gemv": lambda r: gemv(r, 1, 576, 49152),
     "8 bits": lambda r: quantized(r, 8, 3, 1, 1536, 576),
     "4 bits": lambda r: quantized(r, 4, 1, 18, 16, 1536),

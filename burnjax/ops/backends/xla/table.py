@@ -26,7 +26,7 @@ from burnjax.ops.backends.xla.dispatch import NativeAlgorithm as Native
 from burnjax.ops.backends.xla.native import attention as flash
 from burnjax.ops.backends.xla.native import convolution as conv
 from burnjax.ops.backends.xla.native import cross_entropy as loss
-from burnjax.ops.backends.xla.native import decoding, recurrent
+from burnjax.ops.backends.xla.native import decoding, matmul, recurrent
 from burnjax.ops.backends.xla.native import normalization as norm
 from burnjax.ops.backends.xla.native import pooling as pool
 from burnjax.ops.backends.xla.native.library import can_run
@@ -41,6 +41,8 @@ ALGORITHMS = (
     Native(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
     Native(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
     Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
+    Native(k.matmul_plus_low_rank, "native", matmul.low_rank, "cpu", matmul.supports_low_rank,
+           matmul.is_low_rank_faster),
     Native(k.matmul_nt, "decoding_native", decoding.matmul_nt, "cpu", NT.supports,
            decoding.is_matmul_faster),
     Native(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",

@@ -42,6 +42,17 @@ def matmul_tn(backend: Backend, x: Array, y: Array) -> Array:
     return matmul(backend, x.mT, y)
 
 
+@shortcut_for(matmul, matmul_nt)
+@Kernel
+def matmul_plus_low_rank(
+    backend: Backend, x: Array, y: Array, u: Array, v: Array, transposes_y: bool
+) -> Array:
+    """Return `x @ y + u @ v`, or `x @ y.T + u @ v`, for matrices. `u` has few columns."""
+    products = (matmul_nt if transposes_y else matmul)(backend, x, y), matmul(backend, u, v)
+    total: Array = run_formula(backend, lambda xp, full, low_rank: full + low_rank, *products)
+    return total
+
+
 @Kernel
 def channel_sum(backend: Backend, x: Array) -> Array:
     """Sum `[..., channels]` to `[channels]`, as a bias's gradient does."""

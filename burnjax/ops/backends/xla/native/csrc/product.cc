@@ -3,8 +3,7 @@
 namespace burnjax {
 namespace {
 
-// So much of a panel stays in the L1 cache, and so many rows of the left operand in L2.
-constexpr Index kDepthBlock = 256, kRowBlock = 120;
+constexpr Index kRowBlock = 120;  // So many rows of the left operand stay in the L2 cache.
 // A tile of one vector needs more rows, to hide the latency of its sums.
 constexpr Index kThinTileRows = 8;
 

@@ -8,6 +8,7 @@ namespace burnjax {
 // A tile of the result stays in registers: 6 rows of one panel.
 constexpr Index kTileRows = 6;
 constexpr Index kPanel = kRegisters / 8 * kLanes;
+constexpr Index kDepthBlock = 288;  // So much of a panel stays in the L1 cache.
 
 // `[rows, depth]` times `[depth, columns]`.
 struct ProductSize {

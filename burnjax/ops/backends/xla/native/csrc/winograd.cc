@@ -241,7 +241,7 @@ bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& fil
 // With few tiles, they are mapped once, and the filter a block at a time as it is used.
 bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& filter,
                         const Tiles& y) {
-  constexpr Index kDepthBlock = 2048 / kPanel, kPlaneStride = padded_stride(kDepthBlock * kPanel);
+  constexpr Index kPanelDepth = 2048 / kPanel, kPlaneStride = padded_stride(kPanelDepth * kPanel);
   const Buffer input_memory(Planes::size(x.count, filter.depth));
   const Planes inputs(input_memory, x.count, filter.depth);
   threads.for_ranges(x.count, kPoints * filter.depth, [&](Range tiles) {
@@ -252,8 +252,8 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
     const Range columns = block_of(filter.columns, kPanel, panel);
     const Scratch weights(kPoints * kPlaneStride), output_memory(Planes::size(x.count, kPanel));
     const Planes outputs(output_memory, x.count, kPanel);
-    for (Index block = 0; block < ceil_div(filter.depth, kDepthBlock); ++block) {
-      const Range depth = block_of(filter.depth, kDepthBlock, block);
+    for (Index block = 0; block < ceil_div(filter.depth, kPanelDepth); ++block) {
+      const Range depth = block_of(filter.depth, kPanelDepth, block);
       map_panel(filter, depth, columns.begin, weights, kPlaneStride);
       for (Index point = 0; point < kPoints; ++point) {
         prefetch_in_products(inputs.at((point + 1) % kPoints) + depth.begin, depth.size(), x.count,
