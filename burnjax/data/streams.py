@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 # Grain gives a dataset that repeats forever the length `sys.maxsize`, less if it is batched.
 _ENDLESS = 2**40
+_TORCH_DATASET = ("torch.utils.data.dataset", "Dataset")
 
 
 def length_of(source: Any) -> int | None:
@@ -25,8 +26,9 @@ def is_stream(dataset: Any) -> bool:
     if not isinstance(dataset, Iterable) or isinstance(dataset, Mapping | Set):
         return False
     # PyTorch's may have a length, and inherits a `__getitem__` that raises.
-    is_torch = any(cls.__name__ == "IterableDataset" for cls in type(dataset).__mro__)
-    return is_torch or length_of(dataset) is None or not hasattr(dataset, "__getitem__")
+    owner = next((cls for cls in type(dataset).__mro__ if "__getitem__" in vars(cls)), None)
+    is_indexed = owner is not None and (owner.__module__, owner.__name__) != _TORCH_DATASET
+    return not is_indexed or length_of(dataset) is None
 
 
 def numbered_items(

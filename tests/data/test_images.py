@@ -197,6 +197,13 @@ def test_railway_trains_stay_a_class_beside_test_tubes(tmp_path):
     assert data.load_image_folder(tmp_path).classes == ("test_tube", "train")
 
 
+def test_flat_folders_are_refused_as_splits_only_if_their_other_words_agree(tmp_path):
+    classes = write(tmp_path / "classes", "toy_train/1.png", "test_tube/1.png")
+    assert data.load_image_folder(classes).classes == ("test_tube", "toy_train")
+    with pytest.raises(ValueError, match="images straight in seg_test, seg_training_set"):
+        data.load_image_folder(write(tmp_path / "x", "seg_training_set/1.png", "seg_test/1.png"))
+
+
 @pytest.mark.parametrize("tops", [("toy_car", "toy_train"), ("2023", "2024")])
 def test_classes_that_hold_the_same_folders_are_noted(tmp_path, tops):
     names = [f"{top}/{kind}/1.png" for top in tops for kind in ("blue", "red")]

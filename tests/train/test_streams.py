@@ -166,3 +166,25 @@ def test_a_pytorch_stream_resumes_bit_for_bit(tmp_path):
 
     assert_resumes(tmp_path / "theirs", lambda: torch.utils.data.DataLoader(Rows(), 3), of_column)
     assert_resumes(tmp_path / "ours", lambda: data.DataLoader(Rows(), 3), of_column)
+
+
+@pytest.mark.slow
+def test_a_pytorch_stream_with_a_length_is_shuffled_whole_only_if_it_has_indices():
+    torch = pytest.importorskip("torch", reason="Needs PyTorch.")
+
+    class Sized(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(9))
+
+        def __len__(self):
+            return 9
+
+    class Indexed(Sized):
+        def __getitem__(self, index):
+            return index
+
+    def shuffled(dataset):
+        return next(iter(data.DataLoader(dataset, 9, shuffle=True))).tolist()
+
+    assert shuffled(Indexed()) == shuffled(np.arange(9))
+    assert shuffled(Sized()) == shuffled(iter(range(9)))

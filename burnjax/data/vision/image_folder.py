@@ -161,7 +161,9 @@ def _find_splits(root: Path, exact_names: bool = False) -> tuple[dict[str, Class
     named = named if exact_names else _guessed_splits(folders, named, depth) | named
     # A folder named train that holds nothing but images is the class of railway trains.
     if not any(len(path.parts) > depth + 1 for name in named for path in folders[name]):
-        if len(named) == len(folders) and set(named.values()) != {"train"}:
+        # Splits share their other words, as `seg_train` and `seg_test` do. `test_tube` does not.
+        are_alike = len({frozenset(_words(name) - SPLIT_NAMES.keys()) for name in named}) == 1
+        if are_alike and len(named) == len(folders) and set(named.values()) != {"train"}:
             raise InputError(f"{root} has images straight in {', '.join(named)}. {_LAYOUT}")
         return {"train": folders}, note_of(_SKIPPED, skipped) + _note_on_level(folders, depth)
     found: dict[str, Classes] = {}
@@ -198,13 +200,17 @@ def _guessed_splits(folders: Classes, exact: dict[str, str], depth: int) -> dict
     }
 
 
+def _words(name: str) -> list[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return [x for word in words if (x := _FILLER.sub("", word.lower()))]
+
+
 def _split_folders(names: Iterable[str]) -> dict[str, str]:
     """Find splits such as `training_set` or `seg_test`. A lone `toy_train` is a class."""
     found: dict[str, str] = {}
     is_plain = False
     for name in names:
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-        words = [x for word in words if (x := _FILLER.sub("", word.lower()))]
+        words = _words(name)
         if len(splits := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
             found[name], is_plain = splits.pop(), is_plain or len(words) == 1
     return found if len(set(found.values())) > 1 or (is_plain and len(found) == 1) else {}
