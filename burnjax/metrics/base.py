@@ -1,6 +1,7 @@
 """The base class."""
 
 import abc
+import math
 from typing import Any
 
 from jax import Array
@@ -56,3 +57,9 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def value(self, sums: Any) -> Any:
         """Compute the metric, a float or an array, from the sums as 64-bit NumPy arrays."""
+
+
+def ratio(sums: Any) -> float:
+    """The value of a metric whose sums are a total and a count."""
+    total, count = map(float, sums)
+    return total / count if count else math.nan

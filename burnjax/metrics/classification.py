@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import integer, scalar
 from burnjax.metrics.accumulator import SparseCounts
+from burnjax.metrics.base import ratio
 from burnjax.metrics.labels import Average, ClassificationMetric, Histogram
 
 
@@ -28,8 +29,7 @@ class _FractionCorrect(ClassificationMetric):
         return jnp.zeros(2, jnp.int32)
 
     def value(self, sums: Any) -> float:
-        correct, counted = map(int, sums)
-        return correct / counted if counted else math.nan
+        return ratio(sums)
 
 
 class TopKAccuracy(_FractionCorrect):

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import check_rank, check_shape, integer, scalar
 from burnjax.core.dtypes import upcast
-from burnjax.metrics.base import Metric
+from burnjax.metrics.base import Metric, ratio
 
 
 class _ImageMetric(Metric):
@@ -26,8 +26,7 @@ class _ImageMetric(Metric):
         return jnp.stack([jnp.where(rows, scores, 0).sum(), rows.sum()])
 
     def value(self, sums: Any) -> float:
-        total, count = map(float, sums)
-        return total / count if count else math.nan
+        return ratio(sums)
 
     @abc.abstractmethod
     def _scores(self, x: Array, y: Array) -> Array:

@@ -1,13 +1,12 @@
 """Metrics of the loss."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from burnjax.metrics.base import Metric
+from burnjax.metrics.base import Metric, ratio
 
 
 class Mean(Metric):
@@ -27,7 +26,7 @@ class Mean(Metric):
         return jnp.stack([(jnp.where(weights != 0, values, 0) * weights).sum(), weights.sum()])
 
     def value(self, sums: Any) -> float:
-        return float(sums[0]) / float(sums[1]) if sums[1] else math.nan
+        return ratio(sums)
 
 
 class Perplexity(Mean):

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import integer
 from burnjax.core.dtypes import upcast
-from burnjax.metrics.base import Metric
+from burnjax.metrics.base import Metric, ratio
 
 
 def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> tuple[Array, Array]:
@@ -40,8 +40,7 @@ class Mae(Metric):
         return (abs(errors) ** self._power).sum(), counted.sum()
 
     def value(self, sums: Any) -> float:
-        total, count = sums
-        return float((total / count) ** (1 / self._power)) if count else math.nan
+        return math.pow(ratio(sums), 1 / self._power)
 
 
 class Rmse(Mae):

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
 from burnjax.core.dtypes import describe, kind_of
-from burnjax.metrics.base import Metric
+from burnjax.metrics.base import Metric, ratio
 
 Smoothing = Literal["none", "add_epsilon", "exponential"]
 
@@ -91,8 +91,7 @@ class _ErrorRate(_TextMetric):
         return [predicted.lengths + target.lengths - saved, target.lengths]
 
     def value(self, sums: Any) -> float:
-        edits, length = map(int, sums)
-        return edits / length if length else math.nan
+        return ratio(sums)
 
 
 class CharErrorRate(_ErrorRate):
@@ -145,8 +144,7 @@ class RougeLScore(_TextMetric):
         return [f1, jnp.ones_like(f1)]
 
     def value(self, sums: Any) -> float:
-        total, count = map(float, sums)
-        return total / count if count else math.nan
+        return ratio(sums)
 
 
 class BleuScore(_TextMetric):
