@@ -1,6 +1,6 @@
 """Describes the public API and the stored names as JSON, one entry a line.
 
-To pin a release: python -m tests.api.surface > tests/api/released/COMMIT.json
+To pin a release: python -m tests.api.surface > tests/api/released/VERSION.json
 """
 
 import argparse
@@ -16,12 +16,12 @@ import jax
 import numpy as np
 
 import burnjax as bj
-from burnjax import data, metrics, models, nn, optim, store, train
+from burnjax import data, extend, metrics, models, nn, optim, store, train
 from burnjax.cli.parsing import make_parser
 from burnjax.data.tabular import encoder, features, targets
 from burnjax.run import preprocessing
 from burnjax.run.commands import sweep
-from burnjax.run.config import model, optimizer, schema
+from burnjax.run.config import fine_tuning, model, optimizer, schema
 from burnjax.run.config.data import custom
 
 
@@ -93,6 +93,12 @@ def python_api():
             yield name, parameters(value) if inspect.isfunction(value) else None
 
 
+def kernels():
+    """A user's backend defines methods of these names."""
+    for name in extend.kernels.__all__:
+        yield f"burnjax.extend.kernels.{name}", parameters(getattr(extend.kernels, name).plain)
+
+
 def class_parameters(cls):
     if issubclass(cls, bj.Config):
         return config_parameters(cls)
@@ -109,14 +115,19 @@ def config_keys():
         "config sweep": sweep.Sweep,
         "config sweep.vary range": sweep.Range,
         "config model": model.PretrainedOptions,
+        "config model.lora": fine_tuning.Lora,
+        "config model.quantize": fine_tuning.Quantize,
         "config optimizer.groups": optimizer.Group,
         "config data function": custom.Custom,
         "stored preprocessing": preprocessing.Preprocessing,
         "stored preprocessing.table": encoder.Encoder,
         "stored preprocessing.table.numeric": features.Numeric,
+        "stored preprocessing.table.date": features.Date,
         "stored preprocessing.table.categorical": features.Categorical,
         "stored preprocessing.table.target classes": targets.Classes,
         "stored preprocessing.table.target quantity": targets.RegressionTarget,
+        "stored preprocessing.table.target labels": targets.Labels,
+        "stored preprocessing.table.target quantities": targets.RegressionTargets,
     }
     for table, kinds in schema.KINDS.items():
         tables |= {f"config {table} {kind}": cls for kind, cls in kinds.items()}
@@ -148,6 +159,11 @@ def key_paths():
         models.LstmNetConfig((2, 2), 2, bidirectional=True),
         models.TransformerClassifierConfig(2, d_output=2, n_layers=1),
         models.GptConfig(n_layers=1),
+        *(
+            x(vocab_size=2, n_layers=1)
+            for x in (models.BertConfig, models.LlamaConfig, models.T5Config)
+        ),
+        models.VitConfig(d_output=2, n_layers=1),
         nn.GruConfig(2, 2, True),
         nn.TransformerDecoderConfig(2, 2, 1, 1),
     ]
@@ -177,7 +193,7 @@ def checkpoint_names():
 
 
 def describe():
-    parts = python_api, config_keys, flags, key_paths, checkpoint_names
+    parts = python_api, kernels, config_keys, flags, key_paths, checkpoint_names
     return {
         name: entry
         for part in parts

@@ -12,6 +12,7 @@ from tests.train.helpers import lines_of
 
 V1 = Path(__file__).parent / "released/v1"
 STOPPED = V1.with_name("v1_stopped")
+V0_2 = V1.with_name("0.2.0")
 
 
 def assert_resumes(run, folder, step, released):
@@ -104,3 +105,31 @@ def test_the_runs_can_be_compared(run):
     rows = json.loads(run(["compare", str(V1)], "--format json --plot curves.png").out)
     statuses = sorted(status for row in rows for status in row["runs"].values())
     assert statuses == [*["finished"] * 4, "interrupted"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["labels", "quantities", "bert", "qlora"])
+def test_runs_on_dates_and_on_pretrained_models_resume(run, name):
+    shutil.copytree(V0_2, "runs")
+    assert_resumes(run, f"runs/{name}/stopped", 3, V0_2 / name / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("name", "scores"),
+    [("labels", "probabilities"), ("quantities", "prediction"), ("bert", "probabilities")],
+)
+def test_they_predict_what_their_release_did(run, name, scores):
+    folder = V0_2 / name
+    printed = run(["predict", str(folder / "unbroken"), str(folder / "new.csv"), "--format=jsonl"])
+    found, expected = (
+        [json.loads(line)[scores] for line in text.splitlines()]
+        for text in (printed.out, (folder / "predictions.jsonl").read_text())
+    )
+    assert found == [pytest.approx(each, rel=1e-5) for each in expected]
+
+
+def test_a_run_of_adapters_on_4_bits_continues_its_text(run):
+    printed = run(
+        ["generate", str(V0_2 / "qlora/unbroken")], "--prompt good --tokens 3 --temperature 0"
+    )
+    assert printed.out == "good film plot plot\n"

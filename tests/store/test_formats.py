@@ -145,3 +145,9 @@ def test_a_file_from_the_first_release_still_opens(name):
     )
     record = store.load(model, Path(__file__).parent / "released" / name).into_record()
     assert [array.ravel().tolist() for array in record.values()] == [[1, 2], [3], [4], [5], [6]]
+
+
+def test_a_released_file_of_adapters_still_opens(key):
+    model = bj.nn.apply_lora(bj.nn.Linear(bj.Param(np.eye(2))), 1, key=key)
+    model = store.load(model, Path(__file__).parent / "released/0.2.0-adapters.safetensors")
+    assert model.weight.value.tolist() == [[4, 4], [6, 9]]
