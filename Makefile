@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKERS ?= slow
 BIN := $(VENV)/bin
 
 .PHONY: run test test-slow test-sanitized lint docs benchmark gpu-check
@@ -11,7 +12,7 @@ test: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKERS)" $(ARGS)
 
 # Python is not built with the sanitizers, so their runtime has to come first.
 test-sanitized: $(VENV)/installed-test

@@ -31,6 +31,7 @@ class TestNdArray(RulesAreShared, testing.test_all("ndarray", examples=EXAMPLES)
 
 @pytest.mark.slow
 @needs_torch
+@pytest.mark.exhaustive
 class TestTch(RulesAreShared, testing.test_all("tch", examples=EXAMPLES)):
     pass
 

@@ -22,8 +22,19 @@ class TestXla(testing.test_all("xla", examples=EXAMPLES)):
 
 @pytest.mark.slow
 class TestXlaAtLength(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
+    """Values and gradients against the reference."""
+
+    test_composes_with_transforms = test_empty_and_size_one_dims = test_integers_and_bools = None
+    test_stays_on_its_device_and_in_16_bits = test_matches_finite_differences = None
+    test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+class TestXlaInFull(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
     """The rest of the suite, with second derivatives."""
 
+    test_matches_the_reference = None
     test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
 
 
@@ -64,6 +75,7 @@ def test_a_gradient_that_is_only_partly_hand_written_would_be_noticed():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "op", [op for op, case in CASES.items() if case.has_slope and op != "cast"]
 )
