@@ -138,6 +138,7 @@ def test_every_kernel_is_called_by_some_op(key):
         y = ops.avg_pool2d(ops.max_pool2d(ops.attention(y, y, y), 1), 1)
         y = ops.layer_norm(gru(lstm(ops.flatten(y, 1, 2))[0])[0], x[0, 0, 0])
         y = nn.quantize(nn.Linear(bj.Param(x[0, 0])))(y)
+        y = nn.apply_lora(nn.Linear(bj.Param(x[0, 0])), 1, key=key)(y)
         return ops.linear_cross_entropy(y, x[0, 0], np.zeros((2, 8), int))
 
     backend = type("Noting", (bj.Backend,), {name: noting(name) for name in kernels.__all__})()
