@@ -25,6 +25,7 @@ class RulesAreShared:
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 class TestNdArray(RulesAreShared, testing.test_all("ndarray", examples=EXAMPLES)):
     pass
 

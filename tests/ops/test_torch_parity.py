@@ -60,6 +60,7 @@ def compare(call):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*unit-size grids")
 @pytest.mark.parametrize("op", COMPARED)
+@pytest.mark.exhaustive
 def test_op_agrees_with_pytorch(op, x64):
     case = CASES[op]
     has_many_options = case.draw.__module__.endswith("layers")

@@ -16,7 +16,10 @@ from tests.ops.native.helpers import in_float64, natively
 
 pytestmark = pytest.mark.usefixtures("native")
 
-SEEDS = [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, settings().max_examples))]
+SEEDS = [
+    pytest.param(x, marks=[pytest.mark.slow] * (x > 0) + [pytest.mark.exhaustive] * (x > 3))
+    for x in range(settings().max_examples)
+]
 OPS = [
     *("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "max_pool2d"),
     *("batch_norm", "layer_norm", "rms_norm", "group_norm", "attention"),
