@@ -197,3 +197,14 @@ def test_a_quantized_model_is_saved_as_it_is_and_only_in_its_own_layout(tmp_path
 def test_bad_input_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call(drawn(lambda: nn.LinearConfig(4, 3).init(KEY)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("lora_a", (255, 2)), ("lora_b", (3, 256)), ("lora_b", (2, 255))]
+)
+def test_an_adapter_of_another_shape_is_refused(key, name, shape):
+    """The layer is large enough for the native kernel, which trusts its shapes."""
+    layer = nn.apply_lora(nn.Linear(bj.Param(np.eye(256))), 2, key=key)
+    layer = bj.replace_at(layer, f"weight.{name}", bj.Param(np.ones(shape)))
+    with pytest.raises(ValueError, match=r"linear got .* but expected"):
+        layer(np.ones((64, 256), np.float32))

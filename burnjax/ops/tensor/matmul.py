@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from burnjax._utils.checks import NUMBERS, check_rank, check_vector, floats, promoted
+from burnjax._utils.checks import NUMBERS, check_rank, check_shape, check_vector, floats, promoted
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.general import add_bias
@@ -66,6 +66,14 @@ def linear_operands(
     op: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, is_transposed: bool = False
 ) -> list[Array]:
     inputs, matrix, offsets = floats(op, x=x, weight=weight, bias=bias)
+    _linear_shape(op, inputs, matrix, offsets, is_transposed)
+    return [inputs, matrix, offsets]
+
+
+def _linear_shape(
+    op: str, inputs: Array, matrix: Array, offsets: Array | None, is_transposed: bool
+) -> tuple[int, ...]:
+    """Check that the operands fit, and return `(in, out)`."""
     check_rank(op, "weight", matrix, "in", "out")
     shape = matrix.shape[::-1] if is_transposed else matrix.shape
     check_vector(op, "bias", offsets, shape[1], "an output")
@@ -75,7 +83,7 @@ def linear_operands(
             f"match the weight of shape {shape}, which is (in, out). Flatten the input, or "
             "size the weight for its last dim."
         )
-    return [inputs, matrix, offsets]
+    return shape
 
 
 def bias_grad(backend: Backend, dy: Array, bias: Array | None) -> Array | None:
@@ -125,9 +133,12 @@ _linear_transposed = Primitive(
 
 def lora_linear(x: Array, weight: Array, down: Array, up: Array, is_transposed: bool) -> Array:
     """Return `x @ weight + x @ down @ up` as one product, which writes its result only once."""
-    x, weight, _ = linear_operands("linear", x, weight, None, is_transposed)
-    arrays = floats("linear", x=x, weight=weight, down=down, up=up)
-    return _lora_linear(*arrays, is_transposed=is_transposed)
+    x, weight, down, up = floats("linear", x=x, weight=weight, down=down, up=up)
+    d_input, d_output = _linear_shape("linear", x, weight, None, is_transposed)
+    check_rank("linear", "down", down, "in", "rank")
+    check_shape("linear", "down", down, (d_input, down.shape[1]))
+    check_shape("linear", "up", up, (down.shape[1], d_output))
+    return _lora_linear(x, weight, down, up, is_transposed=is_transposed)
 
 
 def _lora_forward(
