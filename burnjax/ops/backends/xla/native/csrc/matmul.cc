@@ -55,8 +55,9 @@ class Matmul {
 
   void run() const {
     // A small result is summed in parts. Rows and columns share no sum, so the threads may decide.
+    constexpr Index kMinPartDepth = 256;
     const Index parts =
-        std::clamp<Index>(std::min(depth_ / 256, (1 << 19) / (rows_ * columns_)), 1, 8);
+        std::clamp<Index>(std::min(depth_ / kMinPartDepth, (1 << 19) / (rows_ * columns_)), 1, 8);
     constexpr Index kMinRows = 256, kMaxPacked = 1 << 22;  // To repay a trip to the L3 cache.
     if (rows_ >= (parts > 1 ? 4 : 1) * kMinRows && packed_size(depth_, columns_) <= kMaxPacked) {
       pack_once();
