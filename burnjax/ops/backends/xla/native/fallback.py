@@ -118,8 +118,9 @@ def _batch(arrays: Any, dims: Any, call: _Call, used: _Used) -> Any:
     return results, [0] * len(results)
 
 
-def _drop_unused(needed: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(needed: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """XLA cannot see that a result of a foreign call is dead, so the call is told."""
+    equation: JaxprEqn = rest[-1]  # From jax 0.12, the live inputs come before it.
     if not any(needed):
         return [False] * len(equation.invars), None
     remaining = iter(needed)
