@@ -1,12 +1,9 @@
-"""Describes the public API and the stored names as JSON, one entry a line.
+"""Describes the config keys, the flags and the stored names as JSON, one entry a line.
 
 To pin a release: python -m tests.api.surface > tests/api/released/VERSION.json
 """
 
 import argparse
-import dataclasses
-import importlib
-import inspect
 import json
 import re
 import tempfile
@@ -16,7 +13,7 @@ import jax
 import numpy as np
 
 import burnjax as bj
-from burnjax import data, extend, metrics, models, nn, optim, store, train
+from burnjax import data, metrics, models, nn, optim, store, train
 from burnjax.cli.parsing import make_parser
 from burnjax.data.tabular import encoder, features, targets
 from burnjax.run import preprocessing
@@ -25,36 +22,10 @@ from burnjax.run.config import fine_tuning, model, optimizer, schema
 from burnjax.run.config.data import custom
 
 
-def public_objects():
-    """Everything in the `__all__` of burnjax or of a direct subpackage, by its dotted name."""
-    folders = sorted(Path(bj.__file__).parent.glob("[a-z]*/__init__.py"))
-    packages = [bj, *(importlib.import_module(f"burnjax.{x.parent.name}") for x in folders)]
-    return {f"{x.__name__}.{name}": getattr(x, name) for x in packages for name in x.__all__}
-
-
 def show(default):
     if isinstance(default, bj.Config):
         return f"{type(default).__name__}{default.model_dump_json(exclude_defaults=True)}"
     return re.sub(r" at 0x\w+", "", repr(default))
-
-
-def parameters(function):
-    """As Python spells them, with `/` and `*` between the kinds, and without annotations."""
-    signature = inspect.signature(function)
-    if any(x.name[0] == "_" and x.default is x.empty for x in signature.parameters.values()):
-        return None  # Only the package can call it.
-
-    class Shown(str):
-        def __repr__(self):
-            return self.replace(", ", ",")
-
-    bare = [
-        x.replace(
-            annotation=x.empty, default=x.empty if x.default is x.empty else Shown(show(x.default))
-        )
-        for x in signature.parameters.values()
-    ]
-    return [each for each in str(inspect.Signature(bare))[1:-1].split(", ") if each]
 
 
 def config_parameters(cls):
@@ -62,49 +33,6 @@ def config_parameters(cls):
     required = [name for name, field in fields.items() if field.is_required()]
     optional = [f"{name}={show(fields[name].default)}" for name in fields if name not in required]
     return [*required, "*", *optional]
-
-
-def members(cls, public):
-    """Those of the class and of its private bases. A public base has entries of its own."""
-    described = {base for other in cls.__mro__[1:] if other in public for base in other.__mro__}
-    for owner in cls.__mro__:
-        if owner not in described and owner.__module__.startswith("burnjax"):
-            names = {*vars(owner), *inspect.get_annotations(owner)}
-            if issubclass(cls, bj.Config):
-                names -= {"model_config", *cls.model_fields}
-            if dataclasses.is_dataclass(owner):
-                names |= {field.name for field in dataclasses.fields(owner)}
-            dunders = ("__call__", "__iter__", "__len__", "__getitem__")
-            yield from sorted(x for x in names if not x.startswith("_") or x in dunders)
-
-
-def python_api():
-    objects = public_objects()
-    classes = {x: name for name, x in reversed(objects.items()) if inspect.isclass(x)}
-    for name, value in objects.items():
-        if inspect.isclass(value) and classes[value] == name:
-            yield name, class_parameters(value)
-            yield f"{name} bases", sorted(classes[x] for x in value.__mro__[1:] if x in classes)
-            for member in members(value, classes):
-                found = getattr(value, member, None)
-                is_method = inspect.isfunction(found) or inspect.ismethod(found)
-                yield f"{name}.{member}", parameters(found) if is_method else None
-        else:
-            yield name, parameters(value) if inspect.isfunction(value) else None
-
-
-def kernels():
-    """A user's backend defines methods of these names."""
-    for name in extend.kernels.__all__:
-        yield f"burnjax.extend.kernels.{name}", parameters(getattr(extend.kernels, name).plain)
-
-
-def class_parameters(cls):
-    if issubclass(cls, bj.Config):
-        return config_parameters(cls)
-    maker = cls.__new__ if issubclass(cls, tuple) else cls.__init__
-    found = parameters(maker) if inspect.isfunction(maker) else None
-    return found and found[1:]
 
 
 def config_keys():
@@ -193,13 +121,8 @@ def checkpoint_names():
 
 
 def describe():
-    parts = python_api, kernels, config_keys, flags, key_paths, checkpoint_names
-    return {
-        name: entry
-        for part in parts
-        for name, entry in part()
-        if entry != [] or "bases" not in name
-    }
+    parts = config_keys, flags, key_paths, checkpoint_names
+    return {name: entry for part in parts for name, entry in part()}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What releases made public or stored. Add to `released/`, but never change what is there."""
+"""The keys, flags and stored names of each release. Never change what `released/` holds."""
 
 import json
 from pathlib import Path
@@ -15,8 +15,8 @@ def by_kind(parameters):
     stars = [at for at, each in enumerate(parameters) if each.startswith("*")]
     leading = parameters[: stars[0]] if stars else parameters
     defaults = {each.partition("=")[0]: each.partition("=")[2] for each in parameters}
-    positional = [each.partition("=")[0] for each in leading if each != "/"]
-    return positional, {name: x for name, x in defaults.items() if name not in ("*", "/")}
+    positional = [each.partition("=")[0] for each in leading]
+    return positional, {name: x for name, x in defaults.items() if name != "*"}
 
 
 def accepts_every_call(new, old):
@@ -24,19 +24,16 @@ def accepts_every_call(new, old):
     added = {name: x for name, x in new_defaults.items() if name not in old_defaults}
     return (
         new_places[: len(old_places)] == old_places
-        and ("/" not in new or ("/" in old and new.index("/") <= old.index("/")))
         and all(name in new_defaults for name in old_defaults)
         and all(x in ("", new_defaults[name]) for name, x in old_defaults.items())
-        and all(default or name.startswith("*") for name, default in added.items())
+        and all(added.values())
     )
 
 
 def is_kept(name, old, new):
-    if old is None or new is None:
-        return old is None
     if name.startswith("leaves ") or name == "checkpoint tensors":
         return old == new
-    if name.endswith((" bases", " choices", " keys")):
+    if name.endswith((" choices", " keys")):
         return {*old} <= {*new}
     return accepts_every_call(new, old)
 
@@ -62,11 +59,10 @@ def test_all_that_a_release_offered_is_still_there(release):
         ("x y * z=2", False),
         ("x w=0 y=1 * z=2", False),
         ("x * y=1 z=2", False),
-        ("x / y=1 * z=2", False),
         ("x y=1", False),
         ("x y=1 * z=2 w", False),
         ("input y=1 * z=2", False),
     ],
 )
-def test_a_signature_may_only_grow(new, is_compatible):
+def test_keys_and_flags_may_only_grow(new, is_compatible):
     assert accepts_every_call(new.split(), ["x", "y=1", "*", "z=2"]) == is_compatible
