@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import burnjax as bj
+from burnjax._utils.files import cache_dir
 from burnjax.ops._internal import XlaBackend, native_library
 from burnjax.testing.assertions import QUICK_COMPILE
 
@@ -19,6 +21,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.
+
+# Compiled programs are kept between runs, and shared with the processes that tests start. JAX's own
+# size limit reads every entry on each write, so the folder is emptied here when it grows large.
+_compiled = cache_dir() / "tests"
+if _compiled.is_dir() and sum(1 for _ in _compiled.iterdir()) > 100_000:
+    shutil.rmtree(_compiled, ignore_errors=True)
+_compiled = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_compiled))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", _compiled)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 # JAX's caches grow to millions of objects, and walking them often took 7% of the tests' time.
 gc.set_threshold(50_000, 10, 100)
