@@ -33,7 +33,7 @@ def cards(count: int = 1) -> list[Any]:
 
 def cost(function: Callable[..., Any], *args: Any, options: Any = (), **jit: Any) -> Cost:
     """Only the arguments' shapes are read."""
-    card = jax.sharding.SingleDeviceSharding(cards()[0])
+    card = jax.sharding.make_single_device_sharding(cards()[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), args)
     return cost_of(jax.jit(function, **jit).lower(*shapes), options)
 

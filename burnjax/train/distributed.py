@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from burnjax.core import InputError, Module, State
 from burnjax.core.devices import Device, to_numpy
@@ -65,7 +65,7 @@ class DeviceMesh:
 
     def __init__(self, devices: list[Device], splits_state: bool = False) -> None:
         self.devices, self.splits_state = devices, splits_state and len(devices) > 1
-        self.replicated: Any = SingleDeviceSharding(devices[0]) if devices else None
+        self.replicated: Any = make_single_device_sharding(devices[0]) if devices else None
         self.by_row: Any = self.replicated
         if len(devices) > 1:
             mesh = Mesh(devices, (_AXIS,), (AxisType.Auto,))
