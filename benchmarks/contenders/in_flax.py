@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
+from benchmarks.contenders.flax_nnx import nnx
 from benchmarks.contenders.jitted import OPTIMIZER, Jitted, Program, cross_entropy
 
 
