@@ -89,7 +89,7 @@ def test_a_table_as_people_save_it_trains_the_same_model_as_a_clean_one(run):
     Path("run.toml").write_text(Path("run.toml").read_text(), "utf-8-sig", newline="\r\n")
     for encoding in ("utf-8-sig", "utf-16", "cp1252"):
         write_table("t.csv", ["Sizes, 2026"], saved, encoding, delimiter=";", quoting=csv.QUOTE_ALL)
-        run("train run.toml --out", encoding)
+        run("train run.toml --set data.encoding=cp1252 --out", encoding)
         for name in ("model.safetensors", "metrics.jsonl"):
             assert Path(encoding, name).read_bytes() == Path("clean", name).read_bytes()
 

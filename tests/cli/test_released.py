@@ -49,15 +49,6 @@ def test_a_run_keeps_the_inference_and_the_defaults_of_its_release(run, name, co
     assert lines_of(folder) == [pytest.approx(x, abs=1e-4) for x in lines_of(released)]
 
 
-@pytest.mark.slow
-def test_a_config_that_a_release_resolved_still_trains(run):
-    shutil.copytree(STOPPED, "runs")
-    flags = '--set data.dayfirst=true --set data.missing=["#REF!"] --set train.epochs=1'
-    printed = run("train runs/payments/stopped/config.toml --out again", flags)
-    assert "Left out the bins and any dates" in printed.err
-    assert json.loads(printed.out)["status"] == "finished"
-
-
 def test_a_table_keeps_its_columns_and_its_unbounded_inputs(run):
     folder = STOPPED / "payments"
     printed = run(["predict", str(folder / "unbroken"), str(folder / "new.csv"), "--format=jsonl"])
@@ -133,3 +124,22 @@ def test_a_run_of_adapters_on_4_bits_continues_its_text(run):
         ["generate", str(V0_2 / "qlora/unbroken")], "--prompt good --tokens 3 --temperature 0"
     )
     assert printed.out == "good film plot plot\n"
+
+
+@pytest.mark.parametrize("name", ["table", pytest.param("text", marks=pytest.mark.slow)])
+def test_a_run_whose_data_was_read_as_windows_1252_needs_no_key(run, name):
+    """One of the text's two files is in UTF-8."""
+    shutil.copytree(V1.with_name("0.2.0_cp1252"), ".", dirs_exist_ok=True)
+    loss = json.loads(Path(name, "summary.json").read_text())["valid"]["loss"]
+    assert json.loads(run("evaluate", name).out)["loss"] == pytest.approx(loss, abs=1e-5)
+    run("evaluate", name, "--data", {"table": "towns.csv", "text": "texts"}[name])
+    longer = f"train {name}.toml --set train.epochs=2 --out"
+    assert "Resuming after step" in run(longer, name, "--resume").err
+    assert "data.encoding" in run(longer, "new", status=2).err
+
+
+def test_such_a_run_predicts_alike_from_windows_1252_and_utf_8(run):
+    shutil.copytree(V1.with_name("0.2.0_cp1252"), ".", dirs_exist_ok=True)
+    table, expected = Path("towns.csv"), run("predict table towns.csv").out
+    table.write_text(table.read_text("cp1252"), "utf-8")
+    assert run("predict table towns.csv").out == expected

@@ -1,39 +1,45 @@
+import io
 from pathlib import Path
 
 import pytest
 
 from burnjax import InputError
-from burnjax._utils.encoding import decode_unicode, detect_encoding
+from burnjax._utils.encoding import checked_encoding
 
 TEXT = "😊 = 1\n# café\n"
 
 
+def decoded(content, named=None):
+    return content.decode(checked_encoding(io.BytesIO(content), Path("a"), named, "Advice."))
+
+
+@pytest.mark.parametrize("named", [None, "cp1252"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_byte_order_mark_names_the_encoding_and_is_dropped(encoding):
-    assert decode_unicode(f"\ufeff{TEXT}".encode(encoding), Path("a")) == TEXT
+def test_a_byte_order_mark_names_the_encoding_and_is_dropped(encoding, named):
+    assert decoded(f"\ufeff{TEXT}".encode(encoding), named) == TEXT
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n# caf\xe9", "a is not UTF-8 text, at line 2"),
-        (TEXT.encode("utf-16")[:-1], "a is not UTF-16 text, at line 2"),
-    ],
+    ("text", "encoding"),
+    [("é", "cp1252"), ("Рим", "cp1251"), ("東京", "shift_jis"), ("Zürich", "mac_roman")],
 )
-def test_bytes_that_are_not_unicode_are_named_by_line(content, message):
+def test_a_legacy_encoding_is_named_and_never_guessed(text, encoding):
+    with pytest.raises(InputError, match=r"a: line 1 is not UTF-8 text\. Advice"):
+        decoded(text.encode(encoding))
+    assert decoded(text.encode(encoding), encoding) == decoded(text.encode(), encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("content", "named", "message"),
+    [
+        (b"\r\n# caf\xe9", None, "line 2 is not UTF-8"),
+        (b"\r\r# caf\xe9", None, "line 3 is not UTF-8"),
+        ("é\n".encode() * 2**19 + b"\xe9", None, "line 524,289 is not UTF-8"),
+        (b"\xe9\n\x81", "cp1252", "line 2 is not CP1252"),
+        (TEXT.encode("utf-16")[:-1], None, "line 2 is not UTF-16"),
+    ],
+    ids=range(5),
+)
+def test_invalid_bytes_are_named_by_line(content, named, message):
     with pytest.raises(InputError, match=message):
-        decode_unicode(content, Path("a"))
-
-
-@pytest.mark.parametrize(
-    ("blocks", "expected"),
-    [
-        ([], "UTF-8"),
-        ([b"caf\xc3", b"\xa9"], "UTF-8"),
-        ([b"caf\xc3", b"e", b"\xa9"], "Windows-1252"),
-        ([b"charset=cp1252 \xc3\xa9"], "UTF-8"),
-        ([b"\x81"], None),
-    ],
-)
-def test_blocks_are_judged_as_one_file(blocks, expected):
-    assert detect_encoding(blocks) == expected
+        decoded(content, named)

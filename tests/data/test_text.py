@@ -112,12 +112,12 @@ def test_windows_tile_the_text_and_the_tail_decides_no_vocabulary(tmp_path):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n", "\r").encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
     ],
-    ids=["bom", "crlf", "cp1252", "utf-16", "utf-16-be", "utf-32"],
+    ids=["bom", "crlf", "cr", "utf-16", "utf-16-be", "utf-32"],
 )
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, content):
     monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 7)
@@ -129,14 +129,12 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, c
 @pytest.mark.parametrize(
     "text",
     ["é", "½ ¼ ±§¶ €€€", "Spaß“" + "a" * 2**20 + "é é", "a" * (2**20 - 1) + "€", "€€ " * 2**18],
-    ids=["one letter", "symbols", "valid UTF-8 by chance", "late", "over the sample"],
+    ids=["one letter", "symbols", "valid UTF-8 by chance", "late", "long"],
 )
-def test_the_encoding_is_found_from_little_or_late_evidence(tmp_path, text, encoding):
+def test_the_named_encoding_is_only_for_a_file_that_is_not_unicode(tmp_path, text, encoding):
     (tmp_path / "a").write_bytes(text.encode(encoding))
-    files = text_files.TextFiles.find(tmp_path / "a")
-    assert list(files.encodings.values()) == [
-        {"utf-8": "UTF-8", "cp1252": "Windows-1252"}[encoding]
-    ]
+    files = text_files.TextFiles.find(tmp_path / "a", "cp1252")
+    assert list(files.encodings.values()) == [encoding]
     assert "".join(files).split("a") == text.split("a")
     assert len(files.notes) == (encoding == "cp1252")
 
@@ -144,7 +142,7 @@ def test_the_encoding_is_found_from_little_or_late_evidence(tmp_path, text, enco
 def test_a_large_file_is_streamed(tmp_path):
     (tmp_path / "a").write_bytes(b"plain text\n" * 2**21 + b"caf\xe9")
     tracemalloc.start()
-    count = sum(map(len, text_files.TextFiles.find(tmp_path / "a")))
+    count = sum(map(len, text_files.TextFiles.find(tmp_path / "a", "cp1252")))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == (tmp_path / "a").stat().st_size
@@ -163,10 +161,10 @@ def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     (tmp_path / "link").symlink_to("b")
-    assert bytes(tokens_of(tmp_path)).decode() == "one\ntwö\n3"
-    skipped, legacy = data.load_text(tmp_path, 2).notes
+    assert bytes(tokens_of(tmp_path, encoding="cp1252")).decode() == "one\ntwö\n3"
+    skipped, legacy = data.load_text(tmp_path, 2, encoding="cp1252").notes
     assert "(3): " in skipped
-    assert legacy == f"Not UTF-8, so read as Windows-1252 (1): {tmp_path / 'b'}"
+    assert legacy == f"Not UTF-8, so read as cp1252 (1): {tmp_path / 'b'}"
 
 
 @pytest.mark.parametrize(
@@ -176,7 +174,9 @@ def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
         (b"123456789", {"tokenizer": "character"}, "has 9 tokens, but training needs 5"),
         (b"\x1f\x8b\x08\0" * 9, {}, "binary"),
         (TEXT.encode() + b"caf\xe9", {}, "line 10 is not"),
-        (TEXT.encode("utf-16")[:-1], {}, "damaged"),
+        (TEXT.encode("utf-16")[:-1], {}, "line 9 is not UTF-16"),
+        (TEXT.encode("cp1252"), {}, "line 1 is not UTF-8.*cp1252"),
+        (b"text", {"encoding": "western"}, "'western' is unknown"),
         (None, {}, "no file or folder"),
         (TEXT.encode("utf-8-sig")[:3] + TEXT.encode("cp1252"), {}, "line 1 is not UTF-8"),
         (b"one\ntwo \x81", {}, "line 2 is not UTF-8"),
@@ -185,7 +185,7 @@ def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
         (b"text", {"tokenizer": "char"}, "'character'"),
         (b"text", {"tokenizer": __file__}, "as a tokenizer.json"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_bad_text_is_refused(tmp_path, content, options, message):
     if content is not None:

@@ -88,7 +88,7 @@ def test_a_fault_is_named_with_its_fix(path, override, message):
     [
         (b"", "(?s)data.kind is required.*model.kind is required"),
         (b"[data]\nkind = digits", "not valid TOML.*line 2"),
-        (b"\n# caf\xe9", "not UTF-8 text, at line 2"),
+        (b"\n# caf\xe9", "line 2 is not UTF-8 text"),
         (b"a = " + b"[" * 5000, "nests too deeply"),
         (b"a." * 100_000 + b"b = 1", "limit is 32 levels"),
         (b"a." * 32 + b"b = 1", "limit is 32 levels"),

@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from burnjax.core import InputError
-from burnjax.data.tabular.decoding import line_at
 from burnjax.data.tabular.header import ROWS_SEARCHED, Header, Row, find_header
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.table import Rows, Table, counted, make_table
@@ -139,9 +138,10 @@ def _checked(path: Path, body: Bytes, above: int, delimiter: str, quotes: bool) 
         body = re.sub(b'(?<!%s)(?: ++|(?="))%s' % (inside, field), rb"\1", bytes(body)) + b"\n"
     valid = b'(?:[^"]++|(?<=%s)"|%s(?!%s))*+' % (inside, _QUOTED, inside)
     if quotes and (match := re.match(valid, body)) and match.end() < len(body):
+        line = above + len(bytes(body[: match.end() + 1]).splitlines())
         raise InputError(
-            f"{path}: row {above + line_at(bytes(body), match.end())} has a quote that is not "
-            f'closed at the end of its field. Inside quotes, write a quote as "". {_PLAIN_QUOTES}'
+            f"{path}: row {line} has a quote that is not closed at the end of its field. Inside "
+            f'quotes, write a quote as "". {_PLAIN_QUOTES}'
         )
     return body
 

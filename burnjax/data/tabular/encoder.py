@@ -59,6 +59,11 @@ class Encoder(Config):
         return numbers + sum(len(feature.categories) for feature in self.categorical)
 
     @property
+    def encoding(self) -> str:
+        """The encoding of a file that is not Unicode. Only older encoders store none."""
+        return self.file.encoding or "cp1252"
+
+    @property
     def input_names(self) -> list[str]:
         features = [x.name for each in (self.numeric, self.dates, self.categorical) for x in each]
         return features if self.text is None else [self.text]
@@ -151,12 +156,12 @@ class Encoder(Config):
 
     def _carried_over(self) -> dict[str, object]:
         """A new file may be saved in another way, so most options are found again."""
-        keys = ["missing", "table", "sheet", "quotes", "encoding", "dayfirst"]
+        keys = ["missing", "table", "sheet", "quotes", "dayfirst"]
         if self.unnamed_columns:
             keys += ["header_row", "delimiter"]
         elif self.file.delimiter not in (None, *"\t;|,"):
             keys += ["delimiter"]
-        return {key: getattr(self.file, key) for key in keys}
+        return {key: getattr(self.file, key) for key in keys} | {"encoding": self.encoding}
 
     def _with_targets_left_out(self, table: Table) -> Table:
         """Columns without names go by position, so those after a target have moved."""

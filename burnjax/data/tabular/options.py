@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
+from burnjax._utils.encoding import Encoding
 from burnjax.core.config import Config, FractionBelowOne
 
 DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
@@ -19,10 +20,8 @@ class FileOptions(Config):
     dayfirst: bool | None = Field(
         default=None, description="Whether 01/02/2024 is in February, if no other date shows it."
     )
-    encoding: str | None = Field(
-        default=None,
-        description="Of a file that is not UTF-8 and has no byte-order mark. By default, "
-        "Windows-1252.",
+    encoding: Encoding | None = Field(
+        default=None, description="The encoding of a file that is not Unicode, such as `cp1252`."
     )
     quotes: bool = Field(
         default=True, description="Whether double quotes enclose fields. Many TSV files need false."
@@ -52,17 +51,6 @@ class FileOptions(Config):
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError(f'got {delimiter!r}, but expected one character, such as ";".')
         return delimiter
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode("utf-8" if encoding is None else encoding)
-        except (LookupError, ValueError):
-            raise ValueError(
-                f'got {encoding!r}, but expected an encoding, such as "cp1251" or "shift_jis".'
-            ) from None
-        return encoding
 
 
 class TableOptions(FileOptions):

@@ -35,15 +35,15 @@ def prepare_table(
     held_out: Mapping[str, str | PathLike[str] | None] = {},
     find_text: inference.FindColumn | None = None,
     encoder: Encoder | None = None,
-    input_shape: object = None,
 ) -> PreparedTable:
     """Read a table, split it, and fit an encoder on the training rows unless one is given.
 
     `held_out` has the files of valid and test. With `find_text`, its column is the only input.
-    `input_shape` is the model's, as a config gives it.
     """
     files = {split: file for split, file in held_out.items() if file is not None}
     options = options.replace(**{f"{split}_fraction": 0.0 for split in files})
+    if encoder is not None:
+        options = options.replace(encoding=options.encoding or encoder.encoding)
     named = [*options.targets, *options.numeric, *options.categorical, *options.ignore]
     table = read_table(path, options, named)
     asked = inference.kinds_asked_for(table, options)
@@ -67,7 +67,6 @@ def prepare_table(
         table.drop_text(name for name in inputs.numeric if name not in keeps_text)
         splits = split_rows(table, strata, options, seed)
         encoder, notes = _fit(table, classes, inputs, splits["train"], options)
-        encoder = _at_shape(encoder, input_shape, notes)
     release_memory()
     dataset, remarks, _ = encoder.encode(table, with_targets=True)
     notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
@@ -101,10 +100,11 @@ def _fit(
     columns = table.select(options.targets)
     bins = options.bins if len(inputs.numeric) <= _MAX_COLUMNS_WITH_BINS else 0
     file = {key: getattr(options, key) for key in FileOptions.model_fields}
+    file |= {"delimiter": table.delimiter or None, "encoding": options.encoding or "utf-8"}
     is_unnamed = options.header_row == 0 and len(table.columns) > 1
     encoder = Encoder(
         classes or targets.fit_regression(columns, rows),
-        FileOptions.from_dict(file | {"delimiter": table.delimiter or None}),
+        FileOptions.from_dict(file),
         numeric=tuple(Numeric.fit(table.column(x), rows, bins) for x in inputs.numeric),
         dates=tuple(Date.fit(table.column(x), rows, bins) for x in inputs.dates),
         categorical=tuple(Categorical.fit(table.column(x), rows) for x in inputs.categorical),
@@ -123,14 +123,3 @@ def _fit(
     if options.valid_fraction + options.test_fraction and not options.split_by_time:
         notes += leakage.time_order_notes(encoder, table)
     return encoder, notes
-
-
-def _at_shape(encoder: Encoder, input_shape: object, notes: list[str]) -> Encoder:
-    """A config that the first release resolved has an `input_shape` without bins or dates."""
-    if input_shape in (None, [encoder.width]) or not (encoder.numeric or encoder.categorical):
-        return encoder
-    plain = encoder.replace(numeric=[x.replace(edges=()) for x in encoder.numeric], dates=())
-    if input_shape != [plain.width]:
-        return encoder
-    notes.append("Left out the bins and any dates, since model.input_shape has no room for them.")
-    return plain

@@ -1,7 +1,11 @@
 """Reading a table from a file of any format, which its first bytes tell."""
 
 import dataclasses
+import gzip
+import io
+import math
 import re
+import zlib
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
@@ -10,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from burnjax._utils.encoding import SET_THE_KEY, checked_encoding
 from burnjax.core import InputError
-from burnjax.data.tabular import decoding, delimited, typed, workbook
+from burnjax.data.tabular import delimited, typed, workbook
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.table import Mask, Table
 
@@ -35,7 +40,7 @@ def read_table(
             return typed.read_sqlite(path, options)
         if start.startswith(_WORKBOOKS):
             return _data_rows(workbook.read_workbook(path, options, known_names))
-        content, notes = decoding.read_utf8(path, options)
+        content, notes = _read_utf8(path, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     if _JSON.match(content):
@@ -43,6 +48,27 @@ def read_table(
     else:
         table = _data_rows(delimited.read_delimited(path, content, options, known_names))
     return dataclasses.replace(table, notes=(*notes, *table.notes))
+
+
+def _read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
+    """Return the text down to `last_row`, and a note if `data.encoding` was needed for it."""
+    content = path.read_bytes()
+    try:
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a cut or damaged gzip ({error}). Copy it again.") from None
+    named, last_row = options.encoding, options.last_row
+    encoding = checked_encoding(io.BytesIO(content), path, named, SET_THE_KEY, last_row or math.inf)
+    if encoding != "utf-8":
+        content = content.decode(encoding, "replace").encode()  # Replaced only below `last_row`.
+    if b"\0" in content[:16]:
+        raise InputError(
+            f"{path} starts with {content[:8]!r}, but expected a table. If it is UTF-16 without a "
+            'byte-order mark, set data.encoding = "utf-16-le" or "utf-16-be".'
+        )
+    if last_row:
+        content = b"".join(content.splitlines(keepends=True)[:last_row])
+    return content, [f"Read as {named}, because it is not UTF-8."] * (encoding == named != "utf-8")
 
 
 def _data_rows(table: Table) -> Table:

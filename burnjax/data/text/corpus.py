@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.encoding import known_encoding
 from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index, check_ints
 from burnjax.data.text.files import TextFiles
@@ -66,6 +67,7 @@ def load_text(
     *,
     tokenizer: Tokenizer | str | PathLike[str] = "byte",
     valid_fraction: float = 0.1,
+    encoding: str | None = None,
 ) -> Corpus:
     """Read and tokenize text for a language model.
 
@@ -78,6 +80,7 @@ def load_text(
         tokenizer: `"byte"`, `"character"`, a path for `load_tokenizer`, or a `Tokenizer`.
         valid_fraction: The share of the tokens to hold out, from the end. Unless it is 0, at least
             one window is held out.
+        encoding: The encoding of the files that are not Unicode, such as `"cp1252"`.
 
     Example:
         >>> from pathlib import Path
@@ -101,7 +104,7 @@ def load_text(
             )
         return count - held
 
-    files = TextFiles.find(Path(path))
+    files = TextFiles.find(Path(path), encoding and known_encoding(encoding))
     if not isinstance(tokenizer, Tokenizer):
         # Words lose case and spacing, which a language model must be able to generate.
         names = [name for name in TOKENIZER_NAMES if name != "word"]

@@ -1,5 +1,6 @@
 """Reading a config file, and the `--set` overrides on top of it, into plain tables."""
 
+import io
 import os
 import re
 import tomllib
@@ -7,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnjax._utils.encoding import decode_unicode
+from burnjax._utils.encoding import checked_encoding
 from burnjax.core import InputError
 from burnjax.run.config.schema import KINDS
 from burnjax.run.config.types import IsPath, Toml
@@ -38,7 +39,7 @@ def _parse_file(path: Path) -> Toml:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(content) > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES:,} bytes, but expected a short TOML config.")
-    text = decode_unicode(content, path)
+    text = content.decode(checked_encoding(io.BytesIO(content), path, None, "Save it as UTF-8."))
     if _LONG_DOTTED_KEY.search(text):
         raise _too_deep(path)
     try:

@@ -60,7 +60,6 @@ class ModelSection:
             image_shape=source.config("none").input_shape
             if source and self.name == "vit"
             else None,
-            input_shape=self.options.get("input_shape"),
             stored=stored,
         )
 

@@ -30,7 +30,7 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": CLEAN.encode("cp1252"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "decomposed": CLEAN.replace("ü", "u\u0308"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -73,6 +73,9 @@ def test_dashes_are_skipped_with_a_note_only_under_the_header(save):
         (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
         (CLEAN.encode("mac_roman"), {"encoding": "mac_roman"}),
         (CLEAN, {"encoding": "mac_roman"}),
+        (CLEAN.encode("utf-16"), {"encoding": "mac_roman"}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.encode("iso2022_jp_2"), {"encoding": "iso2022_jp_2"}),
         (CLEAN.replace(",", "~"), {"delimiter": "~"}),
         (CLEAN.replace(",", "\t"), {"delimiter": "\\t"}),
         ("x,1,y\n" * 200 + CLEAN, {"header_row": 201}),
@@ -99,11 +102,12 @@ def test_options_settle_the_rest(save, content, options):
         ("x,y\n1,a\nx,y\n2,b\n", "row 3 repeats the header"),
         ("5.1,3.5,a\n4.9,3.0,b\n", r"row 1 holds '5.1'.*data\.header_row = 0"),
         ("1,2,a\nx,z,y\n3,4,b\n", r"row 1 above them looks like data.*data\.header_row"),
-        ("x,y\né,a\n".encode() + b"\xe9,b\n", r"row 3 is not UTF-8 text.*data\.encoding"),
-        (b"x,y\n" + b"\xe9,b\n" * 9 + "é,a\n".encode(), "row 2 is not UTF-8"),
-        (b"x,y\n\x81,a\n", "row 2 is not UTF-8"),
-        (CLEAN.encode("utf-16-le"), "utf-16-le"),
-        (CLEAN.encode("utf-16")[:-1], "row 4 is not UTF-16 text"),
+        ("x,y\né,a\n".encode() + b"\xe9,b\n", r"line 3 is not UTF-8 text.*data\.encoding"),
+        (b"x,y\n" + b"\xe9,b\n" * 9 + "é,a\n".encode(), "line 2 is not UTF-8"),
+        (b"x,y\n\x81,a\n", "line 2 is not UTF-8"),
+        (CLEAN.encode("cp1252"), r"line 2 is not UTF-8 text.*data\.encoding.*cp1252"),
+        ("Город,y".encode("utf-16-le"), "utf-16-le"),
+        (CLEAN.encode("utf-16")[:-1], "line 4 is not UTF-16 text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
         (b"PK\x03\x04 a workbook", "not a readable workbook.*Save its table as"),
         (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
@@ -149,11 +153,17 @@ def test_columns_without_names_are_numbered(save):
     assert cells(save("1,5;2,5\n3,5;4,5\n"), header_row=0) == expected
 
 
+def test_a_new_encoder_guesses_no_encoding_for_a_later_file(prepare, save):
+    encoder = prepare(CLEAN).encoder
+    with pytest.raises(InputError, match="line 2 is not UTF-8"):
+        encoder.read(save(CLEAN.encode("cp1252")), with_targets=False)
+
+
 def test_guesses_are_noted_and_rows_keep_their_lines(save):
     content = 'Title\nx,y\n"é,a\nb",c\n\nd,e\n'.encode("cp1252")
-    read = read_table(save(content), FileOptions(), ["y"])
+    read = read_table(save(content), FileOptions(encoding="cp1252"), ["y"])
     assert read.lines.tolist() == [3, 6]
-    for note, words in zip(read.notes, ["Windows-1252", "row 2", "first in row 3"], strict=True):
+    for note, words in zip(read.notes, ["cp1252", "row 2", "first in row 3"], strict=True):
         assert words in note
 
 
@@ -161,17 +171,14 @@ def test_guesses_are_noted_and_rows_keep_their_lines(save):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
 def test_the_only_non_ascii_character_may_come_late(save, encoding, pack):
     content = "x,y\n" + f"{'a' * 1000},b\n" * 1100 + "€,c\n"
-    assert cells(save(pack(content.encode(encoding))))["x"][-1] == "€"
+    assert cells(save(pack(content.encode(encoding))), encoding="cp1252")["x"][-1] == "€"
 
 
 @pytest.mark.parametrize("end", ["\n", "\r"])
 def test_what_lies_below_the_last_row_may_have_another_encoding(save, end):
     content = CLEAN.replace("\n", end).encode() + "© a census".encode("cp1252")
     assert cells(save(content), last_row=4) == CELLS
-
-
-def test_a_replacement_character_does_not_make_a_file_mixed(save):
-    assert cells(save("x,y\né,ï¿½\n".encode("cp1252"))) == {"x": ["é"], "y": ["ï¿½"]}
+    assert cells(save(content), last_row=4, encoding="cp1252") == CELLS
 
 
 def test_quotes_may_be_plain_text(save):

@@ -26,7 +26,6 @@ class DataRequirements:
     max_length: int | None = None
     tokenizer: data.Tokenizer | None = None  # That of a pretrained model.
     image_shape: tuple[int, int, int] | None = None  # Likewise, if it takes only one.
-    input_shape: Any = None  # As the config gives it, unchecked.
     stored: Preprocessing | None = None  # That of a run that has begun, which stays as it is.
 
 

@@ -62,7 +62,6 @@ class TableSection(TableOptions, DataSection):
             held_out=self._held_out,
             find_text=find,
             encoder=stored if stored and (stored.text is None) == (find is None) else None,
-            input_shape=requirements.input_shape,
         )
         for name in self.keep:
             table.tables[0].column(name, "data.keep names")

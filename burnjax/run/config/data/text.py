@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveInt
 
 from burnjax import data
+from burnjax._utils.encoding import Encoding
 from burnjax.core import InputError
 from burnjax.data._internal import TOKENIZER_NAMES
 from burnjax.run import tasks
@@ -31,20 +32,32 @@ class Text(DataSection):
         default=None,
         description="The tokens in a row. By default, `model.max_length` if set, or 128.",
     )
+    encoding: Encoding | None = Field(
+        default=None,
+        description="The encoding of the files that are not Unicode, such as `cp1252`.",
+    )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         length = self.length or requirements.max_length or _DEFAULT_LENGTH
         if requirements.tokenizer and self.tokenizer in TOKENIZER_NAMES:
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
         tokenizer = self.tokenizer or requirements.tokenizer or "byte"
+        encoding = self.encoding or (
+            requirements.stored.encoding if requirements.stored else "utf-8"
+        )
         corpus = data.load_text(
-            self.path, length, tokenizer=tokenizer, valid_fraction=self.valid_fraction
+            self.path,
+            length,
+            tokenizer=tokenizer,
+            valid_fraction=self.valid_fraction,
+            encoding=encoding,
         )
         preprocessing = Preprocessing(
             tasks.LANGUAGE_MODELLING,
             input_shape=(length,),
             vocab_size=corpus.tokenizer.vocab_size,
             tokenizer=json.loads(corpus.tokenizer.to_json()),
+            encoding=encoding,
         )
         splits = {"train": corpus.train, **({"valid": corpus.valid} if corpus.valid else {})}
         tokens = [each.tokens for each in splits.values()]
@@ -59,5 +72,8 @@ class Text(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         length, tokenizer = preprocessing.input_shape[0], preprocessing.text_tokenizer
-        corpus = data.load_text(path, length, tokenizer=tokenizer, valid_fraction=0)
+        encoding = self.encoding or preprocessing.encoding
+        corpus = data.load_text(
+            path, length, tokenizer=tokenizer, valid_fraction=0, encoding=encoding
+        )
         return corpus.train, corpus.notes
