@@ -2,43 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import textwrap
+from typing import Any
 
 from burnjax.core.dtypes import describe
 from burnjax.core.flatten import ARRAYS, FlatModule, KeyPath, Leaf, Node, children, count_params
 from burnjax.core.param import Param, Variable
 
 
-class Part(NamedTuple):
-    """A module, or a container or other value within one."""
-
-    kind: str
-    details: str = ""  # What follows the kind, such as a module's options.
-    params: int = 0
-    parts: tuple[tuple[str, "Part"], ...] = ()  # With their labels.
-
-    @property
-    def size(self) -> str:
-        return f"{self.params:,} parameter{'s' * (self.params != 1)}" if self.params else ""
-
-
-def parts_of(module: Node) -> Part:
-    """Describe a module, without reading its arrays. Equal neighbours in a list are one part."""
-    ties = {path: leaf.id for leaf in FlatModule(module).leaves for path in leaf.paths[1:]}
-    return _part(module, (), ties)
-
-
 def outline(module: Node) -> str:
-    return "\n".join(_lines(parts_of(module)))
-
-
-def _lines(part: Part) -> Iterator[str]:
-    yield part.kind + part.details + (part.size and f"  # {part.size}")
-    for label, child in part.parts:
-        first, *rest = _lines(child)
-        yield f"  {label}: {first}"
-        yield from (f"  {line}" for line in rest)
+    """Describe a module, without reading its arrays. Equal neighbours in a list are shown once."""
+    ties = {path: leaf.id for leaf in FlatModule(module).leaves for path in leaf.paths[1:]}
+    return _outline(module, (), ties)
 
 
 def _holds(value: Any, kind: type | tuple[type, ...] = Node) -> bool:
@@ -58,9 +33,9 @@ def _inline(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> str:
     return getattr(value, "__name__", None) or describe(value)
 
 
-def _part(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> Part:
+def _outline(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> str:
     if not _holds(value):
-        return Part("", _inline(value, path, ties))
+        return _inline(value, path, ties)
     parts = children(value)
     details = f" of {len(parts)}"
     if isinstance(value, Node):
@@ -70,13 +45,17 @@ def _part(value: Any, path: KeyPath, ties: dict[KeyPath, str]) -> Part:
             if child is not None and not _holds(child)
         ]
         parts, details = [each for each in parts if _holds(each[1])], f"({', '.join(options)})"
+    if count := count_params(value):
+        details += f"  # {count:,} parameter{'s' * (count != 1)}"
 
-    shown, runs = [(name, _part(child, (*path, name), ties)) for name, child in parts], []
+    lines = [type(value).__name__ + details]
+    shown = [(name, _outline(child, (*path, name), ties)) for name, child in parts]
     is_numbered = isinstance(value, list | tuple)
     for _, run in itertools.groupby(shown, lambda each: each[1] if is_numbered else each[0]):
-        names, (part, *_) = zip(*run, strict=True)
-        runs.append((f"{names[0]}-{names[-1]}, each" if len(names) > 1 else str(names[0]), part))
-    return Part(type(value).__name__, details, count_params(value), tuple(runs))
+        names, (text, *_) = zip(*run, strict=True)
+        label = f"{names[0]}-{names[-1]}, each" if len(names) > 1 else names[0]
+        lines.append(textwrap.indent(f"{label}: {text}", "  "))
+    return "\n".join(lines)
 
 
 def summary(module: Node) -> str:

@@ -5,14 +5,14 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
-from burnjax.core import display, notebook, pytree, records, transforms, validation
+from burnjax.core import display, pytree, records, transforms, validation
 from burnjax.core.devices import Device, DeviceLike, devices_of, transfer
 from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
@@ -77,12 +77,6 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def __repr__(self) -> str:
         return display.outline(self)
-
-    def _repr_html_(self) -> str | None:
-        """A notebook shows a collapsible tree, unless the class has its own way to be shown."""
-        if of_a_mixin := getattr(super(), "_repr_html_", None):
-            return cast(str | None, of_a_mixin())
-        return notebook.tree(self) if _has_plain_repr(type(self)) else None
 
     def apply(
         self, *args: Any, key: Array | None = None, rows: Array | None = None, **kwargs: Any
@@ -224,11 +218,6 @@ class Module(Node, metaclass=_ModuleMeta):
         validation.validate(changed)
         validation.check_ties_kept("replace", self, changed)
         return changed
-
-
-def _has_plain_repr(cls: type[Module]) -> bool:
-    formats = {name for name in dir(cls) if name.startswith("_repr_")}  # Such as `_repr_svg_`.
-    return cls.__repr__ is Module.__repr__ and formats == {"_repr_html_"}
 
 
 def _trainable(flat: FlatModule[Any]) -> dict[str, Array]:
