@@ -68,4 +68,4 @@ def test_float64_16_bits_vmap_and_another_device(name, x64, cpus):
 def test_without_pytorch_the_tch_backend_says_what_to_install():
     program = "import sys; sys.modules['torch'] = None; import burnjax; burnjax.backend('tch')"
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
-    assert "pip install torch" in errors.splitlines()[-1]
+    assert "burnjax[torch]" in errors.splitlines()[-1]

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from unittest import mock
 
+import cbor2
 import msgpack
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import settings
 
 import burnjax as bj
 from burnjax import store
-from burnjax.store.formats import burnpack, safetensors_file
+from burnjax.store.formats import burnpack, cbor, safetensors_file
 from tests.helpers import assert_trees_equal, needs_torch, normal
 from tests.store.samples import TENSORS, burn_record, unaligned_burnpack, write
 
@@ -81,6 +82,13 @@ def test_a_damaged_file_is_refused_by_name_or_still_read(tmp_path, name):
 def test_an_unaligned_burnpack_of_burn_0_19_is_read(tmp_path, tensors, metadata):
     content = unaligned_burnpack(tensors, **metadata)
     assert_trees_equal(read_or_refuse(tmp_path / "x.bpk", content), tensors)
+
+
+def test_cbor_is_written_as_the_library_writes_it():
+    edges = [0, 23, 24, 255, 256, 2**16 - 1, 2**16, 2**32 - 1, 2**32, 2**64 - 1]
+    table = {"sizes": edges * 3, "é" * 200: {"": []}}
+    assert cbor.dumps(table) == cbor2.dumps(table)
+    assert cbor.loads(cbor.dumps(table)) == table
 
 
 def test_a_burnpack_of_the_wrong_length_is_never_read_shifted(tmp_path):

@@ -15,8 +15,8 @@ try:
     import torch
 except ImportError as error:
     raise InputError(
-        f"The tch backend needs PyTorch, which did not load ({error}). "
-        "Install it with `pip install torch`, or choose another backend."
+        f"The tch backend needs PyTorch and array-api-compat, which did not load ({error}). "
+        "Run `pip install 'burnjax[torch]'`, or choose another backend."
     ) from error
 
 

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import cbor2
-
 from burnjax._utils.files import Piece, parse_errors, write_atomically
 from burnjax.core.records import Record
 from burnjax.store.formats import burn_dtypes, cbor
@@ -49,7 +47,7 @@ def encode(
             **({"param_id": param_ids[name]} if name in param_ids else {}),
         }
     extra = {"metadata": metadata} if metadata else {}
-    table = cbor2.dumps({"tensors": dict(sorted(entries.items())), **extra})
+    table = cbor.dumps({"tensors": dict(sorted(entries.items())), **extra})
     head = _HEADER.pack(_MAGIC, _VERSION, len(table)) + table
     yield head.ljust(_aligned(len(head)), b"\0")
     for gap, tensor in zip(gaps, tensors.values(), strict=True):

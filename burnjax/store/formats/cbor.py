@@ -1,10 +1,11 @@
-"""Reading the part of CBOR that a Burnpack's table uses.
+"""The part of CBOR that a Burnpack's table uses.
 
-cbor2 would also act on tags, which compile regular expressions and share values, and would hash
-keys of any type.
+A general decoder such as cbor2 would also act on tags, which compile regular expressions and share
+values, and would hash keys of any type.
 """
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
 from burnjax.store.formats.guards import MAX_DEPTH, brief, read_exactly
@@ -12,6 +13,24 @@ from burnjax.store.formats.guards import MAX_DEPTH, brief, read_exactly
 _MAX_VALUES = 3_000_000  # Burn allows 100,000 tensors, and each takes about 15.
 _UNSIGNED, _NEGATIVE, _BYTES, _TEXT, _ARRAY, _MAP, _TAG, _SIMPLE = range(8)
 _ARGUMENT_BYTES = {24: 1, 25: 2, 26: 4, 27: 8}
+
+
+def dumps(value: int | str | list[Any] | Mapping[str, Any]) -> bytes:
+    """Integers are unsigned."""
+    if isinstance(value, str):
+        return _head(_TEXT, len(text := value.encode())) + text
+    if isinstance(value, list):
+        return _head(_ARRAY, len(value)) + b"".join(map(dumps, value))
+    if isinstance(value, Mapping):
+        return _head(_MAP, len(value)) + b"".join(dumps(x) + dumps(y) for x, y in value.items())
+    return _head(_UNSIGNED, value)
+
+
+def _head(kind: int, argument: int) -> bytes:
+    if argument < min(_ARGUMENT_BYTES):
+        return bytes([32 * kind + argument])
+    code, size = next(each for each in _ARGUMENT_BYTES.items() if argument < 256 ** each[1])
+    return bytes([32 * kind + code]) + argument.to_bytes(size)
 
 
 def loads(content: bytes) -> Any:
