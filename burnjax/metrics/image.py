@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from burnjax import ops
 from burnjax._utils.checks import check_rank, check_shape, integer, scalar
 from burnjax.core.dtypes import upcast
 from burnjax.metrics.base import Metric, ratio
@@ -182,12 +183,6 @@ class MsSsim(Ssim):
         terms = []
         for _ in self.betas[:-1]:
             terms.append(self._maps(x, y)[1].mean((1, 2, 3)))
-            x, y = _halved(x), _halved(y)
+            x, y = ops.avg_pool2d(x, 2), ops.avg_pool2d(y, 2)
         terms.append(self._ssim(x, y))
         return (jnp.maximum(jnp.stack(terms, 1), 0) ** jnp.array([self.betas])).prod(1)
-
-
-def _halved(x: Array) -> Array:
-    """Average pooling by 2, which drops an odd last row or column."""
-    height, width = (side // 2 for side in x.shape[2:])
-    return x[..., : 2 * height, : 2 * width].reshape(*x.shape[:2], height, 2, width, 2).mean((3, 5))

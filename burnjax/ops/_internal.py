@@ -14,11 +14,13 @@ from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, Windows, parse_windows
 from burnjax.ops.nn.attention import cached_attention
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
+from burnjax.ops.nn.interpolate import cubic
 from burnjax.ops.nn.normalization import batch_norm_inference
 from burnjax.ops.nn.pooling import images
 from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
 from burnjax.ops.nn.rnnt import IMPOSSIBLE
 from burnjax.ops.nn.sample import Sampling
+from burnjax.ops.tensor.indexing import resized
 from burnjax.ops.tensor.matmul import linear_transposed, lora_linear
 from burnjax.ops.tensor.quantized import quantized_linear
 from burnjax.ops.tensor.reduction import upcast_op
@@ -43,6 +45,7 @@ __all__ = [
     "batch_norm_inference",
     "cached_attention",
     "check_targets",
+    "cubic",
     "dequantized",
     "elementwise_op",
     "gru_steps",
@@ -56,6 +59,7 @@ __all__ = [
     "one_op",
     "parse_windows",
     "quantized_linear",
+    "resized",
     "unbroadcast",
     "upcast_op",
     "with_shape",

@@ -28,10 +28,19 @@ Floats = NDArray[np.float64]
 BICUBIC_A = -0.75
 
 
-def _cubic(distance: Floats) -> Floats:
-    near = ((BICUBIC_A + 2) * distance - (BICUBIC_A + 3)) * distance**2 + 1
-    far = BICUBIC_A * (distance - 1) * (distance - 2) ** 2
-    return np.where(distance <= 1, near, far)
+def cubic_near(distance: XpArray, a: float = BICUBIC_A) -> XpArray:
+    """Keys' cubic filter, at distances up to 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: XpArray, a: float = BICUBIC_A) -> XpArray:
+    """The same, from 1 to 2."""
+    return a * (distance - 1) * (distance - 2) ** 2
+
+
+def cubic(distance: XpArray, a: float = BICUBIC_A, xp: Any = np) -> XpArray:
+    far = xp.where(distance >= 2, 0, cubic_far(distance, a))
+    return xp.where(distance <= 1, cubic_near(distance, a), far)
 
 
 def _lanczos3(distance: Floats) -> Floats:
@@ -42,7 +51,7 @@ def _lanczos3(distance: Floats) -> Floats:
 # For each mode, how many cells it reaches on either side, and their weight by distance.
 _FILTERS: dict[str, tuple[int, Callable[[Floats], Floats]]] = {
     "bilinear": (1, lambda distance: 1 - distance),
-    "bicubic": (2, _cubic),
+    "bicubic": (2, cubic),
     "lanczos3": (3, _lanczos3),
 }
 

@@ -13,7 +13,7 @@ from burnjax.core.dtypes import upcast
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive
-from burnjax.ops.nn.interpolate import BICUBIC_A
+from burnjax.ops.nn.interpolate import BICUBIC_A, cubic_far, cubic_near
 
 _Saved = tuple[Array, Array, Array | None]
 
@@ -54,11 +54,10 @@ def _cubic_weights(t: XpArray) -> list[tuple[XpArray, XpArray]]:
     """Keys' filter and its derivative, for the four pixels around a fraction `t`."""
 
     def near(d: XpArray, sign: int) -> tuple[XpArray, XpArray]:
-        cubic, square = BICUBIC_A + 2, BICUBIC_A + 3
-        return (cubic * d - square) * d * d + 1, sign * (3 * cubic * d - 2 * square) * d
+        return cubic_near(d), sign * (3 * (BICUBIC_A + 2) * d - 2 * (BICUBIC_A + 3)) * d
 
     def far(d: XpArray, sign: int) -> tuple[XpArray, XpArray]:
-        return BICUBIC_A * (d - 1) * (d - 2) ** 2, sign * BICUBIC_A * (d - 2) * (3 * d - 4)
+        return cubic_far(d), sign * BICUBIC_A * (d - 2) * (3 * d - 4)
 
     return [far(1 + t, 1), near(t, 1), near(1 - t, -1), far(2 - t, -1)]
 

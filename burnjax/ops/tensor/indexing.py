@@ -59,7 +59,7 @@ def _fill_value(dtype: Any) -> float | int | bool:
 
 
 def resized(shape: Shape, dim: int, length: int) -> Shape:
-    return (*shape[:dim], length, *shape[dim + 1 :])
+    return (*shape[:dim], length, *shape[dim:][1:])
 
 
 def checked_positions(

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from burnjax._utils.checks import ANY_KIND, NUMBERS, Shape
+from burnjax.ops._internal import resized
 from burnjax.testing.cases.strategies import Call, Draws, case
 
 _DOMAINS = {
@@ -11,10 +12,6 @@ _DOMAINS = {
     **dict.fromkeys(["asin", "acos", "atanh", "tan"], (-0.9, 0.9)),
     "acosh": (1.1, 3),
 }
-
-
-def _resized(shape: Shape, dim: int, length: int) -> Shape:
-    return tuple(length if at == dim % len(shape) else side for at, side in enumerate(shape))
 
 
 @case("zeros ones full", reads_arrays=False)
@@ -140,7 +137,7 @@ def _along_a_dim_with_values(draws: Draws) -> Call:
 def _along_a_dim_of_a_size(draws: Draws) -> Call:
     shape, dim = draws.shape_and_dim()
     length = 2 * shape[dim] if draws.name == "glu" else 1
-    return draws.call(draws.values(*_resized(shape, dim, length)), dim)
+    return draws.call(draws.values(*resized(shape, dim, length)), dim)
 
 
 @case("topk topk_with_indices", NUMBERS)
@@ -222,7 +219,7 @@ def _cut(draws: Draws) -> Call:
 def _narrow(draws: Draws) -> Call:
     shape, dim = draws.shape_and_dim()
     start, length = draws.pick(1, 0, 2), draws.side()
-    whole = _resized(shape, dim, start + length + draws.pick(2, 0))
+    whole = resized(shape, dim, start + length + draws.pick(2, 0))
     return draws.call(draws.values(*whole), dim, start, length)
 
 
@@ -230,7 +227,7 @@ def _narrow(draws: Draws) -> Call:
 def _join(draws: Draws) -> Call:
     shape, dim = draws.shape_and_dim()
     lengths = [draws.side(turn=at) for at in range(draws.pick(3, 2, 1))]
-    shapes = [_resized(shape, dim, n) if draws.name == "cat" else shape for n in lengths]
+    shapes = [resized(shape, dim, n) if draws.name == "cat" else shape for n in lengths]
     return draws.call([draws.values(*each) for each in shapes], dim)
 
 
@@ -260,7 +257,7 @@ def _slice(draws: Draws) -> Call:
 def _indexed(draws: Draws) -> Call:
     shape, dim = draws.shape_and_dim(least=1)
     count = draws.side(turn=4)
-    part = _resized(shape, dim, count)
+    part = resized(shape, dim, count)
     indices = draws.indices(shape[dim], *[count] if draws.name.startswith("select") else part)
     if draws.name in ("gather", "select"):
         return draws.call(draws.values(*shape), dim, indices)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.onnx.importer.registry import Flag, Ints, Static, Tensor, ints, namespace, op
+from burnjax.ops._internal import cubic
 
 _Transformation = Literal[
     "half_pixel",
@@ -32,10 +33,7 @@ _RADII = {"linear": 1, "cubic": 2}
 def _filter(distance: Tensor, mode: str, a: float) -> Tensor:
     """The weight of a sample: a triangle, or Keys' cubic."""
     xp, d = namespace(distance), abs(distance)
-    if mode == "linear":
-        return xp.maximum(1 - d, 0)
-    near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return xp.where(d <= 1, near, xp.where(d < 2, far, 0))
+    return xp.maximum(1 - d, 0) if mode == "linear" else cubic(d, a, xp)
 
 
 @op("Resize")
