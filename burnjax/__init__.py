@@ -103,6 +103,8 @@ else:
             return importlib.import_module(f"burnjax.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'burnjax' has no attribute {name!r}")
+        if name in ("Backend", "backend"):
+            importlib.import_module("burnjax.ops")  # It registers the backends and the kernels.
         export = globals()[name] = getattr(importlib.import_module("burnjax.core"), name)
         return export
 

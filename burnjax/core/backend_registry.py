@@ -1,7 +1,7 @@
 """Backends, and the choice among them."""
 
 import functools
-import importlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,6 +9,10 @@ from typing import Any, cast
 import jax
 
 from burnjax.core.errors import suggest
+
+# The backends are made of ops, so `ops` fills these in when it is imported.
+FACTORIES: dict[str, Callable[[], "Backend"]] = {}
+SUBCLASS_CHECKS: list[Callable[[type["Backend"]], None]] = []
 
 
 class Backend:
@@ -21,8 +25,8 @@ class Backend:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not cls.__module__.startswith("burnjax."):
-            _registry().warn_of_misspelt_kernels(cls, stacklevel=2)
+        for check in SUBCLASS_CHECKS:
+            check(cls)
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ def backend(choice: str | Backend) -> AbstractContextManager[None]:
 
 
 def check_backend_name(name: str) -> str:
-    if not isinstance(name, str) or name not in _registry().FACTORIES:
-        raise ValueError(f"There is no backend {name!r}. {suggest(name, _registry().FACTORIES)}")
+    if not isinstance(name, str) or name not in FACTORIES:
+        raise ValueError(f"There is no backend {name!r}. {suggest(name, FACTORIES)}")
     _load(name)  # A library that is missing should be reported now, and not by the first op.
     return name
 
@@ -69,15 +73,15 @@ def current_backend() -> Backend:
     return choice if isinstance(choice, Backend) else _load(choice)
 
 
+def uses_autodiff() -> bool:
+    """Whether the hand-written rules are in use. A program need not have imported `ops` to ask."""
+    return _choice.value == DEFAULT_BACKEND or isinstance(current_backend(), Autodiff)
+
+
 def kernels_of(chosen: Backend) -> Backend:
     return chosen.inner if isinstance(chosen, Autodiff) else chosen
 
 
 @functools.cache
 def _load(name: str) -> Backend:
-    return cast(Backend, _registry().FACTORIES[name]())
-
-
-def _registry() -> Any:
-    """The backends are made of ops, which import this module. So they are looked up late."""
-    return importlib.import_module("burnjax.ops.backends.registry")
+    return FACTORIES[name]()

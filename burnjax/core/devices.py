@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jax.sharding import Sharding
 from numpy.typing import NDArray
 
-from burnjax.core.backend_registry import Autodiff, current_backend
+from burnjax.core.backend_registry import uses_autodiff
 from burnjax.core.static import Static
 
 Device = Any  # jax.Device, which type checkers cannot see.
@@ -71,7 +71,7 @@ def transfer(x: Array, target: DeviceLike) -> Array:
             "such as 'cpu:0'."
         )
     moved: Array
-    if isinstance(current_backend(), Autodiff):
+    if uses_autodiff():
         moved = _transfer(x, target)
     else:
         moved = jax.device_put(x, target, src=sharding_of(x))

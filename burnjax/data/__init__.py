@@ -1,5 +1,8 @@
 """Datasets, and the loader that turns them into batches."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from burnjax.data.collate import PaddingBatcher
 from burnjax.data.datasets import (
     ArrayDataset,
@@ -12,7 +15,6 @@ from burnjax.data.datasets import (
 from burnjax.data.loader import DataLoader
 from burnjax.data.npz import load_npz
 from burnjax.data.tabular.dataset import TableDataset
-from burnjax.data.tabular.loading import TableSplits, load_table
 from burnjax.data.text.corpus import Corpus, load_text
 from burnjax.data.text.tokenizers import (
     ByteTokenizer,
@@ -32,8 +34,6 @@ from burnjax.data.views import (
 from burnjax.data.vision.augmentation import Augmentation
 from burnjax.data.vision.digits import load_digits
 from burnjax.data.vision.idx import load_idx
-from burnjax.data.vision.image_folder import load_image_folder, load_images
-from burnjax.data.vision.images import ImageDataset
 from burnjax.data.vision.mnist import load_fashion_mnist, load_mnist
 
 __all__ = [
@@ -71,3 +71,25 @@ __all__ = [
     "load_tokenizer",
     "stratified_split",
 ]
+
+if TYPE_CHECKING:
+    from burnjax.data.tabular.loading import TableSplits, load_table
+    from burnjax.data.vision.image_folder import load_image_folder, load_images
+    from burnjax.data.vision.images import ImageDataset
+else:
+    # These load on first use, so that a program without tables or images needs no Arrow or Pillow.
+    _LAZY = {
+        "ImageDataset": "vision.images",
+        "TableSplits": "tabular.loading",
+        "load_image_folder": "vision.image_folder",
+        "load_images": "vision.image_folder",
+        "load_table": "tabular.loading",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -2,7 +2,6 @@
 
 from burnjax.data.npz import load_npz_inputs
 from burnjax.data.standardization import Statistic, mean_and_std
-from burnjax.data.streams import is_stream, length_of
 from burnjax.data.tabular.categories import identity, truth
 from burnjax.data.tabular.encoder import Encoded, Encoder
 from burnjax.data.tabular.inference import find_text
@@ -35,8 +34,6 @@ __all__ = [
     "find_text",
     "identity",
     "image_datasets",
-    "is_stream",
-    "length_of",
     "listed",
     "load_labelled_images",
     "load_npz_inputs",

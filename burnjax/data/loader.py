@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from burnjax._utils.prefetch import prefetch
+from burnjax._utils.streams import in_groups, is_stream, length_of, numbered_items
 from burnjax.data.collate import batch_reader, stack
 from burnjax.data.datasets import Indices, check_dataset, check_ints
 from burnjax.data.sampler import Batches, epoch_order
-from burnjax.data.streams import in_groups, is_stream, length_of, numbered_items
 
 _BATCHES_AHEAD_PER_WORKER = 2
 _SHUFFLE_BUFFER = 1000

@@ -5,6 +5,7 @@ inputs broadcast as in NumPy. Shapes, dims and modes are static, and all other a
 traced. A negative `dim` counts from the end.
 """
 
+from burnjax.ops.backends.registry import register as _register_backends
 from burnjax.ops.nn.activation import (
     celu,
     elu,
@@ -436,3 +437,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_register_backends()

@@ -13,9 +13,9 @@ from jax import Array
 
 from burnjax._utils.logging import logger
 from burnjax._utils.prefetch import prefetch
+from burnjax._utils.streams import is_stream, length_of
 from burnjax.core import Module, named_modules
 from burnjax.data import DataLoader
-from burnjax.data._internal import is_stream, length_of
 from burnjax.train.batch_fields import Fields, fields_of
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.iterator_state import restore_state, saved_state

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from burnjax import ops
-from burnjax.core import Backend
+from burnjax.core.backend_registry import FACTORIES, SUBCLASS_CHECKS, Backend
 from burnjax.ops.base.kernels.kernel import KERNELS
 
 
@@ -15,16 +15,20 @@ def _from_module(name: str) -> Callable[[], Backend]:
     return lambda: pkgutil.resolve_name(f"{__package__}.{name}:create_backend")()
 
 
-FACTORIES: dict[str, Callable[[], Backend]] = {
-    "xla": _from_module("xla.backend"),
-    "reference": Backend,
-    "ndarray": _from_module("ndarray"),
-    "tch": _from_module("tch"),
-}
+def register() -> None:
+    FACTORIES.update(
+        xla=_from_module("xla.backend"),
+        reference=Backend,
+        ndarray=_from_module("ndarray"),
+        tch=_from_module("tch"),
+    )
+    SUBCLASS_CHECKS.append(_warn_of_misspelt_kernels)
 
 
-def warn_of_misspelt_kernels(cls: type[Backend], stacklevel: int) -> None:
+def _warn_of_misspelt_kernels(cls: type[Backend]) -> None:
     """A method that is unlike every kernel and op passes, as a helper."""
+    if cls.__module__.startswith("burnjax."):
+        return
     for name, member in vars(cls).items():
         is_method = callable(member) or isinstance(member, classmethod)
         if name.startswith("_") or name in KERNELS or not is_method:
@@ -35,5 +39,5 @@ def warn_of_misspelt_kernels(cls: type[Backend], stacklevel: int) -> None:
             warnings.warn(
                 f"{cls.__name__}.{name} is not a kernel, so no op will call it. {advice} If it is "
                 "a helper, start its name with an underscore.",
-                stacklevel=stacklevel + 1,
+                stacklevel=3,
             )
