@@ -62,7 +62,8 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
 
 
 def _options(windows: Windows, groups: int) -> list[int]:
-    return [groups, *(x for each in windows for x in (each.stride, each.dilation, each.before))]
+    by_dim = [(each.stride, each.dilation, each.before, each.after) for each in windows]
+    return [groups, *(x for options in by_dim for x in options)]
 
 
 def _output_size(x: Shaped, windows: Windows) -> list[int]:

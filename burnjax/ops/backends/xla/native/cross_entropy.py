@@ -25,11 +25,12 @@ def run(
     grads = [x.shape if x is not None and y else None for x, y in zip(head, wanted, strict=False)]
     # Blocks of nearly one size, in whole vectors.
     width = 16 * math.ceil(len(rows) / math.ceil(len(rows) / ROWS_PER_BLOCK) / 16)
-    workspace = (len(table), width) if any(wanted) else None
+    block = block_size(backend, width)
+    workspace = (len(table), 16 * math.ceil(block / 16)) if any(wanted) else None
     *stats, drows, dtable, dbias, _ = call(
         "linear_logsumexp",
         [rows, table, bias, labels.astype(jnp.int32), cotangent],
         [*[labels.shape] * 3, *grads, workspace],
-        [block_size(backend, width)],
+        [block],
     )
     return LogSumExpStats(*stats), (drows, dtable, None if bias is None else dbias)

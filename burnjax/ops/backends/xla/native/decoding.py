@@ -20,7 +20,7 @@ def is_matmul_faster(x: Array, weight: Array) -> bool:
 
 
 def matmul_nt(backend: Backend, x: Array, weight: Array) -> Array:
-    return call("gemv", [x, weight, None], [(len(x), len(weight))], [32])[0]
+    return call("gemv", [x, weight], [(len(x), len(weight))])[0]
 
 
 def supports_quantized(x: Array, data: Array, scale: Array) -> bool:
@@ -33,7 +33,7 @@ def is_quantized_faster(x: Array, data: Array, scale: Array) -> bool:
 
 def quantized_matmul(backend: Backend, x: Array, data: Array, scale: Array) -> Array:
     bits = 8 if data.dtype == jnp.int8 else 4
-    return call("gemv", [x, data, scale], [(len(x), len(data))], [bits])[0]
+    return call(f"gemv_{bits}bit", [x, data, scale], [(len(x), len(data))])[0]
 
 
 def supports_attention(inputs: AttentionInputs, quiet: bool, *_: Any) -> bool:

@@ -52,4 +52,4 @@ def _with_length(x: Array, axis: int, length: int) -> tuple[int, ...]:
 
 
 def _options(axis: int, window: Window) -> list[int]:
-    return [axis, window.size, window.stride, window.dilation, window.before]
+    return [axis, window.size, window.stride, window.dilation, window.before, window.after]

@@ -3,18 +3,9 @@
 // A block of scores is `[keys, queries]`. So the softmax runs down whole vectors, keys and values
 // are read where they lie, and a head of any width wastes no lanes.
 //
-// Both kernels' inputs begin with
-//
-//     query                     [batch, heads, queries, width]
-//     key, value                [batch, key_heads, keys, width]
-//     mask                      broadcasts to [batch, heads, queries, keys], true where hidden
-//     last_key                  [queries], for a causal mask
-//     query_hash, key_hash      [batch, heads, queries] and [keys], for dropout
-//     prob                      of dropout
-//
 // Outputs and gradients are `[batch, steps, heads, width]`, as the layers around want them.
+#include "kernel.h"
 #include "product.h"
-#include "runtime.h"
 
 namespace burnjax {
 namespace {
@@ -22,19 +13,25 @@ namespace {
 constexpr Index kQueries = 64, kKeys = 96;  // In a block.
 constexpr Index kStride = padded_stride(kQueries);
 
-struct Attention {
-  const std::vector<Array>& inputs;
-  Index batch, heads, queries, width, key_heads, keys, value_width;
+// Both kernels' inputs begin with these.
+struct Attention : Call {
+  Array<float> query = input("query").of_rank(4);
+  Index batch = query.dim(0), heads = query.dim(1), queries = query.dim(2), width = query.dim(3);
+  Array<float> all_keys = input("key").shaped({batch, kAny, kAny, width});
+  Index key_heads = all_keys.dim(1), keys = all_keys.dim(2);
+  Array<float> all_values = input("value").shaped({batch, key_heads, keys, kAny});
+  Index value_width = all_values.dim(3), rows = batch * heads * queries;
+  // True where hidden.
+  Array<bool> mask = input("mask", kOptional).broadcasts_to({batch, heads, queries, keys});
+  Array<std::int32_t> last_key = input("last_key", kOptional).sized(queries);  // If causal.
+  // For dropout.
+  Array<std::uint32_t> query_hash = input("query_hash", kOptional).sized(rows);
+  Array<std::uint32_t> key_hash = input("key_hash", only_if(query_hash)).sized(keys);
+  Array<float> prob = input("prob", only_if(query_hash)).sized(1);
 
-  explicit Attention(const Call& call)
-      : inputs(call.inputs),
-        batch(inputs[0].dim(0)),
-        heads(inputs[0].dim(1)),
-        queries(inputs[0].dim(2)),
-        width(inputs[0].dim(3)),
-        key_heads(inputs[1].dim(1)),
-        keys(inputs[1].dim(2)),
-        value_width(inputs[2].dim(3)) {}
+  void check_groups() const {
+    require(heads % key_heads == 0, "the heads of `key` to divide those of `query`");
+  }
 
   // Heads are numbered through the whole batch.
   Index group_size() const { return heads / key_heads; }
@@ -42,23 +39,20 @@ struct Attention {
   Range query_block(Index i) const {
     return part_of(ceil_div(queries, kPanel), query_blocks(), i).times(kPanel, queries);
   }
-  const float* key(Index key_head) const { return inputs[1].floats() + key_head * keys * width; }
-  const float* value(Index key_head) const {
-    return inputs[2].floats() + key_head * keys * value_width;
-  }
+  const float* key(Index key_head) const { return all_keys + key_head * keys * width; }
+  const float* value(Index key_head) const { return all_values + key_head * keys * value_width; }
 
   void prefetch(Index key_head) const {
     if (key_head == batch * key_heads) return;
     prefetch_in_products(key(key_head), keys * width);
     prefetch_in_products(value(key_head), keys * value_width);
-    prefetch_in_products(inputs[0].floats() + key_head * group_size() * queries * width,
-                         queries * width);
+    prefetch_in_products(query + key_head * group_size() * queries * width, queries * width);
   }
 
   // Hidden keys are skipped only where all is finite, since 0 times a NaN should give a NaN.
-  std::vector<char> finite_heads(const Threads& threads) const {
+  std::vector<char> finite_heads() const {
     std::vector<char> is_finite(batch * key_heads, true);
-    if (!inputs[3].size() && !inputs[4].size()) return is_finite;
+    if (!mask && !last_key) return is_finite;
     threads.for_ranges(is_finite.size(), keys * (width + value_width), [&](Range range) {
       for (Index key_head = range.begin; key_head < range.end; ++key_head) {
         FiniteCheck check;
@@ -69,6 +63,23 @@ struct Attention {
     });
     return is_finite;
   }
+};
+
+struct Forward : Attention {
+  Array<float> y = result("y").shaped({batch, queries, heads, value_width});
+  Array<float> row_max = result("row_max").sized(rows), row_sum = result("row_sum").sized(rows);
+  bool is_quiet = option("is_quiet", 0, 1);
+  void run() const;
+};
+
+struct Backward : Attention {
+  Array<float> y = input("y").shaped({batch, queries, heads, value_width});
+  Array<float> row_max = input("row_max").sized(rows), row_sum = input("row_sum").sized(rows);
+  Array<float> dy = input("dy").like(y);
+  Array<float> dquery = result("dquery").shaped({batch, queries, heads, width});
+  Array<float> dkey = result("dkey").shaped({batch, keys, key_heads, width});
+  Array<float> dvalue = result("dvalue").shaped({batch, keys, key_heads, value_width});
+  void run() const;
 };
 
 // Some queries of one head, and what hides keys from them.
@@ -82,28 +93,28 @@ class QueryBlock {
       : size(rows.size()),
         first_row(head * all.queries + rows.begin),
         output_row((head / all.heads * all.queries + rows.begin) * all.heads + head % all.heads),
-        query{all.inputs[0].floats() + first_row * all.width, all.width},
+        query{all.query + first_row * all.width, all.width},
         all_(all),
         key_(all.key(head / all.group_size())),
         memory_(packed_size(all.width, kQueries)),
         transposed_(pack(query.transposed(), all.width, size, memory_)),
         first_future_(all.keys),
         key_end_(all.keys) {
-    if (const Array& mask = all.inputs[3]; mask.size()) {
+    if (const Array<bool>& mask = all.mask) {
       const Index plane = head / all.heads % mask.dim(0) * mask.dim(1) + head % mask.dim(1);
       mask_row_stride_ = mask.dim(2) == 1 ? 0 : mask.dim(3);
       mask_key_stride_ = mask.dim(3) == 1 ? 0 : 1;
-      mask_ = mask.as<bool>() + plane * mask.dim(2) * mask.dim(3) + rows.begin * mask_row_stride_;
+      mask_ = mask + plane * mask.dim(2) * mask.dim(3) + rows.begin * mask_row_stride_;
     }
-    if (const std::int32_t* last_key = all.inputs[4].as<std::int32_t>()) {
+    if (const std::int32_t* last_key = all.last_key) {
       std::copy_n(last_key + rows.begin, size, last_key_);
       first_future_ = *std::min_element(last_key_, last_key_ + size) + 1;
       key_end_ = std::clamp<Index>(*std::max_element(last_key_, last_key_ + size) + 1, 0, all.keys);
     }
-    if (const std::uint32_t* hashes = all.inputs[5].as<std::uint32_t>()) {
+    if (const std::uint32_t* hashes = all.query_hash) {
       std::copy_n(hashes + first_row, size, query_hash_);
-      key_hash_ = all.inputs[6].as<std::uint32_t>();
-      prob_ = *all.inputs[7].floats();
+      key_hash_ = all.key_hash;
+      prob_ = *all.prob;
     }
   }
 
@@ -183,9 +194,8 @@ class QueryBlock {
 
 INLINE Vec zero_if_none(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
-void attend(const Call& call, const Attention& all, const QueryBlock& block, const float* value,
-            bool skips_hidden) {
-  const bool is_quiet = call.options[0];
+void attend(const Forward& all, const QueryBlock& block, const float* value, bool skips_hidden) {
+  const bool is_quiet = all.is_quiet;
   const Index width = all.value_width;
   const Scratch scores_memory(kKeys * kStride), context_memory(width * kStride);
   float *const scores = scores_memory, *const context = context_memory;  // `[width, queries]`
@@ -233,20 +243,19 @@ void attend(const Call& call, const Attention& all, const QueryBlock& block, con
     for (Index i = 0; i < width; ++i) {
       store(context + i * kStride + at, load(context + i * kStride + at) * factor);
     }
-    lanes.store(call.results[1].floats() + block.first_row + at, zero_if_none(load(row_max + at)));
-    lanes.store(call.results[2].floats() + block.first_row + at, sum);
+    lanes.store(all.row_max + block.first_row + at, zero_if_none(load(row_max + at)));
+    lanes.store(all.row_sum + block.first_row + at, sum);
   });
-  transpose(context, kStride, width, block.size,
-            call.results[0].floats() + block.output_row * width, all.heads * width);
+  transpose(context, kStride, width, block.size, all.y + block.output_row * width,
+            all.heads * width);
 }
 
 // Writes the block's `dquery`, and adds to the key head's `dkey` and `dvalue`.
-void attend_backward(const Call& call, const Attention& all, const QueryBlock& block,
-                     Index key_head, bool is_finite, float* dkey, float* dvalue) {
+void attend_backward(const Backward& all, const QueryBlock& block, Index key_head, bool is_finite,
+                     float* dkey, float* dvalue) {
   const Index width = all.width, value_width = all.value_width, size = block.size;
-  const float* y = call.inputs[8].floats() + block.output_row * value_width;
-  const Matrix dy{call.inputs[11].floats() + block.output_row * value_width,
-                  all.heads * value_width};
+  const float* y = all.y + block.output_row * value_width;
+  const Matrix dy{all.dy + block.output_row * value_width, all.heads * value_width};
   alignas(64) float row_max[kQueries] = {}, factor[kQueries] = {}, delta[kQueries] = {};
   FiniteCheck check;
   check.see(block.query.data, size * width);
@@ -258,8 +267,8 @@ void attend_backward(const Call& call, const Attention& all, const QueryBlock& b
     });
     check.see(products);
     delta[i] = sum_lanes(products);
-    row_max[i] = call.inputs[9].floats()[block.first_row + i];
-    factor[i] = 1 / call.inputs[10].floats()[block.first_row + i];
+    row_max[i] = all.row_max[block.first_row + i];
+    factor[i] = 1 / all.row_sum[block.first_row + i];
   }
 
   const Scratch query_memory(packed_size(kQueries, width));
@@ -308,33 +317,30 @@ void attend_backward(const Call& call, const Attention& all, const QueryBlock& b
              Matrix{all.key(key_head) + keys.begin * width, 1, width}, {dscores, kStride},
              {dquery, kStride}, true);
   });
-  transpose(dquery, kStride, width, size, call.results[0].floats() + block.output_row * width,
-            all.heads * width);
+  transpose(dquery, kStride, width, size, all.dquery + block.output_row * width, all.heads * width);
 }
 
-}  // namespace
-
-// ... -> y, row_max, row_sum. The one option says whether the softmax is quiet.
-void attention_fwd(const Call& call) {
-  const Attention all(call);
-  const std::vector<char> is_finite = all.finite_heads(call.threads);
+void Forward::run() const {
+  check_groups();
+  const auto& all = *this;
+  const std::vector<char> is_finite = all.finite_heads();
   const Index blocks = all.query_blocks();
-  call.threads.for_ranges(all.batch * all.heads * blocks, all.keys * kQueries, [&](Range items) {
+  threads.for_ranges(all.batch * all.heads * blocks, all.keys * kQueries, [&](Range items) {
     for (Index item = items.begin; item < items.end; ++item) {
       const Index head = item / blocks, key_head = head / all.group_size();
       // Late queries see the most keys, so they go first.
       const QueryBlock block(all, head, all.query_block(blocks - 1 - item % blocks));
       if (item % blocks == blocks - 1) all.prefetch(key_head + 1);
-      attend(call, all, block, all.value(key_head), is_finite[key_head]);
+      attend(all, block, all.value(key_head), is_finite[key_head]);
     }
   });
 }
 
-// ..., y, row_max, row_sum, dy -> dquery, dkey, dvalue
-void attention_bwd(const Call& call) {
+void Backward::run() const {
   constexpr Index kMinItems = 8;
-  const Attention all(call);
-  const std::vector<char> is_finite = all.finite_heads(call.threads);
+  check_groups();
+  const auto& all = *this;
+  const std::vector<char> is_finite = all.finite_heads();
   const Index key_heads = all.batch * all.key_heads, blocks = all.group_size() * all.query_blocks();
   const Index key_stride = round_up(all.width, kLanes);
   const Index value_stride = round_up(all.value_width, kLanes);
@@ -346,23 +352,23 @@ void attention_bwd(const Call& call) {
       const QueryBlock block(all, key_head * all.group_size() + i / all.query_blocks(),
                              all.query_block(i % all.query_blocks()));
       if (i + step >= blocks && step == 1) all.prefetch(key_head + 1);
-      attend_backward(call, all, block, key_head, is_finite[key_head], sums,
+      attend_backward(all, block, key_head, is_finite[key_head], sums,
                       sums + all.keys * key_stride);
     }
   };
   auto write = [&](Index key_head, const float* sums) {
     Index row = key_head / all.key_heads * all.keys * all.key_heads + key_head % all.key_heads;
     for (Index key = 0; key < all.keys; ++key, row += all.key_heads) {
-      copy(sums + key * key_stride, all.width, call.results[1].floats() + row * all.width);
+      copy(sums + key * key_stride, all.width, all.dkey + row * all.width);
       copy(sums + all.keys * key_stride + key * value_stride, all.value_width,
-           call.results[2].floats() + row * all.value_width);
+           all.dvalue + row * all.value_width);
     }
   };
 
   // With few key heads, each one's queries are summed in parts.
   const Index parts = std::clamp<Index>(blocks / 4, 1, ceil_div(kMinItems, key_heads));
   if (parts == 1) {
-    return call.threads.for_ranges(key_heads, all.keys * all.queries, [&](Range own) {
+    return threads.for_ranges(key_heads, all.keys * all.queries, [&](Range own) {
       const Scratch sums(sums_size);
       for (Index key_head = own.begin; key_head < own.end; ++key_head) {
         sum_blocks(key_head, 0, 1, sums);
@@ -371,14 +377,18 @@ void attention_bwd(const Call& call) {
     });
   }
   const Buffer sums(key_heads * parts * sums_size);
-  call.threads.for_each(key_heads * parts, [&](Index item) {
+  threads.for_each(key_heads * parts, [&](Index item) {
     sum_blocks(item / parts, item % parts, parts, sums + item * sums_size);
   });
-  call.threads.for_each(key_heads, [&](Index key_head) {
+  threads.for_each(key_heads, [&](Index key_head) {
     float* total = sums + key_head * parts * sums_size;
     for (Index part = 1; part < parts; ++part) add_to(total, total + part * sums_size, sums_size);
     write(key_head, total);
   });
 }
 
+const Register<Forward> kForward("attention_fwd");
+const Register<Backward> kBackward("attention_bwd");
+
+}  // namespace
 }  // namespace burnjax

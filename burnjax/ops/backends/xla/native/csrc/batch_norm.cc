@@ -1,6 +1,6 @@
 // BatchNorm of `[batch, ..., channels]`. XLA applies the statistics, since it can fuse that with
 // the activation that follows.
-#include "runtime.h"
+#include "kernel.h"
 
 namespace burnjax {
 namespace {
@@ -13,11 +13,13 @@ struct Rows {
   Index count, channels, per_item;
   const bool* is_real_item;
 
-  Rows(const Array& x, const Array& is_real)
-      : count(x.size() / x.dim(-1)),
+  Rows(const Array<float>& x, const bool* is_real)
+      : count(x.size / x.dim(-1)),
         channels(x.dim(-1)),
-        per_item(is_real.size() ? count / is_real.size() : count),
-        is_real_item(is_real.as<bool>()) {}
+        per_item(is_real ? count / x.dim(0) : count),
+        is_real_item(is_real) {
+    require(!is_real || x.rank > 1, "`x` to have a batch dim");
+  }
 
   // Calls `body(run, is_real)` for short runs of rows that are all real or all padding.
   template <class Body>
@@ -89,14 +91,16 @@ INLINE void accumulate(double* total, Vec x) {
 
 INLINE Vec finite_or_zero(Vec x) { return abs(x) < kInfinity ? x : Vec{}; }
 
-}  // namespace
+struct ChannelSum : Call {
+  Array<float> x = input("x");
+  Index channels = x.dim(-1);
+  Array<float> sum = result("sum").sized(channels);
+  void run() const;
+};
 
-// x -> the sum of each channel
-void channel_sum(const Call& call) {
-  const float* x = call.inputs[0].floats();
-  const Rows rows(call.inputs[0], {nullptr, {0}});
-  const Index channels = rows.channels;
-  const Totals<1> totals(call.threads, rows, [=](Range run, bool, auto& to) {
+void ChannelSum::run() const {
+  const Rows rows(x, nullptr);
+  const Totals<1> totals(threads, rows, [=](Range run, bool, auto& to) {
     for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
       Vec sums[count] = {};
       for (Index at = run.begin * channels + c; at < run.end * channels; at += channels) {
@@ -105,22 +109,28 @@ void channel_sum(const Call& call) {
       for (Index v = 0; v < count; ++v) accumulate(to[0] + c + v * kLanes, sums[v]);
     });
   });
-  std::copy_n(totals.sums()[0], channels, call.results[0].floats());
+  std::copy_n(totals.sums()[0], channels, &sum[0]);
 }
 
-// x, is_real -> mean, what rounding took from the mean, variance
-//
 // It reads `x` once. Each run is measured from its own first row, so a large mean costs no digits.
-void batch_norm_stats(const Call& call) {
-  const float* x = call.inputs[0].floats();
-  const Rows rows(call.inputs[0], call.inputs[1]);
-  const Index channels = rows.channels;
+struct Stats : Call {
+  Array<float> x = input("x");
+  Array<bool> is_real_item = input("is_real", kOptional).sized(x.dim(0));
+  Index channels = x.dim(-1);
+  Array<float> means = result("mean").sized(channels);
+  Array<float> roundings = result("rounding").sized(channels);  // What float32 took from the mean.
+  Array<float> variances = result("variance").sized(channels);
+  void run() const;
+};
+
+void Stats::run() const {
+  const Rows rows(x, is_real_item);
   const Buffer origin(round_up(channels, kLanes));
   for_vectors(channels, [&](Index c, auto lanes) {
     store(origin + c, finite_or_zero(lanes.load(x + rows.first_real() * channels + c)));
   });
 
-  const Totals<2> totals(call.threads, rows, [&](Range run, bool is_real, auto& to) {
+  const Totals<2> totals(threads, rows, [&](Range run, bool is_real, auto& to) {
     if (!is_real) return;
     for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
       const float* row = x + run.begin * channels + c;
@@ -153,22 +163,27 @@ void batch_norm_stats(const Call& call) {
   for (Index c = 0; c < channels; ++c) {
     const double shift = sums[c] / count, mean = has_rows ? origin[c] + shift : 0;
     const double variance = squares[c] / count - shift * shift;
-    call.results[0].floats()[c] = mean;
-    call.results[1].floats()[c] = mean - float(mean);
-    call.results[2].floats()[c] = variance < 0 ? 0 : variance;
+    means[c] = mean;
+    roundings[c] = mean - float(mean);
+    variances[c] = variance < 0 ? 0 : variance;
   }
 }
 
-// x, is_real, gamma, mean, inverse_std, dy, dmean, dvariance -> dx, dgamma, dbeta, depsilon
-void batch_norm_bwd(const Call& call) {
-  const Rows rows(call.inputs[0], call.inputs[1]);
-  const auto in = floats<8>(call.inputs);
-  const float *x = in[0], *gamma = in[2], *mean = in[3], *inverse_std = in[4];
-  const float *dy = in[5], *dmean = in[6], *dvariance = in[7];
-  const auto out = floats<4>(call.results);
-  float *dx = out[0], *dgamma = out[1], *dbeta = out[2], *depsilon = out[3];
-  const Index channels = rows.channels;
+struct Backward : Call {
+  Array<float> x = input("x");
+  Array<bool> is_real_item = input("is_real", kOptional).sized(x.dim(0));
+  Index channels = x.dim(-1);
+  Array<float> gamma = input("gamma").sized(channels), mean = input("mean").sized(channels);
+  Array<float> inverse_std = input("inverse_std").sized(channels), dy = input("dy").like(x);
+  Array<float> dmean = input("dmean").sized(channels),
+               dvariance = input("dvariance").sized(channels);
+  Array<float> dx = result("dx", kOptional).like(x), dgamma = result("dgamma").sized(channels);
+  Array<float> dbeta = result("dbeta").sized(channels), depsilon = result("depsilon").sized(1);
+  void run() const;
+};
 
+void Backward::run() const {
+  const Rows rows(x, is_real_item);
   auto add_run = [=](Range run, bool is_real, auto& to) {
     for_vectors(channels, [&](Index c, auto lanes) {
       const Vec center = lanes.load(mean + c);
@@ -184,7 +199,7 @@ void batch_norm_bwd(const Call& call) {
       if (is_real) accumulate(&to[2][c], distances);
     });
   };
-  const Totals<3> totals(call.threads, rows, add_run);
+  const Totals<3> totals(threads, rows, add_run);
   const auto [cotangents, products, distances] = totals.sums();
 
   // A real row also acts through the mean and the variance.
@@ -205,7 +220,7 @@ void batch_norm_bwd(const Call& call) {
   *depsilon = spreads;
   if (!dx) return;
 
-  call.threads.for_ranges(rows.count, channels, [&](Range own) {
+  threads.for_ranges(rows.count, channels, [&](Range own) {
     const float *scales = scale, *constants = constant, *slopes = slope;
     rows.for_runs(own, [=](Range run, bool is_real) {
       for (Index at = run.begin * channels; at < run.end * channels; at += channels) {
@@ -220,4 +235,9 @@ void batch_norm_bwd(const Call& call) {
   });
 }
 
+const Register<ChannelSum> kChannelSum("channel_sum");
+const Register<Stats> kStats("batch_norm_stats");
+const Register<Backward> kBackward("batch_norm_bwd");
+
+}  // namespace
 }  // namespace burnjax

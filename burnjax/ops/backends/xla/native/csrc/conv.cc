@@ -85,7 +85,7 @@ struct Pixels {
 // Images with the zeros around them that the passes read. They are copied only if there are any.
 class PaddedImages {
  public:
-  PaddedImages(const Threads& threads, const Array& images, PerAxis size,
+  PaddedImages(const Threads& threads, const Array<float>& images, PerAxis size,
                const std::vector<Pass>& passes) {
     PerAxis before{}, end = size, padded;
     for (int axis = 0; axis < 3; ++axis) {
@@ -99,7 +99,7 @@ class PaddedImages {
       padded[axis] = before[axis] + end[axis];
     }
     const Index channels = images.dim(-1), row_size = size[2] * channels;
-    const float* x = origin = images.floats();
+    const float* x = origin = images;
     strides_ = strides_of(padded, channels);
     image_stride_ = padded[0] * strides_[0];
     if (padded == size) return;
@@ -195,17 +195,16 @@ void convolve(const Conv& conv, const std::vector<Pass>& passes, bool is_backwar
     }
   });
 
-  const Array& result = is_backward ? conv.x : conv.y;
+  const Array<float>& result = is_backward ? conv.x : conv.y;
   const PerAxis result_strides = strides_of(is_backward ? in : out, result.dim(-1));
   Index first_depth = 0;
   for (const Pass& pass : passes) {
     const Pixels sources = images.windows(pass);
-    const Pixels targets{offsets(pass, &Walk::targets, result_strides), result.size() / conv.batch};
+    const Pixels targets{offsets(pass, &Walk::targets, result_strides), result.size / conv.batch};
     const Indices patch = images.patch(pass, filter.depth);
     if (!targets.in_image.empty())
       multiply_patches(conv, filter, images.origin, sources, patch,
-                       Panels{packed, kPanel, panel_size}.from_depth(first_depth), result.floats(),
-                       targets);
+                       Panels{packed, kPanel, panel_size}.from_depth(first_depth), result, targets);
     first_depth += patch.size();
   }
 }
@@ -237,7 +236,7 @@ void weight_grad(const Conv& conv) {
   const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
   const Pixels sources = images.windows(pass);
   const Indices patch = images.patch(pass, conv.in_channels);
-  const float* dy = conv.y.floats();
+  const float* dy = conv.y;
   const Index rows = patch.size(), columns = conv.out_channels, dy_stride = conv.y.dim(-1);
   const Index pixels = conv.batch * sources.in_image.size();
 
@@ -286,12 +285,37 @@ void weight_grad(const Conv& conv) {
         }
       }
       transpose(total, stride, run.size(), columns,
-                conv.weight.floats() + group * columns * rows + run.begin, rows);
+                conv.weight + group * columns * rows + run.begin, rows);
     }
   });
 }
 
 }  // namespace
+
+Conv::Conv(const Call& call, const Argument& x, const Argument& weight, const Argument& y)
+    : threads(call.threads),
+      x(x),
+      weight(weight.of_rank(x.rank)),
+      y(y.of_rank(x.rank)),
+      batch(x.dim(0)),
+      groups(call.option("groups", 1, weight.dim(0))),
+      in_channels(weight.dim(1)),
+      out_channels(weight.dim(0) / groups) {
+  require(3 <= x.rank && x.rank <= 5, "`x` to have 1 to 3 spatial dims");
+  x.with_dim(-1, groups * in_channels);
+  weight.with_dim(0, groups * out_channels);
+  y.with_dim(0, batch).with_dim(-1, weight.dim(0));
+  for (Index dim = 1; dim < x.rank - 1; ++dim) {
+    const Axis& axis = axes[dim + 4 - x.rank] = {x.dim(dim),
+                                                 y.dim(dim),
+                                                 weight.dim(dim + 1),
+                                                 call.option("stride", 1),
+                                                 call.option("dilation", 1),
+                                                 call.option("before")};
+    const Index padded = axis.before + axis.in + call.option("after");
+    y.with_dim(dim, (padded - (axis.kernel - 1) * axis.dilation - 1 + axis.stride) / axis.stride);
+  }
+}
 
 void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to) const {
   const Index width = std::min(kPanel, columns - column);
@@ -318,9 +342,8 @@ void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to
   }
 }
 
-const ConvAlgorithm kDirect{output, input_grad, weight_grad};
-
-void conv(const Call& call) { kDirect.forward(call); }
-void conv_grads(const Call& call) { kDirect.backward(call); }
+const ConvAlgorithm kDirect{[](const Conv&) {}, output, input_grad, weight_grad};
+const Register<ConvForward<kDirect>> kForward("conv");
+const Register<ConvBackward<kDirect>> kBackward("conv_grads");
 
 }  // namespace burnjax

@@ -1,18 +1,11 @@
 // What the convolutions share. Images have their channels last, and a weight is
 // `[out, in / groups, *kernel]`.
-//
-//     conv:        x, weight      -> y
-//     conv_grads:  x, weight, dy  -> dx, dweight
-//
-// A gradient that is not wanted is empty, and then the input that only it needs may be too.
-//
-// The options are the groups, then a stride, a dilation and the padding before, for each dim.
 #pragma once
 
 #include <array>
 
+#include "kernel.h"
 #include "product.h"
-#include "runtime.h"
 
 namespace burnjax {
 
@@ -23,43 +16,54 @@ struct Axis {
 // A convolution. In its gradients, `y` stands for the cotangent.
 struct Conv {
   const Threads& threads;
-  const Array &x, &weight, &y;
+  Array<float> x, weight, y;
   Index batch, groups;
   Index in_channels, out_channels;  // Of one group.
   std::array<Axis, 3> axes;         // Depth, height and width.
 
-  Conv(const Call& call, const Array& x, const Array& weight, const Array& y)
-      : threads(call.threads),
-        x(x),
-        weight(weight),
-        y(y),
-        batch(x.dim(0)),
-        groups(call.options[0]),
-        in_channels(weight.dim(1)),
-        out_channels(weight.dim(0) / groups) {
-    for (Index dim = 1; dim < x.rank() - 1; ++dim) {
-      const Index* window = &call.options[3 * dim - 2];
-      axes[dim + 4 - x.rank()] = {x.dim(dim), y.dim(dim), weight.dim(dim + 1),
-                                  window[0],  window[1],  window[2]};
-    }
-  }
+  // Takes the call's options, and checks the three shapes against them.
+  Conv(const Call& call, const Argument& x, const Argument& weight, const Argument& y);
 
   Index taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
 };
 
-// Each writes one of `y`, `x` and `weight`, from the other two.
 struct ConvAlgorithm {
+  void (*check)(const Conv&);  // That the algorithm applies.
+  // Each writes one of `y`, `x` and `weight`, from the other two.
   void (*output)(const Conv&);
   void (*input_grad)(const Conv&);
   void (*weight_grad)(const Conv&);
+};
 
-  void forward(const Call& call) const {
-    output({call, call.inputs[0], call.inputs[1], call.results[0]});
+template <const ConvAlgorithm& kAlgorithm>
+struct ConvForward : Call {
+  Array<float> x = input("x"), weight = input("weight"), y = result("y");
+  Conv conv{*this, x, weight, y};
+
+  void run() const {
+    kAlgorithm.check(conv);
+    kAlgorithm.output(conv);
   }
-  void backward(const Call& call) const {
-    const Array &dy = call.inputs[2], &dx = call.results[0], &dweight = call.results[1];
-    if (dweight.size()) weight_grad({call, call.inputs[0], dweight, dy});
-    if (dx.size()) input_grad({call, dx, call.inputs[1], dy});
+};
+
+template <const ConvAlgorithm& kAlgorithm>
+struct ConvBackward : Call {
+  Array<float> dx = result("dx", kOptional),
+               dweight = result("dweight", dx ? kOptional : kRequired);
+  Array<float> x = input("x", only_if(dweight)), weight = input("weight", only_if(dx));
+  Array<float> dy = input("dy");
+  Conv shapes{*this, dx ? dx : x, dx ? weight : dweight, dy};
+
+  void run() const {
+    kAlgorithm.check(shapes);
+    if (dweight) kAlgorithm.weight_grad(with(x, dweight));
+    if (dx) kAlgorithm.input_grad(with(dx, weight));
+  }
+
+  Conv with(const Argument& images, const Argument& filters) const {
+    Conv conv = shapes;
+    conv.x = images.like(shapes.x), conv.weight = filters.like(shapes.weight);
+    return conv;
   }
 };
 
@@ -72,7 +76,7 @@ struct Filter {
   bool is_transposed;
 
   Filter(const Conv& conv, Index group, bool transposed)
-      : weight(conv.weight.floats() + group * conv.out_channels * conv.in_channels * conv.taps()),
+      : weight(conv.weight + group * conv.out_channels * conv.in_channels * conv.taps()),
         taps(conv.taps()),
         depth(transposed ? conv.out_channels : conv.in_channels),
         columns(transposed ? conv.in_channels : conv.out_channels),

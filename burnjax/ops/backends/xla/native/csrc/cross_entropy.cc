@@ -1,8 +1,8 @@
 // The log-sum-exp of a linear layer's logits, with its gradients, a block of rows at a time.
 //
 // As in attention, the logits are `[classes, rows]`, so that the table is read where it lies.
+#include "kernel.h"
 #include "product.h"
-#include "runtime.h"
 
 namespace burnjax {
 namespace {
@@ -13,17 +13,35 @@ constexpr Index kMaxParts = 8;  // Of the classes, each with its own sum for `dr
 // Not -inf, which a chunk of -inf would make NaN.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
+struct LinearLogSumExp : Call {
+  Array<float> rows = input("rows").of_rank(2);
+  Index count = rows.dim(0), features = rows.dim(1), block_size = option("block_size", 1);
+  Array<float> table = input("table").shaped({kAny, features});
+  Index classes = table.dim(0);
+  Array<float> bias = input("bias", kOptional).shaped({classes});
+  Array<std::int32_t> labels = input("labels").sized(count);
+  Array<float> cotangent = input("cotangent").sized(count);
+  Array<float> row_max = result("row_max").like(labels), row_sum = result("row_sum").like(labels);
+  Array<float> picked = result("picked").like(labels);
+  Array<float> drows = result("drows", kOptional).like(rows);
+  Array<float> dtable = result("dtable", kOptional).like(table);
+  Array<float> dbias = result("dbias", kOptional).shaped({classes});
+  Array<float> workspace = result("workspace", only_if(drows || dtable || dbias))
+                               .shaped({classes, round_up(block_size, kCacheLine)});
+  void run() const;
+};
+
 class RowBlock {
  public:
-  RowBlock(const Call& call, Range rows)
+  RowBlock(const LinearLogSumExp& call, Range rows)
       : call_(call),
         rows_(rows),
-        classes_(call.inputs[1].dim(0)),
-        features_(call.inputs[1].dim(1)),
+        classes_(call.classes),
+        features_(call.features),
         chunks_(ceil_div(classes_, kClasses)),
         width_(round_up(rows.size(), kLanes)),
-        table_(call.inputs[1].floats()),
-        exponentials_(call.results[6].floats()),
+        table_(call.table),
+        exponentials_(call.workspace),
         chunk_max_(chunks_ * width_),
         chunk_sum_(chunks_ * width_) {}
 
@@ -44,16 +62,16 @@ class RowBlock {
       for (Index i = at; i < chunks_ * width_; i += width_) {
         sum += load(chunk_sum_ + i) * exp(load(chunk_max_ + i) - top);
       }
-      lanes.store(call_.results[0].floats() + rows_.begin + at, top);
-      lanes.store(call_.results[1].floats() + rows_.begin + at, sum);
+      lanes.store(call_.row_max + rows_.begin + at, top);
+      lanes.store(call_.row_sum + rows_.begin + at, sum);
     });
   }
 
   void add_gradients() {
-    float *drows = call_.results[3].floats(), *dtable = call_.results[4].floats();
+    float *drows = call_.drows, *dtable = call_.dtable;
     const Index size = rows_.size(), parts = std::min(kMaxParts, chunks_);
     const Index stride = padded_stride(width_), sums_size = drows ? features_ * stride : 0;
-    const float* cotangents = call_.inputs[4].floats() + rows_.begin;
+    const float* cotangents = call_.cotangent + rows_.begin;
     const Buffer weighted(size * features_), memory(packed_size(size, features_));
     for (Index row = 0; row < size; ++row) {
       for_vectors(features_, [&](Index at, auto lanes) {
@@ -96,7 +114,7 @@ class RowBlock {
   }
 
  private:
-  Matrix hidden() const { return {call_.inputs[0].floats() + rows_.begin * features_, features_}; }
+  Matrix hidden() const { return {call_.rows + rows_.begin * features_, features_}; }
 
   void prefetch(const float* by_class, Index size, Index chunk) const {
     if (!by_class || chunk == chunks_) return;
@@ -116,7 +134,7 @@ class RowBlock {
     float* sum = chunk_sum_ + chunk * width_;
     std::fill_n(top, width_, kLowest);
     std::fill_n(sum, width_, 0.0f);
-    const float* bias = call_.inputs[2].floats();
+    const float* bias = call_.bias;
     for (Index i = 0; i < classes.size(); ++i) {
       float* row = logits + i * stride;
       for (Index at = 0; at < width_; at += kLanes) {
@@ -125,11 +143,9 @@ class RowBlock {
       }
     }
     for (Index row = rows_.begin; row < rows_.end; ++row) {
-      const Index label =
-          std::clamp<Index>(call_.inputs[3].as<std::int32_t>()[row], 0, classes_ - 1);
+      const Index label = std::clamp<Index>(call_.labels[row], 0, classes_ - 1);
       if (classes.begin <= label && label < classes.end) {
-        call_.results[2].floats()[row] =
-            logits[(label - classes.begin) * stride + row - rows_.begin];
+        call_.picked[row] = logits[(label - classes.begin) * stride + row - rows_.begin];
       }
     }
     for (Index i = 0; i < classes.size(); ++i) {
@@ -149,12 +165,11 @@ class RowBlock {
     float *const factors = memory, *const cotangents = factors + width_;
     for_vectors(rows_.size(), [&](Index at, auto lanes) {
       const Index row = rows_.begin + at;
-      const Vec shift =
-          load(chunk_max_ + chunk * width_ + at) - lanes.load(call_.results[0].floats() + row);
-      store(factors + at, lanes.keep(exp(shift) / lanes.load(call_.results[1].floats() + row)));
-      store(cotangents + at, lanes.load(call_.inputs[4].floats() + row));
+      const Vec shift = load(chunk_max_ + chunk * width_ + at) - lanes.load(call_.row_max + row);
+      store(factors + at, lanes.keep(exp(shift) / lanes.load(call_.row_sum + row)));
+      store(cotangents + at, lanes.load(call_.cotangent + row));
     });
-    float* dbias = call_.results[5].floats();
+    float* dbias = call_.dbias;
     for (Index i = classes.begin; i < classes.end; ++i, softmax += stride) {
       Vec sum{};
       for (Index at = 0; at < width_; at += kLanes) {
@@ -166,7 +181,7 @@ class RowBlock {
     }
   }
 
-  const Call& call_;
+  const LinearLogSumExp& call_;
   const Range rows_;
   const Index classes_, features_, chunks_, width_;
   const float* table_;
@@ -174,19 +189,15 @@ class RowBlock {
   const Buffer chunk_max_, chunk_sum_;
 };
 
-}  // namespace
-
-// rows, table, bias, labels, cotangent -> row_max, row_sum, picked, drows, dtable, dbias, workspace
-//
-// The one option is the number of rows in a block. The workspace is `[classes, block]`, with the
-// block rounded up to a cache line.
-void linear_logsumexp(const Call& call) {
-  const Index rows = call.inputs[0].dim(0), size = call.options[0];
-  for (Index i = 0; i < ceil_div(rows, size); ++i) {
-    RowBlock block(call, block_of(rows, size, i));
+void LinearLogSumExp::run() const {
+  for (Index i = 0; i < ceil_div(count, block_size); ++i) {
+    RowBlock block(*this, block_of(count, block_size, i));
     block.find_stats();
-    if (call.results[6].size()) block.add_gradients();
+    if (workspace) block.add_gradients();
   }
 }
 
+const Register<LinearLogSumExp> kLinearLogSumExp("linear_logsumexp");
+
+}  // namespace
 }  // namespace burnjax

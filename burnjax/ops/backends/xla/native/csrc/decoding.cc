@@ -1,7 +1,7 @@
 // Kernels for a few rows at a time, which read each weight or key once, where it lies.
 #include <cmath>
 
-#include "runtime.h"
+#include "kernel.h"
 
 namespace burnjax {
 namespace {
@@ -74,14 +74,13 @@ void dot_products(const float* x, Index depth, const Weights weights, const Outp
 }
 
 template <class Weights>
-void multiply_rows(const Call& call, const Weights& weights) {
-  const Index rows = call.inputs[0].dim(0), depth = call.inputs[0].dim(1);
-  const Index columns = call.results[0].dim(1);
-  const float* x = call.inputs[0].floats();
-  float* y = call.results[0].floats();
-  const Index parts =
-      parts_for(rows * depth * columns / 4, std::min(columns, 4 * call.threads.count));
-  call.threads.for_each(parts, [&](Index part) {
+void multiply_rows(const Threads& threads, const Array<float>& input, const Weights& weights,
+                   const Array<float>& result) {
+  const Index rows = input.dim(0), depth = input.dim(1), columns = result.dim(1);
+  const float* x = input;
+  float* y = result;
+  const Index parts = parts_for(rows * depth * columns / 4, std::min(columns, 4 * threads.count));
+  threads.for_each(parts, [&](Index part) {
     // Rows that lie far apart make long runs of memory, which the CPU fetches ahead.
     const Range own = part_of(columns, parts, part);
     const Index run = ceil_div(own.size(), kOutputs);
@@ -98,30 +97,47 @@ void multiply_rows(const Call& call, const Weights& weights) {
   });
 }
 
-}  // namespace
+// x @ weight.T
+struct Gemv : Call {
+  Array<float> x = input("x").of_rank(2), weight = input("weight").shaped({kAny, x.dim(1)});
+  Array<float> y = result("y").shaped({x.dim(0), weight.dim(0)});
 
-// x, weight, scales -> x @ weight.T. The option is the number of bits in a weight.
-void gemv(const Call& call) {
-  const Array& weight = call.inputs[1];
-  if (call.options[0] == 32) return multiply_rows(call, Floats{weight.floats(), weight.dim(1)});
-  const auto* data = weight.as<std::int8_t>();
-  const float* scales = call.inputs[2].floats();
-  if (call.options[0] == 8) {
-    multiply_rows(call, Quantized<8>{data, scales, weight.dim(1), weight.dim(2)});
-  } else {
-    multiply_rows(call, Quantized<4>{data, scales, weight.dim(1), weight.dim(2)});
+  void run() const { multiply_rows(threads, x, Floats{weight, x.dim(1)}, y); }
+};
+
+// Likewise, where each row of the weight is blocks of bytes, with a scale for each block.
+template <int kBits, class Byte>
+struct QuantizedGemv : Call {
+  Array<float> x = input("x");
+  Array<Byte> weight = input("weight").of_rank(3);
+  Index columns = weight.dim(0), blocks = weight.dim(1), bytes = weight.dim(2);
+  Array<float> scales = input("scales").sized(columns * blocks);
+  Array<float> y = result("y").shaped({x.dim(0), columns});
+
+  void run() const {
+    x.shaped({kAny, blocks * bytes * 8 / kBits});
+    require(bytes % kLanes == 0, "the blocks of `weight` to be whole vectors");
+    const auto* data = static_cast<const std::int8_t*>(weight.data);
+    multiply_rows(threads, x, Quantized<kBits>{data, scales, blocks, bytes}, y);
   }
-}
+};
 
-// query, key, value, hidden -> y, row_max, row_sum. The unused end of a KV cache is never read.
-void attention_decode(const Call& call) {
-  const float *query = call.inputs[0].floats(), *key = call.inputs[1].floats();
-  const float* value = call.inputs[2].floats();
-  const bool* hidden = call.inputs[3].as<bool>();
-  const Index heads = call.inputs[1].dim(0) * call.inputs[1].dim(1);
-  const Index keys = call.inputs[1].dim(2), width = call.inputs[1].dim(3);
-  const Index value_width = call.inputs[2].dim(3), queries = call.results[1].size() / heads;
+// The unused end of a KV cache is never read.
+struct AttentionDecode : Call {
+  Array<float> query = input("query").of_rank(4);
+  Index batch = query.dim(0), width = query.dim(3), rows = query.size / width;
+  Array<float> key = input("key").shaped({batch, kAny, kAny, width});
+  Index keys = key.dim(2), heads = batch * key.dim(1), queries = rows / heads;
+  Array<float> value = input("value").shaped({batch, key.dim(1), keys, kAny});
+  Index value_width = value.dim(3);
+  Array<bool> hidden = input("hidden").sized(rows * keys);
+  Array<float> ys = result("y").sized(rows * value_width);
+  Array<float> row_max = result("row_max").sized(rows), row_sum = result("row_sum").sized(rows);
+  void run() const;
+};
 
+void AttentionDecode::run() const {
+  require(query.dim(1) % key.dim(1) == 0, "the heads of `key` to divide those of `query`");
   // `seen` holds the keys that any query of the head sees.
   auto attend = [&](Index head, Index row, Range seen) {
     const Scratch weights(keys);
@@ -143,7 +159,7 @@ void attention_decode(const Call& call) {
       totals += weight;
     });
     const float total = sum_lanes(totals) == 0 ? 1 : sum_lanes(totals);
-    float* y = call.results[0].floats() + row * value_width;
+    float* y = ys + row * value_width;
     for_vector_runs(value_width, [&](Index at, auto lanes, auto count) {
       constexpr int kCount = decltype(count)::value;
       Vec sums[kCount] = {};
@@ -155,10 +171,10 @@ void attention_decode(const Call& call) {
       }
       UNROLL for (int j = 0; j < kCount; ++j) lanes.store(y + at + j * kLanes, sums[j] / total);
     });
-    call.results[1].floats()[row] = largest;
-    call.results[2].floats()[row] = total;
+    row_max[row] = largest;
+    row_sum[row] = total;
   };
-  call.threads.for_ranges(heads, queries * keys * width / 4, [&](Range own) {
+  threads.for_ranges(heads, queries * keys * width / 4, [&](Range own) {
     for (Index head = own.begin; head < own.end; ++head) {
       Range seen{keys, 0};
       for (Index row = head * queries; row < (head + 1) * queries; ++row) {
@@ -172,4 +188,10 @@ void attention_decode(const Call& call) {
   });
 }
 
+const Register<Gemv> kGemv("gemv");
+const Register<QuantizedGemv<8, std::int8_t>> kGemv8("gemv_8bit");
+const Register<QuantizedGemv<4, std::uint8_t>> kGemv4("gemv_4bit");
+const Register<AttentionDecode> kAttentionDecode("attention_decode");
+
+}  // namespace
 }  // namespace burnjax

@@ -48,22 +48,23 @@ class Links {
 };
 
 void convolve(const Conv& conv, bool is_backward) {
-  const Array &source = is_backward ? conv.y : conv.x, &result = is_backward ? conv.x : conv.y;
+  const Array<float>&source = is_backward ? conv.y : conv.x,
+        &result = is_backward ? conv.x : conv.y;
   const Links down(conv.axes[1], is_backward), across(conv.axes[2], is_backward);
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index height = down.size(), width = across.size(), kernel_width = conv.axes[2].kernel;
-  const Index image_size = source.size() / conv.batch, source_width = source.dim(-2);
-  const float* x = source.floats();
+  const Index image_size = source.size / conv.batch, source_width = source.dim(-2);
+  const float* x = source;
   const Zeros zeros(channels);
   const Buffer weights(taps * stride);
-  transpose(conv.weight.floats(), taps, channels, taps, weights, stride);
+  transpose(conv.weight, taps, channels, taps, weights, stride);
 
   conv.threads.for_ranges(conv.batch * height, 2 * width * channels, [&](Range rows) {
     struct Term {
       const float *x, *weight;
     };
     std::vector<Term> terms(taps);
-    float* y = result.floats() + rows.begin * width * channels;
+    float* y = result + rows.begin * width * channels;
     for (Index row = rows.begin; row < rows.end; ++row) {
       const float* image = x + row / height * image_size;
       const Links::Span row_links = down[row % height];
@@ -101,7 +102,7 @@ void weight_grad(const Conv& conv) {
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index pixels = conv.batch * height.out * width.out;
   const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 16));
-  const float *x = conv.x.floats(), *dy = conv.y.floats();
+  const float *x = conv.x, *dy = conv.y;
   const Zeros zeros(channels);
   const Buffer totals(parts * taps * stride);
 
@@ -148,14 +149,17 @@ void weight_grad(const Conv& conv) {
   for (Index part = 1; part < parts; ++part) {
     add_to(totals, totals + part * taps * stride, taps * stride);
   }
-  transpose(totals, stride, taps, channels, conv.weight.floats(), taps);
+  transpose(totals, stride, taps, channels, conv.weight, taps);
 }
 
-constexpr ConvAlgorithm kDepthwise{output, input_grad, weight_grad};
+void check(const Conv& conv) {
+  require(conv.x.rank <= 4, "`x` to have 1 or 2 spatial dims");
+  conv.weight.with_dim(0, conv.groups).with_dim(1, 1);
+}
+
+constexpr ConvAlgorithm kDepthwise{check, output, input_grad, weight_grad};
+const Register<ConvForward<kDepthwise>> kForward("depthwise");
+const Register<ConvBackward<kDepthwise>> kBackward("depthwise_grads");
 
 }  // namespace
-
-void depthwise(const Call& call) { kDepthwise.forward(call); }
-void depthwise_grads(const Call& call) { kDepthwise.backward(call); }
-
 }  // namespace burnjax

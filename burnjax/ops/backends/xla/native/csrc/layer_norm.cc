@@ -1,7 +1,7 @@
-// LayerNorm of the last dim. The one option says whether to center, and without that it is RMSNorm.
+// LayerNorm of the last dim. Without `centers`, it is RMSNorm.
 #include <cmath>
 
-#include "runtime.h"
+#include "kernel.h"
 
 namespace burnjax {
 namespace {
@@ -23,18 +23,24 @@ INLINE double sum_row(Index size, Term term) {
   return total;
 }
 
-}  // namespace
+struct Forward : Call {
+  Array<float> xs = input("x");
+  Index size = xs.dim(-1), count = xs.size / size;
+  Array<float> gamma = input("gamma", kOptional).sized(size);
+  Array<float> beta = input("beta", kOptional).sized(size), epsilon = input("epsilon").sized(1);
+  Array<float> ys = result("y").like(xs), x_hats = result("x_hat", kOptional).like(xs);
+  Array<float> inverse_stds = result("inverse_std").sized(count);
+  bool centers = option("centers", 0, 1);
+  void run() const;
+};
 
-// x, gamma, beta, epsilon -> y, x_hat, inverse_std
-void layer_norm_fwd(const Call& call) {
-  const Index size = call.inputs[0].dim(-1);
-  const bool centers = call.options[0];
-  call.threads.for_ranges(call.inputs[0].size() / size, size, [&](Range rows) {
-    const float *gamma = call.inputs[1].floats(), *beta = call.inputs[2].floats();
-    const float epsilon = *call.inputs[3].floats();
-    float *const x_hats = call.results[1].floats(), *const inverse_stds = call.results[2].floats();
+void Forward::run() const {
+  threads.for_ranges(count, size, [&](Range rows) {
+    // As locals, these are tested once, outside the loops.
+    const float *gamma = this->gamma, *beta = this->beta;
+    float* const x_hats = this->x_hats;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* x = call.inputs[0].floats() + row * size;
+      const float* x = xs + row * size;
       // Measured from the first value, a large mean costs no digits.
       const float origin = centers ? x[0] : 0;
       auto shifted = [&](Index at, auto lanes) { return lanes.load(x + at) - origin; };
@@ -43,9 +49,9 @@ void layer_norm_fwd(const Call& call) {
         const Vec distance = shifted(at, lanes) - mean;
         return distance * distance;
       });
-      const float inverse_std = 1 / std::sqrt(squares / size + epsilon);
+      const float inverse_std = 1 / std::sqrt(squares / size + *epsilon);
       inverse_stds[row] = inverse_std;
-      float* y = call.results[0].floats() + row * size;
+      float* y = ys + row * size;
       for_vectors(size, [&](Index at, auto lanes) {
         Vec value = (shifted(at, lanes) - mean) * inverse_std;
         if (x_hats) lanes.store(x_hats + row * size + at, value);
@@ -56,29 +62,39 @@ void layer_norm_fwd(const Call& call) {
   });
 }
 
-// x_hat, inverse_std, gamma, dy -> dx, dgamma, dbeta, depsilon
-void layer_norm_bwd(const Call& call) {
-  const Index size = call.inputs[0].dim(-1), count = call.inputs[1].size();
+struct Backward : Call {
+  Array<float> x_hats = input("x_hat");
+  Index size = x_hats.dim(-1), count = x_hats.size / size;
+  Array<float> inverse_stds = input("inverse_std").sized(count);
+  Array<float> gamma = input("gamma", kOptional).sized(size), dys = input("dy").like(x_hats);
+  Array<float> dxs = result("dx").like(x_hats), dgamma = result("dgamma", kOptional).sized(size);
+  Array<float> dbeta = result("dbeta", only_if(dgamma)).sized(size);
+  Array<float> depsilon = result("depsilon").sized(1);
+  bool centers = option("centers", 0, 1);
+  void run() const;
+};
+
+void Backward::run() const {
   const Index stride = padded_stride(size);
-  const bool centers = call.options[0], has_sums = call.results[1].size();
+  const bool has_sums = dgamma;
   const Index parts =
       parts_for(count * size, has_sums ? std::clamp<Index>(count / 16, 1, 32) : count);
   const Buffer sums(has_sums * parts * 2 * stride);
   std::vector<double> depsilons(parts);
 
-  call.threads.for_each(parts, [&](Index part) {
+  threads.for_each(parts, [&](Index part) {
     constexpr Index kRun = 64;  // Summing in runs keeps the digits of a sum over many rows.
-    const float* gamma = call.inputs[2].floats();
+    const float* gamma = this->gamma;
     const Scratch run_sums(has_sums * 2 * stride);
-    float *const dgamma = run_sums, *const total = sums + has_sums * part * 2 * stride;
-    std::fill_n(dgamma, has_sums * 2 * stride, 0.0f);
+    float *const run = run_sums, *const total = sums + has_sums * part * 2 * stride;
+    std::fill_n(run, has_sums * 2 * stride, 0.0f);
     std::fill_n(total, has_sums * 2 * stride, 0.0f);
     const Range rows = part_of(count, parts, part);
-    double depsilon = 0;
+    double by_epsilon = 0;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* x_hat = call.inputs[0].floats() + row * size;
-      const float* dy = call.inputs[3].floats() + row * size;
-      const float inverse_std = call.inputs[1].floats()[row];
+      const float* x_hat = x_hats + row * size;
+      const float* dy = dys + row * size;
+      const float inverse_std = inverse_stds[row];
       auto dx_hat = [&](Index at, auto lanes) {
         return gamma ? lanes.load(dy + at) * lanes.load(gamma + at) : lanes.load(dy + at);
       };
@@ -86,29 +102,33 @@ void layer_norm_bwd(const Call& call) {
       const double products = sum_row(
           size, [&](Index at, auto lanes) { return dx_hat(at, lanes) * lanes.load(x_hat + at); });
       const float slope = products / size;
-      depsilon -= 0.5 * products * inverse_std * inverse_std;
-      float* dx = call.results[0].floats() + row * size;
+      by_epsilon -= 0.5 * products * inverse_std * inverse_std;
+      float* dx = dxs + row * size;
       for_vectors(size, [&](Index at, auto lanes) {
         const Vec value = lanes.load(x_hat + at), cotangent = lanes.load(dy + at);
         lanes.store(dx + at, (dx_hat(at, lanes) - constant - value * slope) * inverse_std);
         if (!has_sums) return;
-        store(dgamma + at, load(dgamma + at) + cotangent * value);
-        store(dgamma + stride + at, load(dgamma + stride + at) + cotangent);
+        store(run + at, load(run + at) + cotangent * value);
+        store(run + stride + at, load(run + stride + at) + cotangent);
       });
       if (has_sums && ((row + 1) % kRun == 0 || row + 1 == rows.end)) {
-        add_to(total, dgamma, 2 * stride);
-        std::fill_n(dgamma, 2 * stride, 0.0f);
+        add_to(total, run, 2 * stride);
+        std::fill_n(run, 2 * stride, 0.0f);
       }
     }
-    depsilons[part] = depsilon;
+    depsilons[part] = by_epsilon;
   });
 
   for (Index part = 1; part < parts; ++part) depsilons[0] += depsilons[part];
-  *call.results[3].floats() = depsilons[0];
+  *depsilon = depsilons[0];
   if (!has_sums) return;
   for (Index part = 1; part < parts; ++part) add_to(sums, sums + part * 2 * stride, 2 * stride);
-  copy(sums, size, call.results[1].floats());
-  copy(sums + stride, size, call.results[2].floats());
+  copy(sums, size, dgamma);
+  copy(sums + stride, size, dbeta);
 }
 
+const Register<Forward> kForward("layer_norm_fwd");
+const Register<Backward> kBackward("layer_norm_bwd");
+
+}  // namespace
 }  // namespace burnjax

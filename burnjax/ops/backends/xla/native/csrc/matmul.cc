@@ -1,14 +1,18 @@
 // The product of two matrices, on all threads.
+#include "kernel.h"
 #include "product.h"
-#include "runtime.h"
 
 namespace burnjax {
 namespace {
 
 constexpr Index kCopyStride = padded_stride(kDepthBlock);
+// With a shared right operand, blocks are small, so that no thread waits long at the end.
+constexpr Index kSharedRows = 48, kSharedColumns = 768;
+// Otherwise a packed block of it stays in a thread's L2 cache, beside a block of the left operand.
+constexpr Index kOwnRows = 96, kOwnColumns = 256;
 
-Matrix operand(const Array& array, bool is_transposed) {
-  const Matrix matrix{array.floats(), array.dim(1)};
+Matrix operand(const Array<float>& array, bool is_transposed) {
+  const Matrix matrix{array, array.dim(1)};
   return is_transposed ? matrix.transposed() : matrix;
 }
 
@@ -19,181 +23,145 @@ Matrix row_major(Matrix block, Index rows, Index depth, float* copy) {
   return {copy, kCopyStride};
 }
 
-// A second product of little depth, which is added while a block of the result is in the cache.
-class LowRank {
- public:
-  LowRank(const Array& left, const Array& right)
-      : rank_(left.size() ? left.dim(1) : 0),
-        left_{left.floats(), rank_},
-        memory_(packed_size(rank_, right.dim(-1))),
-        right_(pack({right.floats(), right.dim(-1)}, rank_, right.dim(-1), memory_)) {}
-
-  void add(Range rows, Range columns, Product block) const {
-    if (!rank_) return;
-    multiply({rows.size(), columns.size(), rank_}, left_.from_row(rows.begin),
-             right_.from_column(columns.begin), block, true);
-  }
-
- private:
-  const Index rank_;
-  const Matrix left_;
-  const Buffer memory_;
-  const Panels right_;
+// How the work is split: into parts of the depth, each with its own sum, and blocks of the result.
+struct Grid {
+  bool shares_right;  // Whether the right operand is packed once, for all threads.
+  Index parts, rows, columns;
 };
 
-class Matmul {
- public:
-  explicit Matmul(const Call& call)
-      : threads_(call.threads),
-        left_(operand(call.inputs[0], call.options[0])),
-        right_(operand(call.inputs[1], call.options[1])),
-        low_rank_(call.inputs[2], call.inputs[3]),
-        rows_(call.results[0].dim(0)),
-        columns_(call.results[0].dim(1)),
-        depth_(call.inputs[0].dim(!call.options[0])),
-        result_(call.results[0].floats()) {}
+// left @ right + thin_left @ thin_right
+struct Matmul : Call {
+  bool transposes_left = option("transposes_left", 0, 1);
+  bool transposes_right = option("transposes_right", 0, 1);
+  Array<float> lhs = input("left").of_rank(2);
+  Index height = lhs.dim(transposes_left), depth = lhs.dim(!transposes_left);
+  Array<float> rhs = input("right").of_rank(2).with_dim(transposes_right, depth);
+  Index width = rhs.dim(!transposes_right);
+  Array<float> thin_left = input("thin_left", kOptional).shaped({height, kAny});
+  Index rank = thin_left.dim(-1);
+  Array<float> thin_right = input("thin_right", only_if(thin_left)).shaped({rank, width});
+  Array<float> y = result("y").shaped({height, width});
 
-  void run() const {
-    // A small result is summed in parts. Rows and columns share no sum, so the threads may decide.
-    constexpr Index kMinPartDepth = 256;
-    const Index parts =
-        std::clamp<Index>(std::min(depth_ / kMinPartDepth, (1 << 19) / (rows_ * columns_)), 1, 8);
-    constexpr Index kMinRows = 256, kMaxPacked = 1 << 22;  // To repay a trip to the L3 cache.
-    if (rows_ >= (parts > 1 ? 4 : 1) * kMinRows && packed_size(depth_, columns_) <= kMaxPacked) {
-      pack_once();
-    } else {
-      pack_by_block(parts);
-    }
-  }
+  void run() const;
+  Grid grid() const;
+  Buffer pack_right() const;
+  void multiply_block(Range rows, Range columns, Range depths, const float* shared,
+                      Product to) const;
 
- private:
-  Range own_rows(Index blocks, Index block) const {
-    return part_of(ceil_div(rows_, kTileRows), blocks, block).times(kTileRows, rows_);
-  }
   Range own_columns(Index blocks, Index block) const {
-    return part_of(ceil_div(columns_, kPanel), blocks, block).times(kPanel, columns_);
+    return part_of(ceil_div(width, kPanel), blocks, block).times(kPanel, width);
   }
-
-  // All threads read one packed right operand. So blocks are small, and none waits long at the end.
-  void pack_once() const {
-    constexpr Index kRowBlock = 48, kColumnBlock = 768;
-    const Index depth_blocks = ceil_div(depth_, kDepthBlock), width = round_up(columns_, kPanel);
-    const Buffer packed(depth_ * width);
-    auto place = [&](Range depths, Range columns) {
-      return packed + depths.begin * width + columns.begin * depths.size();
-    };
-
-    const Index pieces = ceil_div(columns_, kColumnBlock / 2);
-    threads_.for_each(depth_blocks * pieces, [&](Index item) {
-      const Range depths = part_of(depth_, depth_blocks, item / pieces);
-      const Range columns = own_columns(pieces, item % pieces);
-      pack(right_.from_row(depths.begin).from_depth(columns.begin), depths.size(), columns.size(),
-           place(depths, columns));
-    });
-
-    const Index row_blocks = ceil_div(rows_, kRowBlock);
-    const Index column_blocks = std::min(
-        width / kPanel,
-        std::max(ceil_div(columns_, kColumnBlock), ceil_div(4 * threads_.count, row_blocks)));
-    threads_.for_each(row_blocks * column_blocks, [&](Index item) {
-      const Range rows = own_rows(row_blocks, item % row_blocks);
-      const Range columns = own_columns(column_blocks, item / row_blocks);
-      const Product result{result_ + rows.begin * columns_ + columns.begin, columns_};
-      const Matrix left = left_.from_row(rows.begin);
-      const Scratch copy(kRowBlock * kCopyStride);
-      for (Index block = 0; block < depth_blocks; ++block) {
-        const Range depths = part_of(depth_, depth_blocks, block);
-        if (depths.end < depth_) {
-          prefetch_in_products(left.from_depth(depths.end), rows.size(), depths.size());
-        }
-        multiply({rows.size(), columns.size(), depths.size()},
-                 row_major(left.from_depth(depths.begin), rows.size(), depths.size(), copy),
-                 {place(depths, columns), kPanel, depths.size() * kPanel}, result, block > 0);
-      }
-      low_rank_.add(rows, columns, result);
-    });
+  Index packed_offset(Range depths, Range columns) const {
+    return packed_size(depths.begin, width) + columns.begin * depths.size();
   }
-
-  // A packed block of the right operand stays in a thread's L2 cache, beside a block of the left.
-  static constexpr Index kOwnColumns = 256, kOwnRows = 96;
-
-  void pack_by_block(Index parts) const {
-    const Index wanted = ceil_div(4 * threads_.count, parts), size = rows_ * columns_;
-    Index column_blocks = ceil_div(columns_, kOwnColumns);
-    Index row_blocks = std::clamp<Index>(rows_ / kOwnRows, 1, ceil_div(wanted, column_blocks));
-    column_blocks =
-        std::min(ceil_div(columns_, kPanel), std::max(column_blocks, wanted / row_blocks));
-    // So that no thread waits for another's last block.
-    while (parts * row_blocks * column_blocks % threads_.count && row_blocks < rows_ / kOwnRows) {
-      ++row_blocks;
-    }
-
-    const Buffer sums((parts - 1) * size);
-    threads_.for_each(parts * row_blocks * column_blocks, [&](Index item) {
-      const Index part = item / row_blocks / column_blocks;
-      const Range rows = own_rows(row_blocks, item / column_blocks % row_blocks);
-      const Range columns = own_columns(column_blocks, item % column_blocks);
-      float* whole = part ? sums + (part - 1) * size : result_;
-      const Product result{whole + rows.begin * columns_ + columns.begin, columns_};
-      multiply_block(rows, columns, part_of(depth_, parts, part), result);
-      if (part == 0) low_rank_.add(rows, columns, result);
-    });
-    if (parts == 1) return;
-    threads_.for_ranges(rows_, parts * columns_, [&](Range own) {
-      const Index at = own.begin * columns_;
-      for (Index part = 1; part < parts; ++part) {
-        add_to(result_ + at, sums + (part - 1) * size + at, own.size() * columns_);
-      }
-    });
-  }
-
-  void multiply_block(Range rows, Range columns, Range depths, Product result) const {
-    const Scratch packed(packed_size(kDepthBlock, kOwnColumns)), copy(kOwnRows * kCopyStride);
-    // A transposed left operand is in the cache twice, so its blocks are half as deep.
-    const Index depth_blocks =
-        ceil_div(depths.size(), kDepthBlock / (left_.depth_stride == 1 ? 1 : 2));
-    const Index row_blocks = ceil_div(rows.size(), kOwnRows);
-    const Matrix left = left_.from_row(rows.begin).from_depth(depths.begin);
-    const Matrix right = right_.from_row(depths.begin).from_depth(columns.begin);
-    Panels panels{};
-    auto blocks_of = [&](Index step) {
-      return std::pair{block_of(rows.size(), kOwnRows, step % row_blocks),
-                       part_of(depths.size(), depth_blocks, step / row_blocks)};
-    };
-    for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
-      const auto [some_rows, some_depths] = blocks_of(step);
-      if (some_rows.begin == 0) {
-        panels =
-            pack(right.from_row(some_depths.begin), some_depths.size(), columns.size(), packed);
-      }
-      const Matrix block = row_major(left.from_row(some_rows.begin).from_depth(some_depths.begin),
-                                     some_rows.size(), some_depths.size(), copy);
-      if (step + 1 < depth_blocks * row_blocks) {
-        const auto [next_rows, next_depths] = blocks_of(step + 1);
-        prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
-                             next_rows.size(), next_depths.size());
-        if (next_rows.begin == 0) {
-          prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(),
-                               columns.size());
-        }
-      }
-      multiply({some_rows.size(), columns.size(), some_depths.size()}, block, panels,
-               {result.row(some_rows.begin), result.row_stride}, some_depths.begin > 0);
-    }
-  }
-
-  const Threads& threads_;
-  const Matrix left_, right_;
-  const LowRank low_rank_;
-  const Index rows_, columns_, depth_;
-  float* const result_;
 };
+
+// Rows and columns share no sum, so the number of threads may decide their blocks.
+Grid Matmul::grid() const {
+  constexpr Index kMinPartDepth = 256;  // A small result is summed in parts.
+  const Index parts =
+      std::clamp<Index>(std::min(depth / kMinPartDepth, (1 << 19) / (height * width)), 1, 8);
+  const Index panels = ceil_div(width, kPanel), items = 4 * threads.count;
+
+  constexpr Index kMinRows = 256, kMaxPacked = 1 << 22;  // To repay a trip to the L3 cache.
+  if (height >= (parts > 1 ? 4 : 1) * kMinRows && packed_size(depth, width) <= kMaxPacked) {
+    const Index rows = ceil_div(height, kSharedRows);
+    const Index columns = std::max(ceil_div(width, kSharedColumns), ceil_div(items, rows));
+    return {true, 1, rows, std::min(panels, columns)};
+  }
+
+  const Index wanted = ceil_div(items, parts);
+  Index columns = ceil_div(width, kOwnColumns);
+  Index rows = std::clamp<Index>(height / kOwnRows, 1, ceil_div(wanted, columns));
+  columns = std::min(panels, std::max(columns, wanted / rows));
+  // So that no thread waits for another's last block.
+  while (parts * rows * columns % threads.count && rows < height / kOwnRows) ++rows;
+  return {false, parts, rows, columns};
+}
+
+Buffer Matmul::pack_right() const {
+  const Index depth_blocks = ceil_div(depth, kDepthBlock);
+  const Index pieces = ceil_div(width, kSharedColumns / 2);
+  const Matrix right = operand(rhs, transposes_right);
+  Buffer packed(packed_size(depth, width));
+  threads.for_each(depth_blocks * pieces, [&](Index item) {
+    const Range depths = part_of(depth, depth_blocks, item / pieces);
+    const Range columns = own_columns(pieces, item % pieces);
+    pack(right.from_row(depths.begin).from_depth(columns.begin), depths.size(), columns.size(),
+         packed + packed_offset(depths, columns));
+  });
+  return packed;
+}
+
+// `shared` is the whole right operand, packed. Without it, each block is packed as it is needed.
+void Matmul::multiply_block(Range rows, Range columns, Range depths, const float* shared,
+                            Product to) const {
+  const Scratch copy(kOwnRows * kCopyStride),
+      packed(shared ? 0 : packed_size(kDepthBlock, kOwnColumns));
+  const Matrix left = operand(lhs, transposes_left).from_row(rows.begin).from_depth(depths.begin);
+  const Matrix right =
+      operand(rhs, transposes_right).from_row(depths.begin).from_depth(columns.begin);
+  // Beside a thread's own packed block, a transposed left one and its copy must fit in the cache.
+  const Index max_depth = shared || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
+  const Index depth_blocks = ceil_div(depths.size(), max_depth);
+  const Index row_blocks = ceil_div(rows.size(), kOwnRows);
+  Panels panels{};
+  auto blocks_of = [&](Index step) {
+    return std::pair{block_of(rows.size(), kOwnRows, step % row_blocks),
+                     part_of(depths.size(), depth_blocks, step / row_blocks)};
+  };
+  for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
+    const auto [some_rows, some_depths] = blocks_of(step);
+    if (shared) {
+      panels = {shared + packed_offset(some_depths, columns), kPanel, some_depths.size() * kPanel};
+    } else if (some_rows.begin == 0) {
+      panels = pack(right.from_row(some_depths.begin), some_depths.size(), columns.size(), packed);
+    }
+    const Matrix block = row_major(left.from_row(some_rows.begin).from_depth(some_depths.begin),
+                                   some_rows.size(), some_depths.size(), copy);
+    if (step + 1 < depth_blocks * row_blocks) {
+      const auto [next_rows, next_depths] = blocks_of(step + 1);
+      prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
+                           next_rows.size(), next_depths.size());
+      if (!shared && next_rows.begin == 0) {
+        prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(), columns.size());
+      }
+    }
+    multiply({some_rows.size(), columns.size(), some_depths.size()}, block, panels,
+             {to.row(some_rows.begin), to.row_stride}, some_depths.begin > 0);
+  }
+}
+
+void Matmul::run() const {
+  const Grid blocks = grid();
+  const Index size = height * width;
+  const Buffer shared = blocks.shares_right ? pack_right() : Buffer();
+  const Buffer sums((blocks.parts - 1) * size), thin_memory(packed_size(rank, width));
+  const Panels thin_panels = pack({thin_right, width}, rank, width, thin_memory);
+
+  threads.for_each(blocks.parts * blocks.rows * blocks.columns, [&](Index item) {
+    const Index part = item / blocks.rows / blocks.columns;
+    const Range rows = part_of(ceil_div(height, kTileRows), blocks.rows, item % blocks.rows)
+                           .times(kTileRows, height);
+    const Range columns = own_columns(blocks.columns, item / blocks.rows % blocks.columns);
+    float* whole = part ? sums + (part - 1) * size : y;
+    const Product to{whole + rows.begin * width + columns.begin, width};
+    multiply_block(rows, columns, part_of(depth, blocks.parts, part), shared, to);
+    if (thin_left && part == 0) {  // While the block is still in the cache.
+      multiply({rows.size(), columns.size(), rank}, Matrix{thin_left + rows.begin * rank, rank},
+               thin_panels.from_column(columns.begin), to, true);
+    }
+  });
+  if (blocks.parts == 1) return;
+  threads.for_ranges(height, blocks.parts * width, [&](Range own) {
+    const Index at = own.begin * width;
+    for (Index part = 1; part < blocks.parts; ++part) {
+      add_to(y + at, sums + (part - 1) * size + at, own.size() * width);
+    }
+  });
+}
+
+const Register<Matmul> kMatmul("matmul");
 
 }  // namespace
-
-// left, right, thin_left, thin_right -> left @ right + thin_left @ thin_right
-//
-// The thin pair may be absent. The options say of `left` and `right` whether it is transposed.
-void matmul(const Call& call) { Matmul(call).run(); }
-
 }  // namespace burnjax

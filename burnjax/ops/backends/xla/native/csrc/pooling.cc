@@ -1,7 +1,6 @@
 // Max pooling along one axis. A winner is the number of the tap that held a window's first maximum,
-// or its first NaN. The options are the axis, the window's size, stride and dilation, and the
-// padding before.
-#include "runtime.h"
+// or its first NaN.
+#include "kernel.h"
 
 namespace burnjax {
 namespace {
@@ -10,19 +9,23 @@ using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
 // The arrays as `[outer, along the axis, inner]`.
 struct Pool {
-  Index axis, taps, stride, dilation, before;
+  Index axis, taps, stride, dilation, before, after;
   Index length, windows, outer = 1, inner;
 
-  Pool(const std::vector<Index>& options, const Array& x, const Array& y)
-      : axis(options[0]),
-        taps(options[1]),
-        stride(options[2]),
-        dilation(options[3]),
-        before(options[4]),
+  Pool(const Call& call, const Argument& x, const Argument& y)
+      : axis(call.option("axis", 0, x.rank - 1)),
+        taps(call.option("size", 1, 256)),
+        stride(call.option("stride", 1)),
+        dilation(call.option("dilation", 1)),
+        before(call.option("before")),
+        after(call.option("after")),
         length(x.dim(axis)),
-        windows(y.dim(axis)) {
-    for (Index dim = 0; dim < axis; ++dim) outer *= x.dim(dim);
-    inner = x.size() / outer / length;
+        windows((before + length + after - (taps - 1) * dilation - 1 + stride) / stride) {
+    for (Index dim = 0; dim < x.rank; ++dim) {
+      y.of_rank(x.rank).with_dim(dim, dim == axis ? windows : x.dim(dim));
+      if (dim < axis) outer *= x.dim(dim);
+    }
+    inner = x.size / outer / length;
   }
 
   // Calls `body(tap, offset)` for the taps of a window that are not on padding.
@@ -34,16 +37,19 @@ struct Pool {
   }
 };
 
-}  // namespace
+struct Forward : Call {
+  Array<float> xs = input("x"), ys = result("y");
+  Array<std::uint8_t> all_winners = result("winners").like(ys);
+  Pool shared{*this, xs, ys};
+  void run() const;
+};
 
-// x -> y, winners
-void window_max_fwd(const Call& call) {
-  const Pool shared(call.options, call.inputs[0], call.results[0]);
-  call.threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
+void Forward::run() const {
+  threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
     const Pool pool = shared;
-    const float* x = call.inputs[0].floats() + own.begin * pool.length * pool.inner;
-    float* y = call.results[0].floats() + own.begin * pool.windows * pool.inner;
-    auto* winners = call.results[1].as<std::uint8_t>() + own.begin * pool.windows * pool.inner;
+    const float* x = xs + own.begin * pool.length * pool.inner;
+    float* y = ys + own.begin * pool.windows * pool.inner;
+    auto* winners = all_winners + own.begin * pool.windows * pool.inner;
     for (Index i = 0; i < own.size(); ++i, x += pool.length * pool.inner) {
       for (Index window = 0; window < pool.windows; ++window) {
         for_vectors(pool.inner, [&](Index at, auto lanes) {
@@ -65,14 +71,19 @@ void window_max_fwd(const Call& call) {
   });
 }
 
-// dy, winners -> dx
-void window_max_bwd(const Call& call) {
-  const Pool shared(call.options, call.results[0], call.inputs[0]);
-  call.threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
+struct Backward : Call {
+  Array<float> dys = input("dy"), dxs = result("dx");
+  Array<std::uint8_t> all_winners = input("winners").like(dys);
+  Pool shared{*this, dxs, dys};
+  void run() const;
+};
+
+void Backward::run() const {
+  threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
     const Pool pool = shared;
-    const float* dy = call.inputs[0].floats() + own.begin * pool.windows * pool.inner;
-    auto* winners = call.inputs[1].as<std::uint8_t>() + own.begin * pool.windows * pool.inner;
-    float* dx = call.results[0].floats() + own.begin * pool.length * pool.inner;
+    const float* dy = dys + own.begin * pool.windows * pool.inner;
+    auto* winners = all_winners + own.begin * pool.windows * pool.inner;
+    float* dx = dxs + own.begin * pool.length * pool.inner;
     for (Index i = 0; i < own.size(); ++i, dx += pool.length * pool.inner) {
       std::fill_n(dx, pool.length * pool.inner, 0.0f);
       for (Index window = 0; window < pool.windows; ++window) {
@@ -91,4 +102,8 @@ void window_max_bwd(const Call& call) {
   });
 }
 
+const Register<Forward> kForward("window_max_fwd");
+const Register<Backward> kBackward("window_max_bwd");
+
+}  // namespace
 }  // namespace burnjax

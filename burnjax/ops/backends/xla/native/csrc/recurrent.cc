@@ -1,9 +1,9 @@
 // The loops of an LSTM and a GRU. Each thread owns some rows of the batch for all steps, so no step
-// waits for another thread. The one option says whether the last step is read first.
+// waits for another thread.
 //
 // The forward pass keeps what the backward pass multiplies by: a slope for each gate, and two more.
+#include "kernel.h"
 #include "product.h"
-#include "runtime.h"
 
 namespace burnjax {
 namespace {
@@ -19,19 +19,19 @@ class Loop {
  public:
   const Index steps, batch, width;
 
-  Loop(const Call& call, const Array& sequence, const Array& weight, const Array& is_real,
-       bool is_backward)
+  Loop(const Threads& threads, const Argument& sequence, const Array<float>& weight,
+       const bool* is_real, bool reverse, bool is_backward)
       : steps(sequence.dim(0)),
         batch(sequence.dim(1)),
         width(weight.dim(0)),
-        threads_(call.threads),
-        is_real_(is_real.as<bool>()),
-        is_reversed_(bool(call.options[0]) != is_backward),
+        threads_(threads),
+        is_real_(is_real),
+        is_reversed_(reverse != is_backward),
         depth_(weight.dim(is_backward)),
         columns_(weight.dim(!is_backward)),
         memory_(packed_size(depth_, columns_)),
         weight_{memory_, kPanel, depth_ * kPanel} {
-    const Matrix matrix{weight.floats(), weight.dim(1)};
+    const Matrix matrix{weight, weight.dim(1)};
     const Matrix right = is_backward ? matrix.transposed() : matrix;
     threads_.for_ranges(ceil_div(columns_, kPanel), depth_ * kPanel, [&](Range panels) {
       const Index first = panels.begin * kPanel;
@@ -109,23 +109,56 @@ class Loop {
   const Panels weight_;
 };
 
-}  // namespace
+template <Index kGates>
+struct Forward : Call {
+  Array<float> projections = input("projected").of_rank(3);
+  Index steps = projections.dim(0), batch = projections.dim(1), width = projections.dim(2) / kGates;
+  Array<float> weight =
+      input("weight").shaped({width, projections.dim(2)}).with_dim(1, kGates* width);
+  Array<float> bias = input("bias").shaped({kGates * width});
+  Array<float> sequence = result("sequence").shaped({steps, batch, width});
+  bool reverse = option("reverse", 0, 1);
+};
 
-// projected, weight, bias, cell, hidden, is_real
-//     -> sequence, cell, hidden, old_hiddens, by_gate, by_cell, by_old_cell
-//
-// The last four may all be empty.
-void lstm_fwd(const Call& call) {
-  const Loop loop(call, call.inputs[0], call.inputs[1], call.inputs[5], false);
-  const Index width = loop.width;
-  const auto in = floats<3>(call.inputs);
-  const auto out = floats<7>(call.results);
-  copy(call.inputs[3].floats(), loop.batch * width, out[1]);
-  copy(call.inputs[4].floats(), loop.batch * width, out[2]);
-  loop.forward(in[0], out[2], [=](Step step, const float* product) {
+template <Index kGates>
+struct Backward : Call {
+  Array<float> weight = input("weight");
+  Array<bool> is_real = input("is_real", kOptional);
+  Array<float> by_gate = input("by_gate").shaped({kAny, kAny, kGates, weight.dim(0)});
+  Index steps = by_gate.dim(0), batch = by_gate.dim(1), width = by_gate.dim(3);
+  bool reverse = option("reverse", 0, 1);
+
+  Loop loop() const {
+    return {threads,
+            by_gate,
+            weight.shaped({width, kGates * width}),
+            Array<bool>(is_real.sized(steps * batch)),
+            reverse,
+            true};
+  }
+};
+
+struct LstmForward : Forward<4> {
+  Array<float> first_cells = input("cell").shaped({batch, width});
+  Array<float> first_hiddens = input("hidden").shaped({batch, width});
+  Array<bool> is_real = input("is_real", kOptional).sized(steps * batch);
+  Array<float> cells = result("last_cell").like(first_cells);
+  Array<float> hiddens = result("last_hidden").like(first_hiddens);
+  Array<float> old_hiddens = result("old_hiddens", kOptional).like(sequence);
+  Array<float> by_gates = result("by_gate", only_if(old_hiddens)).shaped({steps, batch, 4, width});
+  Array<float> by_cell = result("by_cell", only_if(old_hiddens)).like(sequence);
+  Array<float> by_old_cell = result("by_old_cell", only_if(old_hiddens)).like(sequence);
+  void run() const;
+};
+
+void LstmForward::run() const {
+  const Loop loop(threads, sequence, weight, is_real, reverse, false);
+  copy(first_cells, batch * width, cells);
+  copy(first_hiddens, batch * width, hiddens);
+  loop.forward(projections, hiddens, [=](Step step, const float* product) {
     const Index at = step.cell * width;
-    const float *projected = in[0] + 4 * at, *bias = in[2];
-    float *cell = out[1] + step.row * width, *hidden = out[2] + step.row * width;
+    const float* projected = projections + 4 * at;
+    float *cell = cells + step.row * width, *hidden = hiddens + step.row * width;
     for_vectors(width, [&](Index j, auto lanes) {
       auto gate = [&](Index number) {
         const Index k = number * width + j;
@@ -134,17 +167,17 @@ void lstm_fwd(const Call& call) {
       const Vec i = sigmoid(gate(0)), f = sigmoid(gate(1)), o = sigmoid(gate(2)), g = tanh(gate(3));
       const Vec old_cell = lanes.load(cell + j), new_cell = f * old_cell + i * g;
       const Vec squashed = tanh(new_cell);
-      if (out[3]) {
-        float* by_gate = out[4] + 4 * at + j;
-        lanes.store(out[3] + at + j, lanes.load(hidden + j));
+      if (old_hiddens) {
+        float* by_gate = by_gates + 4 * at + j;
+        lanes.store(old_hiddens + at + j, lanes.load(hidden + j));
         lanes.store(by_gate, g * i * (1 - i));
         lanes.store(by_gate + width, old_cell * f * (1 - f));
         lanes.store(by_gate + 2 * width, squashed * o * (1 - o));
         lanes.store(by_gate + 3 * width, i * (1 - g * g));
-        lanes.store(out[5] + at + j, o * (1 - squashed * squashed));
-        lanes.store(out[6] + at + j, f);
+        lanes.store(by_cell + at + j, o * (1 - squashed * squashed));
+        lanes.store(by_old_cell + at + j, f);
       }
-      lanes.store(out[0] + at + j, step.is_real ? o * squashed : Vec{});
+      lanes.store(sequence + at + j, step.is_real ? o * squashed : Vec{});
       if (!step.is_real) return;
       lanes.store(cell + j, new_cell);
       lanes.store(hidden + j, o * squashed);
@@ -152,97 +185,116 @@ void lstm_fwd(const Call& call) {
   });
 }
 
-// weight, is_real, by_gate, by_cell, by_old_cell, dsequence, dcell, dhidden
-//     -> dprojected, dcell, dhidden
-//
-// `dprojected` may be the memory of `by_gate`.
-void lstm_bwd(const Call& call) {
-  const Loop loop(call, call.inputs[5], call.inputs[0], call.inputs[1], true);
-  const Index width = loop.width;
-  const auto in = floats<8>(call.inputs);
-  const auto out = floats<3>(call.results);
-  copy(in[6], loop.batch * width, out[1]);
-  copy(in[7], loop.batch * width, out[2]);
-  loop.backward({in[3], in[4], in[5]}, out[0], out[2], [=](Step step) {
+struct LstmBackward : Backward<4> {
+  Array<float> by_cell = input("by_cell").shaped({steps, batch, width});
+  Array<float> by_old_cell = input("by_old_cell").like(by_cell);
+  Array<float> dsequence = input("dsequence").like(by_cell);
+  Array<float> dlast_cells = input("dlast_cell").shaped({batch, width});
+  Array<float> dlast_hiddens = input("dlast_hidden").shaped({batch, width});
+  Array<float> dprojected = result("dprojected").like(by_gate);  // It may be the same memory.
+  Array<float> dcells = result("dcell").like(dlast_cells);
+  Array<float> dhiddens = result("dhidden").like(dlast_hiddens);
+  void run() const;
+};
+
+void LstmBackward::run() const {
+  copy(dlast_cells, batch * width, dcells);
+  copy(dlast_hiddens, batch * width, dhiddens);
+  loop().backward({by_cell, by_old_cell, dsequence}, dprojected, dhiddens, [=](Step step) {
     if (!step.is_real) return;
     const Index at = step.cell * width;
-    float *dcell = out[1] + step.row * width, *dhidden = out[2] + step.row * width;
+    float *dcell = dcells + step.row * width, *dhidden = dhiddens + step.row * width;
     for_vectors(width, [&](Index j, auto lanes) {
-      const Vec dy = lanes.load(dhidden + j) + lanes.load(in[5] + at + j);
-      const Vec dnew_cell = lanes.load(dcell + j) + dy * lanes.load(in[3] + at + j);
+      const Vec dy = lanes.load(dhidden + j) + lanes.load(dsequence + at + j);
+      const Vec dnew_cell = lanes.load(dcell + j) + dy * lanes.load(by_cell + at + j);
       UNROLL for (Index gate = 0; gate < 4; ++gate) {
         const Index k = 4 * at + gate * width + j;
-        lanes.store(out[0] + k, (gate == 2 ? dy : dnew_cell) * lanes.load(in[2] + k));
+        lanes.store(dprojected + k, (gate == 2 ? dy : dnew_cell) * lanes.load(by_gate + k));
       }
-      lanes.store(dcell + j, dnew_cell * lanes.load(in[4] + at + j));
+      lanes.store(dcell + j, dnew_cell * lanes.load(by_old_cell + at + j));
       lanes.store(dhidden + j, Vec{});
     });
   });
 }
 
-// projected, weight, bias, hidden, is_real
-//     -> sequence, hidden, old_hiddens, by_gate, by_new, by_old_hidden
-//
-// The last four may all be empty.
-void gru_fwd(const Call& call) {
-  const Loop loop(call, call.inputs[0], call.inputs[1], call.inputs[4], false);
-  const Index width = loop.width;
-  const auto in = floats<4>(call.inputs);
-  const auto out = floats<6>(call.results);
-  copy(in[3], loop.batch * width, out[1]);
-  loop.forward(in[0], out[1], [=](Step step, const float* product) {
+struct GruForward : Forward<3> {
+  Array<float> first_hiddens = input("hidden").shaped({batch, width});
+  Array<bool> is_real = input("is_real", kOptional).sized(steps * batch);
+  Array<float> hiddens = result("last_hidden").like(first_hiddens);
+  Array<float> old_hiddens = result("old_hiddens", kOptional).like(sequence);
+  Array<float> by_gates = result("by_gate", only_if(old_hiddens)).shaped({steps, batch, 3, width});
+  Array<float> by_news = result("by_new", only_if(old_hiddens)).like(sequence);
+  Array<float> by_old_hidden = result("by_old_hidden", only_if(old_hiddens)).like(sequence);
+  void run() const;
+};
+
+void GruForward::run() const {
+  const Loop loop(threads, sequence, weight, is_real, reverse, false);
+  copy(first_hiddens, batch * width, hiddens);
+  loop.forward(projections, hiddens, [=](Step step, const float* product) {
     const Index at = step.cell * width;
-    float* hidden = out[1] + step.row * width;
+    float* hidden = hiddens + step.row * width;
     for_vectors(width, [&](Index j, auto lanes) {
-      auto from_input = [&](Index gate) { return lanes.load(in[0] + 3 * at + gate * width + j); };
+      auto from_input = [&](Index gate) {
+        return lanes.load(projections + 3 * at + gate * width + j);
+      };
       auto from_hidden = [&](Index gate) {
-        return lanes.load(product + gate * width + j) + lanes.load(in[2] + gate * width + j);
+        return lanes.load(product + gate * width + j) + lanes.load(bias + gate * width + j);
       };
       const Vec z = sigmoid(from_input(0) + from_hidden(0));
       const Vec r = sigmoid(from_input(1) + from_hidden(1));
       const Vec recurrent = from_hidden(2), n = tanh(from_input(2) + r * recurrent);
       const Vec old = lanes.load(hidden + j), updated = (1 - z) * n + z * old;
-      if (out[2]) {
+      if (old_hiddens) {
         const Vec by_new = (1 - z) * (1 - n * n);
-        float* by_gate = out[3] + 3 * at + j;
-        lanes.store(out[2] + at + j, old);
+        float* by_gate = by_gates + 3 * at + j;
+        lanes.store(old_hiddens + at + j, old);
         lanes.store(by_gate, (old - n) * z * (1 - z));
         lanes.store(by_gate + width, by_new * recurrent * r * (1 - r));
         lanes.store(by_gate + 2 * width, by_new * r);
-        lanes.store(out[4] + at + j, by_new);
-        lanes.store(out[5] + at + j, z);
+        lanes.store(by_news + at + j, by_new);
+        lanes.store(by_old_hidden + at + j, z);
       }
-      lanes.store(out[0] + at + j, step.is_real ? updated : Vec{});
+      lanes.store(sequence + at + j, step.is_real ? updated : Vec{});
       if (step.is_real) lanes.store(hidden + j, updated);
     });
   });
 }
 
-// weight, is_real, by_gate, by_new, by_old_hidden, dsequence, dhidden
-//     -> dproducts, dprojected, dhidden
-//
-// `dproducts` may be the memory of `by_gate`.
-void gru_bwd(const Call& call) {
-  const Loop loop(call, call.inputs[5], call.inputs[0], call.inputs[1], true);
-  const Index width = loop.width;
-  const auto in = floats<7>(call.inputs);
-  const auto out = floats<3>(call.results);
-  copy(in[6], loop.batch * width, out[2]);
-  loop.backward({in[3], in[4], in[5]}, out[0], out[2], [=](Step step) {
+struct GruBackward : Backward<3> {
+  Array<float> by_new = input("by_new").shaped({steps, batch, width});
+  Array<float> by_old_hidden = input("by_old_hidden").like(by_new);
+  Array<float> dsequence = input("dsequence").like(by_new);
+  Array<float> dlast_hiddens = input("dlast_hidden").shaped({batch, width});
+  Array<float> dproducts = result("dproducts").like(by_gate);  // It may be the same memory.
+  Array<float> dprojected = result("dprojected").like(by_gate);
+  Array<float> dhiddens = result("dhidden").like(dlast_hiddens);
+  void run() const;
+};
+
+void GruBackward::run() const {
+  copy(dlast_hiddens, batch * width, dhiddens);
+  loop().backward({by_new, by_old_hidden, dsequence}, dproducts, dhiddens, [=](Step step) {
     const Index at = step.cell * width;
-    if (!step.is_real) return void(std::fill_n(out[1] + 3 * at, 3 * width, 0.0f));
-    float* dhidden = out[2] + step.row * width;
+    if (!step.is_real) return void(std::fill_n(dprojected + 3 * at, 3 * width, 0.0f));
+    float* dhidden = dhiddens + step.row * width;
     for_vectors(width, [&](Index j, auto lanes) {
-      const Vec dy = lanes.load(dhidden + j) + lanes.load(in[5] + at + j);
+      const Vec dy = lanes.load(dhidden + j) + lanes.load(dsequence + at + j);
       UNROLL for (Index gate = 0; gate < 3; ++gate) {
         const Index k = 3 * at + gate * width + j;
-        const Vec dproduct = dy * lanes.load(in[2] + k);
-        lanes.store(out[0] + k, dproduct);
-        lanes.store(out[1] + k, gate == 2 ? dy * lanes.load(in[3] + at + j) : dproduct);
+        const Vec dproduct = dy * lanes.load(by_gate + k);
+        lanes.store(dproducts + k, dproduct);
+        lanes.store(dprojected + k, gate == 2 ? dy * lanes.load(by_new + at + j) : dproduct);
       }
-      lanes.store(dhidden + j, dy * lanes.load(in[4] + at + j));
+      lanes.store(dhidden + j, dy * lanes.load(by_old_hidden + at + j));
     });
   });
 }
 
+const Register<LstmForward> kLstmForward("lstm_fwd");
+const Register<LstmBackward> kLstmBackward("lstm_bwd");
+const Register<GruForward> kGruForward("gru_fwd");
+const Register<GruBackward> kGruBackward("gru_bwd");
+
+}  // namespace
 }  // namespace burnjax

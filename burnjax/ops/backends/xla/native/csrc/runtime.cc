@@ -3,7 +3,9 @@
 #include <sys/mman.h>
 
 #include <atomic>
-#include <map>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <new>
 #include <thread>
@@ -20,18 +22,21 @@ constexpr bool kReusesMemory = true;
 constexpr std::align_val_t kAlignment{kCacheLine * sizeof(float)};
 
 // Buffers are mapped apart from malloc's heap, where they would fence in XLA's large one. Those
-// that are released wait here, so that no step pages them in again.
+// that are released wait here, so that no step pages them in again. When the pool is full, the
+// blocks that have waited longest go back to the system.
 class FreeBlocks {
  public:
-  std::pair<std::size_t, void*> take(std::size_t wanted) {
+  using Block = std::pair<std::size_t, void*>;
+
+  FreeBlocks() { blocks_.reserve(kMaxPoolBytes / kMinBytes); }  // So that `give` cannot throw.
+
+  Block take(std::size_t wanted) {
     std::size_t bytes = kMinBytes;
     while (bytes < wanted) bytes *= 2;  // Pages that are never touched cost nothing.
-    {
+    for (const std::size_t size : {bytes, 2 * bytes, 4 * bytes}) {
       const std::lock_guard lock(mutex_);
-      if (auto found = blocks_.lower_bound(bytes); found != blocks_.upper_bound(4 * bytes)) {
-        const std::pair<std::size_t, void*> block = *found;
-        blocks_.erase(found);
-        return block;
+      for (auto at = blocks_.end(); at != blocks_.begin();) {
+        if ((--at)->first == size) return remove(at);
       }
     }
     void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
@@ -40,15 +45,30 @@ class FreeBlocks {
   }
 
   void give(std::size_t bytes, void* data) {
-    if (bytes > kMaxKeptBytes) return void(munmap(data, bytes));
+    if (bytes > kMaxBlockBytes) return void(munmap(data, bytes));
     const std::lock_guard lock(mutex_);
-    blocks_.emplace(bytes, data);
+    while (total_bytes_ + bytes > kMaxPoolBytes) {
+      const Block oldest = remove(blocks_.begin());
+      munmap(oldest.second, oldest.first);
+    }
+    blocks_.emplace_back(bytes, data);
+    total_bytes_ += bytes;
   }
 
  private:
-  static constexpr std::size_t kMinBytes = 1 << 16, kMaxKeptBytes = 1 << 27;
+  Block remove(std::vector<Block>::iterator at) {
+    const Block block = *at;
+    blocks_.erase(at);
+    total_bytes_ -= block.first;
+    return block;
+  }
+
+  // Sizes are powers of two, so the pool has room for two blocks of every size at once.
+  static constexpr std::size_t kMinBytes = 1 << 16, kMaxBlockBytes = 1 << 27;
+  static constexpr std::size_t kMaxPoolBytes = 4 * kMaxBlockBytes;
   std::mutex mutex_;
-  std::multimap<std::size_t, void*> blocks_;
+  std::vector<Block> blocks_;  // Oldest first.
+  std::size_t total_bytes_ = 0;
 };
 FreeBlocks& free_blocks = *new FreeBlocks;  // Never destroyed, since threads may outlive `main`.
 
@@ -63,39 +83,57 @@ struct Job {
   Index items;
   const std::function<void(Index)>* work;
   std::atomic<Index> next{0}, done{0};
-  std::atomic<bool> lacks_memory{false};
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::exception_ptr error;
 
   void help() {
     FlushDenormals flush;
-    for (Index item; (item = next++) < items; ++done) {
+    for (Index item; (item = next++) < items;) {
       try {
         (*work)(item);
-      } catch (const std::bad_alloc&) {
-        lacks_memory = true;
+      } catch (...) {
+        const std::lock_guard lock(mutex);
+        if (!error) error = std::current_exception();
+      }
+      if (++done == items) {
+        const std::lock_guard lock(mutex);
+        finished.notify_one();
       }
     }
+  }
+
+  // Most waits are shorter than waking a thread would take, so it spins before it blocks.
+  void wait() {
+    using Clock = std::chrono::steady_clock;
+    if (done == items) return;
+    const auto deadline = Clock::now() + std::chrono::microseconds(500);
+    while (Clock::now() < deadline) {
+      std::this_thread::yield();
+      if (done == items) return;
+    }
+    std::unique_lock lock(mutex);
+    finished.wait(lock, [&] { return done == items; });
   }
 };
 
 }  // namespace
-
-Index Array::size() const {
-  Index size = 1;
-  for (Index length : shape) size *= length;
-  return size;
-}
 
 // The caller works too, and waits only for items that have started, so a busy pool cannot block it.
 void Threads::for_each(Index items, const std::function<void(Index)>& work) const {
   auto job = std::make_shared<Job>();
   job->items = items;
   job->work = &work;
-  for (Index helper = 1; helper < std::min(items, count); ++helper) {
-    schedule([job] { job->help(); });
+  try {
+    for (Index helper = 1; helper < std::min(items, count); ++helper) {
+      schedule([job] { job->help(); });
+    }
+  } catch (
+      ...) {  // Helpers may be at work already. The caller does the share of those that are not.
   }
   job->help();
-  while (job->done < items) std::this_thread::yield();
-  if (job->lacks_memory) throw std::bad_alloc();
+  job->wait();
+  if (job->error) std::rethrow_exception(job->error);
 }
 
 void Threads::for_ranges(Index rows, Index floats, const std::function<void(Range)>& work) const {
@@ -123,6 +161,10 @@ Scratch::Scratch(Index size) {
   data_ = buffers[in_use++].first;
 }
 
-Scratch::~Scratch() { --scratch_stack.in_use; }
+Scratch::~Scratch() {
+  constexpr Index kMaxKept = 1 << 21;  // A larger one is in no cache, and goes back to the pool.
+  auto& released = scratch_stack.buffers[--scratch_stack.in_use];
+  if (released.second > kMaxKept) released = {Buffer(), 0};
+}
 
 }  // namespace burnjax

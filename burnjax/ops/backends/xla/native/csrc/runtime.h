@@ -1,4 +1,4 @@
-// What a kernel gets: its arrays, threads and memory. Shapes are checked on the Python side.
+// The threads and the memory that a kernel works with.
 //
 // Results must not depend on the number of threads. So work is split by shape alone wherever the
 // split changes the order of a sum.
@@ -12,28 +12,6 @@
 #include "simd.h"
 
 namespace burnjax {
-
-// A row-major array. One that is absent, or a result that nothing reads, is empty.
-struct Array {
-  void* data;
-  std::vector<Index> shape;
-
-  Index rank() const { return shape.size(); }
-  Index dim(Index axis) const { return shape[axis < 0 ? axis + rank() : axis]; }
-  Index size() const;
-  template <class T>
-  T* as() const {
-    return size() ? static_cast<T*>(data) : nullptr;
-  }
-  float* floats() const { return as<float>(); }
-};
-
-template <std::size_t N>
-std::array<float*, N> floats(const std::vector<Array>& arrays) {
-  std::array<float*, N> all;
-  for (std::size_t i = 0; i < N; ++i) all[i] = arrays[i].floats();
-  return all;
-}
 
 struct Range {
   Index begin, end;
@@ -63,16 +41,11 @@ struct Threads {
   Index count;
   std::function<void(std::function<void()>)> schedule;
 
-  // Calls `work(item)` for each item, in any order, and returns when all are done.
+  // Calls `work(item)` for each item, in any order, and returns when all are done. Then it throws
+  // the first exception that any of them threw.
   void for_each(Index items, const std::function<void(Index)>& work) const;
   // Likewise for ranges of `rows` rows, each of which touches about `floats` floats.
   void for_ranges(Index rows, Index floats, const std::function<void(Range)>& work) const;
-};
-
-struct Call {
-  std::vector<Array> inputs, results;
-  std::vector<Index> options;
-  Threads threads;
 };
 
 // Uninitialized floats, aligned to a cache line. Their memory serves later buffers too.
@@ -108,17 +81,5 @@ class Scratch {
  private:
   float* data_;
 };
-
-using Kernel = void(const Call&);
-
-// Each is described where it is defined.
-Kernel matmul;
-Kernel conv, conv_grads, winograd, winograd_grads, depthwise, depthwise_grads;
-Kernel channel_sum, batch_norm_stats, batch_norm_bwd, layer_norm_fwd, layer_norm_bwd;
-Kernel window_max_fwd, window_max_bwd;
-Kernel attention_fwd, attention_bwd;
-Kernel gemv, attention_decode;
-Kernel linear_logsumexp;
-Kernel lstm_fwd, lstm_bwd, gru_fwd, gru_bwd;
 
 }  // namespace burnjax

@@ -104,10 +104,10 @@ struct Planes {
 // Images, cut into one tile for each 4x4 outputs.
 class Tiles {
  public:
-  Tiles(const Array& images, const Array& outputs, Index top = 0, Index left = 0)
+  Tiles(const Array<float>& images, const Argument& outputs, Index top = 0, Index left = 0)
       : channels(images.dim(3)),
         count(images.dim(0) * ceil_div(outputs.dim(1), 4) * ceil_div(outputs.dim(2), 4)),
-        data_(images.floats()),
+        data_(images),
         height_(images.dim(1)),
         width_(images.dim(2)),
         top_(top),
@@ -271,7 +271,7 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
 
 bool convolve(const Conv& conv, bool is_backward) {
   auto padding = [&](const Axis& axis) { return is_backward ? 2 - axis.before : axis.before; };
-  const Array& result = is_backward ? conv.x : conv.y;
+  const Array<float>& result = is_backward ? conv.x : conv.y;
   const Tiles x(is_backward ? conv.y : conv.x, result, padding(conv.axes[1]),
                 padding(conv.axes[2]));
   const Filter filter(conv, 0, is_backward);
@@ -286,7 +286,7 @@ class WeightGrad {
       : threads_(conv.threads),
         x_(conv.x, conv.y, conv.axes[1].before, conv.axes[2].before),
         dy_(conv.y, conv.y),
-        dweight_(conv.weight.floats()) {}
+        dweight_(conv.weight) {}
 
   bool compute() {
     2 * x_.count > x_.channels + dy_.channels ? by_tiles() : by_blocks();
@@ -400,11 +400,16 @@ void weight_grad(const Conv& conv) {
   if (!WeightGrad(conv).compute()) kDirect.weight_grad(conv);
 }
 
-constexpr ConvAlgorithm kWinograd{output, input_grad, weight_grad};
+void check(const Conv& conv) {
+  conv.weight.shaped({kAny, conv.x.dim(-1), 3, 3});
+  for (const Axis& axis : conv.axes) {
+    require(axis.stride == 1 && axis.dilation == 1, "`stride` and `dilation` to be 1");
+  }
+}
+
+constexpr ConvAlgorithm kWinograd{check, output, input_grad, weight_grad};
+const Register<ConvForward<kWinograd>> kForward("winograd");
+const Register<ConvBackward<kWinograd>> kBackward("winograd_grads");
 
 }  // namespace
-
-void winograd(const Call& call) { kWinograd.forward(call); }
-void winograd_grads(const Call& call) { kWinograd.backward(call); }
-
 }  // namespace burnjax
