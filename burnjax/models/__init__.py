@@ -4,13 +4,13 @@ A config's `init(key)` returns its model in training mode. Call `valid()` on tha
 """
 
 from burnjax.models.convnet import ConvNet, ConvNetConfig
-from burnjax.models.families.bert import Bert, BertConfig
-from burnjax.models.families.gpt2 import Gpt, GptConfig
-from burnjax.models.families.llama import Llama, LlamaConfig
+from burnjax.models.families.bert import Bert, BertConfig, BertFamily
+from burnjax.models.families.gpt2 import Gpt, Gpt2Family, GptConfig
+from burnjax.models.families.llama import Llama, LlamaConfig, LlamaFamily
 from burnjax.models.families.mobilenet import MobileNet, MobileNetConfig
-from burnjax.models.families.resnet import ResNet, ResNetConfig
+from burnjax.models.families.resnet import ResNet, ResNetConfig, ResNetFamily
 from burnjax.models.families.t5 import T5, T5Config
-from burnjax.models.families.vit import Vit, VitConfig
+from burnjax.models.families.vit import Vit, VitConfig, VitFamily
 from burnjax.models.family import Family, register_family
 from burnjax.models.hub import from_pretrained
 from burnjax.models.lstm import LstmNet, LstmNetConfig
@@ -22,13 +22,16 @@ __all__ = [
     "T5",
     "Bert",
     "BertConfig",
+    "BertFamily",
     "ConvNet",
     "ConvNetConfig",
     "Family",
     "Gpt",
+    "Gpt2Family",
     "GptConfig",
     "Llama",
     "LlamaConfig",
+    "LlamaFamily",
     "LstmNet",
     "LstmNetConfig",
     "Mlp",
@@ -37,11 +40,13 @@ __all__ = [
     "MobileNetConfig",
     "ResNet",
     "ResNetConfig",
+    "ResNetFamily",
     "T5Config",
     "TransformerClassifier",
     "TransformerClassifierConfig",
     "Vit",
     "VitConfig",
+    "VitFamily",
     "from_pretrained",
     "register_family",
     "save_pretrained",

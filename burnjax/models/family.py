@@ -1,11 +1,12 @@
-"""Families of pretrained models: how a config.json and its tensors map to a model."""
+"""Families of pretrained models: how each is read, written, and trained from a config."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, get_args
 
 import numpy as np
+from jax import Array
 
 from burnjax._utils.files import parse_errors
 from burnjax.core import Config, InputError, Module
@@ -20,16 +21,18 @@ _NEUTRAL = {"add_cross_attention": False, "pruned_heads": {}, "quantization_conf
 
 
 class Family:
-    """How one `model_type` of the Hugging Face Hub is read and written. Most of it is data.
+    """How one `model_type` of the Hugging Face Hub is read, written and trained.
 
-    Subclass it, and pass the class to `register_family`. For `save_pretrained`, the model keeps its
-    config in a field named `config`.
+    Subclass it or another family, and pass the class to `register_family`. For `save_pretrained`,
+    the model keeps its config in a field named `config`.
 
     Attributes:
         model_type: As in `config.json`.
         config_class: Its `init(key)` builds the model. With several heads, it has the fields
             `head` and `d_output`.
-        architectures: The name of each of transformers' classes, with its head.
+        architectures: The name of each of transformers' classes, with its head. The heads decide
+            which data a run can train it on: `"causal_lm"` takes a text,
+            `"sequence_classification"` texts with targets, and `"image_classification"` images.
         fields: The name of each field in `config.json`, with that in the config.
         defaults: The values of those that a `config.json` may lack.
         fixed: Fields that would change the model, each with the one value that it takes.
@@ -39,6 +42,16 @@ class Family:
         prefix: Comes before the names in `weights`, in the file of a model with a head.
         transposed: Globs over the tensors that the file holds transposed.
         ignored: Globs over the tensors that a model may leave unused, such as other heads.
+        kind: Its `model.kind` in a run's config. By default, `model_type`. Families with the same
+            `config_class` may share a kind, and then train with the settings of the first.
+        scratch_options: Defaults for training from scratch, such as sizes that a CPU can train.
+        free_options: The options that a run may change in a pretrained model. Its weights fix the
+            others.
+        reset_options: The options that a run does not take from a pretrained model at all.
+        head_layers: The model's fields that `model.freeze = true` trains, and that LoRA and
+            quantization leave alone in a classifier.
+        learning_rate: The default for fine-tuning all the weights with Adam or AdamW.
+        batch_size: The default for fine-tuning.
     """
 
     model_type: ClassVar[str]
@@ -53,9 +66,25 @@ class Family:
     transposed: ClassVar[Sequence[str]] = ()
     ignored: ClassVar[Sequence[str]] = ()
 
+    kind: ClassVar[str]
+    scratch_options: ClassVar[Mapping[str, Any]] = {}
+    free_options: ClassVar[Sequence[str]] = (
+        *("dropout", "attention_dropout", "classifier_dropout"),
+        *("labels", "pad_token", "stop_tokens"),
+    )
+    reset_options: ClassVar[Sequence[str]] = ("head", "d_output")
+    head_layers: ClassVar[Sequence[str]] = ("head",)
+    learning_rate: ClassVar[float] = 5e-5
+    batch_size: ClassVar[int] = 16
+
     _has_fixed_pad_token: ClassVar[bool] = False
     _pixel_mean: ClassVar[Sequence[float]] = (0.485, 0.456, 0.406)
     _pixel_std: ClassVar[Sequence[float]] = (0.229, 0.224, 0.225)
+
+    def __init_subclass__(cls) -> None:
+        # With an inherited kind, a new family would train as its base.
+        if "model_type" in vars(cls) and "kind" not in vars(cls):
+            cls.kind = cls.model_type
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         """Return the config's options, but for the head's. `fields` has the defaults filled in."""
@@ -68,6 +97,36 @@ class Family:
     def weight_map(self, config: Any) -> Mapping[str, str]:
         """Return `weights`, for a family whose names depend on the config."""
         return self.weights
+
+    def padding_options(self, pad_token: int) -> Fields:
+        """Return the options with which a classifier ignores `pad_token` without a mask."""
+        return {"pad_token": pad_token}
+
+    def max_length(self, config: Any) -> int | None:
+        """Return the most tokens that a row may have, if there is a limit."""
+        return None
+
+    def initial_model(
+        self, load: Callable[..., Module], pretrained: Any, config: Any, key: Array
+    ) -> Module:
+        """Return the model from which fine-tuning starts.
+
+        Args:
+            load: `load(config)` builds a model with the pretrained weights, and
+                `load(config, key=key)` draws its head anew.
+            pretrained: The config of those weights.
+            config: The run's config, which fits its data.
+            key: Draws what is new.
+        """
+        return load(config, key=key if getattr(config, "d_output", None) else None)
+
+    @property
+    def _variant(self) -> Fields:
+        """The `model_type` option of a config that has one: this family's, or else its base's."""
+        field = self.config_class.model_fields.get("model_type")
+        choices = get_args(field.annotation) if field else ()
+        names = (vars(cls).get("model_type") for cls in type(self).__mro__)
+        return next(({"model_type": name} for name in names if name in choices), {})
 
     def _check_fixed(self, fields: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
         for name, value in {**_NEUTRAL, **fixed}.items():
@@ -91,7 +150,7 @@ class Family:
     def _config_of(self, model: Module) -> Any:
         """Return the config of a model of this family, or None."""
         config = getattr(model, "config", None)
-        is_own = getattr(config, "model_type", self.model_type) == self.model_type
+        is_own = all(getattr(config, name, None) == x for name, x in self._variant.items())
         return config if isinstance(config, self.config_class) and is_own else None
 
     def _fitted(self, config: Any, tensors: Record) -> Any:
@@ -120,7 +179,7 @@ FAMILIES: dict[str, Family] = {}
 
 
 def register_family(family: type[Family]) -> type[Family]:
-    """Let `from_pretrained` and `save_pretrained` handle a `Family`. Works as a decorator.
+    """Let `from_pretrained`, `save_pretrained` and runs handle a `Family`. Works as a decorator.
 
     It replaces any earlier family of the same `model_type`.
     """

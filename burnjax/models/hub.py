@@ -114,7 +114,7 @@ class Pretrained:
         options: Fields = {"d_output": num_labels, "labels": ()}
         if "pad_token" in self.family.config_class.model_fields:
             pad = self.pad_token()
-            options |= {} if pad is None else {"pad_token": pad, "masks_pad_token": True}
+            options |= {} if pad is None else self.family.padding_options(pad)
         return options
 
     def load(self, config: Any, dtype: DTypeLike | None = None, key: Array | None = None) -> Module:
@@ -195,7 +195,7 @@ def read_config(family: Family, given: Fields, head: str | None, changes: Fields
     fields = dict(family.defaults) | given
     family._check_fixed(fields, family.fixed)
     head = head or family._own_head(fields)
-    options: Fields = {"head": head}
+    options: Fields = {"head": head, **family._variant}
     if head.endswith("classification"):
         names = fields.get("id2label") or {}
         labels = [str(names[number]) for number in sorted(names, key=int)]

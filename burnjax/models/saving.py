@@ -54,13 +54,21 @@ def _transposed(tensor: LazyTensor) -> LazyTensor:
 
 
 def _family_and_config(model: Module) -> tuple[Family, Any]:
-    for family in reversed(FAMILIES.values()):
-        if (config := family._config_of(model)) is not None:
-            return family, config
-    raise ValueError(
-        f"save_pretrained got a {type(model).__name__}, but expected a model of the families "
-        f"{', '.join(FAMILIES)}. Use store.save with layout='pytorch'."
-    )
+    """Of the families that take a model, that of its config's own class and `model_type` wins."""
+    configs = ((family, family._config_of(model)) for family in reversed(FAMILIES.values()))
+    found = [(family, x) for family, x in configs if isinstance(x, family.config_class)]
+    if not found:
+        raise ValueError(
+            f"save_pretrained got a {type(model).__name__}, but expected a model of the families "
+            f"{', '.join(FAMILIES)}. Use store.save with layout='pytorch'."
+        )
+
+    def distance(pair: tuple[Family, Any]) -> tuple[int, bool]:
+        family, config = pair
+        is_other_type = getattr(config, "model_type", family.model_type) != family.model_type
+        return type(config).__mro__.index(family.config_class), is_other_type
+
+    return min(found, key=distance)
 
 
 def _fields(family: Family, config: Any, head: str) -> Fields:

@@ -15,6 +15,7 @@ from burnjax.core import InputError
 from burnjax.run.config.loader import flattened, read_tables
 from burnjax.run.config.run_config import with_defaults
 from burnjax.run.config.types import Toml
+from burnjax.run.plugins import is_plugin
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import DataFingerprint, environment
 from burnjax.train._internal import (
@@ -83,6 +84,9 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
         return False
     # Both sides, since a file cannot tell a key that is None from one that is absent.
     old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
+    for each in (old, new):
+        if is_plugin(family := each.get("model.family")):  # Its module may have moved.
+            each["model.family"] = str(family).partition(":")[2]
     length = "train.max_steps" if "train.max_steps" in new else "train.epochs"
     is_longer: bool = new[length] > old.get(length, math.inf)
     free = (*_MAY_CHANGE_ON_RESUME, *[length] * is_longer)

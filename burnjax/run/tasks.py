@@ -61,8 +61,10 @@ class Task:
         """Return the default metrics of a model that knows only the `training` targets."""
         return {}
 
-    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]] | None:
-        """Return what the data is, and the kinds of ready model that take it. None allows all."""
+    def fitting_heads(
+        self, preprocessing: "Preprocessing", are_tokens: bool
+    ) -> tuple[str, list[str]] | None:
+        """Return what the data is, and the heads of the models that take it. None allows all."""
         return None
 
     def d_output(self, preprocessing: "Preprocessing") -> int | None:
@@ -97,8 +99,10 @@ class LanguageModelling(Task):
         seen, held = (_token_counts(x, preprocessing.vocab_size) for x in (training, targets))
         return {"perplexity": math.exp(-held @ np.log((seen + 1) / (seen + 1).sum()) / held.sum())}
 
-    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]]:
-        return "text to continue", ["gpt", "llama"]
+    def fitting_heads(
+        self, preprocessing: "Preprocessing", are_tokens: bool
+    ) -> tuple[str, list[str]]:
+        return "text to continue", ["causal_lm"]
 
 
 def _token_counts(tokens: NDArray[Any], size: int) -> NDArray[Any]:
@@ -109,13 +113,17 @@ def _token_counts(tokens: NDArray[Any], size: int) -> NDArray[Any]:
 class _Supervised(Task):
     has_targets = True
 
-    def fitting_models(self, preprocessing: "Preprocessing") -> tuple[str, list[str]]:
-        if preprocessing.vocab_size is not None:
-            return TOKENS_WITH_A_TARGET
-        rank = len(preprocessing.input_shape)
-        for_images = ["convnet", "resnet", "mobilenet", "vit"] if rank == 3 else []
-        kinds = ["mlp", *["lstm"] * (rank > 1), *for_images]
-        return f"numbers in rows of shape {preprocessing.input_shape}", kinds
+    def fitting_heads(
+        self, preprocessing: "Preprocessing", are_tokens: bool
+    ) -> tuple[str, list[str]]:
+        if are_tokens:
+            return "tokens with a target", ["sequence_classification"]
+        shape, heads = preprocessing.input_shape, ["tabular_classification"]
+        if len(shape) > 1:
+            heads.append("time_series_classification")
+        if len(shape) == 3:
+            heads.append("image_classification")
+        return f"numbers in rows of shape {shape}", heads
 
 
 class Classification(_Supervised):
@@ -309,8 +317,6 @@ class Regression(_Supervised):
             values = [dict(zip(names, row, strict=True)) for row in values]
         return ({"prediction": value} for value in values)
 
-
-TOKENS_WITH_A_TARGET = "tokens with a target", ["transformer_classifier", "bert", "llama"]
 
 CLASSIFICATION, MULTILABEL, REGRESSION = Classification(), Multilabel(), Regression()
 LANGUAGE_MODELLING, CUSTOM = LanguageModelling(), Task()

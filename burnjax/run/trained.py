@@ -34,7 +34,7 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
         logger.warning("Using the last finished model of %s, whose status is %r.", run, status)
     keys = [override.partition("=")[0].strip() for override in overrides]
     for name in keys:
-        if not name.startswith(("data.", "train.")) and name != "python_path":
+        if not name.startswith(("data.", "train.")) and name not in ("python_path", "model.family"):
             raise InputError(f"Got --set {name}, but a trained run takes only data.* and train.*.")
     preprocessing = run_dir.read_preprocessing(run)
     # The run's own backend may be absent here.

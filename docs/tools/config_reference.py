@@ -58,7 +58,7 @@ def _parts() -> Iterator[str]:
         usual = f" The default `kind` is `{DEFAULT_KINDS[name]}`." if name in DEFAULT_KINDS else ""
         yield from (f"## [{name}]", _ABOUT[name] + usual, _table(common))
         own = {"package.module:function": Custom} if name == "data" else {}
-        for kind, cls in (kinds | own).items():
+        for kind, cls in {**kinds, **own}.items():
             yield from (f'### {name}.kind = "{kind}"', _docstring(cls))
             yield _table(
                 cls, leaving_out=(TableSection if cls is ImageTable else common).model_fields

@@ -272,10 +272,11 @@ _EMBEDDINGS = {
 
 @register_family
 class BertFamily(Family):
+    """BERT, RoBERTa, XLM-R or DistilBERT, for a column of text."""
+
     model_type, config_class, prefix = "bert", BertConfig, "bert."
     architectures = _architectures("Bert") | {"BertForPreTraining": "masked_lm"}
     fields: ClassVar[Mapping[str, str]] = {
-        "model_type": "model_type",
         "vocab_size": "vocab_size",
         "max_position_embeddings": "max_positions",
         "type_vocab_size": "n_token_types",
@@ -328,11 +329,26 @@ class BertFamily(Family):
         *("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*", "cls.*", "lm_head.*"),
         *("vocab_*", "pre_classifier.*", "classifier.*", "qa_outputs.*"),
     )
+    scratch_options = {
+        "head": "sequence_classification",
+        "d_model": 128,
+        "d_ff": 512,
+        "n_heads": 4,
+        "n_layers": 2,
+    }
+    free_options = (*Family.free_options, "masks_pad_token")
+    head_layers = ("head", "pooler")
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         if head == "masked_lm":
             self._check_fixed(fields, {"tie_word_embeddings": True})
         return super().read_config(fields, head)
+
+    def padding_options(self, pad_token: int) -> Fields:
+        return {"pad_token": pad_token, "masks_pad_token": True}
+
+    def max_length(self, config: Any) -> int:
+        return int(config._max_length)
 
     def _tokenizer(self, files: Files) -> Fields:
         """Older models have only the vocabulary of their WordPiece tokenizer."""
@@ -363,6 +379,7 @@ class BertFamily(Family):
 @register_family
 class RobertaFamily(BertFamily):
     model_type, prefix, architectures = "roberta", "roberta.", _architectures("Roberta")
+    kind = "bert"
     defaults = {**BertFamily.defaults, "pad_token_id": 1}
     _has_fixed_pad_token = True  # Its positions count from it.
     head_weights = {
@@ -382,14 +399,14 @@ class RobertaFamily(BertFamily):
 
 @register_family
 class XlmRobertaFamily(RobertaFamily):
-    model_type, architectures = "xlm-roberta", _architectures("XLMRoberta")
+    model_type, kind, architectures = "xlm-roberta", "bert", _architectures("XLMRoberta")
 
 
 @register_family
 class DistilBertFamily(BertFamily):
     model_type, prefix, architectures = "distilbert", "distilbert.", _architectures("DistilBert")
+    kind = "bert"
     fields = {
-        "model_type": "model_type",
         "vocab_size": "vocab_size",
         "max_position_embeddings": "max_positions",
         "dim": "d_model",

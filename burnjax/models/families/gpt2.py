@@ -147,22 +147,32 @@ def _linear(key: Array, d_input: int, d_output: int, divisor: float = 1) -> nn.L
 
 
 class HubGptConfig(GptConfig, HeadConfig):
-    """With the heads and the three dropout rates that a config.json may have."""
+    """With the heads and the three dropout rates that a config.json may have.
+
+    Attributes:
+        head: What the model returns.
+        embedding_dropout: The dropout probability on the embeddings. By default, `dropout`.
+        attention_dropout: That on the attention weights. By default, `dropout`.
+        classifier_dropout: That before a token classifier.
+        pad_token: The token that pads a sequence, which a classifier skips.
+    """
 
     head: Literal["causal_lm", "sequence_classification", "token_classification"] = "causal_lm"
-    embedding_dropout: FractionBelowOne = 0.1
-    attention_dropout: FractionBelowOne = 0.1
+    embedding_dropout: FractionBelowOne | None = None
+    attention_dropout: FractionBelowOne | None = None
     classifier_dropout: FractionBelowOne = 0.1
     pad_token: NonNegativeInt | None = None
 
     def init(self, key: Array) -> Gpt:
-        model, dropout = super().init(key), nn.Dropout(self.attention_dropout)
+        rates = self.attention_dropout, self.embedding_dropout
+        dropout, first_dropout = (nn.Dropout(self.dropout if x is None else x) for x in rates)
+        model = super().init(key)
         layers = [x.replace(mha=x.mha.replace(dropout=dropout)) for x in model.encoder.layers]
         head, pooler = model.head, None
         if self._classifies:
             options = self.d_model, self.classifier_dropout, self.pad_token
             head, pooler = decoder_classifier(self, jax.random.fold_in(key, 2), *options)
-        embedding = model.embedding.replace(dropout=nn.Dropout(self.embedding_dropout))
+        embedding = model.embedding.replace(dropout=first_dropout)
         return Gpt(embedding, model.encoder.replace(layers=layers), model.norm, head, pooler=pooler)
 
 
@@ -177,6 +187,8 @@ _ALIASES = {
 
 @register_family
 class Gpt2Family(Family):
+    """GPT-2: a language model, or for data with targets a classifier."""
+
     model_type, config_class, prefix = "gpt2", HubGptConfig, "transformer."
     architectures = {
         "GPT2LMHeadModel": "causal_lm",
@@ -224,6 +236,12 @@ class Gpt2Family(Family):
     transposed = ("h.*.c_*.weight",)  # Its Conv1D is a Linear in the "row" layout.
     # Older files hold the causal mask.
     ignored = ("*.attn.bias", "*.attn.masked_bias", "lm_head.*", "score.*", "classifier.*")
+    kind, batch_size = "gpt", 8
+    scratch_options = {"d_model": 128, "n_heads": 4, "n_layers": 4, "dropout": 0.0}
+    reset_options = (
+        *Family.reset_options,
+        *("dropout", "embedding_dropout", "attention_dropout", "classifier_dropout", "pad_token"),
+    )
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         fields = fields | {name: fields[x] for x, name in _ALIASES.items() if x in fields}

@@ -210,15 +210,6 @@ class LlamaConfig(HeadConfig):
         )
 
 
-def _architectures(name: str) -> dict[str, str]:
-    return {
-        f"{name}ForCausalLM": "causal_lm",
-        f"{name}Model": "none",
-        f"{name}ForSequenceClassification": "sequence_classification",
-        f"{name}ForTokenClassification": "token_classification",
-    }
-
-
 # The options of each kind of scaling, whose names are the same here.
 _ROPE_OPTIONS = {
     "linear": ["factor"],
@@ -273,7 +264,6 @@ def _written_rope(config: LlamaConfig) -> Fields:
 class _LlamaLike(Family):
     config_class, prefix = LlamaConfig, "model."
     fields: ClassVar[Mapping[str, str]] = {
-        "model_type": "model_type",
         "vocab_size": "vocab_size",
         "max_position_embeddings": "max_positions",
         "hidden_size": "d_model",
@@ -319,6 +309,18 @@ class _LlamaLike(Family):
         "token_classification": {"head": "score"},
     }
     ignored = ("*rotary_emb.inv_freq", "lm_head.*", "score.*", "qa_outputs.*")
+    scratch_options = {"d_model": 128, "d_ff": 352, "n_heads": 4, "n_layers": 4}
+    batch_size = 8
+
+    @staticmethod
+    def architectures_of(name: str) -> dict[str, str]:
+        """Return the `architectures` of a family whose class names start with `name`."""
+        return {
+            f"{name}ForCausalLM": "causal_lm",
+            f"{name}Model": "none",
+            f"{name}ForSequenceClassification": "sequence_classification",
+            f"{name}ForTokenClassification": "token_classification",
+        }
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         dropout = {"classifier_dropout": classifier_dropout(fields)}
@@ -342,7 +344,9 @@ class _LlamaLike(Family):
 
 @register_family
 class LlamaFamily(_LlamaLike):
-    model_type, architectures = "llama", _architectures("Llama")
+    """Llama, Mistral or Qwen2: a language model, or for data with targets a classifier."""
+
+    model_type, architectures = "llama", _LlamaLike.architectures_of("Llama")
     fields = {**_LlamaLike.fields, "attention_bias": "qkv_bias", "mlp_bias": "mlp_bias"}
     defaults = {**_LlamaLike.defaults, "attention_bias": False, "mlp_bias": False}
 
@@ -352,7 +356,7 @@ class LlamaFamily(_LlamaLike):
 
 @register_family
 class MistralFamily(_LlamaLike):
-    model_type, architectures = "mistral", _architectures("Mistral")
+    model_type, kind, architectures = "mistral", "llama", _LlamaLike.architectures_of("Mistral")
     fields = {**_LlamaLike.fields, "sliding_window": "sliding_window"}
     defaults = {
         **_LlamaLike.defaults,
@@ -365,7 +369,7 @@ class MistralFamily(_LlamaLike):
 
 @register_family
 class Qwen2Family(_LlamaLike):
-    model_type, architectures = "qwen2", _architectures("Qwen2")
+    model_type, kind, architectures = "qwen2", "llama", _LlamaLike.architectures_of("Qwen2")
     defaults = {
         **_LlamaLike.defaults,
         "max_position_embeddings": 32768,

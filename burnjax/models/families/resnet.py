@@ -1,13 +1,14 @@
 """ResNet. The stride is on the 3x3 convolution, as in torchvision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import jax.numpy as jnp
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import nn, ops
-from burnjax.core import InputError, Module
+from burnjax.core import InputError, Module, Param
 from burnjax.core.param import shape_of
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.hub_files import Files
@@ -112,6 +113,8 @@ class ResNetConfig(ImageModelConfig):
 
 @register_family
 class ResNetFamily(Family):
+    """ResNet-18, ResNet-34 or ResNet-50."""
+
     model_type, config_class, prefix = "resnet", ResNetConfig, "resnet."
     architectures = {"ResNetForImageClassification": "image_classification"}
     defaults = {"num_channels": 3, "layer_type": "bottleneck"}
@@ -130,6 +133,7 @@ class ResNetFamily(Family):
         for part, name in (("conv", "convolution"), ("norm", "normalization"))
     }
     head_weights = {"image_classification": {"head": "classifier.1"}}
+    reset_options, learning_rate = ("d_output", "input_shape"), 3e-4
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         width = fields["embedding_size"]
@@ -143,6 +147,21 @@ class ResNetFamily(Family):
     def write_config(self, config: Any) -> Fields:
         sizes = {"num_channels": config.input_shape[0], "embedding_size": config.width}
         return sizes | _stages(config.depth, config.width)
+
+    def initial_model(
+        self, load: Callable[..., Module], pretrained: Any, config: Any, key: Array
+    ) -> Module:
+        """Give the pretrained model a new head, and a stem for the data's channels."""
+        ends = {"input_shape": pretrained.input_shape, "d_output": pretrained.d_output}
+        model: Any = load(config.replace(**ends))
+        conv, channels = model.stem.conv, config.input_shape[0]
+        if channels != pretrained.input_shape[0]:
+            # A grey image then gives what it would as three equal colours.
+            grey = conv.weight.value.sum(1, keepdims=True) / channels
+            conv = conv.replace(weight=Param(jnp.repeat(grey, channels, 1)))
+        head = nn.LinearConfig(model.head.d_input, config.d_output).init(key)
+        changed: Module = model.replace(stem=model.stem.replace(conv=conv), head=head)
+        return changed
 
     def _config_of(self, model: Module) -> Any:
         if not isinstance(model, ResNet):
@@ -188,7 +207,7 @@ def _timm_weights() -> Iterator[tuple[str, str]]:
 class TimmFamily(Family):
     """timm's ResNets, which are saved in the form of transformers."""
 
-    model_type, config_class = "timm", ResNetConfig
+    model_type, kind, config_class = "timm", "resnet", ResNetConfig
     architectures = {"TimmWrapperForImageClassification": "image_classification"}
     weights = dict(_timm_weights())
 

@@ -161,6 +161,8 @@ class VitConfig(HeadConfig):
 
 @register_family
 class VitFamily(Family):
+    """A Vision Transformer."""
+
     model_type, config_class, prefix = "vit", VitConfig, "vit."
     architectures = {"ViTModel": "none", "ViTForImageClassification": "image_classification"}
     fields = {
@@ -200,6 +202,7 @@ class VitFamily(Family):
     }
     head_weights = {"image_classification": {"head": "classifier"}}
     ignored = ("pooler.*", "classifier.*", "decoder.*", "embeddings.mask_token")
+    scratch_options = {"d_output": 1000, "d_model": 128, "d_ff": 512, "n_heads": 4, "n_layers": 4}
     _pixel_mean = _pixel_std = (0.5, 0.5, 0.5)
 
     def read_config(self, fields: Fields, head: str) -> Fields:

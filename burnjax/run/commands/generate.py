@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from burnjax import models, nn
+from burnjax import nn
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.data import Tokenizer
@@ -24,6 +24,7 @@ class _Writer:
     tokenizer: Tokenizer
     pretrained: str | None
     stop_tokens: list[int]
+    continues_prompt: bool = True  # An encoder-decoder answers it.
 
 
 def generate(
@@ -56,7 +57,7 @@ def generate(
         raise InputError(f"The prompt {prompt!r} has no tokens. Give another as --prompt.")
     if unknown := tokenizer.count_unknown(start) * bool(prompt):
         logger.warning("Tokens of the prompt that the model does not know: %s.", unknown)
-    continues, stops = not (chat or isinstance(model, models.T5)), writer.stop_tokens
+    continues, stops = writer.continues_prompt and not chat, writer.stop_tokens
     try:
         model = nn.quantize(model, quantize) if quantize else model
         steps = model.stream(
@@ -91,10 +92,12 @@ def _is_pretrained(source: Path) -> bool:
 
 def _from_hub(name: str) -> _Writer:
     source = find_pretrained(name)
-    if not {"causal_lm", "seq2seq_lm"} & {*source.family.architectures.values()}:
+    heads = set(source.family.architectures.values())
+    if not heads & {"causal_lm", "seq2seq_lm"}:
         raise InputError(f"{name} is a {source.family.model_type} model, which does not generate.")
     tokenizer = PretrainedTokenizer(source.tokenizer())
-    return _Writer(source.load(source.config()).valid(), tokenizer, name, source.stop_tokens())
+    model = source.load(source.config()).valid()
+    return _Writer(model, tokenizer, name, source.stop_tokens(), "causal_lm" in heads)
 
 
 def _from_run(run: Path) -> _Writer:
@@ -105,8 +108,8 @@ def _from_run(run: Path) -> _Writer:
         or preprocessing.task.has_targets
         or not hasattr(model, "generate")
     ):
-        raise InputError(f"{run} is no GPT trained on text. For a classifier, use burnjax predict.")
-    stops = list(model.config.stop_tokens) if isinstance(model, models.Llama) else []
+        raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")
+    stops = list(getattr(getattr(model, "config", None), "stop_tokens", ()))
     streaming = model if hasattr(model, "stream") else _Streaming(model)
     return _Writer(
         streaming, preprocessing.text_tokenizer, trained.config.model.start.pretrained, stops

@@ -1,6 +1,6 @@
 """Fine-tuning from a config: what follows from `model.pretrained`, and LoRA and quantization."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -8,18 +8,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, named_modules
 from burnjax.core.flatten import FlatModule
-from burnjax.models._internal import Pretrained, find_pretrained
+from burnjax.models._internal import FAMILIES, find_pretrained
+from burnjax.run.config.kinds import kind_of, model_kinds
 from burnjax.run.config.types import Toml
 
-PRETRAINED_KINDS: dict[str, type[Config]] = {
-    "bert": models.BertConfig,
-    "llama": models.LlamaConfig,
-    "vit": models.VitConfig,
-    "gpt": models.GptConfig,
-    "resnet": models.ResNetConfig,
-}
-# A config that names one of these has always had the defaults of training from scratch.
-_OLDER_KINDS = ("gpt", "resnet")
+_EPOCHS, _LORA_RATE, _HEAD_RATE = 3, 3e-4, 1e-3
 
 
 class Lora(Config):
@@ -54,6 +47,14 @@ class PretrainedOptions(Config):
         description="A folder, or a name on the Hugging Face Hub. See [Pretrained models]"
         "(pretrained.md#from-a-config).",
     )
+    family: str | None = Field(
+        default=None,
+        description="[A family of your own](pretrained.md#training-it-from-a-config) to import and "
+        "register, as `package.module:Family`.",
+    )
+    unset: tuple[str, ...] = Field(
+        default=(), description="Options to set to `None`, for which TOML has no value."
+    )
     freeze: bool | str | tuple[str, ...] = Field(
         default=False, description="Globs over the ids not to train, or true for all but the head."
     )
@@ -63,40 +64,28 @@ class PretrainedOptions(Config):
     )
 
 
-def kind_of(source: Pretrained) -> str:
-    for name, cls in PRETRAINED_KINDS.items():
-        if issubclass(source.family.config_class, cls):
-            return name
-    raise InputError(
-        f"model.pretrained is a {source.family.model_type} model, which a config cannot train yet. "
-        "Name a function that calls models.from_pretrained as model.kind, with your own train.loss."
-    )
-
-
 def with_fine_tuning_defaults(tables: Toml) -> Toml:
     """Fill in the model's kind, and the rate, epochs and batch size that suit its weights."""
     model, optimizer, train = (tables.get(name, {}) for name in ("model", "optimizer", "train"))
     if not all(isinstance(x, dict) for x in (model, optimizer, train)):
         return tables
-    is_older = model.get("kind") in _OLDER_KINDS and "lora" not in model
-    if not isinstance(model.get("pretrained"), str) or is_older:
+    if not isinstance(model.get("pretrained"), str):
         return tables
-    kind = model.get("kind") or kind_of(find_pretrained(model["pretrained"]))
-    rate = 3e-4 if "lora" in model or kind == "resnet" else 5e-5
+    name = model.get("kind") or kind_of(find_pretrained(model["pretrained"]).family)
+    if (kind := model_kinds().get(str(name))) is None or (family := kind.family) is None:
+        return tables
+    rate = _LORA_RATE if "lora" in model else family.learning_rate
     if optimizer.get("kind", "adamw") in ("adamw", "adam"):
-        optimizer = {"lr": 1e-3 if model.get("freeze") is True else rate} | optimizer
-    train = {"epochs": 3, "batch_size": 8 if kind in ("llama", "gpt") else 16} | train
-    return tables | {"model": {"kind": kind} | model, "optimizer": optimizer, "train": train}
+        optimizer = {"lr": _HEAD_RATE if model.get("freeze") is True else rate} | optimizer
+    train = {"epochs": _EPOCHS, "batch_size": family.batch_size} | train
+    return tables | {"model": {"kind": name} | model, "optimizer": optimizer, "train": train}
 
 
 def adapted(
-    model: Module, options: PretrainedOptions, has_classifier: bool, key: jax.Array
+    model: Module, options: PretrainedOptions, head: list[str], has_classifier: bool, key: jax.Array
 ) -> Module:
     """Quantize the model, and add its adapters. A classifier stays as it is."""
     lora, quantize = options.lora, options.quantize
-    if lora is None and quantize is None:
-        return model
-    head = head_of(model)
     classifier = head if has_classifier else []
 
     def all_but(parts: list[str], *layers: type[Module]) -> tuple[str, ...]:
@@ -119,11 +108,14 @@ def adapted(
     return model
 
 
-def head_of(model: Any) -> list[str]:
+def head_of(model: Module, family: models.Family | None) -> list[str]:
     """A tied head has no ids of its own, so it is not always the last of them."""
-    if not isinstance(getattr(model, "head", None), Module):
-        return [FlatModule(model).variables()[-1].id.partition(".")[0]]
-    return ["head", *["pooler"] * (isinstance(model, models.Bert) and model.pooler is not None)]
+    if family is None:  # A user's function may return a family's model all the same.
+        config = getattr(model, "config", None)
+        family = next((x for x in FAMILIES.values() if isinstance(config, x.config_class)), None)
+    names = (family or models.Family).head_layers
+    layers = [name for name in names if isinstance(getattr(model, name, None), Module)]
+    return layers or [FlatModule(model).variables()[-1].id.partition(".")[0]]
 
 
 def unfrozen(model: Module, parts: list[str]) -> Module:

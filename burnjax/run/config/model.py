@@ -3,70 +3,61 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from burnjax import models, nn
-from burnjax.core import Config, InputError, Module, Param
+from burnjax import models
+from burnjax.core import Config, InputError, Module
 from burnjax.data._internal import PretrainedTokenizer
 from burnjax.models._internal import Pretrained, find_pretrained
 from burnjax.run import memory, plugins
 from burnjax.run.config.data.base import DataRequirements, PreparedData
-from burnjax.run.config.fine_tuning import (
-    PRETRAINED_KINDS,
-    PretrainedOptions,
-    adapted,
-    head_of,
-    kind_of,
-    unfrozen,
-)
-from burnjax.run.config.kinds import SmallBert, SmallGpt, SmallLlama, SmallVit
+from burnjax.run.config.fine_tuning import PretrainedOptions, adapted, head_of, unfrozen
+from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.tasks import TOKENS_WITH_A_TARGET
 
-_FOR_IMAGES = (models.ConvNetConfig, models.ResNetConfig, models.MobileNetConfig, SmallVit)
-_FIXED_BY_WEIGHTS = {
-    "resnet": ("depth", "width", "stem"),
-    "gpt": ("vocab_size", "max_length", "d_model", "d_ff", "n_heads", "n_layers"),
-}
-# The other kinds take all their options from the pretrained model, and only these may change.
-_FREE = ("dropout", "labels", "pad_token", "stop_tokens")
+_MAY_EXCEED_THE_DATA = ("vocab_size", "max_length")
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSection:
     name: str
-    kind: type[Config] | None  # None for a function of the user's.
+    kind: ModelKind | None  # None for a function of the user's.
     options: Toml  # May lack the sizes that the data decides.
     start: PretrainedOptions
 
+    @property
+    def _family(self) -> models.Family | None:
+        return self.kind.family if self.kind else None
+
+    def _has_head(self, head: str) -> bool:
+        return self.kind is not None and head in self.kind.heads
+
     def requirements(self, seed: int, stored: Preprocessing | None = None) -> DataRequirements:
-        maker: Any = self.kind or plugins.load_function("model.kind", self.name)
+        maker: Any = (
+            self.kind.schema if self.kind else plugins.load_function("model.kind", self.name)
+        )
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
         source, head = self._pretrained, self.options.get("head", "causal_lm")
         return DataRequirements(
             seed,
-            images=self.kind in _FOR_IMAGES,
+            images=self._has_head("image_classification"),
             tokens="vocab_size" in names,
-            predicts_tokens=self.kind in (SmallGpt, SmallLlama) and head == "causal_lm",
+            predicts_tokens=self._has_head("causal_lm") and head == "causal_lm",
             max_length=self.options.get("max_length"),
-            tokenizer=_tokenizer_of(source, pads=self.name != "gpt")
-            if source and "vocab_size" in names
-            else None,
-            image_shape=source.config("none").input_shape
-            if source and self.name == "vit"
-            else None,
+            tokenizer=_tokenizer_of(source) if source and "vocab_size" in names else None,
+            image_shape=self._pretrained_options()[1].get("input_shape"),
             stored=stored,
         )
 
     def normalized(self, prepared: PreparedData) -> PreparedData:
         """Normalize the images of a pretrained model as it was trained, not by their own mean."""
         source, own = self._pretrained, prepared.preprocessing
-        if source is None or self.kind not in _FOR_IMAGES or own.mean is None:
+        if source is None or not self._has_head("image_classification") or own.mean is None:
             return prepared
         if prepared.max_pixel is None:
             note = (
@@ -75,67 +66,85 @@ class ModelSection:
             )
             return dataclasses.replace(prepared, notes=[*prepared.notes, note])
         mean, std = (prepared.max_pixel * np.array(x) for x in source.pixel_mean_and_std())
-        if len(mean) != own.input_shape[0]:  # As the stem is, in `_with_new_ends`.
+        if len(mean) != own.input_shape[0]:  # Grey images get the colours' mean.
             mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
         scaling = own.replace(mean=tuple(mean.tolist()), std=tuple(std.tolist()), per_channel=True)
         return dataclasses.replace(prepared, preprocessing=scaling)
 
     def resolved(self, preprocessing: Preprocessing) -> Toml:
+        """Return the whole table, but for its kind."""
+        start = self.start.model_dump(mode="json", exclude_defaults=True)
         if self.kind is None:
-            return self.options
-        return self._config(self.kind, preprocessing).model_dump(mode="json", exclude_none=True)
+            return self.options | start
+        table, fields = self._table(self.kind, preprocessing), self.kind.schema.model_fields
+        # Without its pretrained files, the run would otherwise get these options' defaults.
+        unset = [name for name, x in table if x is None and fields[name].default is not None]
+        if self._family is not None and unset:
+            start["unset"] = unset
+        return table.model_dump(mode="json", exclude_none=True) | start
 
-    def _config(self, kind: type[Config], preprocessing: Preprocessing) -> Config:
+    def _table(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
         """Complete the options with what the data and the pretrained weights decide."""
-        self._check_fits(preprocessing)
-        sizes = {name: x for name, x in _sizes(preprocessing).items() if name in kind.model_fields}
-        usual: Toml = {}
-        if kind in (SmallBert, SmallLlama):
-            sizes = {name: x for name, x in sizes.items() if x is not None}
-            if "d_output" in sizes:
-                usual["head"] = "sequence_classification"
-            if "pad_token" in sizes and kind is SmallBert:
-                usual["masks_pad_token"] = True
-        own, fixed = self._pretrained_options()
-        config = kind.from_dict(own | usual | sizes | fixed | self.options)
-        for decider, needed in ((self.start.pretrained, fixed), ("the data", sizes)):
-            for name, value in needed.items():
-                given = getattr(config, name)
-                may_exceed = needed is sizes and name in ("vocab_size", "max_length")
-                if given < value if may_exceed else given != value:
-                    if needed is sizes and name in fixed:
-                        raise InputError(
-                            f"{self.start.pretrained} has {name}={given}, "
-                            f"but the data needs {value}."
-                        )
-                    raise InputError(
-                        f"model.{name} is {given}, but {decider} needs {value}. "
-                        "Leave it out, and it is filled in."
-                    )
-        return config
+        free, fixed = self._pretrained_options()
+        needed, suggested = self._data_options(kind, preprocessing)
+        defaults = {**free, **suggested, **needed, **fixed}  # Each outranks those before it.
+        given = dict.fromkeys(self.start.unset) | self.options
+        table = kind.schema.from_dict(defaults | given)
+        for name, value in fixed.items():
+            if getattr(table, name) != value:
+                raise _conflict(name, getattr(table, name), self.start.pretrained, value)
+        for name, value in needed.items():
+            own = getattr(table, name)
+            if own == value or (name in _MAY_EXCEED_THE_DATA and (own or 0) > value):
+                continue
+            if name in fixed:
+                raise InputError(
+                    f"{self.start.pretrained} has {name}={own}, but the data needs {value}."
+                )
+            raise _conflict(name, own, "the data", value)
+        limit = kind.family.max_length(table) if kind.family else None
+        if limit is not None and (length := getattr(table, "max_length", None) or 0) > limit:
+            raise InputError(
+                f"model.max_length is {length}, but the model has positions for {limit} tokens. "
+                "Lower it."
+            )
+        return table
+
+    def _config(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
+        """Return the model's own config, without the keys that only a run has."""
+        table, cls = self._table(kind, preprocessing), kind.config_class
+        return cls.from_dict({name: getattr(table, name) for name in cls.model_fields})
+
+    def _data_options(self, kind: ModelKind, preprocessing: Preprocessing) -> tuple[Toml, Toml]:
+        """Return the options that the data decides, and those that it suggests."""
+        needed, suggested = _sizes(preprocessing), self._head_option(kind, preprocessing)
+        if kind.family and (pad_token := needed.pop("pad_token", None)) is not None:
+            needed["pad_token"] = pad_token
+            suggested |= kind.family.padding_options(pad_token)
+        fields = kind.schema.model_fields
+        return _among(needed, fields), _among(suggested, fields)
+
+    def _head_option(self, kind: ModelKind, preprocessing: Preprocessing) -> Toml:
+        """Choose the head that fits the data, or refuse a model that has none."""
+        are_tokens = preprocessing.vocab_size is not None or "vocab_size" in self.options
+        if (fit := preprocessing.task.fitting_heads(preprocessing, are_tokens)) is None:
+            return {}
+        what, heads = fit
+        if head := next((x for x in heads if x in kind.heads), None):
+            return {"head": head}
+        fitting = [name for name, other in model_kinds().items() if {*heads} & {*other.heads}]
+        raise InputError(
+            f"model.kind is {self.name!r}, but the data is {what}, which needs "
+            f"{' or '.join(fitting)}."
+        )
 
     def _pretrained_options(self) -> tuple[Toml, Toml]:
         """Return the options that the pretrained model suggests, and those that it decides."""
-        if (source := self._pretrained) is None:
+        if (source := self._pretrained) is None or (family := self._family) is None:
             return {}, {}
-        if self.name in _FIXED_BY_WEIGHTS:
-            config = source.config(next(iter(source.family.architectures.values())))
-            return {}, {name: getattr(config, name) for name in _FIXED_BY_WEIGHTS[self.name]}
-        own = {name: x for name, x in source.config("none") if name not in ("head", "d_output")}
-        return own, {name: x for name, x in own.items() if not name.endswith(_FREE)}
-
-    def _check_fits(self, preprocessing: Preprocessing) -> None:
-        task = preprocessing.task
-        has_own_tokens = task.has_targets and "vocab_size" in self.options
-        found = TOKENS_WITH_A_TARGET if has_own_tokens else task.fitting_models(preprocessing)
-        if found is None:
-            return
-        what, fitting = found
-        if self.name not in fitting:
-            raise InputError(
-                f"model.kind is {self.name!r}, but the data is {what}, which needs "
-                f"{' or '.join(fitting)}."
-            )
+        own = {name: x for name, x in _config_of(source) if name not in family.reset_options}
+        free = _among(own, family.free_options)
+        return free, {name: x for name, x in own.items() if name not in free}
 
     def blank(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         """Return the model with new weights."""
@@ -161,31 +170,34 @@ class ModelSection:
         return shapes
 
     def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
-        if (source := self._pretrained) is None or self.kind is None:
-            if self.kind is not None:  # A user's function may need real arrays.
+        source, kind = self._pretrained, self.kind
+        if source and kind and kind.family:
+            config = self._config(kind, preprocessing)
+            model = kind.family.initial_model(source.load, _config_of(source), config, key)
+        else:
+            if kind is not None:  # A user's function may need real arrays.
                 memory.check_fits(jax.eval_shape(lambda: self.blank(preprocessing, key)))
             model = self.blank(preprocessing, key)
-        elif self.name == "resnet":
-            model = _with_new_ends(source.load(source.config()), self.resolved(preprocessing), key)
-        else:
-            config: Any = self._config(self.kind, preprocessing)
-            model = source.load(config, key=key if getattr(config, "d_output", None) else None)
         return self._frozen(self._adapted(model, preprocessing, key))
 
     def _adapted(self, model: Module, preprocessing: Preprocessing, key: jax.Array) -> Module:
-        return adapted(model, self.start, preprocessing.task.has_targets, key)
+        if self.start.lora is None and self.start.quantize is None:
+            return model
+        head = head_of(model, self._family)
+        return adapted(model, self.start, head, preprocessing.task.has_targets, key)
 
     @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:
         if self.start.pretrained is None:
             return None
-        if self.name not in PRETRAINED_KINDS:
+        if self._family is None:
+            kinds = [name for name, kind in model_kinds().items() if kind.family]
             raise InputError(
-                f"model.pretrained needs model.kind to be {' or '.join(PRETRAINED_KINDS)}. Leave "
-                "the kind out, and it is filled in."
+                f"model.pretrained needs model.kind to be {' or '.join(kinds)}. Leave the kind "
+                "out, and it is filled in."
             )
         source = find_pretrained(self.start.pretrained)
-        if kind_of(source) != self.name:
+        if kind_of(source.family) != self.name:
             raise InputError(f"model.pretrained is {self.start.pretrained!r}, but no {self.name}.")
         return source
 
@@ -193,7 +205,7 @@ class ModelSection:
         freeze = self.start.freeze
         try:
             if freeze is True:
-                return unfrozen(model.no_grad(), head_of(model))
+                return unfrozen(model.no_grad(), head_of(model, self._family))
             for pattern in [freeze] if isinstance(freeze, str) else freeze or ():
                 model = model.no_grad(pattern)
         except ValueError as error:
@@ -203,10 +215,25 @@ class ModelSection:
         return model
 
 
-def _tokenizer_of(source: Pretrained, pads: bool) -> PretrainedTokenizer:
+def _among(options: Toml, names: Container[str]) -> Toml:
+    return {name: x for name, x in options.items() if name in names}
+
+
+def _conflict(name: str, given: Any, decider: str | None, needed: Any) -> InputError:
+    return InputError(
+        f"model.{name} is {given}, but {decider} needs {needed}. Leave it out, and it is filled in."
+    )
+
+
+def _config_of(source: Pretrained) -> Config:
+    """Without a head if the family allows that, since the file's own may be one that we lack."""
+    heads = list(source.family.architectures.values())
+    config: Config = source.config("none" if "none" in heads else heads[0])
+    return config
+
+
+def _tokenizer_of(source: Pretrained) -> PretrainedTokenizer:
     """A decoder without a pad token pads with its stop token."""
-    if not pads:
-        return PretrainedTokenizer(source.tokenizer())
     pad = source.pad_token()
     return PretrainedTokenizer(
         source.tokenizer(), next(iter(source.stop_tokens()), None) if pad is None else pad
@@ -221,15 +248,3 @@ def _sizes(preprocessing: Preprocessing) -> Toml:
         tokens = {"vocab_size": preprocessing.vocab_size, "pad_token": preprocessing.pad_token}
         return sizes | tokens | {"max_length": preprocessing.input_shape[0]}
     return sizes | ({"input_shape": preprocessing.input_shape} if preprocessing.input_shape else {})
-
-
-def _with_new_ends(model: Any, options: Toml, key: jax.Array) -> Module:
-    """Give a pretrained ResNet a new head, and a stem for the data's channels."""
-    conv, channels = model.stem.conv, options["input_shape"][0]
-    if channels != conv.weight.value.shape[1]:
-        # A grey image then gives what it would as three equal colours.
-        grey = conv.weight.value.sum(1, keepdims=True) / channels
-        conv = conv.replace(weight=Param(jnp.repeat(grey, channels, 1)))
-    head = nn.LinearConfig(model.head.d_input, options["d_output"]).init(key)
-    changed: Module = model.replace(stem=model.stem.replace(conv=conv), head=head)
-    return changed

@@ -14,6 +14,7 @@ from burnjax.run.config import schema
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.custom import Custom
 from burnjax.run.config.fine_tuning import PretrainedOptions, with_fine_tuning_defaults
+from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds, name_of, registered_family
 from burnjax.run.config.model import ModelSection
 from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
@@ -41,6 +42,12 @@ class RunConfig:
         """
         checker = _Checker()
         top = checker.top_level(tables)
+        if isinstance(model := tables.get("model"), dict) and _names_family(model):
+            checker.raise_problems(source)
+            plugins.extend_path(_with_python_path(top, home).python_path or ())
+            tables = tables | {
+                "model": {"kind": kind_of(registered_family(model["family"]))} | model
+            }
         start, tables = checker.start(with_fine_tuning_defaults(tables))
         built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
         lr, min_lr = (
@@ -49,18 +56,16 @@ class RunConfig:
         )
         if lr is not None and min_lr > lr:
             checker.problems.append(f"schedule.min_lr is {min_lr}, but optimizer.lr is only {lr}.")
-        if checker.problems:
-            raise InputError(
-                "\n  ".join([f"The config from {source} is invalid:", *checker.problems])
-            )
+        checker.raise_problems(source)
         options = {key: value for key, value in tables["model"].items() if key != "kind"}
-        built["model"] = ModelSection(
-            name := checker.kinds["model"], KINDS["model"].get(name), options, start
-        )
-        names = [*checker.kinds.values(), built["train"].loss, *built["train"].metrics]
+        kind = model_kinds().get(name := checker.kinds["model"])
+        if kind is not None:
+            start = start.replace(family=_family_to_store(name, kind, start.family))
+        built["model"] = ModelSection(name, kind, options, start)
+        train = built["train"]
+        names = [*checker.kinds.values(), start.family, train.loss, *train.metrics]
         if any(map(plugins.is_plugin, names)):
-            if top.python_path is None and home is not None:
-                top = top.replace(python_path=[str(home.resolve())])
+            top = _with_python_path(top, home)
             plugins.extend_path(top.python_path or ())
         else:
             top = top.replace(python_path=None)
@@ -68,15 +73,36 @@ class RunConfig:
 
     def resolved(self, preprocessing: Preprocessing) -> Toml:
         """Return tables that hold every default, and so reproduce the run."""
-        start = self.model.start.model_dump(mode="json", exclude_defaults=True)
         options = {
             "data": _dump(self.data.resolved(preprocessing)),
-            "model": self.model.resolved(preprocessing) | start,
+            "model": self.model.resolved(preprocessing),
             "optimizer": _dump(self.optimizer),
             "schedule": _dump(self.schedule),
         }
         tables = {name: {"kind": self.kinds[name]} | table for name, table in options.items()}
         return _dump(self.top) | tables | {"train": _dump(self.train)}
+
+
+def _with_python_path(top: schema.TopLevel, home: Path | None) -> schema.TopLevel:
+    if top.python_path is None and home is not None:
+        return top.replace(python_path=[str(home.resolve())])
+    return top
+
+
+def _names_family(model: Toml) -> bool:
+    """A function of the user's may have an option named `family`."""
+    return plugins.is_plugin(model.get("family")) and not plugins.is_plugin(model.get("kind"))
+
+
+def _family_to_store(name: str, kind: ModelKind, given: str | None) -> str | None:
+    """A run names a user's family even if its config did not, so it never opens as another."""
+    if given is None:
+        return name_of(kind.family)
+    if not plugins.is_plugin(given):
+        raise InputError(f"model.family is {given!r}, but expected 'package.module:Family'.")
+    if (own := kind_of(registered_family(given))) != name:
+        raise InputError(f"model.kind is {name!r}, but that of {given} is {own!r}. Leave it out.")
+    return given
 
 
 def with_defaults(resolved: Toml) -> Toml:
@@ -116,6 +142,11 @@ class _Checker:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.kinds: dict[str, str] = {}
+        self._is_pretrained = False
+
+    def raise_problems(self, source: str) -> None:
+        if self.problems:
+            raise InputError("\n  ".join([f"The config from {source} is invalid:", *self.problems]))
 
     def top_level(self, tables: Toml) -> Any:
         options = {key: value for key, value in tables.items() if key not in (*_SECTIONS, "sweep")}
@@ -131,6 +162,7 @@ class _Checker:
             if plugins.is_plugin(table.get("kind"))
             else PretrainedOptions.model_fields
         )
+        self._is_pretrained = "pretrained" in table
         common = {key: table[key] for key in keys if key in table}
         own = {key: value for key, value in table.items() if key not in common}
         return self._build(PretrainedOptions, common, "model.", ()), {**tables, "model": own}
@@ -150,7 +182,10 @@ class _Checker:
             self.kinds[name] = kind
             return self._build(Custom, table, "data.", ()) if name == "data" else None
         elif not isinstance(kind, str) or kind not in KINDS[name]:
-            self.problems.append(f"{name}.kind cannot be {kind!r}. {suggest(kind, KINDS[name])}")
+            advice = suggest(kind, KINDS[name])
+            if name == "model":
+                advice += " A family of your own must be registered, or named by model.family."
+            self.problems.append(f"{name}.kind cannot be {kind!r}. {advice}")
         else:
             self.kinds[name] = kind
             return self._build(
@@ -170,7 +205,9 @@ class _Checker:
         try:
             return cls.model_validate(own)
         except pydantic.ValidationError as error:
-            self.problems += explain(cls, error, prefix, may_lack=DECIDED_BY_DATA)
+            is_filled_in = self._is_pretrained and prefix == "model."
+            may_lack = cls.model_fields if is_filled_in else DECIDED_BY_DATA
+            self.problems += explain(cls, error, prefix, may_lack)
             return None
 
 

@@ -1,15 +1,15 @@
 """The tables of a run's config, and what each kind builds."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from burnjax import models
 from burnjax.core import Config
 from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
 from burnjax.run.config import optimizer
 from burnjax.run.config.data import image_table, images, npz, tabular, text
-from burnjax.run.config.kinds import SmallBert, SmallGpt, SmallLlama, SmallVit
+from burnjax.run.config.kinds import ModelSchemas
 from burnjax.run.plugins import is_plugin
 from burnjax.train._internal import LearnerOptions
 
@@ -71,7 +71,7 @@ class Train(LearnerOptions):
         return name
 
 
-KINDS: dict[str, dict[str, type[Config]]] = {
+KINDS: dict[str, Mapping[str, type[Config]]] = {
     "data": {
         "csv": tabular.Csv,
         "image_folder": images.ImageFolder,
@@ -83,18 +83,7 @@ KINDS: dict[str, dict[str, type[Config]]] = {
         "mnist": images.Mnist,
         "fashion_mnist": images.FashionMnist,
     },
-    "model": {
-        "mlp": models.MlpConfig,
-        "convnet": models.ConvNetConfig,
-        "resnet": models.ResNetConfig,
-        "mobilenet": models.MobileNetConfig,
-        "lstm": models.LstmNetConfig,
-        "transformer_classifier": models.TransformerClassifierConfig,
-        "gpt": SmallGpt,
-        "bert": SmallBert,
-        "llama": SmallLlama,
-        "vit": SmallVit,
-    },
+    "model": ModelSchemas(),
     "optimizer": {
         "adamw": optimizer.AdamW,
         "adam": optimizer.Adam,

@@ -124,8 +124,8 @@ class FashionMnist(Mnist):
 class ImageFiles(Images):
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         default=None,
-        description="A side, or height and width. By default, a pretrained ViT's, or the "
-        "commonest, up to 224.",
+        description="A side, or height and width. By default, that of a pretrained model which "
+        "takes only one, or the commonest, up to 224.",
     )
     channels: Literal[1, 3] | None = Field(
         default=None, description="By default, 1 if all are grey."
