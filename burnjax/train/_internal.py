@@ -1,10 +1,11 @@
 """What the other packages may use of `train`, besides its public names."""
 
+from burnjax.train.batches.prefetch import is_ready_model
+from burnjax.train.checkpoint.fingerprint import changed_settings
 from burnjax.train.checkpoint.lock import locked
 from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER
-from burnjax.train.checkpoint.resume import changed_settings, refuse_changes
+from burnjax.train.checkpoint.resume import refuse_changes
 from burnjax.train.distributed import (
-    CompiledSteps,
     DeviceMesh,
     chosen_devices,
     host,
@@ -22,22 +23,22 @@ from burnjax.train.history import (
     write_history,
 )
 from burnjax.train.learner import learner_from_options
-from burnjax.train.objective import Objective
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.output import Loss
-from burnjax.train.prefetch import is_ready_model
 from burnjax.train.signals import noting_signals
+from burnjax.train.step.objective import Objective
+from burnjax.train.step.pure import PureSteps
 
 __all__ = [
     "CHECKPOINTS_FOLDER",
     "FREE_ON_RESUME",
     "METRICS_FILE",
-    "CompiledSteps",
     "DeviceMesh",
     "HistoryEntry",
     "LearnerOptions",
     "Loss",
     "Objective",
+    "PureSteps",
     "changed_settings",
     "chosen_devices",
     "for_json",

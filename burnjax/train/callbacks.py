@@ -10,7 +10,7 @@ from burnjax.core import Module
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.distributed import DeviceMesh, StopFlag
 from burnjax.train.history import HistoryEntry
-from burnjax.train.state import StepReport, TrainState
+from burnjax.train.step.state import StepReport, TrainState
 
 
 @dataclasses.dataclass

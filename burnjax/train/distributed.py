@@ -1,4 +1,4 @@
-"""Data parallelism and FSDP: the devices of a run, and its steps compiled for them."""
+"""Data parallelism and FSDP: the devices and processes of a run, and where its arrays lie."""
 
 import contextlib
 import functools
@@ -14,18 +14,10 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from burnjax.core import InputError, Module, State
+from burnjax.core import InputError, Module
 from burnjax.core.devices import Device, to_numpy
 from burnjax.core.dtypes import as_plain
-from burnjax.core.flatten import FlatModule
-from burnjax.metrics._internal import Totals
-from burnjax.train import fsdp
-from burnjax.train.objective import Objective
-from burnjax.train.options import StepOptions
-from burnjax.train.output import Measured, measure
 from burnjax.train.signals import Received
-from burnjax.train.state import GradAccumulator, StepReport, TrainState
-from burnjax.train.step import EVALUATION_STREAM, Step, zero_accumulator
 
 T = TypeVar("T")
 
@@ -182,127 +174,6 @@ class DeviceMesh:
 def _moved(array: Array, sharding: Any) -> Array:
     moved: Array = jax.lax.with_sharding_constraint(array, sharding)
     return moved
-
-
-class CompiledSteps(Step):
-    """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it.
-
-    A step computes on the first `size` rows of a batch. The others only evened out its shares.
-    `rows` marks the real ones of a padded batch.
-    """
-
-    def __init__(
-        self,
-        objective: Objective,
-        options: StepOptions,
-        mesh: DeviceMesh,
-        compiler_options: dict[str, Any] | None = None,
-    ) -> None:
-        self._configure(objective, options)
-        self.loss, self.mesh = objective.loss, mesh
-        jit = functools.partial(jax.jit, compiler_options=compiler_options)
-        on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
-        self._init_step = jax.jit(self._init)
-        self.train_step: Callable[..., Any] = on_batch(self._train)
-        self.accumulate_step: Callable[..., Any] = on_batch(self._accumulate)
-        self.eval_step: Callable[..., Any] = on_batch(self._evaluate)
-        self.update_step = jit(self._apply, donate_argnums=0)
-        self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
-
-    def start(self, model: Module, seed: int) -> TrainState:
-        placed = self.mesh.put_weights(self.mesh.from_first(model))
-        state: TrainState = self._init_step(placed, np.uint32(seed))
-        return state
-
-    def step_once(self, state: TrainState, batch: Any, accumulates: bool) -> StepReport:
-        """Report on one batch, with the programs that the run compiles in any case."""
-        if accumulates:
-            state, _ = self.accumulate_step(state.replace(pending=self.zero_grads(state)), *batch)
-        report: StepReport = (
-            self.update_step(state) if accumulates else self.train_step(state, *batch)
-        )[1]
-        return report
-
-    def reset(self, state: TrainState) -> TrainState:
-        return state.replace(totals=self.mesh.replicate(super().reset(state).totals))
-
-    def eval_totals(self) -> Totals:
-        return self.mesh.replicate(Totals.start(self._batch_metrics))
-
-    def eval_metrics(self, totals: Totals) -> dict[str, Any]:
-        return totals.compute(self._batch_metrics)
-
-    def _sharded(self, state: TrainState) -> TrainState:
-        """Keep each part where it belongs, so that the next step reuses the program."""
-        small = {"key_data": state.key_data, "totals": state.totals}
-        large = self.mesh.split(state.replace(**dict.fromkeys(small)))
-        return large.replace(**self.mesh.gathered(small))
-
-    def _gathered(self, state: TrainState) -> TrainState:
-        return state.replace(model=self._with_whole_states(state.model))
-
-    def _with_whole_states(self, model: Module) -> Module:
-        """Left with split arrays, XLA may gather the activations instead."""
-        flat = FlatModule(model)
-        return flat.with_arrays(self.mesh.gathered({x.id: x.array for x in flat.variables(State)}))
-
-    def _as_configured(self, model: Module) -> Module:
-        if not self.mesh.splits_state:
-            return super()._as_configured(model)
-
-        def gather(weights: T) -> T:
-            return self.mesh.gathered(self.mesh.split(weights))
-
-        model = self._in_mixed_precision(fsdp.gathered_outside_blocks(model, gather))
-        return fsdp.gathering_by_block(model, gather, self._options.activation_checkpointing)
-
-    def _init(self, model: Module, seed: Any) -> TrainState:
-        return self._sharded(self.init(model, seed))
-
-    def _train(
-        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
-    ) -> tuple[TrainState, StepReport]:
-        state, report = self(self._gathered(state), *_first(size, (batch, rows)))
-        return self._sharded(state), report
-
-    def _accumulate(
-        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
-    ) -> tuple[TrainState, Measured]:
-        """The extras go to the host, since the zeros that a step starts from cannot know them."""
-        state, measured = self._accumulated(self._gathered(state), *_first(size, (batch, rows)))
-        state = state.replace(pending=state.pending and state.pending._replace(extras=None))
-        return self._sharded(state), self.mesh.gathered(measured._replace(sums={}))
-
-    def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
-        """The next step's zeros take over the buffers of this one's gradient."""
-        state, report = self.update(state)
-        return self._sharded(state), report, self._zero_grads(state)
-
-    def _zero_grads(self, state: TrainState) -> GradAccumulator:
-        return self.mesh.split(zero_accumulator(state))
-
-    def _evaluate(
-        self,
-        totals: Totals,
-        model: Module,
-        batch: Any,
-        rows: Array | None,
-        size: int | None,
-        draw: Array,
-    ) -> tuple[Totals, Measured]:
-        """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
-        key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
-        model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
-        output, _ = self._output(self.loss, model, batch, rows, jax.random.fold_in(key, draw[1]))
-        measured = measure(output, self._objective.metrics, rows)
-        totals = totals.add(self._batch_metrics, measured.sums)
-        return self.mesh.gathered((totals, measured._replace(sums={})))
-
-
-def _first(size: int | None, arrays: T) -> T:
-    return cast(
-        T, jax.tree.map(lambda x: x if size is None or len(x) == size else x[:size], arrays)
-    )
 
 
 class Stop(NamedTuple):

@@ -12,7 +12,7 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, apply
 from burnjax.core.flatten import FlatModule
 from burnjax.train.output import Loss
-from burnjax.train.state import StepReport
+from burnjax.train.step.state import StepReport
 
 _ADVICE = "Lower the learning rate, clip the gradients, or look for extreme values in the data."
 

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from burnjax.core import Module
-from burnjax.train.distributed import CompiledSteps
+from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.divergence import check_indices
-from burnjax.train.extras import Sums, added, means_of
-from burnjax.train.output import Measured
-from burnjax.train.prefetch import Batch, Prefetcher
+from burnjax.train.output import Measured, Sums, added, means_of
+from burnjax.train.step.compiled import CompiledSteps
 
 # The host reads each result this many steps late, so that the device always has work.
 READING_LAG = 2
@@ -26,7 +25,7 @@ def evaluate(
     seed: int,
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    totals, count, extras = steps.eval_totals(), 0, Sums()
+    totals, count, extras = steps.zero_totals(steps.pure.batch_metrics), 0, Sums()
     unread: deque[tuple[int, Measured, Batch]] = deque()
     has_looked = False
 
@@ -35,7 +34,7 @@ def evaluate(
         extras = added(extras, measured.extras, measured.weight)
         if not has_looked and not math.isfinite(measured.loss):
             where = f"in batch {number} to evaluate"
-            check_indices(steps.loss, model.valid(), [batch.on_host], where)
+            check_indices(steps.objective.loss, model.valid(), [batch.on_host], where)
             has_looked = True  # The metrics will show the NaN.
 
     with contextlib.closing(batches.epoch()) as ready:
@@ -49,4 +48,4 @@ def evaluate(
                 between_batches()
     if count == 0:
         raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
-    return steps.eval_metrics(totals) | means_of(extras)
+    return totals.compute(steps.pure.batch_metrics) | means_of(extras)

@@ -16,39 +16,22 @@ from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.metrics import Metric
 from burnjax.train import divergence
+from burnjax.train.batches.prefetch import Prefetcher, is_one_pass, is_padding_safe
 from burnjax.train.callbacks import Callback
-from burnjax.train.checkpoint import frozen
 from burnjax.train.checkpoint.fingerprint import Fingerprint
-from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
-from burnjax.train.checkpoint.resume import (
-    check_unused,
-    find_checkpoint,
-    fixed_options,
-    refuse_changes,
-    restore_history,
-    rewind,
-)
-from burnjax.train.custom_step import CustomSteps
-from burnjax.train.determinism import deterministic_options
+from burnjax.train.checkpoint.resume import check_unused, first_position, resume_run
 from burnjax.train.display import choose_display
-from burnjax.train.distributed import (
-    CompiledSteps,
-    DeviceMesh,
-    StopFlag,
-    make_cpu_devices,
-    processes_agree,
-)
-from burnjax.train.early_stopping import Monitor
+from burnjax.train.distributed import DeviceMesh, StopFlag, make_cpu_devices
 from burnjax.train.evaluation import evaluate
-from burnjax.train.history import HistoryEntry
+from burnjax.train.history import HistoryEntry, Monitor
 from burnjax.train.loop import Loop
-from burnjax.train.objective import Objective, Optimizers, TrainStep
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
 from burnjax.train.output import LOSS, Loss
-from burnjax.train.prefetch import Prefetcher, is_one_pass, is_padding_safe
 from burnjax.train.signals import noting_signals
-from burnjax.train.state import TrainState
+from burnjax.train.step.compiled import CompiledSteps, deterministic_options
+from burnjax.train.step.objective import Objective, Optimizers, TrainStep
+from burnjax.train.step.state import TrainState
 
 M = TypeVar("M", bound=Module)
 
@@ -129,18 +112,6 @@ class Learner:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
         objective = Objective(loss, optimizer, tuple(metrics), schedule, train_step)
-        self._configure(objective, options, directory, seed, callbacks, progress)
-
-    def _configure(
-        self,
-        objective: Objective,
-        options: LearnerOptions,
-        directory: str | PathLike[str] | None,
-        seed: int,
-        callbacks: Sequence[Callback],
-        progress: bool,
-        begin: Callable[[int], None] | None = None,
-    ) -> None:
         if options.checkpoint_every is not None and directory is None:
             raise ValueError("Learner got checkpoint_every, but no directory to save into.")
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
@@ -155,7 +126,8 @@ class Learner:
         make_cpu_devices(options.devices)
         self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
-        self._objective, self._callbacks, self._begin = objective, tuple(callbacks), begin
+        self._objective, self._callbacks = objective, tuple(callbacks)
+        self._begin: Callable[[int], None] | None = None
         self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
         self._compiled = functools.cache(self._compile)
 
@@ -207,35 +179,25 @@ class Learner:
                         nonfinite_at_start=nonfinite,
                     )
                 )
-            position = self._first_position(train_batches)
+            position = first_position(options, self._seed, train_batches)
             if checkpoints is not None:
                 if not resume:
                     check_unused(checkpoints)
                 fingerprint = None
-                if self._begin is None:  # A config's run has checked more than a fingerprint can.
-                    fingerprint = Fingerprint.take(
-                        self._objective, options, steps, state, train_batches, valid_batches
-                    )
+                if self._begin is None:  # A run from a config compares its keys and data itself.
+                    fingerprint = Fingerprint(steps, options, state, train_batches, valid_batches)
                     state = steps.start(model, self._seed)
-                is_endless = train_batches.batches is None and options.max_steps is not None
-                if found := find_checkpoint(
+                state, position = resume_run(
                     checkpoints,
-                    position.settings,
+                    steps,
+                    options,
                     train_batches,
                     state,
-                    is_endless=is_endless,
+                    position,
+                    fingerprint=fingerprint,
                     strict=strict,
-                ):
-                    found = frozen.with_frozen_weights(found, state.model, checkpoints.folder, mesh)
-                    state, position = found.restore(state, mesh), found.position
-                    del found  # It holds a copy of the state.
-                self._accept(checkpoints, position, fingerprint, strict)
-                position.frozen_checksum = None
-                if self._objective.train_step is None:  # One may set them, as in a target network.
-                    position.frozen_checksum = frozen.frozen_checksum(state.model, mesh)
-                    frozen.write_frozen_weights(
-                        state.model, checkpoints.folder, mesh, not position.steps
-                    )
+                    begin=self._begin,
+                )
             loop = Loop(
                 steps=steps,
                 options=options,
@@ -275,47 +237,7 @@ class Learner:
 
     def _compile(self, mesh: DeviceMesh) -> CompiledSteps:
         flags = deterministic_options(self._directory) if self._options.deterministic else None
-        steps = CompiledSteps if self._objective.train_step is None else CustomSteps
-        return steps(self._objective, self._options, mesh, flags)
-
-    def _first_position(self, batches: Prefetcher) -> Position:
-        settings = fixed_options(self._options) | {"seed": self._seed} | batches.settings()
-        if not processes_agree([settings, self._options.epochs, self._options.max_steps]):
-            raise InputError("The processes got different options or data. Give each the same.")
-        return Position(settings)
-
-    def _accept(
-        self,
-        checkpoints: CheckpointManager,
-        position: Position,
-        fingerprint: Fingerprint | None,
-        strict: bool,
-    ) -> None:
-        """Make the last checks of a run that starts at `position`, and then its first writes."""
-        directory, epochs = checkpoints.directory, self._options.epochs
-        name, unit, limit, reached = "epochs", "epoch", epochs, position.epoch
-        if (max_steps := self._options.max_steps) is not None:
-            name, unit, limit, reached = "max_steps", "step", max_steps, position.steps
-        if reached > limit:
-            raise InputError(
-                f"{name} is {limit}, but the run in {directory} has reached {unit} {reached}. A "
-                "resume can only lengthen a run."
-            )
-        if fingerprint is not None:
-            changes = fingerprint.changes_since(position.fingerprint) if strict else []
-            advice = "Undo that, or use a new directory. If you mean it, pass strict=False to fit."
-            refuse_changes(directory, "another setup", changes, advice)
-            position.fingerprint = fingerprint.facts
-        restore_history(directory, position)
-        if not processes_agree(position.steps):
-            raise InputError(
-                f"This process would resume after step {position.steps}, but another would not. "
-                "Give them one directory that they all can read."
-            )
-        if self._begin is not None:
-            self._begin(position.steps)
-        if checkpoints.is_writer:
-            rewind(checkpoints, position)
+        return CompiledSteps(self._objective, self._options, mesh, flags)
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options
@@ -341,12 +263,15 @@ def learner_from_options(
     callbacks: Sequence[Callback],
     begin: Callable[[int], None] | None,
 ) -> Learner:
-    """For a config's `[train]` table, which is validated already.
+    """Return the Learner of a run from a config.
 
     `begin` gets the step to go on from, after every check and before any write.
     """
-    learner = object.__new__(Learner)
-    learner._configure(objective, options, directory, seed, callbacks, progress=True, begin=begin)
+    keys = {key: getattr(options, key) for key in LearnerOptions.model_fields}
+    learner = Learner(
+        **vars(objective), directory=directory, seed=seed, callbacks=callbacks, **keys
+    )
+    learner._begin = begin
     return learner
 
 

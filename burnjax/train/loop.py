@@ -14,21 +14,19 @@ import jax
 from burnjax._utils.logging import logger
 from burnjax.core import Module
 from burnjax.train import divergence
-from burnjax.train.best_model import BestModel
+from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.callbacks import Callback, Progress
+from burnjax.train.checkpoint.best_model import BestModel
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
-from burnjax.train.custom_step import CustomSteps
-from burnjax.train.distributed import CompiledSteps, StopFlag
-from burnjax.train.early_stopping import Monitor
+from burnjax.train.distributed import StopFlag
 from burnjax.train.evaluation import READING_LAG, evaluate
-from burnjax.train.extras import added, means_of
-from burnjax.train.history import make_entry
+from burnjax.train.history import Monitor, make_entry
 from burnjax.train.options import LearnerOptions
-from burnjax.train.output import Measured
-from burnjax.train.prefetch import Batch, Prefetcher
+from burnjax.train.output import Measured, added, means_of
 from burnjax.train.signals import Interrupted
-from burnjax.train.state import GradAccumulator, StepReport, TrainState
+from burnjax.train.step.compiled import CompiledSteps
+from burnjax.train.step.state import GradAccumulator, StepReport, TrainState
 
 _STEPS_TIMED = 100
 
@@ -61,7 +59,7 @@ class Loop:
         self._best: BestModel | None = None
         if self.options.restores_best:
             step = self.monitor.best_step(self.position.history)
-            is_custom = isinstance(self.steps, CustomSteps)
+            is_custom = self.steps.objective.train_step is not None
             self._best = BestModel(self.monitor, self.steps.mesh, self.checkpoints, step, is_custom)
         self._may_save = True
         self._unread, self._parts = deque[_Unread](), list[Measured]()
@@ -205,15 +203,16 @@ class Loop:
         return every is not None and self.position.steps % every == 0
 
     def _log_training_metrics(self, ends_epoch: bool) -> None:
-        position, metrics = self.position, self.steps.metrics(self.state)
-        metrics, position.extras = metrics | means_of(position.extras), {}
+        position, measured = self.position, self.steps.pure.step_metrics
+        metrics = self.state.totals.compute(measured) | means_of(position.extras)
+        position.extras = {}
         if position.learning_rate is not None:
             metrics["learning_rate"] = position.learning_rate
         self._add_entry(position.steps, position.epoch, "train", metrics)
         if ends_epoch:
             position.epochs, position.batches, position.checksum = position.epoch, 0, 0
             position.epoch_start, position.loader_state = position.steps, None
-        self.state = self.steps.reset(self.state)
+        self.state = self.state.replace(totals=self.steps.zero_totals(measured))
 
     def _validate_and_save(self) -> None:
         position, started = self.position, time.monotonic()
@@ -256,9 +255,9 @@ class Loop:
             unread = self._unread.popleft()
             report = jax.device_get(unread.report)
             if not math.isfinite(report.loss) or report.faulty_param >= 0:
-                model, step = self.state.model, unread.step
+                loss, model = self.steps.objective.loss, self.state.model
                 may_skip = self.state.loss_scale is not None
-                divergence.explain(self.steps.loss, model, step, report, unread.batches, may_skip)
+                divergence.explain(loss, model, unread.step, report, unread.batches, may_skip)
             recent = {"loss": float(report.loss), **self._count_extras(report, unread.parts)}
             recent["gradient_norm"] = float(report.gradient_norm)
             if report.learning_rate is not None:

@@ -1,7 +1,7 @@
 """A loss function's output, and its means."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,13 @@ from jax import Array
 from burnjax.core.dtypes import describe, upcast
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import Mean, batch_sums
-from burnjax.train.extras import WithExtras
 from burnjax.train.history import LABELS
 
 LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
 RESERVED_NAMES = (LOSS.name, GRADIENT_NORM.name, "learning_rate", *LABELS)
 
 
-class _Output(NamedTuple):
-    loss: Array
-    predictions: Array | None = None
-    targets: Array | None = None
-    weight: Array | None = None
-
-
-class Output(WithExtras, _Output):
+class Output(NamedTuple):
     """What a Learner's loss function returns for a batch.
 
     Attributes:
@@ -36,19 +28,16 @@ class Output(WithExtras, _Output):
             is. They are not added to it.
     """
 
-    def __new__(
-        cls,
-        loss: Array,
-        predictions: Array | None = None,
-        targets: Array | None = None,
-        weight: Array | None = None,
-        *,
-        extras: Mapping[str, Array] | None = None,
-    ) -> Self:
-        return cls._build((loss, predictions, targets, weight), extras)
+    loss: Array
+    predictions: Array | None = None
+    targets: Array | None = None
+    weight: Array | None = None
+    extras: Mapping[str, Array] | None = None
 
 
 Loss = Callable[[Any, Any], Output]
+# For each extra, the weighted sum and the weight. The host keeps them, so no step must know them.
+Sums = dict[str, list[float]]
 
 
 class Measured(NamedTuple):
@@ -97,6 +86,8 @@ def _predicted(metric: Metric, output: Output) -> tuple[Array, Array]:
 
 
 def _checked_extras(output: Output, metrics: Sequence[Metric]) -> Mapping[str, Array]:
+    if output.extras is None:
+        return {}
     taken = [*RESERVED_NAMES, *(metric.name for metric in metrics)]
     if not isinstance(output.extras, Mapping):
         raise TypeError(
@@ -144,3 +135,16 @@ def checked_output(output: object, rows: int | None, *, any_rows: bool = False) 
                 "Use reduction='none'."
             )
     return output
+
+
+def added(sums: Sums, means: Mapping[str, Any], weight: Any) -> Sums:
+    """Return `sums` with the means of one more batch."""
+    new = dict(sums)
+    for name, mean in means.items() if means and weight else ():
+        total, count = new.get(name, (0.0, 0.0))
+        new[name] = [total + float(mean) * float(weight), count + float(weight)]
+    return new
+
+
+def means_of(sums: Sums) -> dict[str, float]:
+    return {name: total / weight for name, (total, weight) in sums.items()}

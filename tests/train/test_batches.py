@@ -7,9 +7,9 @@ import optax
 import pytest
 
 from burnjax import data, metrics, nn, train
-from burnjax.train.batch_fields import Strings, fields_of
+from burnjax.train.batches.fields import Strings, fields_of
+from burnjax.train.batches.prefetch import Prefetcher
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.prefetch import Prefetcher
 from tests.helpers import assert_trees_equal, make_block, normal
 from tests.train.helpers import X, learner, scalar
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from burnjax import train
 from burnjax.metrics.loss import Mean
 from burnjax.train.display import dashboard, plot
-from burnjax.train.early_stopping import Monitor
+from burnjax.train.history import Monitor
 from tests.train.helpers import ONES, learner, scalar, squared_error
 
 

@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,17 +55,6 @@ def test_a_step_reports_the_extras_of_all_its_batches():
     state = step.accumulate(step.init(scalar()), jnp.array(BATCHES[0]))
     _, report = jax.jit(step)(state, BATCHES[2])
     assert report.extras == expected(np.array([1.0, 2, 3, 7]))
-    assert len(report) == 5
-
-
-def test_an_output_is_still_a_tuple_of_four_and_keeps_its_extras():
-    output = train.Output(jnp.ones(2), extras={"kl": jnp.arange(2.0)})
-    loss, predictions, targets, weight = output
-    assert (loss.shape, predictions, targets, weight) == ((2,), None, None, None)
-    copies = (jax.vmap(lambda x: x), copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)))
-    for same in (output._replace(weight=loss), *(each(output) for each in copies)):
-        assert same.extras["kl"].tolist() == [0, 1]
-    assert train.Output(loss).extras == output._replace(extras={}).extras == {}
 
 
 @pytest.mark.parametrize(

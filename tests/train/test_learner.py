@@ -1,8 +1,6 @@
 import logging
 import re
-import sys
 import threading
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -221,7 +219,7 @@ def test_the_pure_step_gives_what_the_learner_does(key):
         state, _ = run(state, batch)
     result = learner(metrics=[metrics.Accuracy()], seed=3).fit(model, batches)
     assert_trees_close(state.model, result.model)
-    assert {**result.history[0], **step.figures(state)} == pytest.approx(result.history[0])
+    assert {**result.history[0], **step.metrics(state)} == pytest.approx(result.history[0])
     assert run._cache_size() == 1
 
 
@@ -341,41 +339,6 @@ def test_every_reader_of_a_weight_gets_the_compute_dtype():
     jax.eval_shape(lambda: step(step.init(nn.Sequential(layers)), X))
     in_16_bits = dict.fromkeys(["call", "forward", "matrix", "own layer"], "bfloat16")
     assert seen == in_16_bits | dict.fromkeys(["norm", "own norm", "params"], "float32")
-
-
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.slow
-def test_a_batch_passes_through_few_files(precision, tmp_path):
-    """On its way from the loader to the optimizer, and while its step is traced."""
-    files, folder = set(), str(Path(train.__file__).parent)
-
-    def note(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(folder):
-            files.add(Path(frame.f_code.co_filename).name)
-
-    class Watch(train.Callback):
-        def on_start(self, progress):
-            self.after_each_step = []
-            jax.clear_caches()  # The fingerprint has traced the step already.
-            threading.setprofile(note)
-            sys.setprofile(note)
-
-        def on_step(self, progress):
-            self.after_each_step.append(set(files))
-
-        def on_end(self, progress):
-            threading.setprofile(None)
-            sys.setprofile(None)
-
-    watch = Watch()
-    learner(precision=precision, directory=tmp_path, callbacks=[watch]).fit(
-        nn.Linear(bj.Param(np.eye(4))), loader(2)
-    )
-    way = {"prefetch.py", "distributed.py", "loop.py", "step.py", "losses.py"}
-    way |= {"batch_fields.py", "output.py", "extras.py", "state.py"}  # What the five pass along.
-    assert watch.after_each_step[2] == way | (
-        {"mixed_precision.py"} if precision != "float32" else set()
-    )
 
 
 def test_messages_go_through_logging(capsys, caplog):

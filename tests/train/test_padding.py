@@ -9,8 +9,8 @@ import pytest
 
 import burnjax as bj
 from burnjax import data, models, nn, train
+from burnjax.train.batches.prefetch import Prefetcher, is_padding_safe
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.prefetch import Prefetcher, is_padding_safe
 from tests.helpers import assert_trees_close, normal
 from tests.train.helpers import learner
 

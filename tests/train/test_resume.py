@@ -4,6 +4,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +13,10 @@ import pytest
 
 import burnjax as bj
 from burnjax import data, metrics, nn, train
+from burnjax.train.batches import checksums
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.distributed import DeviceMesh
-from tests.helpers import assert_trees_equal, make_block
+from tests.helpers import assert_trees_close, assert_trees_equal, make_block
 from tests.train.helpers import (
     ONES,
     AtStep,
@@ -262,6 +264,79 @@ def test_a_resume_with_another_setup_is_refused_unless_it_is_meant(key, tmp_path
             resume(**change)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
     assert resume(optimizer=optax.sgd(0.11), strict=False).step == 2
+
+
+def in_pytorch(inputs, targets):
+    torch = pytest.importorskip("torch", reason="Needs PyTorch.")
+    rows = torch.utils.data.TensorDataset(*map(torch.tensor, (inputs, targets)))
+    return torch.utils.data.DataLoader(rows, 8, shuffle=True)
+
+
+LOADERS = {
+    "arrays": lambda x, y: data.DataLoader(data.ArrayDataset(x, y), 8),
+    "batches": lambda x, y: [(x[at : at + 8], jnp.array(y[at : at + 8])) for at in range(0, 96, 8)],
+    "items": lambda x, y: data.DataLoader([*zip(x.tolist(), y.tolist(), strict=True)], 8),
+    "view": lambda x, y: data.DataLoader(data.PartialDataset(data.ArrayDataset(x, y), 0, 96), 8),
+    "pytorch": in_pytorch,
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_change_past_the_first_batches_is_refused(tmp_path, kind):
+    inputs, targets = np.ones((100, 1)), np.arange(100.0)
+    negated = np.where(targets < 24, targets, -targets)
+    trainer = learner(train.regression, directory=tmp_path)
+
+    def resume(*splits, strict=True):
+        loaders = [LOADERS[kind](inputs, each) for each in splits]
+        return trainer.fit(nn.Linear(bj.Param([[0.0]])), *loaders, resume=True, strict=strict)
+
+    first = resume(targets, targets)
+    assert_trees_equal(resume(targets.copy(), targets).model, first.model)
+    for splits, name in [((negated, targets), "training"), ((targets, negated), "validation")]:
+        with pytest.raises(bj.InputError, match=f"The {name} data is not what the run began"):
+            resume(*splits)
+    assert resume(negated, targets, strict=False).step == first.step
+
+
+def test_all_data_in_memory_is_hashed_and_none_on_disk(tmp_path, monkeypatch):
+    def datasets(last):
+        values = np.append(np.arange(2999) / 7, last)
+        (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{x},{x}\n" for x in values))
+        return [
+            data.ComposedDataset([values[:5], data.WindowsDataset(values, 2)]),
+            data.MapperDataset([{"text": str(x)} for x in values], len),
+            data.ArrayDataset(values.astype(str).astype(object)),
+            data.SelectionDataset(values[:9], [0, int(last)]),
+            data.load_table(tmp_path / "rows.csv", "y").train,
+        ]
+
+    monkeypatch.setattr(checksums, "_CHUNK_BYTES", 100)
+    first, again, other = (map(checksums.checksum_in_memory, datasets(x)) for x in (1, 1, 2))
+    assert all(a == b != c for a, b, c in zip(first, again, other, strict=True))
+    np.save(tmp_path / "x.npy", X)
+    on_disk = data.ArrayDataset(np.load(tmp_path / "x.npy", mmap_mode="r")[1:])
+    assert checksums.checksum_in_memory(data.DataLoader(on_disk, 2)) is None
+
+
+def test_a_released_checkpoint_resumes_and_is_still_checked(tmp_path):
+    def resume(directory=tmp_path, loss=squared_error, lr=0.1, shift=0):
+        trainer = learner(loss, optax.adam(lr), directory=directory, epochs=2)
+        return trainer.fit(scalar(), [np.arange(2.0) + shift] * 3, resume=True)
+
+    def doubled(model, batch):
+        return train.Output(2 * squared_error(model, batch).loss)
+
+    shutil.copytree(Path(__file__).with_name("released") / "0.2.0", tmp_path, dirs_exist_ok=True)
+    for change, message in [
+        ({"shift": 1}, "The training data"),
+        ({"lr": 0.11}, "another learning rate"),
+        ({"loss": doubled}, "computes something else"),
+    ]:
+        with pytest.raises(bj.InputError, match=message):
+            resume(**change)
+    assert saved_steps(tmp_path) == [3]
+    assert_trees_close(resume().model, resume(tmp_path / "unbroken").model, 1e-6)
 
 
 def test_only_a_longer_run_may_stretch_its_schedule(tmp_path):

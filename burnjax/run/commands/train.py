@@ -24,10 +24,9 @@ from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
 from burnjax.train._internal import (
-    CompiledSteps,
-    DeviceMesh,
     HistoryEntry,
     Objective,
+    PureSteps,
     chosen_devices,
     host,
     learner_from_options,
@@ -154,8 +153,8 @@ class _Run:
         self._learner(self._objective)
         if self.config.train.validate_every and "valid" not in self.loaders:
             raise InputError("train.validate_every is set, but no rows are held out to validate.")
-        steps = CompiledSteps(self._objective, self.config.train, DeviceMesh([]))
-        state = jax.eval_shape(steps.init, self.model)
+        steps = PureSteps(self._objective, self.config.train)
+        state = jax.eval_shape(steps.init, self.model, 0)
         try:
             jax.eval_shape(self._schedule, state.step)
         except OverflowError:

@@ -1,9 +1,9 @@
 """The fingerprint by which a resume notices other data, or another model, loss or optimizer.
 
-It holds behaviour, not code, so that it outlasts a new JAX, other devices and a tidied script.
+A loss and an optax optimizer are closures, whose settings cannot be read, and whose traced programs
+change with JAX's version, the devices and a longer schedule. So what they compute is compared.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,77 +15,73 @@ import optax
 
 from burnjax.core import Module
 from burnjax.core.flatten import FlatModule, KeyPath, dotted
-from burnjax.train.checkpoint.resume import changed_settings
-from burnjax.train.distributed import CompiledSteps
-from burnjax.train.objective import Objective, params_under
+from burnjax.train.batches.checksums import checksum_in_memory, checksum_of_arrays
+from burnjax.train.batches.fields import fields_of
+from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.options import LearnerOptions
-from burnjax.train.prefetch import Prefetcher, checksum_of_arrays, checksum_of_batches
-from burnjax.train.state import TrainState
+from burnjax.train.step.compiled import CompiledSteps
+from burnjax.train.step.objective import params_under
+from burnjax.train.step.state import TrainState
 
-_BATCHES, _REREADS = 3, 3
+# Checkpoints hold what these give, so they never change.
+_BATCHES, _SCHEDULE_STEPS = 3, [10**power for power in range(7)]
 _GRADIENTS = (30.0, -0.2, 1.0)  # Unequal, so that clipping and momentum show.
-_SCHEDULE_STEPS = [10**power for power in range(7)]
 
 
-@dataclasses.dataclass
 class Fingerprint:
-    """`facts` is stored. A fact that either side lacks is not compared."""
+    """Checkpoints store `facts`. Taking them uses up the buffers of `state`, the run's first."""
 
-    facts: dict[str, Any]
-    loaders: Mapping[str, Prefetcher | None]
-    tolerance: float  # Other devices and kernels round the first step otherwise.
-
-    @classmethod
-    def take(
-        cls,
-        objective: Objective,
-        options: LearnerOptions,
+    def __init__(
+        self,
         steps: CompiledSteps,
+        options: LearnerOptions,
         state: TrainState,
         train: Prefetcher,
         valid: Prefetcher | None,
-    ) -> "Fingerprint":
-        """This takes a step from the first `state`, whose buffers it uses up."""
-        weights, rate = jax.tree.leaves(state.model), objective.schedule
-        facts: dict[str, Any] = {
+    ) -> None:
+        self._loaders = {"training": train, "validation": valid}
+        # Other devices and kernels round the first step otherwise.
+        self._tolerance = 0.01 if options.precision == "float32" else 0.05
+        rate, optimizers, model = steps.objective.schedule, steps.objective.optimizers, state.model
+        sizes = [
+            _updates(optimizers[x], params_under(model, x)) for x in sorted(optimizers, key=str)
+        ]
+        held = {split: checksum_in_memory(x and x.loader) for split, x in self._loaders.items()}
+        first = train.peek(_BATCHES)
+        shares_loader = valid is not None and valid.loader is train.loader
+        self.facts: dict[str, Any] = {
             "epochs": options.epochs,
             "max_steps": options.max_steps,
-            "model": _hyperparameters(state.model),
-            "weights": checksum_of_arrays(map(steps.mesh.to_host, weights)),
-            "updates": _first_updates(objective, state.model),
-            "optimizers": len(objective.optimizers),
+            "model": _hyperparameters(model),
+            "weights": checksum_of_arrays(map(steps.mesh.to_host, jax.tree.leaves(model))),
+            "updates": [size for each in zip(*sizes, strict=False) for size in each],
+            "optimizers": len(optimizers),
             "rates": [float(rate(jnp.int32(at))) for at in _SCHEDULE_STEPS] if rate else [],
+            "in_memory": held,
+            "training": _checksum(first),
+            "validation": valid and _checksum(first if shares_loader else valid.peek(_BATCHES)),
+            "first_step": _first_step(steps, options, state, train.placed(first[0]))
+            if first
+            else [],
         }
-        first = train.peek(_BATCHES)
-        facts["training"] = checksum_of_batches(first)
-        if valid is None or valid.loader is train.loader:
-            facts["validation"] = None if valid is None else facts["training"]
-        else:
-            facts["validation"] = checksum_of_batches(valid.peek(_BATCHES))
-        if first:
-            report = steps.step_once(state, train.placed(first[0]).for_step, options.accumulate > 1)
-            facts["first_step"] = [float(report.loss), float(report.gradient_norm)]
-        tolerance = 0.01 if options.precision == "float32" else 0.05
-        return cls(facts, {"training": train, "validation": valid}, tolerance)
 
     def changes_since(self, old: Mapping[str, Any]) -> list[str]:
+        """A fact that either side lacks is not compared."""
         if not old:
             return []
         new = self.facts
-        shared = [name for name in old["model"] if name in new["model"]]
-        changes = changed_settings(*({x: each["model"][x] for x in shared} for each in (old, new)))
-        for split in self.loaders:
-            if self._has_other_data(split, old[split]):
-                changes.append(f"The {split} data is not what the run began with.")
-        # A longer run may stretch its schedule, which leaves only the first update alike.
+        changes = changed_shared_settings(old["model"], new["model"])
+        for split in filter(lambda split: self._has_other_data(split, old), self._loaders):
+            changes.append(f"The {split} data is not what the run began with.")
+        # A longer run may stretch its schedule, which leaves only each first update alike.
         count = new["optimizers"] if _is_longer(old, new) else None
         if _differ(old["updates"][:count], new["updates"][:count], 1e-4) or (
             count is None and _differ(old["rates"], new["rates"], 1e-4)
         ):
             changes.append("The optimizer has another learning rate, schedule or other setting.")
         has_same_start = all(old[name] == new[name] for name in ("weights", "training"))
-        before, now = (each.get("first_step", []) for each in (old, new))
-        if has_same_start and not changes and _differ(before, now, self.tolerance):
+        before, now = old.get("first_step", []), new["first_step"]
+        if has_same_start and not changes and _differ(before, now, self._tolerance):
             changes.append(
                 "The loss or the model computes something else: the first batch gave a loss of "
                 "{:.4g} and a gradient norm of {:.4g}, and now gives {:.4g} and {:.4g}.".format(
@@ -94,14 +90,29 @@ class Fingerprint:
             )
         return changes
 
-    def _has_other_data(self, split: str, old: int | None) -> bool:
-        batches, new = self.loaders[split], self.facts[split]
-        if new == old or batches is None or old is None:
-            return bool(new != old)
-        # A loader that shuffles or augments by a random state of its own shows nothing.
+    def _has_other_data(self, split: str, old: Mapping[str, Any]) -> bool:
+        held = old.get("in_memory", {}).get(split), self.facts["in_memory"][split]
+        if None not in held and held[0] != held[1]:
+            return True
+        batches, new = self._loaders[split], self.facts[split]
+        if new == old[split] or batches is None or old[split] is None:
+            return bool(new != old[split])
+        # Other batches prove nothing if the loader shuffles or augments by its own random state.
         if batches.is_one_pass or batches.has_iterator_state:
             return batches.has_iterator_state  # It would have repeated its own order.
-        return all(checksum_of_batches(batches.peek(_BATCHES)) == new for _ in range(_REREADS))
+        return all(_checksum(batches.peek(_BATCHES)) == new for _ in range(3))
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}."
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+
+
+def changed_shared_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return changed_settings(*({x: each[x] for x in old if x in new} for each in (old, new)))
 
 
 def _is_longer(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
@@ -118,6 +129,22 @@ def _differ(old: Sequence[float], new: Sequence[float], tolerance: float) -> boo
     )
 
 
+def _checksum(batches: list[Any]) -> int:
+    return checksum_of_arrays(x for batch in batches for x in fields_of(batch).arrays)
+
+
+def _first_step(
+    steps: CompiledSteps, options: LearnerOptions, state: TrainState, batch: Batch
+) -> list[float]:
+    """Return the loss and the gradient norm, from the programs that the run compiles anyway."""
+    if options.accumulate == 1:
+        report = steps.train_step(state, *batch.for_step)[1]
+    else:
+        state = state.replace(pending=steps.zero_grads(state))
+        report = steps.update_step(steps.accumulate_step(state, *batch.for_step)[0])[1]
+    return [float(report.loss), float(report.gradient_norm)]
+
+
 def _hyperparameters(model: Module) -> dict[str, Any]:
     found: dict[str, Any] = {"The number of trainable arrays": len(model.params())}
 
@@ -127,13 +154,6 @@ def _hyperparameters(model: Module) -> dict[str, Any]:
 
     FlatModule(model, note)
     return found
-
-
-def _first_updates(objective: Objective, model: Module) -> list[float]:
-    """Each optimizer's first, then each one's second, and so on."""
-    named = sorted(objective.optimizers.items(), key=lambda item: item[0] or "")
-    sizes = [_updates(optimizer, params_under(model, path)) for path, optimizer in named]
-    return [size for each in zip(*sizes, strict=False) for size in each]
 
 
 def _updates(optimizer: optax.GradientTransformation, like: Mapping[str, Any]) -> list[float]:

@@ -20,50 +20,18 @@ from burnjax.core.flatten import FlatModule
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.extras import Sums
 from burnjax.train.history import HistoryEntry, checksum_of
-from burnjax.train.state import ArraysById, TrainState
+from burnjax.train.output import Sums
+from burnjax.train.step.state import ArraysById, TrainState
 
 _POSITION = "position"  # JSON in a tensor of bytes, since a header's size is limited.
 _SHARDS = "shards"  # Likewise: the files and the arrays of a sharded checkpoint.
 _BEFORE_UPDATE = "model_before_update/"
+_MODEL = "model/"
 _RECENT_ENTRIES = 100
 
-# Format version 1. On the left is the name in the code, and on the right the one in the file,
-# which never changes. A key that is added later needs a default.
-_STORED_STATE = {
-    "optimizer_state": "optimizer_state",
-    "step": "step",
-    "batches": "batches",
-    "key_data": "key_data",
-    "totals.rounded": "totals/rounded",
-    "totals.dropped": "totals/dropped",
-    "average": "average",
-    "loss_scale.factor": "loss_scale/factor",
-    "loss_scale.calm_steps": "loss_scale/calm_steps",
-    "loss_scale.skipped_steps": "loss_scale/skipped_steps",
-    "model": "model",
-    "master_weights": "master_weights",
-}
-_STORED_POSITION = {
-    "settings": "settings",
-    "steps": "steps",
-    "epochs": "epochs",
-    "epoch_start": "epoch_start",
-    "batches": "batches",
-    "checksum": "checksum",
-    "owes_validation": "owes_validation",
-    "unlogged": "unlogged",
-    "history": "history",
-    "history_length": "history_length",
-    "history_checksum": "history_checksum",
-    "fingerprint": "fingerprint",
-    "frozen_checksum": "frozen_checksum",
-    "loader_state": "loader_state",
-    "extras": "extras",
-    "unlogged_extras": "unlogged_extras",
-    "learning_rate": "learning_rate",
-}
+# Format version 1 stores the fields of `TrainState` and `Position` under their names, so those
+# never change, and a field that is added later needs a default. These settings have other names.
 _STORED_SETTINGS = {
     "loader.items": "the number of training items",
     "loader.lengths": "the loader's use of lengths",
@@ -122,19 +90,13 @@ class Position:
 
     def to_json(self) -> str:
         settings = {_STORED_SETTINGS.get(name, name): x for name, x in self.settings.items()}
-        fields = vars(self) | {"settings": settings}
-        return json.dumps({_STORED_POSITION[name]: x for name, x in fields.items()})
+        return json.dumps(vars(self) | {"settings": settings})
 
     @classmethod
     def from_json(cls, text: bytes) -> Self:
-        fields = _with_names_in_code(json.loads(text), _STORED_POSITION)
-        fields["settings"] = _with_names_in_code(fields["settings"], _STORED_SETTINGS)
+        fields, names = json.loads(text), {stored: x for x, stored in _STORED_SETTINGS.items()}
+        fields["settings"] = {names.get(key, key): x for key, x in fields["settings"].items()}
         return cls(**fields)
-
-
-def _with_names_in_code(stored: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    in_code = {in_file: name for name, in_file in names.items()}
-    return {in_code.get(key, key): value for key, value in stored.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +126,7 @@ class Checkpoint:
 
     def own_weights(self, id: str) -> list[Any]:
         """Return as much of a weight as this process has copied."""
-        array = self.arrays.get(f"{_STORED_STATE['model']}/{id}")
+        array = self.arrays.get(_MODEL + id)
         return jax.tree.leaves(array.parts if isinstance(array, Shards) else array)
 
     def write(self, path: Path, mesh: DeviceMesh) -> None:
@@ -220,7 +182,7 @@ class Checkpoint:
     def judged_model(self, template: TrainState, mesh: DeviceMesh) -> tuple[Module, int]:
         """Return the model that the monitored metric was measured on, and its step."""
         earlier = {
-            f"{_STORED_STATE['model']}/{name.removeprefix(_BEFORE_UPDATE)}": array
+            _MODEL + name.removeprefix(_BEFORE_UPDATE): array
             for name, array in self.arrays.items()
             if name.startswith(_BEFORE_UPDATE)
         }
@@ -232,7 +194,7 @@ class Checkpoint:
 def frozen_weights(model: Module) -> ArraysById:
     """Return them by their names in a checkpoint."""
     leaves = FlatModule(model).variables(Param)
-    return {f"{_STORED_STATE['model']}/{x.id}": x.array for x in leaves if x.content.frozen}
+    return {_MODEL + x.id: x.array for x in leaves if x.content.frozen}
 
 
 def _is_spread(array: jax.Array) -> bool:
@@ -251,12 +213,12 @@ def _read_sharded(path: Path, index: dict[str, Any], template: TrainState) -> di
 
 def _with_master_weights(arrays: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
     """Widen a checkpoint from a release that kept 16-bit weights' optimizer state in 16 bits."""
-    masters, model = (f"{_STORED_STATE[part]}/" for part in ("master_weights", "model"))
+    masters = "master_weights/"
     lacking = [name for name in shapes if name.startswith(masters) and name not in arrays]
     if not lacking:
         return arrays
-    sources = {name: model + name.removeprefix(masters) for name in lacking}
-    sources |= {name: name for name in shapes if name.startswith(_STORED_STATE["optimizer_state"])}
+    sources = {name: _MODEL + name.removeprefix(masters) for name in lacking}
+    sources |= {name: name for name in shapes if name.startswith("optimizer_state")}
     return arrays | {
         name: arrays[source].astype(shapes[name].dtype)
         for name, source in sources.items()
@@ -269,8 +231,6 @@ def _by_name(state: TrainState) -> dict[str, Any]:
 
 
 def _stored_name(path: tuple[Any, ...]) -> str:
-    keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-    depth = 1 if keys[0] in _STORED_STATE else 2
-    part, rest = _STORED_STATE[".".join(keys[:depth])], keys[depth:]
+    part, *rest = (jax.tree_util.keystr((key,), simple=True) for key in path)
     # A model's arrays go by their dotted ids, as in a record.
-    return "/".join([part, ".".join(rest)] if part == "model" else [part, *rest])
+    return _MODEL + ".".join(rest) if part == "model" else "/".join([part, *rest])

@@ -10,9 +10,9 @@ from pathlib import Path
 from burnjax.core import InputError, Module
 from burnjax.nn._internal import has_lora
 from burnjax.store._internal import read_tensors, write_tensors
+from burnjax.train.batches.checksums import checksum_of_arrays
 from burnjax.train.checkpoint.format import Checkpoint, frozen_weights
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.prefetch import checksum_of_arrays
 
 _FILE = "frozen.safetensors"
 

@@ -15,9 +15,8 @@ from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.lock import locked
 from burnjax.train.checkpoint.shards import SHARD_SUFFIX, has_all_shards
 from burnjax.train.distributed import DeviceMesh, processes_agree
-from burnjax.train.early_stopping import Monitor
-from burnjax.train.history import METRICS_FILE, HistoryEntry, append_entry
-from burnjax.train.state import ArraysById, TrainState
+from burnjax.train.history import METRICS_FILE, HistoryEntry, Monitor, append_entry
+from burnjax.train.step.state import ArraysById, TrainState
 
 CHECKPOINTS_FOLDER = "checkpoints"
 _FILE = re.compile(rf"step-(\d{{10}})(?:{SHARD_SUFFIX})?\.safetensors")

@@ -1,32 +1,35 @@
 """Whether a run may resume, and from which checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from burnjax._utils.files import remove_unfinished
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
+from burnjax.train.batches.prefetch import Prefetcher
+from burnjax.train.checkpoint import frozen
+from burnjax.train.checkpoint.fingerprint import Fingerprint, changed_shared_settings
 from burnjax.train.checkpoint.format import Checkpoint, Position
 from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.distributed import processes_agree
 from burnjax.train.history import METRICS_FILE, checksum_of, recover_history, write_history
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
-from burnjax.train.prefetch import Prefetcher
-from burnjax.train.state import TrainState
+from burnjax.train.step.compiled import CompiledSteps
+from burnjax.train.step.state import TrainState
 
 
-def fixed_options(options: LearnerOptions) -> dict[str, Any]:
+def first_position(options: LearnerOptions, seed: int, batches: Prefetcher) -> Position:
+    settings = _fixed_options(options) | {"seed": seed} | batches.settings()
+    if not processes_agree([settings, options.epochs, options.max_steps]):
+        raise InputError("The processes got different options or data. Give each the same.")
+    return Position(settings)
+
+
+def _fixed_options(options: LearnerOptions) -> dict[str, Any]:
     """Return those that a resume may not change."""
     free = {"epochs", "max_steps", *FREE_ON_RESUME}
     return options.model_dump(include={*LearnerOptions.model_fields} - free)
-
-
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}."
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
-    ]
 
 
 def refuse_changes(directory: Path, what: str, changes: Sequence[str], advice: str) -> None:
@@ -42,12 +45,67 @@ def check_unused(manager: CheckpointManager) -> None:
         )
 
 
-def find_checkpoint(
+def resume_run(
+    manager: CheckpointManager,
+    steps: CompiledSteps,
+    options: LearnerOptions,
+    batches: Prefetcher,
+    state: TrainState,
+    position: Position,
+    *,
+    fingerprint: Fingerprint | None,
+    strict: bool,
+    begin: Callable[[int], None] | None,
+) -> tuple[TrainState, Position]:
+    """Return the checkpoint's state and position, or without one those of the start, as given.
+
+    Nothing is written until every check has passed. `begin` is called then, with the step.
+    """
+    directory, folder, mesh = manager.directory, manager.folder, steps.mesh
+    is_endless = batches.batches is None and options.max_steps is not None
+    if found := _find_checkpoint(manager, position.settings, batches, state, is_endless, strict):
+        found = frozen.with_frozen_weights(found, state.model, folder, mesh)
+        state, position = found.restore(state, mesh), found.position
+        del found  # It holds a copy of the state.
+    _check_length(directory, options, position)
+    if fingerprint is not None:
+        changes = fingerprint.changes_since(position.fingerprint) if strict else []
+        advice = "Undo that, or use a new directory. If you mean it, pass strict=False to fit."
+        refuse_changes(directory, "another setup", changes, advice)
+        position.fingerprint = fingerprint.facts
+    _restore_history(directory, position)
+    if not processes_agree(position.steps):
+        raise InputError(
+            f"This process would resume after step {position.steps}, but another would not. "
+            "Give them one directory that they all can read."
+        )
+    if begin is not None:
+        begin(position.steps)
+    if manager.is_writer:
+        _rewind(manager, position)
+    position.frozen_checksum = None
+    if steps.objective.train_step is None:  # A user's step may set them, as in a target network.
+        position.frozen_checksum = frozen.frozen_checksum(state.model, mesh)
+        frozen.write_frozen_weights(state.model, folder, mesh, not position.steps)
+    return state, position
+
+
+def _check_length(directory: Path, options: LearnerOptions, position: Position) -> None:
+    name, unit, limit, reached = "epochs", "epoch", options.epochs, position.epoch
+    if options.max_steps is not None:
+        name, unit, limit, reached = "max_steps", "step", options.max_steps, position.steps
+    if reached > limit:
+        raise InputError(
+            f"{name} is {limit}, but the run in {directory} has reached {unit} {reached}. A "
+            "resume can only lengthen a run."
+        )
+
+
+def _find_checkpoint(
     manager: CheckpointManager,
     settings: dict[str, Any],
     batches: Prefetcher,
     template: TrainState,
-    *,
     is_endless: bool,
     strict: bool,
 ) -> Checkpoint | None:
@@ -93,9 +151,8 @@ def find_checkpoint(
 
 
 def _check_same_settings(directory: Path, stored: dict[str, Any], new: dict[str, Any]) -> None:
-    old = fixed_options(LearnerOptions()) | stored  # An option added since has its default.
-    shared = [name for name in old if name in new]  # Only a DataLoader shows its settings.
-    changes = changed_settings(*({name: each[name] for name in shared} for each in (old, new)))
+    old = _fixed_options(LearnerOptions()) | stored  # An option added since has its default.
+    changes = changed_shared_settings(old, new)  # Only a DataLoader shows its settings.
     refuse_changes(directory, "other settings", changes, "Undo that, or use a new directory.")
 
 
@@ -115,7 +172,7 @@ def _accept_other_batches(position: Position, strict: bool) -> None:
     logger.warning("%s, so the run goes on with other batches.", _why(position))
 
 
-def rewind(manager: CheckpointManager, position: Position) -> None:
+def _rewind(manager: CheckpointManager, position: Position) -> None:
     """Leave the directory as it was at `position`. What is of no use is set aside, not deleted."""
     for step, paths in manager.files().items():
         for path in paths if step > position.steps else ():
@@ -132,7 +189,7 @@ def _set_aside(path: Path) -> None:
     path.replace(path.with_suffix(".unusable"))
 
 
-def restore_history(directory: Path, position: Position) -> None:
+def _restore_history(directory: Path, position: Position) -> None:
     """Give a checkpoint's position its whole history. If that is lost, it stays abridged."""
     length, checksum = position.history_length, position.history_checksum
     if length is None or checksum_of(position.history) == checksum:

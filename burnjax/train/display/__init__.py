@@ -5,7 +5,7 @@ import rich.console
 from burnjax.train.callbacks import Callback
 from burnjax.train.display.dashboard import Dashboard
 from burnjax.train.display.plain import PlainLines
-from burnjax.train.early_stopping import Monitor
+from burnjax.train.history import Monitor
 
 
 def choose_display(monitor: Monitor) -> Callback:

@@ -18,8 +18,7 @@ from burnjax.train.display.format import (
     step_of,
     time_left,
 )
-from burnjax.train.early_stopping import Monitor
-from burnjax.train.history import HistoryEntry, scalar_metrics
+from burnjax.train.history import HistoryEntry, Monitor, scalar_metrics
 from burnjax.train.output import RESERVED_NAMES
 
 _STYLES = {"train": "cyan", "valid": "yellow", "best": "green"}

@@ -1,7 +1,7 @@
 """The training step, as pure functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,9 @@ from burnjax.metrics import Metric
 from burnjax.metrics._internal import Totals
 from burnjax.ops._internal import autocasting
 from burnjax.optim._internal import global_norm
-from burnjax.train.batch_fields import common_rows
-from burnjax.train.blocks import block_paths
+from burnjax.train.batches.fields import common_rows
 from burnjax.train.losses import check_rows
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
-from burnjax.train.objective import Objective, params_under
 from burnjax.train.options import ComputePrecision, StepOptions
 from burnjax.train.output import (
     GRADIENT_NORM,
@@ -30,8 +28,10 @@ from burnjax.train.output import (
     checked_output,
     measure,
 )
-from burnjax.train.remat import rematerialized
-from burnjax.train.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
+from burnjax.train.step import fsdp
+from burnjax.train.step.blocks import block_paths, recomputing, transform_blocks
+from burnjax.train.step.objective import Objective, params_under
+from burnjax.train.step.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
 
 S = TypeVar("S", bound=TrainState)
 # From some of the model's params to the mean loss, the model with its new State, and the output.
@@ -69,15 +69,69 @@ class Step:
             ema_decay=ema_decay,
             activation_checkpointing=activation_checkpointing,
         )
-        self._configure(Objective(loss, optimizer, tuple(metrics), schedule), options)
-
-    def _configure(self, objective: Objective, options: StepOptions) -> None:
-        self._objective, self._options, self._optimizers = objective, options, objective.optimizers
-        self._batch_metrics = (LOSS, *objective.metrics)
-        self._step_metrics = (*self._batch_metrics, GRADIENT_NORM)
+        self._steps = PureSteps(Objective(loss, optimizer, tuple(metrics), schedule), options)
 
     def init(self, model: Module, seed: int = 0) -> TrainState:
         """Return the state before any step. `seed` feeds the layers that draw."""
+        return self._steps.init(model, seed)
+
+    def __call__(
+        self, state: TrainState, batch: Any, rows: Array | None = None
+    ) -> tuple[TrainState, StepReport]:
+        """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
+        return self._steps.train(state, batch, rows)
+
+    def accumulate(self, state: TrainState, batch: Any, rows: Array | None = None) -> TrainState:
+        """Add a batch to the gradient of the next update, by the weight of its rows."""
+        return self._steps.accumulate(state, batch, rows)[0]
+
+    def update(self, state: TrainState) -> tuple[TrainState, StepReport]:
+        """Apply the gradient that has been accumulated."""
+        return self._steps.update(state)
+
+    def metrics(self, state: TrainState) -> dict[str, Any]:
+        """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
+        return state.totals.compute(self._steps.step_metrics)
+
+    def reset(self, state: TrainState) -> TrainState:
+        """Start the metrics anew, as for a new epoch."""
+        return state.replace(totals=Totals.start(self._steps.step_metrics))
+
+
+class GradientCheck(NamedTuple):
+    """A gradient's norm, and what follows if the gradient is not finite."""
+
+    norm: Array
+    skips: Array  # Whether loss scaling skips the update.
+    faulty_param: Array  # As in `StepReport`.
+
+    @classmethod
+    def of(cls, state: TrainState, grads: ArraysById, loss: Array) -> Self:
+        norm, skips = global_norm(grads), jnp.bool(False)
+        is_finite = jnp.array([norm.is_finite.get(id, True) for id in state.model.params()])
+        if state.loss_scale is not None:
+            skips = state.loss_scale.should_skip(is_finite.all() & jnp.isfinite(loss))
+        return cls(norm.value, skips, jnp.where(is_finite.all() | skips, -1, is_finite.argmin()))
+
+    def chosen(self, updated: S, skipped: S) -> S:
+        """Return whichever of the two states applies, with its next loss scale."""
+        if (scale := skipped.loss_scale) is None:
+            return updated
+        state: S = optax.tree.where(self.skips, skipped, updated)
+        return state.replace(loss_scale=scale.after(self.skips))
+
+
+class PureSteps:
+    """What `Step` and the Learner compute. With `gather`, the weights are sharded as in FSDP."""
+
+    def __init__(
+        self, objective: Objective, options: StepOptions, gather: fsdp.Gather | None = None
+    ) -> None:
+        self._objective, self._options, self._gather = objective, options, gather
+        self.batch_metrics = (LOSS, *objective.metrics)
+        self.step_metrics = (*self.batch_metrics, GRADIENT_NORM)
+
+    def init(self, model: Module, seed: int) -> TrainState:
         if not model.params():
             raise ValueError(
                 f"This {type(model).__name__} has nothing to train. Give it float Params, or "
@@ -93,7 +147,7 @@ class Step:
         masters = {id: upcast(x) for id, x in model.params().items() if x.dtype.itemsize < 4}
         optimizer_states = {
             path: each.init({id: masters.get(id, x) for id, x in params_under(model, path).items()})
-            for path, each in self._optimizers.items()
+            for path, each in self._objective.optimizers.items()
         }
         state = TrainState(
             model,
@@ -101,7 +155,7 @@ class Step:
             step=jnp.int32(0),
             batches=jnp.uint32(0),
             key_data=jax.random.key_data(key),
-            totals=Totals.start(self._step_metrics),
+            totals=Totals.start(self.step_metrics),
             average=None if self._options.ema_decay is None else _changing_floats(model),
             loss_scale=LossScale.start() if self._options.precision == "float16" else None,
             master_weights=masters or None,
@@ -110,35 +164,14 @@ class Step:
         copied: TrainState = jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), state)
         return copied
 
-    def __call__(
-        self, state: TrainState, batch: Any, rows: Array | None = None
+    def train(
+        self, state: TrainState, batch: Any, rows: Array | None
     ) -> tuple[TrainState, StepReport]:
-        """Train on one batch. `rows`, a bool vector, marks its real rows if it is padded."""
         alone = state.pending is None  # An optimizer that searches along a line sees one batch.
         loss_fn = self._loss_fn(self._objective.loss, state, batch, rows)
-        return self._update(self.accumulate(state, batch, rows), loss_fn if alone else None)
+        return self.update(self.accumulate(state, batch, rows)[0], loss_fn if alone else None)
 
-    def accumulate(self, state: TrainState, batch: Any, rows: Array | None = None) -> TrainState:
-        """Add a batch to the gradient of the next update, by the weight of its rows."""
-        return self._accumulated(state, batch, rows)[0]
-
-    def update(self, state: TrainState) -> tuple[TrainState, StepReport]:
-        """Apply the gradient that has been accumulated."""
-        return self._update(state, None)
-
-    def metrics(self, state: TrainState) -> dict[str, Any]:
-        """Return the loss, metrics and gradient norm since `init` or `reset`. Do not jit this."""
-        return state.totals.compute(self._step_metrics)
-
-    def figures(self, state: TrainState) -> dict[str, Any]:
-        """The older name of `metrics`."""
-        return Step.metrics(self, state)
-
-    def reset(self, state: TrainState) -> TrainState:
-        """Start the metrics anew, as for a new epoch."""
-        return state.replace(totals=Totals.start(self._step_metrics))
-
-    def _accumulated(
+    def accumulate(
         self, state: TrainState, batch: Any, rows: Array | None
     ) -> tuple[TrainState, Measured]:
         loss_fn = self._loss_fn(self._objective.loss, state, batch, rows)
@@ -148,19 +181,19 @@ class Step:
         pending = GradAccumulator(grads, measured.loss, measured.weight, rollback, measured.extras)
         if state.pending is not None:
             pending = _joined(state.pending, pending)
-        totals = state.totals.add(self._batch_metrics, measured.sums)
+        totals = state.totals.add(self.batch_metrics, measured.sums)
         new = state.replace(model=model, batches=state.batches + 1, totals=totals, pending=pending)
         return new, measured
 
     def _loss_fn(self, loss: Loss, state: TrainState, batch: Any, rows: Array | None) -> LossFn:
         def loss_fn(params: ArraysById) -> tuple[Array, tuple[Module, Output]]:
             model = state.model.with_params(params)
-            output, model = self._output(loss, model, batch, rows, next_key_of(state))
+            output, model = self.output(loss, model, batch, rows, next_key_of(state))
             return measure(output, (), rows).loss, (model, output)
 
         return loss_fn
 
-    def _output(
+    def output(
         self, loss: Loss, model: Module, batch: Any, rows: Array | None, key: Array
     ) -> tuple[Output, Module]:
         """Return the loss's output, and the model with its new State."""
@@ -177,45 +210,43 @@ class Step:
 
     def _as_configured(self, model: Module) -> Module:
         """Return the model that the loss gets: in mixed precision, with its blocks recomputed."""
-        model = self._in_mixed_precision(model)
-        return rematerialized(model) if self._options.activation_checkpointing else model
+        gather, recomputes = self._gather, self._options.activation_checkpointing
+        if gather is not None:
+            model = fsdp.gathered_outside_blocks(model, gather)
+        if self._options.precision != "float32":
+            model = with_compute_dtype(model, self._options.precision)
+        if gather is not None:
+            return fsdp.gathering_by_block(model, gather, recomputes)
+        return transform_blocks(model, recomputing) if recomputes else model
 
-    def _in_mixed_precision(self, model: Module) -> Module:
-        precision = self._options.precision
-        return model if precision == "float32" else with_compute_dtype(model, precision)
-
-    def _update(self, state: TrainState, loss_fn: LossFn | None) -> tuple[TrainState, StepReport]:
-        if state.pending is None:
+    def update(
+        self, state: TrainState, loss_fn: LossFn | None = None
+    ) -> tuple[TrainState, StepReport]:
+        if (pending := state.pending) is None:
             raise ValueError("update found no gradient. Call accumulate first.")
-        pending, scale, norm = state.pending, state.loss_scale, global_norm(state.pending.grads)
-        is_finite = jnp.stack([norm.is_finite[id] for id in state.model.params()])
+        check, scale = GradientCheck.of(state, pending.grads, pending.loss), state.loss_scale
         updates_done = state.step if scale is None else state.step - scale.skipped_steps
         new = self._optimized(state, None, pending.grads, pending.loss, loss_fn)
-        new, skips = self._counted(new, updates_done, norm.value), jnp.bool(False)
-        if scale is not None and (rollback := pending.rollback) is not None:
-            skips = scale.should_skip(is_finite.all() & jnp.isfinite(pending.loss))
+        new = self._counted(new, updates_done, check.norm)
+        if (rollback := pending.rollback) is not None:
             model = FlatModule(state.model).with_arrays(rollback.states)
-            new = optax.tree.where(skips, state.replace(model=model, totals=rollback.totals), new)
-            new = new.replace(loss_scale=scale.after(skips))
-        report = StepReport(
-            pending.loss,
-            jnp.where(skips, 0, pending.weight),
-            norm.value,
-            self._learning_rate(updates_done),
-            faulty_param=jnp.where(is_finite.all() | skips, -1, is_finite.argmin()),
-            extras=pending.extras,
-        )
+            new = check.chosen(new, state.replace(model=model, totals=rollback.totals))
+        report = self._report(pending, check, updates_done)
         return new.replace(step=state.step + 1, pending=None), report
 
-    def _learning_rate(self, updates_done: Array) -> Array | None:
-        schedule = self._objective.schedule
-        return None if schedule is None else jnp.asarray(schedule(updates_done))
+    def _report(
+        self, means: Measured | GradAccumulator, check: GradientCheck, updates_done: Array
+    ) -> StepReport:
+        schedule, weight = self._objective.schedule, jnp.where(check.skips, 0, means.weight)
+        rate = None if schedule is None else jnp.asarray(schedule(updates_done))
+        extras = means.extras or {}
+        return StepReport(means.loss, weight, check.norm, rate, check.faulty_param, extras)
 
     def _optimized(
         self, state: S, path: str | None, grads: ArraysById, loss: Array, loss_fn: LossFn | None
     ) -> S:
         """Return the state after one update by the optimizer of the submodule at `path`."""
-        optimizer = optax.with_extra_args_support(self._optimizers[path])
+        optimizer = optax.with_extra_args_support(self._objective.optimizers[path])
         params = {id: x for id, x in _at_full_precision(state).items() if id in grads}
         grads = {id: grads[id].astype(x.dtype) for id, x in params.items()}
         search = {"value_fn": lambda x: loss_fn(_rounded(x, state.model))[0]} if loss_fn else {}

@@ -8,9 +8,8 @@ from burnjax.core.flatten import FlatModule
 from burnjax.train.checkpoint.format import Checkpoint
 from burnjax.train.checkpoint.manager import CheckpointManager
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.early_stopping import Monitor
-from burnjax.train.history import HistoryEntry
-from burnjax.train.state import ArraysById, TrainState
+from burnjax.train.history import HistoryEntry, Monitor
+from burnjax.train.step.state import ArraysById, TrainState
 
 
 @dataclasses.dataclass

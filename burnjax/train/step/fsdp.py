@@ -14,8 +14,14 @@ from burnjax.core import Module, Param
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, Leaf
 from burnjax.ops._internal import barrier
-from burnjax.train.blocks import Call, block_paths, closure_of, first_float, transform_blocks
-from burnjax.train.remat import recomputing
+from burnjax.train.step.blocks import (
+    Call,
+    block_paths,
+    closure_of,
+    first_float,
+    recomputing,
+    transform_blocks,
+)
 
 # Gathers a tree of sharded weights. Its transpose sums and shards their gradients.
 Gather = Callable[[Any], Any]

@@ -12,7 +12,7 @@ from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.train.output import RESERVED_NAMES, Loss, Output
-from burnjax.train.state import ArraysById, TrainState
+from burnjax.train.step.state import ArraysById, TrainState
 
 
 class Update(Protocol):

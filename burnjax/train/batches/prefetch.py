@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
@@ -16,9 +15,10 @@ from burnjax._utils.prefetch import prefetch
 from burnjax._utils.streams import is_stream, length_of
 from burnjax.core import Module, named_modules
 from burnjax.data import DataLoader
-from burnjax.train.batch_fields import Fields, fields_of
+from burnjax.train.batches.checksums import checksum_of_arrays
+from burnjax.train.batches.fields import Fields, fields_of
+from burnjax.train.batches.iterator_state import restore_state, saved_state
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.iterator_state import restore_state, saved_state
 from burnjax.train.losses import ready_loss_name
 from burnjax.train.output import Loss
 
@@ -250,13 +250,3 @@ def _copied(batch: Any) -> Any:
     return fields.structure.unflatten(
         x if isinstance(x, Array) else x.copy() for x in fields.arrays
     )
-
-
-def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
-    for array in arrays:
-        start = zlib.crc32(np.asarray(array).tobytes(), start)
-    return start
-
-
-def checksum_of_batches(batches: Iterable[Any]) -> int:
-    return checksum_of_arrays(array for batch in batches for array in fields_of(batch).arrays)

@@ -1,4 +1,4 @@
-"""A model's blocks: the units of activation checkpointing and of FSDP."""
+"""A model's blocks, which are the units of FSDP, and activation checkpointing of them."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from burnjax.core import Module, lift
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, KeyPath, children, dotted
 from burnjax.core.surgery import with_forwards
+from burnjax.ops._internal import barrier
 
 Call = Callable[[], Any]  # A block with its arguments.
 
@@ -58,3 +59,18 @@ def closure_of(block: Module, call: Call) -> tuple[Callable[..., Any], list[Arra
 
 def first_float(tree: Any) -> Any:
     return next(filter(is_float, jax.tree.leaves(tree)), None)
+
+
+def recomputing(block: Module, call: Call) -> Call:
+    """Keep only what `call` reads, and run it again once it has a cotangent.
+
+    Unlike `jax.checkpoint`, this also saves memory on a CPU.
+    """
+    pure, inputs = closure_of(block, call)
+
+    def backward(inputs: tuple[Array, ...], cotangents: Any) -> Any:
+        return jax.vjp(pure, *barrier(inputs, first_float(cotangents)))[1](cotangents)
+
+    function = jax.custom_vjp(pure)
+    function.defvjp(lambda *inputs: (pure(*inputs), inputs), backward)
+    return lambda: function(*inputs)

@@ -1,7 +1,6 @@
 """The training state: what a step passes along, and what it reports."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import optax
 from flax import struct
@@ -10,7 +9,6 @@ from jax import Array
 from burnjax.core import Module
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics._internal import Totals
-from burnjax.train.extras import WithExtras
 from burnjax.train.mixed_precision import LossScale
 
 ArraysById = dict[str, Array]
@@ -70,15 +68,7 @@ class TrainState(struct.PyTreeNode):
         )
 
 
-class _StepReport(NamedTuple):
-    loss: Array
-    weight: Array
-    gradient_norm: Array
-    learning_rate: Array | None
-    faulty_param: Array
-
-
-class StepReport(WithExtras, _StepReport):
+class StepReport(NamedTuple):
     """The scalars of one update.
 
     Attributes:
@@ -90,14 +80,9 @@ class StepReport(WithExtras, _StepReport):
         extras: The weighted means of the `Output`'s.
     """
 
-    def __new__(
-        cls,
-        loss: Array,
-        weight: Array,
-        gradient_norm: Array,
-        learning_rate: Array | None,
-        faulty_param: Array,
-        *,
-        extras: Mapping[str, Array] | None = None,
-    ) -> Self:
-        return cls._build((loss, weight, gradient_norm, learning_rate, faulty_param), extras)
+    loss: Array
+    weight: Array
+    gradient_norm: Array
+    learning_rate: Array | None
+    faulty_param: Array
+    extras: ArraysById

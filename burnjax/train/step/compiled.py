@@ -1,0 +1,135 @@
+"""The Learner's steps, compiled for its devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from burnjax.core import Module, State
+from burnjax.core.flatten import FlatModule
+from burnjax.metrics import Metric
+from burnjax.metrics._internal import Totals
+from burnjax.train.distributed import DeviceMesh
+from burnjax.train.options import StepOptions
+from burnjax.train.output import Measured, measure
+from burnjax.train.step.custom import CustomSteps
+from burnjax.train.step.objective import Objective
+from burnjax.train.step.pure import EVALUATION_STREAM, PureSteps, zero_accumulator
+from burnjax.train.step.state import GradAccumulator, StepReport, TrainState
+
+_AUTOTUNING_FOLDER = "autotuning"
+
+
+class CompiledSteps:
+    """The steps, compiled for a mesh. Each keeps the state where it belongs, and donates it.
+
+    A step computes on the first `size` rows of a batch. The others only evened out its shares.
+    `rows` marks the real ones of a padded batch.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        options: StepOptions,
+        mesh: DeviceMesh,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
+        self.objective, self.mesh = objective, mesh
+        gather = (lambda x: mesh.gathered(mesh.split(x))) if mesh.splits_state else None
+        steps = PureSteps if objective.train_step is None else CustomSteps
+        self.pure = steps(objective, options, gather)
+        jit = functools.partial(jax.jit, compiler_options=compiler_options)
+        on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
+        self._init_step = jax.jit(self._init)
+        self.train_step: Callable[..., Any] = on_batch(self._train)
+        self.accumulate_step: Callable[..., Any] = on_batch(self._accumulate)
+        self.eval_step: Callable[..., Any] = on_batch(self._evaluate)
+        self.update_step = jit(self._apply, donate_argnums=0)
+        self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
+
+    def start(self, model: Module, seed: int) -> TrainState:
+        placed = self.mesh.put_weights(self.mesh.from_first(model))
+        state: TrainState = self._init_step(placed, np.uint32(seed))
+        return state
+
+    def zero_totals(self, metrics: Sequence[Metric]) -> Totals:
+        return self.mesh.replicate(Totals.start(metrics))
+
+    def _sharded(self, state: TrainState) -> TrainState:
+        """Keep each part where it belongs, so that the next step reuses the program."""
+        small = {"key_data": state.key_data, "totals": state.totals}
+        large = self.mesh.split(state.replace(**dict.fromkeys(small)))
+        return large.replace(**self.mesh.gathered(small))
+
+    def _gathered(self, state: TrainState) -> TrainState:
+        return state.replace(model=self._with_whole_states(state.model))
+
+    def _with_whole_states(self, model: Module) -> Module:
+        """Left with split arrays, XLA may gather the activations instead."""
+        flat = FlatModule(model)
+        return flat.with_arrays(self.mesh.gathered({x.id: x.array for x in flat.variables(State)}))
+
+    def _init(self, model: Module, seed: Any) -> TrainState:
+        return self._sharded(self.pure.init(model, seed))
+
+    def _train(
+        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
+    ) -> tuple[TrainState, StepReport]:
+        state, report = self.pure.train(self._gathered(state), *_first(size, (batch, rows)))
+        return self._sharded(state), report
+
+    def _accumulate(
+        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
+    ) -> tuple[TrainState, Measured]:
+        """The extras go to the host, since the zeros that a step starts from cannot know them."""
+        state, measured = self.pure.accumulate(self._gathered(state), *_first(size, (batch, rows)))
+        state = state.replace(pending=state.pending and state.pending._replace(extras=None))
+        return self._sharded(state), self.mesh.gathered(measured._replace(sums={}))
+
+    def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
+        """The next step's zeros take over the buffers of this one's gradient."""
+        state, report = self.pure.update(state)
+        return self._sharded(state), report, self._zero_grads(state)
+
+    def _zero_grads(self, state: TrainState) -> GradAccumulator:
+        return self.mesh.split(zero_accumulator(state))
+
+    def _evaluate(
+        self,
+        totals: Totals,
+        model: Module,
+        batch: Any,
+        rows: Array | None,
+        size: int | None,
+        draw: Array,
+    ) -> tuple[Totals, Measured]:
+        """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
+        key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
+        model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
+        key = jax.random.fold_in(key, draw[1])
+        output, _ = self.pure.output(self.objective.loss, model, batch, rows, key)
+        measured = measure(output, self.objective.metrics, rows)
+        totals = totals.add(self.pure.batch_metrics, measured.sums)
+        return self.mesh.gathered((totals, measured._replace(sums={})))
+
+
+def _first(size: int | None, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x if size is None or len(x) == size else x[:size], arrays)
+
+
+def deterministic_options(directory: Path | None) -> dict[str, Any]:
+    """Return XLA's options for a step that gives the same bits wherever it is compiled.
+
+    Only a GPU needs any: it sums with atomics, and picks its kernels by timing them.
+    """
+    if jax.default_backend() != "gpu":
+        return {}
+    options: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True}
+    if directory is None:  # With nowhere to keep the results, nothing may be timed.
+        return options | {"xla_gpu_deterministic_ops": True}
+    folder = directory.resolve() / _AUTOTUNING_FOLDER
+    return options | {"xla_gpu_per_fusion_autotune_cache_dir": str(folder)}
