@@ -115,7 +115,10 @@ def _rounded(
     limit = 2 ** (bits - 1)
 
     def levels(scale: Array) -> Array:
-        return jnp.round(blocks / jnp.where(scale == 0, 1, scale)).clip(-limit, limit - 1)
+        # Some versions of XLA turn a division into this, and others do not. That moves the ties,
+        # and a run resumes only on the same integers.
+        inverse = 1 / upcast(jnp.where(scale == 0, 1, scale))
+        return jnp.round(blocks * inverse).clip(-limit, limit - 1)
 
     if bits == 8:
         scale = (abs(peak) / 127).astype(weight.dtype)

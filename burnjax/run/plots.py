@@ -79,7 +79,7 @@ def draw_confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], spli
             )
             axes.set_yticks(range(len(names)), names)
         if len(classes) <= _MAX_CLASSES_COUNTED:
-            for row, column in np.argwhere(matrix):
+            for row, column in np.argwhere(matrix).tolist():
                 colour = "white" if shares[row, column] > 0.5 else "black"
                 axes.text(
                     column, row, matrix[row, column], ha="center", va="center", color=colour, size=8

@@ -19,6 +19,7 @@ from burnjax.run import plugins
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.data.npz import fitted
 from burnjax.run.config.data.tabular import TableSection
+from burnjax.run.tasks import task_of
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
@@ -111,7 +112,7 @@ class Predictor:
             x = preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
             padded = x[np.arange(size) % len(x)] if pads else x
             outputs = to_numpy(_outputs(self.model, padded)).astype(np.float64)[: len(x)]
-            answers = preprocessing.task.answers(outputs, preprocessing)
+            answers = task_of(preprocessing).answers(outputs)
             for row, answer in zip(outputs, answers, strict=True):
                 origin = dict(zip(inputs.origins, next(origins), strict=True))
                 if not (row < np.inf).all() or row.max() == -np.inf:
@@ -152,7 +153,7 @@ def load(
 
 def load_supervised(folder: Path, overrides: Sequence[str] = ()) -> Trained:
     trained = load_run(folder, overrides)
-    if not trained.preprocessing.task.has_targets:
+    if not task_of(trained.preprocessing).has_targets:
         advice = "burnjax generate" if trained.preprocessing.tokenizer else "store.load, in Python"
         raise InputError(f"{folder} is neither a classifier nor a regression. Use {advice}.")
     return trained

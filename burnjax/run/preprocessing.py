@@ -2,23 +2,14 @@
 
 import functools
 import json
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PlainSerializer, PlainValidator
 
 from burnjax.core import Config
-from burnjax.core.errors import suggest
 from burnjax.data import Tokenizer
 from burnjax.data._internal import Encoder, Statistic
-from burnjax.run.tasks import TASKS, Task
-
-
-def _task_named(name: Any) -> Task:
-    if not isinstance(name, Task) and str(name) not in TASKS:
-        raise ValueError(f"there is no {name!r}. {suggest(name, TASKS)}")
-    return name if isinstance(name, Task) else TASKS[name]
 
 
 class Preprocessing(Config):
@@ -27,7 +18,7 @@ class Preprocessing(Config):
     The fields' names are the keys of `preprocessing.json`, and never change.
     """
 
-    task: Annotated[Task, PlainValidator(_task_named), PlainSerializer(lambda task: task.name)]
+    task: str  # The name of a `Task`.
     input_shape: tuple[int, ...] = ()
     mean: Statistic | None = None
     std: Statistic | None = None
@@ -46,7 +37,7 @@ class Preprocessing(Config):
     positive_class: str | None = None
     class_weights: tuple[float, ...] = ()
     threshold: float | None = None
-    version: Literal[1, 2] = 1  # In 1, the second class is positive, and `training_set` is a class.
+    exact_split_names: bool = False  # Whether a folder such as `training_set` is a class.
 
     @functools.cached_property
     def text_tokenizer(self) -> Tokenizer:
@@ -81,13 +72,6 @@ class Preprocessing(Config):
         scales = self.target_std, self.target_mean
         std, mean = (_along_last(x, outputs.ndim, dtype) for x in scales)
         return outputs * std + mean
-
-    def __call__(self, batch: Any) -> Any:
-        """Turn a batch of a dataset into one for the loss."""
-        if not self.task.has_targets:
-            return batch
-        inputs, targets = batch
-        return self.inputs(inputs), self.task.scale_targets(targets, self)
 
 
 def _along_last(scale: Any, rank: int, dtype: Any) -> NDArray[Any]:

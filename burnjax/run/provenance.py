@@ -23,10 +23,10 @@ class DataFingerprint:
     """The fields' names are keys of `provenance.json`, and never change."""
 
     data: str  # Of the files or arrays.
-    items: str | None  # Of what was read, where that says more. Older runs lack it.
+    items: str | None  # Of what was read, where that says more.
 
     def matches(self, stored: Mapping[str, Any]) -> bool:
-        if self.items and stored.get("items"):
+        if self.items and stored["items"]:
             return bool(self.items == stored["items"])
         return bool(self.data == stored["data"])
 

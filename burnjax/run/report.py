@@ -11,6 +11,7 @@ from burnjax._utils.logging import logger
 from burnjax.data._internal import listed, show
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 
 
 def targets_of(dataset: Any) -> NDArray[Any] | None:
@@ -56,11 +57,11 @@ def against_baseline(
     preprocessing: Preprocessing, targets: Mapping[str, Any], split: str, scores: Toml
 ) -> Toml:
     """Log the baseline's scores on a split beside the model's, and return the summary's keys."""
-    task, summary = preprocessing.task, dict[str, Any]()
+    task, summary = task_of(preprocessing), dict[str, Any]()
     if preprocessing.positive_class is not None:
         summary["positive_class"] = preprocessing.positive_class
     if targets["train"] is not None and targets[split] is not None:
-        baseline = task.baseline(targets["train"], targets[split], preprocessing)
+        baseline = task.baseline(targets["train"], targets[split])
         if baseline := {name: x for name, x in baseline.items() if scores.get(name) is not None}:
             both = (f"{name} {scores[name]:.4g} against {x:.4g}" for name, x in baseline.items())
             logger.info(

@@ -1,6 +1,5 @@
 """A run's folder."""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -12,8 +11,8 @@ import tomli_w
 from burnjax._utils.files import parse_errors, write_atomically
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
+from burnjax.run import migrations
 from burnjax.run.config.loader import flattened, read_tables
-from burnjax.run.config.run_config import with_defaults
 from burnjax.run.config.types import Toml
 from burnjax.run.plugins import is_plugin
 from burnjax.run.preprocessing import Preprocessing
@@ -83,7 +82,8 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
     if not (folder / CONFIG).exists():
         return False
     # Both sides, since a file cannot tell a key that is None from one that is absent.
-    old, new = (flattened(with_defaults(x)) for x in (read_tables(folder / CONFIG), resolved))
+    both = read_tables(folder / CONFIG), resolved
+    old, new = (flattened(migrations.with_new_keys(tables)) for tables in both)
     for each in (old, new):
         if is_plugin(family := each.get("model.family")):  # Its module may have moved.
             each["model.family"] = str(family).partition(":")[2]
@@ -92,7 +92,7 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
     free = (*_MAY_CHANGE_ON_RESUME, *[length] * is_longer)
     fixed = ({key: x for key, x in each.items() if key not in free} for each in (old, new))
     changes = changed_settings(*fixed)
-    if (folder / PROVENANCE).exists() and not fingerprint.matches(read_json(folder / PROVENANCE)):
+    if (folder / PROVENANCE).exists() and not fingerprint.matches(read_provenance(folder)):
         changes.append("The data is not what the run began with.")
     advice = f"Resume with {folder / CONFIG} and its data, or choose another --out."
     refuse_changes(folder, "another config", changes, advice)
@@ -127,16 +127,15 @@ def _create_new(stem: str) -> Path:
 def begin(
     folder: Path, resolved: Toml, preprocessing: Preprocessing, fingerprint: DataFingerprint
 ) -> None:
-    earlier = read_json(folder / PROVENANCE) if (folder / PROVENANCE).exists() else {}
+    earlier = read_provenance(folder) if (folder / PROVENANCE).exists() else {}
     write_status(folder, {"status": "running"})  # First, since it marks a run.
     write_atomically(folder / CONFIG, tomli_w.dumps(resolved))
     if not has_begun(folder):
         stored = preprocessing.model_dump(mode="json", exclude_defaults=True)
-        write_json(folder / PREPROCESSING, stored)
+        write_json(folder / PREPROCESSING, stored | {"version": migrations.PREPROCESSING_VERSION})
     environments = earlier.get("environments", [])
     if (now := environment()) not in environments[-1:]:
-        # Runs from before the native kernels do not name theirs.
-        before = environments[-1].get("cpu_kernels", "jnp") if environments else now["cpu_kernels"]
+        before = (environments[-1] if environments else now)["cpu_kernels"]
         if before != now["cpu_kernels"]:
             logger.warning(
                 "The run last had the CPU kernels %s, and now has %s. They round differently, so "
@@ -146,8 +145,8 @@ def begin(
                 "0" if before == "jnp" else before,
             )
         environments.append(now)
-    hashes = {name: x for name, x in dataclasses.asdict(fingerprint).items() if x is not None}
-    write_json(folder / PROVENANCE, earlier | hashes | {"environments": environments})
+    hashes = {"data": fingerprint.data, "items": fingerprint.items or earlier.get("items")}
+    write_json(folder / PROVENANCE, hashes | {"environments": environments})
 
 
 def write_status(folder: Path, status: Toml) -> None:
@@ -164,7 +163,11 @@ def last_finished(summary: Toml) -> Toml | None:
 
 
 def read_preprocessing(folder: Path) -> Preprocessing:
-    return Preprocessing.from_dict(read_json(folder / PREPROCESSING))
+    return Preprocessing.from_dict(migrations.preprocessing(read_json(folder / PREPROCESSING)))
+
+
+def read_provenance(folder: Path) -> Toml:
+    return migrations.provenance(read_json(folder / PROVENANCE))
 
 
 def has_begun(folder: Path) -> bool:

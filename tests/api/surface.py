@@ -22,6 +22,10 @@ from burnjax.run.config import fine_tuning, model, optimizer, schema
 from burnjax.run.config.data import custom
 
 
+class StoredPreprocessing(preprocessing.Preprocessing):
+    version: int = 1  # In the file only: the migrations take it out.
+
+
 def show(default):
     if isinstance(default, bj.Config):
         return f"{type(default).__name__}{default.model_dump_json(exclude_defaults=True)}"
@@ -47,7 +51,7 @@ def config_keys():
         "config model.quantize": fine_tuning.Quantize,
         "config optimizer.groups": optimizer.Group,
         "config data function": custom.Custom,
-        "stored preprocessing": preprocessing.Preprocessing,
+        "stored preprocessing": StoredPreprocessing,
         "stored preprocessing.table": encoder.Encoder,
         "stored preprocessing.table.numeric": features.Numeric,
         "stored preprocessing.table.date": features.Date,

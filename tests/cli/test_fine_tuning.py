@@ -79,7 +79,7 @@ def test_a_config_that_does_not_fit_its_model_is_explained(run, model, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("bert", ""), ("roberta", ", lora = 2"), ("llama", ", lora = 2, quantize = 4")],
+    [("bert", ""), ("roberta", ", lora = 2"), ("llama", ", lora = 2, quantize = 4"), ("gpt2", "")],
 )
 def test_a_classifier_learns_and_predicts_without_its_source(run, name, options):
     write_model(name, pad_token="[UNK]" if name == "roberta" else "[PAD]")
@@ -111,6 +111,35 @@ def test_lora_on_a_text_changes_only_its_adapters_and_generates(run):
         np.testing.assert_array_equal(tuned[id] if id in tuned else tuned[f"{id}.base"], array)
     written = run("generate run --prompt good --tokens 4 --temperature 0").out
     assert written == "good film bad plot good\n"
+
+
+def test_a_resnet_gets_its_own_rate_a_new_head_and_a_stem_for_grey_images(key):
+    source = drawn(lambda: models.ResNetConfig(width=2, d_output=3).init(key))
+    models.save_pretrained(source, "resnet")
+    config, data = prepared(
+        'data.kind = "digits"\nmodel = {kind = "resnet", pretrained = "resnet"}'
+    )
+    assert (config.optimizer.lr, config.train.epochs, config.train.batch_size) == (3e-4, 3, 16)
+    model = config.model.build(data.preprocessing, key)
+    assert model.head.d_output == 10
+    colours = np.asarray(source.stem.conv.weight.value)
+    np.testing.assert_allclose(model.stem.conv.weight.value[:, 0], colours.sum(1), atol=1e-6)
+
+
+def test_a_run_of_a_gpt_that_had_the_defaults_of_training_from_scratch_keeps_them(run):
+    write_model("gpt2")
+    Path("t.txt").write_text("good film bad plot " * 20)
+    text = 'data = {kind = "text", path = "t.txt", length = 8}\n'
+    text += 'model = {kind = "gpt", pretrained = "gpt2"}'
+    Path("run.toml").write_text(text)
+    config, _ = prepared(text)
+    assert (config.optimizer.lr, config.train.epochs, config.train.batch_size) == (5e-5, 3, 8)
+    older = "--set optimizer.lr=0.003 --set train.batch_size=64 --set train.epochs=1"
+    run("train run.toml --out run", older)
+    assert "Resuming" in run("train run.toml --out run --resume --set train.epochs=2").err
+    assert tomllib.loads(Path("run/config.toml").read_text())["optimizer"]["lr"] == 0.003
+    changed = run("train run.toml --out run --resume --set optimizer.lr=0.1", status=2)
+    assert "optimizer.lr was 0.003, and is now 0.1" in changed.err
 
 
 def test_a_vit_gets_images_in_its_size_and_scaling(key):

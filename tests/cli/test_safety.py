@@ -58,7 +58,7 @@ def test_an_interrupted_lengthening_keeps_the_model_and_the_scaling(run, finishe
     finished = run("predict run new.npy").out
 
     def interrupted(self, model, loader, *arguments, **options):
-        seen.append(loader.transform.mean)
+        seen.append(loader.transform.__self__.preprocessing.mean)
         fit(self, model, loader, *arguments, **options)
         raise KeyboardInterrupt
 

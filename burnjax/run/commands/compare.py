@@ -72,7 +72,7 @@ def _read(path: Path) -> _Run:
     settings = flattened(read_tables(path / run_dir.CONFIG))
     settings.pop("seed", None)
     if (path / run_dir.PROVENANCE).exists():
-        settings["data"] = run_dir.read_json(path / run_dir.PROVENANCE)["data"][:15]
+        settings["data"] = run_dir.read_provenance(path)["data"][:15]
     return _Run(path, settings, run_dir.read_summary(path), read_history(path))
 
 

@@ -56,7 +56,7 @@ def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
         )
     except InputError as error:
         raise InputError(f"{error}\nTo score other data, give --data.") from None
-    if not prepared.fingerprint().matches(run_dir.read_json(run / run_dir.PROVENANCE)):
+    if not prepared.fingerprint().matches(run_dir.read_provenance(run)):
         raise InputError(
             f"The data has changed since {run} was trained, so its held-out rows are not known. "
             "Give the rows to score as --data."

@@ -19,6 +19,7 @@ from burnjax.core import InputError, Module, backend
 from burnjax.core.devices import to_numpy
 from burnjax.run import run_dir
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
@@ -58,7 +59,7 @@ def _deployed(trained: Trained) -> Module:
     return _InDataUnits(
         trained.model,
         lambda inputs: preprocessing.scaled(inputs),
-        lambda outputs: preprocessing.task.unscale_outputs(outputs, preprocessing),
+        lambda outputs: task_of(preprocessing).unscale_outputs(outputs),
     )
 
 

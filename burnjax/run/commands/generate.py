@@ -13,6 +13,7 @@ from burnjax.core import InputError
 from burnjax.data import Tokenizer
 from burnjax.data._internal import PretrainedTokenizer
 from burnjax.models._internal import chat_prompt, find_pretrained
+from burnjax.run.tasks import task_of
 from burnjax.run.trained import load_run
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -105,7 +106,7 @@ def _from_run(run: Path) -> _Writer:
     model, preprocessing = trained.model, trained.preprocessing
     if (
         preprocessing.tokenizer is None
-        or preprocessing.task.has_targets
+        or task_of(preprocessing).has_targets
         or not hasattr(model, "generate")
     ):
         raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")

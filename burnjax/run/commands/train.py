@@ -13,7 +13,7 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
-from burnjax.run import plots, report, run_dir
+from burnjax.run import migrations, plots, report, run_dir
 from burnjax.run.cluster import Cluster
 from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
@@ -52,7 +52,11 @@ def train_from_config(
 ) -> Toml:
     """Run a config, and return its summary. Nothing is written until all the input is checked."""
     source = f"{path} and --set" if overrides else str(path)
-    config = RunConfig.from_tables(read_tables(path, overrides), source, path.parent)
+    tables, stored = read_tables(path, overrides), None
+    if resume and out and run_dir.has_begun(out):
+        tables = migrations.with_stored_defaults(tables, read_tables(out / run_dir.CONFIG))
+        stored = run_dir.read_preprocessing(out)
+    config = RunConfig.from_tables(tables, source, path.parent)
     if out is not None:
         run_dir.check_usable(out, resume)
     elif resume or cluster:
@@ -63,11 +67,9 @@ def train_from_config(
         cluster.join(config.train.devices)
     is_sharded = len(chosen_devices(config.train.devices)) > 1 and config.train.sharding == "fsdp"
 
-    stored = run_dir.read_preprocessing(out) if out and run_dir.has_begun(out) else None
     prepared = config.data.prepare(config.model.requirements(config.top.seed, stored))
     prepared = config.model.normalized(prepared)
-    begun = read_tables(out / run_dir.CONFIG) if out and stored else None
-    config = with_table_defaults(config, prepared, begun)
+    config = with_table_defaults(config, prepared)
     preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)
     if out is not None:
@@ -79,7 +81,7 @@ def train_from_config(
     if stored is None:
         classes = len(preprocessing.classes)
         counts = report.class_counts(targets["train"], classes) if classes else ()
-        preprocessing = preprocessing.replace(class_counts=counts, version=2)
+        preprocessing = preprocessing.replace(class_counts=counts)
     # A run keeps what it stored, whatever would be inferred today.
     preprocessing = with_class_options(stored or preprocessing, config.train)
     for note in (

@@ -8,32 +8,29 @@ import numpy as np
 from burnjax.core import InputError
 from burnjax.core.errors import suggest
 from burnjax.data._internal import identity, truth
-from burnjax.run import tasks
 from burnjax.run.config.schema import Train
 from burnjax.run.preprocessing import Preprocessing
 
 
 def with_class_options(preprocessing: Preprocessing, options: Train) -> Preprocessing:
-    classes, is_classifier = preprocessing.classes, preprocessing.task is tasks.CLASSIFICATION
+    classes, is_classifier = preprocessing.classes, preprocessing.task == "classification"
     is_binary = is_classifier and len(classes) == 2
     for key, fits, needs in (
         ("positive_class", is_binary, "two classes"),
         (
             "threshold",
-            is_binary or preprocessing.task is tasks.MULTILABEL,
+            is_binary or preprocessing.task == "multilabel",
             "two classes, or labels",
         ),
         ("class_weights", is_classifier, "one class a row"),
     ):
         if getattr(options, key) is not None and not fits:
-            found = f"{preprocessing.task.name}, with {len(classes):,} classes"
+            found = f"{preprocessing.task}, with {len(classes):,} classes"
             raise InputError(f"train.{key} needs {needs}, but this is {found}. Leave it out.")
-    positive = None
+    positive = preprocessing.positive_class  # That of a stored run.
     if options.positive_class is not None:
         positive = classes[_index("positive_class", options.positive_class, classes)]
-    elif is_binary and preprocessing.version == 1:
-        positive = classes[1]
-    elif is_binary:
+    elif is_binary and positive is None:
         positive = _usual_positive(classes, preprocessing.class_counts)
     return preprocessing.replace(
         positive_class=positive,

@@ -12,9 +12,7 @@ from burnjax import models
 from burnjax.core import Config, InputError
 from burnjax.models._internal import FAMILIES
 from burnjax.run import plugins
-
-# A family with none of these is no kind, since no data would fit it.
-_TRAINED_HEADS = {"causal_lm", "sequence_classification", "image_classification"}
+from burnjax.run.tasks import TASKS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +41,10 @@ _READY_MODELS = {
 def model_kinds() -> dict[str, ModelKind]:
     """Of the families that share a kind, the one of that `model_type` or else the first has it."""
     kinds: dict[str, ModelKind] = {}
+    trained = {head for task in TASKS.values() for head in task.heads}
     for family in FAMILIES.values():
         heads = set(family.architectures.values())
-        if heads & _TRAINED_HEADS and (
-            family.kind not in kinds or family.kind == family.model_type
-        ):
+        if heads & trained and (family.kind not in kinds or family.kind == family.model_type):
             kinds[family.kind] = ModelKind(family.config_class, heads, family)
     return _READY_MODELS | kinds
 

@@ -17,8 +17,9 @@ from burnjax.run import memory, plugins
 from burnjax.run.config.data.base import DataRequirements, PreparedData
 from burnjax.run.config.fine_tuning import PretrainedOptions, adapted, head_of, unfrozen
 from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds
-from burnjax.run.config.types import Toml
+from burnjax.run.config.types import Toml, dump
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 
 _MAY_EXCEED_THE_DATA = ("vocab_size", "max_length")
 
@@ -81,7 +82,7 @@ class ModelSection:
         unset = [name for name, x in table if x is None and fields[name].default is not None]
         if self._family is not None and unset:
             start["unset"] = unset
-        return table.model_dump(mode="json", exclude_none=True) | start
+        return dump(table) | start
 
     def _table(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
         """Complete the options with what the data and the pretrained weights decide."""
@@ -127,7 +128,7 @@ class ModelSection:
     def _head_option(self, kind: ModelKind, preprocessing: Preprocessing) -> Toml:
         """Choose the head that fits the data, or refuse a model that has none."""
         are_tokens = preprocessing.vocab_size is not None or "vocab_size" in self.options
-        if (fit := preprocessing.task.fitting_heads(preprocessing, are_tokens)) is None:
+        if (fit := task_of(preprocessing).fitting_heads(are_tokens)) is None:
             return {}
         what, heads = fit
         if head := next((x for x in heads if x in kind.heads), None):
@@ -184,7 +185,7 @@ class ModelSection:
         if self.start.lora is None and self.start.quantize is None:
             return model
         head = head_of(model, self._family)
-        return adapted(model, self.start, head, preprocessing.task.has_targets, key)
+        return adapted(model, self.start, head, task_of(preprocessing).has_targets, key)
 
     @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:
@@ -242,7 +243,7 @@ def _tokenizer_of(source: Pretrained) -> PretrainedTokenizer:
 
 def _sizes(preprocessing: Preprocessing) -> Toml:
     """The options of a model that the data decides."""
-    d_output = preprocessing.task.d_output(preprocessing)
+    d_output = task_of(preprocessing).d_output()
     sizes: Toml = {} if d_output is None else {"d_output": d_output}
     if preprocessing.vocab_size is not None:
         tokens = {"vocab_size": preprocessing.vocab_size, "pad_token": preprocessing.pad_token}

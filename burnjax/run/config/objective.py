@@ -9,6 +9,7 @@ from burnjax.metrics import Metric
 from burnjax.run import plugins
 from burnjax.run.config.schema import Train
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 from burnjax.train._internal import Loss, is_ready_model
 
 
@@ -16,9 +17,9 @@ def loss_and_metrics(
     options: Train, preprocessing: Preprocessing, model: Module, loader: DataLoader
 ) -> tuple[Loss, list[Metric]]:
     """The task's default metrics come first, as far as the loss gives what they need."""
-    task, batch = preprocessing.task, next(loader.read([np.arange(1)], 0))
+    task, batch = task_of(preprocessing), next(loader.read([np.arange(1)], 0))
     own = plugins.load_function("train.loss", options.loss) if options.loss else None
-    loss = task.for_metrics(own or task.default_loss(), preprocessing)
+    loss = task.for_metrics(own or task.default_loss())
     defaults = task.default_metrics
     if own is not None and task.has_targets:
         output, _ = jax.eval_shape(
@@ -26,7 +27,7 @@ def loss_and_metrics(
         )
         defaults = () if getattr(output, "predictions", None) is None else defaults
     return loss, [
-        (_users_metric if plugins.is_plugin(name) else task.metric)(name, preprocessing)
+        _users_metric(name, preprocessing) if plugins.is_plugin(name) else task.metric(name)
         for name in dict.fromkeys([*defaults, *options.metrics])
     ]
 

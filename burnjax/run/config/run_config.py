@@ -17,11 +17,9 @@ from burnjax.run.config.fine_tuning import PretrainedOptions, with_fine_tuning_d
 from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds, name_of, registered_family
 from burnjax.run.config.model import ModelSection
 from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
-from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS
-from burnjax.run.config.types import Toml
+from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, SECTIONS
+from burnjax.run.config.types import Toml, dump
 from burnjax.run.preprocessing import Preprocessing
-
-_SECTIONS = (*KINDS, "train")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +47,7 @@ class RunConfig:
                 "model": {"kind": kind_of(registered_family(model["family"]))} | model
             }
         start, tables = checker.start(with_fine_tuning_defaults(tables))
-        built = {name: checker.section(name, tables.get(name, {})) for name in _SECTIONS}
+        built = {name: checker.section(name, tables.get(name, {})) for name in SECTIONS}
         lr, min_lr = (
             getattr(built["optimizer"], "lr", None),
             getattr(built["schedule"], "min_lr", 0),
@@ -74,13 +72,13 @@ class RunConfig:
     def resolved(self, preprocessing: Preprocessing) -> Toml:
         """Return tables that hold every default, and so reproduce the run."""
         options = {
-            "data": _dump(self.data.resolved(preprocessing)),
+            "data": dump(self.data.resolved(preprocessing)),
             "model": self.model.resolved(preprocessing),
-            "optimizer": _dump(self.optimizer),
-            "schedule": _dump(self.schedule),
+            "optimizer": dump(self.optimizer),
+            "schedule": dump(self.schedule),
         }
         tables = {name: {"kind": self.kinds[name]} | table for name, table in options.items()}
-        return _dump(self.top) | tables | {"train": _dump(self.train)}
+        return dump(self.top) | tables | {"train": dump(self.train)}
 
 
 def _with_python_path(top: schema.TopLevel, home: Path | None) -> schema.TopLevel:
@@ -105,37 +103,6 @@ def _family_to_store(name: str, kind: ModelKind, given: str | None) -> str | Non
     return given
 
 
-def with_defaults(resolved: Toml) -> Toml:
-    """Pass a stored config through today's schema, which fills in the keys added since."""
-    tables = _completed(schema.TopLevel, resolved)
-    for name in _SECTIONS:
-        table = tables.get(name, {})
-        for cls in _schemas_of(name, table.get("kind")):
-            table = _completed(cls, table)
-        tables[name] = table
-    return tables
-
-
-def _schemas_of(name: str, kind: Any) -> list[type[Config]]:
-    if name == "train":
-        return [schema.Train]
-    own = KINDS[name].get(kind, Custom if name == "data" else None)
-    return [cls for cls in (own, PretrainedOptions if name == "model" else None) if cls]
-
-
-def _completed(cls: type[Config], table: Toml) -> Toml:
-    try:
-        return table | _dump(
-            cls.from_dict({k: x for k, x in table.items() if k in cls.model_fields})
-        )
-    except InputError:  # The comparison will name the key that differs.
-        return dict(table)
-
-
-def _dump(config: Config) -> Toml:
-    return config.model_dump(mode="json", exclude_none=True)
-
-
 class _Checker:
     """Builds each part of a config that it can, and collects the problems of the others."""
 
@@ -149,8 +116,8 @@ class _Checker:
             raise InputError("\n  ".join([f"The config from {source} is invalid:", *self.problems]))
 
     def top_level(self, tables: Toml) -> Any:
-        options = {key: value for key, value in tables.items() if key not in (*_SECTIONS, "sweep")}
-        return self._build(schema.TopLevel, options, "", _SECTIONS)
+        options = {key: value for key, value in tables.items() if key not in (*SECTIONS, "sweep")}
+        return self._build(schema.TopLevel, options, "", SECTIONS)
 
     def start(self, tables: Toml) -> tuple[Any, Toml]:
         """Take the keys that every model has out of its table."""

@@ -102,5 +102,6 @@ KINDS: dict[str, Mapping[str, type[Config]]] = {
         "noam": optimizer.Noam,
     },
 }
+SECTIONS = (*KINDS, "train")
 DEFAULT_KINDS = {"optimizer": "adamw", "schedule": "cosine"}
 DECIDED_BY_DATA = ("input_shape", "d_output", "vocab_size")

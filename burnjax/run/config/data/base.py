@@ -13,6 +13,7 @@ from burnjax.core import Config, InputError
 from burnjax.core.config import FractionBelowOne
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import DataFingerprint, digest
+from burnjax.run.tasks import task_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,7 @@ class DataSection(Config):
             batch_size,
             shuffle=seed is not None,
             seed=seed or 0,
-            transform=preprocessing,
+            transform=task_of(preprocessing).prepare_batch,
             augment=augment,
             workers=self.workers,
         )

@@ -12,7 +12,7 @@ from pydantic import Field
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.data._internal import dataset_classes
-from burnjax.run import plugins, tasks
+from burnjax.run import plugins
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import describe_targets, read_array, task_note
 from burnjax.run.preprocessing import Preprocessing
@@ -43,7 +43,7 @@ class Custom(DataSection):
         is_pair = isinstance(first, tuple) and len(first) == 2 and hasattr(first[0], "shape")
         if requirements.predicts_tokens or self.task == "custom" or not is_pair:
             preprocessing = Preprocessing(
-                tasks.LANGUAGE_MODELLING if requirements.predicts_tokens else tasks.CUSTOM
+                "language_modelling" if requirements.predicts_tokens else "custom"
             )
             splits = self._with_validation(sets, strata, requirements.seed)
             sizes = [np.array(list(map(len, sets.values())))]

@@ -11,7 +11,6 @@ from pydantic import Field, PositiveInt
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.data._internal import load_labelled_images, mean_and_std, read_image_folder
-from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.data.npz import max_pixel, read_array
 from burnjax.run.preprocessing import Preprocessing
@@ -48,7 +47,7 @@ def pixel_facts(images: Any) -> dict[str, Any]:
 
 
 def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
-    return Preprocessing(tasks.CLASSIFICATION, classes=tuple(classes), **pixel_facts(images))
+    return Preprocessing("classification", classes=tuple(classes), **pixel_facts(images))
 
 
 class InMemory(Images):
@@ -142,9 +141,9 @@ class ImageFolder(ImageFiles):
     path: str = Field(kw_only=True, description="The top folder.")
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
-        is_older = requirements.stored is not None and requirements.stored.version == 1
+        is_exact = requirements.stored is not None and requirements.stored.exact_split_names
         options = self._shape_options(requirements)
-        found = read_image_folder(Path(self.path), **options, exact_split_names=is_older)
+        found = read_image_folder(Path(self.path), **options, exact_split_names=is_exact)
         sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
         splits = self._with_validation(sets, found.train.labels, requirements.seed)
         preprocessing = _preprocessing_of(splits["train"], found.classes)

@@ -13,7 +13,6 @@ from burnjax.core import InputError
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.data._internal import array_classes, class_name, load_npz_inputs, mean_and_std
-from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.preprocessing import Preprocessing
 
@@ -139,17 +138,17 @@ def _targets(y: NDArray[Any], own_names: Sequence[str], classes: Sequence[str]) 
     for name in names:
         if name not in numbers:
             raise InputError(f"The model has no class {name!r}. {suggest(name, classes)}")
-    return np.array([numbers[name] for name in names], np.int32)[places]
+    return np.take(np.array([numbers[name] for name in names], np.int32), places)
 
 
 def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
     if classes:
-        return {"task": tasks.CLASSIFICATION, "classes": classes}
+        return {"task": "classification", "classes": classes}
     mean, std = mean_and_std(y, by_column=y.ndim > 1)
     scaling = {"target_mean": mean, "target_std": std}
-    return {"task": tasks.REGRESSION, "target_shape": y.shape[1:], **scaling}
+    return {"task": "regression", "target_shape": y.shape[1:], **scaling}
 
 
 def task_note(preprocessing: Preprocessing) -> str:
-    task = preprocessing.task.name.capitalize()
+    task = preprocessing.task.capitalize()
     return f"{task}, from inputs of shape {preprocessing.input_shape}. data.task overrules this."

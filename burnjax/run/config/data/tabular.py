@@ -27,7 +27,6 @@ from burnjax.data._internal import (
     make_tokenizer,
     prepare_table,
 )
-from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -178,12 +177,12 @@ def _encoder(preprocessing: Preprocessing) -> Encoder:
 
 def _task_facts(encoder: Encoder) -> dict[str, Any]:
     if isinstance(target := encoder.target, Classes | Labels):
-        task = tasks.MULTILABEL if isinstance(target, Labels) else tasks.CLASSIFICATION
+        task = "multilabel" if isinstance(target, Labels) else "classification"
         return {"task": task, "classes": target.classes}
     if not isinstance(target, RegressionTargets):
-        return {"task": tasks.REGRESSION, "target_mean": target.mean, "target_std": target.std}
+        return {"task": "regression", "target_mean": target.mean, "target_std": target.std}
     return {
-        "task": tasks.REGRESSION,
+        "task": "regression",
         "target_shape": (len(target.parts),),
         **{f"target_{key}": [getattr(x, key) for x in target.parts] for key in ("mean", "std")},
         "target_names": [part.name for part in target.parts],

@@ -11,7 +11,6 @@ from burnjax import data
 from burnjax._utils.encoding import Encoding
 from burnjax.core import InputError
 from burnjax.data._internal import TOKENIZER_NAMES
-from burnjax.run import tasks
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -53,7 +52,7 @@ class Text(DataSection):
             encoding=encoding,
         )
         preprocessing = Preprocessing(
-            tasks.LANGUAGE_MODELLING,
+            "language_modelling",
             input_shape=(length,),
             vocab_size=corpus.tokenizer.vocab_size,
             tokenizer=json.loads(corpus.tokenizer.to_json()),
