@@ -4,10 +4,12 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from burnjax.cli import main
+from burnjax.models.family import FAMILIES
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.run_config import RunConfig
 from docs.tools import config_reference
@@ -26,6 +28,7 @@ def text_of(page):
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if "```python" in text_of(page)])
+@mock.patch.dict(FAMILIES)  # A page may register some.
 def test_the_code_on_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
     """A block that starts with a file's name is saved as that. Others are run, in their order."""
     monkeypatch.chdir(tmp_path)
