@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,13 @@ _FLOAT_AND_INT = {"half": (np.float16, np.int16), "double": (np.float64, np.int6
 _MAX_SUGGESTIONS = 20  # Each compares a name with all the unexpected ones.
 
 
-def into_record(module: object, precision: Precision) -> Record:
-    if precision != "full" and precision not in _FLOAT_AND_INT:
-        choices = ["full", *_FLOAT_AND_INT]
+def check_precision(precision: str) -> None:
+    if precision not in (choices := get_args(Precision)):
         raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
+
+
+def into_record(module: object, precision: Precision) -> Record:
+    check_precision(precision)
     # Copies, so that the record outlives a donated buffer.
     return {
         x.id: in_precision(x.id, to_numpy(x.array).copy(), precision)

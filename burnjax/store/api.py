@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
@@ -15,7 +15,7 @@ from burnjax.core import InputError, Module
 from burnjax.core.devices import to_numpy
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.records import Precision, Record, in_precision, take_arrays
+from burnjax.core.records import Precision, Record, check_precision, in_precision, take_arrays
 from burnjax.store.adapters import ADAPTERS, tensor_specs
 from burnjax.store.adapters.tensor_spec import TensorSpec
 from burnjax.store.files import read_file, writer_for
@@ -55,8 +55,7 @@ def save(
         (2, 3)
     """
     _check_arguments("save", model, layout)
-    if precision not in (choices := get_args(Precision)):
-        raise ValueError(f"There is no precision {precision!r}. {suggest(precision, choices)}")
+    check_precision(precision)
     path, write = Path(path), writer_for(Path(path))
     leaves, frozen = FlatModule(model).variables(), {}
     if trainable_only:

@@ -55,7 +55,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, gzipped):
     content = path.read_bytes()
     for length in range(len(content)):
         path.write_bytes(content[:length])
-        with pytest.raises(bj.InputError, match=f"{LABELS}.* truncated"):
+        with pytest.raises(bj.InputError, match=f"{LABELS}.* (truncated|cut short)"):
             data.load_idx(tmp_path)
 
 

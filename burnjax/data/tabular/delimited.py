@@ -1,4 +1,8 @@
-"""CSV, TSV and their kin. Arrow parses, and this finds the rows that it would misread."""
+"""CSV, TSV and their kin. Arrow parses, and this finds the rows that it would misread.
+
+The delimiter is the one that splits the known names out of the header. `csv.Sniffer` goes by counts
+alone, and so takes a decimal comma, or the bars in `Action|Drama`, for the delimiter.
+"""
 
 import contextlib
 import csv
@@ -101,13 +105,13 @@ def _parse(
         invalid_row_handler=set_aside,
     )
     converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    for size in (2**20, MAX_ROW_BYTES):  # A row must fit in a block, but large ones cost memory.
-        with contextlib.suppress(pa.ArrowInvalid):
-            blocks = pyarrow.csv.ReadOptions(use_threads=False, block_size=size, column_names=names)
-            table = pyarrow.csv.read_csv(pa.py_buffer(body), blocks, parsing, converting)
-            break
-    else:
-        raise InputError(f"{path} has a row over the limit of {MAX_ROW_BYTES:,} bytes.")
+    blocks = pyarrow.csv.ReadOptions(
+        use_threads=False, block_size=MAX_ROW_BYTES, column_names=names
+    )
+    try:
+        table = pyarrow.csv.read_csv(pa.py_buffer(body), blocks, parsing, converting)
+    except pa.ArrowInvalid:  # A row must fit in a block.
+        raise InputError(f"{path} has a row over the limit of {MAX_ROW_BYTES:,} bytes.") from None
     counts = np.full(len(table) + len(odd), fields)
     if odd:  # Blank rows, rows that lack the others' trailing delimiter, and faulty ones.
         counts[list(odd)] = list(map(len, odd.values()))

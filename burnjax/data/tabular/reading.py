@@ -5,7 +5,6 @@ import gzip
 import io
 import math
 import re
-import zlib
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from burnjax._utils.encoding import SET_THE_KEY, checked_encoding
+from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.data.tabular import delimited, typed, workbook
 from burnjax.data.tabular.options import FileOptions
@@ -52,11 +52,9 @@ def read_table(
 
 def _read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
     """Return the text down to `last_row`, and a note if `data.encoding` was needed for it."""
-    content = path.read_bytes()
-    try:
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a cut or damaged gzip ({error}). Copy it again.") from None
+    if (content := path.read_bytes()).startswith(b"\x1f\x8b"):
+        with parse_errors(path, "a gzip"):
+            content = gzip.decompress(content)
     named, last_row = options.encoding, options.last_row
     encoding = checked_encoding(io.BytesIO(content), path, named, SET_THE_KEY, last_row or math.inf)
     if encoding != "utf-8":

@@ -8,7 +8,6 @@ import io
 import math
 import re
 import struct
-import zlib
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from burnjax._utils.files import max_expanded_bytes, too_large
+from burnjax._utils.files import max_expanded_bytes, parse_errors, too_large
 from burnjax.core import InputError
 from burnjax.data.datasets import ArrayDataset, LabelledImages
 from burnjax.data.task_inference import MAX_CLASSES
@@ -104,15 +103,8 @@ def _read_set(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Ar
 
 
 def _read_array(path: Path, rank: int) -> NDArray[Any]:
-    try:
-        with path.open("rb") as file:
-            return _parse(gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file, path, rank)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(
-            f"{path} is a truncated or damaged gzip ({error}). {_COPY_AGAIN}"
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with parse_errors(path, "an IDX file"), path.open("rb") as file:
+        return _parse(gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file, path, rank)
 
 
 def _parse(stream: io.BufferedIOBase, path: Path, rank: int) -> NDArray[Any]:

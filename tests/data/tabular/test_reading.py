@@ -108,7 +108,7 @@ def test_options_settle_the_rest(save, content, options):
         (CLEAN.encode("cp1252"), r"line 2 is not UTF-8 text.*data\.encoding.*cp1252"),
         ("Город,y".encode("utf-16-le"), "utf-16-le"),
         (CLEAN.encode("utf-16")[:-1], "line 4 is not UTF-16 text"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "as a gzip.*damaged"),
         (b"PK\x03\x04 a workbook", "not a readable workbook.*Save its table as"),
         (b"SQLite format 3\0 and no more", "not a readable SQLite file"),
     ],
