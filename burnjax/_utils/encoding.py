@@ -3,7 +3,6 @@
 import codecs
 import json
 import math
-import re
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
@@ -17,7 +16,8 @@ SET_THE_KEY = (
 )
 
 _BLOCK_BYTES = 2**20
-_WOULD_PASS_FOR_UTF_8 = re.compile(rb"\0|\x1b\$")  # UTF-16's zeros, and ISO 2022's escape.
+# UTF-16's zeros and ISO 2022's escape, with which those encodings would pass for UTF-8.
+_ASCII_MARKS = (b"\0", b"\x1b$")
 
 
 def known_encoding(encoding: str) -> str:
@@ -42,9 +42,10 @@ def checked_encoding(
     since any bytes are valid in most legacy encodings. Unicode comes first so that a run whose
     training file needed a name does not misread a later file in UTF-8.
     """
-    encodings = [json.detect_encoding(start := file.read(1024))]
+    encodings: list[str] = [json.detect_encoding(start := file.read(1024))]
     if named and encodings == ["utf-8"]:
-        encodings = [named] if _WOULD_PASS_FOR_UTF_8.search(start) else ["utf-8", named]
+        is_marked = any(x in start and x in "a日".encode(named, "ignore") for x in _ASCII_MARKS)
+        encodings = [named] if is_marked else ["utf-8", named]
     for encoding in encodings:
         if (line := _first_invalid_line(file, encoding)) is None or line > last_line:
             return encoding

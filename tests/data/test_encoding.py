@@ -30,6 +30,19 @@ def test_a_legacy_encoding_is_named_and_never_guessed(text, encoding):
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        ("Рим", "utf-16-le", "utf-16-le"),
+        ("Рим", "utf-8", "utf-16-le"),
+        ("東京", "iso2022_jp", "iso2022_jp"),
+        ("café \0 \x1b$", "utf-8", "cp1252"),
+    ],
+)
+def test_a_file_that_passes_for_utf_8_is_read_as_what_it_is(text, encoding, named):
+    assert decoded(f"{text},1".encode(encoding), named) == f"{text},1"
+
+
+@pytest.mark.parametrize(
     ("content", "named", "message"),
     [
         (b"\r\n# caf\xe9", None, "line 2 is not UTF-8"),
