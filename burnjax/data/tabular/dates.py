@@ -46,9 +46,10 @@ def holds_dates(column: Column) -> bool:
     if (is_text := column.is_stray).any():
         cells = column.take(is_text).sample
         found = sum(_parse(cell, True) > -np.inf or _parse(cell, False) > -np.inf for cell in cells)
-        return 2 * found > len(cells) and np.isnan(_from_numbers(serials)).sum() < is_text.sum()
+        others = np.isnan(_from_numbers(serials)).sum()
+        return bool(2 * found > len(cells) and others < is_text.sum())
     may_be = bool(_DATE_NAME.search(column.name)) and len(serials) > 0 and serials.min() > 20_000
-    return may_be and not np.isnan(_from_numbers(serials)).any()
+    return bool(may_be and not np.isnan(_from_numbers(serials)).any())
 
 
 def find_dayfirst(column: Column, default: bool | None = None) -> bool | None:

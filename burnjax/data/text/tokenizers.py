@@ -82,7 +82,7 @@ class Tokenizer(abc.ABC):
         """Return how many of these tokens stand for something outside the vocabulary."""
         if self.unknown_token is None:
             return 0
-        return int(np.count_nonzero(np.equal(tokens, self.unknown_token)))
+        return int(np.count_nonzero(np.asarray(tokens) == self.unknown_token))
 
     def to_json(self) -> str:
         """Return all that `Tokenizer.from_json` needs."""

@@ -38,7 +38,7 @@ class TensorSpec:
         parts = [stacked[at, ...] for at in range(len(self.ids))]
         if self.axes is None:
             return parts
-        return [np.flip(x.transpose(np.argsort(self.axes)), self.flipped) for x in parts]
+        return [np.flip(x.transpose(np.argsort(self.axes).tolist()), self.flipped) for x in parts]
 
 
 def spec_of(
