@@ -34,6 +34,6 @@ def column_mean_and_std(numbers: NDArray[np.float64]) -> tuple[float, float]:
 def _moments(rows: NDArray[Any], chunks: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     mean = rows.mean(0, dtype=np.float64)
     squares = sum(np.square(chunk - mean).sum(0) for chunk in np.array_split(rows, chunks))
-    std = np.sqrt(squares / len(rows))
+    std = np.asarray(np.sqrt(squares / len(rows)))
     std[rows.min(0) == rows.max(0)] = 0  # Rounding in the mean may have left a little.
     return mean, std

@@ -98,8 +98,7 @@ class Column:
 
     def map(self, function: Callable[[str], Any], dtype: Any) -> NDArray[Any]:
         """Give each row the result for its cell, calling `function` once for each distinct one."""
-        results: NDArray[Any] = np.array(list(map(function, self.counts)), dtype)
-        return results.take(self._codes)
+        return np.asarray(np.array(list(map(function, self.counts)), dtype).take(self._codes))
 
     def matches(self, pattern: str) -> Mask:
         """Mark the strings in which `pattern` is found. Typed numbers have no spelling."""
