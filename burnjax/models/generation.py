@@ -5,7 +5,6 @@ all prompts and all numbers of steps.
 """
 
 import functools
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -45,7 +44,11 @@ class Prompt(NamedTuple):
 
 
 class TextGenerator(Module):
-    """The base of the models that generate. Each has a `head`, `init_cache` and `decode`."""
+    """The base of the models that generate. Subclass it for one that is no `Decoder`.
+
+    A subclass has a `Linear` field `head`, which makes its logits, and the methods `init_cache` and
+    `decode`, with the signatures of a `Decoder`'s. Its cache may be any pytree of a fixed shape.
+    """
 
     _continues_prompt: ClassVar[bool] = True
 
@@ -122,8 +125,6 @@ class TextGenerator(Module):
                 f"This {type(self).__name__} has no language-modelling head to generate with. "
                 "Load it with head='causal_lm'."
             )
-        if mask_pad is not None and self._continues_prompt and not self._decodes_padding:
-            raise TypeError(f"generate got mask_pad, but {type(self).__name__}.decode takes none.")
         integer("generate", "steps", steps, minimum=0)
         tokens = _tokens("prompt", prompt)
         if tokens.ndim != 2 or 0 in tokens.shape:
@@ -151,11 +152,6 @@ class TextGenerator(Module):
         return self.head is not None and getattr(self, "pooler", None) is None
 
     @property
-    def _decodes_padding(self: Any) -> bool:
-        """A user's subclass may have a `decode` that takes no mask."""
-        return "mask_pad" in inspect.signature(self.decode).parameters
-
-    @property
     def _max_context(self) -> int | None:
         return None
 
@@ -166,7 +162,6 @@ class TextGenerator(Module):
         chunk = _SHORT_CHUNK if length <= _LONG_CHUNK // 2 else _LONG_CHUNK
         if any(_is_dynamic(part) for part in named_modules(self).values()):
             chunk *= max(-(-length // chunk), 1)  # Its frequencies depend on the whole length.
-        chunk = chunk if self._decodes_padding else max(length, 1)
         length += -length % chunk
         before = before.padded_to(length)
         cache = _empty_cache(self, len(prompt.tokens), rounded_up(length + steps, _MIN_CACHE))
@@ -258,8 +253,7 @@ def _empty_cache(model: Any, batch: int, length: int) -> Any:
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _read_chunk(model: Any, cache: Any, chunk: Prompt) -> Any:
-    mask = {"mask_pad": chunk.is_padding} if model._decodes_padding else {}
-    return model.decode(chunk.tokens, cache, **mask)[1]  # XLA drops the logits.
+    return model.decode(chunk.tokens, cache, mask_pad=chunk.is_padding)[1]  # XLA drops the logits.
 
 
 @functools.partial(jax.jit, donate_argnames="state")

@@ -71,6 +71,14 @@ class DecoderPooler(Module):
         return jnp.take_along_axis(x, last[:, None, None], 1)[:, 0]
 
 
+def check_not_packed(segment_ids: Array | None) -> None:
+    if segment_ids is not None:
+        raise ValueError(
+            "A sequence classifier got segment_ids, but gives one result for each row. Pad the "
+            "documents instead, or pool each one's part of `features`."
+        )
+
+
 def decoder_classifier(
     config: HeadConfig, key: Array, d_model: int, dropout: Fraction, pad_token: int | None
 ) -> tuple[nn.Linear, DecoderPooler]:

@@ -1,7 +1,7 @@
 """The layers and options that several models share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import jax
@@ -10,13 +10,13 @@ from jax import Array
 from pydantic import PositiveInt, model_validator
 
 from burnjax import nn, ops
-from burnjax._utils.checks import check_rank, operand
+from burnjax._utils.checks import check_rank, operand, require
 from burnjax.core import Config, Module
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.dtypes import describe
 from burnjax.core.param import shape_of
 from burnjax.core.scope import check_key, split_key
-from burnjax.nn._internal import check_divides, check_room
+from burnjax.nn._internal import check_divides, check_room, position_ids
 
 SMALL_NORMAL = nn.Normal(0.0, 0.02)
 
@@ -42,23 +42,12 @@ def check_token(name: str, token: int | None, vocab_size: int) -> None:
         raise ValueError(f"{name} is {token}, but should be below vocab_size, {vocab_size}.")
 
 
-def positions_after_padding(tokens: Array, mask_pad: Array | None) -> Array:
-    """Count from each row's first real token, so that padding on the left changes nothing."""
+def positions_of(tokens: Array, mask_pad: Array | None, segment_ids: Array | None) -> Array:
+    """Count from the first real token of each row or document, so left padding changes nothing."""
+    if segment_ids is not None:
+        return position_ids.in_segments(tokens.shape, segment_ids, mask_pad).at
     steps = jnp.arange(tokens.shape[1])[None]
     return steps if mask_pad is None else (steps - mask_pad.argmin(1)[:, None]).clip(0)
-
-
-def decode_blocks(
-    blocks: Sequence[nn.TransformerBlock],
-    x: Array,
-    cache: Sequence[nn.KVCache],
-    mask_pad: Array | None,
-) -> tuple[Array, tuple[nn.KVCache, ...]]:
-    caches = []
-    for block, own in zip(blocks, cache, strict=True):
-        x, own = block.decode(x, own, mask_pad=mask_pad)
-        caches.append(own)
-    return x, tuple(caches)
 
 
 class TokenEmbedding(Module):
@@ -72,15 +61,19 @@ class TokenEmbedding(Module):
     def max_length(self) -> int:
         return shape_of(self.position.weight)[0]
 
-    def forward(
-        self, tokens: Array, start: Array | int = 0, *, positions: Array | None = None
-    ) -> Array:
-        """`positions` replace the count from `start`, which is a number or one for each row."""
+    def check_room(self, steps: int) -> None:
+        check_room(
+            "The model", 0, steps, self.max_length, "Shorten the input, or raise max_length."
+        )
+
+    def forward(self, tokens: Array, *, positions: Array | None = None) -> Array:
+        """By default, `positions` count from 0."""
         tokens = checked_tokens(tokens, None)[0]
         if positions is None:
-            fix = "Shorten the input, or raise max_length."
-            check_room("The model", start, tokens.shape[1], self.max_length, fix)
-            positions = ops.add(jnp.asarray(start)[..., None], jnp.arange(tokens.shape[1]))
+            self.check_room(tokens.shape[1])
+            positions = jnp.arange(tokens.shape[1])
+        limit = f"below max_length, which is {self.max_length}"
+        require("The model", "its positions", positions, positions < self.max_length, limit)
         return self.dropout(ops.add(self.token(tokens), self.position(positions)))
 
 

@@ -51,12 +51,7 @@ from burnjax.nn.activation import (
     ThresholdedRelu,
     ThresholdedReluConfig,
 )
-from burnjax.nn.attention import (
-    CrossAttention,
-    CrossAttentionConfig,
-    MultiHeadAttention,
-    MultiHeadAttentionConfig,
-)
+from burnjax.nn.attention import Attention, AttentionConfig
 from burnjax.nn.bidirectional import BiGru, BiGruConfig, BiLstm, BiLstmConfig, BiRnn, BiRnnConfig
 from burnjax.nn.containers import Sequential
 from burnjax.nn.conv import (
@@ -79,6 +74,14 @@ from burnjax.nn.deform_conv import DeformConv2d, DeformConv2dConfig
 from burnjax.nn.distance import PairwiseDistance, PairwiseDistanceConfig
 from burnjax.nn.dropout import Dropout, DropoutConfig, GaussianNoise, GaussianNoiseConfig
 from burnjax.nn.embedding import Embedding, EmbeddingConfig
+from burnjax.nn.encoder_decoder import (
+    TransformerDecoder,
+    TransformerDecoderConfig,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderConfig,
+    TransformerEncoderLayer,
+)
 from burnjax.nn.feed_forward import (
     GatedMlp,
     GatedMlpConfig,
@@ -86,7 +89,6 @@ from burnjax.nn.feed_forward import (
     PositionWiseFeedForwardConfig,
 )
 from burnjax.nn.glu import Glu, GluConfig, SwiGlu, SwiGluConfig
-from burnjax.nn.grouped_attention import Attention, AttentionConfig
 from burnjax.nn.initializers import (
     Constant,
     KaimingNormal,
@@ -153,6 +155,12 @@ from burnjax.nn.losses.similarity import (
     TripletMarginLossConfig,
 )
 from burnjax.nn.masks import generate_autoregressive_mask, generate_padding_mask
+from burnjax.nn.multi_head_attention import (
+    CrossAttention,
+    CrossAttentionConfig,
+    MultiHeadAttention,
+    MultiHeadAttentionConfig,
+)
 from burnjax.nn.normalization import (
     BatchNorm,
     BatchNormConfig,
@@ -209,15 +217,7 @@ from burnjax.nn.rnn import (
     RnnConfig,
 )
 from burnjax.nn.rope import Rope, RopeConfig, RopeScaling
-from burnjax.nn.transformer import (
-    TransformerDecoder,
-    TransformerDecoderConfig,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderConfig,
-    TransformerEncoderLayer,
-)
-from burnjax.nn.transformer_block import TransformerBlock
+from burnjax.nn.transformer import TransformerBlock, TransformerBlockConfig
 from burnjax.nn.weight_normalization import spectral_norm, weight_norm
 
 __all__ = [
@@ -405,6 +405,7 @@ __all__ = [
     "ThresholdedRelu",
     "ThresholdedReluConfig",
     "TransformerBlock",
+    "TransformerBlockConfig",
     "TransformerDecoder",
     "TransformerDecoderConfig",
     "TransformerDecoderLayer",

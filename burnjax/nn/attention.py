@@ -1,25 +1,29 @@
-"""Attention. Inputs are `[batch, steps, width]`, and true in a mask hides a key."""
+"""Attention: with grouped keys, RoPE, a sliding window, QK norm, a soft cap and a KV cache."""
 
-import math
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
-from pydantic import PositiveInt, model_validator
+from jax import Array
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
-from burnjax._utils.checks import integer, operand
+from burnjax._utils.checks import integer, operand, require
 from burnjax.core import Config, Module, next_key
 from burnjax.core.config import Fraction
-from burnjax.core.dtypes import describe, largest_float
+from burnjax.core.dtypes import describe
 from burnjax.core.param import dtype_of
 from burnjax.core.scope import split_key
-from burnjax.nn.checks import check_divides, check_room, nan_unless, sequences
+from burnjax.nn import position_ids
+from burnjax.nn.checks import check_divides, nan_unless, sequences
 from burnjax.nn.dropout import Dropout
-from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer, KaimingUniform
-from burnjax.nn.kv_cache import KeyValue, KeyValueCache
+from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
+from burnjax.nn.kv_cache import KeyValue, KVCache, check_cached_rows
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops._internal import cached_attention, one_op
+from burnjax.nn.normalization import RmsNormConfig
+from burnjax.nn.position_bias import RelativePositionBias
+from burnjax.nn.position_ids import Positions
+from burnjax.nn.rope import Rope, RopeConfig
+from burnjax.ops._internal import attention_in_ranges, key_ranges, one_op
 
 
 def _finite_padding(x: Array, is_padding: Array) -> Array:
@@ -27,6 +31,8 @@ def _finite_padding(x: Array, is_padding: Array) -> Array:
 
 
 class BaseAttention(Module):
+    """All attention layers' implementation. `Attention` adds its options through two hooks."""
+
     query: Linear
     key: Linear
     value: Linear
@@ -35,26 +41,37 @@ class BaseAttention(Module):
     n_heads: int
     quiet_softmax: bool
 
+    def _positioned(self, name: str, heads: Array, positions: Positions | None) -> Array:
+        """Turn queries or keys of `[batch, steps, heads, d_head]` to `[batch, heads, ...]`."""
+        return ops.swap_dims(heads, 1, 2)
+
+    def _score_options(self, at: Array, keys: int) -> dict[str, Any]:
+        """Return more arguments of `ops.attention`, for queries at these places among the keys."""
+        return {}
+
     @property
     def _d_head(self) -> int:
         return self.output.d_input // self.n_heads
 
-    def _heads(self, name: str, x: Array) -> Array:
+    def _heads(self, name: str, x: Array, positions: Positions | None = None) -> Array:
         """Project `x` by the layer of that name, to `[batch, heads, steps, d_head]`."""
         layer, d_head = getattr(self, name), self._d_head
         y = layer(sequences(type(self).__name__, name, x, layer.d_input))
-        return ops.swap_dims(y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head), 1, 2)
+        y = y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head)
+        return ops.swap_dims(y, 1, 2) if name == "value" else self._positioned(name, y, positions)
 
-    def _project_kv(self, key: Array, value: Array, mask_pad: Array | None) -> KeyValue:
-        keys = self._heads("key", self._with_finite_padding("key", key, mask_pad))
+    def _project_kv(
+        self, key: Array, value: Array, mask_pad: Array | None, positions: Positions | None = None
+    ) -> KeyValue:
+        keys = self._heads("key", self._with_finite_padding("key", key, mask_pad), positions)
         values = self._heads("value", self._with_finite_padding("value", value, mask_pad))
         return KeyValue(keys, values, None if mask_pad is None else jnp.asarray(mask_pad))
 
     def _with_finite_padding(self, name: str, x: Array, mask_pad: Array | None) -> Array:
         """Zero any NaN or infinity in the padding, which would reach the weights' gradients."""
+        x = sequences(type(self).__name__, name, x, getattr(self, name).d_input)
         if mask_pad is None:
             return x
-        x = sequences(type(self).__name__, name, x, getattr(self, name).d_input)
         is_padding = self._mask("mask_pad", mask_pad, x.shape[:2])
         return one_op("finite_padding", _finite_padding, x, is_padding)
 
@@ -82,127 +99,73 @@ class BaseAttention(Module):
     def _attend(
         self,
         query: Array,
-        kv: KeyValue,
+        key: Array | None,
+        value: Array | None,
+        mask_pad: Array | None,
         mask_attn: Array | None = None,
-        is_causal: bool = False,
-        is_cached: bool = False,
+        segment_ids: Array | None = None,
+        **options: Any,
     ) -> Array:
-        queries = self._heads("query", query)
-        mask = self._combined_mask(queries, kv, mask_attn)
-        return self._attend_heads(queries, kv, mask, is_causal, is_cached=is_cached)
-
-    def _attend_heads(
-        self,
-        queries: Array,
-        kv: KeyValue,
-        mask: Array | None,
-        is_causal: bool = False,
-        *,
-        bias: Array | None = None,
-        scale: float | None = None,
-        is_cached: bool = False,
-    ) -> Array:
-        drops = self.dropout.is_active
-        if is_cached and mask is not None and not (drops or self.quiet_softmax):
-            context = cached_attention(queries, kv.key, kv.value, mask, bias, scale)
-        else:
-            context = ops.attention(
-                queries,
-                kv.key,
-                kv.value,
-                mask,
-                bias,
-                scale=scale,
-                is_causal=is_causal,
-                quiet_softmax=self.quiet_softmax,
-                dropout=self.dropout.prob if drops else 0.0,
-                dropout_key=next_key() if drops else None,
-            )
-        return self.output(ops.flatten(ops.swap_dims(context, 1, 2), 2))
-
-
-class MultiHeadAttention(BaseAttention):
-    """Multi-head attention over `[batch, steps, d_model]`.
-
-    Each head computes `softmax(q @ k.T / sqrt(d_head)) @ v` on its own slice of the projected
-    features, where `d_head` is `d_model / n_heads`. It is PyTorch's `MultiheadAttention` with
-    `batch_first=True`, but returns the output alone. A query whose keys are all masked attends to
-    nothing, and gives no NaN.
-
-    Attributes:
-        query: The projection of the queries, from `d_model` to `d_model`.
-        key: The projection of the keys.
-        value: The projection of the values.
-        output: The projection of the concatenated heads.
-        dropout: Acts on the attention weights.
-
-    >>> layer = nn.MultiHeadAttentionConfig(4, 2).init(key).valid()
-    >>> layer(jnp.ones((1, 3, 4)), is_causal=True).shape
-    (1, 3, 4)
-    """
-
-    def forward(
-        self,
-        query: Array,
-        key: Array | None = None,
-        value: Array | None = None,
-        *,
-        mask_pad: Array | None = None,
-        mask_attn: Array | None = None,
-        is_causal: bool = False,
-    ) -> Array:
-        """Attend, and return `[batch, queries, d_model]`.
-
-        Args:
-            query: `[batch, queries, d_model]`.
-            key: `[batch, keys, d_model]`. By default `query`, which is self-attention. Give it by
-                position to `apply`, whose own `key` is the random one.
-            value: `[batch, keys, d_model]`. By default, `key`.
-            mask_pad: `[batch, keys]`, true at padding. PyTorch's `key_padding_mask`.
-            mask_attn: `[batch, queries, keys]` or `[queries, keys]`, true where a query may not see
-                a key. PyTorch's `attn_mask`.
-            is_causal: Whether to hide the keys that come after each query.
-        """
+        """Run on whole sequences. Without a key, it is self-attention."""
+        positions = None
         if key is None or key is query:
-            key, query = query, self._with_finite_padding("query", query, mask_pad)
-        kv = self._project_kv(key, key if value is None else value, mask_pad)
-        return self._attend(query, kv, mask_attn, is_causal)
+            key = query = self._with_finite_padding("query", query, mask_pad)
+            if segment_ids is not None:
+                positions = position_ids.in_segments(query.shape[:2], segment_ids, mask_pad)
+        elif segment_ids is not None:
+            raise ValueError(
+                f"{type(self).__name__} got segment_ids with another sequence to attend to, but "
+                "takes them only for self-attention. Pass mask_attn instead."
+            )
+        kv = self._project_kv(key, key if value is None else value, mask_pad, positions)
+        queries = self._heads("query", query, positions)
+        mask = self._combined_mask(queries, kv, mask_attn)
+        options |= self._options(queries, kv)
+        y = ops.attention(queries, kv.key, kv.value, mask, segment_ids=segment_ids, **options)
+        return self._joined(y)
 
-    def attention_weights(
-        self,
-        query: Array,
-        key: Array | None = None,
-        *,
-        mask_pad: Array | None = None,
-        mask_attn: Array | None = None,
-        is_causal: bool = False,
-    ) -> Array:
-        """Return the `[batch, heads, queries, keys]` weights of `forward`, before dropout."""
-        key = query if key is None else key
-        queries, kv = self._heads("query", query), self._project_kv(key, key, mask_pad)
-        scores = ops.matmul(queries, ops.transpose(kv.key)) / math.sqrt(queries.shape[3])
-        rows, columns = scores.shape[2:]
-        if (mask := self._combined_mask(queries, kv, mask_attn)) is not None:
-            scores = ops.mask_fill(scores, mask, -math.inf)
-        if is_causal:
-            scores = ops.mask_fill(scores, ~jnp.tri(rows, columns, columns - rows, bool), -math.inf)
-        # One more key takes the quiet softmax's share, or all the weight of a fully masked row.
-        sink = 0 if self.quiet_softmax else -largest_float(scores.dtype)
-        return ops.softmax(ops.pad(scores, [(0, 1)], value=sink), 3)[..., :-1]
+    def _memory(self, context: Array, mask_pad: Array | None) -> KeyValue:
+        """Project what is attended to and zero its padding, once for all steps of decoding."""
+        key, value, mask_pad = self._project_kv(context, context, mask_pad)
+        if mask_pad is not None:
+            key, value = (ops.mask_fill(x, mask_pad[:, None, :, None], 0) for x in (key, value))
+        return KeyValue(key, value, mask_pad)
 
-    def init_cache(self, batch: int, length: int) -> KeyValueCache:
-        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
-        batch, length = (
-            integer("init_cache", "batch", batch, 1),
-            integer("init_cache", "length", length, 1),
+    def _attend_to_memory(self, query: Array, memory: KeyValue) -> Array:
+        queries = self._heads("query", query)
+        check_cached_rows(query, memory.key)
+        mask, options = self._combined_mask(queries, memory, None), self._options(queries, memory)
+        return self._joined(
+            attention_in_ranges(queries, memory.key, memory.value, None, mask, **options)
         )
-        shape = (batch, self.n_heads, length, self._d_head)
-        keys, values = (jnp.zeros(shape, dtype_of(each.weight)) for each in (self.key, self.value))
-        return KeyValueCache(KeyValue(keys, values, jnp.zeros((batch, length), bool)), jnp.int32(0))
+
+    def _options(self, queries: Array, kv: KeyValue, at: Array | None = None) -> dict[str, Any]:
+        steps, keys, drops = queries.shape[2], kv.key.shape[2], self.dropout.is_active
+        return {
+            "quiet_softmax": self.quiet_softmax,
+            "dropout": self.dropout.prob if drops else 0.0,
+            "dropout_key": next_key() if drops else None,
+            **self._score_options(jnp.arange(keys - steps, keys)[None] if at is None else at, keys),
+        }
+
+    def _joined(self, heads: Array) -> Array:
+        return self.output(ops.flatten(ops.swap_dims(heads, 1, 2), 2))
+
+
+class DecodingAttention(BaseAttention):
+    """Those that can run causal self-attention over a KV cache."""
+
+    def init_cache(self, batch: int, length: int) -> KVCache:
+        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
+        batch = integer("init_cache", "batch", batch, 1)
+        length = integer("init_cache", "length", length, 1)
+        shape = (batch, self.key.d_output // self._d_head, length, self._d_head)
+        key, value = (jnp.zeros(shape, dtype_of(x.weight)) for x in (self.key, self.value))
+        return KVCache(key, value, jnp.zeros(batch, jnp.int32))
 
     def decode(
-        self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
-    ) -> tuple[Array, KeyValueCache]:
+        self, x: Array, cache: KVCache, *, mask_pad: Array | None = None
+    ) -> tuple[Array, KVCache]:
         """Run causal self-attention on new steps, which follow those in the KV cache.
 
         Going past the cache's length raises, or gives NaN under jit.
@@ -210,150 +173,193 @@ class MultiHeadAttention(BaseAttention):
         Args:
             x: `[batch, steps, d_model]`, with one step or several.
             cache: From `init_cache`, or from the last `decode`.
-            mask_pad: `[batch, steps]`, true at the padding among these steps. The cache keeps it.
+            mask_pad: `[batch, steps]`, true at padding, which takes no position and no room.
 
         Returns:
             The output in the shape of `x`, and the cache with these steps added.
         """
-        new, (old, position) = self._project_kv(x, x, mask_pad), cache
-        batch, _, steps, _ = new.key.shape
-        length, advice = old.key.shape[2], "Make a longer cache with init_cache."
-        if old.key.shape[0] != batch or steps > length:
-            raise ValueError(
-                f"decode got input of shape {x.shape}, but its cache is for {old.key.shape[0]} "
-                f"rows of {length} steps. Make another with init_cache(batch, length)."
-            )
-        fits = check_room("decode", position, steps, length, advice)
+        x = self._with_finite_padding("query", x, mask_pad)
+        (batch, steps, _), length = x.shape, cache.key.shape[2]
+        at = position_ids.after(cache, x, mask_pad)
+        end = at[:, -1] + 1 if steps else cache.position
+        advice = f"at most the cache's length, {length}. Make a longer one with init_cache"
+        require("decode", "a row's count of steps", end, end <= length, advice)
+        queries, keys = (self._heads(name, x, Positions(at)) for name in ("query", "key"))
+        places = at if mask_pad is None else jnp.where(mask_pad, length, at)
 
-        def written(old: Array | None, new: Array | None, axis: int) -> Array:
-            assert old is not None
-            new = jnp.zeros((batch, steps), bool) if new is None else new
-            return lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), position, axis)
+        def written(old: Array, new: Array) -> Array:
+            cells = old.at[jnp.arange(batch)[:, None], :, places]
+            return cells.set(new.swapaxes(1, 2).astype(old.dtype), mode="drop")
 
-        kv = KeyValue(*map(written, old, new, (2, 2, 1)))
-        later = jnp.arange(length)[None] > position + jnp.arange(steps)[:, None]
-        context = nan_unless(fits, self._attend(x, kv, later, is_cached=True))
-        return context, KeyValueCache(kv, position + steps)
-
-
-class MultiHeadAttentionConfig(Config):
-    """Builds a `MultiHeadAttention`.
-
-    Attributes:
-        d_model: The size of the inputs' and the output's last dim. PyTorch's `embed_dim`.
-        n_heads: The number of heads. It must divide `d_model`.
-        dropout: The probability of dropping an attention weight in training.
-        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
-            nothing.
-        initializer: How the four projections are drawn.
-        query_bias: Whether the query projection has a bias.
-        key_bias: Whether the key projection has a bias.
-        value_bias: Whether the value projection has a bias.
-        output_bias: Whether the output projection has a bias.
-    """
-
-    d_model: PositiveInt
-    n_heads: PositiveInt
-    dropout: Fraction = 0.1
-    quiet_softmax: bool = False
-    initializer: Initializer = DEFAULT_INITIALIZER
-    query_bias: bool = True
-    key_bias: bool = True
-    value_bias: bool = True
-    output_bias: bool = True
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
-        return self
-
-    def init(self, key: Array) -> MultiHeadAttention:
-        """Return the layer, with weights drawn from `key`."""
-        square = LinearConfig(self.d_model, self.d_model, initializer=self.initializer)
-        biases = (self.query_bias, self.key_bias, self.value_bias, self.output_bias)
-        query, keys, value, output = (
-            square.replace(bias=bias).init(key)
-            for bias, key in zip(biases, split_key(key, 4), strict=True)
-        )
-        return MultiHeadAttention(
-            query, keys, value, output, Dropout(self.dropout), self.n_heads, self.quiet_softmax
-        )
+        kv = KeyValue(written(cache.key, keys), written(cache.value, self._heads("value", x)), None)
+        options = self._options(queries, kv, at)
+        if not options.pop("is_causal", True):
+            raise ValueError("decode got a layer with is_causal=False, but expected a causal one.")
+        ranges = key_ranges.around(at, length, True, options.pop("window", None))
+        y = self._joined(attention_in_ranges(queries, kv.key, kv.value, ranges, **options))
+        filled = cache._replace(key=kv.key, value=kv.value, position=end)
+        return nan_unless((end <= length)[:, None, None], y), filled
 
 
-class CrossAttention(BaseAttention):
-    """Attention from one sequence to another, whose width may differ.
+class Attention(DecodingAttention):
+    """Attention over `[batch, steps, d_model]`, with the options of BERT, Llama, Qwen3 and T5.
 
-    The formula is that of `MultiHeadAttention`. With fewer key and value heads than query heads, it
-    is grouped-query attention (GQA), and with one, multi-query attention (MQA).
+    With fewer key and value heads than query heads, it is grouped-query attention (GQA).
 
     Attributes:
-        query: The projection from `d_model` to `n_heads * d_head`.
-        key: The projection from `d_context` to `n_heads_kv * d_head`.
+        query: The projection to `n_heads * d_head`.
+        key: The projection to `n_heads_kv * d_head`.
         value: Another projection of that shape.
-        output: The projection from `n_heads * d_head` to `d_model`.
+        output: The projection of the concatenated heads.
         dropout: Acts on the attention weights.
+        is_causal: Whether the keys after a query are hidden from it.
+        window: For sliding-window attention: a query sees the keys less than this far away.
+        scale: Multiplies the scores. None is `1 / sqrt(d_head)`.
+        rope: Rotates the queries and the keys.
+        position_bias: Is added to the scores.
+        softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`.
+        query_norm: QK norm: normalizes each head of a query, before RoPE.
+        key_norm: Likewise for a key.
+
+    >>> config = nn.AttentionConfig(8, 4, n_heads_kv=2, is_causal=True, rope=nn.RopeConfig(2))
+    >>> layer, x = config.init(key), jnp.ones((1, 3, 8))
+    >>> y, cache = layer.decode(x, layer.init_cache(1, 16))
+    >>> bool(jnp.allclose(y, layer(x), atol=1e-6)), cache.position.tolist()
+    (True, [3])
     """
 
-    def forward(self, query: Array, context: Array, *, mask_pad: Array | None = None) -> Array:
-        """Attend, and return `[batch, queries, d_model]`.
+    is_causal: bool = False
+    window: int | None = None
+    scale: float | None = None
+    rope: Rope | None = None
+    position_bias: RelativePositionBias | None = None
+    softcap: float | None = None
+    query_norm: Module | None = None
+    key_norm: Module | None = None
+
+    def forward(
+        self,
+        x: Array,
+        context: Array | None = None,
+        *,
+        mask_pad: Array | None = None,
+        mask_attn: Array | None = None,
+        segment_ids: Array | None = None,
+    ) -> Array:
+        """Attend, and return the shape of `x`.
 
         Args:
-            query: `[batch, queries, d_model]`.
-            context: `[batch, keys, d_context]`, which gives the keys and the values.
-            mask_pad: `[batch, keys]`, true at the context's padding.
+            x: `[batch, steps, d_model]`.
+            context: `[batch, keys, d_model]`, for cross-attention. By default, `x`.
+            mask_pad: `[batch, keys]`, true at the padding of the keys.
+            mask_attn: `[batch, steps, keys]` or `[steps, keys]`, true where a step may not see a
+                key.
+            segment_ids: `[batch, steps]`, for packed documents. A step sees only the run of equal
+                ids that it lies in, and positions start again in each run.
         """
-        return self._attend(query, self.init_cache(context, mask_pad=mask_pad))
+        return self._attend(x, context, None, mask_pad, mask_attn, segment_ids)
 
-    def init_cache(self, context: Array, *, mask_pad: Array | None = None) -> KeyValue:
-        """Return a KV cache for `forward_cache`: the context's keys and values, and its mask."""
-        return self._project_kv(context, context, mask_pad)
+    def _positioned(self, name: str, heads: Array, positions: Positions | None) -> Array:
+        if (norm := getattr(self, f"{name}_norm")) is not None:
+            heads = ops.cast(norm(heads), heads.dtype)  # Mixed precision gives norms float32.
+        heads = ops.swap_dims(heads, 1, 2)
+        if self.rope is None:
+            return heads
+        at, lengths = (None if x is None else x[:, None] for x in positions or (None, None))
+        return self.rope(heads, at, lengths=lengths)
 
-    def forward_cache(self, query: Array, cache: KeyValue) -> Array:
-        """Return what `forward` gives for the context in `cache`, without projecting it again."""
-        if not isinstance(cache, KeyValue):
-            raise TypeError(
-                f"forward_cache got a cache of {describe(cache):.60}, but expected the result of "
-                "init_cache(context)."
-            )
-        return self._attend(query, cache, is_cached=True)
+    def _score_options(self, at: Array, keys: int) -> dict[str, Any]:
+        bias = None if self.position_bias is None else self.position_bias(at, jnp.arange(keys))
+        return {
+            "attn_bias": bias,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "is_causal": self.is_causal,
+            "window": self.window,
+        }
 
 
-class CrossAttentionConfig(Config):
-    """Builds a `CrossAttention`.
+class AttentionConfig(Config):
+    """Builds an `Attention`. Its weights have the `"col"` layout, which decodes fastest.
 
     Attributes:
-        d_model: The size of the query's and the output's last dim.
-        d_context: The size of the context's last dim.
+        d_model: The size of the input's and the output's last dim.
         n_heads: The number of query heads.
-        n_heads_kv: The number of key and value heads. It must divide `n_heads`.
-        d_head: The size of each head.
+        n_heads_kv: The number of key and value heads. It must divide `n_heads`, its default.
+        d_head: The size of each head. By default, `d_model / n_heads`.
+        is_causal: Whether the keys after a query are hidden from it.
+        window: For sliding-window attention: a query sees the keys less than this far away.
+        scale: Multiplies the scores. By default, `1 / sqrt(d_head)`.
+        softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`.
+        qk_norm: The norm of each head of the queries, and another of the keys, before RoPE.
+        rope: Rotary position embedding for the queries and the keys.
         dropout: The probability of dropping an attention weight in training.
-        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
-            nothing.
+        qkv_bias: Whether the query, key and value projections have a bias.
+        output_bias: Whether the output projection has one.
+        initializer: How the four projections are drawn.
     """
 
     d_model: PositiveInt
-    d_context: PositiveInt
     n_heads: PositiveInt
-    n_heads_kv: PositiveInt
-    d_head: PositiveInt
-    dropout: Fraction = 0.1
-    quiet_softmax: bool = False
+    n_heads_kv: PositiveInt | None = None
+    d_head: PositiveInt | None = None
+    is_causal: bool = False
+    window: PositiveInt | None = None
+    scale: PositiveFloat | None = None
+    softcap: PositiveFloat | None = None
+    qk_norm: RmsNormConfig | None = None
+    rope: RopeConfig | None = None
+    dropout: Fraction = 0.0
+    qkv_bias: bool = True
+    output_bias: bool = True
+    initializer: Initializer = DEFAULT_INITIALIZER
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        check_divides("n_heads_kv", self.n_heads_kv, "n_heads", self.n_heads)
+        if self.d_head is None:
+            check_divides("n_heads", self.n_heads, "d_model", self.d_model)
+        check_divides("n_heads_kv", self.n_heads_kv or 1, "n_heads", self.n_heads)
+        sizes = {
+            "rope.d_head": self.rope and self.rope.d_head,
+            "qk_norm.d_model": self.qk_norm and self.qk_norm.d_model,
+        }
+        for name, size in sizes.items():
+            if size not in (None, self._d_head):
+                raise ValueError(f"{name} is {size}, but a head has {self._d_head}.")
         return self
 
-    def init(self, key: Array) -> CrossAttention:
-        """Return the layer, with weights drawn from `key`."""
-        inner, initializer = self.n_heads * self.d_head, KaimingUniform(self.d_head**-0.5)
-        shared = (self.d_context, self.n_heads_kv * self.d_head)
-        shapes = [(self.d_model, inner), shared, shared, (inner, self.d_model)]
+    @property
+    def _d_head(self) -> int:
+        return self.d_head or self.d_model // self.n_heads
+
+    def init(self, key: Array, position_bias: RelativePositionBias | None = None) -> Attention:
+        """Return the layer, with weights drawn from `key`. Layers may share a `position_bias`."""
+        inner, shared = (self._d_head * x for x in (self.n_heads, self.n_heads_kv or self.n_heads))
+        projections = [(self.d_model, size, self.qkv_bias) for size in (inner, shared, shared)]
         query, keys, value, output = (
-            LinearConfig(*shape, initializer=initializer).init(key)
-            for shape, key in zip(shapes, split_key(key, 4), strict=True)
+            LinearConfig(
+                d_input, d_output, bias=bias, initializer=self.initializer, layout="col"
+            ).init(key)
+            for (d_input, d_output, bias), key in zip(
+                [*projections, (inner, self.d_model, self.output_bias)],
+                split_key(key, 4),
+                strict=True,
+            )
         )
-        return CrossAttention(
-            query, keys, value, output, Dropout(self.dropout), self.n_heads, self.quiet_softmax
+        return Attention(
+            query,
+            keys,
+            value,
+            output,
+            Dropout(self.dropout),
+            self.n_heads,
+            quiet_softmax=False,
+            is_causal=self.is_causal,
+            window=self.window,
+            scale=self.scale,
+            rope=self.rope.init() if self.rope else None,
+            position_bias=position_bias,
+            softcap=self.softcap,
+            query_norm=self.qk_norm.init() if self.qk_norm else None,
+            key_norm=self.qk_norm.init() if self.qk_norm else None,
         )

@@ -13,15 +13,8 @@ class KeyValue(NamedTuple):
     mask_pad: Array | None  # [batch, steps]
 
 
-class KeyValueCache(NamedTuple):
-    """The keys and values of past steps. Its length is fixed, so decoding changes no shape."""
-
-    memory: KeyValue
-    position: Array  # How many steps it holds.
-
-
 class KVCache(NamedTuple):
-    """The KV cache of an `Attention`. Its length is fixed, so decoding changes no shape.
+    """The keys and values of past steps. Its length is fixed, so decoding changes no shape.
 
     Attributes:
         key: `[batch, n_heads_kv, length, d_head]`, filled from the front, without padding.
@@ -34,3 +27,11 @@ class KVCache(NamedTuple):
     value: Array
     position: Array
     memory: KeyValue | None = None
+
+
+def check_cached_rows(x: Array, cached: Array) -> None:
+    if x.shape[0] != cached.shape[0]:
+        raise ValueError(
+            f"Got input of shape {x.shape}, but its KV cache is for {cached.shape[0]} rows. Make "
+            "another with init_cache."
+        )

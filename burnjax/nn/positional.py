@@ -15,18 +15,15 @@ from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_shape, operand
 from burnjax.core import Config, Module
 from burnjax.nn.checks import check_room, nan_unless
+from burnjax.nn.rope import rotated, unscaled_frequencies
 
 _Even = Annotated[int, Field(gt=0, multiple_of=2)]
 
 
-def _frequencies(d_model: int, base: float) -> NDArray[np.float64]:
-    return base ** (-np.arange(0, d_model, 2) / d_model)
-
-
-def _sines_and_cosines(
+def _angles(
     layer: str, x: Array, start: ArrayLike, frequencies: NDArray[np.float64], maximum: int
-) -> tuple[Array, Array]:
-    """Return two `[steps, d_model / 2]` tables, which are NaN if the steps do not fit."""
+) -> Array:
+    """Return a `[steps, d_model / 2]` table, which is NaN if the steps do not fit."""
     d_model = 2 * len(frequencies)
     if x.ndim < 2 or x.shape[-1] != d_model:
         raise ValueError(
@@ -38,12 +35,7 @@ def _sines_and_cosines(
     fits = check_room(layer, start, steps, maximum, "Shorten the input, or allow a longer one.")
     wide = jnp.promote_types(x.dtype, jnp.float32)
     rates = jnp.asarray(frequencies, wide)
-    angles = nan_unless(fits, jnp.outer((first + jnp.arange(steps)).astype(wide), rates))
-    return jnp.sin(angles).astype(x.dtype), jnp.cos(angles).astype(x.dtype)
-
-
-def _interleaved(even: Array, odd: Array) -> Array:
-    return ops.flatten(ops.stack([even, odd], -1), -2)
+    return nan_unless(fits, jnp.outer((first + jnp.arange(steps)).astype(wide), rates))
 
 
 class PositionalEncoding(Module):
@@ -60,10 +52,10 @@ class PositionalEncoding(Module):
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
         """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("PositionalEncoding", x, FLOATS)
-        options = _frequencies(self.d_model, self.max_timescale), self.max_sequence_size
-        return ops.add(
-            x, _interleaved(*_sines_and_cosines("PositionalEncoding", x, start, *options))
-        )
+        options = unscaled_frequencies(self.d_model, self.max_timescale), self.max_sequence_size
+        angles = _angles("PositionalEncoding", x, start, *options)
+        pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).astype(x.dtype)
+        return ops.add(x, ops.flatten(pairs, -2))
 
 
 class PositionalEncodingConfig(Config):
@@ -107,13 +99,9 @@ class RotaryEncoding(Module):
     def forward(self, x: Array, start: ArrayLike = 0) -> Array:
         """`start` is the first step's position, as with a KV cache. It may be traced."""
         x = operand("RotaryEncoding", x, FLOATS)
-        frequencies = np.asarray(self.frequencies or _frequencies(self.d_model, self.theta))
-        options = frequencies, self.max_sequence_length
-        sin, cos = _sines_and_cosines("RotaryEncoding", x, start, *options)
-        even, odd = x[..., ::2], x[..., 1::2]
-        return _interleaved(
-            ops.mul(even, cos) - ops.mul(odd, sin), ops.mul(even, sin) + ops.mul(odd, cos)
-        )
+        frequencies = np.asarray(self.frequencies or unscaled_frequencies(self.d_model, self.theta))
+        angles = _angles("RotaryEncoding", x, start, frequencies, self.max_sequence_length)
+        return rotated(x, angles, interleaved=True)
 
 
 class RotaryEncodingConfig(Config):
@@ -146,7 +134,7 @@ class RotaryEncodingConfig(Config):
         (0.5, 0.005)
         """
         with jax.ensure_compile_time_eval():  # It may use jnp, in a model that is built under jit.
-            scaled = np.asarray(scaling(_frequencies(self.d_model, self.theta)), np.float64)
+            scaled = np.asarray(scaling(unscaled_frequencies(self.d_model, self.theta)), np.float64)
         if scaled.shape != (self.d_model // 2,) or not np.isfinite(scaled).all():
             raise ValueError(
                 f"The frequency scaling returned {scaled}, but expected {self.d_model // 2} finite "

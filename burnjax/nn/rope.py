@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, operand
 from burnjax.core import Config, Module
+from burnjax.ops._internal import allow_promotion
 
 
 class RopeScaling(Config):
@@ -68,8 +70,17 @@ class Rope(Module):
     interleaved: bool = False
     scaling: RopeScaling | None = None
 
-    def forward(self, x: Array, positions: ArrayLike | None = None) -> Array:
-        """Rotate `[..., steps, d_head]`. `positions` fit `[..., steps]`, or count from 0."""
+    def forward(
+        self, x: Array, positions: ArrayLike | None = None, *, lengths: Array | None = None
+    ) -> Array:
+        """Rotate `[..., steps, d_head]`.
+
+        Args:
+            x: Queries or keys.
+            positions: Ints that broadcast to `[..., steps]`. By default they count from 0.
+            lengths: Likewise, the length of each step's document, on which dynamic scaling
+                depends. By default, one more than the largest position.
+        """
         x = operand("Rope", x, FLOATS)
         if x.ndim < 2 or x.shape[-1] != self.d_head:
             raise ValueError(
@@ -79,16 +90,9 @@ class Rope(Module):
         at = jnp.arange(x.shape[-2]) if positions is None else positions
         at = operand("Rope", at, ("int",), "positions")
         wide = jnp.promote_types(x.dtype, jnp.float32)
-        frequencies = jnp.asarray(self._frequencies(at), wide)
+        frequencies = jnp.asarray(self._frequencies(at, lengths), wide)
         angles = ops.mul(at.astype(wide)[..., None], frequencies)
-        dim, half = -1 if self.interleaved else -2, self.d_head // 2
-        # Stacked last, or else XLA's CPU backend would compute a table again for each head and row.
-        cos, sin = (
-            jnp.stack([(self._gain * f(y)).astype(x.dtype) for y in (-angles, angles)], dim)
-            for f in (jnp.cos, jnp.sin)
-        )
-        pairs = x.reshape(*x.shape[:-1], *((half, 2) if self.interleaved else (2, half)))
-        return ops.add(ops.mul(pairs, cos), ops.mul(jnp.flip(pairs, dim), sin)).reshape(x.shape)
+        return rotated(x, angles, self.interleaved, self._gain)
 
     @property
     def _gain(self) -> float:
@@ -96,15 +100,17 @@ class Rope(Module):
             return 1.0
         return self.scaling.attention_factor or yarn_gain(self.scaling.factor)
 
-    def _frequencies(self, positions: Array) -> ArrayLike:
+    def _frequencies(self, positions: Array, lengths: Array | None) -> ArrayLike:
         pairs, scaling = np.arange(self.d_head // 2), self.scaling
-        plain = self.theta ** (-2 * pairs / self.d_head)
+        plain = unscaled_frequencies(self.d_head, self.theta)
         if scaling is None:
             return plain
         context = scaling.original_max_positions or 1
         if scaling.kind == "dynamic":
-            excess = jnp.maximum(positions.max() + 1, context) / context - 1
-            return plain * (1 + scaling.factor * excess) ** (-2 * pairs / (self.d_head - 2))
+            length = positions.max() + 1 if lengths is None else lengths[..., None]
+            growth = 1 + scaling.factor * (jnp.maximum(length, context) / context - 1)
+            with allow_promotion():
+                return plain * growth ** (-2 * pairs / (self.d_head - 2))
         divided = np.ones_like(plain)  # The share of each frequency that is divided.
         if scaling.kind == "llama3":
             turns, low, high = (
@@ -124,6 +130,22 @@ class Rope(Module):
             divided = (pairs - first) / (last - first or 1e-3)
         scaled: ArrayLike = plain * (1 + divided.clip(0, 1) * (1 / scaling.factor - 1))
         return scaled
+
+
+def unscaled_frequencies(width: int, base: float) -> NDArray[np.float64]:
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def rotated(x: Array, angles: Array, interleaved: bool, gain: float = 1.0) -> Array:
+    """Turn each pair of the last dim's features by its angle."""
+    dim, half = -1 if interleaved else -2, x.shape[-1] // 2
+    # Stacked last, or else XLA's CPU backend would compute a table again for each head and row.
+    cos, sin = (
+        jnp.stack([(gain * f(y)).astype(x.dtype) for y in (-angles, angles)], dim)
+        for f in (jnp.cos, jnp.sin)
+    )
+    pairs = x.reshape(*x.shape[:-1], *((half, 2) if interleaved else (2, half)))
+    return ops.add(ops.mul(pairs, cos), ops.mul(jnp.flip(pairs, dim), sin)).reshape(x.shape)
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:

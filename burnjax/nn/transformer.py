@@ -1,165 +1,75 @@
-"""Transformer encoder and decoder.
+"""Transformer block: its norms, attention and MLP are free parts."""
 
-Neither ends in a norm of its own. The norms keep Burn's names: with `norm_first`, the last one
-serves the first sublayer.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 from jax import Array
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
 from burnjax import ops
-from burnjax.core import Config, Module
+from burnjax.core import Config, Module, field
 from burnjax.core.config import Fraction
 from burnjax.core.scope import split_key
-from burnjax.nn.activation import Activation, GeluConfig
-from burnjax.nn.attention import MultiHeadAttention, MultiHeadAttentionConfig
-from burnjax.nn.checks import check_divides, sequences
+from burnjax.nn.attention import Attention, AttentionConfig
+from burnjax.nn.checks import sequences
 from burnjax.nn.dropout import Dropout
-from burnjax.nn.feed_forward import PositionWiseFeedForward, PositionWiseFeedForwardConfig
-from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
-from burnjax.nn.kv_cache import KeyValue, KeyValueCache
-from burnjax.nn.normalization import LayerNorm, LayerNormConfig
-
-T = TypeVar("T")
-Sublayer = Callable[[Array], Array]
+from burnjax.nn.feed_forward import GatedMlpConfig, PositionWiseFeedForwardConfig
+from burnjax.nn.kv_cache import KeyValue, KVCache
+from burnjax.nn.normalization import LayerNormConfig, RmsNormConfig
 
 
-def in_norm_first_order(norms: list[T]) -> list[T]:
-    """Order `norm_1`, `norm_2`, ... by the sublayer that each serves under `norm_first`."""
-    return [norms[-1], *norms[:-1]]
+class Sublayer(NamedTuple):
+    """An attention or an MLP, with the norms and the dropout around it."""
 
-
-def _residuals(
-    layer: "TransformerEncoderLayer | TransformerDecoderLayer",
-    x: Array,
-    norms: list[LayerNorm],
-    sublayers: list[Sublayer],
-) -> Array:
-    x = sequences(type(layer).__name__, "input", x, layer.pwff.linear_inner.d_input)
-    if layer.norm_first:
-        for norm, sublayer in zip(in_norm_first_order(norms), sublayers, strict=True):
-            x = ops.add(x, layer.dropout(sublayer(norm(x))))
-    else:
-        for norm, sublayer in zip(norms, sublayers, strict=True):
-            x = norm(ops.add(x, layer.dropout(sublayer(x))))
-    return x
-
-
-class _CachedAttention:
-    """Self-attention as a sublayer that reads and advances a cache."""
-
-    def __init__(self, layer: MultiHeadAttention, cache: KeyValueCache, mask_pad: Array | None):
-        self._layer, self.cache, self._mask_pad = layer, cache, mask_pad
-
-    def __call__(self, x: Array) -> Array:
-        y, self.cache = self._layer.decode(x, self.cache, mask_pad=self._mask_pad)
-        return y
-
-
-class TransformerEncoderLayer(Module):
-    """One layer of a `TransformerEncoder`: self-attention, and then a feed-forward layer.
-
-    Each of these sublayers `f` keeps the shape `[batch, steps, d_model]`, and has a residual
-    connection:
-
-        x = norm(x + dropout(f(x)))  # Post-norm, the default.
-        x = x + dropout(f(norm(x)))  # Pre-norm, with norm_first.
-
-    Attributes:
-        mha: The self-attention.
-        pwff: The feed-forward layer.
-        norm_1: After the attention. With `norm_first`, before the feed-forward layer.
-        norm_2: After the feed-forward layer. With `norm_first`, before the attention.
-    """
-
-    mha: MultiHeadAttention
-    pwff: PositionWiseFeedForward
-    norm_1: LayerNorm
-    norm_2: LayerNorm
+    layer: Any
+    norm: Module
     dropout: Dropout
     norm_first: bool
+    output_norm: Module | None = None
 
-    def forward(
-        self,
-        x: Array,
-        *,
-        mask_pad: Array | None = None,
-        mask_attn: Array | None = None,
-        is_causal: bool = False,
+    def input_of(self, x: Array) -> Array:
+        return self.norm(x) if self.norm_first else x
+
+    def residual(self, x: Array, output: Array) -> Array:
+        output = output if self.output_norm is None else self.output_norm(output)
+        x = ops.add(x, self.dropout(output))
+        return x if self.norm_first else self.norm(x)
+
+    def run(self, x: Array, function: Callable[[Any, Array], Array]) -> Array:
+        """Return `x` after this sublayer, whose output is `function(layer, input)`."""
+        return self.residual(x, function(self.layer, self.input_of(x)))
+
+
+class Sublayers(NamedTuple):
+    attention: Sublayer
+    cross_attention: Sublayer | None
+    mlp: Sublayer
+
+
+class BaseBlock(Module):
+    """All Transformer blocks' implementation. Each says which of its fields is which sublayer."""
+
+    @abc.abstractmethod
+    def _sublayers(self) -> Sublayers: ...
+
+    def _run(
+        self, x: Array, masks: dict[str, Any], memory: Array | None = None, **memory_masks: Any
     ) -> Array:
-        """Run the layer. The arguments are those of `TransformerEncoder.forward`."""
-        x = self.mha._with_finite_padding("query", x, mask_pad)
-        return self._run(
-            x, lambda x: self.mha(x, mask_pad=mask_pad, mask_attn=mask_attn, is_causal=is_causal)
-        )
+        own, cross, mlp = self._checked_sublayers(x, memory)
+        x = own.layer._with_finite_padding("query", x, masks["mask_pad"])
+        x = own.run(x, lambda attention, x: attention(x, **masks))
+        if cross is not None:
+            x = cross.run(x, lambda attention, x: attention(x, memory, **memory_masks))
+        return mlp.run(x, lambda layer, x: layer(x))
 
-    def init_cache(self, batch: int, length: int) -> KeyValueCache:
-        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
-        return self.mha.init_cache(batch, length)
-
-    def decode(
-        self, x: Array, cache: KeyValueCache, *, mask_pad: Array | None = None
-    ) -> tuple[Array, KeyValueCache]:
-        """Run the layer causally on new steps, as `TransformerEncoder.decode` does."""
-        attend = _CachedAttention(self.mha, cache, mask_pad)
-        return self._run(x, attend), attend.cache
-
-    def _run(self, x: Array, attend: Sublayer) -> Array:
-        return _residuals(self, x, [self.norm_1, self.norm_2], [attend, self.pwff])
-
-
-class DecoderCache(NamedTuple):
-    own: KeyValueCache
-    memory: KeyValue | None  # The encoder's output, projected once.
-
-
-class TransformerDecoderLayer(Module):
-    """One layer of a `TransformerDecoder`: self-attention, cross-attention and feed-forward.
-
-    Each sublayer has a residual connection and a norm, as in a `TransformerEncoderLayer`.
-
-    Attributes:
-        cross_attn: The attention to the memory.
-        self_attn: The self-attention.
-        pwff: The feed-forward layer.
-        norm_1: After the self-attention. With `norm_first`, before the cross-attention.
-        norm_2: After the cross-attention. With `norm_first`, before the feed-forward layer.
-        norm_3: After the feed-forward layer. With `norm_first`, before the self-attention.
-    """
-
-    cross_attn: MultiHeadAttention
-    self_attn: MultiHeadAttention
-    pwff: PositionWiseFeedForward
-    norm_1: LayerNorm
-    norm_2: LayerNorm
-    norm_3: LayerNorm
-    dropout: Dropout
-    norm_first: bool
-
-    def forward(
-        self,
-        x: Array,
-        memory: Array,
-        *,
-        target_mask_pad: Array | None = None,
-        target_mask_attn: Array | None = None,
-        memory_mask_pad: Array | None = None,
-        memory_mask_attn: Array | None = None,
-        is_causal: bool = False,
-    ) -> Array:
-        """Run the layer. The arguments are those of `TransformerDecoder.forward`."""
-        return self._run(
-            self.self_attn._with_finite_padding("query", x, target_mask_pad),
-            lambda x: self.self_attn(
-                x, mask_pad=target_mask_pad, mask_attn=target_mask_attn, is_causal=is_causal
-            ),
-            lambda x: self.cross_attn(
-                x, memory, mask_pad=memory_mask_pad, mask_attn=memory_mask_attn
-            ),
-        )
+    def _decode(self, x: Array, cache: KVCache, mask_pad: Array | None) -> tuple[Array, KVCache]:
+        own, cross, mlp = self._checked_sublayers(x, cache.memory)
+        y, filled = own.layer.decode(own.input_of(x), cache, mask_pad=mask_pad)
+        x = own.residual(x, y)
+        if cross is not None:
+            x = cross.run(x, lambda attention, x: attention._attend_to_memory(x, cache.memory))
+        return mlp.run(x, lambda layer, x: layer(x)), filled
 
     def init_cache(
         self,
@@ -168,259 +78,164 @@ class TransformerDecoderLayer(Module):
         memory: Array | None = None,
         *,
         memory_mask_pad: Array | None = None,
-    ) -> DecoderCache:
-        """Return this layer's empty KV cache, as `TransformerDecoder.init_cache` does."""
-        own = self.self_attn.init_cache(batch, length)
-        return DecoderCache(own, self._projected(memory, memory_mask_pad))
-
-    def decode(
-        self,
-        x: Array,
-        cache: DecoderCache,
-        memory: Array | None = None,
-        *,
-        target_mask_pad: Array | None = None,
-        memory_mask_pad: Array | None = None,
-    ) -> tuple[Array, DecoderCache]:
-        """Run the layer causally on new steps, as `TransformerDecoder.decode` does."""
-        given = self._projected(memory, memory_mask_pad)
-        kv = given or cache.memory
-        if kv is None or (given and cache.memory):
-            raise ValueError(
-                f"decode got the memory {'twice' if given else 'nowhere'}, but expected it once. "
-                "Give it to init_cache, which projects it for all steps, or to each decode."
-            )
-        attend = _CachedAttention(self.self_attn, cache.own, target_mask_pad)
-        y = self._run(x, attend, lambda x: self.cross_attn._attend(x, kv))
-        return y, cache._replace(own=attend.cache)
-
-    def _projected(self, memory: Array | None, mask_pad: Array | None) -> KeyValue | None:
-        if memory is None and mask_pad is not None:
-            raise ValueError("Got memory_mask_pad without the memory. Pass them together.")
-        return None if memory is None else self.cross_attn._project_kv(memory, memory, mask_pad)
-
-    def _run(self, x: Array, attend: Sublayer, cross_attend: Sublayer) -> Array:
-        norms = [self.norm_1, self.norm_2, self.norm_3]
-        return _residuals(self, x, norms, [attend, cross_attend, self.pwff])
-
-
-class _Stack(Module):
-    layers: list[Any]
-
-    def _decode(self, x: Array, cache: Any, *args: Any, **masks: Any) -> tuple[Array, Any]:
-        caches = []
-        for layer, own in zip(self.layers, cache, strict=True):
-            x, own = layer.decode(x, own, *args, **masks)
-            caches.append(own)
-        return x, tuple(caches)
-
-
-class TransformerEncoder(_Stack):
-    """A stack of `TransformerEncoderLayer`s, which keeps the shape `[batch, steps, d_model]`.
-
-    With `is_causal`, it is the body of a decoder-only model such as GPT. It adds no positional
-    encoding, and ends in no norm of its own.
-
-    >>> config = nn.TransformerEncoderConfig(d_model=4, d_ff=4, n_heads=2, n_layers=1)
-    >>> config.init(key).valid()(jnp.ones((1, 3, 4)), is_causal=True).shape
-    (1, 3, 4)
-    """
-
-    layers: list[TransformerEncoderLayer]
-
-    def forward(
-        self,
-        x: Array,
-        *,
-        mask_pad: Array | None = None,
-        mask_attn: Array | None = None,
-        is_causal: bool = False,
-    ) -> Array:
-        """Run each layer in turn.
-
-        Args:
-            x: `[batch, steps, d_model]`.
-            mask_pad: `[batch, steps]`, true at padding. PyTorch's `src_key_padding_mask`.
-            mask_attn: `[batch, steps, steps]` or `[steps, steps]`, true where a query may not see a
-                key.
-            is_causal: Whether to hide the steps that come after each step.
-        """
-        for layer in self.layers:
-            x = layer(x, mask_pad=mask_pad, mask_attn=mask_attn, is_causal=is_causal)
-        return x
-
-    def init_cache(self, batch: int, length: int) -> tuple[KeyValueCache, ...]:
-        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps."""
-        return tuple(layer.init_cache(batch, length) for layer in self.layers)
-
-    def decode(
-        self, x: Array, cache: tuple[KeyValueCache, ...], *, mask_pad: Array | None = None
-    ) -> tuple[Array, tuple[KeyValueCache, ...]]:
-        """Run causally on new steps, which follow those in the KV cache.
-
-        Going past the cache's length raises, or gives NaN under jit.
-
-        Args:
-            x: `[batch, steps, d_model]`, with one step or several.
-            cache: From `init_cache`, or from the last `decode`.
-            mask_pad: `[batch, steps]`, true at the padding among these steps. The cache keeps it.
-
-        Returns:
-            The output in the shape of `x`, and the cache with these steps added.
-        """
-        return self._decode(x, cache, mask_pad=mask_pad)
-
-
-class TransformerDecoder(_Stack):
-    """A stack of `TransformerDecoderLayer`s: the decoder of an encoder-decoder model.
-
-    It keeps the shape `[batch, steps, d_model]`, and also attends to a memory, such as an encoder's
-    output. It ends in no norm of its own. For a decoder-only model, use `TransformerEncoder` with
-    `is_causal`.
-    """
-
-    layers: list[TransformerDecoderLayer]
-
-    def forward(
-        self,
-        x: Array,
-        memory: Array,
-        *,
-        target_mask_pad: Array | None = None,
-        target_mask_attn: Array | None = None,
-        memory_mask_pad: Array | None = None,
-        memory_mask_attn: Array | None = None,
-        is_causal: bool = False,
-    ) -> Array:
-        """Run each layer in turn. Nothing is masked unless asked for, not even later steps.
-
-        Args:
-            x: The target sequence, `[batch, steps, d_model]`.
-            memory: `[batch, memory_steps, d_model]`.
-            target_mask_pad: `[batch, steps]`, true at the padding of `x`.
-            target_mask_attn: `[batch, steps, steps]` or `[steps, steps]`, true where a step may not
-                see another.
-            memory_mask_pad: `[batch, memory_steps]`, true at the padding of `memory`.
-            memory_mask_attn: `[batch, steps, memory_steps]` or `[steps, memory_steps]`, true where
-                a step may not see a step of `memory`.
-            is_causal: Whether self-attention hides the steps that come after each step.
-        """
-        for layer in self.layers:
-            x = layer(
-                x,
-                memory,
-                target_mask_pad=target_mask_pad,
-                target_mask_attn=target_mask_attn,
-                memory_mask_pad=memory_mask_pad,
-                memory_mask_attn=memory_mask_attn,
-                is_causal=is_causal,
-            )
-        return x
-
-    def init_cache(
-        self,
-        batch: int,
-        length: int,
-        memory: Array | None = None,
-        *,
-        memory_mask_pad: Array | None = None,
-    ) -> tuple[DecoderCache, ...]:
+    ) -> KVCache:
         """Return an empty KV cache for `decode`, for `batch` rows of up to `length` steps.
 
-        The keys and values of a `memory` that is given here are projected once, and cached too.
+        For a cross-attention, the keys and values of `memory` are projected once, and cached too.
         """
-        return tuple(
-            layer.init_cache(batch, length, memory, memory_mask_pad=memory_mask_pad)
-            for layer in self.layers
-        )
+        cache: KVCache = self._sublayers().attention.layer.init_cache(batch, length)
+        return cache._replace(memory=self._projected(memory, memory_mask_pad))
 
-    def decode(
-        self,
-        x: Array,
-        cache: tuple[DecoderCache, ...],
-        memory: Array | None = None,
-        *,
-        target_mask_pad: Array | None = None,
-        memory_mask_pad: Array | None = None,
-    ) -> tuple[Array, tuple[DecoderCache, ...]]:
-        """Run causally on new steps, which follow those in the KV cache.
+    def _projected(self, memory: Array | None, mask_pad: Array | None) -> KeyValue | None:
+        if memory is None:
+            if mask_pad is not None:
+                raise ValueError("Got memory_mask_pad without the memory. Pass them together.")
+            return None
+        cross = self._cross_attention_for(memory)
+        return cross and cross.layer._memory(memory, mask_pad)
 
-        Give `memory` and its mask here, unless `init_cache` got them. `target_mask_pad` covers the
-        new steps alone.
+    def _checked_sublayers(self, x: Array, memory: object) -> Sublayers:
+        sublayers = self._sublayers()
+        sequences(type(self).__name__, "input", x, sublayers.attention.layer.query.d_input)
+        self._cross_attention_for(memory)
+        return sublayers
 
-        Returns:
-            The output in the shape of `x`, and the cache with these steps added.
-        """
-        return self._decode(
-            x, cache, memory, target_mask_pad=target_mask_pad, memory_mask_pad=memory_mask_pad
-        )
+    def _cross_attention_for(self, memory: object) -> Sublayer | None:
+        cross = self._sublayers().cross_attention
+        if (memory is None) != (cross is None):
+            got, has = ("no", "a") if memory is None else ("a", "no")
+            raise ValueError(
+                f"{type(self).__name__} got {got} memory, but has {has} cross-attention."
+            )
+        return cross
 
 
-class _TransformerConfig(Config):
-    """What the encoder and the decoder share.
+def decode_blocks(
+    blocks: Sequence[Any], x: Array, cache: Sequence[KVCache], *args: Any, **masks: Array | None
+) -> tuple[Array, tuple[KVCache, ...]]:
+    """Pass new steps through the `decode` of each block, with its own cache."""
+    caches = []
+    for block, own in zip(blocks, cache, strict=True):
+        x, own = block.decode(x, own, *args, **masks)
+        caches.append(own)
+    return x, tuple(caches)
+
+
+class TransformerBlock(BaseBlock):
+    """Self-attention, any cross-attention, and an MLP, over `[batch, steps, d_model]`.
+
+    Each of these sublayers `f` has a norm and a residual connection:
+
+        x = x + dropout(f(norm(x)))  # Pre-norm, the default.
+        x = norm(x + dropout(f(x)))  # Post-norm, as in BERT.
 
     Attributes:
-        d_model: The size of the input's and the output's last dim.
-        d_ff: The hidden size of each feed-forward layer. PyTorch's `dim_feedforward`.
-        n_heads: The number of attention heads. It must divide `d_model`.
-        n_layers: The number of layers.
-        dropout: The dropout probability for the attention weights, the feed-forward layers' hidden
-            values, and each sublayer's output.
-        norm_first: Whether to normalize each sublayer's input (pre-norm) instead of the residual
-            sum after it (post-norm).
-        quiet_softmax: Whether to add 1 to the softmax's denominator, so that a query can attend to
-            nothing.
-        initializer: How the linear layers are drawn.
-        activation: The feed-forward layers' activation: a config, or its name, such as `"relu"`.
-        layer_norm_eps: The `epsilon` of each `LayerNorm`.
+        attention_norm: Any module that keeps the shape, as are `mlp_norm` and `mlp`.
+        attention: The self-attention.
+        dropout: Follows each attention.
+        mlp_dropout: Follows the MLP.
+        cross_attention: Attends to an encoder's output, with `cross_attention_norm`.
+        attention_output_norm: Normalizes the self-attention's output before it is added, as in
+            Gemma 2.
+        mlp_output_norm: Likewise for the MLP.
+
+    >>> norm = nn.RmsNormConfig(8)
+    >>> attention, mlp = nn.AttentionConfig(8, 2).init(key), nn.GatedMlpConfig(8, 16).init(key)
+    >>> nn.TransformerBlock(norm.init(), attention, norm.init(), mlp)(jnp.ones((1, 3, 8))).shape
+    (1, 3, 8)
     """
 
-    d_model: PositiveInt
-    d_ff: PositiveInt
-    n_heads: PositiveInt
-    n_layers: PositiveInt
-    dropout: Fraction = 0.1
-    norm_first: bool = False
-    quiet_softmax: bool = False
-    initializer: Initializer = DEFAULT_INITIALIZER
-    activation: Activation = GeluConfig()
-    layer_norm_eps: PositiveFloat = 1e-5
+    attention_norm: Module
+    attention: Attention
+    mlp_norm: Module
+    mlp: Module
+    norm_first: bool = field(default=True, kw_only=True)
+    dropout: Dropout = field(default_factory=lambda: Dropout(0.0), kw_only=True)
+    mlp_dropout: Dropout = field(default_factory=lambda: Dropout(0.0), kw_only=True)
+    cross_attention_norm: Module | None = field(default=None, kw_only=True)
+    cross_attention: Attention | None = field(default=None, kw_only=True)
+    attention_output_norm: Module | None = field(default=None, kw_only=True)
+    mlp_output_norm: Module | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if (self.cross_attention is None) != (self.cross_attention_norm is None):
+            raise ValueError("TransformerBlock needs cross_attention and its norm, or neither.")
+
+    def forward(
+        self,
+        x: Array,
+        memory: Array | None = None,
+        *,
+        mask_pad: Array | None = None,
+        segment_ids: Array | None = None,
+        memory_mask_pad: Array | None = None,
+        memory_mask_attn: Array | None = None,
+    ) -> Array:
+        """Run the block, with the masks of `Attention.forward`. `memory` is for cross-attention."""
+        masks = {"mask_pad": mask_pad, "segment_ids": segment_ids}
+        return self._run(x, masks, memory, mask_pad=memory_mask_pad, mask_attn=memory_mask_attn)
+
+    def decode(
+        self, x: Array, cache: KVCache, *, mask_pad: Array | None = None
+    ) -> tuple[Array, KVCache]:
+        """Run the block on new steps, as `Attention.decode` does."""
+        return self._decode(x, cache, mask_pad)
+
+    def _sublayers(self) -> Sublayers:
+        first, cross_norm = self.norm_first, self.cross_attention_norm
+        return Sublayers(
+            Sublayer(
+                self.attention, self.attention_norm, self.dropout, first, self.attention_output_norm
+            ),
+            None
+            if cross_norm is None
+            else Sublayer(self.cross_attention, cross_norm, self.dropout, first),
+            Sublayer(self.mlp, self.mlp_norm, self.mlp_dropout, first, self.mlp_output_norm),
+        )
+
+
+class TransformerBlockConfig(Config):
+    """Builds a `TransformerBlock` with self-attention and an MLP.
+
+    Attributes:
+        attention: The self-attention.
+        mlp: The MLP.
+        norm: Each sublayer has one of these.
+        norm_first: Whether that comes before the sublayer (pre-norm), or after the residual sum.
+        output_norms: Whether each sublayer has another, on its output, as in Gemma 2.
+        dropout: The dropout probability on each sublayer's output.
+
+    >>> parts = nn.AttentionConfig(8, 2), nn.GatedMlpConfig(8, 16), nn.RmsNormConfig(8)
+    >>> nn.TransformerBlockConfig(*parts).init(key)(jnp.ones((1, 3, 8))).shape
+    (1, 3, 8)
+    """
+
+    attention: AttentionConfig
+    # The second of each pair has one more field, by which its JSON is told from the first's.
+    mlp: PositionWiseFeedForwardConfig | GatedMlpConfig
+    norm: RmsNormConfig | LayerNormConfig
+    norm_first: bool = True
+    output_norms: bool = False
+    dropout: Fraction = 0.0
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
+    def _check_widths(self) -> Self:
+        widths = {name: getattr(self, name).d_model for name in ("attention", "mlp", "norm")}
+        if len(set(widths.values())) > 1:
+            raise ValueError(f"the parts should have one d_model, but have {widths}.")
         return self
 
-    def _layers(self, layer: Callable[..., Any], attentions: int, key: Array) -> list[Any]:
-        shared: dict[str, Any] = {"dropout": self.dropout, "initializer": self.initializer}
-        attention = MultiHeadAttentionConfig(
-            self.d_model, self.n_heads, quiet_softmax=self.quiet_softmax, **shared
+    def init(self, key: Array) -> TransformerBlock:
+        """Return the block, with weights drawn from `key`."""
+        attention_key, mlp_key = split_key(key, 2)
+        return TransformerBlock(
+            self.norm.init(),
+            self.attention.init(attention_key),
+            self.norm.init(),
+            self.mlp.init(mlp_key),
+            norm_first=self.norm_first,
+            dropout=Dropout(self.dropout),
+            mlp_dropout=Dropout(self.dropout),
+            attention_output_norm=self.norm.init() if self.output_norms else None,
+            mlp_output_norm=self.norm.init() if self.output_norms else None,
         )
-        pwff = PositionWiseFeedForwardConfig(
-            self.d_model, self.d_ff, activation=self.activation, **shared
-        )
-        norm = LayerNormConfig(self.d_model, epsilon=self.layer_norm_eps)
-
-        def draw(key: Array) -> Any:
-            pwff_key, *keys = split_key(key, attentions + 1)
-            norms = [norm.init() for _ in range(attentions + 1)]
-            sublayers = [*map(attention.init, keys), pwff.init(pwff_key)]
-            return layer(*sublayers, *norms, Dropout(self.dropout), self.norm_first)
-
-        return [draw(key) for key in split_key(key, self.n_layers)]
-
-
-class TransformerEncoderConfig(_TransformerConfig):
-    """Builds a `TransformerEncoder`."""
-
-    def init(self, key: Array) -> TransformerEncoder:
-        """Return the stack, in which each layer has its own weights, drawn from `key`."""
-        return TransformerEncoder(self._layers(TransformerEncoderLayer, 1, key))
-
-
-class TransformerDecoderConfig(_TransformerConfig):
-    """Builds a `TransformerDecoder`."""
-
-    def init(self, key: Array) -> TransformerDecoder:
-        """Return the stack, in which each layer has its own weights, drawn from `key`."""
-        return TransformerDecoder(self._layers(TransformerDecoderLayer, 2, key))

@@ -3,7 +3,7 @@
 from burnjax.ops.backends.xla.backend import XlaBackend
 from burnjax.ops.backends.xla.dispatch import Algorithm, Choice
 from burnjax.ops.backends.xla.native.library import load as native_library
-from burnjax.ops.base import kernels
+from burnjax.ops.base import kernels, key_ranges
 from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
@@ -12,7 +12,7 @@ from burnjax.ops.base.primitive import Primitive, allow_promotion
 from burnjax.ops.base.recorder import Recorder, one_op
 from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, Windows, parse_windows
-from burnjax.ops.nn.attention import cached_attention
+from burnjax.ops.nn.attention import attention_in_ranges
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.nn.interpolate import cubic
 from burnjax.ops.nn.normalization import batch_norm_inference
@@ -39,11 +39,11 @@ __all__ = [
     "Windows",
     "XlaBackend",
     "allow_promotion",
+    "attention_in_ranges",
     "autocast_float32",
     "autocasting",
     "barrier",
     "batch_norm_inference",
-    "cached_attention",
     "check_targets",
     "cubic",
     "dequantized",
@@ -51,6 +51,7 @@ __all__ = [
     "gru_steps",
     "images",
     "kernels",
+    "key_ranges",
     "linear_transposed",
     "lora_linear",
     "lstm_steps",

@@ -13,7 +13,7 @@ import burnjax as bj
 from burnjax import extend, models, ops, train
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.testing.assertions import compiled, value_and_gradients
-from tests.accelerators.helpers import ON_A_GPU
+from tests.accelerators.helpers import ON_A_GPU, AsOnAGpu
 from tests.helpers import normal
 
 HAS_A_GPU = jax.default_backend() == "gpu"
@@ -49,7 +49,9 @@ def gets_cudnn(function, *inputs):
         (False, {"dtype": "float32"}),
         (False, {"query": (2, 4, 64, 20), "key": (2, 4, 64, 20)}),
         (True, {"key": (2, 4, 33, 32), "mask": np.ones((64, 33), bool)}),
-        (False, {"key": (2, 4, 32, 32), "is_causal": True}),
+        (True, {"key": (2, 4, 32, 32), "is_causal": True}),
+        (True, {"window": 8, "segment_ids": np.zeros((2, 64), int)}),
+        (False, {"query": (1, 1, 2**14, 8), "key": (1, 1, 2**14, 8), "window": 8}),
         (False, {"quiet_softmax": True}),
         (False, {"attn_bias": np.ones((64, 64), np.float32)}),
         (False, {"dropout": 0.1, "dropout_key": np.zeros(2, np.uint32)}),
@@ -67,25 +69,59 @@ def test_it_gets_the_calls_that_it_supports(expected, changes):
     assert gets_cudnn(functools.partial(ops.attention, **options), query, key, key) == expected
 
 
+def stand_in(monkeypatch):
+    """JAX's jnp attention, with the log-sum-exp among its residuals as cuDNN's has it."""
+    real = jax.nn.dot_product_attention
+
+    def attend(query, key, value, *, implementation, mask, key_value_seq_lengths, **options):
+        masks = {"mask": mask, "key_value_seq_lengths": key_value_seq_lengths}
+
+        def forward(operands, masks):
+            y, total = real(*map(jnp.float32, operands), return_residual=True, **masks, **options)
+            return y.astype(query.dtype), (operands, masks, total.swapaxes(1, 2))
+
+        def backward(saved, dy):
+            operands, masks, _ = saved
+            return jax.vjp(lambda x: forward(x, masks)[0], operands)[1](dy)[0], None
+
+        function = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+        function.defvjp(forward, backward)
+        return function((query, key, value), masks)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attend)
+
+
+class WithAnotherBackwardPass(AsOnAGpu):
+    """It reads the statistics that cuDNN's forward pass saved."""
+
+    def attention_bwd(self, *args):
+        return extend.kernels.attention_bwd.plain(self, *args)
+
+
 @pytest.mark.parametrize(
-    ("mask", "is_causal"),
-    [(None, False), (None, True), (PADDING, False), (PADDING, True), (ANY_MASK, False)],
-    ids=["plain", "causal", "padding", "causal padding", "any mask"],
+    ("backend", "options"),
+    [
+        (ON_A_GPU, {}),
+        (ON_A_GPU, {"is_causal": True}),
+        (ON_A_GPU, {"mask": PADDING}),
+        (ON_A_GPU, {"mask": PADDING, "is_causal": True}),
+        (ON_A_GPU, {"mask": ANY_MASK}),
+        (ON_A_GPU, {"segment_ids": PADDING[:, 0, 0].astype(int), "window": 9, "is_causal": True}),
+        (bj.Autodiff(WithAnotherBackwardPass()), {"mask": PADDING}),
+    ],
+    ids=["plain", "causal", "padding", "causal padding", "any mask", "packed", "statistics"],
 )
 @pytest.mark.parametrize("steps", [64, 63] if HAS_A_GPU else [63])
-def test_it_gives_the_references_results(monkeypatch, mask, is_causal, steps):
+def test_it_gives_the_references_results(monkeypatch, backend, options, steps):
     if not HAS_A_GPU:
-        real = jax.nn.dot_product_attention
-        monkeypatch.setattr(
-            jax.nn, "dot_product_attention", lambda *x, implementation, **rest: real(*x, **rest)
-        )
-    mask = None if mask is None else mask[..., :steps, :steps]
-    attend = functools.partial(ops.attention, mask=mask, is_causal=is_causal)
+        stand_in(monkeypatch)
+    options = {name: x[..., :steps, :steps] if np.ndim(x) else x for name, x in options.items()}
+    attend = functools.partial(ops.attention, **options)
     query, key = (jnp.asarray(normal(5, heads, steps, 32), "bfloat16") for heads in (4, 2))
     inputs = query, key, jnp.roll(key, 1, 2)
     assert gets_cudnn(attend, *inputs)
     run = compiled(functools.partial(value_and_gradients, attend))
-    with bj.backend(ON_A_GPU):
+    with bj.backend(backend):
         actual = jax.tree.leaves(run(*inputs))
     with bj.backend("reference"):
         expected = jax.tree.leaves(run(*map(np.float32, inputs)))

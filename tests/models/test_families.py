@@ -22,7 +22,7 @@ def test_a_saved_model_loads_again(name, tmp_path):
     models.save_pretrained(model, tmp_path)
     loaded = models.from_pretrained(tmp_path)
     assert not loaded.training
-    assert repr(loaded.replace(config=model.config) if name != "gpt2" else loaded) == repr(model)
+    assert repr(loaded.replace(config=model.config)) == repr(model)
     assert_trees_equal(loaded.into_record(), model.into_record())
 
 

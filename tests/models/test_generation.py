@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import burnjax as bj
 from burnjax import models, nn, train
 from burnjax.testing.assertions import compiled
 from tests.helpers import compilations
@@ -16,7 +17,7 @@ def greedy(model, prompt=TOKENS, steps=STEPS, **options):
     return np.asarray(model.generate(prompt, steps, temperature=0, **options))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "t5"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gpt2", "t5"])
 def test_each_row_of_a_padded_prompt_gets_its_likeliest_tokens(name):
     model, options = tiny(name), {"mask_pad": MASK_PAD, "repetition_penalty": 1.5}
     new = greedy(model, np.where(MASK_PAD, -7, TOKENS), **options)[:, -STEPS:]
@@ -59,18 +60,18 @@ def test_a_long_prompt_in_chunks_gives_the_token_of_one_pass():
     assert (greedy(model, prompt, 1)[:, -1] == compiled(model)(prompt)[:, -1].argmax(1)).all()
 
 
-def test_a_subclass_whose_decode_takes_no_mask_still_generates():
-    class WithoutZero(models.Gpt):
-        def decode(self, tokens, cache):
-            logits, cache = super().decode(tokens, cache)
-            return logits.at[..., 0].set(-np.inf), cache
+def test_a_model_of_ones_own_generates():
+    class Bigram(models.TextGenerator):
+        head: nn.Linear
 
-    gpt = tiny("gpt2")
-    own = WithoutZero(gpt.embedding, gpt.encoder, gpt.norm, gpt.head)
-    expected = compiled(gpt)(TOKENS)[:, -1, 1:].argmax(1) + 1
-    np.testing.assert_array_equal(greedy(own, steps=1)[:, -1], expected)
-    with pytest.raises(TypeError, match="decode takes none"):
-        greedy(own, mask_pad=MASK_PAD)
+        def init_cache(self, batch, length):
+            return ()
+
+        def decode(self, tokens, cache, *, mask_pad=None):
+            return self.head(jax.nn.one_hot(tokens, 5)), cache
+
+    counting = Bigram(nn.Linear(bj.Param(np.roll(np.eye(5, dtype=np.float32), 1, 1))))
+    assert greedy(counting, [[0, 3]], 3).tolist() == [[0, 3, 4, 0, 1]]
 
 
 @pytest.mark.parametrize("name", ["roberta", "qwen2"])

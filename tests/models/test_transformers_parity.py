@@ -74,6 +74,8 @@ def options_of(family, seed):
         "Llama": {"attention_bias": pick(True, False), "mlp_bias": pick(True, False)},
         "Mistral": {"sliding_window": pick(None, 2, 3)},
         "Qwen2": {"use_sliding_window": seed < 3, "sliding_window": 3, "max_window_layers": 1},
+        "Qwen3": {"use_sliding_window": seed % 2 == 0, "sliding_window": 3, "max_window_layers": 1}
+        | {"attention_bias": seed in (1, 4)},
     }[family]
     return head("ForCausalLM", "Model", *CLASSIFIERS), common | tokens | more
 
@@ -104,7 +106,7 @@ def assert_near(actual, expected, name="", tolerance=1e-4, floor=0.0):
 
 
 FAMILIES = {"Bert": 4, "Roberta": 4, "XLMRoberta": 2, "DistilBert": 4, "ViT": 2, "ResNet": 2}
-FAMILIES |= {"Llama": 5, "Mistral": 4, "Qwen2": 4, "T5": 3, "GPT2": 3}
+FAMILIES |= {"Llama": 5, "Mistral": 4, "Qwen2": 4, "Qwen3": 5, "T5": 3, "GPT2": 3}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_random_model_matches_and_goes_back(family, seed, tmp_path):
     inputs = [normal(2, 3, *(12, 12) if family == "ViT" else (40, 36))]
     if family not in ("ViT", "ResNet"):
         # With learned positions, transformers leaves it to its caller to skip padding on the left.
-        mask_pad = MASK_PAD if family in ("Llama", "Mistral", "Qwen2", "T5") else MASK_PAD[:2]
+        mask_pad = MASK_PAD[:2] if "bert" in family.lower() or family == "GPT2" else MASK_PAD
         tokens = np.where(mask_pad, 1, TOKENS[: len(mask_pad)])
         inputs = [tokens, *[TOKENS[:, :5]] * (family == "T5")]
     expected = call(theirs, inputs, mask_pad)
@@ -154,7 +156,9 @@ def test_a_random_model_matches_and_goes_back(family, seed, tmp_path):
         assert_near(found[id], np.asarray(array), id, floor=largest / 100)
 
 
-@pytest.mark.parametrize(("family", "seed"), [("Mistral", 4), ("Qwen2", 0), ("T5", 1), ("GPT2", 0)])
+@pytest.mark.parametrize(
+    ("family", "seed"), [("Mistral", 4), ("Qwen2", 0), ("Qwen3", 4), ("T5", 1), ("GPT2", 0)]
+)
 def test_a_random_model_gives_the_greedy_tokens(family, seed, tmp_path):
     (theirs := random_model(family, seed)).save_pretrained(tmp_path)
     tokens, mask_pad = TOKENS[::2], MASK_PAD[::2]

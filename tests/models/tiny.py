@@ -34,6 +34,7 @@ CONFIGS = {
         **_CLASSIFIER,
         **SIZES,
     ),
+    "qwen3": models.Qwen3Config(n_heads_kv=1, d_head=6, **SIZES),
     "t5": models.T5Config(d_head=4, n_buckets=8, max_distance=6, **SIZES),
     "flan-t5": models.T5Config(
         gated=True, activation="gelu_new", tie_embeddings=False, scale_outputs=False, **SIZES

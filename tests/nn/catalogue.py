@@ -11,6 +11,7 @@ VECTORS, SEQUENCES = [normal(3, 4)], [normal(2, 3, 4)]
 SIGNALS, IMAGES, VOLUMES = [normal(2, 2, 5)], [normal(2, 2, 4, 5)], [normal(2, 2, 3, 3, 3)]
 PAIRS = [normal(3, 4), normal(3, 4, seed=1)]
 SIGNS = np.array([1, -1, 1])
+QK_NORM = nn.AttentionConfig(4, 1, softcap=2.0, qk_norm=nn.RmsNormConfig(4))
 SHARES = np.abs(np.tanh(normal(3, 4)))
 
 WITH_DEFAULTS = """Relu Gelu GeluApproximate Selu Silu Mish Sigmoid Tanh HardSwish Softsign
@@ -66,6 +67,7 @@ CATALOGUE = [
     (nn.TransformerDecoderConfig(4, 6, 2, 1), SEQUENCES * 2),
     (nn.AttentionConfig(4, 2, n_heads_kv=1, window=2, rope=nn.RopeConfig(2)), SEQUENCES),
     (nn.GatedMlpConfig(4, 6), SEQUENCES),
+    (nn.TransformerBlockConfig(QK_NORM, nn.GatedMlpConfig(4, 6), nn.RmsNormConfig(4)), SEQUENCES),
     (nn.RopeConfig(4, scaling=nn.RopeScaling("dynamic", 2, original_max_positions=2)), SEQUENCES),
     (nn.RelativePositionBiasConfig(2), [np.arange(2), np.arange(3)]),
     (nn.PositionalEncodingConfig(4), SEQUENCES),

@@ -134,7 +134,7 @@ class TestAttention:
         layer = self.layer(key).valid()
         decode = compiled(type(layer).decode)
         _, cache = decode(layer, X, layer.init_cache(2, 7))
-        with pytest.raises(ValueError, match="5 steps from position 5, but has room for 7"):
+        with pytest.raises(ValueError, match=r"got 10 in a row's count of steps.*length, 7"):
             layer.decode(X, cache)
         assert np.isnan(decode(layer, X, cache)[0]).all()
 

@@ -137,7 +137,7 @@ def batch_norm(x, gamma, beta, epsilon, *, rows):
     return y, mean, variance
 
 
-def attention(q, k, v, mask, bias, *, scale, softcap, is_causal, quiet_softmax, **no_dropout):
+def attention(q, k, v, mask, bias, *, scale, softcap, is_causal, quiet_softmax, **rest):
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     queries, keys = q.shape[2], k.shape[2]
     added = torch.zeros(*q.shape[:3], keys, dtype=q.dtype) + (0 if bias is None else bias)
@@ -146,6 +146,12 @@ def attention(q, k, v, mask, bias, *, scale, softcap, is_causal, quiet_softmax, 
         added = added + softcap * (scores / softcap).tanh() - scores
     if is_causal:
         added = added.masked_fill(torch.ones(queries, keys).triu(keys - queries + 1) > 0, -math.inf)
+    if rest["window"] is not None:
+        distances = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        added = added.masked_fill(distances.abs() >= rest["window"], -math.inf)
+    if (ids := rest["segment_ids"]) is not None:
+        runs = (ids != ids.roll(1, 1)).cumsum(1)
+        added = added.masked_fill((runs[:, :, None] != runs[:, None])[:, None], -math.inf)
     if mask is not None:
         added = added.masked_fill(mask, -math.inf)
     if quiet_softmax:  # One more key, with a score and a value of 0.

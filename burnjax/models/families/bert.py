@@ -18,6 +18,7 @@ from burnjax.models.heads import (
     ACTIVATIONS,
     ActivationName,
     HeadConfig,
+    check_not_packed,
     embedded,
     normal_embedding,
     normal_linear,
@@ -29,7 +30,7 @@ from burnjax.models.layers import (
     check_token,
     checked_tokens,
     keys_from,
-    positions_after_padding,
+    positions_of,
 )
 from burnjax.nn._internal import check_divides, check_room
 
@@ -46,8 +47,15 @@ class BertEmbedding(Module):
     counts_from_pad_token: bool  # RoBERTa's first position is the one after the pad token.
     max_length: int
 
-    def forward(self, tokens: Array, mask_pad: Array | None, token_types: Array | None) -> Array:
-        check_room("The model", 0, tokens.shape[1], self.max_length, "Truncate the input.")
+    def forward(
+        self,
+        tokens: Array,
+        mask_pad: Array | None,
+        token_types: Array | None,
+        segment_ids: Array | None = None,
+    ) -> Array:
+        if segment_ids is None:  # A packed row may be longer than each of its documents may.
+            check_room("The model", 0, tokens.shape[1], self.max_length, "Truncate the input.")
         x = embedded(self.token, tokens, self.pad_token)
         if self.token_type is not None:
             types = jnp.zeros_like(tokens) if token_types is None else token_types
@@ -60,10 +68,14 @@ class BertEmbedding(Module):
             is_real = jnp.not_equal(tokens, self.pad_token or 0) & (
                 True if mask_pad is None else ~mask_pad
             )
-            at = jnp.where(is_real, is_real.cumsum(1), 0) + (self.pad_token or 0)
+            if segment_ids is None:
+                counts = is_real.cumsum(1)
+            else:
+                counts = positions_of(tokens, ~is_real, segment_ids) + 1
+            at = jnp.where(is_real, counts, 0) + (self.pad_token or 0)
             positions = embedded(self.position, at, self.pad_token)
         else:
-            positions = self.position(positions_after_padding(tokens, mask_pad))
+            positions = self.position(positions_of(tokens, mask_pad, segment_ids))
         return self.dropout(self.norm(ops.add(x, positions)))
 
 
@@ -124,22 +136,43 @@ class Bert(Module):
     config: "BertConfig"
 
     def features(
-        self, tokens: Array, *, mask_pad: Array | None = None, token_types: Array | None = None
+        self,
+        tokens: Array,
+        *,
+        mask_pad: Array | None = None,
+        token_types: Array | None = None,
+        segment_ids: Array | None = None,
     ) -> Array:
         """Return the final hidden states, `[batch, steps, d_model]`."""
         tokens, mask_pad = self._checked(tokens, mask_pad)
-        x = self.embedding(tokens, mask_pad, token_types)
+        x = self.embedding(tokens, mask_pad, token_types, segment_ids)
         for block in self.blocks:
-            x = block(x, mask_pad=mask_pad)
+            x = block(x, mask_pad=mask_pad, segment_ids=segment_ids)
         return x
 
     def forward(
-        self, tokens: Array, *, mask_pad: Array | None = None, token_types: Array | None = None
+        self,
+        tokens: Array,
+        *,
+        mask_pad: Array | None = None,
+        token_types: Array | None = None,
+        segment_ids: Array | None = None,
     ) -> Array:
-        """`mask_pad` is true at padding, on either side. `token_types` default to 0."""
+        """Return the head's logits, or without a head the hidden states.
+
+        Args:
+            tokens: `[batch, steps]`, as are the others.
+            mask_pad: True at padding, on either side.
+            token_types: By default, 0.
+            segment_ids: For packed documents. Each run of equal ids gives what it would in a row
+                of its own.
+        """
         tokens, mask_pad = self._checked(tokens, mask_pad)
-        x = self.features(tokens, mask_pad=mask_pad, token_types=token_types)
+        x = self.features(
+            tokens, mask_pad=mask_pad, token_types=token_types, segment_ids=segment_ids
+        )
         if self.pooler is not None:
+            check_not_packed(segment_ids)
             x = self.pooler(x, mask_pad)
         if self.transform is not None:
             x = self.transform(x)

@@ -1,6 +1,7 @@
 """GPT-2."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,24 +10,16 @@ from jax import Array
 from pydantic import NonNegativeInt, PositiveInt
 
 from burnjax import nn
-from burnjax.core import Module, Param, field
+from burnjax.core import Param, field
 from burnjax.core.config import FractionBelowOne
-from burnjax.core.param import shape_of
 from burnjax.core.scope import split_key
+from burnjax.models.decoder import BaseDecoder
 from burnjax.models.family import Family, Fields, classifier_dropout, register_family, token_fields
-from burnjax.models.generation import TextGenerator
 from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier
-from burnjax.models.layers import (
-    SMALL_NORMAL,
-    TokenEmbedding,
-    TokenModelConfig,
-    checked_tokens,
-    positions_after_padding,
-)
-from burnjax.nn._internal import KeyValueCache
+from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, checked_tokens
 
 
-class Gpt(TextGenerator):
+class Gpt(BaseDecoder):
     """A decoder-only language model with GPT-2's architecture.
 
     Maps `[batch, steps]` tokens to `[batch, steps, vocab_size]`: at each step, the logits of the
@@ -38,7 +31,8 @@ class Gpt(TextGenerator):
         encoder: The pre-norm layers, which run with a causal mask.
         norm: Follows the last of them.
         head: Makes the logits. Its weight is the token embedding's (weight tying).
-        pooler: Only in a classifier from `from_pretrained`: what its head reads.
+        pooler: Only in a classifier: what its head reads.
+        config: What built the model, which `save_pretrained` needs.
 
     >>> config = models.GptConfig(vocab_size=4, max_length=4, d_model=4, n_heads=2, n_layers=1)
     >>> gpt = config.init(key)
@@ -53,54 +47,51 @@ class Gpt(TextGenerator):
     norm: nn.LayerNorm
     head: nn.Linear
     pooler: DecoderPooler | None = field(default=None, kw_only=True)
+    config: "GptConfig | None" = field(default=None, kw_only=True)
 
-    def features(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
-        """Return the final hidden states, `[batch, steps, d_model]`, which the head reads."""
-        tokens, mask_pad = checked_tokens(tokens, mask_pad)
-        positions = None if mask_pad is None else positions_after_padding(tokens, mask_pad)
-        x = self.embedding(tokens, positions=positions)
-        return self.norm(self.encoder(x, mask_pad=mask_pad, is_causal=True))
+    def features(
+        self, tokens: Array, *, mask_pad: Array | None = None, segment_ids: Array | None = None
+    ) -> Array:
+        if mask_pad is None and segment_ids is None:  # Then even a trace knows the positions.
+            self.embedding.check_room(checked_tokens(tokens, None)[0].shape[1])
+        return super().features(tokens, mask_pad=mask_pad, segment_ids=segment_ids)
 
-    def forward(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
-        """`mask_pad` is true at padding, on either side."""
-        # A subclass may have a `features` that takes no mask.
-        x = self.features(tokens) if mask_pad is None else self.features(tokens, mask_pad=mask_pad)
-        return self.head(x if self.pooler is None else self.pooler(x, tokens, mask_pad))
+    def input_embeddings(self, tokens: Array, positions: Array) -> Array:
+        return self.embedding(tokens, positions=positions)
 
-    def init_cache(self, batch: int, length: int) -> tuple[KeyValueCache, ...]:
-        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` tokens."""
-        return self.encoder.init_cache(batch, length)
+    @property
+    def _blocks(self) -> Sequence[Any]:
+        return self.encoder.layers
 
-    def decode(
-        self, tokens: Array, cache: tuple[KeyValueCache, ...], *, mask_pad: Array | None = None
-    ) -> tuple[Array, tuple[KeyValueCache, ...]]:
-        """Run on `[batch, steps]` new tokens, which follow those in the KV cache.
-
-        Padding takes room in the cache, but no position.
-
-        Returns:
-            Their `[batch, steps, vocab_size]` logits, and the cache with these tokens added.
-        """
-        (tokens, mask_pad), (past, count) = checked_tokens(tokens, mask_pad), cache[0]
-        start = count if past.mask_pad is None else count - past.mask_pad.sum(1)
-        at = None if mask_pad is None else (start[..., None] + (~mask_pad).cumsum(1) - 1).clip(0)
-        x = self.embedding(tokens, start, positions=at)
-        x, cache = self.encoder.decode(x, cache, mask_pad=mask_pad)
-        return self.head(self.norm(x)), cache
+    def _through_blocks(self, x: Array, mask_pad: Array | None, segment_ids: Array | None) -> Array:
+        return self.encoder(x, mask_pad=mask_pad, segment_ids=segment_ids, is_causal=True)
 
     @property
     def _max_context(self) -> int:
         return self.embedding.max_length
 
 
-class GptConfig(TokenModelConfig):
-    """GPT-2's architecture. The defaults are those of GPT-2 small."""
+class GptConfig(TokenModelConfig, HeadConfig):
+    """GPT-2's architecture. The defaults are those of GPT-2 small.
+
+    Attributes:
+        head: What the model returns.
+        embedding_dropout: The dropout probability on the embeddings. By default, `dropout`.
+        attention_dropout: That on the attention weights. By default, `dropout`.
+        classifier_dropout: That before a token classifier.
+        pad_token: The token that pads a sequence, which a classifier skips.
+    """
 
     vocab_size: PositiveInt = 50257
     max_length: PositiveInt = 1024
     d_model: PositiveInt = 768
     n_heads: PositiveInt = 12
     n_layers: PositiveInt = 12
+    head: Literal["causal_lm", "sequence_classification", "token_classification"] = "causal_lm"
+    embedding_dropout: FractionBelowOne | None = None
+    attention_dropout: FractionBelowOne | None = None
+    classifier_dropout: FractionBelowOne = 0.1
+    pad_token: NonNegativeInt | None = None
 
     def init(self, key: Array) -> Gpt:
         """Return a `Gpt`, with weights drawn from `key`.
@@ -109,11 +100,19 @@ class GptConfig(TokenModelConfig):
         `sqrt(2 * n_layers)` in the projections that add to the residual stream. Biases start at 0.
         """
         embedding_key, layers_key = split_key(key, 2)
-        embedding = self._embedding(embedding_key)
+        embedding = self._embedding(embedding_key).replace(
+            dropout=self._dropout(self.embedding_dropout)
+        )
         layers = [self._layer(key) for key in split_key(layers_key, self.n_layers)]
-        head = nn.Linear(embedding.token.weight, layout="col")
+        head, pooler = nn.Linear(embedding.token.weight, layout="col"), None
+        if self._classifies:
+            options = self.d_model, self.classifier_dropout, self.pad_token
+            head, pooler = decoder_classifier(self, jax.random.fold_in(key, 2), *options)
         norm = nn.LayerNormConfig(self.d_model).init()
-        return Gpt(embedding, nn.TransformerEncoder(layers), norm, head)
+        return Gpt(embedding, nn.TransformerEncoder(layers), norm, head, pooler=pooler, config=self)
+
+    def _dropout(self, own: float | None) -> nn.Dropout:
+        return nn.Dropout(self.dropout if own is None else own)
 
     def _layer(self, key: Array) -> nn.TransformerEncoderLayer:
         mlp_keys, attention_keys = map(split_key, split_key(key, 2), (2, 4))
@@ -125,7 +124,7 @@ class GptConfig(TokenModelConfig):
             key=_linear(attention_keys[1], d_model, d_model),
             value=_linear(attention_keys[2], d_model, d_model),
             output=_linear(attention_keys[3], d_model, d_model, divisor=residual),
-            dropout=nn.Dropout(self.dropout),
+            dropout=self._dropout(self.attention_dropout),
             n_heads=self.n_heads,
             quiet_softmax=False,
         )
@@ -146,36 +145,6 @@ def _linear(key: Array, d_input: int, d_output: int, divisor: float = 1) -> nn.L
     return nn.Linear(Param(drawn.matrix / divisor), Param(jnp.zeros(d_output, jnp.float32)))
 
 
-class HubGptConfig(GptConfig, HeadConfig):
-    """With the heads and the three dropout rates that a config.json may have.
-
-    Attributes:
-        head: What the model returns.
-        embedding_dropout: The dropout probability on the embeddings. By default, `dropout`.
-        attention_dropout: That on the attention weights. By default, `dropout`.
-        classifier_dropout: That before a token classifier.
-        pad_token: The token that pads a sequence, which a classifier skips.
-    """
-
-    head: Literal["causal_lm", "sequence_classification", "token_classification"] = "causal_lm"
-    embedding_dropout: FractionBelowOne | None = None
-    attention_dropout: FractionBelowOne | None = None
-    classifier_dropout: FractionBelowOne = 0.1
-    pad_token: NonNegativeInt | None = None
-
-    def init(self, key: Array) -> Gpt:
-        rates = self.attention_dropout, self.embedding_dropout
-        dropout, first_dropout = (nn.Dropout(self.dropout if x is None else x) for x in rates)
-        model = super().init(key)
-        layers = [x.replace(mha=x.mha.replace(dropout=dropout)) for x in model.encoder.layers]
-        head, pooler = model.head, None
-        if self._classifies:
-            options = self.d_model, self.classifier_dropout, self.pad_token
-            head, pooler = decoder_classifier(self, jax.random.fold_in(key, 2), *options)
-        embedding = model.embedding.replace(dropout=first_dropout)
-        return Gpt(embedding, model.encoder.replace(layers=layers), model.norm, head, pooler=pooler)
-
-
 # transformers also takes these names for the sizes, and they win.
 _ALIASES = {
     "hidden_size": "n_embd",
@@ -189,7 +158,7 @@ _ALIASES = {
 class Gpt2Family(Family):
     """GPT-2: a language model, or for data with targets a classifier."""
 
-    model_type, config_class, prefix = "gpt2", HubGptConfig, "transformer."
+    model_type, config_class, prefix = "gpt2", GptConfig, "transformer."
     architectures = {
         "GPT2LMHeadModel": "causal_lm",
         "GPT2Model": "causal_lm",  # The head is tied, so it needs no weights.
@@ -252,32 +221,9 @@ class Gpt2Family(Family):
         return super().read_config(fields, head) | more
 
     def write_config(self, config: Any) -> Fields:
-        more = {"pad_token_id": config.pad_token, "classifier_dropout": config.classifier_dropout}
-        return super().write_config(config) | more
-
-    def _config_of(self, model: Module) -> Any:
-        if not isinstance(model, Gpt):
-            return None
-        (vocab_size, d_model), layer = (
-            shape_of(model.embedding.token.weight),
-            model.encoder.layers[0],
-        )
-        options: Fields = {
-            "vocab_size": vocab_size,
-            "max_length": model.embedding.max_length,
-            "d_model": d_model,
-            "d_ff": layer.pwff.linear_inner.d_output,
-            "n_heads": layer.mha.n_heads,
-            "n_layers": len(model.encoder.layers),
-            "dropout": layer.dropout.prob,
-            "embedding_dropout": model.embedding.dropout.prob,
-            "attention_dropout": layer.mha.dropout.prob,
+        return super().write_config(config) | {
+            "embd_pdrop": config._dropout(config.embedding_dropout).prob,
+            "attn_pdrop": config._dropout(config.attention_dropout).prob,
+            "pad_token_id": config.pad_token,
+            "classifier_dropout": config.classifier_dropout,
         }
-        if (pooler := model.pooler) is not None:
-            options |= {
-                "head": f"{'sequence' if pooler.takes_last else 'token'}_classification",
-                "d_output": model.head.d_output,
-                "classifier_dropout": pooler.dropout.prob,
-                "pad_token": pooler.pad_token,
-            }
-        return HubGptConfig.from_dict(options)

@@ -1,15 +1,14 @@
 """Llama: with Mistral and Qwen2, which differ from it in details."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
-from jax import Array
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn
-from burnjax.core import InputError
+from burnjax.core import Config, InputError
 from burnjax.core.config import FractionBelowOne
-from burnjax.core.scope import split_key
+from burnjax.models.decoder import BaseDecoderConfig, Decoder
 from burnjax.models.family import (
     Family,
     Fields,
@@ -18,89 +17,27 @@ from burnjax.models.family import (
     token_fields,
     written_token_fields,
 )
-from burnjax.models.generation import TextGenerator
-from burnjax.models.heads import (
-    ACTIVATIONS,
-    ActivationName,
-    DecoderPooler,
-    HeadConfig,
-    decoder_classifier,
-    embedded,
-    normal_embedding,
-    normal_linear,
-)
-from burnjax.models.layers import (
-    SMALL_NORMAL,
-    check_token,
-    checked_tokens,
-    decode_blocks,
-    keys_from,
-)
+from burnjax.models.heads import ACTIVATIONS, ActivationName
+from burnjax.models.layers import SMALL_NORMAL
 from burnjax.nn._internal import check_divides, yarn_gain
 
 
-class Llama(TextGenerator):
-    """A Llama, Mistral or Qwen2 decoder over `[batch, steps]` tokens.
-
-    It returns its head's logits: `[batch, steps, vocab_size]` for the next tokens, `[batch,
-    d_output]` for sequence classification, and `[batch, steps, d_output]` for token classification.
-    Without a head it returns the hidden states. Train it with `train.language_modelling`.
-
-    Attributes:
-        embedding: The tokens' embeddings.
-        blocks: The pre-norm layers, with RoPE, grouped-query attention and a gated MLP.
-        norm: Follows the last of them.
-        pooler: For a classifier. A sequence's is read at its last token that is no padding.
-        head: Makes the logits, or is None.
-        config: What built the model.
+class Llama(Decoder):
+    """A Llama, Mistral or Qwen2: a `Decoder` with RoPE, grouped-query attention and gated MLPs.
 
     >>> llama = models.LlamaConfig(8, d_model=4, d_ff=8, n_heads=2, n_layers=1).init(key)
     >>> llama.generate([[1, 2]], 3, temperature=0).shape
     (1, 5)
     """
 
-    embedding: nn.Embedding
-    blocks: list[nn.TransformerBlock]
-    norm: nn.RmsNorm
-    pooler: DecoderPooler | None
-    head: nn.Linear | None
     config: "LlamaConfig"
 
-    def features(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
-        """Return the final hidden states, `[batch, steps, d_model]`, which the head reads."""
-        tokens, mask_pad = checked_tokens(tokens, mask_pad)
-        x = embedded(self.embedding, tokens, self.config.pad_token)
-        for block in self.blocks:
-            x = block(x, mask_pad=mask_pad)
-        return self.norm(x)
 
-    def forward(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
-        """`mask_pad` is true at padding, on either side."""
-        x = self.features(tokens, mask_pad=mask_pad)
-        if self.pooler is not None:
-            x = self.pooler(x, tokens, mask_pad)
-        return x if self.head is None else self.head(x)
-
-    def init_cache(self, batch: int, length: int) -> tuple[nn.KVCache, ...]:
-        """Return an empty KV cache for `decode`, for `batch` rows of up to `length` tokens."""
-        return tuple(block.init_cache(batch, length) for block in self.blocks)
-
-    def decode(
-        self, tokens: Array, cache: tuple[nn.KVCache, ...], *, mask_pad: Array | None = None
-    ) -> tuple[Array, tuple[nn.KVCache, ...]]:
-        """Return the logits of `[batch, steps]` new tokens, and the KV cache with them added."""
-        tokens, mask_pad = checked_tokens(tokens, mask_pad)
-        x, cache = decode_blocks(self.blocks, self.embedding(tokens), cache, mask_pad)
-        return self.norm(x) if self.head is None else self.head(self.norm(x)), cache
-
-
-class LlamaConfig(HeadConfig):
+class LlamaConfig(BaseDecoderConfig):
     """A Llama-like decoder. The default sizes are those of SmolLM2-135M, but for `n_heads_kv`.
 
     Attributes:
-        vocab_size: The number of different tokens.
         model_type: What `save_pretrained` calls the model.
-        head: What the model returns.
         max_positions: The context length that it was trained for. Longer inputs are not refused.
         d_model: The size of the embeddings and of the hidden states.
         d_ff: The hidden size of each MLP.
@@ -117,19 +54,13 @@ class LlamaConfig(HeadConfig):
         qkv_bias: Whether the query, key and value projections have a bias.
         output_bias: Whether attention's output projection has one.
         mlp_bias: Whether the MLP's layers have one.
-        tie_embeddings: Whether the language-modelling head shares the embedding's weight.
         attention_dropout: The dropout probability on the attention weights.
-        classifier_dropout: That before a token classifier.
-        pad_token: The token that pads a sequence. Only a tied head trains its embedding.
         bos_token: The token that begins a text.
-        stop_tokens: Those that end one, to pass to `generate`.
     """
 
-    vocab_size: PositiveInt
+    model_class: ClassVar[type[Decoder]] = Llama
+
     model_type: Literal["llama", "mistral", "qwen2"] = "llama"
-    head: Literal["none", "causal_lm", "sequence_classification", "token_classification"] = (
-        "causal_lm"
-    )
     max_positions: PositiveInt = 2048
     d_model: PositiveInt = 576
     d_ff: PositiveInt = 1536
@@ -146,17 +77,12 @@ class LlamaConfig(HeadConfig):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    tie_embeddings: bool = True
     attention_dropout: FractionBelowOne = 0.0
-    classifier_dropout: FractionBelowOne = 0.1
-    pad_token: NonNegativeInt | None = None
     bos_token: int | None = None
-    stop_tokens: tuple[int, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_divides("n_heads_kv", self.n_heads_kv or 1, "n_heads", self.n_heads)
-        check_token("pad_token", self.pad_token, self.vocab_size)
         if self._d_head % 2 or not self._d_head:
             raise ValueError(f"a head has {self._d_head} features, but RoPE needs an even number.")
         return self
@@ -165,25 +91,11 @@ class LlamaConfig(HeadConfig):
     def _d_head(self) -> int:
         return self.d_head or self.d_model // self.n_heads
 
-    def init(self, key: Array) -> Llama:
-        """Return a `Llama`, with weights drawn from `key`."""
-        keys, width, pooler, head = keys_from(key), self.d_model, None, None
-        head_key, embedding = next(keys), normal_embedding(next(keys), self.vocab_size, width)
-        blocks = [self._block(next(keys), number) for number in range(self.n_layers)]
-        if self._classifies:
-            head, pooler = decoder_classifier(
-                self, head_key, width, self.classifier_dropout, self.pad_token
-            )
-        elif self.head == "causal_lm" and self.tie_embeddings:
-            head = nn.Linear(embedding.weight, layout="col")
-        elif self.head == "causal_lm":
-            head = normal_linear(head_key, width, self.vocab_size, bias=False)
-        return Llama(embedding, blocks, self._norm(), pooler, head, self)
+    def _block_configs(self) -> Sequence[nn.TransformerBlockConfig]:
+        return [self.block_config(number) for number in range(self.n_layers)]
 
-    def _norm(self) -> nn.RmsNorm:
-        return nn.RmsNormConfig(self.d_model, epsilon=self.epsilon).init()
-
-    def _block(self, key: Array, number: int) -> nn.TransformerBlock:
+    def block_config(self, number: int) -> nn.TransformerBlockConfig:
+        """Return the config of that layer. A family that differs from Llama overrides this."""
         attention = nn.AttentionConfig(
             self.d_model,
             self.n_heads,
@@ -204,10 +116,8 @@ class LlamaConfig(HeadConfig):
             initializer=SMALL_NORMAL,
             activation=ACTIVATIONS[self.activation],
         )
-        attention_key, mlp_key = split_key(key, 2)
-        return nn.TransformerBlock(
-            self._norm(), attention.init(attention_key), self._norm(), mlp.init(mlp_key)
-        )
+        norm = nn.RmsNormConfig(self.d_model, epsilon=self.epsilon)
+        return nn.TransformerBlockConfig(attention, mlp, norm)
 
 
 # The options of each kind of scaling, whose names are the same here.
@@ -262,7 +172,8 @@ def _written_rope(config: LlamaConfig) -> Fields:
 
 
 class _LlamaLike(Family):
-    config_class, prefix = LlamaConfig, "model."
+    config_class: ClassVar[type[Config]] = LlamaConfig
+    prefix = "model."
     fields: ClassVar[Mapping[str, str]] = {
         "vocab_size": "vocab_size",
         "max_position_embeddings": "max_positions",

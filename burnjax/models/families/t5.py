@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -23,7 +24,8 @@ from burnjax.models.family import (
 )
 from burnjax.models.generation import Prompt, TextGenerator, rounded_up
 from burnjax.models.heads import ACTIVATIONS, ActivationName, normal_linear, normal_mlp
-from burnjax.models.layers import check_token, checked_tokens, decode_blocks, keys_from
+from burnjax.models.layers import check_token, checked_tokens, keys_from
+from burnjax.nn._internal import decode_blocks
 
 _MIN_LENGTH = 64
 
@@ -63,13 +65,21 @@ class T5(TextGenerator):
     head: nn.Linear
     config: "T5Config"
 
-    def encode(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
+    def encode(
+        self, tokens: Array, *, mask_pad: Array | None = None, segment_ids: Array | None = None
+    ) -> Array:
         """Return the encoder's final hidden states, `[batch, steps, d_model]`."""
         tokens, mask_pad = checked_tokens(tokens, mask_pad)
-        return self.encoder(self.embedding(tokens), mask_pad=mask_pad)
+        return self.encoder(self.embedding(tokens), mask_pad=mask_pad, segment_ids=segment_ids)
 
     def forward(
-        self, tokens: Array, decoder_tokens: Array, *, mask_pad: Array | None = None
+        self,
+        tokens: Array,
+        decoder_tokens: Array,
+        *,
+        mask_pad: Array | None = None,
+        segment_ids: Array | None = None,
+        decoder_segment_ids: Array | None = None,
     ) -> Array:
         """Return the logits of the token after each of `decoder_tokens`.
 
@@ -78,9 +88,15 @@ class T5(TextGenerator):
             decoder_tokens: The targets, shifted right behind `config.decoder_start_token`. Their
                 padding goes at the end.
             mask_pad: True at the padding of `tokens`, on either side.
+            segment_ids: For packed pairs of texts: each run of equal ids in `tokens` is one input.
+            decoder_segment_ids: Likewise for `decoder_tokens`. A run has the id of its input.
         """
-        memory, x = self.encode(tokens, mask_pad=mask_pad), checked_tokens(decoder_tokens, None)[0]
-        return self._logits(self.decoder(self.embedding(x), memory, memory_mask_pad=mask_pad))
+        memory = self.encode(tokens, mask_pad=mask_pad, segment_ids=segment_ids)
+        x = checked_tokens(decoder_tokens, None)[0]
+        masks = {"segment_ids": decoder_segment_ids, "memory_mask_pad": mask_pad}
+        if segment_ids is not None or decoder_segment_ids is not None:
+            masks["memory_mask_attn"] = _other_inputs(x.shape, decoder_segment_ids, segment_ids)
+        return self._logits(self.decoder(self.embedding(x), memory, **masks))
 
     def init_cache(
         self, memory: Array, length: int, *, mask_pad: Array | None = None
@@ -96,7 +112,7 @@ class T5(TextGenerator):
     ) -> tuple[Array, tuple[nn.KVCache, ...]]:
         """Return the logits of `[batch, steps]` new tokens, and the KV cache with them added."""
         stack, x = self.decoder, self.embedding(checked_tokens(decoder_tokens, None)[0])
-        x, cache = decode_blocks(stack.blocks, stack.dropout(x), cache, None)
+        x, cache = decode_blocks(stack.blocks, stack.dropout(x), cache)
         return self._logits(stack.dropout(stack.norm(x))), cache
 
     def _logits(self, x: Array) -> Array:
@@ -107,6 +123,25 @@ class T5(TextGenerator):
         padded = prompt.padded_to(rounded_up(length, _MIN_LENGTH))
         cache = _encoded(self, padded, rounded_up(steps, _MIN_LENGTH))
         return np.full(batch, self.config.decoder_start_token, np.int32), cache
+
+
+def _other_inputs(shape: tuple[int, ...], decoder_ids: Array | None, ids: Array | None) -> Array:
+    """Mark for each decoder step the encoder's steps that belong to another pair."""
+    if ids is None or decoder_ids is None or jnp.shape(decoder_ids) != shape:
+        raise ValueError(
+            "To pack pairs of texts, T5 needs both segment_ids and decoder_segment_ids, the second "
+            f"of shape {shape}."
+        )
+
+    def repeats(ids: Array) -> Array:
+        """An id may come back later in a row, for another pair."""
+        is_first = jnp.diff(ids, axis=1, prepend=ids[:, :1] + 1) != 0
+        return jnp.tril((ids[:, :, None] == ids[:, None]) & is_first[:, None]).sum(2)
+
+    ours, theirs = jnp.asarray(decoder_ids), jnp.asarray(ids)
+    return (ours[:, :, None] != theirs[:, None]) | (
+        repeats(ours)[:, :, None] != repeats(theirs)[:, None]
+    )
 
 
 @functools.partial(jax.jit, static_argnames="length")

@@ -51,16 +51,18 @@ def drop(backend: Backend, x: Array, key: Array, prob: Array) -> Array:
     return y.astype(x.dtype)
 
 
-def drop_by_row(backend: Backend, x: Array, key: Array, prob: Array, row: Array) -> Array:
-    """Draw by each row's number and the column, so that any block of rows gets its own mask."""
-    draws = _as_fraction(_mixed(jnp.add(*row_and_column_hashes(key, row, x.shape[-1]))))
+def drop_by_row(
+    backend: Backend, x: Array, key: Array, prob: Array, row: Array, column: Array
+) -> Array:
+    """Draw by the numbers of each row and column, so that any block gets its part of one mask."""
+    draws = _as_fraction(_mixed(jnp.add(*row_and_column_hashes(key, row, column))))
     y: Array = run_formula(backend, _apply_mask, x, *_kept_and_scale(x, draws, prob))
     return y
 
 
-def row_and_column_hashes(key: Array, row: Array, columns: int) -> tuple[Array, Array]:
+def row_and_column_hashes(key: Array, row: Array, column: Array) -> tuple[Array, Array]:
     words = jax.random.bits(key, (2,), jnp.uint32)
-    return _mixed(row ^ words[0]), _mixed(lax.iota(jnp.uint32, columns) ^ words[1])
+    return _mixed(row ^ words[0]), _mixed(column.astype(jnp.uint32) ^ words[1])
 
 
 def _kept_and_scale(x: Array, draws: Array, prob: Array) -> tuple[Array, Array]:

@@ -2,23 +2,22 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from burnjax._utils.checks import FLOATS, Shape, check_rank, floats, operand, scalar
-from burnjax.core.backend_registry import Backend, current_backend, kernels_of
+from burnjax._utils.checks import FLOATS, Shape, check_rank, floats, integer, operand, scalar
+from burnjax.core.backend_registry import Backend
 from burnjax.core.scope import check_key
-from burnjax.ops.base import kernels
-from burnjax.ops.base.kernels.attention import AttentionInputs, AttentionOutputs
+from burnjax.ops.base import kernels, key_ranges
+from burnjax.ops.base.kernels.attention import AttentionInputs, AttentionOptions, AttentionOutputs
+from burnjax.ops.base.key_ranges import KeyRanges
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import mul_scalar
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.indexing import mask_fill
-from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape
 
 
@@ -32,6 +31,8 @@ def attention(
     scale: ArrayLike | None = None,
     softcap: ArrayLike | None = None,
     is_causal: bool = False,
+    window: int | None = None,
+    segment_ids: ArrayLike | None = None,
     quiet_softmax: bool = False,
     dropout: ArrayLike = 0.0,
     dropout_key: Array | None = None,
@@ -45,7 +46,11 @@ def attention(
         mask: True hides a key. It broadcasts to `[batch, heads, seq_q, seq_k]`, like `attn_bias`.
         scale: By default, `1 / sqrt(dim)`.
         softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`, before the bias.
-        is_causal: Query `i` sees only the keys up to `i + seq_k - seq_q`.
+        is_causal: Query `i` sees only the keys up to its position, which is `i + seq_k - seq_q`.
+        window: For sliding-window attention: a query sees only the keys less than this far from
+            its position. Time and memory then grow linearly with the length.
+        segment_ids: `[batch, seq]` ints, for packed documents: a query sees only the run of equal
+            ids that it lies in. `seq_q` and `seq_k` must be equal.
         quiet_softmax: Adds 1 to the softmax's divisor, so that a query can attend to nothing.
         dropout: The probability of dropping a weight after the softmax. It needs `dropout_key`.
 
@@ -56,17 +61,67 @@ def attention(
     >>> value = jnp.array([2.0, 4.0]).reshape(1, 1, 2, 1)
     >>> ops.attention(0 * value, value, value, is_causal=True).ravel().tolist()
     [2.0, 3.0]
+    >>> ops.attention(0 * value, value, value, segment_ids=jnp.array([[0, 1]])).ravel().tolist()
+    [2.0, 4.0]
     """
     op = "attention"
     queries, keys, values = floats(op, query=query, key=key, value=value)
-    scores_shape = _check_shapes(queries, keys, values)
-    scale = 1 / math.sqrt(max(queries.shape[3], 1)) if scale is None else scalar(op, "scale", scale)
-    wide = jnp.promote_types(queries.dtype, jnp.float32)
+    shape, ranges, masks = _check_shapes(queries, keys, values), None, []
     if mask is not None:
-        mask = _fitting("mask", operand(op, mask, ("bool",), "mask"), scores_shape)
+        mask = _fitting("mask", operand(op, mask, ("bool",), "mask"), shape)
+        masks.append(mask)
     if attn_bias is not None:
-        attn_bias = cast(operand(op, attn_bias, FLOATS, "attn_bias"), wide)
-        attn_bias = _fitting("attn_bias", attn_bias, scores_shape)
+        attn_bias = _fitting("attn_bias", operand(op, attn_bias, FLOATS, "attn_bias"), shape)
+        masks.append(attn_bias == -math.inf)
+    if window is not None:
+        window = integer(op, "window", window, minimum=1)
+    if segment_ids is not None:
+        ranges = key_ranges.segments(_checked_segment_ids(segment_ids, shape))
+    if (unseen := _unseen_keys(shape, keys.shape[1], masks, ranges, is_causal, window)) is not None:
+        # A weight of 0 would not keep out a NaN or an infinity, in either pass.
+        keys, values = mask_fill(keys, unseen, 0), mask_fill(values, unseen, 0)
+    return attention_in_ranges(
+        queries,
+        keys,
+        values,
+        ranges,
+        mask,
+        attn_bias,
+        scale=scale,
+        softcap=softcap,
+        is_causal=is_causal,
+        window=window,
+        quiet_softmax=quiet_softmax,
+        dropout=dropout,
+        dropout_key=dropout_key,
+    )
+
+
+def attention_in_ranges(
+    query: Array,
+    key: Array,
+    value: Array,
+    ranges: KeyRanges | None,
+    mask: Array | None = None,
+    attn_bias: Array | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    softcap: ArrayLike | None = None,
+    is_causal: bool = False,
+    window: int | None = None,
+    quiet_softmax: bool = False,
+    dropout: ArrayLike = 0.0,
+    dropout_key: Array | None = None,
+) -> Array:
+    """`attention` for checked arrays whose hidden keys are finite, such as those of a KV cache."""
+    op = "attention"
+    query, key, value = floats(op, query=query, key=key, value=value)
+    scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else scalar(op, "scale", scale)
+    if not isinstance(scale, float):  # A traced one, which may need a gradient.
+        query, scale = mul_scalar(query, scale), 1.0
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    if attn_bias is not None:
+        attn_bias = cast(attn_bias, wide)
     if softcap is not None:
         softcap = jnp.asarray(scalar(op, "softcap", softcap, low=math.ulp(0)), wide)
     prob = scalar(op, "dropout", dropout, 0, 1)
@@ -74,37 +129,13 @@ def attention(
         dropout_key = None
     else:
         check_key(dropout_key, "attention with dropout")
-    extras = attn_bias, softcap, mask, dropout_key
-    if mask is not None or attn_bias is not None:
-        # A weight of 0 would not keep out a NaN or an infinity, in either pass.
-        unseen = _unseen_keys(scores_shape, keys.shape[1], mask, attn_bias, is_causal)
-        keys, values = mask_fill(keys, unseen, 0), mask_fill(values, unseen, 0)
-
-    def general(*operands: Array) -> Array:
-        return _in_float32(operands, scale, (*extras, prob), bool(is_causal), bool(quiet_softmax))
-
-    is_plain = attn_bias is None and softcap is None and dropout_key is None and not quiet_softmax
-    if not is_plain or not isinstance(scale, float):
-        return general(queries, keys, values)
-    backend, operands = kernels_of(current_backend()), (queries, keys, values)
-    return kernels.fused_attention(backend, general, operands, mask, scale, bool(is_causal))
-
-
-def cached_attention(
-    query: Array, key: Array, value: Array, mask: Array, bias: Array | None, scale: float | None
-) -> Array:
-    """`attention` over a KV cache, whose hidden keys are finite. That spares each step a copy."""
-    operands = floats("attention", query=query, key=key, value=value)
-    extras = None if bias is None else upcast_op(bias), None, mask, None, 0.0
-    return _in_float32(operands, scale or query.shape[3] ** -0.5, extras, False, False)
-
-
-def _in_float32(
-    operands: Sequence[Array], scale: ArrayLike, extras: Sequence[Any], causal: bool, quiet: bool
-) -> Array:
-    (query, key, value), dtype = map(upcast_op, operands), operands[0].dtype
-    arrays = mul_scalar(query, scale), key, value, *extras[:-1], jnp.asarray(extras[-1])
-    return cast(_attention(*arrays, causal=causal, quiet=quiet, dtype=dtype), dtype)
+    if window and all(isinstance(x.shape[2], int) and x.shape[2] <= window for x in (query, key)):
+        window = None
+    options = AttentionOptions(
+        scale, bool(quiet_softmax), bool(is_causal), window, has_own_ranges=ranges is not None
+    )
+    arrays = query, key, value, attn_bias, softcap, mask, *(ranges or (None, None))
+    return _attention(*arrays, dropout_key, jnp.asarray(prob), options=options)
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> Shape:
@@ -135,33 +166,62 @@ def _fitting(name: str, array: Array, shape: Shape) -> Array:
     return with_shape(array, *[1] * (4 - array.ndim), *array.shape)
 
 
+def _checked_segment_ids(segment_ids: ArrayLike, shape: Shape) -> Array:
+    ids = operand("attention", segment_ids, ("int",), "segment_ids")
+    batch, _, queries, keys = shape
+    if ids.shape != (batch, queries) or queries != keys:
+        raise ValueError(
+            f"attention got segment_ids of shape {ids.shape} for {queries} queries and {keys} "
+            f"keys, but expected ({batch}, {queries}), and as many keys as queries. For other "
+            "lengths, pass a mask."
+        )
+    return ids
+
+
 def _unseen_keys(
-    shape: Shape, key_heads: int, mask: Array | None, bias: Array | None, is_causal: bool
-) -> Array:
+    shape: Shape,
+    key_heads: int,
+    masks: list[Array],
+    ranges: KeyRanges | None,
+    is_causal: bool,
+    window: int | None,
+) -> Array | None:
     """Mark the keys that are hidden from every query, as `[batch, kv_heads, seq_k, 1]` or less."""
-    masks = [x for x in (mask, None if bias is None else bias == -math.inf) if x is not None]
-    hidden, (_, heads, queries, keys) = functools.reduce(jnp.logical_or, masks), shape
-    if is_causal and hidden.shape[2] != 1:  # Otherwise the last query decides, which has no future.
-        hidden |= ~jnp.tri(queries, keys, keys - queries, bool)[None, None]
-    unseen = hidden.all(2)
+    queries, keys = shape[2:]
+    ranges = key_ranges.intersection(ranges, key_ranges.band(queries, keys, is_causal, window))
+    if ranges is not None and any(x.shape[2] != 1 for x in masks):
+        masks = [*masks, key_ranges.is_outside(ranges, keys)]
+    elif ranges is not None and window is not None and queries != keys:
+        # Between them, the ranges leave out only the keys before the first query's window.
+        hull = KeyRanges(ranges.start[:, :1], ranges.end[:, -1:])
+        masks = [*masks, key_ranges.is_outside(hull, keys)]
+    if not masks:
+        return None
+    unseen = functools.reduce(jnp.logical_or, masks).all(2)
     if unseen.shape[1] != 1:
-        batch, _, columns = unseen.shape
+        batch, heads, columns = unseen.shape
         unseen = unseen.reshape(batch, key_heads, heads // key_heads, columns).all(2)
     return unseen[..., None]
 
 
 def _attention_forward(
-    backend: Backend, *arrays: Any, causal: bool, quiet: bool, dtype: DTypeLike
+    backend: Backend, *arrays: Any, options: AttentionOptions
 ) -> tuple[Array, tuple[AttentionInputs, AttentionOutputs]]:
-    inputs = AttentionInputs._make([*arrays, None, None])
-    rows, keys = inputs.query.shape[:3], inputs.key.shape[2]
-    if causal:
-        inputs = inputs._replace(
-            last_key=jnp.arange(keys - rows[2], keys).reshape(1, 1, rows[2], 1)
-        )
+    rows, keys = arrays[0].shape[:3], arrays[1].shape[2]
+    column = lax.iota(jnp.int32, keys).reshape(1, 1, 1, keys)
+    inputs = AttentionInputs._make([*arrays, None, column])
+    ranges = key_ranges.band(rows[2], keys, options.is_causal, options.window)
+    if inputs.start is not None and inputs.end is not None:
+        ranges = key_ranges.intersection(ranges, KeyRanges(inputs.start, inputs.end))
+    if inputs.mask is not None and inputs.mask.shape[1:] == (1, 1, keys):
+        # The mask stays, since padding may also lie between real keys.
+        ranges = key_ranges.intersection(ranges, key_ranges.inside_padding(inputs.mask[:, 0, 0]))
+    if ranges is not None:
+        start, end = (x[:, None, :, None] for x in ranges)
+        inputs = inputs._replace(start=start, end=end)
     if inputs.dropout_key is not None:
         inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
-    attended = kernels.attention_fwd(backend, inputs, quiet, dtype)
+    attended = kernels.attention_fwd(backend, inputs, options)
     return attended.y, (inputs, attended)
 
 
@@ -169,11 +229,10 @@ def _attention_backward(
     backend: Backend,
     saved: tuple[AttentionInputs, AttentionOutputs],
     dy: Array,
-    causal: bool,
-    quiet: bool,
-    dtype: DTypeLike,
+    options: AttentionOptions,
 ) -> tuple[Array | None, ...]:
-    return *kernels.attention_bwd(backend, *saved, dy, dtype), None, None, None
+    inputs, attended = saved
+    return *kernels.attention_bwd(backend, inputs, options, attended, dy), *[None] * 5
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

@@ -169,7 +169,9 @@ def _batch_norm(draws: Draws) -> Call:
 def _attention(draws: Draws) -> Call:
     batch, queries, keys = draws.shape(3)
     shared, width = draws.pick(2, 1), draws.pick(3, 1, 4)
-    heads = shared * draws.pick(2, 1, 3)
+    heads, segment_ids = shared * draws.pick(2, 1, 3), None
+    if draws.pick(False, True, False):
+        keys, segment_ids = queries, draws.indices(2, batch, queries)
     scores = (batch, heads, queries, keys)
     return draws.call(
         draws.values(batch, heads, queries, width),
@@ -180,6 +182,8 @@ def _attention(draws: Draws) -> Call:
         scale=draws.maybe(draws.positive()),
         softcap=draws.maybe(draws.positive()),
         is_causal=draws.pick(True, False),
+        window=draws.pick(2, None, 1, None, 3),
+        segment_ids=segment_ids,
         quiet_softmax=draws.pick(False, True),
         dropout=draws.pick(0.3, 0.0, 0.0),
         dropout_key=draws.key(),

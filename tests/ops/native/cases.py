@@ -138,6 +138,10 @@ def _drawn_attention(rng):
     queries, keys = _size(rng, 600), 2 + _size(rng, 300)
     options = {"is_causal": rng.random() < 0.4, "quiet_softmax": rng.random() < 0.3}
     options["dropout"] = rng.choice([0, 0.25]).item()
+    if rng.random() < 0.4:
+        options["window"] = _size(rng, 200)
+    if rng.random() < 0.3:
+        queries, options["segment_ids"] = keys, (rng.random((batch, keys)) < 0.02).cumsum(1) % 2
     if (kind := rng.integers(3)) == 1:
         options["mask"] = np.arange(keys) >= rng.integers(0, keys + 1, (batch, 1, 1, 1))
     elif kind == 2:
@@ -200,6 +204,11 @@ DRAWN = {
 }
 
 _PADDED = np.arange(128) >= np.linspace(40, 128, 8)[:, None, None, None]
+_PACKED = {
+    "segment_ids": np.arange(4000).reshape(2, -1) ** 2 // 10**6,
+    "window": 300,
+    "is_causal": True,
+}
 _SAME, _LARGE = {"padding": 1}, {"offset": 1000}
 
 # The benchmark's layers, and shapes that reach each kernel's other schedules.
@@ -224,6 +233,7 @@ FULL_SIZE = {
     "layer_norm": lambda r: layer_norm(r, "layer_norm", (16, 512, 768), **_LARGE),
     "group_norm": lambda r: layer_norm(r, "group_norm", (2, 64, 50176), **_LARGE),
     "causal attention": lambda r: attention(r, 1, 2, 2, 4096, 4096, 64, 64, is_causal=True),
+    "packed attention": lambda r: attention(r, 2, 4, 2, 2000, 2000, 64, 64, **_PACKED),
     "padded keys": lambda r: attention(r, 8, 4, 2, 128, 128, 64, 64, mask=_PADDED, dropout=0.25),
     "linear_loss": lambda r: linear_loss(r, 1031, 256, 16384, offset=30),
     "lstm": lambda r: recurrent(r, "lstm", 128, 32, 256),

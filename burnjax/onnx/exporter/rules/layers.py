@@ -12,7 +12,7 @@ from burnjax import ops
 from burnjax.core.dtypes import is_float, largest_float
 from burnjax.onnx.exporter.builder import Value
 from burnjax.onnx.exporter.converter import OP_RULES, Converter, rule
-from burnjax.ops._internal import Sampling, Windows
+from burnjax.ops._internal import Sampling, Windows, key_ranges, upcast_op
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
@@ -181,29 +181,30 @@ def finite_padding(g: Converter, x: Value, is_padding: Value) -> Value:
 
 
 @rule(OP_RULES, "attention")
-def attention(
-    g: Converter, *arrays: Value | None, causal: bool, quiet: bool, dtype: Any
-) -> list[Value] | None:
+def attention(g: Converter, *arrays: Value | None, options: Any) -> list[Value] | None:
     """Two products around a Softmax, which every runtime has."""
 
     def attend(query: Array, key: Array, value: Array, bias: Any, cap: Any, hidden: Any) -> Array:
+        dtype, (query, key, value) = query.dtype, map(upcast_op, (query, key, value))
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat(repeats, 1), value.repeat(repeats, 1)
-        scores = ops.matmul(query, key.mT)
+        scores = ops.matmul(ops.mul_scalar(query, options.scale), key.mT)
         scores = scores if cap is None else cap * jnp.tanh(scores / cap)
         masks = [] if hidden is None else [hidden]
         if bias is not None:
             scores, masks = scores + bias, [*masks, bias == -jnp.inf]
         rows, columns = scores.shape[2:]
-        if causal:
-            masks.append(jnp.arange(columns) > jnp.arange(rows)[:, None] + (columns - rows))
+        all_see_a_key = not masks and rows == columns
+        if band := key_ranges.band(rows, columns, options.is_causal, options.window):
+            masks.append(key_ranges.is_outside(band, columns))
         if not masks:
-            return ops.matmul(ops.softmax(scores, 3), value)
+            return ops.cast(ops.matmul(ops.softmax(scores, 3), value), dtype)
         hidden = functools.reduce(jnp.logical_or, masks)
         scores = jnp.where(hidden, -largest_float(scores.dtype), scores)
         y = ops.matmul(ops.softmax(scores, 3), value)
-        return (
-            y if causal and len(masks) == 1 and rows == columns else y * ~hidden.all(-1)[..., None]
-        )
+        return ops.cast(y if all_see_a_key else y * ~hidden.all(-1)[..., None], dtype)
 
-    return None if quiet or arrays[6] else g.inline(attend, *arrays[:6])
+    has_dropout = arrays[8] is not None
+    if options.quiet or options.has_own_ranges or has_dropout:
+        return None
+    return g.inline(attend, *arrays[:6])

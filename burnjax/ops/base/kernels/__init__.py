@@ -4,7 +4,7 @@ An op calls one as `kernels.conv(backend, ...)`. A backend replaces it by a meth
 with `self` in place of `backend`.
 """
 
-from burnjax.ops.base.kernels.attention import attention_bwd, attention_fwd, fused_attention
+from burnjax.ops.base.kernels.attention import attention_bwd, attention_fwd
 from burnjax.ops.base.kernels.convolution import conv, conv_grads, conv_input_grad, conv_weight_grad
 from burnjax.ops.base.kernels.cross_entropy import (
     linear_logsumexp_bwd,
@@ -43,7 +43,6 @@ __all__ = [
     "conv_input_grad",
     "conv_weight_grad",
     "delay",
-    "fused_attention",
     "gru_bwd",
     "gru_fwd",
     "image_layout",

@@ -1,34 +1,64 @@
 """Attention, and its backward pass, which makes the weights again instead of keeping them."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-import jax.numpy as jnp
+import jax
 from jax import Array
-from jax.typing import DTypeLike
 
 from burnjax.core.backend_registry import Backend
+from burnjax.core.dtypes import upcast
 from burnjax.ops.base.dropout_mask import drop_by_row
 from burnjax.ops.base.kernels.general import matmul, matmul_nt, run_formula
-from burnjax.ops.base.kernels.kernel import Kernel, shortcut_for
+from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.shapes import unbroadcast
 
 
+@dataclasses.dataclass(frozen=True)
+class AttentionOptions:
+    """What is known at compile time.
+
+    The ranges of keys already hold `is_causal` and `window`, so a kernel may ignore both. They
+    serve those that must decide early what to skip.
+    """
+
+    scale: float
+    quiet: bool = False
+    is_causal: bool = False
+    window: int | None = None
+    has_own_ranges: bool = False  # Whether the ranges hide more than those two and the mask do.
+
+
 class AttentionInputs(NamedTuple):
-    """All arrays but the scalars have four dims, so a backend can cut them into blocks."""
+    """All arrays but the scalars have four dims, so a backend can cut them into blocks.
+
+    A query sees the keys whose `column` is from its `start` up to its `end`, less those in `mask`.
+    """
 
     query: Array
     key: Array
     value: Array
-    bias: Array | None
+    bias: Array | None  # In at least float32, as is the cap.
     softcap: Array | None
     mask: Array | None
+    start: Array | None  # Broadcasts to [batch, 1, queries, 1], as `end` does. None is all keys.
+    end: Array | None
     dropout_key: Array | None
     prob: Array
-    last_key: Array | None  # For each query, the last key that the causal mask lets it see.
     row: Array | None  # For each query, a number that decides its dropout.
+    column: Array  # The number of each key.
+
+    @property
+    def hidden(self) -> Array | None:
+        """The ranges and the mask, as one dense mask."""
+        if self.start is None or self.end is None:
+            return self.mask
+        outside = (self.column < self.start) | (self.column >= self.end)
+        return outside if self.mask is None else self.mask | outside
 
     def grouped(self, x: Array) -> Array:
         """Join the heads that share a key head into one long sequence of queries."""
@@ -43,19 +73,19 @@ class AttentionInputs(NamedTuple):
     def dropped(self, backend: Backend, x: Array) -> Array:
         if self.dropout_key is None or self.row is None:
             return x
-        return drop_by_row(backend, x, self.dropout_key, self.prob, self.row)
+        return drop_by_row(backend, x, self.dropout_key, self.prob, self.row, self.column)
 
     def scores(self, backend: Backend) -> tuple[Array | None, ...]:
         """Return the arguments of `_adjusted`."""
-        scores, hidden = self.by_head(backend, matmul_nt, self.query, self.key), self.mask
-        if self.last_key is not None:
-            future = jnp.arange(self.key.shape[2]) > self.last_key
-            hidden = future if hidden is None else hidden | future
-        return scores, self.softcap, hidden, self.bias
+        scores = self.by_head(backend, matmul_nt, self.query, self.key)
+        return scores, self.softcap, self.hidden, self.bias
 
 
 class AttentionOutputs(NamedTuple):
-    """The backward pass makes the weights again from these, as `exp(score - row_max) / row_sum`."""
+    """The backward pass makes the weights again from these, as `exp(score - row_max) / row_sum`.
+
+    `y` has the inputs' dtype, and the other two at least float32.
+    """
 
     y: Array
     row_max: Array
@@ -68,6 +98,32 @@ class AttentionGrads(NamedTuple):
     value: Array
     bias: Array | None
     softcap: Array | None
+
+
+_Pass = TypeVar("_Pass", bound=Callable[..., AttentionOutputs | AttentionGrads])
+
+
+def in_float32(run: _Pass) -> _Pass:
+    """Make a kernel of a pass that takes at least float32, and a query that is scaled already."""
+
+    @functools.wraps(run)
+    def kernel(
+        backend: Backend, inputs: AttentionInputs, options: AttentionOptions, *rest: Any
+    ) -> AttentionOutputs | AttentionGrads:
+        def scaled(x: Array) -> Array:
+            return x if options.scale == 1 else x * options.scale
+
+        dtype, (query, key, value) = inputs.query.dtype, map(upcast, inputs[:3])
+        wide = inputs._replace(query=scaled(query), key=key, value=value)
+        unscaled = dataclasses.replace(options, scale=1.0)
+        results = run(backend, wide, unscaled, *jax.tree.map(upcast, rest))
+        if isinstance(results, AttentionOutputs):
+            return results._replace(y=results.y.astype(dtype))
+        grads = scaled(results.query), results.key, results.value
+        query, key, value = (x.astype(dtype) for x in grads)
+        return results._replace(query=query, key=key, value=value)
+
+    return cast(_Pass, kernel)
 
 
 def _adjusted(
@@ -99,15 +155,13 @@ def _exponentials(
 
 
 @Kernel
+@in_float32
 def attention_fwd(
-    backend: Backend, inputs: AttentionInputs, quiet: bool, dtype: DTypeLike
+    backend: Backend, inputs: AttentionInputs, options: AttentionOptions
 ) -> AttentionOutputs:
-    """Attend, in at least float32. The query is scaled already.
-
-    `dtype` is that of the op's own inputs, to which a product's factors may be rounded.
-    """
+    """Attend. Sums take at least float32, but a product's factors may keep the inputs' dtype."""
     weights, row_max, row_sum = run_formula(
-        backend, _exponentials, *inputs.scores(backend), quiet=quiet
+        backend, _exponentials, *inputs.scores(backend), quiet=options.quiet
     )
     # Dividing the context costs less than dividing the weights.
     y = inputs.by_head(backend, matmul, inputs.dropped(backend, weights), inputs.value)
@@ -128,8 +182,13 @@ def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
 
 
 @Kernel
+@in_float32
 def attention_bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, dtype: DTypeLike
+    backend: Backend,
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    saved: AttentionOutputs,
+    dy: Array,
 ) -> AttentionGrads:
     """The gradients of `attention_fwd`."""
     adjusting, dy = inputs.scores(backend), dy / saved.row_sum
@@ -151,20 +210,3 @@ def attention_bwd(
     dquery = inputs.by_head(backend, matmul, dscores, inputs.key)
     dkey = _column_products(backend, inputs.grouped(dscores), inputs.grouped(inputs.query))
     return AttentionGrads(dquery, dkey, dvalue, dbias, dsoftcap)
-
-
-@shortcut_for(attention_fwd, attention_bwd)
-@Kernel
-def fused_attention(
-    backend: Backend,
-    general: Callable[..., Array],
-    operands: tuple[Array, Array, Array],
-    mask: Array | None,
-    scale: float,
-    causal: bool,
-) -> Array:
-    """`general(query, key, value)`, which has no other options. A replacement brings its gradient.
-
-    The mask has four dims. The keys and values that it hides from every query are zeros.
-    """
-    return general(*operands)

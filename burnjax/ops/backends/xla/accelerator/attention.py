@@ -1,4 +1,4 @@
-"""Attention in large blocks, whose products take the op's dtype and sum in float32."""
+"""Attention in large blocks, whose products take the inputs' dtype and sum in float32."""
 
 import math
 from typing import Any
@@ -10,7 +10,13 @@ from jax.typing import DTypeLike
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.backends.xla.query_blocks import QueryBlocks
-from burnjax.ops.base.kernels.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+from burnjax.ops.base.kernels.attention import (
+    AttentionGrads,
+    AttentionInputs,
+    AttentionOptions,
+    AttentionOutputs,
+    in_float32,
+)
 
 # Every block has the whole batch and all heads, so sharding either of those needs no gather.
 _BLOCKS = QueryBlocks(score_bytes=2**27, min_queries=128)
@@ -30,23 +36,25 @@ def supports(inputs: AttentionInputs, *_: Any) -> bool:
     return is_static(inputs.query, inputs.key, inputs.value)
 
 
-def is_faster(inputs: AttentionInputs, *rest: Any) -> bool:
+def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
     scores = math.prod(inputs.query.shape[:3]) * inputs.key.shape[2]
-    return rest[-1] != inputs.query.dtype or scores > _FEW_SCORES
+    return inputs.query.dtype.itemsize == 2 or scores > _FEW_SCORES
 
 
-def fwd(
-    backend: Backend, inputs: AttentionInputs, quiet: bool, dtype: DTypeLike
-) -> AttentionOutputs:
-    return _BLOCKS.fwd(_Products(backend, dtype), inputs, quiet, dtype)
+def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
+    return in_float32(_BLOCKS.fwd)(_Products(backend, inputs.query.dtype), inputs, options)
 
 
 def bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, dtype: DTypeLike
+    backend: Backend,
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    saved: AttentionOutputs,
+    dy: Array,
 ) -> AttentionGrads:
     # Without the barrier, XLA would keep the forward pass's scores and dropout mask for reuse.
-    rounded = [x.astype(dtype) for x in (inputs.query, inputs.key, inputs.value, saved.y)]
-    rounded, dropout_key, _ = lax.optimization_barrier((rounded, inputs.dropout_key, dy))
-    query, key, value, y = (x.astype(dy.dtype) for x in rounded)
+    held = inputs.query, inputs.key, inputs.value, inputs.dropout_key, saved.y, dy
+    query, key, value, dropout_key, y, _ = lax.optimization_barrier(held)
     inputs = inputs._replace(query=query, key=key, value=value, dropout_key=dropout_key)
-    return _BLOCKS.bwd(_Products(backend, dtype), inputs, saved._replace(y=y), dy, dtype)
+    products = _Products(backend, query.dtype)
+    return in_float32(_BLOCKS.bwd)(products, inputs, options, saved._replace(y=y), dy)

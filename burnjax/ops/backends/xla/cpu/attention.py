@@ -7,16 +7,23 @@ from typing import Any
 from jax import Array
 
 from burnjax.core import Backend
-from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, is_static_f32_or_f64, over_blocks
+from burnjax.ops.backends.xla.blocks import is_static
+from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
 from burnjax.ops.backends.xla.query_blocks import QueryBlocks
 from burnjax.ops.base.barrier import dependent_zero
-from burnjax.ops.base.kernels.attention import AttentionGrads, AttentionInputs, AttentionOutputs
+from burnjax.ops.base.kernels.attention import (
+    AttentionGrads,
+    AttentionInputs,
+    AttentionOptions,
+    AttentionOutputs,
+    in_float32,
+)
 
 _BLOCKS = QueryBlocks(BLOCK_BYTES, min_queries=512, splits_heads=True, zero_of=dependent_zero)
 
 
 def supports(inputs: AttentionInputs, *_: Any) -> bool:
-    return is_static_f32_or_f64(inputs.query, inputs.key, inputs.value)
+    return is_static(inputs.query, inputs.key, inputs.value)
 
 
 def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
@@ -27,7 +34,8 @@ def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
 
 def _score_bytes(inputs: AttentionInputs) -> int:
     """For one row of the batch."""
-    return math.prod(inputs.query.shape[1:3]) * inputs.key.shape[2] * inputs.query.dtype.itemsize
+    scores = math.prod(inputs.query.shape[1:3]) * inputs.key.shape[2]
+    return scores * max(inputs.query.dtype.itemsize, 4)
 
 
 def _over_batch(
@@ -50,21 +58,27 @@ def _is_by_row(x: Array | None, inputs: AttentionInputs) -> bool:
     return x is not None and x.ndim == 4 and len(x) == len(inputs.query)
 
 
-def fwd(backend: Backend, inputs: AttentionInputs, *options: Any) -> AttentionOutputs:
+@in_float32
+def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
     def rows(inputs: AttentionInputs, query: Array) -> tuple[AttentionOutputs, None]:
-        return _BLOCKS.fwd(backend, inputs, *options), None
+        return _BLOCKS.fwd(backend, inputs, options), None
 
     attended: AttentionOutputs = _over_batch(backend, rows, inputs, inputs.query)[0]
     return attended
 
 
+@in_float32
 def bwd(
-    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array, *options: Any
+    backend: Backend,
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    saved: AttentionOutputs,
+    dy: Array,
 ) -> AttentionGrads:
     is_by_row = [_is_by_row(x, inputs) for x in inputs[: len(AttentionGrads._fields)]]
 
     def rows(inputs: AttentionInputs, dy: Array, saved: AttentionOutputs) -> tuple[Any, Any]:
-        pairs = list(zip(_BLOCKS.bwd(backend, inputs, saved, dy, *options), is_by_row, strict=True))
+        pairs = list(zip(_BLOCKS.bwd(backend, inputs, options, saved, dy), is_by_row, strict=True))
         return [x if own else None for x, own in pairs], [None if own else x for x, own in pairs]
 
     joined, added = _over_batch(backend, rows, inputs, dy, saved)

@@ -1,11 +1,14 @@
-"""cuDNN's flash attention, for 16-bit inputs. Its gradient is cuDNN's own.
+"""cuDNN's flash attention, for 16-bit inputs.
 
 It is not asked for dropout, whose seed it fixes at compile time, so that every step would drop the
 same weights. Nor for a bias, which it would round to 16 bits.
+
+JAX offers cuDNN's backward pass only as the pullback of its forward pass. So `bwd` repeats the call
+that `fwd` made, and XLA merges the two wherever they are in one program.
 """
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +16,53 @@ from jax import Array
 
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
-
-_Operands = tuple[Array, Array, Array]
+from burnjax.ops.base.kernels.attention import (
+    AttentionGrads,
+    AttentionInputs,
+    AttentionOptions,
+    AttentionOutputs,
+)
 
 _MIN_COMPUTE_CAPABILITY = 8.0
 _MAX_BROADCAST_MASK_SIZE = 2**26
 
 
-def run(
+def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
+    y, pullback = _with_pullback(inputs, options)
+    # JAX would round the log-sum-exp that it returns. The exact one is its float32 residual.
+    (logsumexp,) = (x for x in jax.tree.leaves(pullback) if x.dtype == jnp.float32 and x.ndim == 3)
+    row_max = logsumexp[:, :, : y.shape[2], None]
+    return AttentionOutputs(y, row_max, jnp.ones_like(row_max))
+
+
+def bwd(
     backend: Backend,
-    general: Callable[..., Array],
-    operands: _Operands,
-    mask: Array | None,
-    scale: float,
-    causal: bool,
-) -> Array:
-    y: Array = _attention(operands, mask, scale=scale, causal=causal)
-    return y
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    saved: AttentionOutputs,
+    dy: Array,
+) -> AttentionGrads:
+    return AttentionGrads._make([*_with_pullback(inputs, options)[1](dy), None, None])
+
+
+def _with_pullback(inputs: AttentionInputs, options: AttentionOptions) -> Any:
+    mask, causal = _mask_and_causal(inputs, options)
+    attend = functools.partial(_attention, mask=mask, scale=options.scale, causal=causal)
+    return jax.vjp(attend, inputs.query, inputs.key, inputs.value)
+
+
+def _mask_and_causal(
+    inputs: AttentionInputs, options: AttentionOptions
+) -> tuple[Array | None, bool]:
+    """Of all ranges cuDNN takes only a causal mask, which it aligns at the top left."""
+    is_askew = options.is_causal and inputs.query.shape[2] != inputs.key.shape[2]
+    if options.has_own_ranges or options.window or is_askew:
+        return inputs.hidden, False
+    return inputs.mask, options.is_causal
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "causal"))
-def _attention(operands: _Operands, mask: Array | None, *, scale: float, causal: bool) -> Array:
+def _attention(*operands: Array, mask: Array | None, scale: float, causal: bool) -> Array:
     query, key, value = (x.swapaxes(1, 2) for x in operands)
     queries, (batch, keys) = query.shape[1], key.shape[:2]
     lengths, visible, sees_a_key = None, None, None
@@ -41,11 +70,14 @@ def _attention(operands: _Operands, mask: Array | None, *, scale: float, causal:
         lengths = jnp.full(batch, keys, jnp.int32) if keys % 2 and not causal else None
     elif _is_padding(mask, causal):
         # cuDNN takes padding as lengths, so the real keys move to the front. A row with none
-        # keeps one, whose value is zero.
+        # keeps one.
         hidden = jnp.broadcast_to(mask[:, 0, 0], (batch, keys))
         order = jnp.argsort(hidden, 1, stable=True)
         key, value = _permuted(key, order), _permuted(value, order)
-        lengths = jnp.maximum((~hidden).sum(1, jnp.int32), 1)
+        lengths, sees_a_key = (
+            jnp.maximum((~hidden).sum(1, jnp.int32), 1),
+            ~mask.all(3, keepdims=True),
+        )
     else:
         visible = jnp.broadcast_to(~mask, (*mask.shape[:2], queries, keys))
         seen = visible & jnp.tri(queries, dtype=bool)[None, None] if causal else visible
@@ -77,34 +109,26 @@ def _is_padding(mask: Array, causal: bool) -> bool:
     return not causal and mask.shape[1:3] == (1, 1)
 
 
-def supports(
-    general: Callable[..., Array],
-    operands: _Operands,
-    mask: Array | None,
-    scale: float,
-    causal: bool,
-) -> bool:
-    query, key, value = operands
+def supports(inputs: AttentionInputs, options: AttentionOptions, *_: Any) -> bool:
+    query, key, value = inputs.query, inputs.key, inputs.value
     queries, keys = query.shape[2], key.shape[2]
     if (
         query.dtype not in (jnp.bfloat16, jnp.float16)
-        or not is_static(*operands)
+        or options.quiet
+        or any(x is not None for x in (inputs.bias, inputs.softcap, inputs.dropout_key))
+        or not is_static(query, key, value)
         or 1 in (queries, keys)
         or key.shape != value.shape
-        or (causal and queries != keys)  # cuDNN aligns its mask at the top left.
         or not _has_a_recent_gpu()
     ):
         return False
+    mask, causal = _mask_and_causal(inputs, options)
     if mask is not None and not _is_padding(mask, causal):
-        size = mask.shape[0] * mask.shape[1] * queries * keys
-        if size > max(mask.size, _MAX_BROADCAST_MASK_SIZE):  # Memory must stay linear.
-            return False
-
-    def forward(operands: _Operands, mask: Array | None) -> object:
-        return jax.vjp(lambda x: _attention(x, mask, scale=scale, causal=causal), operands)[0]
-
+        given = 0 if inputs.mask is None else inputs.mask.size
+        if len(mask) * mask.shape[1] * queries * keys > max(given, _MAX_BROADCAST_MASK_SIZE):
+            return False  # Memory must stay linear.
     try:  # JAX raises while tracing if cuDNN is absent, or cannot train with these sizes.
-        jax.eval_shape(forward, operands, mask)
+        jax.eval_shape(lambda inputs: _with_pullback(inputs, options)[0], inputs)
     except (RuntimeError, ValueError):
         return False
     return True

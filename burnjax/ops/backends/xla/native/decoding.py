@@ -1,6 +1,4 @@
-"""Decoding: a few rows meet each weight or cached key once, so memory sets the pace."""
-
-from typing import Any
+"""Decoding: a few rows meet each weight once, so memory sets the pace."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,10 +6,8 @@ from jax import Array
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.backends.xla.native.library import call, can_run
-from burnjax.ops.base.kernels.attention import AttentionInputs, AttentionOutputs
 
 _MAX_ROWS, _MAX_QUANTIZED_ROWS, _MIN_WEIGHTS = 15, 64, 2**14
-_MAX_QUERIES = 3
 _WIDEST_VECTOR = 16
 
 
@@ -34,21 +30,3 @@ def is_quantized_faster(x: Array, data: Array, scale: Array) -> bool:
 def quantized_matmul(backend: Backend, x: Array, data: Array, scale: Array) -> Array:
     bits = 8 if data.dtype == jnp.int8 else 4
     return call(f"gemv_{bits}bit", [x, data, scale], [(len(x), len(data))])[0]
-
-
-def supports_attention(inputs: AttentionInputs, quiet: bool, *_: Any) -> bool:
-    has_extras = any(x is not None for x in (inputs.bias, inputs.softcap, inputs.dropout_key))
-    return not (quiet or has_extras) and can_run(*inputs[:3])
-
-
-def is_attention_faster(inputs: AttentionInputs, *_: Any) -> bool:
-    return inputs.query.shape[2] <= _MAX_QUERIES
-
-
-def attention_fwd(backend: Backend, inputs: AttentionInputs, *_: Any) -> AttentionOutputs:
-    rows, keys = inputs.query.shape[:3], inputs.key.shape[2]
-    hidden = jnp.broadcast_to(False if inputs.mask is None else inputs.mask, (*rows, keys))
-    if inputs.last_key is not None:
-        hidden |= jnp.arange(keys) > inputs.last_key
-    shapes = [(*rows, inputs.value.shape[3]), *[(*rows, 1)] * 2]
-    return AttentionOutputs(*call("attention_decode", [*inputs[:3], hidden], shapes))

@@ -1,10 +1,12 @@
 // Flash attention: a block of queries meets a block of keys at a time, and no scores are stored.
 //
 // A block of scores is `[keys, queries]`. So the softmax runs down whole vectors, keys and values
-// are read where they lie, and a head of any width wastes no lanes.
+// are read where they lie, and a head of any width wastes no lanes. A block of queries meets only
+// the keys within its ranges, so a window or packed documents cost only what they leave visible.
 //
 // Outputs and gradients are `[batch, steps, heads, width]`, as the layers around want them.
-#include "kernel.h"
+#include "attention.h"
+
 #include "product.h"
 
 namespace burnjax {
@@ -13,34 +15,17 @@ namespace {
 constexpr Index kQueries = 64, kKeys = 96;  // In a block.
 constexpr Index kStride = padded_stride(kQueries);
 
-// Both kernels' inputs begin with these.
-struct Attention : Call {
-  Array<float> query = input("query").of_rank(4);
-  Index batch = query.dim(0), heads = query.dim(1), queries = query.dim(2), width = query.dim(3);
-  Array<float> all_keys = input("key").shaped({batch, kAny, kAny, width});
-  Index key_heads = all_keys.dim(1), keys = all_keys.dim(2);
-  Array<float> all_values = input("value").shaped({batch, key_heads, keys, kAny});
-  Index value_width = all_values.dim(3), rows = batch * heads * queries;
-  // True where hidden.
-  Array<bool> mask = input("mask", kOptional).broadcasts_to({batch, heads, queries, keys});
-  Array<std::int32_t> last_key = input("last_key", kOptional).sized(queries);  // If causal.
+// What both passes take.
+struct Attention : AttentionInputs {
   // For dropout.
   Array<std::uint32_t> query_hash = input("query_hash", kOptional).sized(rows);
   Array<std::uint32_t> key_hash = input("key_hash", only_if(query_hash)).sized(keys);
   Array<float> prob = input("prob", only_if(query_hash)).sized(1);
 
-  void check_groups() const {
-    require(heads % key_heads == 0, "the heads of `key` to divide those of `query`");
-  }
-
-  // Heads are numbered through the whole batch.
-  Index group_size() const { return heads / key_heads; }
   Index query_blocks() const { return ceil_div(queries, kQueries); }
   Range query_block(Index i) const {
     return part_of(ceil_div(queries, kPanel), query_blocks(), i).times(kPanel, queries);
   }
-  const float* key(Index key_head) const { return all_keys + key_head * keys * width; }
-  const float* value(Index key_head) const { return all_values + key_head * keys * value_width; }
 
   void prefetch(Index key_head) const {
     if (key_head == batch * key_heads) return;
@@ -52,12 +37,13 @@ struct Attention : Call {
   // Hidden keys are skipped only where all is finite, since 0 times a NaN should give a NaN.
   std::vector<char> finite_heads() const {
     std::vector<char> is_finite(batch * key_heads, true);
-    if (!mask && !last_key) return is_finite;
+    if (!mask && !start) return is_finite;
     threads.for_ranges(is_finite.size(), keys * (width + value_width), [&](Range range) {
       for (Index key_head = range.begin; key_head < range.end; ++key_head) {
+        const Range seen = keys_of(key_head * group_size());
         FiniteCheck check;
-        check.see(key(key_head), keys * width);
-        check.see(value(key_head), keys * value_width);
+        check.see(key(key_head) + seen.begin * width, seen.size() * width);
+        check.see(value(key_head) + seen.begin * value_width, seen.size() * value_width);
         is_finite[key_head] = check.passed();
       }
     });
@@ -98,18 +84,14 @@ class QueryBlock {
         key_(all.key(head / all.group_size())),
         memory_(packed_size(all.width, kQueries)),
         transposed_(pack(query.transposed(), all.width, size, memory_)),
-        first_future_(all.keys),
-        key_end_(all.keys) {
-    if (const Array<bool>& mask = all.mask) {
-      const Index plane = head / all.heads % mask.dim(0) * mask.dim(1) + head % mask.dim(1);
-      mask_row_stride_ = mask.dim(2) == 1 ? 0 : mask.dim(3);
-      mask_key_stride_ = mask.dim(3) == 1 ? 0 : 1;
-      mask_ = mask + plane * mask.dim(2) * mask.dim(3) + rows.begin * mask_row_stride_;
-    }
-    if (const std::int32_t* last_key = all.last_key) {
-      std::copy_n(last_key + rows.begin, size, last_key_);
-      first_future_ = *std::min_element(last_key_, last_key_ + size) + 1;
-      key_end_ = std::clamp<Index>(*std::max_element(last_key_, last_key_ + size) + 1, 0, all.keys);
+        mask_(all.mask_of(head, rows.begin)),
+        seen_by_all_{0, all.keys} {
+    for (Index i = 0; i < size; ++i) {
+      const Range own = all.keys_of(head, rows.begin + i);
+      start_[i] = own.begin;
+      end_[i] = own.end;
+      seen_by_any_ = hull(seen_by_any_, own);
+      seen_by_all_ = {std::max(seen_by_all_.begin, own.begin), std::min(seen_by_all_.end, own.end)};
     }
     if (const std::uint32_t* hashes = all.query_hash) {
       std::copy_n(hashes + first_row, size, query_hash_);
@@ -121,11 +103,12 @@ class QueryBlock {
   // Calls `body(keys)` for blocks of keys, with `scores` filled in.
   template <class Body>
   void for_key_blocks(bool skips_hidden, float* scores, Body body) const {
-    const Index end = skips_hidden ? key_end_ : all_.keys;
-    const Index blocks = ceil_div(end, kKeys);
+    const Range seen = skips_hidden ? seen_by_any_ : Range{0, all_.keys};
+    const Index blocks = ceil_div(seen.size(), kKeys), tiles = ceil_div(seen.size(), kTileRows);
     for (Index block = 0; block < blocks; ++block) {
-      Range keys = part_of(ceil_div(end, kTileRows), blocks, block).times(kTileRows, end);
-      if (skips_hidden && mask_) {
+      const Range part = part_of(tiles, blocks, block).times(kTileRows, seen.size());
+      Range keys{seen.begin + part.begin, seen.begin + part.end};
+      if (skips_hidden && mask_.data) {
         while (keys.size() && is_hidden_from_all(keys.end - 1)) --keys.end;
         while (keys.size() && is_hidden_from_all(keys.begin)) ++keys.begin;
         if (!keys.size()) continue;
@@ -152,29 +135,27 @@ class QueryBlock {
   }
 
  private:
-  bool is_hidden(Index query, Index key) const {
-    return mask_[query * mask_row_stride_ + key * mask_key_stride_];
-  }
-
   bool is_hidden_from_all(Index key) const {
-    for (Index query = 0; query < (mask_row_stride_ ? size : 1); ++query) {
-      if (!is_hidden(query, key)) return false;
+    for (Index query = 0; query < (mask_.query_stride ? size : 1); ++query) {
+      if (!mask_.hides(query, key)) return false;
     }
     return true;
   }
 
   void hide(Range keys, float* scores) const {
     for (Index key = keys.begin; key < keys.end; ++key, scores += kStride) {
-      if (mask_ && mask_row_stride_) {
+      if (mask_.query_stride) {
         for (Index query = 0; query < size; ++query) {
-          scores[query] = is_hidden(query, key) ? -kInfinity : scores[query];
+          scores[query] = mask_.hides(query, key) ? -kInfinity : scores[query];
         }
-      } else if (mask_ && is_hidden(0, key)) {
+      } else if (mask_.data && mask_.hides(0, key)) {
         std::fill_n(scores, size, -kInfinity);
       }
-      for (Index at = 0; key >= first_future_ && at < size; at += kLanes) {
-        const Ints is_future = load<Ints>(last_key_ + at) < std::int32_t(key);
-        store(scores + at, is_future ? splat(-kInfinity) : load(scores + at));
+      if (key >= seen_by_all_.begin && key < seen_by_all_.end) continue;
+      for (Index at = 0; at < size; at += kLanes) {
+        const std::int32_t number = key;
+        const Ints is_seen = (load<Ints>(start_ + at) <= number) & (load<Ints>(end_ + at) > number);
+        store(scores + at, is_seen ? load(scores + at) : splat(-kInfinity));
       }
     }
   }
@@ -183,10 +164,9 @@ class QueryBlock {
   const float* key_;
   const Scratch memory_;
   const Panels transposed_;
-  const bool* mask_ = nullptr;
-  Index mask_row_stride_ = 0, mask_key_stride_ = 0;
-  std::int32_t last_key_[kQueries] = {};
-  Index first_future_, key_end_;
+  const Attention::Mask mask_;
+  std::int32_t start_[kQueries] = {}, end_[kQueries] = {};
+  Range seen_by_any_{0, 0}, seen_by_all_;
   std::uint32_t query_hash_[kQueries] = {};
   const std::uint32_t* key_hash_ = nullptr;
   float prob_ = 0;

@@ -1,7 +1,7 @@
 // Kernels for a few rows at a time, which read each weight or key once, where it lies.
 #include <cmath>
 
-#include "kernel.h"
+#include "attention.h"
 
 namespace burnjax {
 namespace {
@@ -123,32 +123,30 @@ struct QuantizedGemv : Call {
 };
 
 // The unused end of a KV cache is never read.
-struct AttentionDecode : Call {
-  Array<float> query = input("query").of_rank(4);
-  Index batch = query.dim(0), width = query.dim(3), rows = query.size / width;
-  Array<float> key = input("key").shaped({batch, kAny, kAny, width});
-  Index keys = key.dim(2), heads = batch * key.dim(1), queries = rows / heads;
-  Array<float> value = input("value").shaped({batch, key.dim(1), keys, kAny});
-  Index value_width = value.dim(3);
-  Array<bool> hidden = input("hidden").sized(rows * keys);
+struct AttentionDecode : AttentionInputs {
   Array<float> ys = result("y").sized(rows * value_width);
   Array<float> row_max = result("row_max").sized(rows), row_sum = result("row_sum").sized(rows);
   void run() const;
 };
 
 void AttentionDecode::run() const {
-  require(query.dim(1) % key.dim(1) == 0, "the heads of `key` to divide those of `query`");
+  check_groups();
   // `seen` holds the keys that any query of the head sees.
-  auto attend = [&](Index head, Index row, Range seen) {
+  auto attend = [&](Index head, Index step, Range seen) {
+    const Index row = head * queries + step;
+    const float *own = query + row * width, *own_keys = key(head / group_size());
+    const float* own_values = value(head / group_size());
+    const Range visible = keys_of(head, step);
+    const Mask hidden = mask_of(head, step);
     const Scratch weights(keys);
     float largest = -kInfinity;
     for (Index k = seen.begin; k < seen.end; ++k) {
-      const float *own = query + row * width, *other = key + (head * keys + k) * width;
       Vec products{};
       for_vectors(width, [&](Index at, auto lanes) {
-        products += lanes.load(own + at) * lanes.load(other + at);
+        products += lanes.load(own + at) * lanes.load(own_keys + k * width + at);
       });
-      weights[k] = hidden[row * keys + k] ? -kInfinity : sum_lanes(products);
+      const bool is_hidden = k < visible.begin || k >= visible.end || (mask && hidden.hides(0, k));
+      weights[k] = is_hidden ? -kInfinity : sum_lanes(products);
       if (weights[k] > largest || std::isnan(weights[k])) largest = weights[k];
     }
     if (largest == -kInfinity) largest = 0;
@@ -164,7 +162,7 @@ void AttentionDecode::run() const {
       constexpr int kCount = decltype(count)::value;
       Vec sums[kCount] = {};
       for (Index k = seen.begin; k < seen.end; ++k) {
-        const float* from = value + (head * keys + k) * value_width + at;
+        const float* from = own_values + k * value_width + at;
         UNROLL for (int j = 0; j < kCount; ++j) {
           sums[j] += weights[k] * lanes.load(from + j * kLanes);
         }
@@ -174,16 +172,11 @@ void AttentionDecode::run() const {
     row_max[row] = largest;
     row_sum[row] = total;
   };
-  threads.for_ranges(heads, queries * keys * width / 4, [&](Range own) {
-    for (Index head = own.begin; head < own.end; ++head) {
-      Range seen{keys, 0};
-      for (Index row = head * queries; row < (head + 1) * queries; ++row) {
-        const bool* mask = hidden + row * keys;
-        Index end = keys;
-        while (end > seen.end && mask[end - 1]) --end;
-        seen = {std::find(mask, mask + seen.begin, false) - mask, end};
-      }
-      for (Index row = head * queries; row < (head + 1) * queries; ++row) attend(head, row, seen);
+  // The heads that share a key head stay on one thread, whose cache then holds their keys.
+  threads.for_ranges(batch * key_heads, group_size() * queries * keys * width / 4, [&](Range own) {
+    for (Index head = own.begin * group_size(); head < own.end * group_size(); ++head) {
+      const Range seen = keys_of(head);
+      for (Index step = 0; step < queries; ++step) attend(head, step, seen);
     }
   });
 }
