@@ -4,6 +4,7 @@ import abc
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -57,6 +58,18 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def value(self, sums: Any) -> Any:
         """Compute the metric, a float or an array, from the sums as 64-bit NumPy arrays."""
+
+
+class Ratio(Metric):
+    """Its sums are a total and a count, and its value is their quotient."""
+
+    _dtype: Any = None
+
+    def zeros(self) -> Array:
+        return jnp.zeros(2, self._dtype)
+
+    def value(self, sums: Any) -> float:
+        return ratio(sums)
 
 
 def ratio(sums: Any) -> float:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import integer, scalar
 from burnjax.metrics.accumulator import SparseCounts
-from burnjax.metrics.base import ratio
+from burnjax.metrics.base import Ratio
 from burnjax.metrics.labels import Average, ClassificationMetric, Histogram
 
 
@@ -24,12 +24,8 @@ def _predicted_classes(logits: Array) -> Array:
     return jnp.where(jnp.isnan(logits).any(1), logits.shape[1], logits.argmax(1))
 
 
-class _FractionCorrect(ClassificationMetric):
-    def zeros(self) -> Array:
-        return jnp.zeros(2, jnp.int32)
-
-    def value(self, sums: Any) -> float:
-        return ratio(sums)
+class _FractionCorrect(ClassificationMetric, Ratio):
+    _dtype = jnp.int32
 
 
 class TopKAccuracy(_FractionCorrect):

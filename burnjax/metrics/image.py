@@ -3,7 +3,6 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,22 +11,16 @@ from jax import Array, lax
 from burnjax import ops
 from burnjax._utils.checks import check_rank, check_shape, integer, scalar
 from burnjax.core.dtypes import upcast
-from burnjax.metrics.base import Metric, ratio
+from burnjax.metrics.base import Ratio
 
 
-class _ImageMetric(Metric):
+class _ImageMetric(Ratio):
     higher_is_better = True
-
-    def zeros(self) -> Array:
-        return jnp.zeros(2)
 
     def measure(self, predictions: Array, targets: Array, rows: Array) -> Array:
         check_shape(type(self).__name__, "predictions", predictions, targets.shape)
         scores = self._scores(*(upcast(jnp.asarray(x)) for x in (predictions, targets)))
         return jnp.stack([jnp.where(rows, scores, 0).sum(), rows.sum()])
-
-    def value(self, sums: Any) -> float:
-        return ratio(sums)
 
     @abc.abstractmethod
     def _scores(self, x: Array, y: Array) -> Array:

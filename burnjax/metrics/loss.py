@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from burnjax.metrics.base import Metric, ratio
+from burnjax.metrics.base import Ratio
 
 
-class Mean(Metric):
+class Mean(Ratio):
     """The weighted mean of one value a row."""
 
     higher_is_better, reads_loss = False, True
@@ -17,16 +17,10 @@ class Mean(Metric):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def zeros(self) -> Array:
-        return jnp.zeros(2)
-
     def measure(self, values: Array, weights: Array, rows: Array) -> Array:
         """Return the weighted sum of the rows' values, and the sum of their weights."""
         weights = jnp.where(rows, weights, 0)
         return jnp.stack([(jnp.where(weights != 0, values, 0) * weights).sum(), weights.sum()])
-
-    def value(self, sums: Any) -> float:
-        return ratio(sums)
 
 
 class Perplexity(Mean):

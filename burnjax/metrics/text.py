@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
 from burnjax.core.dtypes import describe, kind_of
-from burnjax.metrics.base import Metric, ratio
+from burnjax.metrics.base import Metric, Ratio
 
 Smoothing = Literal["none", "add_epsilon", "exponential"]
 
@@ -78,20 +78,14 @@ def _best_alignment(a: _Tokens, b: _Tokens, match: int, mismatch: int) -> Array:
     return best[:, -1]
 
 
-class _ErrorRate(_TextMetric):
-    higher_is_better = False
-
-    def zeros(self) -> Array:
-        return jnp.zeros(2, jnp.int32)
+class _ErrorRate(_TextMetric, Ratio):
+    higher_is_better, _dtype = False, jnp.int32
 
     def _per_row(self, predicted: _Tokens, target: _Tokens) -> list[Array]:
         # Against deleting one text and inserting the other, a match saves two edits, and a
         # substitution one.
         saved = _best_alignment(predicted, target, match=2, mismatch=1)
         return [predicted.lengths + target.lengths - saved, target.lengths]
-
-    def value(self, sums: Any) -> float:
-        return ratio(sums)
 
 
 class CharErrorRate(_ErrorRate):
@@ -123,7 +117,7 @@ class WordErrorRate(_ErrorRate):
     name = "wer"
 
 
-class RougeLScore(_TextMetric):
+class RougeLScore(_TextMetric, Ratio):
     """ROUGE-L: the mean over the rows of the F1 score of their longest common subsequence.
 
     Predictions and targets are `[batch, steps]` token ids. A row in which either is empty scores 0.
@@ -135,16 +129,10 @@ class RougeLScore(_TextMetric):
 
     name, higher_is_better = "rouge_l", True
 
-    def zeros(self) -> Array:
-        return jnp.zeros(2)
-
     def _per_row(self, predicted: _Tokens, target: _Tokens) -> list[Array]:
         common = _best_alignment(predicted, target, match=1, mismatch=0)
         f1 = 2 * common / jnp.maximum(predicted.lengths + target.lengths, 1)
         return [f1, jnp.ones_like(f1)]
-
-    def value(self, sums: Any) -> float:
-        return ratio(sums)
 
 
 class BleuScore(_TextMetric):

@@ -74,15 +74,6 @@ class DeviceMesh:
         own = model.devices()
         return cls(own if len(own) == 1 else [])  # A model that its user sharded stays so.
 
-    def _key(self) -> tuple[Any, ...]:
-        return self.replicated, self.splits_state
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, DeviceMesh) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
     def _for_weights(self, array: Any) -> Any:
         shape = array.shape if self.splits_state and array.size else ()
         dims = [dim for dim, size in enumerate(shape) if size % len(self.devices) == 0]

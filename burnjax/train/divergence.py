@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, apply
 from burnjax.core.flatten import FlatModule
+from burnjax.train.distributed import DeviceMesh
 from burnjax.train.output import Loss
 from burnjax.train.step.state import StepReport
 
@@ -41,12 +42,13 @@ def check_indices(loss: Loss, model: Module, batches: Iterable[Any], where: str)
             continue
 
 
-def _are_finite(batches: Iterable[Any]) -> bool:
-    return all(np.isfinite(array).all() for array in jax.tree.leaves(list(batches)))
+def are_finite(arrays: Any) -> bool:
+    with np.errstate(invalid="ignore"):
+        return all(np.isfinite(array).all() for array in jax.tree.leaves(arrays))
 
 
-def divergence(what: str, batches: Iterable[Any] = ()) -> DivergenceError:
-    if not _are_finite(batches):
+def divergence(what: str, batches: Sequence[Any] = ()) -> DivergenceError:
+    if not are_finite(batches):
         return DivergenceError(f"{what} Its batch holds NaN or infinity. Fill or drop those rows.")
     return DivergenceError(f"{what} {_ADVICE}")
 
@@ -56,7 +58,7 @@ def explain(
 ) -> None:
     """Raise the reason why a step's loss or gradient is not finite, unless float16 is to blame."""
     check_indices(loss, model, batches, f"at step {step}")
-    if may_skip and report.weight == 0 and report.faulty_param < 0 and _are_finite(batches):
+    if may_skip and report.weight == 0 and report.faulty_param < 0 and are_finite(batches):
         logger.warning(
             "Skipped step %s, whose loss is %s in float16. If that recurs, use bfloat16.",
             step,
@@ -76,15 +78,13 @@ def weights_of(model: Module) -> dict[str, Any]:
     return {leaf.id: leaf.array for leaf in FlatModule(model).variables()}
 
 
-def not_finite(arrays: Mapping[str, Any]) -> list[str]:
-    with np.errstate(invalid="ignore"):
-        return [name for name, parts in arrays.items() if not _are_finite([parts])]
+def nonfinite_weights(model: Module, mesh: DeviceMesh) -> list[str]:
+    """Every process calls this. The host holds one array at a time."""
+    return [id for id, x in weights_of(model).items() if not are_finite(mesh.to_host(x))]
 
 
-def check_weights(
-    arrays: Mapping[str, Any], nonfinite_at_start: Collection[str], step: int
-) -> None:
+def check_weights(nonfinite: Iterable[str], nonfinite_at_start: Collection[str], step: int) -> None:
     """An array may have held an infinity from the start, as a mask does."""
-    for name in not_finite(arrays):
+    for name in nonfinite:
         if name not in nonfinite_at_start:
             raise divergence(f"{name!r} stopped being finite by step {step}.")

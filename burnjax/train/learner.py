@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -29,7 +28,7 @@ from burnjax.train.loop import Loop
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
 from burnjax.train.output import LOSS, Loss
 from burnjax.train.signals import noting_signals
-from burnjax.train.step.compiled import CompiledSteps, deterministic_options
+from burnjax.train.step.compiled import CompiledSteps
 from burnjax.train.step.objective import Objective, Optimizers, TrainStep
 from burnjax.train.step.state import TrainState
 
@@ -129,7 +128,7 @@ class Learner:
         self._objective, self._callbacks = objective, tuple(callbacks)
         self._begin: Callable[[int], None] | None = None
         self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
-        self._compiled = functools.cache(self._compile)
+        self._compiled: dict[Any, CompiledSteps] = {}
 
     def fit(
         self,
@@ -148,7 +147,7 @@ class Learner:
         model has changed, unless `strict` is false.
         """
         self._check_call(train_loader, valid_loader, resume)
-        options, steps = self._options, self._steps_for(model)
+        options, steps, begin = self._options, self._steps_for(model), self._begin
         mesh, shows = steps.mesh, self._shows_progress and steps.mesh.is_first
         monitor = Monitor(
             "train" if valid_loader is None else "valid",
@@ -158,9 +157,7 @@ class Learner:
             options.patience,
         )
         state, pads = steps.start(model, self._seed), self._pads(model)
-        weights = divergence.weights_of(state.model).items()
-        nonfinite = [id for id, x in weights if divergence.not_finite({id: mesh.to_host(x)})]
-        del weights
+        nonfinite = divergence.nonfinite_weights(state.model, mesh)
         with contextlib.ExitStack() as stack:
             enter, valid_batches, checkpoints = stack.enter_context, None, None
             stop_flag = StopFlag(mesh, enter(noting_signals()))  # First, so that it ends last.
@@ -184,23 +181,14 @@ class Learner:
                 if not resume:
                     check_unused(checkpoints)
                 fingerprint = None
-                if self._begin is None:  # A run from a config compares its keys and data itself.
-                    fingerprint = Fingerprint(steps, options, state, train_batches, valid_batches)
+                if begin is None:  # A run from a config compares its keys and data itself.
+                    fingerprint = Fingerprint(steps, state, train_batches, valid_batches)
                     state = steps.start(model, self._seed)
                 state, position = resume_run(
-                    checkpoints,
-                    steps,
-                    options,
-                    train_batches,
-                    state,
-                    position,
-                    fingerprint=fingerprint,
-                    strict=strict,
-                    begin=self._begin,
+                    checkpoints, steps, train_batches, state, position, fingerprint, strict, begin
                 )
             loop = Loop(
                 steps=steps,
-                options=options,
                 monitor=monitor,
                 checkpoints=checkpoints,
                 callbacks=[*self._callbacks, *([choose_display(monitor)] if shows else [])],
@@ -212,8 +200,7 @@ class Learner:
                 seed=self._seed,
             )
             trained, step = loop.run()
-        for id, array in divergence.weights_of(trained).items():
-            divergence.check_weights({id: mesh.to_host(array)}, nonfinite, step)
+        divergence.check_weights(divergence.nonfinite_weights(trained, mesh), nonfinite, step)
         if shows and monitor.is_out_of_patience(position.history):
             what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
             logger.info("Stopped early: the %s has not improved since step %s.", what, best)
@@ -233,11 +220,10 @@ class Learner:
 
     def _steps_for(self, model: Module) -> CompiledSteps:
         options = self._options
-        return self._compiled(DeviceMesh.choose(model, options.devices, options.sharding))
-
-    def _compile(self, mesh: DeviceMesh) -> CompiledSteps:
-        flags = deterministic_options(self._directory) if self._options.deterministic else None
-        return CompiledSteps(self._objective, self._options, mesh, flags)
+        mesh = DeviceMesh.choose(model, options.devices, options.sharding)
+        if (key := (mesh.replicated, mesh.splits_state)) not in self._compiled:
+            self._compiled[key] = CompiledSteps(self._objective, options, mesh, self._directory)
+        return self._compiled[key]
 
     def _check_call(self, train_loader: Any, valid_loader: Any, resume: bool) -> None:
         options = self._options

@@ -22,7 +22,6 @@ from burnjax.train.checkpoint.manager import CheckpointManager
 from burnjax.train.distributed import StopFlag
 from burnjax.train.evaluation import READING_LAG, evaluate
 from burnjax.train.history import Monitor, make_entry
-from burnjax.train.options import LearnerOptions
 from burnjax.train.output import Measured, added, means_of
 from burnjax.train.signals import Interrupted
 from burnjax.train.step.compiled import CompiledSteps
@@ -44,7 +43,6 @@ class Loop:
     """Takes `state` and `position` to the end of the run. `position` holds its one step count."""
 
     steps: CompiledSteps
-    options: LearnerOptions
     monitor: Monitor
     checkpoints: CheckpointManager | None
     callbacks: Sequence[Callback]
@@ -56,6 +54,7 @@ class Loop:
     seed: int
 
     def __post_init__(self) -> None:
+        self.options = self.steps.options
         self._best: BestModel | None = None
         if self.options.restores_best:
             step = self.monitor.best_step(self.position.history)

@@ -18,9 +18,8 @@ from burnjax.core.flatten import FlatModule, KeyPath, dotted
 from burnjax.train.batches.checksums import checksum_in_memory, checksum_of_arrays
 from burnjax.train.batches.fields import fields_of
 from burnjax.train.batches.prefetch import Batch, Prefetcher
-from burnjax.train.options import LearnerOptions
 from burnjax.train.step.compiled import CompiledSteps
-from burnjax.train.step.objective import params_under
+from burnjax.train.step.objective import Objective, params_under
 from burnjax.train.step.state import TrainState
 
 # Checkpoints hold what these give, so they never change.
@@ -32,37 +31,26 @@ class Fingerprint:
     """Checkpoints store `facts`. Taking them uses up the buffers of `state`, the run's first."""
 
     def __init__(
-        self,
-        steps: CompiledSteps,
-        options: LearnerOptions,
-        state: TrainState,
-        train: Prefetcher,
-        valid: Prefetcher | None,
+        self, steps: CompiledSteps, state: TrainState, train: Prefetcher, valid: Prefetcher | None
     ) -> None:
-        self._loaders = {"training": train, "validation": valid}
+        options, objective, model = steps.options, steps.objective, state.model
+        self._loaders = loaders = {"training": train, "validation": valid}
         # Other devices and kernels round the first step otherwise.
         self._tolerance = 0.01 if options.precision == "float32" else 0.05
-        rate, optimizers, model = steps.objective.schedule, steps.objective.optimizers, state.model
-        sizes = [
-            _updates(optimizers[x], params_under(model, x)) for x in sorted(optimizers, key=str)
-        ]
-        held = {split: checksum_in_memory(x and x.loader) for split, x in self._loaders.items()}
-        first = train.peek(_BATCHES)
+        first, rate = train.peek(_BATCHES), objective.schedule
         shares_loader = valid is not None and valid.loader is train.loader
         self.facts: dict[str, Any] = {
             "epochs": options.epochs,
             "max_steps": options.max_steps,
             "model": _hyperparameters(model),
             "weights": checksum_of_arrays(map(steps.mesh.to_host, jax.tree.leaves(model))),
-            "updates": [size for each in zip(*sizes, strict=False) for size in each],
-            "optimizers": len(optimizers),
+            "updates": _first_updates(objective, model),
+            "optimizers": len(objective.optimizers),
             "rates": [float(rate(jnp.int32(at))) for at in _SCHEDULE_STEPS] if rate else [],
-            "in_memory": held,
+            "in_memory": {name: x and checksum_in_memory(x.loader) for name, x in loaders.items()},
             "training": _checksum(first),
             "validation": valid and _checksum(first if shares_loader else valid.peek(_BATCHES)),
-            "first_step": _first_step(steps, options, state, train.placed(first[0]))
-            if first
-            else [],
+            "first_step": _first_step(steps, state, train.placed(first[0])) if first else [],
         }
 
     def changes_since(self, old: Mapping[str, Any]) -> list[str]:
@@ -133,11 +121,9 @@ def _checksum(batches: list[Any]) -> int:
     return checksum_of_arrays(x for batch in batches for x in fields_of(batch).arrays)
 
 
-def _first_step(
-    steps: CompiledSteps, options: LearnerOptions, state: TrainState, batch: Batch
-) -> list[float]:
+def _first_step(steps: CompiledSteps, state: TrainState, batch: Batch) -> list[float]:
     """Return the loss and the gradient norm, from the programs that the run compiles anyway."""
-    if options.accumulate == 1:
+    if steps.options.accumulate == 1:
         report = steps.train_step(state, *batch.for_step)[1]
     else:
         state = state.replace(pending=steps.zero_grads(state))
@@ -154,6 +140,13 @@ def _hyperparameters(model: Module) -> dict[str, Any]:
 
     FlatModule(model, note)
     return found
+
+
+def _first_updates(objective: Objective, model: Module) -> list[float]:
+    """Each optimizer's first, then each one's second, and so on."""
+    named = sorted(objective.optimizers.items(), key=lambda item: item[0] or "")
+    sizes = [_updates(optimizer, params_under(model, path)) for path, optimizer in named]
+    return [size for each in zip(*sizes, strict=False) for size in each]
 
 
 def _updates(optimizer: optax.GradientTransformation, like: Mapping[str, Any]) -> list[float]:

@@ -108,8 +108,8 @@ class CheckpointManager:
         self, checkpoint: Checkpoint, weight_ids: list[str], prune: Callable[[], None]
     ) -> None:
         position = checkpoint.position
-        weights = {id: checkpoint.own_weights(id) for id in weight_ids}
-        divergence.check_weights(weights, self._nonfinite_at_start, position.steps)
+        found = [id for id in weight_ids if not divergence.are_finite(checkpoint.own_weights(id))]
+        divergence.check_weights(found, self._nonfinite_at_start, position.steps)
         path = self.path(position.steps)
         self._check_held()
         try:

@@ -48,11 +48,9 @@ def check_unused(manager: CheckpointManager) -> None:
 def resume_run(
     manager: CheckpointManager,
     steps: CompiledSteps,
-    options: LearnerOptions,
     batches: Prefetcher,
     state: TrainState,
     position: Position,
-    *,
     fingerprint: Fingerprint | None,
     strict: bool,
     begin: Callable[[int], None] | None,
@@ -62,12 +60,12 @@ def resume_run(
     Nothing is written until every check has passed. `begin` is called then, with the step.
     """
     directory, folder, mesh = manager.directory, manager.folder, steps.mesh
-    is_endless = batches.batches is None and options.max_steps is not None
+    is_endless = batches.batches is None and steps.options.max_steps is not None
     if found := _find_checkpoint(manager, position.settings, batches, state, is_endless, strict):
         found = frozen.with_frozen_weights(found, state.model, folder, mesh)
         state, position = found.restore(state, mesh), found.position
         del found  # It holds a copy of the state.
-    _check_length(directory, options, position)
+    _check_length(directory, steps.options, position)
     if fingerprint is not None:
         changes = fingerprint.changes_since(position.fingerprint) if strict else []
         advice = "Undo that, or use a new directory. If you mean it, pass strict=False to fit."

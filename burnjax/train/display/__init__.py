@@ -4,7 +4,7 @@ import rich.console
 
 from burnjax.train.callbacks import Callback
 from burnjax.train.display.dashboard import Dashboard
-from burnjax.train.display.plain import PlainLines
+from burnjax.train.display.text import PlainLines
 from burnjax.train.history import Monitor
 
 

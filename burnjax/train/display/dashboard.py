@@ -10,14 +10,7 @@ from rich.text import Text
 
 from burnjax.train.callbacks import Callback, Progress
 from burnjax.train.display import plot
-from burnjax.train.display.format import (
-    epoch_of,
-    named,
-    number,
-    speed_and_memory,
-    step_of,
-    time_left,
-)
+from burnjax.train.display.text import epoch_of, named, number, speed_and_memory, step_of, time_left
 from burnjax.train.history import HistoryEntry, Monitor, scalar_metrics
 from burnjax.train.output import RESERVED_NAMES
 

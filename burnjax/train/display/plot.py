@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from rich.text import Text
 
-from burnjax.train.display.format import number
+from burnjax.train.display.text import number
 
 Points = Sequence[tuple[float, float]]
 

@@ -14,7 +14,7 @@ from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import Totals
 from burnjax.train.distributed import DeviceMesh
-from burnjax.train.options import StepOptions
+from burnjax.train.options import LearnerOptions
 from burnjax.train.output import Measured, measure
 from burnjax.train.step.custom import CustomSteps
 from burnjax.train.step.objective import Objective
@@ -34,15 +34,16 @@ class CompiledSteps:
     def __init__(
         self,
         objective: Objective,
-        options: StepOptions,
+        options: LearnerOptions,
         mesh: DeviceMesh,
-        compiler_options: dict[str, Any] | None = None,
+        directory: Path | None,
     ) -> None:
-        self.objective, self.mesh = objective, mesh
+        self.objective, self.options, self.mesh = objective, options, mesh
         gather = (lambda x: mesh.gathered(mesh.split(x))) if mesh.splits_state else None
         steps = PureSteps if objective.train_step is None else CustomSteps
         self.pure = steps(objective, options, gather)
-        jit = functools.partial(jax.jit, compiler_options=compiler_options)
+        flags = _deterministic_options(directory) if options.deterministic else None
+        jit = functools.partial(jax.jit, compiler_options=flags)
         on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
         self._init_step = jax.jit(self._init)
         self.train_step: Callable[..., Any] = on_batch(self._train)
@@ -121,7 +122,7 @@ def _first(size: int | None, arrays: Any) -> Any:
     return jax.tree.map(lambda x: x if size is None or len(x) == size else x[:size], arrays)
 
 
-def deterministic_options(directory: Path | None) -> dict[str, Any]:
+def _deterministic_options(directory: Path | None) -> dict[str, Any]:
     """Return XLA's options for a step that gives the same bits wherever it is compiled.
 
     Only a GPU needs any: it sums with atomics, and picks its kernels by timing them.

@@ -1,10 +1,11 @@
-"""Progress as plain lines, for a pipe or a log file."""
+"""Progress as text: metrics, speeds and times, and plain lines of them for a pipe or a log."""
 
+import datetime
 import time
+from collections.abc import Mapping
 
 from burnjax._utils.logging import logger
 from burnjax.train.callbacks import Callback, Progress
-from burnjax.train.display.format import epoch_of, named, speed_and_memory, step_of, time_left
 from burnjax.train.history import HistoryEntry, scalar_metrics
 
 _SECONDS_BETWEEN_LINES = 30
@@ -32,3 +33,29 @@ class PlainLines(Callback):
     def _log(self, parts: list[str]) -> None:
         self._last_line = time.monotonic()
         logger.info("  ".join(parts))
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def named(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name} {number(value)}" for name, value in metrics.items()]
+
+
+def epoch_of(progress: Progress, epoch: int) -> str:
+    return f"epoch {epoch}" if progress.max_steps else f"epoch {epoch}/{progress.epochs}"
+
+
+def step_of(progress: Progress, step: int, style: str = "") -> str:
+    return f"step {step:{style}}" + (f"/{progress.max_steps:{style}}" if progress.max_steps else "")
+
+
+def speed_and_memory(progress: Progress) -> list[str]:
+    memory, rate = f"{progress.memory_bytes / 1e6:,.0f} MB", progress.rows_per_second
+    return [memory] if rate is None else [f"{rate:,.{0 if rate >= 100 else 1}f} rows/s", memory]
+
+
+def time_left(progress: Progress) -> list[str]:
+    seconds = progress.seconds_left
+    return [f"{datetime.timedelta(seconds=round(seconds))} left"] if seconds else []
