@@ -123,8 +123,8 @@ class Ssim(_ImageMetric):
     def _blur(self, x: Array) -> Array:
         """Sums of shifted images, which a GPU does not round as it does a convolution."""
         offsets = np.arange(self.kernel_size) - self.kernel_size // 2
-        window = np.exp(-0.5 * (offsets / self.sigma) ** 2)
-        window = (window / window.sum()).tolist()
+        gaussian = np.exp(-0.5 * (offsets / self.sigma) ** 2)
+        window = (gaussian / gaussian.sum()).tolist()
         for dim in (2, 3):
             size = x.shape[dim] - self.kernel_size + 1
             taps = [w * lax.slice_in_dim(x, at, at + size, axis=dim) for at, w in enumerate(window)]

@@ -189,7 +189,7 @@ class BleuScore(_TextMetric):
             return math.nan
         if not matches.any() or not totals.all():
             return 0.0
-        smoothed = {
+        smoothed: dict[str, Any] = {
             "none": 0,
             "add_epsilon": self.epsilon,
             "exponential": 0.5 ** np.cumsum(np.equal(matches, 0)),

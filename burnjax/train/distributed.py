@@ -26,7 +26,7 @@ _AXIS = "batch"
 
 def make_cpu_devices(count: int | str | None) -> None:
     """Have the CPU appear as `count` devices, which JAX allows only before its first use."""
-    has_asked = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
+    has_asked = jax.config.jax_num_cpu_devices > 0
     if isinstance(count, int) and count > 1 and not has_asked:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)

@@ -137,7 +137,7 @@ class Prefetcher:
 
     def epoch(self, index: int = 0, skip: int = 0) -> Generator[Batch]:
         # JAX's settings belong to a thread, so the worker must be told this one.
-        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        x64 = jax.config.jax_enable_x64
         batches, self._resumed = self._resumed or self._padded(index, skip), None
 
         def prepare(_: object) -> Batch | None:
