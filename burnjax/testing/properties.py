@@ -6,12 +6,10 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from jax import Array
 
 from burnjax import ops
@@ -31,7 +29,7 @@ _every_op = pytest.mark.parametrize("op", CASES)
 _every_rule = pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.has_slope])
 _tests_run = itertools.count(1)
 _FLOAT32_TOLERANCE = 2e-5
-_DTYPES = {"float": ["float32"], "int": ["int32", "uint8", "int16"], "bool": ["bool"]}
+DTYPES = {"float": ["float32"], "int": ["int32", "uint8", "int16"], "bool": ["bool"]}
 
 
 def for_calls(
@@ -41,28 +39,20 @@ def for_calls(
     dtypes: Sequence[str] = (),
     sides: Sequence[int] = SIDES,
 ) -> None:
-    """Check generated calls of an op. Each op has its own seed, which is the same each run."""
+    """Check drawn calls of an op, which take the dtypes in turn.
+
+    Each op has its own seed for each check, which is the same in every run.
+    """
     case = CASES[op]
-    dtypes = dtypes or _DTYPES[case.kinds[0]]
-
-    @st.composite
-    def calls(draw: st.DrawFn) -> Call:
-        return case.draw(Draws(draw, op, draw(st.sampled_from(dtypes)), sides))
-
-    @hypothesis.seed(zlib.crc32(f"{op} {check.__qualname__}".encode()))
-    @hypothesis.settings(
-        max_examples=max(examples, 1),
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        phases=[hypothesis.Phase.generate],  # Calls are small, and each try at a smaller compiles.
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(calls())
-    def run(call: Call) -> None:
-        check(call)
-
-    run()
+    dtypes = dtypes or DTYPES[case.kinds[0]]
+    seed = zlib.crc32(f"{op} {check.__qualname__}".encode())
+    for number in range(max(examples, 1)):
+        call = case.draw(Draws(op, dtypes[number % len(dtypes)], sides, seed, number))
+        try:
+            check(call)
+        except Exception as error:
+            error.add_note(f"The call was {call}")
+            raise
 
 
 class OpSuite:
@@ -91,7 +81,7 @@ class OpSuite:
         ("op", "kind"), [(op, kind) for op, case in CASES.items() for kind in case.kinds[1:]]
     )
     def test_integers_and_bools(self, op: str, kind: str) -> None:
-        for_calls(op, _compare, self.examples // 2, _DTYPES[kind])
+        for_calls(op, _compare, self.examples // 2, DTYPES[kind])
 
     @_every_rule
     def test_matches_finite_differences(self, op: str) -> None:
@@ -111,7 +101,7 @@ class OpSuite:
             assert_close("The result", actual, expected, "the reference", 1e-8)
 
         with jax.enable_x64(True):
-            for_calls(op, check, self.examples // 4, ["float64"])
+            for_calls(op, check, self.examples // 2, ["float64"])
 
     @pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.reads_arrays])
     def test_stays_on_its_device_and_in_16_bits(self, op: str) -> None:
@@ -131,7 +121,7 @@ class OpSuite:
             assert dtypes <= {inputs[0].dtype}, f"Inputs of {inputs[0].dtype} gave {dtypes}."
 
         dtypes = ["bfloat16", "float16"] if CASES[op].kinds[0] == "float" else []
-        for_calls(op, check, self.examples // 4, dtypes)
+        for_calls(op, check, self.examples // 2, dtypes)
 
     @pytest.mark.parametrize("op", [op for op, case in CASES.items() if not case.reads_arrays])
     def test_creates_on_the_device_asked_for(self, op: str) -> None:

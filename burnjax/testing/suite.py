@@ -1,4 +1,4 @@
-"""The entry to the op suite, which imports pytest and Hypothesis only when it is called."""
+"""The entry to the op suite, which imports pytest only when it is called."""
 
 from burnjax.core.backend_registry import Backend
 

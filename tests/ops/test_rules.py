@@ -1,4 +1,8 @@
-"""The package's own suite, on the default backend."""
+"""The package's own suite, on the default backend.
+
+The reference backend runs each op's own formula, so it is an oracle for the backward rules and the
+tuned algorithms alone. The formulas' values are checked in test_{numpy,torch}_parity.py.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +16,16 @@ from burnjax.testing.cases import CASES
 from burnjax.testing.properties import for_calls
 
 EXAMPLES = settings().max_examples // 3
-
-
-class TestXla(testing.test_all("xla", examples=EXAMPLES)):
-    test_composes_with_transforms = test_empty_and_size_one_dims = test_integers_and_bools = None
-    test_stays_on_its_device_and_in_16_bits = test_matches_finite_differences = None
-    test_matches_the_reference = None
+RULES = [op for op, case in CASES.items() if case.has_slope]
 
 
 @pytest.mark.slow
-class TestXlaAtLength(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
-    """Values and gradients against the reference."""
+class TestXla(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
+    test_integers_and_bools = None  # They have neither rules nor tuned algorithms.
 
-    test_composes_with_transforms = test_empty_and_size_one_dims = test_integers_and_bools = None
-    test_stays_on_its_device_and_in_16_bits = test_matches_finite_differences = None
-    test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-class TestXlaInFull(testing.test_all("xla", examples=EXAMPLES, second_order=True)):
-    """The rest of the suite, with second derivatives."""
-
-    test_matches_the_reference = None
-    test_creates_on_the_device_asked_for = test_a_gradient_returns_to_its_device = None
+    @pytest.mark.parametrize("op", RULES)
+    def test_matches_the_reference(self, op):
+        super().test_matches_the_reference(op)
 
 
 def test_every_op_has_a_case():
@@ -62,7 +52,7 @@ def steps_left_to_jax(function, *inputs):
     return set(left_to_jax(jax.make_jaxpr(function)(*inputs), [True] * len(inputs)))
 
 
-@pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.has_slope])
+@pytest.mark.parametrize("op", RULES)
 def test_the_whole_gradient_is_hand_written(op):
     def check(call):
         assert steps_left_to_jax(call.function, *call.inputs) == set()
@@ -75,10 +65,7 @@ def test_a_gradient_that_is_only_partly_hand_written_would_be_noticed():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "op", [op for op, case in CASES.items() if case.has_slope and op != "cast"]
-)
+@pytest.mark.parametrize("op", [op for op in RULES if op != "cast"])
 def test_bfloat16_gives_the_values_of_float32_but_for_rounding(op):
     def check(call):
         def both(*inputs):

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from burnjax.testing.assertions import compiled, uneven_like, value_and_gradients
 from burnjax.testing.cases import CASES
-from burnjax.testing.properties import for_calls
+from burnjax.testing.properties import DTYPES, for_calls
 
 torch = pytest.importorskip("torch", reason="PyTorch is the oracle here. Install burnjax[torch].")
 
@@ -60,11 +60,16 @@ def compare(call):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*unit-size grids")
 @pytest.mark.parametrize("op", COMPARED)
-@pytest.mark.exhaustive
 def test_op_agrees_with_pytorch(op, x64):
     case = CASES[op]
     has_many_options = case.draw.__module__.endswith("layers")
     examples = settings().max_examples // (2 if has_many_options else 6)
     for_calls(op, compare, examples, ["float64"] if "float" in case.kinds else [])
-    if "int" in case.kinds[1:]:
-        for_calls(op, compare, 1, ["int32"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "kind"), [(op, kind) for op in COMPARED for kind in CASES[op].kinds[1:]]
+)
+def test_integers_and_bools_agree_with_pytorch(op, kind):
+    for_calls(op, compare, settings().max_examples // 12, DTYPES[kind])

@@ -1,7 +1,7 @@
 """Drawing shapes and values for a call.
 
-Hypothesis begins with the first of every choice, and some tests draw only that call. So each list
-of choices begins with the one that is the most likely to show a fault.
+An op's first call takes the first of every choice, so each list of choices begins with the one that
+is the most likely to show a fault. Its other calls choose at random.
 """
 
 import math
@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies as st
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, Kinds, Shape
@@ -63,19 +62,16 @@ class Call:
 class Draws:
     """The choices behind one call of the op `name`."""
 
-    def __init__(
-        self, draw: Callable[..., Any], name: str, dtype: str, sides: Sequence[int]
-    ) -> None:
-        self._draw, self._sides = draw, sides
+    def __init__(self, name: str, dtype: str, sides: Sequence[int], seed: int, number: int) -> None:
         self.name, self.dtype, self.kind = name, jnp.dtype(dtype), kind_of(dtype)
-        self.generator = np.random.default_rng(draw(st.integers(0, 2**16)))
+        self.generator = np.random.default_rng([seed, number])
+        self._sides, self._is_first = sides, number == 0
 
     def call(self, *args: Any, **options: Any) -> Call:
         return Call(self.name, args, options)
 
     def pick(self, *choices: T) -> T:
-        chosen: T = choices[self._draw(st.integers(0, len(choices) - 1))]
-        return chosen
+        return choices[0 if self._is_first else self.generator.integers(len(choices))]
 
     def maybe(self, value: T) -> T | None:
         return self.pick(value, None)
