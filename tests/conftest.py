@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -40,6 +42,24 @@ _seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(H
 settings.register_profile("quick", _seeded, max_examples=12)
 settings.register_profile("thorough", _seeded, max_examples=200)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample", type=int, default=1, metavar="N", help="run one in N of each test's cases"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # After -m and -k, so that each test that they select keeps a case.
+def pytest_collection_modifyitems(config, items):
+    counts = collections.defaultdict(itertools.count)
+    step = config.option.sample
+    items[:] = [x for x in items if next(counts[x.nodeid.partition("[")[0]]) % step == 0]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("downloads") and "BURNJAX_DOWNLOADS" not in os.environ:
+        pytest.skip("Downloads 4 GB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import importlib.util
-import os
 import struct
 
 import jax
@@ -16,10 +15,7 @@ from burnjax import nn, ops
 needs_torch = pytest.mark.skipif(
     importlib.util.find_spec("torch") is None, reason="Needs PyTorch. Install burnjax[torch]."
 )
-downloads = pytest.mark.skipif(
-    "BURNJAX_DOWNLOADS" not in os.environ,
-    reason="Downloads 4 GB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.",
-)
+downloads = pytest.mark.downloads
 BACKENDS = ["xla", "reference", "ndarray", pytest.param("tch", marks=needs_torch)]
 
 

@@ -24,7 +24,7 @@ CHECKS = [
     "matches_the_reference",
     "matches_finite_differences",
     "empty_and_size_one_dims",
-    pytest.param("composes_with_transforms", marks=pytest.mark.exhaustive),
+    pytest.param("composes_with_transforms", marks=pytest.mark.release),
     "stays_on_its_device_and_in_16_bits",
 ]
 

@@ -135,7 +135,7 @@ def test_a_column_of_text_trains_a_classifier(run):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_folder_of_images_reaches_93_percent_on_the_digits(run):
     for number, (image, label) in enumerate(zip(*data.load_digits().train[:], strict=True)):
         Path(f"images/d{label}").mkdir(parents=True, exist_ok=True)
@@ -245,7 +245,7 @@ def test_parts_that_do_not_fit_are_explained_and_write_nothing(run, override, me
 @pytest.mark.parametrize(
     ("name", "figure", "least"), [("breast_cancer", "accuracy", 0.93), ("diabetes", "r2", 0.35)]
 )
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_the_defaults_do_well_on_real_tables(run, name, figure, least):
     datasets = pytest.importorskip("sklearn.datasets", reason="Needs scikit-learn.")
     table = getattr(datasets, f"load_{name}")()

@@ -77,7 +77,7 @@ def outcome(case, path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_the_node_cases(path, x64):
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")

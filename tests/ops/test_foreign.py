@@ -14,6 +14,17 @@ from burnjax import ops, testing
 from tests.helpers import needs_torch
 
 EXAMPLES = settings().max_examples // 12
+# The ops of the main kernels, and formulas of several kinds.
+SAMPLE = """attention avg_pool2d batch_norm conv2d conv_transpose1d cross_entropy cumsum gelu
+layer_norm matmul max_pool2d remainder scatter softmax sort"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", SAMPLE.split())
+@pytest.mark.parametrize("name", ["ndarray", pytest.param("tch", marks=needs_torch)])
+def test_a_sample_of_ops_matches_the_reference(name, op):
+    with bj.backend(name):
+        testing.test_all(name, examples=2 * EXAMPLES)().test_matches_the_reference(op)
 
 
 class RulesAreShared:
@@ -25,14 +36,14 @@ class RulesAreShared:
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 class TestNdArray(RulesAreShared, testing.test_all("ndarray", examples=EXAMPLES)):
     pass
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @needs_torch
-@pytest.mark.exhaustive
 class TestTch(RulesAreShared, testing.test_all("tch", examples=EXAMPLES)):
     pass
 

@@ -223,7 +223,7 @@ learner.fit(model, data.DataLoader(rows(), 8, shuffle_buffer=100), resume=True)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", [GAN, STREAM], ids=["gan", "stream"])
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_run_killed_at_random_ends_with_the_bits_of_an_unbroken_one(tmp_path, script):
     def start(name):
         return subprocess.Popen([sys.executable, "-c", script, tmp_path / name])

@@ -93,7 +93,7 @@ def test_fsdp_gathers_weights_and_no_activation(key, config, loss, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_fsdp_on_four_devices_needs_under_half_of_one_devices_memory(key):
     config = models.GptConfig(vocab_size=1024, max_length=16, d_model=256, n_heads=4, n_layers=12)
     model, batch = jax.eval_shape(config.init, key), np.zeros((4, 17), np.int32)

@@ -171,7 +171,7 @@ def update(before, after):
 @pytest.mark.slow
 @pytest.mark.usefixtures("in_jnp")  # As 16 bits are, so that the steps differ in precision alone.
 @pytest.mark.parametrize("name", READY_MODELS)
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_ready_model_stays_close_to_float32_on_inputs_with_large_offsets(name):
     """Close means about as close as a float32 step from rounded weights comes.
 

@@ -17,7 +17,7 @@ from tests.ops.native.helpers import in_float64, natively
 pytestmark = pytest.mark.usefixtures("native")
 
 SEEDS = [
-    pytest.param(x, marks=[pytest.mark.slow] * (x > 0) + [pytest.mark.exhaustive] * (x > 3))
+    pytest.param(x, marks=[pytest.mark.slow] * (x > 0) + [pytest.mark.release] * (x > 3))
     for x in range(settings().max_examples)
 ]
 OPS = [
