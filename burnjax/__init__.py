@@ -1,6 +1,6 @@
 """Burn's deep-learning framework as functional JAX, on hand-written backward rules."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
@@ -41,21 +41,6 @@ __all__ = [
     "testing",
     "train",
 ]
-
-_SUBPACKAGES = (
-    "data",
-    "extend",
-    "metrics",
-    "models",
-    "nn",
-    "onnx",
-    "ops",
-    "optim",
-    "run",
-    "store",
-    "testing",
-    "train",
-)
 
 if TYPE_CHECKING:
     from burnjax import (
@@ -99,10 +84,10 @@ if TYPE_CHECKING:
 else:
     # Exports load on first use, so that `burnjax --help` need not import JAX.
     def __getattr__(name: str) -> object:
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"burnjax.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'burnjax' has no attribute {name!r}")
+        if importlib.util.find_spec(f"burnjax.{name}"):
+            return importlib.import_module(f"burnjax.{name}")
         if name in ("Backend", "backend"):
             importlib.import_module("burnjax.ops")  # It registers the backends and the kernels.
         export = globals()[name] = getattr(importlib.import_module("burnjax.core"), name)

@@ -14,28 +14,3 @@ from burnjax.core.scope import next_key
 from burnjax.core.surgery import map_modules, named_modules, replace_at
 from burnjax.core.transforms import apply, lift, scan
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor
-
-__all__ = [
-    "Autodiff",
-    "Backend",
-    "Config",
-    "InputError",
-    "Module",
-    "ModuleMapper",
-    "ModuleVisitor",
-    "Param",
-    "State",
-    "apply",
-    "backend",
-    "capture",
-    "device",
-    "field",
-    "lift",
-    "map_modules",
-    "named_modules",
-    "next_key",
-    "replace_at",
-    "retain_memory",
-    "scan",
-    "summary",
-]

@@ -14,34 +14,3 @@ from burnjax.data.task_inference import array_classes, class_name, dataset_class
 from burnjax.data.text.tokenizers import TOKENIZER_NAMES, PretrainedTokenizer, make_tokenizer
 from burnjax.data.vision.image_folder import image_datasets, load_labelled_images, read_image_folder
 from burnjax.data.vision.images import SUFFIXES as IMAGE_SUFFIXES
-
-__all__ = [
-    "IMAGE_SUFFIXES",
-    "TOKENIZER_NAMES",
-    "Classes",
-    "Encoded",
-    "Encoder",
-    "FileOptions",
-    "Labels",
-    "PreparedTable",
-    "PretrainedTokenizer",
-    "RegressionTargets",
-    "Statistic",
-    "TableOptions",
-    "array_classes",
-    "class_name",
-    "dataset_classes",
-    "find_text",
-    "identity",
-    "image_datasets",
-    "listed",
-    "load_labelled_images",
-    "load_npz_inputs",
-    "make_tokenizer",
-    "mean_and_std",
-    "prepare_table",
-    "read_image_folder",
-    "show",
-    "truth",
-    "write_csv",
-]

@@ -4,44 +4,27 @@ Each is computed from sums over the batches, so neither the batch size nor paddi
 `Metric` shows how to write one, and how to compute one for a single batch.
 """
 
-from burnjax.metrics.base import Metric
+from burnjax._utils.exports import list_exports as _list_exports
+from burnjax.metrics.base import Metric as Metric
 from burnjax.metrics.classification import (
-    Accuracy,
-    ConfusionMatrix,
-    FBeta,
-    HammingScore,
-    Precision,
-    Recall,
-    TopKAccuracy,
+    Accuracy as Accuracy,
+    ConfusionMatrix as ConfusionMatrix,
+    FBeta as FBeta,
+    HammingScore as HammingScore,
+    Precision as Precision,
+    Recall as Recall,
+    TopKAccuracy as TopKAccuracy,
 )
-from burnjax.metrics.image import MsSsim, Psnr, Ssim
-from burnjax.metrics.loss import Perplexity
-from burnjax.metrics.ranking import AucPr, Auroc
-from burnjax.metrics.regression import R2, Mae, Rmse
-from burnjax.metrics.segmentation import Dice
-from burnjax.metrics.text import BleuScore, CharErrorRate, RougeLScore, WordErrorRate
+from burnjax.metrics.image import MsSsim as MsSsim, Psnr as Psnr, Ssim as Ssim
+from burnjax.metrics.loss import Perplexity as Perplexity
+from burnjax.metrics.ranking import AucPr as AucPr, Auroc as Auroc
+from burnjax.metrics.regression import R2 as R2, Mae as Mae, Rmse as Rmse
+from burnjax.metrics.segmentation import Dice as Dice
+from burnjax.metrics.text import (
+    BleuScore as BleuScore,
+    CharErrorRate as CharErrorRate,
+    RougeLScore as RougeLScore,
+    WordErrorRate as WordErrorRate,
+)
 
-__all__ = [
-    "R2",
-    "Accuracy",
-    "AucPr",
-    "Auroc",
-    "BleuScore",
-    "CharErrorRate",
-    "ConfusionMatrix",
-    "Dice",
-    "FBeta",
-    "HammingScore",
-    "Mae",
-    "Metric",
-    "MsSsim",
-    "Perplexity",
-    "Precision",
-    "Psnr",
-    "Recall",
-    "Rmse",
-    "RougeLScore",
-    "Ssim",
-    "TopKAccuracy",
-    "WordErrorRate",
-]
+_list_exports(globals())

@@ -3,5 +3,3 @@
 from burnjax.metrics.accumulator import Totals
 from burnjax.metrics.labels import batch_sums
 from burnjax.metrics.loss import Mean
-
-__all__ = ["Mean", "Totals", "batch_sums"]

@@ -3,5 +3,3 @@
 from burnjax.models.chat import chat_prompt
 from burnjax.models.family import FAMILIES
 from burnjax.models.hub import Pretrained, find_pretrained
-
-__all__ = ["FAMILIES", "Pretrained", "chat_prompt", "find_pretrained"]

@@ -8,15 +8,3 @@ from burnjax.nn.lora import has_lora
 from burnjax.nn.parametrization import has_parametrizations
 from burnjax.nn.rope import yarn_gain
 from burnjax.nn.transformer import decode_blocks
-
-__all__ = [
-    "check_divides",
-    "check_room",
-    "decode_blocks",
-    "has_lora",
-    "has_parametrizations",
-    "in_norm_first_order",
-    "position_ids",
-    "require",
-    "yarn_gain",
-]

@@ -3,5 +3,3 @@
 from burnjax.optim.base import OptimizerConfig, Transformation, clip
 from burnjax.optim.norm import global_norm
 from burnjax.optim.schedules import Gamma
-
-__all__ = ["Gamma", "OptimizerConfig", "Transformation", "clip", "global_norm"]

@@ -8,18 +8,3 @@ from burnjax.store.formats.marks import checksum_of_arrays
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
 from burnjax.store.formats.streaming import LazyTensor
 from burnjax.store.load_plan import plan_with, selected
-
-__all__ = [
-    "LazyTensor",
-    "TensorSpec",
-    "checksum_of_arrays",
-    "filled",
-    "lazy_tensor",
-    "plan_with",
-    "read_file",
-    "read_tensors",
-    "selected",
-    "tensor_specs",
-    "write_tensors",
-    "writer_for",
-]

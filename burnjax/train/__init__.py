@@ -1,30 +1,19 @@
 """The Learner, its step, and the losses that it takes."""
 
-from burnjax.train.callbacks import Callback, Progress
-from burnjax.train.display.tensorboard import TensorBoard
-from burnjax.train.divergence import DivergenceError
-from burnjax.train.learner import Learner, Result
-from burnjax.train.losses import classification, language_modelling, regression
-from burnjax.train.output import Output
-from burnjax.train.signals import Interrupted
-from burnjax.train.step.objective import Update
-from burnjax.train.step.pure import Step
-from burnjax.train.step.state import StepReport, TrainState
+from burnjax._utils.exports import list_exports as _list_exports
+from burnjax.train.callbacks import Callback as Callback, Progress as Progress
+from burnjax.train.display.tensorboard import TensorBoard as TensorBoard
+from burnjax.train.divergence import DivergenceError as DivergenceError
+from burnjax.train.learner import Learner as Learner, Result as Result
+from burnjax.train.losses import (
+    classification as classification,
+    language_modelling as language_modelling,
+    regression as regression,
+)
+from burnjax.train.output import Output as Output
+from burnjax.train.signals import Interrupted as Interrupted
+from burnjax.train.step.objective import Update as Update
+from burnjax.train.step.pure import Step as Step
+from burnjax.train.step.state import StepReport as StepReport, TrainState as TrainState
 
-__all__ = [
-    "Callback",
-    "DivergenceError",
-    "Interrupted",
-    "Learner",
-    "Output",
-    "Progress",
-    "Result",
-    "Step",
-    "StepReport",
-    "TensorBoard",
-    "TrainState",
-    "Update",
-    "classification",
-    "language_modelling",
-    "regression",
-]
+_list_exports(globals())

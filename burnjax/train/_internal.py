@@ -28,31 +28,3 @@ from burnjax.train.output import Loss
 from burnjax.train.signals import noting_signals
 from burnjax.train.step.objective import Objective
 from burnjax.train.step.pure import PureSteps
-
-__all__ = [
-    "CHECKPOINTS_FOLDER",
-    "FREE_ON_RESUME",
-    "METRICS_FILE",
-    "DeviceMesh",
-    "HistoryEntry",
-    "LearnerOptions",
-    "Loss",
-    "Objective",
-    "PureSteps",
-    "changed_settings",
-    "chosen_devices",
-    "for_json",
-    "host",
-    "is_ready_model",
-    "learner_from_options",
-    "locked",
-    "make_cpu_devices",
-    "make_entry",
-    "metrics_of",
-    "noting_signals",
-    "processes_agree",
-    "read_history",
-    "refuse_changes",
-    "scalar_metrics",
-    "write_history",
-]

@@ -2,8 +2,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from burnjax import InputError, data
 from tests.helpers import assert_trees_equal, needs_torch

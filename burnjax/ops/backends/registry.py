@@ -34,7 +34,7 @@ def _warn_of_misspelt_kernels(cls: type[Backend]) -> None:
         if name.startswith("_") or name in KERNELS or not is_method:
             continue
         nearest = difflib.get_close_matches(name.lower(), KERNELS, n=1, cutoff=0.6)
-        if nearest or name in ops.__all__:
+        if nearest or name in vars(ops)["__all__"]:
             advice = f"Did you mean {nearest[0]!r}?" if nearest else "See extend.kernels."
             warnings.warn(
                 f"{cls.__name__}.{name} is not a kernel, so no op will call it. {advice} If it is "

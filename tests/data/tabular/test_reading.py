@@ -6,8 +6,7 @@ import sqlite3
 
 import pyarrow as arrow
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pyarrow import parquet
 
 from burnjax import InputError

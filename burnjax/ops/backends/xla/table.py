@@ -5,10 +5,13 @@ does. An accelerator's come from the memory and the launches that `benchmarks.co
 """
 
 from burnjax.ops.backends.xla import portable, precomputed_grads
-from burnjax.ops.backends.xla.accelerator import attention as large_attention
-from burnjax.ops.backends.xla.accelerator import batch_norm, convolution
-from burnjax.ops.backends.xla.accelerator import cross_entropy as large_loss
-from burnjax.ops.backends.xla.accelerator import pooling as winners
+from burnjax.ops.backends.xla.accelerator import (
+    attention as large_attention,
+    batch_norm,
+    convolution,
+    cross_entropy as large_loss,
+    pooling as winners,
+)
 from burnjax.ops.backends.xla.cpu import (
     attention,
     cross_entropy,
@@ -20,15 +23,21 @@ from burnjax.ops.backends.xla.cpu import (
     winograd,
 )
 from burnjax.ops.backends.xla.cuda import cudnn_attention
-from burnjax.ops.backends.xla.dispatch import ACCELERATOR
-from burnjax.ops.backends.xla.dispatch import Algorithm as Row
-from burnjax.ops.backends.xla.dispatch import NativeAlgorithm as Native
-from burnjax.ops.backends.xla.native import attention as flash
-from burnjax.ops.backends.xla.native import convolution as conv
-from burnjax.ops.backends.xla.native import cross_entropy as loss
-from burnjax.ops.backends.xla.native import decoding, matmul, recurrent
-from burnjax.ops.backends.xla.native import normalization as norm
-from burnjax.ops.backends.xla.native import pooling as pool
+from burnjax.ops.backends.xla.dispatch import (
+    ACCELERATOR,
+    Algorithm as Row,
+    NativeAlgorithm as Native,
+)
+from burnjax.ops.backends.xla.native import (
+    attention as flash,
+    convolution as conv,
+    cross_entropy as loss,
+    decoding,
+    matmul,
+    normalization as norm,
+    pooling as pool,
+    recurrent,
+)
 from burnjax.ops.backends.xla.native.library import can_run
 from burnjax.ops.backends.xla.native.matmul import NN, NT, TN
 from burnjax.ops.base import kernels as k
