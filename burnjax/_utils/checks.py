@@ -152,10 +152,12 @@ def scalar_of(op: str, name: str, value: Any, dtype: DTypeLike) -> Array:
         fits = kind_of(dtype) == "float" or not is_float(value)
     elif kind_of(dtype) == "float":
         fits, value = True, float(value) if isinstance(value, int) else value
-    else:
-        low, high = (0, 1) if kind_of(dtype) == "bool" else _limits(dtype)
+    elif kind_of(dtype) == "bool":
         value = np.asarray(value).item()
-        fits = low <= value <= high and value == int(value)
+        fits = value in (0, 1)
+    else:
+        value, limits = np.asarray(value).item(), np.iinfo(np.dtype(dtype))
+        fits = limits.min <= value <= limits.max and value == int(value)
     if not fits:
         shown = f"a traced {value.dtype}" if isinstance(value, Tracer) else value
         raise ValueError(
@@ -164,11 +166,6 @@ def scalar_of(op: str, name: str, value: Any, dtype: DTypeLike) -> Array:
         )
     with np.errstate(over="ignore"):  # A fill of -1e9 is meant to be -inf in float16.
         return jnp.asarray(value, dtype)
-
-
-def _limits(dtype: Any) -> tuple[int, int]:
-    limits = np.iinfo(np.dtype(dtype))
-    return limits.min, limits.max
 
 
 def _check_single(op: str, name: str, value: Any) -> None:

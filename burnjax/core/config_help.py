@@ -1,20 +1,43 @@
-"""What `help` and `inspect.signature` show of a config class."""
+"""What `help` and `inspect.signature` show of a config class, read from Google-style docstrings."""
 
 import re
 import textwrap
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, cleandoc
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from burnjax.core.docstrings import EXAMPLE, SECTION, section_entries, written_docstring
+# A heading such as `Args:`, and the indented lines below it.
+SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:\n* +\S.*\n?)+)", re.M)
+# From a prompt to the next blank line.
+EXAMPLE = re.compile(r"^>>> .*\n?(?:.+\n?)*", re.M)
 
+_ENTRY = re.compile(r"^(\*{0,2}[\w.]+)(?: \(.*?\))?:(.*(?:\n+ .*)*)", re.M)
 _FIELD_SECTIONS = ("Args", "Attributes")
 
 
 class _Factory:
     def __repr__(self) -> str:
         return "<factory>"
+
+
+def written_docstring(cls: type) -> str:
+    """Return the docstring in the class's own body, and none that is inherited or generated."""
+    text = cleandoc(vars(cls).get("__doc__") or "")
+    # A dataclass or a named tuple without a docstring gets its signature as one.
+    return "" if text.partition("(")[0] == cls.__name__ else text
+
+
+def section_entries(body: str) -> dict[str, str]:
+    """Parse the `name: description` lines of a section's body."""
+    found = _ENTRY.findall(cleandoc(f"\n{body}"))
+    return {name: " ".join(description.split()) for name, description in found}
+
+
+def prose(cls: type) -> str:
+    """Return a class's own docstring without its sections and examples."""
+    text = EXAMPLE.sub("", SECTION.sub("", written_docstring(cls)))
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def signature(cls: type[BaseModel]) -> Signature:

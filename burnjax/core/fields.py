@@ -3,28 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 _NAME = "burnjax_name"
 
 
-def field(
-    *,
-    name: str | None = None,
-    default: Any = dataclasses.MISSING,
-    default_factory: Callable[[], Any] | None = None,
-    init: bool = True,
-    kw_only: bool = False,
-) -> Any:
-    """Declare a field like `dataclasses.field`. `name` replaces the field's own name in ids."""
+def field(*, name: str | None = None, **options: Any) -> Any:
+    """Declare a field, with the `options` of `dataclasses.field`, such as `default` or `init`.
+
+    `name` replaces the field's own name in ids.
+    """
     if name is not None and (not name or "." in name):
         raise ValueError(f"field got the name {name!r}, but expected a word without dots.")
-    options: dict[str, Any] = {"default": default, "init": init}
-    if default_factory is not None:
-        options["default_factory"] = default_factory
-    if kw_only:
-        options["kw_only"] = True
     return dataclasses.field(metadata={_NAME: name}, **options)
 
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,12 +34,6 @@ class Variable(struct.PyTreeNode):
             object.__setattr__(self, "array", as_array(self.array, f"The value of a {name}"))
         if isinstance(self.array, Array):
             kind_of(self.array.dtype)
-
-    @classmethod
-    def around(cls, leaf: Any, frozen: bool) -> Self:
-        """Wrap a pytree leaf as it is, whether or not it is an array."""
-        variable: Self = wrap(cls, leaf, (("frozen", frozen),))
-        return variable
 
     @property
     def value(self) -> Array:

@@ -38,8 +38,7 @@ def map_modules(fn: Callable[[str, Module], Any], model: Module, *, untie: bool 
     """
     _check_model("map_modules", model)
 
-    def visit(value: Any, path: KeyPath) -> Any:
-        value = _rebuilt(value, [visit(part, (*path, name)) for name, part in children(value)])
+    def change(path: KeyPath, value: Any) -> Any:
         if not isinstance(value, Module):
             return value
         if not callable(new := fn(dotted(path), value)):
@@ -49,7 +48,7 @@ def map_modules(fn: Callable[[str, Module], Any], model: Module, *, untie: bool 
             )
         return new
 
-    mapped = visit(model, ())
+    mapped = _map_parts(change, model, _rebuilt)
     if not untie:
         check_ties_kept("map_modules", model, mapped)
     return mapped
@@ -82,15 +81,7 @@ def replace_at(model: M, path: str, new: Any, *, untie: bool = False) -> M:
         new = old.replace(array=new) if isinstance(new, ARRAYS) else new
         if not untie:
             places = next(x.paths for x in FlatModule(model).leaves if x.content is old)
-
-    def visit(value: Any, keys: KeyPath) -> Any:
-        if keys in places:
-            return new
-        if not any(place[: len(keys)] == keys for place in places):
-            return value
-        return _rebuilt(value, [visit(part, (*keys, name)) for name, part in children(value)])
-
-    changed: M = visit(model, ())
+    changed: M = _map_parts(lambda at, part: new if at in places else part, model, _rebuilt)
     if not untie:
         check_ties_kept("replace_at", model, changed)
     return changed
@@ -102,14 +93,13 @@ def with_forwards(model: M, wrap: Callable[[str, Module], Callable[..., Any] | N
     The copy is for calling at once: a JAX transform, or a change such as `valid()`, undoes this.
     """
 
-    def visit(value: Any, path: KeyPath) -> Any:
-        value = with_children(value, [visit(x, (*path, name)) for name, x in children(value)])
+    def change(path: KeyPath, value: Any) -> Any:
         if isinstance(value, Module) and (forward := wrap(dotted(path), value)):
             value = copy.copy(value)
             vars(value)["forward"] = forward
         return value
 
-    wrapped: M = visit(model, ())
+    wrapped: M = _map_parts(change, model, with_children)
     return wrapped
 
 
@@ -117,6 +107,14 @@ def _parts(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     yield path, value
     for name, part in children(value):
         yield from _parts(part, (*path, name))
+
+
+def _map_parts(
+    fn: Callable[[KeyPath, Any], Any], value: Any, rebuild: Callable[..., Any], path: KeyPath = ()
+) -> Any:
+    """Replace each part by `fn(path, part)`, children first."""
+    parts = [_map_parts(fn, part, rebuild, (*path, name)) for name, part in children(value)]
+    return fn(path, rebuild(value, parts))
 
 
 def _rebuilt(value: Any, parts: list[Any]) -> Any:

@@ -14,8 +14,13 @@ from types import ModuleType
 from typing import Any
 
 import burnjax as bj
-from burnjax.core.config_help import short_repr
-from burnjax.core.docstrings import EXAMPLE, SECTION, section_entries, written_docstring
+from burnjax.core.config_help import (
+    EXAMPLE,
+    SECTION,
+    section_entries,
+    short_repr,
+    written_docstring,
+)
 
 FOLDER = Path(__file__).parents[1] / "api"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from burnjax import data, nn, optim
 from burnjax.core import Config
-from burnjax.core.docstrings import prose
+from burnjax.core.config_help import prose
 from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection

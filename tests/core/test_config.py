@@ -8,7 +8,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import nn
-from burnjax.core.docstrings import prose
+from burnjax.core.config_help import prose
 
 
 def test_required_fields_go_by_position_and_lists_are_accepted():
