@@ -21,7 +21,7 @@ from burnjax.store.adapters.tensor_spec import TensorSpec
 from burnjax.store.files import read_file, writer_for
 from burnjax.store.formats.contents import Layout
 from burnjax.store.formats.flax_file import from_tree
-from burnjax.store.formats.marks import checksum_of_arrays
+from burnjax.store.formats.marks import checksum
 from burnjax.store.formats.safetensors_file import write_trainable
 from burnjax.store.formats.streaming import LazyTensor
 from burnjax.store.load_plan import LoadReport, Plan, Renames, make_plan, selected
@@ -72,7 +72,7 @@ def save(
     arrays = {id: leaf.array for leaf in leaves for id in leaf.ids}
     tensors = {spec.name: lazy_tensor(spec, arrays, precision) for spec in specs}
     if frozen:
-        write_trainable(path, tensors, checksum_of_arrays(frozen))
+        write_trainable(path, tensors, checksum(frozen))
     else:
         write(path, tensors, layout)
 
@@ -153,16 +153,13 @@ def load(
     return loaded
 
 
-def _without_frozen(model: Module, plan: Plan, checksum: str) -> Plan:
+def _without_frozen(model: Module, plan: Plan, stated: str) -> Plan:
     """Accept a file of the trainable arrays as whole, if the model has the others already."""
     report, missing, leaves = plan.report, set(plan.report.missing), FlatModule(model).variables()
     if report.unexpected or report.wrong_shape:
         return plan
     frozen = {leaf.id: leaf.array for leaf in leaves if leaf.id in missing}
-    if (
-        not all(isinstance(x, Array) for x in frozen.values())
-        or checksum_of_arrays(frozen) != checksum
-    ):
+    if not all(isinstance(x, Array) for x in frozen.values()) or checksum(frozen) != stated:
         raise InputError(
             "it holds only trainable weights, and the model's others are not those that it was "
             "saved with. Start from the same base model, in the same dtype and quantization, or "

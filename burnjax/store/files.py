@@ -16,11 +16,9 @@ def _read_bin(path: Path) -> Contents:
     """Both Burn and Hugging Face call their files `.bin`."""
     with parse_errors(path, "a .bin file"), path.open("rb") as file:
         is_pytorch = file.read(2).startswith((b"PK", b"\x80"))
-    return (
-        pytorch_file.read(path)
-        if is_pytorch or not path.stat().st_size
-        else burn_record.refuse_bincode(path)
-    )
+    if is_pytorch or not path.stat().st_size:
+        return pytorch_file.read(path)
+    return burn_record.refuse_bincode(path)
 
 
 _READERS: dict[str, Callable[[Path], Contents]] = {

@@ -42,12 +42,10 @@ class TensorSpec:
 
 
 def spec_of(
-    name: str, id: str, variable: Variable, axes: Sequence[int] | None = None, **more: Any
+    name: str, id: str, variable: Variable, axes: tuple[int, ...] | None = None, **more: Any
 ) -> TensorSpec:
-    shape = (
-        variable.array.shape if axes is None else tuple(variable.array.shape[axis] for axis in axes)
-    )
-    return TensorSpec(name, (id,), shape, None if axes is None else tuple(axes), **more)
+    shape = variable.array.shape
+    return TensorSpec(name, (id,), tuple(shape[at] for at in axes) if axes else shape, axes, **more)
 
 
 def dotted(prefix: str, name: object) -> str:

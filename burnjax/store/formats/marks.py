@@ -4,11 +4,9 @@ import functools
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from burnjax.core import InputError
-from burnjax.core.devices import to_numpy
-from burnjax.store.formats.streaming import LazyTensor, Tensors, pieces
+from burnjax.store.formats.streaming import Tensors, pieces
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _CHECKSUM_KEY = "burnjax_format", "burnjax_crc32"
@@ -17,7 +15,7 @@ _VERSION_KEY, _CHECKSUM_KEY = "burnjax_format", "burnjax_crc32"
 def marked(tensors: Tensors, metadata: Mapping[str, str]) -> dict[str, str]:
     """Return the metadata with burnjax's version and a checksum, sorted."""
     marks = {"producer": "burnjax", _VERSION_KEY: str(FORMAT_VERSION), **metadata}
-    return dict(sorted({**marks, _CHECKSUM_KEY: _checksum(tensors, marks)}.items()))
+    return dict(sorted({**marks, _CHECKSUM_KEY: checksum(tensors, marks)}.items()))
 
 
 def check_marks(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
@@ -28,22 +26,15 @@ def check_marks(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> No
             f"{FORMAT_VERSION}. Upgrade burnjax."
         )
     marks = dict(metadata)
-    if (stated := marks.pop(_CHECKSUM_KEY, None)) and stated != _checksum(tensors, marks):
+    if (stated := marks.pop(_CHECKSUM_KEY, None)) and stated != checksum(tensors, marks):
         raise InputError(
             f"{path} does not match its checksum, so it is damaged. If another program changed it "
             f"on purpose, remove {_CHECKSUM_KEY!r} from its metadata."
         )
 
 
-def checksum_of_arrays(arrays: Mapping[str, Any]) -> str:
+def checksum(tensors: Tensors, metadata: Mapping[str, str] = {}) -> str:
     """Return one of the names, dtypes, shapes and values. It fetches one array at a time."""
-    fetch = {name: functools.partial(to_numpy, x) for name, x in arrays.items()}
-    return _checksum(
-        {name: LazyTensor(x.shape, x.dtype, fetch[name]) for name, x in arrays.items()}, {}
-    )
-
-
-def _checksum(tensors: Tensors, metadata: Mapping[str, str]) -> str:
     crc = 0
     for key in sorted(metadata):
         crc = zlib.crc32(f"{key}={metadata[key]}\n".encode(), crc)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax.core.devices import to_numpy
+
 _MAX_COPIED_BYTES = 2**22
 
 
@@ -29,7 +31,7 @@ Tensors = Mapping[str, NDArray[Any] | LazyTensor]
 
 def pieces(tensor: NDArray[Any] | LazyTensor) -> Iterator[memoryview]:
     """Yield the bytes in row-major order. Only a strided array is copied, a part at a time."""
-    array = tensor.compute() if isinstance(tensor, LazyTensor) else tensor
+    array = tensor.compute() if isinstance(tensor, LazyTensor) else to_numpy(tensor)
     if array.flags.c_contiguous or array.nbytes <= _MAX_COPIED_BYTES:
         yield np.ravel(array).view(np.uint8).data
     else:
