@@ -29,7 +29,7 @@ def batch_reader(dataset: Dataset) -> Callable[[Indices], Any] | None:
     return None
 
 
-def stack(items: Sequence[Any], indices: Indices) -> Any:
+def stack(items: Sequence[Any], indices: Indices | list[int]) -> Any:
     """Stack items field by field. `indices` name them in errors."""
 
     def stack_field(key: str, rows: list[NDArray[Any]]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from burnjax.data.collate import batch_reader, stack
 from burnjax.data.datasets import Indices, check_dataset, check_ints
 from burnjax.data.sampler import Batches, epoch_order
 
-_BATCHES_AHEAD_PER_WORKER = 2
+_AHEAD_PER_WORKER = 2  # In batches.
 _SHUFFLE_BUFFER = 1000
 
 
@@ -114,7 +114,7 @@ class DataLoader:
             return self.read(self.order(index)[skip:], index)
         items = numbered_items(self.dataset, index, self.seed, self.shuffle_buffer)
         groups = itertools.islice(in_groups(items, self.batch_size, self.drop_last), skip, None)
-        return self._map(functools.partial(self._stream_batch, epoch=index), groups)
+        return self._map(lambda items: self._collate(items, list(items), index), map(dict, groups))
 
     def order(self, epoch: int) -> Sequence[Indices]:
         """Return each batch's `[batch]` indices, without reading any item."""
@@ -126,48 +126,38 @@ class DataLoader:
 
     def read(self, batches: Iterable[Indices], epoch: int) -> Generator[Any]:
         """Yield a batch for each array of indices. Closing the generator ends its threads."""
-        return self._map(functools.partial(self._make_batch, epoch=epoch), batches)
+        return self._map(lambda indices: self._gather(np.asarray(indices), epoch), batches)
 
-    def _map(self, make: Callable[[Any], Any], batches: Iterable[Any]) -> Generator[Any]:
+    def _map(self, gather: Callable[[Any], Any], batches: Iterable[Any]) -> Generator[Any]:
+        def make(each: Any) -> Any:
+            batch = gather(each)
+            return batch if self.transform is None else self.transform(batch)
+
         if self.workers:
             with ThreadPoolExecutor(self.workers, "burnjax-loader") as threads:
-                yield from prefetch(
-                    make, batches, threads, self.workers * _BATCHES_AHEAD_PER_WORKER
-                )
+                yield from prefetch(make, batches, threads, self.workers * _AHEAD_PER_WORKER)
         else:
             yield from map(make, batches)
 
-    def _make_batch(self, indices: Indices, epoch: int) -> Any:
-        return self._transformed(self._gather(np.asarray(indices), epoch))
-
-    def _stream_batch(self, group: list[tuple[int, Any]], epoch: int) -> Any:
-        by_index = dict(group)
-        items = [self._item(by_index, index, epoch) for index in by_index]
-        return self._transformed(self._collated(items, np.array(list(by_index))))
-
-    def _transformed(self, batch: Any) -> Any:
-        return batch if self.transform is None else self.transform(batch)
-
-    def _collated(self, items: list[Any], indices: Indices) -> Any:
+    def _collate(self, source: Any, indices: list[int], epoch: int) -> Any:
+        items = [self._item(source, index, epoch) for index in indices]
         return stack(items, indices) if self.batcher is None else self.batcher(items)
 
     def _gather(self, indices: Indices, epoch: int) -> Any:
         if self._read_whole is None:
-            return self._collated(self._items(indices, epoch), indices)
+            return self._collate(self.dataset, indices.tolist(), epoch)
         try:
             return self._read_whole(indices)
         except Exception as error:
             failure = error
-        self._items(indices, epoch)  # If one item is at fault, this raises and names it.
+        for index in indices.tolist():
+            self._item(self.dataset, index, epoch)  # If one item is at fault, this names it.
         raise failure
 
     @functools.cached_property
     def _read_whole(self) -> Callable[[Indices], Any] | None:
         needs_items = self.augment is not None or self.batcher is not None
         return None if needs_items else batch_reader(self.dataset)
-
-    def _items(self, indices: Indices, epoch: int) -> list[Any]:
-        return [self._item(self.dataset, index, epoch) for index in indices.tolist()]
 
     def _item(self, source: Any, index: int, epoch: int) -> Any:
         try:

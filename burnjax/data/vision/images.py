@@ -54,10 +54,8 @@ class ImageDataset:
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
         capacity = len(paths) if len(paths) * math.prod(shape) <= MAX_CACHED_BYTES else 0
-        self._cache, self._is_cached = (
-            np.empty((capacity, *shape), np.uint8),
-            np.zeros(capacity, bool),
-        )
+        self._cache = np.empty((capacity, *shape), np.uint8)
+        self._is_cached = np.zeros(capacity, bool)
 
     def __len__(self) -> int:
         return len(self.paths)
