@@ -59,7 +59,12 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
     >>> ops.linear(jnp.ones((5, 2)), jnp.ones((2, 3)), jnp.ones(3))[0].tolist()
     [3.0, 3.0, 3.0]
     """
-    return _linear(*linear_operands("linear", x, weight, bias))
+    return _linear(*linear_operands("linear", x, weight, bias), is_transposed=False)
+
+
+def linear_transposed(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """`linear` for a weight of `[out, in]`, which a native kernel would otherwise get a copy of."""
+    return _linear(*linear_operands("linear", x, weight, bias, True), is_transposed=True)
 
 
 def linear_operands(
@@ -93,42 +98,27 @@ def bias_grad(backend: Backend, dy: Array, bias: Array | None) -> Array | None:
 _Saved = tuple[Array, Array, Array | None]
 
 
+def _weight_grad(backend: Backend, x: Array, dy: Array, is_transposed: bool) -> Array:
+    left, right = (dy, x) if is_transposed else (x, dy)
+    return kernels.matmul_tn(backend, as_matrix(left), as_matrix(right))
+
+
 def _linear_forward(
-    backend: Backend, x: Array, weight: Array, bias: Array | None
+    backend: Backend, x: Array, weight: Array, bias: Array | None, is_transposed: bool
 ) -> tuple[Array, _Saved]:
-    y = add_bias(backend, kernels.matmul(backend, as_matrix(x), weight), bias)
-    return jnp.reshape(y, (*x.shape[:-1], weight.shape[1])), (x, weight, bias)
+    product = kernels.matmul_nt if is_transposed else kernels.matmul
+    y = add_bias(backend, product(backend, as_matrix(x), weight), bias)
+    return jnp.reshape(y, (*x.shape[:-1], y.shape[1])), (x, weight, bias)
 
 
-def _linear_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
+def _linear_backward(backend: Backend, saved: _Saved, dy: Array, is_transposed: bool) -> _Saved:
     x, weight, bias = saved
-    return *_matmul_backward(backend, (x, weight), dy), bias_grad(backend, dy, bias)
+    product = kernels.matmul if is_transposed else kernels.matmul_nt
+    dx = product(backend, as_matrix(dy), weight).reshape(x.shape)
+    return dx, _weight_grad(backend, x, dy, is_transposed), bias_grad(backend, dy, bias)
 
 
 _linear = Primitive("linear", _linear_forward, _linear_backward)
-
-
-def linear_transposed(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
-    """`linear` for a weight of `[out, in]`, which a native kernel would otherwise get a copy of."""
-    return _linear_transposed(*linear_operands("linear", x, weight, bias, is_transposed=True))
-
-
-def _linear_transposed_forward(
-    backend: Backend, x: Array, weight: Array, bias: Array | None
-) -> tuple[Array, _Saved]:
-    y = add_bias(backend, kernels.matmul_nt(backend, as_matrix(x), weight), bias)
-    return jnp.reshape(y, (*x.shape[:-1], weight.shape[0])), (x, weight, bias)
-
-
-def _linear_transposed_backward(backend: Backend, saved: _Saved, dy: Array) -> _Saved:
-    x, weight, bias = saved
-    dx = kernels.matmul(backend, as_matrix(dy), weight).reshape(x.shape)
-    return dx, kernels.matmul_tn(backend, as_matrix(dy), as_matrix(x)), bias_grad(backend, dy, bias)
-
-
-_linear_transposed = Primitive(
-    "linear_transposed", _linear_transposed_forward, _linear_transposed_backward
-)
 
 
 def lora_linear(x: Array, weight: Array, down: Array, up: Array, is_transposed: bool) -> Array:
@@ -156,7 +146,7 @@ def _lora_backward(
     rows, dy = as_matrix(x), as_matrix(dy)
     dhidden, dup = _matmul_backward(backend, (hidden, up), dy)
     dx = kernels.matmul_plus_low_rank(backend, dy, weight, dhidden, down.T, not is_transposed)
-    dweight = kernels.matmul_tn(backend, *((dy, rows) if is_transposed else (rows, dy)))
+    dweight = _weight_grad(backend, rows, dy, is_transposed)
     return dx.reshape(x.shape), dweight, kernels.matmul_tn(backend, rows, dhidden), dup
 
 

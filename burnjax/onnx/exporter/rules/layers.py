@@ -69,19 +69,18 @@ def matmul(g: Converter, a: Value, b: Value) -> Value:
 
 
 @rule(OP_RULES, "linear")
-def linear(g: Converter, x: Value, weight: Value, bias: Value | None) -> Value:
+def linear(
+    g: Converter, x: Value, weight: Value, bias: Value | None, *, is_transposed: bool
+) -> Value:
+    if is_transposed and x.ndim == 2:
+        return g("Gemm", x, weight, bias, transB=1)
+    if is_transposed:
+        weight = g.typed(g.transpose(weight, (1, 0)), weight.shape[::-1], x.dtype)
     if x.ndim == 2:
         y = g("Gemm", x, weight, bias)
     else:
         y = g("MatMul", x, weight) if bias is None else g("Add", g("MatMul", x, weight), bias)
     return dataclasses.replace(y, linear=(x, weight, bias))
-
-
-@rule(OP_RULES, "linear_transposed")
-def linear_transposed(g: Converter, x: Value, weight: Value, bias: Value | None) -> Value:
-    if x.ndim == 2:
-        return g("Gemm", x, weight, bias, transB=1)
-    return linear(g, x, g.typed(g.transpose(weight, (1, 0)), weight.shape[::-1], x.dtype), bias)
 
 
 def _sliding(windows: Windows) -> dict[str, Any] | None:

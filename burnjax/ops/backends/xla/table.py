@@ -22,6 +22,7 @@ from burnjax.ops.backends.xla.cpu import (
     scheduling,
     winograd,
 )
+from burnjax.ops.backends.xla.cpu.patches import grad_rows
 from burnjax.ops.backends.xla.cuda import cudnn_attention
 from burnjax.ops.backends.xla.dispatch import (
     ACCELERATOR,
@@ -87,29 +88,16 @@ ALGORITHMS = (
     Row(k.conv, "im2col", im2col.conv, "cpu", im2col.supports, im2col.is_faster),
     Row(k.conv, "by_shard", convolution.conv, ACCELERATOR, convolution.is_grouped),
 
-    Row(k.conv_grads, "winograd_f2", _F2.grads, "cpu", winograd.supports, _F2.has_faster_grads),
-    Row(k.conv_grads, "winograd_f4", _F4.grads, "cpu", winograd.supports, _F4.has_faster_grads),
-    Row(k.conv_grads, "im2col", im2col.grads, "cpu", im2col.supports, im2col.has_faster_grads),
-
     Row(k.conv_input_grad, "depthwise", depthwise.input_grad, "cpu", depthwise.supports),
-    Row(k.conv_input_grad, "winograd_f2", _F2.input_grad, "cpu", winograd.supports,
-        _F2.has_faster_grads),
-    Row(k.conv_input_grad, "winograd_f4", _F4.input_grad, "cpu", winograd.supports,
-        _F4.has_faster_grads),
-    Row(k.conv_input_grad, "im2col", im2col.input_grad, "cpu", im2col.supports,
-        im2col.has_faster_grads),
-    Row(k.conv_input_grad, "linear_transpose", convolution.input_grad, ACCELERATOR),
-    Row(k.conv_input_grad, "xla", portable.conv_input_grad, "cpu"),
-
     Row(k.conv_weight_grad, "depthwise", depthwise.weight_grad, "cpu", depthwise.supports),
-    Row(k.conv_weight_grad, "winograd_f2", _F2.weight_grad, "cpu", winograd.supports,
-        _F2.has_faster_grads),
-    Row(k.conv_weight_grad, "winograd_f4", _F4.weight_grad, "cpu", winograd.supports,
-        _F4.has_faster_grads),
-    Row(k.conv_weight_grad, "im2col", im2col.weight_grad, "cpu", im2col.supports,
-        im2col.has_faster_weight_grad),
-    Row(k.conv_weight_grad, "linear_transpose", convolution.weight_grad, ACCELERATOR),
+    *grad_rows("winograd_f2", _F2.grads, winograd.supports, _F2.has_faster_grads),
+    *grad_rows("winograd_f4", _F4.grads, winograd.supports, _F4.has_faster_grads),
+    *grad_rows("im2col", im2col.grads, im2col.supports, im2col.has_faster_grads,
+               im2col.has_faster_weight_grad),
+    Row(k.conv_input_grad, "xla", portable.conv_input_grad, "cpu"),
     Row(k.conv_weight_grad, "xla", portable.conv_weight_grad, "cpu"),
+    Row(k.conv_input_grad, "linear_transpose", convolution.input_grad, ACCELERATOR),
+    Row(k.conv_weight_grad, "linear_transpose", convolution.weight_grad, ACCELERATOR),
 
     Row(k.batch_norm_fwd, "one_pass", batch_norm.fwd, ACCELERATOR, batch_norm.supports_fwd),
     Row(k.batch_norm_bwd, "one_pass", batch_norm.bwd, ACCELERATOR, batch_norm.supports_bwd),

@@ -17,7 +17,6 @@ from burnjax.ops.backends.xla.cpu.patches import (
     overlap_add,
     positions,
     taps_of,
-    zeros_for,
 )
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
 from burnjax.ops.base.barrier import dependent_zero
@@ -99,18 +98,6 @@ def grads(
         backend, block, [dy, x], [_as_matrix(weight)], **_sizes(x, weight, windows)
     )
     return dx, jnp.moveaxis(dmatrix.reshape(len(weight), *weight.shape[2:], -1), -1, 1)
-
-
-def input_grad(
-    backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
-) -> Array:
-    return grads(backend, zeros_for(x, dy), weight, windows, groups, dy)[0]
-
-
-def weight_grad(
-    backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
-) -> Array:
-    return grads(backend, x, zeros_for(weight, dy), windows, groups, dy)[1]
 
 
 def _as_matrix(weight: Array) -> Array:

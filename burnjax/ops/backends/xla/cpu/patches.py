@@ -2,12 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from burnjax.core import Backend
 from burnjax.ops.backends.xla.cpu.tiling import is_static_f32_or_f64
+from burnjax.ops.backends.xla.dispatch import Algorithm
+from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.windows import Window, Windows, pad_dim
 
@@ -22,9 +26,31 @@ def can_take_taps(x: Shaped, weight: Shaped, windows: Windows) -> bool:
     )
 
 
-def zeros_for(unread: Shaped, dy: Array) -> Array:
-    """Stands in when only one of two joint gradients is wanted. XLA drops the other."""
-    return jnp.zeros_like(dy, shape=unread.shape)
+def grad_rows(
+    name: str,
+    grads: Callable[..., tuple[Array, Array]],
+    supports: Callable[..., bool],
+    is_faster: Callable[..., bool],
+    is_weight_grad_faster: Callable[..., bool] | None = None,
+) -> list[Algorithm]:
+    """Make the table's rows for an algorithm that computes a convolution's gradients together.
+
+    Where only one is wanted, zeros stand in for the array that it does not read, and XLA drops the
+    other gradient.
+    """
+
+    def input_grad(backend: Backend, x: Shaped, weight: Array, *rest: Any) -> Array:
+        return grads(backend, jnp.zeros_like(rest[-1], shape=x.shape), weight, *rest)[0]
+
+    def weight_grad(backend: Backend, x: Array, weight: Shaped, *rest: Any) -> Array:
+        return grads(backend, x, jnp.zeros_like(rest[-1], shape=weight.shape), *rest)[1]
+
+    rows: list[Any] = [
+        (kernels.conv_grads, grads, is_faster),
+        (kernels.conv_input_grad, input_grad, is_faster),
+        (kernels.conv_weight_grad, weight_grad, is_weight_grad_faster or is_faster),
+    ]
+    return [Algorithm(kernel, name, run, "cpu", supports, wins) for kernel, run, wins in rows]
 
 
 def count_taps(windows: Windows) -> int:

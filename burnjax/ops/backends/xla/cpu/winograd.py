@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax.core import Backend
-from burnjax.ops.backends.xla.cpu.patches import can_take_taps, positions, zeros_for
+from burnjax.ops.backends.xla.cpu.patches import can_take_taps, positions
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
 from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.kernels.convolution import Shaped
@@ -155,16 +155,6 @@ class Winograd:
             backend, block, [dy, x], [weight], prepare=mirrored, **tiling.block_sizes
         )
         return dx, (lax.collapse(dweights, 1).T @ tiling.of_weights[:, ::-1]).reshape(weight.shape)
-
-    def input_grad(
-        self, backend: Backend, x: Shaped, weight: Array, windows: Windows, groups: int, dy: Array
-    ) -> Array:
-        return self.grads(backend, zeros_for(x, dy), weight, windows, groups, dy)[0]
-
-    def weight_grad(
-        self, backend: Backend, x: Array, weight: Shaped, windows: Windows, groups: int, dy: Array
-    ) -> Array:
-        return self.grads(backend, x, zeros_for(weight, dy), windows, groups, dy)[1]
 
 
 F2, F4 = Winograd(2), Winograd(4)
