@@ -48,8 +48,8 @@ struct ConvForward : Call {
 
 template <const ConvAlgorithm& kAlgorithm>
 struct ConvBackward : Call {
-  Array<float> dx = result("dx", kOptional),
-               dweight = result("dweight", dx ? kOptional : kRequired);
+  Array<float> dx = result("dx", kOptional);
+  Array<float> dweight = result("dweight", dx ? kOptional : kRequired);
   Array<float> x = input("x", only_if(dweight)), weight = input("weight", only_if(dx));
   Array<float> dy = input("dy");
   Conv shapes{*this, dx ? dx : x, dx ? weight : dweight, dy};

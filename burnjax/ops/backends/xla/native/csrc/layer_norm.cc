@@ -55,7 +55,8 @@ void Forward::run() const {
       for_vectors(size, [&](Index at, auto lanes) {
         Vec value = (shifted(at, lanes) - mean) * inverse_std;
         if (x_hats) lanes.store(x_hats + row * size + at, value);
-        if (gamma) value *= lanes.load(gamma + at);
+        // Left to itself, the compiler fuses this in whole vectors, but not at the end of a row.
+        if (gamma) value = rounded(value * lanes.load(gamma + at));
         lanes.store(y + at, beta ? value + lanes.load(beta + at) : value);
       });
     }

@@ -109,17 +109,19 @@ class Loop {
   const Panels weight_;
 };
 
+// The arrays with which both forward kernels begin.
 template <Index kGates>
 struct Forward : Call {
   Array<float> projections = input("projected").of_rank(3);
   Index steps = projections.dim(0), batch = projections.dim(1), width = projections.dim(2) / kGates;
-  Array<float> weight =
-      input("weight").shaped({width, projections.dim(2)}).with_dim(1, kGates* width);
-  Array<float> bias = input("bias").shaped({kGates * width});
+  Index columns = projections.shaped({steps, batch, kGates * width}).dim(2);
+  Array<float> weight = input("weight").shaped({width, columns});
+  Array<float> bias = input("bias").shaped({columns});
   Array<float> sequence = result("sequence").shaped({steps, batch, width});
   bool reverse = option("reverse", 0, 1);
 };
 
+// Likewise for the backward kernels.
 template <Index kGates>
 struct Backward : Call {
   Array<float> weight = input("weight");
@@ -129,12 +131,9 @@ struct Backward : Call {
   bool reverse = option("reverse", 0, 1);
 
   Loop loop() const {
-    return {threads,
-            by_gate,
-            weight.shaped({width, kGates * width}),
-            Array<bool>(is_real.sized(steps * batch)),
-            reverse,
-            true};
+    weight.shaped({width, kGates * width});
+    is_real.sized(steps * batch);
+    return {threads, by_gate, weight, is_real, reverse, true};
   }
 };
 

@@ -128,8 +128,8 @@ void Threads::for_each(Index items, const std::function<void(Index)>& work) cons
     for (Index helper = 1; helper < std::min(items, count); ++helper) {
       schedule([job] { job->help(); });
     }
-  } catch (
-      ...) {  // Helpers may be at work already. The caller does the share of those that are not.
+  } catch (...) {
+    // Some helpers may be reading `work` already, so the caller goes on with fewer of them.
   }
   job->help();
   job->wait();

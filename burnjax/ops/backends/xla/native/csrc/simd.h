@@ -75,6 +75,16 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 
+// Keeps a product from being fused into the sum that follows it.
+INLINE Vec rounded(Vec x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#else
+  asm("" : "+w"(x));
+#endif
+  return x;
+}
+
 INLINE float sum_lanes(Vec x) {
   using Quad = float __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
