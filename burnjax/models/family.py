@@ -70,9 +70,9 @@ class Family:
     scratch_options: ClassVar[Mapping[str, Any]] = {}
     free_options: ClassVar[Sequence[str]] = (
         *("dropout", "attention_dropout", "classifier_dropout"),
-        *("labels", "pad_token", "stop_tokens"),
+        *("pad_token", "stop_tokens"),
     )
-    reset_options: ClassVar[Sequence[str]] = ("head", "d_output")
+    reset_options: ClassVar[Sequence[str]] = ("head", "d_output", "labels")
     head_layers: ClassVar[Sequence[str]] = ("head",)
     learning_rate: ClassVar[float] = 5e-5
     batch_size: ClassVar[int] = 16

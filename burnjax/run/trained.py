@@ -35,7 +35,10 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     keys = [override.partition("=")[0].strip() for override in overrides]
     for name in keys:
         if not name.startswith(("data.", "train.")) and name not in ("python_path", "model.family"):
-            raise InputError(f"Got --set {name}, but a trained run takes only data.* and train.*.")
+            raise InputError(
+                f"Got --set {name}, but a trained run takes only data.* and train.*, python_path "
+                "and model.family."
+            )
     preprocessing = run_dir.read_preprocessing(run)
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}

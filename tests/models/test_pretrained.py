@@ -244,7 +244,9 @@ def test_a_config_fine_tunes_a_resnet_with_a_new_head(tmp_path, capsys):
     model = (
         f'model = {{kind = "resnet", pretrained = "{name}", freeze = ["stem.*", "stages.[012].*"]}}'
     )
-    config.write_text(f'data.kind = "digits"\ntrain.epochs = 1\n{model}')
+    # One epoch, on images this unlike ImageNet's, is too short for the default rate.
+    train = "optimizer.lr = 3e-3\ntrain = {epochs = 1, batch_size = 64}"
+    config.write_text(f'data.kind = "digits"\n{train}\n{model}')
     assert main(["train", str(config), "--out", str(tmp_path / "run")]) == 0
     accuracy = json.loads(capsys.readouterr().out)["test"]["accuracy"]
     assert accuracy > 0.5

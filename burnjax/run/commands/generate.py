@@ -104,24 +104,13 @@ def _from_hub(name: str) -> _Writer:
 def _from_run(run: Path) -> _Writer:
     trained = load_run(run)
     model, preprocessing = trained.model, trained.preprocessing
-    if (
-        preprocessing.tokenizer is None
-        or task_of(preprocessing).has_targets
-        or not hasattr(model, "generate")
-    ):
+    if preprocessing.tokenizer is None or task_of(preprocessing).has_targets:
         raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")
+    if not hasattr(model, "stream"):
+        raise InputError(
+            f"The model of {run} is a {type(model).__name__}, which has no method `stream` to "
+            "generate with. Subclass models.Decoder."
+        )
     stops = list(getattr(getattr(model, "config", None), "stop_tokens", ()))
-    streaming = model if hasattr(model, "stream") else _Streaming(model)
-    return _Writer(
-        streaming, preprocessing.text_tokenizer, trained.config.model.start.pretrained, stops
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Streaming:
-    """Stands for a model of the user's that has only `generate`."""
-
-    model: Any
-
-    def stream(self, prompt: Any, steps: int, stop_tokens: Any, **options: Any) -> Any:
-        return self.model.generate(prompt, steps, **options)[0, prompt.shape[1] :]
+    pretrained = trained.config.model.start.pretrained
+    return _Writer(model, preprocessing.text_tokenizer, pretrained, stops)

@@ -43,9 +43,8 @@ class RunConfig:
         if isinstance(model := tables.get("model"), dict) and _names_family(model):
             checker.raise_problems(source)
             plugins.extend_path(_with_python_path(top, home).python_path or ())
-            tables = tables | {
-                "model": {"kind": kind_of(registered_family(model["family"]))} | model
-            }
+            family = registered_family(model["family"])
+            tables = tables | {"model": {"kind": kind_of(family)} | model}
         start, tables = checker.start(with_fine_tuning_defaults(tables))
         built = {name: checker.section(name, tables.get(name, {})) for name in SECTIONS}
         lr, min_lr = (

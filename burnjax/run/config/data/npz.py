@@ -138,7 +138,7 @@ def _targets(y: NDArray[Any], own_names: Sequence[str], classes: Sequence[str]) 
     for name in names:
         if name not in numbers:
             raise InputError(f"The model has no class {name!r}. {suggest(name, classes)}")
-    return np.take(np.array([numbers[name] for name in names], np.int32), places)
+    return np.asarray(np.array([numbers[name] for name in names])[places], np.int32)
 
 
 def describe_targets(y: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
