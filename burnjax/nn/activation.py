@@ -1,6 +1,5 @@
 """Activations. Each acts on every value alone, and keeps its input's shape."""
 
-import abc
 from typing import Annotated, Literal, Self
 
 import jax.numpy as jnp
@@ -12,19 +11,16 @@ from burnjax._utils.checks import FLOATS, operand
 from burnjax.core import Config, Module, Param, next_key
 from burnjax.core.config import chosen_by_kind
 from burnjax.core.param import autocast
+from burnjax.nn.config import M, WeightlessConfig
 from burnjax.ops._internal import elementwise_op
 
 
-class _ActivationConfig(Config):
+class _ActivationConfig(WeightlessConfig[M]):
     """An activation without weights, which can be the `activation` of another config.
 
     Attributes:
         kind: The name that stands for this config, as in `activation="relu"`.
     """
-
-    @abc.abstractmethod
-    def init(self) -> Module:
-        """Return the layer, which has no weights."""
 
 
 class Gelu(Module):
@@ -39,16 +35,13 @@ class Gelu(Module):
         return ops.gelu_approximate(x) if self.approximate else ops.gelu(x)
 
 
-class GeluConfig(_ActivationConfig):
+class GeluConfig(_ActivationConfig[Gelu]):
     """Builds the exact `Gelu`, with erf."""
 
     kind: Literal["gelu"] = "gelu"
 
-    def init(self) -> Gelu:
-        return Gelu()
 
-
-class GeluApproximateConfig(_ActivationConfig):
+class GeluApproximateConfig(_ActivationConfig[Gelu]):
     """Builds the `Gelu` with the tanh approximation."""
 
     kind: Literal["gelu_approximate"] = "gelu_approximate"
@@ -68,13 +61,10 @@ class Relu(Module):
         return ops.relu(x)
 
 
-class ReluConfig(_ActivationConfig):
+class ReluConfig(_ActivationConfig[Relu]):
     """Builds a `Relu`."""
 
     kind: Literal["relu"] = "relu"
-
-    def init(self) -> Relu:
-        return Relu()
 
 
 class Selu(Module):
@@ -84,13 +74,10 @@ class Selu(Module):
         return ops.selu(x)
 
 
-class SeluConfig(_ActivationConfig):
+class SeluConfig(_ActivationConfig[Selu]):
     """Builds a `Selu`."""
 
     kind: Literal["selu"] = "selu"
-
-    def init(self) -> Selu:
-        return Selu()
 
 
 class Silu(Module):
@@ -100,13 +87,10 @@ class Silu(Module):
         return ops.silu(x)
 
 
-class SiluConfig(_ActivationConfig):
+class SiluConfig(_ActivationConfig[Silu]):
     """Builds a `Silu`."""
 
     kind: Literal["silu"] = "silu"
-
-    def init(self) -> Silu:
-        return Silu()
 
 
 class Mish(Module):
@@ -116,13 +100,10 @@ class Mish(Module):
         return ops.mish(x)
 
 
-class MishConfig(_ActivationConfig):
+class MishConfig(_ActivationConfig[Mish]):
     """Builds a `Mish`."""
 
     kind: Literal["mish"] = "mish"
-
-    def init(self) -> Mish:
-        return Mish()
 
 
 class Sigmoid(Module):
@@ -132,13 +113,10 @@ class Sigmoid(Module):
         return ops.sigmoid(x)
 
 
-class SigmoidConfig(_ActivationConfig):
+class SigmoidConfig(_ActivationConfig[Sigmoid]):
     """Builds a `Sigmoid`."""
 
     kind: Literal["sigmoid"] = "sigmoid"
-
-    def init(self) -> Sigmoid:
-        return Sigmoid()
 
 
 class Tanh(Module):
@@ -148,13 +126,10 @@ class Tanh(Module):
         return ops.tanh(x)
 
 
-class TanhConfig(_ActivationConfig):
+class TanhConfig(_ActivationConfig[Tanh]):
     """Builds a `Tanh`."""
 
     kind: Literal["tanh"] = "tanh"
-
-    def init(self) -> Tanh:
-        return Tanh()
 
 
 class HardSwish(Module):
@@ -164,13 +139,10 @@ class HardSwish(Module):
         return ops.hard_swish(x)
 
 
-class HardSwishConfig(_ActivationConfig):
+class HardSwishConfig(_ActivationConfig[HardSwish]):
     """Builds a `HardSwish`."""
 
     kind: Literal["hard_swish"] = "hard_swish"
-
-    def init(self) -> HardSwish:
-        return HardSwish()
 
 
 class Softsign(Module):
@@ -186,13 +158,10 @@ _softsign = elementwise_op(
 )
 
 
-class SoftsignConfig(_ActivationConfig):
+class SoftsignConfig(_ActivationConfig[Softsign]):
     """Builds a `Softsign`."""
 
     kind: Literal["softsign"] = "softsign"
-
-    def init(self) -> Softsign:
-        return Softsign()
 
 
 class LeakyRelu(Module):
@@ -204,7 +173,7 @@ class LeakyRelu(Module):
         return ops.leaky_relu(x, self.negative_slope)
 
 
-class LeakyReluConfig(_ActivationConfig):
+class LeakyReluConfig(_ActivationConfig[LeakyRelu]):
     """Builds a `LeakyRelu`.
 
     Attributes:
@@ -213,9 +182,6 @@ class LeakyReluConfig(_ActivationConfig):
 
     negative_slope: float = 0.01
     kind: Literal["leaky_relu"] = "leaky_relu"
-
-    def init(self) -> LeakyRelu:
-        return LeakyRelu(self.negative_slope)
 
 
 class Elu(Module):
@@ -227,7 +193,7 @@ class Elu(Module):
         return ops.elu(x, self.alpha)
 
 
-class EluConfig(_ActivationConfig):
+class EluConfig(_ActivationConfig[Elu]):
     """Builds an `Elu`.
 
     Attributes:
@@ -236,9 +202,6 @@ class EluConfig(_ActivationConfig):
 
     alpha: float = 1.0
     kind: Literal["elu"] = "elu"
-
-    def init(self) -> Elu:
-        return Elu(self.alpha)
 
 
 class Celu(Module):
@@ -250,7 +213,7 @@ class Celu(Module):
         return ops.celu(x, self.alpha)
 
 
-class CeluConfig(_ActivationConfig):
+class CeluConfig(_ActivationConfig[Celu]):
     """Builds a `Celu`.
 
     Attributes:
@@ -259,9 +222,6 @@ class CeluConfig(_ActivationConfig):
 
     alpha: PositiveFloat = 1.0
     kind: Literal["celu"] = "celu"
-
-    def init(self) -> Celu:
-        return Celu(self.alpha)
 
 
 class Softplus(Module):
@@ -273,7 +233,7 @@ class Softplus(Module):
         return ops.softplus(x, self.beta)
 
 
-class SoftplusConfig(_ActivationConfig):
+class SoftplusConfig(_ActivationConfig[Softplus]):
     """Builds a `Softplus`.
 
     Attributes:
@@ -282,9 +242,6 @@ class SoftplusConfig(_ActivationConfig):
 
     beta: PositiveFloat = 1.0
     kind: Literal["softplus"] = "softplus"
-
-    def init(self) -> Softplus:
-        return Softplus(self.beta)
 
 
 class HardSigmoid(Module):
@@ -297,7 +254,7 @@ class HardSigmoid(Module):
         return ops.hard_sigmoid(x, self.alpha, self.beta)
 
 
-class HardSigmoidConfig(_ActivationConfig):
+class HardSigmoidConfig(_ActivationConfig[HardSigmoid]):
     """Builds a `HardSigmoid`.
 
     Attributes:
@@ -309,9 +266,6 @@ class HardSigmoidConfig(_ActivationConfig):
     beta: float = 0.5
     kind: Literal["hard_sigmoid"] = "hard_sigmoid"
 
-    def init(self) -> HardSigmoid:
-        return HardSigmoid(self.alpha, self.beta)
-
 
 class ThresholdedRelu(Module):
     """`x` where it is above `alpha`, and 0 elsewhere. PyTorch's `Threshold(alpha, 0)`."""
@@ -322,7 +276,7 @@ class ThresholdedRelu(Module):
         return ops.mask_fill(x, ops.lower_equal_elem(x, self.alpha), 0)
 
 
-class ThresholdedReluConfig(_ActivationConfig):
+class ThresholdedReluConfig(_ActivationConfig[ThresholdedRelu]):
     """Builds a `ThresholdedRelu`.
 
     Attributes:
@@ -331,9 +285,6 @@ class ThresholdedReluConfig(_ActivationConfig):
 
     alpha: float = 1.0
     kind: Literal["thresholded_relu"] = "thresholded_relu"
-
-    def init(self) -> ThresholdedRelu:
-        return ThresholdedRelu(self.alpha)
 
 
 class Threshold(Module):
@@ -346,7 +297,7 @@ class Threshold(Module):
         return ops.threshold(x, self.threshold, self.value)
 
 
-class ThresholdConfig(_ActivationConfig):
+class ThresholdConfig(_ActivationConfig[Threshold]):
     """Builds a `Threshold`.
 
     Attributes:
@@ -358,9 +309,6 @@ class ThresholdConfig(_ActivationConfig):
     value: float
     kind: Literal["threshold"] = "threshold"
 
-    def init(self) -> Threshold:
-        return Threshold(self.threshold, self.value)
-
 
 class Tanhshrink(Module):
     """`x - tanh(x)`."""
@@ -369,13 +317,10 @@ class Tanhshrink(Module):
         return ops.tanhshrink(x)
 
 
-class TanhshrinkConfig(_ActivationConfig):
+class TanhshrinkConfig(_ActivationConfig[Tanhshrink]):
     """Builds a `Tanhshrink`."""
 
     kind: Literal["tanhshrink"] = "tanhshrink"
-
-    def init(self) -> Tanhshrink:
-        return Tanhshrink()
 
 
 class HardShrink(Module):
@@ -387,7 +332,7 @@ class HardShrink(Module):
         return _shrink(x, self.lambda_, 0)
 
 
-class HardShrinkConfig(_ActivationConfig):
+class HardShrinkConfig(_ActivationConfig[HardShrink]):
     """Builds a `HardShrink`.
 
     Attributes:
@@ -396,9 +341,6 @@ class HardShrinkConfig(_ActivationConfig):
 
     lambda_: NonNegativeFloat = 0.5
     kind: Literal["hard_shrink"] = "hard_shrink"
-
-    def init(self) -> HardShrink:
-        return HardShrink(self.lambda_)
 
 
 class SoftShrink(Module):
@@ -410,7 +352,7 @@ class SoftShrink(Module):
         return _shrink(x, self.lambda_, self.lambda_)
 
 
-class SoftShrinkConfig(_ActivationConfig):
+class SoftShrinkConfig(_ActivationConfig[SoftShrink]):
     """Builds a `SoftShrink`.
 
     Attributes:
@@ -419,9 +361,6 @@ class SoftShrinkConfig(_ActivationConfig):
 
     lambda_: NonNegativeFloat = 0.5
     kind: Literal["soft_shrink"] = "soft_shrink"
-
-    def init(self) -> SoftShrink:
-        return SoftShrink(self.lambda_)
 
 
 class Shrink(Module):
@@ -434,7 +373,7 @@ class Shrink(Module):
         return _shrink(x, self.lambda_, self.bias)
 
 
-class ShrinkConfig(_ActivationConfig):
+class ShrinkConfig(_ActivationConfig[Shrink]):
     """Builds a `Shrink`.
 
     Attributes:
@@ -445,9 +384,6 @@ class ShrinkConfig(_ActivationConfig):
     lambda_: NonNegativeFloat = 0.5
     bias: float = 0.5
     kind: Literal["shrink"] = "shrink"
-
-    def init(self) -> Shrink:
-        return Shrink(self.lambda_, self.bias)
 
 
 def _shrink(x: Array, threshold: float, bias: float) -> Array:
@@ -529,7 +465,7 @@ class RRelu(Module):
         return ops.mask_where(x, x < 0, ops.mul(x, slopes))
 
 
-class RReluConfig(Config):
+class RReluConfig(WeightlessConfig[RRelu]):
     """Builds an `RRelu`.
 
     Attributes:
@@ -545,7 +481,3 @@ class RReluConfig(Config):
         if self.lower > self.upper:
             raise ValueError(f"lower is {self.lower}, but should be at most upper, {self.upper}.")
         return self
-
-    def init(self) -> RRelu:
-        """Return the layer, in training mode."""
-        return RRelu(self.lower, self.upper)

@@ -62,12 +62,12 @@ class BiGru(_Bidirectional[Array]):
     """A bidirectional GRU: two `Gru`s, whose ids start with `forward` and `reverse`."""
 
 
-def _both_directions(config: Any, options: RecurrentOptions, key: Array) -> list[Any]:
+def _both_directions(config: Any, options: RecurrentOptions[Any], key: Array) -> list[Any]:
     keys = zip((False, True), split_key(key, 2), strict=True)
     return [config(**dict(options), reverse=reverse).init(key) for reverse, key in keys]
 
 
-class BiRnnConfig(RecurrentOptions):
+class BiRnnConfig(RecurrentOptions[BiRnn]):
     """Builds a `BiRnn`. The options hold for each direction."""
 
     def init(self, key: Array) -> BiRnn:
@@ -75,7 +75,7 @@ class BiRnnConfig(RecurrentOptions):
         return BiRnn(*_both_directions(RnnConfig, self, key))
 
 
-class BiLstmConfig(LstmOptions):
+class BiLstmConfig(LstmOptions[BiLstm]):
     """Builds a `BiLstm`. The options hold for each direction."""
 
     def init(self, key: Array) -> BiLstm:
@@ -83,7 +83,7 @@ class BiLstmConfig(LstmOptions):
         return BiLstm(*_both_directions(LstmConfig, self, key))
 
 
-class BiGruConfig(GruOptions):
+class BiGruConfig(GruOptions[BiGru]):
     """Builds a `BiGru`. The options hold for each direction."""
 
     def init(self, key: Array) -> BiGru:

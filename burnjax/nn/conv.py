@@ -1,15 +1,16 @@
 """Convolutions."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from jax import Array
 from pydantic import PositiveInt, model_validator
 
 from burnjax import ops
-from burnjax.core import Config, Module, Param
+from burnjax.core import Module, Param
 from burnjax.core.param import autocast, value_of
+from burnjax.nn.config import LayerConfig, M
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 from burnjax.nn.padding import (
     AnyPadding,
@@ -97,23 +98,7 @@ class Conv3d(_Conv):
         return self._run(ops.conv3d, x)
 
 
-class _WeightOptions(Protocol):
-    """The fields that decide a convolution's weights."""
-
-    @property
-    def channels(self) -> Channels: ...
-    @property
-    def groups(self) -> int: ...
-    @property
-    def bias(self) -> bool: ...
-    @property
-    def initializer(self) -> Initializer: ...
-
-
-C = TypeVar("C", bound=_WeightOptions)
-
-
-class ConvConfig(Config):
+class ConvConfig(LayerConfig[M]):
     """What the configs share. Each declares its own fields, since their types and order differ.
 
     Attributes:
@@ -129,23 +114,29 @@ class ConvConfig(Config):
         initializer: How the weight and the bias are drawn.
     """
 
+    _is_transposed: ClassVar[bool] = False
+
     @model_validator(mode="after")
-    def _check_groups(self: C) -> C:
+    def _check_groups(self: Any) -> Any:
         if any(count % self.groups for count in self.channels):
             raise ValueError(f"groups is {self.groups}, but should divide both of {self.channels}.")
         return self
 
-    def _params(
-        self: _WeightOptions, key: Array, kernel: Sequence[int], *, transposed: bool = False
-    ) -> tuple[Param, Param | None]:
+    def init(self, key: Array) -> M:
+        """Return the layer, with weights drawn from `key`."""
+        weight, bias = self._draw_params(key)
+        return self._build(weight=weight, bias=bias)
+
+    def _draw_params(self: Any, key: Array) -> tuple[Param, Param | None]:
+        kernel = [self.kernel_size] if isinstance(self.kernel_size, int) else self.kernel_size
         # As in Burn and PyTorch, the fans follow the weight's layout, also if it is transposed.
-        first, second = self.channels if transposed else self.channels[::-1]
+        first, second = self.channels if self._is_transposed else self.channels[::-1]
         fans = Fans(*(count // self.groups * math.prod(kernel) for count in (second, first)))
         shape, bias_size = (first, second // self.groups, *kernel), self.channels[1]
         return weight_and_bias(self.initializer, key, shape, bias_size if self.bias else None, fans)
 
 
-class Conv1dConfig(ConvConfig):
+class Conv1dConfig(ConvConfig[Conv1d]):
     """Builds a `Conv1d`.
 
     Attributes:
@@ -168,13 +159,8 @@ class Conv1dConfig(ConvConfig):
         """`(channels_in, channels_out)`, as the other convolutions' configs have it."""
         return self.channels_in, self.channels_out
 
-    def init(self, key: Array) -> Conv1d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, [self.kernel_size])
-        return Conv1d(weight, bias, self.stride, self.dilation, self.groups, self.padding)
 
-
-class Conv2dConfig(ConvConfig):
+class Conv2dConfig(ConvConfig[Conv2d]):
     """Builds a `Conv2d`. A size is one int, or `(height, width)`."""
 
     channels: Channels
@@ -186,13 +172,8 @@ class Conv2dConfig(ConvConfig):
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
 
-    def init(self, key: Array) -> Conv2d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, self.kernel_size)
-        return Conv2d(weight, bias, self.stride, self.dilation, self.groups, self.padding)
 
-
-class Conv3dConfig(ConvConfig):
+class Conv3dConfig(ConvConfig[Conv3d]):
     """Builds a `Conv3d`. A size is one int, or `(depth, height, width)`."""
 
     channels: Channels
@@ -203,8 +184,3 @@ class Conv3dConfig(ConvConfig):
     padding: Padding3d = "valid"
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
-
-    def init(self, key: Array) -> Conv3d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, self.kernel_size)
-        return Conv3d(weight, bias, self.stride, self.dilation, self.groups, self.padding)

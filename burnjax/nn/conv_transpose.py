@@ -1,6 +1,7 @@
 """Transposed convolutions."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from jax import Array
 from pydantic import NonNegativeInt, PositiveInt
@@ -8,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from burnjax import ops
 from burnjax.core import Module, Param
 from burnjax.core.param import autocast, value_of
+from burnjax.nn.config import M
 from burnjax.nn.conv import Channels, ConvConfig
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.padding import (
@@ -93,7 +95,7 @@ class ConvTranspose3d(_ConvTranspose):
         return self._run(ops.conv_transpose3d, x)
 
 
-class _ConvTransposeConfig(ConvConfig):
+class _ConvTransposeConfig(ConvConfig[M]):
     """The options that mean something else once a convolution is transposed.
 
     Attributes:
@@ -103,8 +105,10 @@ class _ConvTransposeConfig(ConvConfig):
         padding_out: How much to add to the output's end. PyTorch's `output_padding`.
     """
 
+    _is_transposed: ClassVar[bool] = True
 
-class ConvTranspose1dConfig(_ConvTransposeConfig):
+
+class ConvTranspose1dConfig(_ConvTransposeConfig[ConvTranspose1d]):
     """Builds a `ConvTranspose1d`."""
 
     channels: Channels
@@ -117,14 +121,8 @@ class ConvTranspose1dConfig(_ConvTransposeConfig):
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
 
-    def init(self, key: Array) -> ConvTranspose1d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, [self.kernel_size], transposed=True)
-        options = self.stride, self.dilation, self.groups, self.padding, self.padding_out
-        return ConvTranspose1d(weight, bias, *options)
 
-
-class ConvTranspose2dConfig(_ConvTransposeConfig):
+class ConvTranspose2dConfig(_ConvTransposeConfig[ConvTranspose2d]):
     """Builds a `ConvTranspose2d`. A size is one int, or `(height, width)`."""
 
     channels: Channels
@@ -137,14 +135,8 @@ class ConvTranspose2dConfig(_ConvTransposeConfig):
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
 
-    def init(self, key: Array) -> ConvTranspose2d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, self.kernel_size, transposed=True)
-        options = self.stride, self.dilation, self.groups, self.padding, self.padding_out
-        return ConvTranspose2d(weight, bias, *options)
 
-
-class ConvTranspose3dConfig(_ConvTransposeConfig):
+class ConvTranspose3dConfig(_ConvTransposeConfig[ConvTranspose3d]):
     """Builds a `ConvTranspose3d`. A size is one int, or `(depth, height, width)`."""
 
     channels: Channels
@@ -156,9 +148,3 @@ class ConvTranspose3dConfig(_ConvTransposeConfig):
     padding_out: NonNegativeTriple = (0, 0, 0)
     bias: bool = True
     initializer: Initializer = DEFAULT_INITIALIZER
-
-    def init(self, key: Array) -> ConvTranspose3d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, self.kernel_size, transposed=True)
-        options = self.stride, self.dilation, self.groups, self.padding, self.padding_out
-        return ConvTranspose3d(weight, bias, *options)

@@ -61,7 +61,7 @@ class DeformConv2d(Module):
         )
 
 
-class DeformConv2dConfig(ConvConfig):
+class DeformConv2dConfig(ConvConfig[DeformConv2d]):
     """Builds a `DeformConv2d`. A size is one int, or `(height, width)`.
 
     Attributes:
@@ -88,9 +88,3 @@ class DeformConv2dConfig(ConvConfig):
     def _check_offset_groups(self) -> Self:
         check_divides("offset_groups", self.offset_groups, "channels[0]", self.channels[0])
         return self
-
-    def init(self, key: Array) -> DeformConv2d:
-        """Return the layer, with weights drawn from `key`."""
-        weight, bias = self._params(key, self.kernel_size)
-        groups = self.weight_groups, self.offset_groups
-        return DeformConv2d(weight, bias, self.stride, self.dilation, *groups, self.padding)

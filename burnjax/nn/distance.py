@@ -5,7 +5,8 @@ from pydantic import NonNegativeFloat
 
 from burnjax import ops
 from burnjax._utils.checks import broadcast_shape, floats
-from burnjax.core import Config, Module
+from burnjax.core import Module
+from burnjax.nn.config import WeightlessConfig
 from burnjax.ops._internal import autocast_float32, upcast_op
 
 
@@ -28,7 +29,7 @@ class PairwiseDistance(Module):
         return ops.cast(distances, autocast_float32(first).dtype)
 
 
-class PairwiseDistanceConfig(Config):
+class PairwiseDistanceConfig(WeightlessConfig[PairwiseDistance]):
     """Builds a `PairwiseDistance`.
 
     Attributes:
@@ -38,7 +39,3 @@ class PairwiseDistanceConfig(Config):
 
     p: NonNegativeFloat = 2.0
     eps: NonNegativeFloat = 1e-6
-
-    def init(self) -> PairwiseDistance:
-        """Return the layer, which has no weights."""
-        return PairwiseDistance(self.p, self.eps)

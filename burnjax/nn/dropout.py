@@ -5,8 +5,9 @@ from pydantic import NonNegativeFloat
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, operand
-from burnjax.core import Config, Module, next_key
+from burnjax.core import Module, next_key
 from burnjax.core.config import Fraction
+from burnjax.nn.config import WeightlessConfig
 
 
 class Dropout(Module):
@@ -32,7 +33,7 @@ class Dropout(Module):
         return ops.dropout(next_key(), x, self.prob) if self.is_active else x
 
 
-class DropoutConfig(Config):
+class DropoutConfig(WeightlessConfig[Dropout]):
     """Builds a `Dropout`.
 
     Attributes:
@@ -40,10 +41,6 @@ class DropoutConfig(Config):
     """
 
     prob: Fraction
-
-    def init(self) -> Dropout:
-        """Return the layer, in training mode."""
-        return Dropout(self.prob)
 
 
 class GaussianNoise(Module):
@@ -62,7 +59,7 @@ class GaussianNoise(Module):
         return ops.add(x, ops.random_like(next_key(), x, ("normal", 0.0, self.std)))
 
 
-class GaussianNoiseConfig(Config):
+class GaussianNoiseConfig(WeightlessConfig[GaussianNoise]):
     """Builds a `GaussianNoise`.
 
     Attributes:
@@ -70,7 +67,3 @@ class GaussianNoiseConfig(Config):
     """
 
     std: NonNegativeFloat
-
-    def init(self) -> GaussianNoise:
-        """Return the layer, in training mode."""
-        return GaussianNoise(self.std)

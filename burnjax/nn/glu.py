@@ -6,6 +6,7 @@ from pydantic import PositiveInt
 from burnjax import ops
 from burnjax.core import Config, Module
 from burnjax.core.scope import split_key
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.parametrization import WeightLayout
@@ -20,7 +21,7 @@ class Glu(Module):
         return ops.glu(x, self.dim)
 
 
-class GluConfig(Config):
+class GluConfig(WeightlessConfig[Glu]):
     """Builds a `Glu`.
 
     Attributes:
@@ -28,10 +29,6 @@ class GluConfig(Config):
     """
 
     dim: int
-
-    def init(self) -> Glu:
-        """Return the layer, which has no weights."""
-        return Glu(self.dim)
 
 
 class SwiGlu(Module):

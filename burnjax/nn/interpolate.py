@@ -8,7 +8,8 @@ from jax import Array
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from burnjax import ops
-from burnjax.core import Config, Module
+from burnjax.core import Module
+from burnjax.nn.config import M, WeightlessConfig
 from burnjax.nn.padding import ExplicitPadding2d, Pair, for_each_of
 from burnjax.ops._internal import images
 
@@ -69,7 +70,7 @@ def _resize(layer: Interpolate1d | Interpolate2d, x: Array, size: Sequence[int])
     return ops.interpolate(x, size, mode=mode, align_corners=layer.align_corners)
 
 
-class _InterpolateConfig(Config):
+class _InterpolateConfig(WeightlessConfig[M]):
     """What both configs share.
 
     Attributes:
@@ -96,26 +97,18 @@ class _InterpolateConfig(Config):
         return self
 
 
-class Interpolate1dConfig(_InterpolateConfig):
+class Interpolate1dConfig(_InterpolateConfig[Interpolate1d]):
     """Builds an `Interpolate1d`."""
 
     output_size: PositiveInt | None = None
     scale_factor: PositiveFloat | None = None
 
-    def init(self) -> Interpolate1d:
-        """Return the layer, which has no weights."""
-        return Interpolate1d(**dict(self))
 
-
-class Interpolate2dConfig(_InterpolateConfig):
+class Interpolate2dConfig(_InterpolateConfig[Interpolate2d]):
     """Builds an `Interpolate2d`. A size or a factor is one number, or `(height, width)`."""
 
     output_size: Pair | None = None
     scale_factor: Annotated[tuple[PositiveFloat, PositiveFloat], for_each_of(2)] | None = None
-
-    def init(self) -> Interpolate2d:
-        """Return the layer, which has no weights."""
-        return Interpolate2d(**dict(self))
 
 
 class Unfold4d(Module):
@@ -136,7 +129,7 @@ class Unfold4d(Module):
         )
 
 
-class _WindowsConfig(Config):
+class _WindowsConfig(WeightlessConfig[M]):
     """What unfolding and folding share. Each declares its own fields, since their order differs.
 
     Attributes:
@@ -148,17 +141,13 @@ class _WindowsConfig(Config):
     """
 
 
-class Unfold4dConfig(_WindowsConfig):
+class Unfold4dConfig(_WindowsConfig[Unfold4d]):
     """Builds an `Unfold4d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     padding: ExplicitPadding2d = 0
-
-    def init(self) -> Unfold4d:
-        """Return the layer, which has no weights."""
-        return Unfold4d(**dict(self))
 
 
 class Fold4d(Module):
@@ -181,7 +170,7 @@ class Fold4d(Module):
         )
 
 
-class Fold4dConfig(_WindowsConfig):
+class Fold4dConfig(_WindowsConfig[Fold4d]):
     """Builds a `Fold4d`. A size is one int, or `(height, width)`.
 
     Attributes:
@@ -193,7 +182,3 @@ class Fold4dConfig(_WindowsConfig):
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     padding: ExplicitPadding2d = 0
-
-    def init(self) -> Fold4d:
-        """Return the layer, which has no weights."""
-        return Fold4d(**dict(self))

@@ -13,8 +13,9 @@ from burnjax.core import Module, Param, named_modules
 from burnjax.core.param import dtype_of, shape_of, uncast
 from burnjax.core.scope import split_key
 from burnjax.nn import parametrization
+from burnjax.nn.config import M
 from burnjax.nn.linear import Linear
-from burnjax.nn.parametrization import M, Parametrization, WeightLayout
+from burnjax.nn.parametrization import Parametrization, WeightLayout
 from burnjax.nn.quantization import Quantized
 from burnjax.ops._internal import lora_linear
 

@@ -14,6 +14,7 @@ from burnjax.core.config import Fraction
 from burnjax.core.param import uncast
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
+from burnjax.nn.config import WeightlessConfig
 from burnjax.ops._internal import autocast_float32, batch_norm_inference, upcast_op
 
 
@@ -317,7 +318,7 @@ class LocalResponseNorm(Module):
         return ops.cast(wide * scale.reshape(x.shape), x.dtype)
 
 
-class LocalResponseNormConfig(Config):
+class LocalResponseNormConfig(WeightlessConfig[LocalResponseNorm]):
     """Builds a `LocalResponseNorm`.
 
     Attributes:
@@ -331,7 +332,3 @@ class LocalResponseNormConfig(Config):
     alpha: NonNegativeFloat = 1e-4
     beta: float = 0.75
     k: PositiveFloat = 1.0
-
-    def init(self) -> LocalResponseNorm:
-        """Return the layer, which has no weights."""
-        return LocalResponseNorm(**dict(self))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from jax import Array
 from jax.typing import DTypeLike
@@ -14,9 +14,9 @@ from burnjax.core import Module, Param, named_modules
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule, children, dotted, with_children
 from burnjax.core.param import Computed, autocast, uncast
+from burnjax.nn.config import M
 from burnjax.ops._internal import linear_transposed
 
-M = TypeVar("M", bound=Module)
 WeightLayout = Literal["row", "col"]
 
 

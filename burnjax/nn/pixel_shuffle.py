@@ -5,7 +5,8 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax._utils.checks import check_rank, operand
-from burnjax.core import Config, Module
+from burnjax.core import Module
+from burnjax.nn.config import WeightlessConfig
 from burnjax.ops._internal import with_shape
 
 
@@ -41,7 +42,7 @@ class PixelShuffle(Module):
         return with_shape(blocks, batch, channels, height * r, width * r)
 
 
-class PixelShuffleConfig(Config):
+class PixelShuffleConfig(WeightlessConfig[PixelShuffle]):
     """Builds a `PixelShuffle`.
 
     Attributes:
@@ -49,10 +50,6 @@ class PixelShuffleConfig(Config):
     """
 
     upscale_factor: PositiveInt
-
-    def init(self) -> PixelShuffle:
-        """Return the layer, which has no weights."""
-        return PixelShuffle(self.upscale_factor)
 
 
 class PixelUnshuffle(Module):
@@ -75,7 +72,7 @@ class PixelUnshuffle(Module):
         return with_shape(blocks, batch, channels * r * r, height, width)
 
 
-class PixelUnshuffleConfig(Config):
+class PixelUnshuffleConfig(WeightlessConfig[PixelUnshuffle]):
     """Builds a `PixelUnshuffle`.
 
     Attributes:
@@ -83,7 +80,3 @@ class PixelUnshuffleConfig(Config):
     """
 
     downscale_factor: PositiveInt
-
-    def init(self) -> PixelUnshuffle:
-        """Return the layer, which has no weights."""
-        return PixelUnshuffle(self.downscale_factor)

@@ -4,11 +4,12 @@ from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import ops
-from burnjax.core import Config, Module
+from burnjax.core import Module
+from burnjax.nn.config import M, WeightlessConfig
 from burnjax.nn.padding import Padding1d, Padding2d, Pair, Triple, resolve_padding
 
 
-class _PoolConfig(Config):
+class _PoolConfig(WeightlessConfig[M]):
     """What the pools share. Each declares its own fields, since their types differ.
 
     Attributes:
@@ -21,6 +22,11 @@ class _PoolConfig(Config):
         count_include_pad: Whether the padding counts in the average, as zeros.
         ceil_mode: Whether to round the output's size up, which keeps a last, partial window.
     """
+
+    def init(self) -> M:
+        options = dict(self)
+        stride = options.get("stride") or options.get("strides")  # Burn's names in 1-D and 2-D.
+        return self._build(stride=stride or options["kernel_size"])
 
 
 class MaxPool1d(Module):
@@ -41,7 +47,7 @@ class MaxPool1d(Module):
         return ops.max_pool1d(x, size, stride, padding, dilation, self.ceil_mode)
 
 
-class MaxPool1dConfig(_PoolConfig):
+class MaxPool1dConfig(_PoolConfig[MaxPool1d]):
     """Builds a `MaxPool1d`."""
 
     kernel_size: PositiveInt
@@ -49,11 +55,6 @@ class MaxPool1dConfig(_PoolConfig):
     padding: Padding1d = "valid"
     dilation: PositiveInt = 1
     ceil_mode: bool = False
-
-    def init(self) -> MaxPool1d:
-        """Return the layer, which has no weights."""
-        stride = self.stride or self.kernel_size
-        return MaxPool1d(self.kernel_size, stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class MaxPool2d(Module):
@@ -79,7 +80,7 @@ class MaxPool2d(Module):
         return ops.max_pool2d(x, size, stride, padding, dilation, self.ceil_mode)
 
 
-class MaxPool2dConfig(_PoolConfig):
+class MaxPool2dConfig(_PoolConfig[MaxPool2d]):
     """Builds a `MaxPool2d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
@@ -87,11 +88,6 @@ class MaxPool2dConfig(_PoolConfig):
     padding: Padding2d = "valid"
     dilation: Pair = (1, 1)
     ceil_mode: bool = False
-
-    def init(self) -> MaxPool2d:
-        """Return the layer, which has no weights."""
-        stride = self.strides or self.kernel_size
-        return MaxPool2d(self.kernel_size, stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class AvgPool1d(Module):
@@ -112,7 +108,7 @@ class AvgPool1d(Module):
         return ops.avg_pool1d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
 
 
-class AvgPool1dConfig(_PoolConfig):
+class AvgPool1dConfig(_PoolConfig[AvgPool1d]):
     """Builds an `AvgPool1d`."""
 
     kernel_size: PositiveInt
@@ -120,11 +116,6 @@ class AvgPool1dConfig(_PoolConfig):
     padding: Padding1d = "valid"
     count_include_pad: bool = True
     ceil_mode: bool = False
-
-    def init(self) -> AvgPool1d:
-        """Return the layer, which has no weights."""
-        size, stride = self.kernel_size, self.stride or self.kernel_size
-        return AvgPool1d(size, stride, self.padding, self.count_include_pad, self.ceil_mode)
 
 
 class AvgPool2d(Module):
@@ -147,7 +138,7 @@ class AvgPool2d(Module):
         return ops.avg_pool2d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
 
 
-class AvgPool2dConfig(_PoolConfig):
+class AvgPool2dConfig(_PoolConfig[AvgPool2d]):
     """Builds an `AvgPool2d`. A size is one int, or `(height, width)`."""
 
     kernel_size: Pair
@@ -155,11 +146,6 @@ class AvgPool2dConfig(_PoolConfig):
     padding: Padding2d = "valid"
     count_include_pad: bool = True
     ceil_mode: bool = False
-
-    def init(self) -> AvgPool2d:
-        """Return the layer, which has no weights."""
-        size, stride = self.kernel_size, self.strides or self.kernel_size
-        return AvgPool2d(size, stride, self.padding, self.count_include_pad, self.ceil_mode)
 
 
 class AdaptiveAvgPool1d(Module):
@@ -175,7 +161,7 @@ class AdaptiveAvgPool1d(Module):
         return ops.adaptive_avg_pool1d(x, self.output_size)
 
 
-class AdaptiveAvgPool1dConfig(Config):
+class AdaptiveAvgPool1dConfig(WeightlessConfig[AdaptiveAvgPool1d]):
     """Builds an `AdaptiveAvgPool1d`.
 
     Attributes:
@@ -183,10 +169,6 @@ class AdaptiveAvgPool1dConfig(Config):
     """
 
     output_size: PositiveInt
-
-    def init(self) -> AdaptiveAvgPool1d:
-        """Return the layer, which has no weights."""
-        return AdaptiveAvgPool1d(self.output_size)
 
 
 class AdaptiveAvgPool2d(Module):
@@ -201,7 +183,7 @@ class AdaptiveAvgPool2d(Module):
         return ops.adaptive_avg_pool2d(x, self.output_size)
 
 
-class AdaptiveAvgPool2dConfig(Config):
+class AdaptiveAvgPool2dConfig(WeightlessConfig[AdaptiveAvgPool2d]):
     """Builds an `AdaptiveAvgPool2d`.
 
     Attributes:
@@ -210,10 +192,6 @@ class AdaptiveAvgPool2dConfig(Config):
     """
 
     output_size: Pair
-
-    def init(self) -> AdaptiveAvgPool2d:
-        """Return the layer, which has no weights."""
-        return AdaptiveAvgPool2d(self.output_size)
 
 
 class AdaptiveAvgPool3d(Module):
@@ -228,7 +206,7 @@ class AdaptiveAvgPool3d(Module):
         return ops.adaptive_avg_pool3d(x, self.output_size)
 
 
-class AdaptiveAvgPool3dConfig(Config):
+class AdaptiveAvgPool3dConfig(WeightlessConfig[AdaptiveAvgPool3d]):
     """Builds an `AdaptiveAvgPool3d`.
 
     Attributes:
@@ -236,7 +214,3 @@ class AdaptiveAvgPool3dConfig(Config):
     """
 
     output_size: Triple
-
-    def init(self) -> AdaptiveAvgPool3d:
-        """Return the layer, which has no weights."""
-        return AdaptiveAvgPool3d(self.output_size)

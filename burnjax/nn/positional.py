@@ -13,8 +13,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_shape, operand
-from burnjax.core import Config, Module
+from burnjax.core import Module
 from burnjax.nn.checks import check_room, nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.rope import rotated, unscaled_frequencies
 
 _Even = Annotated[int, Field(gt=0, multiple_of=2)]
@@ -58,7 +59,7 @@ class PositionalEncoding(Module):
         return ops.add(x, ops.flatten(pairs, -2))
 
 
-class PositionalEncodingConfig(Config):
+class PositionalEncodingConfig(WeightlessConfig[PositionalEncoding]):
     """Builds a `PositionalEncoding`.
 
     Attributes:
@@ -70,10 +71,6 @@ class PositionalEncodingConfig(Config):
     d_model: _Even
     max_sequence_size: PositiveInt = 5000
     max_timescale: PositiveFloat = 10000.0
-
-    def init(self) -> PositionalEncoding:
-        """Return the layer, which has no weights."""
-        return PositionalEncoding(**dict(self))
 
 
 class RotaryEncoding(Module):
@@ -104,7 +101,7 @@ class RotaryEncoding(Module):
         return rotated(x, angles, interleaved=True)
 
 
-class RotaryEncodingConfig(Config):
+class RotaryEncodingConfig(WeightlessConfig[RotaryEncoding]):
     """Builds a `RotaryEncoding`.
 
     Attributes:
@@ -116,10 +113,6 @@ class RotaryEncodingConfig(Config):
     max_sequence_length: PositiveInt
     d_model: _Even
     theta: PositiveFloat = 10000.0
-
-    def init(self) -> RotaryEncoding:
-        """Return the layer, which has no weights."""
-        return RotaryEncoding(**dict(self))
 
     def init_with_frequency_scaling(
         self, scaling: Callable[[NDArray[np.float64]], ArrayLike]
@@ -140,4 +133,4 @@ class RotaryEncodingConfig(Config):
                 f"The frequency scaling returned {scaled}, but expected {self.d_model // 2} finite "
                 "numbers: one for each frequency that it got."
             )
-        return RotaryEncoding(**dict(self), frequencies=tuple(scaled.tolist()))
+        return self._build(frequencies=tuple(scaled.tolist()))

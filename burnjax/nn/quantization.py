@@ -14,9 +14,10 @@ from burnjax.core import Param
 from burnjax.core.dtypes import upcast
 from burnjax.core.param import uncast
 from burnjax.nn import parametrization
+from burnjax.nn.config import M
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
-from burnjax.nn.parametrization import M, Parametrization, WeightLayout
+from burnjax.nn.parametrization import Parametrization, WeightLayout
 from burnjax.ops._internal import dequantized, quantized_linear
 
 _BLOCK_FOR_4_BITS = 32

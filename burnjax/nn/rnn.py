@@ -13,18 +13,21 @@ from pydantic import PositiveFloat, PositiveInt
 
 from burnjax import ops
 from burnjax._utils.checks import lengths_of
-from burnjax.core import Config, Module, Param, field
+from burnjax.core import Module, Param, field
 from burnjax.core.dtypes import describe
 from burnjax.core.param import autocast, uncast
 from burnjax.core.scope import split_key
 from burnjax.nn.activation import Activation, Sigmoid, SigmoidConfig, Tanh, TanhConfig
 from burnjax.nn.checks import nan_unless, sequences
+from burnjax.nn.config import LayerConfig, M
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.ops._internal import autocasting, gru_steps, lstm_steps
 
 S = TypeVar("S")
 Cell = Callable[[S, Array], tuple[S, Array]]
+
+_ACTIVATIONS = ("hidden_activation", "gate_activation", "cell_activation")
 
 
 class LstmState(NamedTuple):
@@ -303,7 +306,7 @@ class Gru(Recurrent[Array]):
         return step
 
 
-class RecurrentOptions(Config):
+class RecurrentOptions(LayerConfig[M]):
     """What the recurrent layers' configs share. Only those of one direction have `reverse`.
 
     Attributes:
@@ -326,8 +329,8 @@ class RecurrentOptions(Config):
     clip: PositiveFloat | None = None
     hidden_activation: Activation = TanhConfig()
 
-    def _draw_gates(self, key: Array, count: int) -> list[GateController]:
-        keys = iter(split_key(key, 2 * count))
+    def _with_gates(self, key: Array, *gate_names: str) -> M:
+        keys = iter(split_key(key, 2 * len(gate_names)))
 
         def draw(width: int) -> Linear:
             config = LinearConfig(
@@ -335,18 +338,12 @@ class RecurrentOptions(Config):
             )
             return config.init(next(keys))
 
-        return [GateController(draw(self.d_input), draw(self.d_hidden)) for _ in range(count)]
-
-    def _shared_fields(self, reverse: bool) -> dict[str, Any]:
-        return {
-            "batch_first": self.batch_first,
-            "reverse": reverse,
-            "clip": self.clip,
-            "hidden_activation": self.hidden_activation.init(),
-        }
+        gates = {x: GateController(draw(self.d_input), draw(self.d_hidden)) for x in gate_names}
+        activations = {name: x.init() for name, x in self if name in _ACTIVATIONS}
+        return self._build(**gates, **activations)
 
 
-class LstmOptions(RecurrentOptions):
+class LstmOptions(RecurrentOptions[M]):
     """What an LSTM has in one direction and in both.
 
     Attributes:
@@ -364,7 +361,7 @@ class LstmOptions(RecurrentOptions):
     cell_activation: Activation = TanhConfig()
 
 
-class GruOptions(RecurrentOptions):
+class GruOptions(RecurrentOptions[M]):
     """What a GRU has in one direction and in both.
 
     Attributes:
@@ -379,50 +376,31 @@ class GruOptions(RecurrentOptions):
     gate_activation: Activation = SigmoidConfig()
 
 
-class RnnConfig(RecurrentOptions):
+class RnnConfig(RecurrentOptions[Rnn]):
     """Builds an `Rnn`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Rnn:
         """Return the layer, with weights drawn from `key`."""
-        (gate,) = self._draw_gates(key, 1)
-        return Rnn(gate, **self._shared_fields(self.reverse))
+        return self._with_gates(key, "gate")
 
 
-class LstmConfig(LstmOptions):
+class LstmConfig(LstmOptions[Lstm]):
     """Builds an `Lstm`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Lstm:
         """Return the layer, with weights drawn from `key`."""
-        input_gate, forget_gate, output_gate, cell_gate = self._draw_gates(key, 4)
-        return Lstm(
-            input_gate,
-            forget_gate,
-            output_gate,
-            cell_gate,
-            self.input_forget,
-            self.gate_activation.init(),
-            self.cell_activation.init(),
-            **self._shared_fields(self.reverse),
-        )
+        return self._with_gates(key, "input_gate", "forget_gate", "output_gate", "cell_gate")
 
 
-class GruConfig(GruOptions):
+class GruConfig(GruOptions[Gru]):
     """Builds a `Gru`."""
 
     reverse: bool = False
 
     def init(self, key: Array) -> Gru:
         """Return the layer, with weights drawn from `key`."""
-        update_gate, reset_gate, new_gate = self._draw_gates(key, 3)
-        return Gru(
-            update_gate,
-            reset_gate,
-            new_gate,
-            self.reset_after,
-            self.gate_activation.init(),
-            **self._shared_fields(self.reverse),
-        )
+        return self._with_gates(key, "update_gate", "reset_gate", "new_gate")

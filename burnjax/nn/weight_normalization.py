@@ -12,12 +12,13 @@ from burnjax.core.dtypes import upcast
 from burnjax.core.param import uncast
 from burnjax.core.scope import split_key
 from burnjax.nn import parametrization
+from burnjax.nn.config import M
 from burnjax.nn.conv import Conv1d, Conv2d, Conv3d
 from burnjax.nn.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from burnjax.nn.deform_conv import DeformConv2d
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
-from burnjax.nn.parametrization import LayerWeight, M, Parametrization
+from burnjax.nn.parametrization import LayerWeight, Parametrization
 
 _TRANSPOSED = (ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
 _LAYERS = (Linear, Embedding, Conv1d, Conv2d, Conv3d, DeformConv2d, *_TRANSPOSED)

@@ -13,6 +13,7 @@ from burnjax._utils.checks import FLOATS, check_choice, operand, require
 from burnjax.core import Config, Module
 from burnjax.core.config import Fraction
 from burnjax.nn.checks import nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
 from burnjax.ops._internal import Reduction, autocast_float32, check_targets, nll_loss, upcast_op
 
@@ -210,15 +211,11 @@ class KLDivLoss(PointwiseLoss):
         return _weighted_log(probs, log_probs) - _weighted_log(probs, output)
 
 
-class KLDivLossConfig(Config):
-    """Builds a `KLDivLoss`.
+class KLDivLossConfig(WeightlessConfig[KLDivLoss]):
+    """Builds a `KLDivLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         log_target: Whether the targets are log-probabilities too.
     """
 
     log_target: bool = False
-
-    def init(self) -> KLDivLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return KLDivLoss(self.log_target)

@@ -8,8 +8,9 @@ from pydantic import NonNegativeInt
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_rank, lengths_of, operand, require
-from burnjax.core import Config, Module
+from burnjax.core import Module
 from burnjax.nn.checks import nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import reduced
 from burnjax.ops._internal import IMPOSSIBLE, Reduction, upcast_op
 
@@ -87,8 +88,8 @@ def _row_losses(
     return ops.mask_fill(losses, losses > -IMPOSSIBLE / 2, 0 if loss.zero_infinity else jnp.inf)
 
 
-class CTCLossConfig(Config):
-    """Builds a `CTCLoss`.
+class CTCLossConfig(WeightlessConfig[CTCLoss]):
+    """Builds a `CTCLoss`, to call as `loss(log_probs, targets, input_lengths, target_lengths)`.
 
     Attributes:
         blank: The class that stands for no label.
@@ -97,7 +98,3 @@ class CTCLossConfig(Config):
 
     blank: NonNegativeInt = 0
     zero_infinity: bool = False
-
-    def init(self) -> CTCLoss:
-        """Return the loss, to call as `loss(log_probs, targets, input_lengths, target_lengths)`."""
-        return CTCLoss(self.blank, self.zero_infinity)

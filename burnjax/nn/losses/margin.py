@@ -8,8 +8,9 @@ from pydantic import NonNegativeFloat
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_rank, check_shape, floats, operand, require
-from burnjax.core import Config, Module
+from burnjax.core import Module
 from burnjax.nn.checks import nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import PointwiseLoss, is_sign, reduced
 from burnjax.ops._internal import Reduction, upcast_op
 
@@ -24,18 +25,14 @@ class HingeEmbeddingLoss(PointwiseLoss):
         return nan_unless(is_sign(self, targets), losses)
 
 
-class HingeEmbeddingLossConfig(Config):
-    """Builds a `HingeEmbeddingLoss`.
+class HingeEmbeddingLossConfig(WeightlessConfig[HingeEmbeddingLoss]):
+    """Builds a `HingeEmbeddingLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         margin: The distance from which a dissimilar pair costs nothing.
     """
 
     margin: float = 1.0
-
-    def init(self) -> HingeEmbeddingLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return HingeEmbeddingLoss(self.margin)
 
 
 class SoftMarginLoss(PointwiseLoss):
@@ -45,12 +42,8 @@ class SoftMarginLoss(PointwiseLoss):
         return nan_unless(is_sign(self, targets), ops.softplus(-targets * output))
 
 
-class SoftMarginLossConfig(Config):
-    """Builds a `SoftMarginLoss`."""
-
-    def init(self) -> SoftMarginLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return SoftMarginLoss()
+class SoftMarginLossConfig(WeightlessConfig[SoftMarginLoss]):
+    """Builds a `SoftMarginLoss`, to call as `loss(output, targets)`."""
 
 
 class MarginRankingLoss(Module):
@@ -79,18 +72,14 @@ class MarginRankingLoss(Module):
         return reduced(self, nan_unless(is_sign(self, targets), losses), reduction, first)
 
 
-class MarginRankingLossConfig(Config):
-    """Builds a `MarginRankingLoss`.
+class MarginRankingLossConfig(WeightlessConfig[MarginRankingLoss]):
+    """Builds a `MarginRankingLoss`, to call as `loss(first, second, targets)`.
 
     Attributes:
         margin: The lead from which a pair costs nothing.
     """
 
     margin: NonNegativeFloat = 0.0
-
-    def init(self) -> MarginRankingLoss:
-        """Return the loss, to call as `loss(first, second, targets)`."""
-        return MarginRankingLoss(self.margin)
 
 
 class MultiMarginLoss(Module):
@@ -125,8 +114,8 @@ class MultiMarginLoss(Module):
         return reduced(self, nan_unless(is_target.any(-1), losses), reduction, output)
 
 
-class MultiMarginLossConfig(Config):
-    """Builds a `MultiMarginLoss`.
+class MultiMarginLossConfig(WeightlessConfig[MultiMarginLoss]):
+    """Builds a `MultiMarginLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         margin: The target's lead from which another class costs nothing.
@@ -135,7 +124,3 @@ class MultiMarginLossConfig(Config):
 
     margin: NonNegativeFloat = 1.0
     p: Literal[1, 2] = 1
-
-    def init(self) -> MultiMarginLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return MultiMarginLoss(self.margin, self.p)

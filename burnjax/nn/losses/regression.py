@@ -7,8 +7,9 @@ from pydantic import PositiveFloat
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_shape, operand, require
-from burnjax.core import Config, Module
+from burnjax.core import Module
 from burnjax.nn.checks import nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
 from burnjax.ops._internal import Reduction, upcast_op
 
@@ -25,12 +26,8 @@ class MseLoss(PointwiseLoss):
         return ops.mul(error, error)
 
 
-class MseLossConfig(Config):
-    """Builds an `MseLoss`."""
-
-    def init(self) -> MseLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return MseLoss()
+class MseLossConfig(WeightlessConfig[MseLoss]):
+    """Builds an `MseLoss`, to call as `loss(output, targets)`."""
 
 
 class LpLoss(PointwiseLoss):
@@ -46,18 +43,14 @@ class LpLoss(PointwiseLoss):
         )
 
 
-class LpLossConfig(Config):
-    """Builds an `LpLoss`.
+class LpLossConfig(WeightlessConfig[LpLoss]):
+    """Builds an `LpLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         p: The exponent: 1 for the absolute error, and 2 for the squared error.
     """
 
     p: PositiveFloat
-
-    def init(self) -> LpLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return LpLoss(self.p)
 
 
 def _huber(output: Array, targets: Array, delta: float) -> Array:
@@ -79,18 +72,14 @@ class HuberLoss(PointwiseLoss):
         return _huber(output, targets, self.delta)
 
 
-class HuberLossConfig(Config):
-    """Builds a `HuberLoss`.
+class HuberLossConfig(WeightlessConfig[HuberLoss]):
+    """Builds a `HuberLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         delta: The error at which the loss turns from quadratic to linear.
     """
 
     delta: PositiveFloat
-
-    def init(self) -> HuberLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return HuberLoss(self.delta)
 
 
 class SmoothL1Loss(PointwiseLoss):
@@ -105,18 +94,14 @@ class SmoothL1Loss(PointwiseLoss):
         return _huber(output, targets, self.beta) / self.beta
 
 
-class SmoothL1LossConfig(Config):
-    """Builds a `SmoothL1Loss`.
+class SmoothL1LossConfig(WeightlessConfig[SmoothL1Loss]):
+    """Builds a `SmoothL1Loss`, to call as `loss(output, targets)`.
 
     Attributes:
         beta: The error at which the loss turns from quadratic to linear.
     """
 
     beta: PositiveFloat = 1.0
-
-    def init(self) -> SmoothL1Loss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return SmoothL1Loss(self.beta)
 
 
 class PoissonNllLoss(PointwiseLoss):
@@ -145,8 +130,8 @@ class PoissonNllLoss(PointwiseLoss):
         return nan_unless(targets >= 0, losses)
 
 
-class PoissonNllLossConfig(Config):
-    """Builds a `PoissonNllLoss`.
+class PoissonNllLossConfig(WeightlessConfig[PoissonNllLoss]):
+    """Builds a `PoissonNllLoss`, to call as `loss(output, targets)`.
 
     Attributes:
         log_input: Whether the output holds the logs of the rates.
@@ -157,10 +142,6 @@ class PoissonNllLossConfig(Config):
     log_input: bool = True
     full: bool = False
     eps: PositiveFloat = 1e-8
-
-    def init(self) -> PoissonNllLoss:
-        """Return the loss, to call as `loss(output, targets)`."""
-        return PoissonNllLoss(**dict(self))
 
 
 class GaussianNLLLoss(Module):
@@ -203,8 +184,8 @@ class GaussianNLLLoss(Module):
         return reduced(self, losses + self.full * math.log(2 * math.pi) / 2, reduction, output)
 
 
-class GaussianNLLLossConfig(Config):
-    """Builds a `GaussianNLLLoss`.
+class GaussianNLLLossConfig(WeightlessConfig[GaussianNLLLoss]):
+    """Builds a `GaussianNLLLoss`, to call as `loss(output, targets, var)`.
 
     Attributes:
         eps: A variance counts as at least this.
@@ -213,7 +194,3 @@ class GaussianNLLLossConfig(Config):
 
     eps: PositiveFloat = 1e-6
     full: bool = False
-
-    def init(self) -> GaussianNLLLoss:
-        """Return the loss, to call as `loss(output, targets, var)`."""
-        return GaussianNLLLoss(self.eps, self.full)

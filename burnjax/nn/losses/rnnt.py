@@ -4,7 +4,8 @@ from jax import Array
 from pydantic import NonNegativeInt
 
 from burnjax import ops
-from burnjax.core import Config, Module
+from burnjax.core import Module
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import reduced
 from burnjax.ops._internal import Reduction
 
@@ -41,8 +42,8 @@ class RNNTLoss(Module):
         return reduced(self, losses, reduction, losses)
 
 
-class RNNTLossConfig(Config):
-    """Builds an `RNNTLoss`.
+class RNNTLossConfig(WeightlessConfig[RNNTLoss]):
+    """Builds an `RNNTLoss`, to call as `loss(logits, targets, logit_lengths, target_lengths)`.
 
     Attributes:
         blank: The class that stands for no label. torchaudio's default is the last one.
@@ -51,7 +52,3 @@ class RNNTLossConfig(Config):
 
     blank: NonNegativeInt = 0
     logits: bool = True
-
-    def init(self) -> RNNTLoss:
-        """Return the loss, to call as `loss(logits, targets, logit_lengths, target_lengths)`."""
-        return RNNTLoss(self.blank, self.logits)

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from burnjax import ops
 from burnjax._utils.checks import NUMBERS, check_rank, check_shape, floats, operand
-from burnjax.core import Config, Module
+from burnjax.core import Module
 from burnjax.nn.checks import nan_unless
+from burnjax.nn.config import WeightlessConfig
 from burnjax.nn.losses.pointwise import is_sign, reduced
 from burnjax.ops._internal import Reduction, upcast_op
 
@@ -46,8 +47,8 @@ class CosineEmbeddingLoss(Module):
         return reduced(self, nan_unless(is_valid, losses), reduction or self.reduction, first)
 
 
-class CosineEmbeddingLossConfig(Config):
-    """Builds a `CosineEmbeddingLoss`.
+class CosineEmbeddingLossConfig(WeightlessConfig[CosineEmbeddingLoss]):
+    """Builds a `CosineEmbeddingLoss`, to call as `loss(first, second, targets)`.
 
     Attributes:
         margin: The cosine up to which a dissimilar pair costs nothing.
@@ -56,10 +57,6 @@ class CosineEmbeddingLossConfig(Config):
 
     margin: Annotated[float, Field(ge=-1, le=1)] = 0.0
     reduction: Reduction = "mean"
-
-    def init(self) -> CosineEmbeddingLoss:
-        """Return the loss, to call as `loss(first, second, targets)`."""
-        return CosineEmbeddingLoss(self.margin, self.reduction)
 
 
 class TripletMarginLoss(Module):
@@ -97,8 +94,8 @@ class TripletMarginLoss(Module):
         return reduced(self, ops.clamp_min(near - far + self.margin, 0), reduction, anchor)
 
 
-class TripletMarginLossConfig(Config):
-    """Builds a `TripletMarginLoss`.
+class TripletMarginLossConfig(WeightlessConfig[TripletMarginLoss]):
+    """Builds a `TripletMarginLoss`, to call as `loss(anchor, positive, negative)`.
 
     Attributes:
         margin: How much farther than the positive a negative must be to cost nothing.
@@ -107,7 +104,3 @@ class TripletMarginLossConfig(Config):
 
     margin: NonNegativeFloat = 1.0
     p: PositiveFloat = 2.0
-
-    def init(self) -> TripletMarginLoss:
-        """Return the loss, to call as `loss(anchor, positive, negative)`."""
-        return TripletMarginLoss(self.margin, self.p)

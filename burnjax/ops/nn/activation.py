@@ -13,6 +13,7 @@ from burnjax.core.dtypes import upcast
 from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.elementwise import elementwise
 from burnjax.ops.base.kernels import run_formula
+from burnjax.ops.base.kernels.general import Formula
 from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.tensor.arithmetic import add_scalar, clamp, div_scalar, mul, mul_scalar, neg
@@ -262,6 +263,19 @@ def glu(x: ArrayLike, dim: int) -> Array:
     return mul(narrow(values, dim, 0, half), sigmoid(narrow(values, dim, half, half)))
 
 
+def _along_dim(name: str, value: Formula, rule: Formula) -> Primitive[Array]:
+    """Make an op that keeps its output, from `value(xp, x, dim)` and `rule(xp, dy, y, dim)`."""
+
+    def forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
+        y = run_formula(backend, value, upcast(x), dim=dim).astype(x.dtype)
+        return y, y
+
+    def backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
+        return (run_formula(backend, rule, upcast(dy), upcast(y), dim=dim).astype(y.dtype),)
+
+    return Primitive(name, forward, backward)
+
+
 def softmax(x: ArrayLike, dim: int) -> Array:
     """Return `exp(x) / sum(exp(x))` along `dim`: probabilities, in the shape of `x`.
 
@@ -282,21 +296,12 @@ def _probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     return weights / xp.sum(weights, axis=dim, keepdims=True)
 
 
-def _softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
-    y = run_formula(backend, _probabilities, upcast(x), dim=dim).astype(x.dtype)
-    return y, y
-
-
 def softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
     # dx_i = y_i (dy_i - Σ_j dy_j y_j)
     return y * (dy - xp.sum(dy * y, axis=dim, keepdims=True))
 
 
-def _softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
-    return (run_formula(backend, softmax_rule, upcast(dy), upcast(y), dim=dim).astype(y.dtype),)
-
-
-_softmax = Primitive("softmax", _softmax_forward, _softmax_backward)
+_softmax = _along_dim("softmax", _probabilities, softmax_rule)
 
 
 def quiet_softmax(x: ArrayLike, dim: int) -> Array:
@@ -317,12 +322,7 @@ def _quiet_probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     return weights / (xp.exp(-shift) + xp.sum(weights, axis=dim, keepdims=True))
 
 
-def _quiet_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
-    y = run_formula(backend, _quiet_probabilities, upcast(x), dim=dim).astype(x.dtype)
-    return y, y
-
-
-_quiet_softmax = Primitive("quiet_softmax", _quiet_softmax_forward, _softmax_backward)
+_quiet_softmax = _along_dim("quiet_softmax", _quiet_probabilities, softmax_rule)
 
 
 def log_softmax(x: ArrayLike, dim: int) -> Array:
@@ -336,20 +336,9 @@ def log_probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=dim, keepdims=True))
 
 
-def _log_softmax_forward(backend: Backend, x: Array, dim: int) -> tuple[Array, Array]:
-    y = run_formula(backend, log_probabilities, upcast(x), dim=dim).astype(x.dtype)
-    return y, y
-
-
 def _log_softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
     # dx_i = dy_i - exp(y_i) Σ_j dy_j
     return dy - xp.exp(y) * xp.sum(dy, axis=dim, keepdims=True)
 
 
-def _log_softmax_backward(backend: Backend, y: Array, dy: Array, dim: int) -> tuple[Array]:
-    return (
-        run_formula(backend, _log_softmax_rule, upcast(dy), upcast(y), dim=dim).astype(y.dtype),
-    )
-
-
-_log_softmax = Primitive("log_softmax", _log_softmax_forward, _log_softmax_backward)
+_log_softmax = _along_dim("log_softmax", log_probabilities, _log_softmax_rule)
