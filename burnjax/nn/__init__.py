@@ -53,14 +53,6 @@ from burnjax.nn.activation import (
     ThresholdedReluConfig as ThresholdedReluConfig,
 )
 from burnjax.nn.attention import Attention as Attention, AttentionConfig as AttentionConfig
-from burnjax.nn.bidirectional import (
-    BiGru as BiGru,
-    BiGruConfig as BiGruConfig,
-    BiLstm as BiLstm,
-    BiLstmConfig as BiLstmConfig,
-    BiRnn as BiRnn,
-    BiRnnConfig as BiRnnConfig,
-)
 from burnjax.nn.containers import Sequential as Sequential
 from burnjax.nn.conv import (
     Conv1d as Conv1d,
@@ -69,16 +61,12 @@ from burnjax.nn.conv import (
     Conv2dConfig as Conv2dConfig,
     Conv3d as Conv3d,
     Conv3dConfig as Conv3dConfig,
-)
-from burnjax.nn.conv_transpose import (
     ConvTranspose1d as ConvTranspose1d,
     ConvTranspose1dConfig as ConvTranspose1dConfig,
     ConvTranspose2d as ConvTranspose2d,
     ConvTranspose2dConfig as ConvTranspose2dConfig,
     ConvTranspose3d as ConvTranspose3d,
     ConvTranspose3dConfig as ConvTranspose3dConfig,
-)
-from burnjax.nn.deform_conv import (
     DeformConv2d as DeformConv2d,
     DeformConv2dConfig as DeformConv2dConfig,
 )
@@ -104,12 +92,10 @@ from burnjax.nn.encoder_decoder import (
 from burnjax.nn.feed_forward import (
     GatedMlp as GatedMlp,
     GatedMlpConfig as GatedMlpConfig,
-    PositionWiseFeedForward as PositionWiseFeedForward,
-    PositionWiseFeedForwardConfig as PositionWiseFeedForwardConfig,
-)
-from burnjax.nn.glu import (
     Glu as Glu,
     GluConfig as GluConfig,
+    PositionWiseFeedForward as PositionWiseFeedForward,
+    PositionWiseFeedForwardConfig as PositionWiseFeedForwardConfig,
     SwiGlu as SwiGlu,
     SwiGluConfig as SwiGluConfig,
 )
@@ -132,12 +118,22 @@ from burnjax.nn.interpolate import (
     Interpolate1dConfig as Interpolate1dConfig,
     Interpolate2d as Interpolate2d,
     Interpolate2dConfig as Interpolate2dConfig,
+    PixelShuffle as PixelShuffle,
+    PixelShuffleConfig as PixelShuffleConfig,
+    PixelUnshuffle as PixelUnshuffle,
+    PixelUnshuffleConfig as PixelUnshuffleConfig,
     Unfold4d as Unfold4d,
     Unfold4dConfig as Unfold4dConfig,
 )
 from burnjax.nn.kv_cache import KVCache as KVCache
 from burnjax.nn.linear import Linear as Linear, LinearConfig as LinearConfig
 from burnjax.nn.lora import apply_lora as apply_lora, merge_lora as merge_lora
+from burnjax.nn.losses.alignment import (
+    CTCLoss as CTCLoss,
+    CTCLossConfig as CTCLossConfig,
+    RNNTLoss as RNNTLoss,
+    RNNTLossConfig as RNNTLossConfig,
+)
 from burnjax.nn.losses.classification import (
     BinaryCrossEntropyLoss as BinaryCrossEntropyLoss,
     BinaryCrossEntropyLossConfig as BinaryCrossEntropyLossConfig,
@@ -146,7 +142,6 @@ from burnjax.nn.losses.classification import (
     KLDivLoss as KLDivLoss,
     KLDivLossConfig as KLDivLossConfig,
 )
-from burnjax.nn.losses.ctc import CTCLoss as CTCLoss, CTCLossConfig as CTCLossConfig
 from burnjax.nn.losses.margin import (
     HingeEmbeddingLoss as HingeEmbeddingLoss,
     HingeEmbeddingLossConfig as HingeEmbeddingLossConfig,
@@ -171,7 +166,6 @@ from burnjax.nn.losses.regression import (
     SmoothL1Loss as SmoothL1Loss,
     SmoothL1LossConfig as SmoothL1LossConfig,
 )
-from burnjax.nn.losses.rnnt import RNNTLoss as RNNTLoss, RNNTLossConfig as RNNTLossConfig
 from burnjax.nn.losses.similarity import (
     CosineEmbeddingLoss as CosineEmbeddingLoss,
     CosineEmbeddingLossConfig as CosineEmbeddingLossConfig,
@@ -206,12 +200,6 @@ from burnjax.nn.parametrization import (
     Parametrization as Parametrization,
     remove_parametrizations as remove_parametrizations,
 )
-from burnjax.nn.pixel_shuffle import (
-    PixelShuffle as PixelShuffle,
-    PixelShuffleConfig as PixelShuffleConfig,
-    PixelUnshuffle as PixelUnshuffle,
-    PixelUnshuffleConfig as PixelUnshuffleConfig,
-)
 from burnjax.nn.pooling import (
     AdaptiveAvgPool1d as AdaptiveAvgPool1d,
     AdaptiveAvgPool1dConfig as AdaptiveAvgPool1dConfig,
@@ -228,18 +216,22 @@ from burnjax.nn.pooling import (
     MaxPool2d as MaxPool2d,
     MaxPool2dConfig as MaxPool2dConfig,
 )
-from burnjax.nn.position_bias import (
-    RelativePositionBias as RelativePositionBias,
-    RelativePositionBiasConfig as RelativePositionBiasConfig,
-)
 from burnjax.nn.positional import (
     PositionalEncoding as PositionalEncoding,
     PositionalEncodingConfig as PositionalEncodingConfig,
+    RelativePositionBias as RelativePositionBias,
+    RelativePositionBiasConfig as RelativePositionBiasConfig,
     RotaryEncoding as RotaryEncoding,
     RotaryEncodingConfig as RotaryEncodingConfig,
 )
 from burnjax.nn.quantization import dequantize as dequantize, quantize as quantize
 from burnjax.nn.rnn import (
+    BiGru as BiGru,
+    BiGruConfig as BiGruConfig,
+    BiLstm as BiLstm,
+    BiLstmConfig as BiLstmConfig,
+    BiRnn as BiRnn,
+    BiRnnConfig as BiRnnConfig,
     GateController as GateController,
     Gru as Gru,
     GruConfig as GruConfig,

@@ -20,8 +20,8 @@ from burnjax.nn.initializers import DEFAULT_INITIALIZER, Initializer
 from burnjax.nn.kv_cache import KeyValue, KVCache, check_cached_rows
 from burnjax.nn.linear import Linear, LinearConfig
 from burnjax.nn.normalization import RmsNormConfig
-from burnjax.nn.position_bias import RelativePositionBias
 from burnjax.nn.position_ids import Positions
+from burnjax.nn.positional import RelativePositionBias
 from burnjax.nn.rope import Rope, RopeConfig
 from burnjax.ops._internal import attention_in_ranges, key_ranges, one_op
 

@@ -13,9 +13,15 @@ from burnjax.core.param import uncast
 from burnjax.core.scope import split_key
 from burnjax.nn import parametrization
 from burnjax.nn.config import M
-from burnjax.nn.conv import Conv1d, Conv2d, Conv3d
-from burnjax.nn.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from burnjax.nn.deform_conv import DeformConv2d
+from burnjax.nn.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    DeformConv2d,
+)
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import LayerWeight, Parametrization

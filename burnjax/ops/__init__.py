@@ -128,6 +128,7 @@ from burnjax.ops.tensor.creation import (
     arange_step as arange_step,
     cast as cast,
     detach as detach,
+    device as device,
     eye as eye,
     full as full,
     full_like as full_like,
@@ -135,10 +136,10 @@ from burnjax.ops.tensor.creation import (
     ones_like as ones_like,
     random as random,
     random_like as random_like,
+    to_device as to_device,
     zeros as zeros,
     zeros_like as zeros_like,
 )
-from burnjax.ops.tensor.device import device as device, to_device as to_device
 from burnjax.ops.tensor.indexing import (
     embedding as embedding,
     gather as gather,

@@ -21,6 +21,7 @@ from burnjax.core.config_help import (
     short_repr,
     written_docstring,
 )
+from burnjax.nn.config import LayerConfig
 
 FOLDER = Path(__file__).parents[1] / "api"
 
@@ -173,7 +174,10 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         is_property = isinstance(found, property | functools.cached_property)
         yield f"#### {name}.{member}"
         if not is_property:
-            yield _code(_signature(member, _function(found), not isinstance(found, staticmethod)))
+            line = _signature(member, _function(found), not isinstance(found, staticmethod))
+            if issubclass(value, LayerConfig):
+                line = re.sub(r"-> M$", f"-> {value._layer().__name__}", line)
+            yield _code(line)
         yield "A property. " * is_property + _markdown(text)
 
 

@@ -3,7 +3,6 @@
 import ast
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -170,7 +169,7 @@ class Builder:
 
 def names_read(node: onnx.NodeProto) -> set[str]:
     inner = (names_read(x) for attribute in node.attribute for x in attribute.g.node)
-    return functools.reduce(set.union, inner, set(node.input))
+    return set(node.input).union(*inner)
 
 
 def _declaration(name: str, x: Value) -> onnx.ValueInfoProto:

@@ -51,14 +51,14 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def op(*names: str, is_foldable: bool = True) -> Callable[[F], F]:
+def op(name: str, is_foldable: bool = True) -> Callable[[F], F]:
     """Enter a function in the table. One that is foldable runs at trace time on constants."""
 
     def register(function: F) -> F:
         signature = inspect.signature(function)
         inputs = [x for x in signature.parameters.values() if x.kind != x.KEYWORD_ONLY]
         kinds = tuple(_kind(x.annotation) for x in inputs)
-        OPS.update(dict.fromkeys(names, Op(function, signature, kinds, is_foldable)))
+        OPS[name] = Op(function, signature, kinds, is_foldable)
         return function
 
     return register

@@ -296,12 +296,12 @@ def _probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     return weights / xp.sum(weights, axis=dim, keepdims=True)
 
 
-def softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
+def _softmax_rule(xp: Namespace, dy: XpArray, y: XpArray, dim: int) -> XpArray:
     # dx_i = y_i (dy_i - Σ_j dy_j y_j)
     return y * (dy - xp.sum(dy * y, axis=dim, keepdims=True))
 
 
-_softmax = _along_dim("softmax", _probabilities, softmax_rule)
+_softmax = _along_dim("softmax", _probabilities, _softmax_rule)
 
 
 def quiet_softmax(x: ArrayLike, dim: int) -> Array:
@@ -322,7 +322,7 @@ def _quiet_probabilities(xp: Namespace, x: XpArray, dim: int) -> XpArray:
     return weights / (xp.exp(-shift) + xp.sum(weights, axis=dim, keepdims=True))
 
 
-_quiet_softmax = _along_dim("quiet_softmax", _quiet_probabilities, softmax_rule)
+_quiet_softmax = _along_dim("quiet_softmax", _quiet_probabilities, _softmax_rule)
 
 
 def log_softmax(x: ArrayLike, dim: int) -> Array:

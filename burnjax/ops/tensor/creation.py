@@ -1,4 +1,4 @@
-"""New arrays, and changes of dtype. `device` is a device, its name or a sharding."""
+"""New arrays, and changes of dtype and device. `device` is a device, its name or a sharding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from burnjax._utils.checks import check_choice, integer, operand, scalar, scalar_of, sizes
 from burnjax.core.backend_registry import Backend
-from burnjax.core.devices import DeviceLike, transfer
-from burnjax.core.dtypes import is_float, kind_of, resolve_dtype
+from burnjax.core.devices import Device, DeviceLike, devices_of, transfer
+from burnjax.core.dtypes import as_array, is_float, kind_of, resolve_dtype
 from burnjax.core.scope import check_key
 from burnjax.core.static import Static
 from burnjax.ops.base.primitive import Primitive, without_gradient
@@ -180,3 +180,21 @@ _cast = Primitive("cast", _cast_forward, _cast_backward)
 def detach(x: ArrayLike) -> Array:
     """Return `x`, through which no gradient flows."""
     return lax.stop_gradient(operand("detach", x))
+
+
+def to_device(x: ArrayLike, device: DeviceLike) -> Array:
+    """Move `x` to a device, a named device or a sharding. The gradient returns to its source.
+
+    Under `jax.jit` the arguments decide the placement, so move them first.
+    """
+    return transfer(as_array(x, "The input of to_device"), device)
+
+
+def device(x: ArrayLike) -> Device:
+    """Return the `jax.Device` that holds `x`."""
+    devices = devices_of(as_array(x, "The input of device"))
+    if len(devices) != 1:
+        raise ValueError(
+            f"device got an array on {len(devices)} devices, but expected one. Read x.sharding."
+        )
+    return devices[0]

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import NUMBERS, Shape, check_choice, check_rank, operand, scalar_of
-from burnjax.ops.base.windows import Padding, PerDim, Window, Windows, make_windows, per_dim
+from burnjax.ops.base.windows import Padding, PerDim, Window, make_windows, per_dim
 from burnjax.ops.tensor.indexing import resized, select
 from burnjax.ops.tensor.scatter import select_assign
 from burnjax.ops.tensor.shape import cat, expand, permute, with_shape
@@ -73,21 +73,15 @@ def unfold4d(
     images = operand("unfold4d", x)
     check_rank("unfold4d", "input", images, "batch", "channels", "height", "width")
     windows = make_windows("unfold4d", images.shape[2:], kernel_size, stride, padding, dilation)
-    cells = _window_cells(images, windows)
-    batch, channels, taps, rows, columns = cells.shape
-    return with_shape(cells, batch, channels * taps, rows * columns)
-
-
-def _window_cells(images: Array, windows: Windows) -> Array:
-    """`[batch, channels, h, w]` to `[batch, channels, kh * kw, rows, columns]`."""
     cells = pad(images, [(each.before, each.after) for each in windows])
     sizes: list[int] = []
     for dim, window in enumerate(windows, start=2):
         positions = _tap_positions(window, images.shape[dim])
         cells = select(cells, dim, positions.ravel())
         sizes += positions.shape
-    cells = permute(with_shape(cells, *images.shape[:2], *sizes), (0, 1, 2, 4, 3, 5))
-    return with_shape(cells, *images.shape[:2], sizes[0] * sizes[2], sizes[1], sizes[3])
+    (batch, channels), (kh, rows, kw, columns) = images.shape[:2], sizes
+    cells = permute(with_shape(cells, batch, channels, *sizes), (0, 1, 2, 4, 3, 5))
+    return with_shape(cells, batch, channels * kh * kw, rows * columns)
 
 
 def _tap_positions(window: Window, length: int) -> Array:

@@ -11,10 +11,43 @@ from burnjax.ops.base.elementwise import Keeps, elementwise
 from burnjax.ops.base.kernels.general import Formula
 from burnjax.ops.base.primitive import Primitive
 
+# The backward rules of the array namespace's functions, from the input `x` or the output `y`.
+_RULES_BY_INPUT: dict[str, Formula] = {
+    "log": lambda xp, dy, x: dy / x,
+    "log1p": lambda xp, dy, x: dy / (1 + x),
+    "erf": lambda xp, dy, x: dy * xp.exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "sin": lambda xp, dy, x: dy * xp.cos(x),
+    "cos": lambda xp, dy, x: -dy * xp.sin(x),
+    "sinh": lambda xp, dy, x: dy * xp.cosh(x),
+    "cosh": lambda xp, dy, x: dy * xp.sinh(x),
+    "asin": lambda xp, dy, x: dy / xp.sqrt((1 - x) * (1 + x)),
+    "acos": lambda xp, dy, x: -dy / xp.sqrt((1 - x) * (1 + x)),
+    "atan": lambda xp, dy, x: dy / (1 + x * x),
+    "asinh": lambda xp, dy, x: dy / xp.hypot(x, xp.ones_like(x)),
+    "acosh": lambda xp, dy, x: dy / (xp.sqrt(x - 1) * xp.sqrt(x + 1)),
+    "atanh": lambda xp, dy, x: dy / ((1 - x) * (1 + x)),
+}
+_RULES_BY_OUTPUT: dict[str, Formula] = {
+    "sqrt": lambda xp, dy, y: dy / (2 * y),
+    "exp": lambda xp, dy, y: dy * y,
+    "tan": lambda xp, dy, y: dy * (1 + y * y),
+    "tanh": lambda xp, dy, y: dy * (1 - y) * (1 + y),
+}
 
-def _standard(name: str, rule: Formula, keeps: Keeps = "inputs") -> Primitive[Array]:
+
+def _standard(name: str, rule: Formula, keeps: Keeps) -> Primitive[Array]:
     """Make a primitive whose value is the array namespace's function of the same name."""
     return elementwise(name, lambda xp, x: getattr(xp, name)(x), rule, keeps)
+
+
+_PRIMITIVES = {
+    **{name: _standard(name, rule, "inputs") for name, rule in _RULES_BY_INPUT.items()},
+    **{name: _standard(name, rule, "output") for name, rule in _RULES_BY_OUTPUT.items()},
+}
+
+
+def _apply(name: str, x: ArrayLike) -> Array:
+    return _PRIMITIVES[name](operand(name, x, FLOATS))
 
 
 def abs(x: ArrayLike) -> Array:
@@ -36,138 +69,87 @@ _recip = elementwise("recip", lambda xp, x: 1 / x, lambda xp, dy, y: -dy * y * y
 
 def sqrt(x: ArrayLike) -> Array:
     """Return the square root."""
-    return _sqrt(operand("sqrt", x, FLOATS))
-
-
-_sqrt = _standard("sqrt", lambda xp, dy, y: dy / (2 * y), keeps="output")
+    return _apply("sqrt", x)
 
 
 def exp(x: ArrayLike) -> Array:
     """Return `e ** x`."""
-    return _exp(operand("exp", x, FLOATS))
-
-
-_exp = _standard("exp", lambda xp, dy, y: dy * y, keeps="output")
+    return _apply("exp", x)
 
 
 def log(x: ArrayLike) -> Array:
     """Return the natural logarithm."""
-    return _log(operand("log", x, FLOATS))
-
-
-_log = _standard("log", lambda xp, dy, x: dy / x)
+    return _apply("log", x)
 
 
 def log1p(x: ArrayLike) -> Array:
     """Return `log(1 + x)`, accurately for small `x`."""
-    return _log1p(operand("log1p", x, FLOATS))
-
-
-_log1p = _standard("log1p", lambda xp, dy, x: dy / (1 + x))
+    return _apply("log1p", x)
 
 
 def erf(x: ArrayLike) -> Array:
     """Return the error function."""
-    return _erf(operand("erf", x, FLOATS))
-
-
-_erf = _standard("erf", lambda xp, dy, x: dy * xp.exp(-x * x) * (2 / math.sqrt(math.pi)))
+    return _apply("erf", x)
 
 
 def sin(x: ArrayLike) -> Array:
     """Return the sine of radians."""
-    return _sin(operand("sin", x, FLOATS))
-
-
-_sin = _standard("sin", lambda xp, dy, x: dy * xp.cos(x))
+    return _apply("sin", x)
 
 
 def cos(x: ArrayLike) -> Array:
     """Return the cosine of radians."""
-    return _cos(operand("cos", x, FLOATS))
-
-
-_cos = _standard("cos", lambda xp, dy, x: -dy * xp.sin(x))
+    return _apply("cos", x)
 
 
 def tan(x: ArrayLike) -> Array:
     """Return the tangent of radians."""
-    return _tan(operand("tan", x, FLOATS))
-
-
-_tan = _standard("tan", lambda xp, dy, y: dy * (1 + y * y), keeps="output")
+    return _apply("tan", x)
 
 
 def sinh(x: ArrayLike) -> Array:
     """Return the hyperbolic sine."""
-    return _sinh(operand("sinh", x, FLOATS))
-
-
-_sinh = _standard("sinh", lambda xp, dy, x: dy * xp.cosh(x))
+    return _apply("sinh", x)
 
 
 def cosh(x: ArrayLike) -> Array:
     """Return the hyperbolic cosine."""
-    return _cosh(operand("cosh", x, FLOATS))
-
-
-_cosh = _standard("cosh", lambda xp, dy, x: dy * xp.sinh(x))
+    return _apply("cosh", x)
 
 
 def tanh(x: ArrayLike) -> Array:
     """Return the hyperbolic tangent."""
-    return _tanh(operand("tanh", x, FLOATS))
-
-
-_tanh = _standard("tanh", lambda xp, dy, y: dy * (1 - y) * (1 + y), keeps="output")
+    return _apply("tanh", x)
 
 
 def asin(x: ArrayLike) -> Array:
     """Return the inverse sine."""
-    return _asin(operand("asin", x, FLOATS))
-
-
-_asin = _standard("asin", lambda xp, dy, x: dy / xp.sqrt((1 - x) * (1 + x)))
+    return _apply("asin", x)
 
 
 def acos(x: ArrayLike) -> Array:
     """Return the inverse cosine."""
-    return _acos(operand("acos", x, FLOATS))
-
-
-_acos = _standard("acos", lambda xp, dy, x: -dy / xp.sqrt((1 - x) * (1 + x)))
+    return _apply("acos", x)
 
 
 def atan(x: ArrayLike) -> Array:
     """Return the inverse tangent."""
-    return _atan(operand("atan", x, FLOATS))
-
-
-_atan = _standard("atan", lambda xp, dy, x: dy / (1 + x * x))
+    return _apply("atan", x)
 
 
 def asinh(x: ArrayLike) -> Array:
     """Return the inverse hyperbolic sine."""
-    return _asinh(operand("asinh", x, FLOATS))
-
-
-_asinh = _standard("asinh", lambda xp, dy, x: dy / xp.hypot(x, xp.ones_like(x)))
+    return _apply("asinh", x)
 
 
 def acosh(x: ArrayLike) -> Array:
     """Return the inverse hyperbolic cosine."""
-    return _acosh(operand("acosh", x, FLOATS))
-
-
-_acosh = _standard("acosh", lambda xp, dy, x: dy / (xp.sqrt(x - 1) * xp.sqrt(x + 1)))
+    return _apply("acosh", x)
 
 
 def atanh(x: ArrayLike) -> Array:
     """Return the inverse hyperbolic tangent."""
-    return _atanh(operand("atanh", x, FLOATS))
-
-
-_atanh = _standard("atanh", lambda xp, dy, x: dy / ((1 - x) * (1 + x)))
+    return _apply("atanh", x)
 
 
 def _zero_grad_op(name: str) -> Primitive[Array]:

@@ -10,10 +10,10 @@ from burnjax import ops
 from burnjax.core.dtypes import upcast
 from burnjax.onnx.importer.registry import op
 
-
-@op("Relu")
-def relu(x: Array) -> Array:
-    return ops.relu(x)
+op("Relu")(ops.relu)
+op("Sigmoid")(ops.sigmoid)
+op("HardSwish")(ops.hard_swish)
+op("Mish")(ops.mish)
 
 
 @op("LeakyRelu")
@@ -56,11 +56,6 @@ def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return ops.gelu(x) if approximate == "none" else ops.gelu_approximate(x)
 
 
-@op("Sigmoid")
-def sigmoid(x: Array) -> Array:
-    return ops.sigmoid(x)
-
-
 @op("HardSigmoid")
 def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return ops.hard_sigmoid(x, alpha, beta)
@@ -69,16 +64,6 @@ def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
 @op("Swish")
 def swish(x: Array, *, alpha: float = 1.0) -> Array:
     return ops.silu(x) if alpha == 1 else x * ops.sigmoid(alpha * x)
-
-
-@op("HardSwish")
-def hard_swish(x: Array) -> Array:
-    return ops.hard_swish(x)
-
-
-@op("Mish")
-def mish(x: Array) -> Array:
-    return ops.mish(x)
 
 
 @op("Softplus")

@@ -135,6 +135,5 @@ def global_max_pool(x: Array) -> Array:
 
 @op("GlobalLpPool")
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
-    return ((jnp.abs(upcast(x)) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)).astype(
-        x.dtype
-    )
+    sums = (jnp.abs(upcast(x)) ** p).sum(range(2, x.ndim), keepdims=True)
+    return (sums ** (1 / p)).astype(x.dtype)
