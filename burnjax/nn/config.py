@@ -1,10 +1,10 @@
 """The bases of the configs whose options go to their layer under the same names."""
 
-import dataclasses
 import types
 from typing import Any, Generic, TypeVar, get_args
 
 from burnjax.core import Config, Module
+from burnjax.core.fields import id_names
 
 M = TypeVar("M", bound=Module)
 
@@ -25,8 +25,9 @@ class LayerConfig(Config, Generic[M]):
 
     def _build(self, **fields: Any) -> M:
         """Each field of the layer that is not given takes the option of its name."""
-        names = {field.name for field in dataclasses.fields(self._layer())}
-        return self._layer()(**{name: x for name, x in self if name in names} | fields)
+        layer = self._layer()
+        options = {name: x for name, x in self if name in id_names(layer)}
+        return layer(**options | fields)
 
 
 class WeightlessConfig(LayerConfig[M]):
