@@ -21,7 +21,6 @@ from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
 from burnjax.ops.nn.rnnt import IMPOSSIBLE
 from burnjax.ops.nn.sample import Sampling
 from burnjax.ops.tensor.indexing import resized
-from burnjax.ops.tensor.matmul import linear_transposed, lora_linear
-from burnjax.ops.tensor.quantized import quantized_linear
+from burnjax.ops.tensor.matmul import linear_transposed, lora_linear, quantized_linear
 from burnjax.ops.tensor.reduction import upcast_op
 from burnjax.ops.tensor.shape import with_shape

@@ -8,6 +8,7 @@ from burnjax._utils.checks import NUMBERS, check_rank, check_shape, check_vector
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.general import add_bias
+from burnjax.ops.base.kernels.quantized import dequantized, unpacked
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.shapes import as_matrix, unbroadcast
 from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
@@ -151,3 +152,29 @@ def _lora_backward(
 
 
 _lora_linear = Primitive("lora_linear", _lora_forward, _lora_backward)
+
+
+def quantized_linear(x: Array, data: Array, scale: Array) -> Array:
+    """Return `x @ dequantized(data, scale).T`. Neither pass keeps the weight in floats."""
+    inputs, scale = floats("linear", x=x, weight=scale)
+    return _quantized_linear(inputs, data, scale)
+
+
+def _quantized_forward(
+    backend: Backend, x: Array, data: Array, scale: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    y = kernels.quantized_matmul(backend, as_matrix(x), data, scale)
+    return jnp.reshape(y, (*x.shape[:-1], len(data))), (x, data, scale)
+
+
+def _quantized_backward(
+    backend: Backend, saved: tuple[Array, ...], dy: Array
+) -> tuple[Array, None, Array]:
+    (x, data, scale), dy = saved, as_matrix(dy)
+    dx = kernels.matmul(backend, dy, dequantized(data, kernels.delay(backend, scale, dy)))
+    levels = unpacked(data).astype(scale.dtype)
+    dweight = kernels.matmul_tn(backend, dy, as_matrix(x)).reshape(levels.shape)
+    return dx.reshape(x.shape), None, (dweight * levels).sum(2)
+
+
+_quantized_linear = Primitive("quantized_linear", _quantized_forward, _quantized_backward)
