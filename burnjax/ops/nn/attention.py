@@ -209,7 +209,7 @@ def _attention_forward(
 ) -> tuple[Array, tuple[AttentionInputs, AttentionOutputs]]:
     rows, keys = arrays[0].shape[:3], arrays[1].shape[2]
     column = lax.iota(jnp.int32, keys).reshape(1, 1, 1, keys)
-    inputs = AttentionInputs._make([*arrays, None, column])
+    inputs = AttentionInputs._make([*arrays, None, column, options])
     ranges = key_ranges.band(rows[2], keys, options.is_causal, options.window)
     if inputs.start is not None and inputs.end is not None:
         ranges = key_ranges.intersection(ranges, KeyRanges(inputs.start, inputs.end))
@@ -221,7 +221,7 @@ def _attention_forward(
         inputs = inputs._replace(start=start, end=end)
     if inputs.dropout_key is not None:
         inputs = inputs._replace(row=lax.iota(jnp.uint32, math.prod(rows)).reshape(*rows, 1))
-    attended = kernels.attention_fwd(backend, inputs, options)
+    attended = kernels.attention_fwd(backend, inputs)
     return attended.y, (inputs, attended)
 
 
@@ -231,8 +231,7 @@ def _attention_backward(
     dy: Array,
     options: AttentionOptions,
 ) -> tuple[Array | None, ...]:
-    inputs, attended = saved
-    return *kernels.attention_bwd(backend, inputs, options, attended, dy), *[None] * 5
+    return *kernels.attention_bwd(backend, *saved, dy), *[None] * 5
 
 
 _attention = Primitive("attention", _attention_forward, _attention_backward)

@@ -22,7 +22,6 @@ from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
-    AttentionOptions,
     AttentionOutputs,
 )
 from burnjax.ops.base.kernels.kernel import block_size
@@ -55,10 +54,14 @@ class _Block:
         return [jnp.int32(start) for start, _ in variables], [size for _, size in variables]
 
     def cut(self, name: str, x: Any) -> Any:
-        return x if x is None or x.ndim < 4 else lax.dynamic_slice(x, *self._box(name, x.shape))
+        return lax.dynamic_slice(x, *self._box(name, x.shape)) if has_four_dims(x) else x
 
     def write(self, name: str, whole: Any, part: Array) -> Array:
         return lax.dynamic_update_slice(whole, part, self._box(name, whole.shape)[0])
+
+
+def has_four_dims(x: Any) -> bool:
+    return getattr(x, "ndim", 0) == 4
 
 
 def _stages(
@@ -85,10 +88,9 @@ class QueryBlocks:
     splits_heads: bool = False  # Where even `min_queries` of all the heads take more bytes.
     zero_of: Callable[[Array], Array] = zero_like
 
-    def _shapes(
-        self, backend: Backend, inputs: AttentionInputs, options: AttentionOptions
-    ) -> Iterator[tuple[_Block, int]]:
+    def _shapes(self, backend: Backend, inputs: AttentionInputs) -> Iterator[tuple[_Block, int]]:
         """Yield the first block of each stage, and the stage's end."""
+        options = inputs.options
         batch, key_heads, all_keys = inputs.key.shape[:3]
         sharing, fewest = inputs.query.shape[1] // key_heads, block_size(backend, self.min_queries)
         # How many more keys than queries a block sees.
@@ -110,13 +112,12 @@ class QueryBlocks:
         self,
         backend: Backend,
         inputs: AttentionInputs,
-        options: AttentionOptions,
         carry: Any,
         visit: Callable[[Any, _Block, Array], Any],
     ) -> Any:
         """Call `visit(carry, block, is_new)`, where `is_new` is false if blocks overlap."""
-        key_heads, keys = inputs.key.shape[1:3]
-        for shape, end in self._shapes(backend, inputs, options):
+        (key_heads, keys), options = inputs.key.shape[1:3], inputs.options
+        for shape, end in self._shapes(backend, inputs):
 
             def step(
                 carry: Any, corner: Any, shape: _Block = shape, end: int = end
@@ -136,35 +137,26 @@ class QueryBlocks:
             carry, _ = lax.scan(step, carry, np.array(corners, np.int32))
         return carry
 
-    def fwd(
-        self, backend: Backend, inputs: AttentionInputs, options: AttentionOptions
-    ) -> AttentionOutputs:
+    def fwd(self, backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
         def visit(whole: AttentionOutputs, block: _Block, is_new: Array) -> AttentionOutputs:
-            part = kernels.attention_fwd.plain(backend, _cut(block, inputs), options)
+            part = kernels.attention_fwd.plain(backend, _cut(block, inputs))
             return AttentionOutputs._make(map(block.write, whole._fields, whole, part))
 
         zero, rows = self.zero_of(inputs.query), inputs.query.shape[:3]
         empty = (jnp.broadcast_to(zero, (*rows, n)) for n in (inputs.value.shape[3], 1, 1))
         return AttentionOutputs._make(
-            self._over_queries(backend, inputs, options, AttentionOutputs._make(empty), visit)
+            self._over_queries(backend, inputs, AttentionOutputs._make(empty), visit)
         )
 
     def bwd(
-        self,
-        backend: Backend,
-        inputs: AttentionInputs,
-        options: AttentionOptions,
-        saved: AttentionOutputs,
-        dy: Array,
+        self, backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
     ) -> AttentionGrads:
         def visit(sums: AttentionGrads, block: _Block, is_new: Array) -> AttentionGrads:
             part = AttentionOutputs._make(map(block.cut, saved._fields, saved))
             # A row of zeros that fills up the batch has a total of 0.
             part = part._replace(row_sum=jnp.where(part.row_sum == 0, 1, part.row_sum))
             cotangent = jnp.where(is_new, block.cut("y", dy), 0)
-            terms = kernels.attention_bwd.plain(
-                backend, _cut(block, inputs), options, part, cotangent
-            )
+            terms = kernels.attention_bwd.plain(backend, _cut(block, inputs), part, cotangent)
             return AttentionGrads._make(
                 None if term is None else block.write(name, total, block.cut(name, total) + term)
                 for name, total, term in zip(sums._fields, sums, terms, strict=True)
@@ -173,4 +165,4 @@ class QueryBlocks:
         zero = self.zero_of(dy)
         varied = AttentionGrads._make(inputs[: len(AttentionGrads._fields)])
         zeros = jax.tree.map(lambda x: jnp.broadcast_to(zero, x.shape), varied)
-        return AttentionGrads._make(self._over_queries(backend, inputs, options, zeros, visit))
+        return AttentionGrads._make(self._over_queries(backend, inputs, zeros, visit))

@@ -18,6 +18,7 @@ from burnjax.ops.base.namespace import Namespace, XpArray
 from burnjax.ops.base.shapes import unbroadcast
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class AttentionOptions:
     """What is known at compile time.
@@ -51,6 +52,7 @@ class AttentionInputs(NamedTuple):
     prob: Array
     row: Array | None  # For each query, a number that decides its dropout.
     column: Array  # The number of each key.
+    options: AttentionOptions
 
     @property
     def hidden(self) -> Array | None:
@@ -108,15 +110,15 @@ def in_float32(run: _Pass) -> _Pass:
 
     @functools.wraps(run)
     def kernel(
-        backend: Backend, inputs: AttentionInputs, options: AttentionOptions, *rest: Any
+        backend: Backend, inputs: AttentionInputs, *rest: Any
     ) -> AttentionOutputs | AttentionGrads:
         def scaled(x: Array) -> Array:
-            return x if options.scale == 1 else x * options.scale
+            return x if inputs.options.scale == 1 else x * inputs.options.scale
 
         dtype, (query, key, value) = inputs.query.dtype, map(upcast, inputs[:3])
-        wide = inputs._replace(query=scaled(query), key=key, value=value)
-        unscaled = dataclasses.replace(options, scale=1.0)
-        results = run(backend, wide, unscaled, *jax.tree.map(upcast, rest))
+        options = dataclasses.replace(inputs.options, scale=1.0)
+        wide = inputs._replace(query=scaled(query), key=key, value=value, options=options)
+        results = run(backend, wide, *jax.tree.map(upcast, rest))
         if isinstance(results, AttentionOutputs):
             return results._replace(y=results.y.astype(dtype))
         grads = scaled(results.query), results.key, results.value
@@ -156,12 +158,10 @@ def _exponentials(
 
 @Kernel
 @in_float32
-def attention_fwd(
-    backend: Backend, inputs: AttentionInputs, options: AttentionOptions
-) -> AttentionOutputs:
+def attention_fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
     """Attend. Sums take at least float32, but a product's factors may keep the inputs' dtype."""
     weights, row_max, row_sum = run_formula(
-        backend, _exponentials, *inputs.scores(backend), quiet=options.quiet
+        backend, _exponentials, *inputs.scores(backend), quiet=inputs.options.quiet
     )
     # Dividing the context costs less than dividing the weights.
     y = inputs.by_head(backend, matmul, inputs.dropped(backend, weights), inputs.value)
@@ -184,11 +184,7 @@ def _column_products(backend: Backend, wide: Array, narrow: Array) -> Array:
 @Kernel
 @in_float32
 def attention_bwd(
-    backend: Backend,
-    inputs: AttentionInputs,
-    options: AttentionOptions,
-    saved: AttentionOutputs,
-    dy: Array,
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
     """The gradients of `attention_fwd`."""
     adjusting, dy = inputs.scores(backend), dy / saved.row_sum

@@ -13,7 +13,6 @@ from burnjax.ops.backends.xla.query_blocks import QueryBlocks
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
-    AttentionOptions,
     AttentionOutputs,
     in_float32,
 )
@@ -41,20 +40,16 @@ def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
     return inputs.query.dtype.itemsize == 2 or scores > _FEW_SCORES
 
 
-def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
-    return in_float32(_BLOCKS.fwd)(_Products(backend, inputs.query.dtype), inputs, options)
+def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
+    return in_float32(_BLOCKS.fwd)(_Products(backend, inputs.query.dtype), inputs)
 
 
 def bwd(
-    backend: Backend,
-    inputs: AttentionInputs,
-    options: AttentionOptions,
-    saved: AttentionOutputs,
-    dy: Array,
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
     # Without the barrier, XLA would keep the forward pass's scores and dropout mask for reuse.
     held = inputs.query, inputs.key, inputs.value, inputs.dropout_key, saved.y, dy
     query, key, value, dropout_key, y, _ = lax.optimization_barrier(held)
     inputs = inputs._replace(query=query, key=key, value=value, dropout_key=dropout_key)
     products = _Products(backend, query.dtype)
-    return in_float32(_BLOCKS.bwd)(products, inputs, options, saved._replace(y=y), dy)
+    return in_float32(_BLOCKS.bwd)(products, inputs, saved._replace(y=y), dy)

@@ -9,12 +9,11 @@ from jax import Array
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
-from burnjax.ops.backends.xla.query_blocks import QueryBlocks
+from burnjax.ops.backends.xla.query_blocks import QueryBlocks, has_four_dims
 from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
-    AttentionOptions,
     AttentionOutputs,
     in_float32,
 )
@@ -54,14 +53,14 @@ def _over_batch(
     )
 
 
-def _is_by_row(x: Array | None, inputs: AttentionInputs) -> bool:
-    return x is not None and x.ndim == 4 and len(x) == len(inputs.query)
+def _is_by_row(x: Any, inputs: AttentionInputs) -> bool:
+    return has_four_dims(x) and len(x) == len(inputs.query)
 
 
 @in_float32
-def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
+def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
     def rows(inputs: AttentionInputs, query: Array) -> tuple[AttentionOutputs, None]:
-        return _BLOCKS.fwd(backend, inputs, options), None
+        return _BLOCKS.fwd(backend, inputs), None
 
     attended: AttentionOutputs = _over_batch(backend, rows, inputs, inputs.query)[0]
     return attended
@@ -69,16 +68,12 @@ def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) ->
 
 @in_float32
 def bwd(
-    backend: Backend,
-    inputs: AttentionInputs,
-    options: AttentionOptions,
-    saved: AttentionOutputs,
-    dy: Array,
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
     is_by_row = [_is_by_row(x, inputs) for x in inputs[: len(AttentionGrads._fields)]]
 
     def rows(inputs: AttentionInputs, dy: Array, saved: AttentionOutputs) -> tuple[Any, Any]:
-        pairs = list(zip(_BLOCKS.bwd(backend, inputs, options, saved, dy), is_by_row, strict=True))
+        pairs = list(zip(_BLOCKS.bwd(backend, inputs, saved, dy), is_by_row, strict=True))
         return [x if own else None for x, own in pairs], [None if own else x for x, own in pairs]
 
     joined, added = _over_batch(backend, rows, inputs, dy, saved)

@@ -19,7 +19,6 @@ from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
-    AttentionOptions,
     AttentionOutputs,
 )
 
@@ -27,8 +26,8 @@ _MIN_COMPUTE_CAPABILITY = 8.0
 _MAX_BROADCAST_MASK_SIZE = 2**26
 
 
-def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
-    y, pullback = _with_pullback(inputs, options)
+def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
+    y, pullback = _with_pullback(inputs)
     # JAX would round the log-sum-exp that it returns. The exact one is its float32 residual.
     (logsumexp,) = (x for x in jax.tree.leaves(pullback) if x.dtype == jnp.float32 and x.ndim == 3)
     row_max = logsumexp[:, :, : y.shape[2], None]
@@ -36,29 +35,23 @@ def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) ->
 
 
 def bwd(
-    backend: Backend,
-    inputs: AttentionInputs,
-    options: AttentionOptions,
-    saved: AttentionOutputs,
-    dy: Array,
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
-    return AttentionGrads._make([*_with_pullback(inputs, options)[1](dy), None, None])
+    return AttentionGrads._make([*_with_pullback(inputs)[1](dy), None, None])
 
 
-def _with_pullback(inputs: AttentionInputs, options: AttentionOptions) -> Any:
-    mask, causal = _mask_and_causal(inputs, options)
-    attend = functools.partial(_attention, mask=mask, scale=options.scale, causal=causal)
+def _with_pullback(inputs: AttentionInputs) -> Any:
+    mask, causal = _mask_and_causal(inputs)
+    attend = functools.partial(_attention, mask=mask, scale=inputs.options.scale, causal=causal)
     return jax.vjp(attend, inputs.query, inputs.key, inputs.value)
 
 
-def _mask_and_causal(
-    inputs: AttentionInputs, options: AttentionOptions
-) -> tuple[Array | None, bool]:
+def _mask_and_causal(inputs: AttentionInputs) -> tuple[Array | None, bool]:
     """Of all ranges cuDNN takes only a causal mask, which it aligns at the top left."""
-    is_askew = options.is_causal and inputs.query.shape[2] != inputs.key.shape[2]
-    if options.has_own_ranges or options.window or is_askew:
+    is_askew = inputs.options.is_causal and inputs.query.shape[2] != inputs.key.shape[2]
+    if inputs.options.has_own_ranges or inputs.options.window or is_askew:
         return inputs.hidden, False
-    return inputs.mask, options.is_causal
+    return inputs.mask, inputs.options.is_causal
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "causal"))
@@ -109,12 +102,12 @@ def _is_padding(mask: Array, causal: bool) -> bool:
     return not causal and mask.shape[1:3] == (1, 1)
 
 
-def supports(inputs: AttentionInputs, options: AttentionOptions, *_: Any) -> bool:
+def supports(inputs: AttentionInputs, *_: Any) -> bool:
     query, key, value = inputs.query, inputs.key, inputs.value
     queries, keys = query.shape[2], key.shape[2]
     if (
         query.dtype not in (jnp.bfloat16, jnp.float16)
-        or options.quiet
+        or inputs.options.quiet
         or any(x is not None for x in (inputs.bias, inputs.softcap, inputs.dropout_key))
         or not is_static(query, key, value)
         or 1 in (queries, keys)
@@ -122,13 +115,13 @@ def supports(inputs: AttentionInputs, options: AttentionOptions, *_: Any) -> boo
         or not _has_a_recent_gpu()
     ):
         return False
-    mask, causal = _mask_and_causal(inputs, options)
+    mask, causal = _mask_and_causal(inputs)
     if mask is not None and not _is_padding(mask, causal):
         given = 0 if inputs.mask is None else inputs.mask.size
         if len(mask) * mask.shape[1] * queries * keys > max(given, _MAX_BROADCAST_MASK_SIZE):
             return False  # Memory must stay linear.
     try:  # JAX raises while tracing if cuDNN is absent, or cannot train with these sizes.
-        jax.eval_shape(lambda inputs: _with_pullback(inputs, options)[0], inputs)
+        jax.eval_shape(lambda inputs: _with_pullback(inputs)[0], inputs)
     except (RuntimeError, ValueError):
         return False
     return True

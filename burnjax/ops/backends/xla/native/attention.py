@@ -12,7 +12,6 @@ from burnjax.ops.base.dropout_mask import row_and_column_hashes
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
-    AttentionOptions,
     AttentionOutputs,
     in_float32,
 )
@@ -25,29 +24,25 @@ def supports(inputs: AttentionInputs, *_: Any) -> bool:
     return inputs.bias is None and inputs.softcap is None and can_run(*arrays)
 
 
-def is_faster(inputs: AttentionInputs, options: AttentionOptions, *_: Any) -> bool:
+def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
     """The queries fill the lanes of a vector, and must repay a pass over the keys' gradients."""
     queries, keys = inputs.query.shape[2], inputs.key.shape[2]
-    skips_most = options.has_own_ranges or options.window is not None
+    skips_most = inputs.options.has_own_ranges or inputs.options.window is not None
     return queries > _MAX_DECODING_QUERIES and (skips_most or queries >= min(128, keys / 8))
 
 
 @in_float32
-def fwd(backend: Backend, inputs: AttentionInputs, options: AttentionOptions) -> AttentionOutputs:
+def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
     batch, heads, queries = inputs.query.shape[:3]
     shapes = [(batch, queries, heads, inputs.value.shape[3]), *[(batch, heads, queries, 1)] * 2]
     arrays = [*_masked(inputs), *_dropout(inputs)]
-    y, *stats = call("attention_fwd", arrays, shapes, [options.quiet])
+    y, *stats = call("attention_fwd", arrays, shapes, [inputs.options.quiet])
     return AttentionOutputs(y.swapaxes(1, 2), *stats)
 
 
 @in_float32
 def bwd(
-    backend: Backend,
-    inputs: AttentionInputs,
-    options: AttentionOptions,
-    saved: AttentionOutputs,
-    dy: Array,
+    backend: Backend, inputs: AttentionInputs, saved: AttentionOutputs, dy: Array
 ) -> AttentionGrads:
     outputs = [saved.y.swapaxes(1, 2), *saved[1:], dy.swapaxes(1, 2)]
     shapes = [x.swapaxes(1, 2).shape for x in (inputs.query, inputs.key, inputs.value)]
@@ -56,8 +51,8 @@ def bwd(
     return AttentionGrads(dquery, dkey, dvalue, None, None)
 
 
-def supports_decoding(inputs: AttentionInputs, options: AttentionOptions) -> bool:
-    return not options.quiet and inputs.dropout_key is None and supports(inputs)
+def supports_decoding(inputs: AttentionInputs) -> bool:
+    return not inputs.options.quiet and inputs.dropout_key is None and supports(inputs)
 
 
 def is_decoding_faster(inputs: AttentionInputs, *_: Any) -> bool:
@@ -65,9 +60,7 @@ def is_decoding_faster(inputs: AttentionInputs, *_: Any) -> bool:
 
 
 @in_float32
-def decode(
-    backend: Backend, inputs: AttentionInputs, options: AttentionOptions
-) -> AttentionOutputs:
+def decode(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
     rows = inputs.query.shape[:3]
     shapes = [(*rows, inputs.value.shape[3]), *[(*rows, 1)] * 2]
     return AttentionOutputs(*call("attention_decode", _masked(inputs), shapes))
