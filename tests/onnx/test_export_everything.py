@@ -63,7 +63,7 @@ READY = {
 
 
 def test_no_ready_model_is_left_out():
-    assert {*READY, "gpt", "bert", "llama", "vit"} == KINDS["model"].keys()
+    assert {*READY, "gpt", "bert", "llama", "qwen3", "vit"} == KINDS["model"].keys()
 
 
 @pytest.mark.parametrize("kind", READY)

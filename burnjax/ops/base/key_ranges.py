@@ -7,6 +7,7 @@ filled part of a KV cache. It takes memory linear in the length, and tells a ker
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _MAX_WINDOW = 2**30  # A longer one hides no more, and would overflow int32.
@@ -60,7 +61,7 @@ def inside_padding(is_padding: Array) -> KeyRanges:
     keys = is_padding.shape[1]
     at = jnp.arange(keys, dtype=jnp.int32)[None]
     return KeyRanges(
-        jnp.where(is_padding, keys, at).min(1, keepdims=True, initial=jnp.iinfo(jnp.int32).max),
+        jnp.where(is_padding, keys, at).min(1, keepdims=True, initial=np.iinfo(np.int32).max),
         jnp.where(is_padding, 0, at + 1).max(1, keepdims=True, initial=0),
     )
 

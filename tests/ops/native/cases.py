@@ -139,7 +139,7 @@ def _drawn_attention(rng):
     options = {"is_causal": rng.random() < 0.4, "quiet_softmax": rng.random() < 0.3}
     options["dropout"] = rng.choice([0, 0.25]).item()
     if rng.random() < 0.4:
-        options["window"] = _size(rng, 200)
+        options["window"] = 1 + _size(rng, 200)  # With one key, two gradients are exactly 0.
     if rng.random() < 0.3:
         queries, options["segment_ids"] = keys, (rng.random((batch, keys)) < 0.02).cumsum(1) % 2
     if (kind := rng.integers(3)) == 1:
