@@ -14,11 +14,15 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKERS)" $(ARGS)
 
-# Python is not built with the sanitizers, so their runtime has to come first.
+# The kernels are built first, since the tests would only skip if that failed. Python is not built
+# with the sanitizers, so their runtime has to be preloaded.
+test-sanitized: export CXX = g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: $(VENV)/installed-test
-	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	$(BIN)/python -c "from burnjax.ops.backends.xla.native import build; cxx = build.find_compiler(); \
+		build.cached_library(cxx, build.host_instruction_sets(cxx)[0])"
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest -n 2 tests/ops/native/test_kernels.py $(ARGS)
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -n 2 --dist worksteal --capture=sys \
+		tests/ops/native/test_kernels.py tests/ops/native/test_boundary.py $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -38,7 +42,7 @@ benchmark: $(VENV)/installed-benchmark
 gpu-check: $(VENV)/installed-test
 	JAX_PLATFORMS=cuda,cpu XLA_FLAGS= $(BIN)/pytest -n auto --maxprocesses 8 tests/accelerators \
 		--ignore tests/accelerators/test_lowering.py tests/nn/test_every_layer.py \
-		tests/ops/test_rules.py::TestXlaAtLength::test_matches_the_reference
+		tests/ops/test_rules.py::TestXla::test_matches_the_reference
 	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m benchmarks --peers flax torch-compile --rounds 5 \
 		--workloads gpt2-no-dropout resnet50 --json gpu-check.json $(ARGS)
 
