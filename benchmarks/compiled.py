@@ -1,6 +1,6 @@
 """Compile training steps for an H100, and check their memory and launches against limits.
 
-It needs jax 0.11, jax-cuda12-plugin and nvidia-cuda-nvcc-cu12, but no GPU.
+It needs jax-cuda12-plugin and nvidia-cuda-nvcc-cu12, but no GPU. `.ci/release h100` runs it.
 """
 
 import argparse
