@@ -13,18 +13,20 @@ from burnjax.run.config.fine_tuning import PretrainedOptions
 from burnjax.run.config.schema import KINDS, SECTIONS
 from burnjax.run.config.types import Toml, dump
 
-PREPROCESSING_VERSION = 2
+PREPROCESSING_VERSION = 3
 
 
 def preprocessing(stored: Toml) -> Toml:
     """Return the fields of a `Preprocessing`, given what a `preprocessing.json` holds."""
     fields = dict(stored)
     version = fields.pop("version", 1)
-    if version not in (1, PREPROCESSING_VERSION):
+    if version not in range(1, PREPROCESSING_VERSION + 1):
         raise InputError(
             f"The run's preprocessing has version {version!r}, but the latest known is "
             f"{PREPROCESSING_VERSION}. Upgrade burnjax."
         )
+    if version < 3:
+        fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:
         fields["exact_split_names"] = True
         if fields.get("task") == "classification" and len(fields.get("classes", ())) == 2:

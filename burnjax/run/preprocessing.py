@@ -30,7 +30,7 @@ class Preprocessing(Config):
     vocab_size: int | None = None
     pad_token: int | None = None
     tokenizer: dict[str, Any] | None = None
-    encoding: str = "cp1252"  # Of a text that is not Unicode. Only older runs store none.
+    encoding: str = "utf-8"  # Of a text that is not Unicode.
     table: Encoder | None = None  # Its datasets come with their targets scaled already.
     target_names: tuple[str, ...] = ()  # Of a table's several numeric targets.
     class_counts: tuple[int, ...] = ()  # In the training rows.

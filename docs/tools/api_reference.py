@@ -41,8 +41,9 @@ The examples assume `import burnjax as bj`, each package by its own name, as in
 @functools.cache
 def packages() -> list[ModuleType]:
     """burnjax, and its direct subpackages whose names are public."""
-    names = [x.name for x in pkgutil.iter_modules(bj.__path__) if x.ispkg and x.name[0] != "_"]
-    return [bj, *(importlib.import_module(f"burnjax.{name}") for name in sorted(names))]
+    names = [x.name for x in pkgutil.iter_modules(bj.__path__) if x.ispkg]
+    found = (importlib.import_module(f"burnjax.{name}") for name in sorted(names))
+    return [bj, *(package for package in found if hasattr(package, "__all__"))]
 
 
 @functools.cache

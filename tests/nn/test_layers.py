@@ -97,7 +97,7 @@ def test_a_sequential_takes_layers_one_by_one_or_in_a_list():
         (nn.LinearConfig(3, 2), (2, 4), "Flatten the input"),
         (nn.LstmConfig(3, 2, True), (2, 3, 8), "Features come last"),
         (nn.BiGruConfig(3, 2, True, batch_first=False), (8, 3), r"\(steps, batch, 3\). Add"),
-        (nn.MultiHeadAttentionConfig(4, 2), (2, 3, 5), r"key of shape \(2, 3, 5\)"),
+        (nn.MultiHeadAttentionConfig(4, 2), (2, 3, 5), r"query of shape \(2, 3, 5\)"),
         (nn.TransformerEncoderConfig(4, 4, 2, 1), (3, 4), r"x\[None\]"),
         (nn.PositionalEncodingConfig(4, max_sequence_size=2), (1, 3, 4), "has room for 2"),
         (nn.Interpolate1dConfig(scale_factor=0.1), (1, 1, 4), "leaves nothing"),

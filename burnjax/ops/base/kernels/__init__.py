@@ -4,64 +4,51 @@ An op calls one as `kernels.conv(backend, ...)`. A backend replaces it by a meth
 with `self` in place of `backend`.
 """
 
-from burnjax.ops.base.kernels.attention import attention_bwd, attention_fwd
-from burnjax.ops.base.kernels.convolution import conv, conv_grads, conv_input_grad, conv_weight_grad
+from burnjax._utils.exports import list_exports as _list_exports
+from burnjax.ops.base.kernels.attention import (
+    attention_bwd as attention_bwd,
+    attention_fwd as attention_fwd,
+)
+from burnjax.ops.base.kernels.convolution import (
+    conv as conv,
+    conv_grads as conv_grads,
+    conv_input_grad as conv_input_grad,
+    conv_weight_grad as conv_weight_grad,
+)
 from burnjax.ops.base.kernels.cross_entropy import (
-    linear_logsumexp_bwd,
-    linear_logsumexp_fwd,
-    linear_logsumexp_with_grads,
+    linear_logsumexp_bwd as linear_logsumexp_bwd,
+    linear_logsumexp_fwd as linear_logsumexp_fwd,
+    linear_logsumexp_with_grads as linear_logsumexp_with_grads,
 )
 from burnjax.ops.base.kernels.general import (
-    channel_sum,
-    delay,
-    image_layout,
-    matmul,
-    matmul_nt,
-    matmul_plus_low_rank,
-    matmul_tn,
-    reshape,
-    run_formula,
+    channel_sum as channel_sum,
+    delay as delay,
+    image_layout as image_layout,
+    matmul as matmul,
+    matmul_nt as matmul_nt,
+    matmul_plus_low_rank as matmul_plus_low_rank,
+    matmul_tn as matmul_tn,
+    reshape as reshape,
+    run_formula as run_formula,
 )
 from burnjax.ops.base.kernels.normalization import (
-    batch_norm_bwd,
-    batch_norm_fwd,
-    layer_norm_bwd,
-    layer_norm_fwd,
+    batch_norm_bwd as batch_norm_bwd,
+    batch_norm_fwd as batch_norm_fwd,
+    layer_norm_bwd as layer_norm_bwd,
+    layer_norm_fwd as layer_norm_fwd,
 )
-from burnjax.ops.base.kernels.pooling import window_max, window_max_bwd, window_max_fwd, window_sum
-from burnjax.ops.base.kernels.quantized import quantized_matmul
-from burnjax.ops.base.kernels.recurrent import gru_bwd, gru_fwd, lstm_bwd, lstm_fwd
+from burnjax.ops.base.kernels.pooling import (
+    window_max as window_max,
+    window_max_bwd as window_max_bwd,
+    window_max_fwd as window_max_fwd,
+    window_sum as window_sum,
+)
+from burnjax.ops.base.kernels.quantized import quantized_matmul as quantized_matmul
+from burnjax.ops.base.kernels.recurrent import (
+    gru_bwd as gru_bwd,
+    gru_fwd as gru_fwd,
+    lstm_bwd as lstm_bwd,
+    lstm_fwd as lstm_fwd,
+)
 
-__all__ = [
-    "attention_bwd",
-    "attention_fwd",
-    "batch_norm_bwd",
-    "batch_norm_fwd",
-    "channel_sum",
-    "conv",
-    "conv_grads",
-    "conv_input_grad",
-    "conv_weight_grad",
-    "delay",
-    "gru_bwd",
-    "gru_fwd",
-    "image_layout",
-    "layer_norm_bwd",
-    "layer_norm_fwd",
-    "linear_logsumexp_bwd",
-    "linear_logsumexp_fwd",
-    "linear_logsumexp_with_grads",
-    "lstm_bwd",
-    "lstm_fwd",
-    "matmul",
-    "matmul_nt",
-    "matmul_plus_low_rank",
-    "matmul_tn",
-    "quantized_matmul",
-    "reshape",
-    "run_formula",
-    "window_max",
-    "window_max_bwd",
-    "window_max_fwd",
-    "window_sum",
-]
+_list_exports(globals())
