@@ -98,19 +98,34 @@ def test_a_classifier_learns_and_predicts_without_its_source(run, name, options)
 
 
 @pytest.mark.slow
-def test_lora_on_a_text_changes_only_its_adapters_and_generates(run):
-    write_model("llama")
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_lora_on_a_text_changes_only_its_adapters_and_generates(run, name):
+    write_model(name)
     Path("t.txt").write_text("good film bad plot " * 200)
     Path("run.toml").write_text(
         'data = {kind = "text", path = "t.txt", length = 8}\n'
-        'model = {pretrained = "llama", lora = {rank = 4, alpha = 8}}\noptimizer.lr = 0.03'
+        f'model = {{pretrained = "{name}", lora = {{rank = 4, alpha = 8}}}}\noptimizer.lr = 0.03'
     )
     run("train run.toml --out run")
     tuned = store.read("run/model.safetensors")
-    for id, array in tiny("llama").into_record().items():
+    for id, array in tiny(name).into_record().items():
         np.testing.assert_array_equal(tuned[id] if id in tuned else tuned[f"{id}.base"], array)
     written = run("generate run --prompt good --tokens 4 --temperature 0").out
     assert written == "good film bad plot good\n"
+
+
+@pytest.mark.slow
+def test_a_qwen3_trains_from_scratch_and_saves(run):
+    Path("t.txt").write_text("abc" * 400)
+    Path("run.toml").write_text(
+        'data = {kind = "text", path = "t.txt", length = 8}\noptimizer.lr = 0.03\n'
+        'model = {kind = "qwen3", d_model = 8, d_ff = 8, n_heads = 2, n_layers = 1}'
+    )
+    run("train run.toml --out run --set train.batch_size=8")
+    assert run("generate run --prompt a --tokens 4 --temperature 0").out == "abcab\n"
+    models.save_pretrained(load_run(Path("run")).model, "saved")
+    assert json.loads(Path("saved/config.json").read_text())["model_type"] == "qwen3"
+    assert "model.layers.0.self_attn.q_norm.weight" in store.read("saved/model.safetensors")
 
 
 def test_a_resnet_gets_its_own_rate_a_new_head_and_a_stem_for_grey_images(key):

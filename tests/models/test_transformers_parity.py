@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from burnjax import models, nn, store
+from burnjax.models import family as family_module
 from burnjax.testing.assertions import compiled
 from tests.helpers import downloads, normal
 from tests.models.tiny import MASK_PAD, TOKENS
@@ -72,6 +73,7 @@ def options_of(family, seed):
     more |= {"max_position_embeddings": 4 if seed % 5 == 2 else 256, "head_dim": 8}
     more |= {
         "Llama": {"attention_bias": pick(True, False), "mlp_bias": pick(True, False)},
+        "Granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.8},
         "Mistral": {"sliding_window": pick(None, 2, 3)},
         "Qwen2": {"use_sliding_window": seed < 3, "sliding_window": 3, "max_window_layers": 1},
         "Qwen3": {"use_sliding_window": seed % 2 == 0, "sliding_window": 3, "max_window_layers": 1}
@@ -173,6 +175,44 @@ def test_a_random_model_gives_the_greedy_tokens(family, seed, tmp_path):
     options = {"temperature": 0, "mask_pad": mask_pad, "repetition_penalty": 3.0}
     found = models.from_pretrained(tmp_path).generate(tokens, 12, **options)
     assert found[:, -12:].tolist() == expected[:, -12:].tolist()
+
+
+class Granite(models.Llama):
+    def input_embeddings(self, tokens, positions):
+        return self.config.embedding_scale * super().input_embeddings(tokens, positions)
+
+
+class GraniteConfig(models.LlamaConfig):
+    model_class = Granite
+    embedding_scale: float = 1.0
+    attention_scale: float = 1.0
+
+    def block_config(self, number):
+        block = super().block_config(number)
+        return block.replace(attention=block.attention.replace(scale=self.attention_scale))
+
+
+class GraniteFamily(models.LlamaFamily):
+    model_type, config_class = "granite", GraniteConfig
+    architectures = models.LlamaFamily.architectures_of("Granite")
+    fields = models.LlamaFamily.fields | {
+        "embedding_multiplier": "embedding_scale",
+        "attention_multiplier": "attention_scale",
+    }
+    fixed = models.LlamaFamily.fixed | {"logits_scaling": 1, "residual_multiplier": 1}
+
+
+def test_a_family_from_outside_matches_generates_and_goes_back(tmp_path, monkeypatch):
+    monkeypatch.setitem(family_module.FAMILIES, "granite", None)  # To be removed afterwards.
+    models.register_family(GraniteFamily)
+    (theirs := random_model("Granite", 0)).save_pretrained(tmp_path / "theirs")
+    ours, tokens = models.from_pretrained(tmp_path / "theirs"), torch.tensor(TOKENS).long()
+    expected = theirs(tokens).logits
+    assert_near(compiled(ours)(TOKENS), expected.detach().numpy())
+    written = theirs.generate(tokens, max_new_tokens=6, do_sample=False)
+    assert ours.generate(TOKENS, 6, temperature=0).tolist() == written.tolist()
+    models.save_pretrained(ours, tmp_path / "ours")
+    assert torch.equal(type(theirs).from_pretrained(tmp_path / "ours")(tokens).logits, expected)
 
 
 @pytest.mark.parametrize("bidirectional", [True, False])
