@@ -14,9 +14,10 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKERS)" $(ARGS)
 
-# The kernels are built first, since the tests would only skip if that failed. Python is not built
-# with the sanitizers, so their runtime has to be preloaded.
-test-sanitized: export CXX = g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# The kernels are built first, since the tests would only skip if that failed. -Og must follow the
+# build's own -O3, with which this takes many minutes. Python is not built with the sanitizers, so
+# their runtime has to be preloaded.
+test-sanitized: export CXX = sh -c 'g++ "$$@" -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' g++
 test-sanitized: $(VENV)/installed-test
 	$(BIN)/python -c "from burnjax.ops.backends.xla.native import build; cxx = build.find_compiler(); \
 		build.cached_library(cxx, build.host_instruction_sets(cxx)[0])"
