@@ -14,6 +14,7 @@ def areas(sklearn, kind, logits, scores, actual, **options):
     exact = sklearn.roc_auc_score if kind is metrics.Auroc else sklearn.average_precision_score
     averages, targets = ("macro", "micro", "weighted"), actual if options else actual.argmax(1)
     chosen = named(**{each: kind(logits.shape[1], average=each, **options) for each in averages})
+    scores = np.float64(scores)  # scikit-learn computes in the dtype of the scores.
     expected = {each: exact(actual, scores, average=each) for each in averages}
     return figures(chosen, logits, targets, batch=512), expected
 
