@@ -38,6 +38,7 @@ def test_a_run_records_its_kernels_and_a_resume_with_others_says_so(run, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_does_no_harm(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")

@@ -112,6 +112,7 @@ def test_two_processes_match_one(run, start):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_sharded_checkpoint_resumes_on_any_number_of_devices(run, start):
     options = ["--set=train.epochs=3", "--set=train.sharding=fsdp", "--set=model.channels=[4]"]
     processes = start_two(start, *options)
