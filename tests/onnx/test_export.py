@@ -60,6 +60,7 @@ EVERYDAY = {
     ),
     "masks": lambda x: jnp.tril(x @ x.mT) + jnp.eye(x.shape[1]) * (x > 0).any(2)[..., None],
     "sorting": lambda x: (jnp.sort(x, 1), jnp.argsort(-x.round(), 2), *lax.top_k(x, 2)),
+    "running_extremes": lambda x: (jax.lax.cummax(x, 1), jax.lax.cummin(x, 1, reverse=True)),
     "statistics": lambda x: (x.std(1), jax.nn.logsumexp(x, (1, 2)), jnp.cumsum(x, 1)),
     "small values": lambda x: (1e9 * jnp.log1p(x * 1e-9), 1e9 * jnp.expm1(x * 1e-9)),
     "jax.nn": lambda x: (jax.nn.gelu(x, False), jax.nn.softplus(x), jax.nn.one_hot(x.argmax(2), 4)),

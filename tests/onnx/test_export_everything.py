@@ -19,7 +19,7 @@ from tests.onnx.support import Function, assert_same, check_export, in_runtime
 pytestmark = pytest.mark.slow
 
 BATCH_AND_LENGTH = {0: "batch", 1: "length"}
-REFUSED = """bitwise_left_shift bitwise_right_shift cummax cummin cumprod dropout
+REFUSED = """bitwise_left_shift bitwise_right_shift cumprod dropout
 max_pool1d_with_indices max_pool2d_with_indices random random_like"""
 
 

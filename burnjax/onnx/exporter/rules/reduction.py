@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from burnjax.onnx.exporter.builder import UnsupportedError, Value
 from burnjax.onnx.exporter.converter import PRIMITIVE_RULES, Converter, rule
@@ -40,3 +42,22 @@ PRIMITIVE_RULES["argmin"] = functools.partial(_arg_extreme, op="ArgMin")
 @rule(PRIMITIVE_RULES, "cumsum")
 def cumsum(g: Converter, x: Value, *, axis: int, reverse: bool) -> Value:
     return g("CumSum", x, g.scalar(axis), reverse=int(reverse))
+
+
+def _running(g: Converter, x: Value, *, axis: int, reverse: bool, pick: Any) -> list[Value]:
+    """ONNX has no running maximum or minimum, so it becomes a Scan."""
+
+    def step(best: Any, row: Any) -> tuple[Any, Any]:
+        best = pick(best, row)
+        return best, best
+
+    def scanned(x: Any) -> Any:
+        rows = jnp.moveaxis(x, axis, 0)
+        _, running = lax.scan(step, rows[-1 if reverse else 0], rows, reverse=reverse)
+        return jnp.moveaxis(running, 0, axis)
+
+    return g.inline(scanned, x)
+
+
+PRIMITIVE_RULES["cummax"] = functools.partial(_running, pick=lax.max)
+PRIMITIVE_RULES["cummin"] = functools.partial(_running, pick=lax.min)
