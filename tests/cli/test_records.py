@@ -81,4 +81,4 @@ def test_a_frozen_run_exports_for_burn_and_for_a_process_without_burnjax():
 
     np.save("x.npy", x := 100 * normal(5, 1, 6, 6))
     outputs = json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_BURNJAX]))
-    np.testing.assert_allclose(outputs, jax.jit(model)(scaling((x, None))[0]), atol=1e-5)
+    np.testing.assert_allclose(outputs, jax.jit(model)(scaling.inputs(x)), atol=1e-5)

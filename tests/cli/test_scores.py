@@ -137,7 +137,7 @@ def test_several_labels_a_row(run):
 
 @pytest.mark.slow
 def test_a_timestamp_is_learned_from(run):
-    times = np.datetime64("2024-01-01T00") + np.arange(2000)
+    times = np.datetime64("2024-01-01T00") + np.arange(2000, dtype="m8[h]")
     hour, is_workday = np.arange(2000) % 24, np.arange(2000) // 24 % 7 < 5
     rentals = np.where(is_workday, 300 * np.isin(hour, [8, 17]), 100 * (hour > 10)) + normal(2000)
     write_table("t.csv", ["time", "y"], zip(times.astype("M8[s]"), rentals, strict=True))
