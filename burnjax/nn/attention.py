@@ -109,7 +109,7 @@ class BaseAttention(Module):
         """Run on whole sequences. Without a key, it is self-attention."""
         positions = None
         if key is None or key is query:
-            key = query = self._with_finite_padding("query", query, mask_pad)
+            key, query = query, self._with_finite_padding("query", query, mask_pad)
             if segment_ids is not None:
                 positions = position_ids.in_segments(query.shape[:2], segment_ids, mask_pad)
         elif segment_ids is not None:
