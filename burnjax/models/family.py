@@ -131,7 +131,7 @@ class Family:
     def _check_fixed(self, fields: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
         for name, value in {**_NEUTRAL, **fixed}.items():
             if fields.get(name) not in (None, value):
-                model = self.config_class.__name__.removesuffix("Config").removeprefix("Hub")
+                model = self.config_class.__name__.removesuffix("Config")
                 raise InputError(
                     f"it has {name}={fields[name]!r}, but {model} has only {value!r}. Build that "
                     "model from layers, and use store.load."
