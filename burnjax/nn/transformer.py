@@ -91,23 +91,22 @@ class BaseBlock(Module):
             if mask_pad is not None:
                 raise ValueError("Got memory_mask_pad without the memory. Pass them together.")
             return None
-        cross = self._cross_attention_for(memory)
+        cross = self._sublayers_for(memory).cross_attention
         return cross and cross.layer._memory(memory, mask_pad)
 
     def _checked_sublayers(self, x: Array, memory: object) -> Sublayers:
-        sublayers = self._sublayers()
+        sublayers = self._sublayers_for(memory)
         sequences(type(self).__name__, "input", x, sublayers.attention.layer.query.d_input)
-        self._cross_attention_for(memory)
         return sublayers
 
-    def _cross_attention_for(self, memory: object) -> Sublayer | None:
-        cross = self._sublayers().cross_attention
-        if (memory is None) != (cross is None):
+    def _sublayers_for(self, memory: object) -> Sublayers:
+        sublayers = self._sublayers()
+        if (memory is None) != (sublayers.cross_attention is None):
             got, has = ("no", "a") if memory is None else ("a", "no")
             raise ValueError(
                 f"{type(self).__name__} got {got} memory, but has {has} cross-attention."
             )
-        return cross
+        return sublayers
 
 
 def decode_blocks(

@@ -188,13 +188,13 @@ def _unseen_keys(
 ) -> Array | None:
     """Mark the keys that are hidden from every query, as `[batch, kv_heads, seq_k, 1]` or less."""
     queries, keys = shape[2:]
-    ranges = key_ranges.intersection(ranges, key_ranges.band(queries, keys, is_causal, window))
-    if ranges is not None and any(x.shape[2] != 1 for x in masks):
-        masks = [*masks, key_ranges.is_outside(ranges, keys)]
-    elif ranges is not None and window is not None and queries != keys:
-        # Between them, the ranges leave out only the keys before the first query's window.
-        hull = KeyRanges(ranges.start[:, :1], ranges.end[:, -1:])
-        masks = [*masks, key_ranges.is_outside(hull, keys)]
+    is_by_query = any(x.shape[2] != 1 for x in masks)
+    if is_by_query or (window is not None and queries != keys):
+        ranges = key_ranges.intersection(ranges, key_ranges.band(queries, keys, is_causal, window))
+        if ranges is not None:
+            # Between them, the ranges leave out only the keys before the first query's window.
+            hull = KeyRanges(ranges.start[:, :1], ranges.end[:, -1:])
+            masks = [*masks, key_ranges.is_outside(ranges if is_by_query else hull, keys)]
     if not masks:
         return None
     unseen = functools.reduce(jnp.logical_or, masks).all(2)
