@@ -13,7 +13,7 @@ from burnjax.run.config.fine_tuning import PretrainedOptions
 from burnjax.run.config.schema import KINDS, SECTIONS
 from burnjax.run.config.types import Toml, dump
 
-PREPROCESSING_VERSION = 3
+PREPROCESSING_VERSION = 4
 
 
 def preprocessing(stored: Toml) -> Toml:
