@@ -39,7 +39,8 @@ def _run_and_explain(args: argparse.Namespace) -> int:
     from burnjax.train import DivergenceError
 
     try:
-        with plugins.command_scope(allows_code=not getattr(args, "no_code", False)):
+        no_code, trust_code = (getattr(args, name, False) for name in ("no_code", "trust_code"))
+        with plugins.command_scope(allows_code=not no_code, trust_code=trust_code):
             return _run(args)
     except InputError as error:
         status = _fail(str(error), _BAD_INPUT)

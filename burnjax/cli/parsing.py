@@ -46,12 +46,19 @@ def _config_and_folder(command: argparse.ArgumentParser, what: str) -> None:
 
 def _trained_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", type=Path, metavar="DIR", help="the run's folder")
+    _trust_code(command)
+
+
+def _trust_code(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust-code", action="store_true", help="run the Python code that the run's config names"
+    )
     _no_code(command)
 
 
 def _no_code(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--no-code", action="store_true", help="refuse to run any Python code that the config names"
+        "--no-code", action="store_true", help="refuse any code that the config or --set names"
     )
 
 
@@ -90,7 +97,7 @@ def _generate(command: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a run's folder, or a pretrained model's folder or name",
     )
-    _no_code(command)
+    _trust_code(command)
     command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
     command.add_argument("--tokens", type=int, default=200, metavar="N", help="default: 200")
     command.add_argument(

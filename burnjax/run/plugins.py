@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import importlib
 import importlib.util
 import inspect
@@ -16,40 +17,79 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.errors import suggest
 
-_is_allowed = contextvars.ContextVar("is_allowed", default=True)
-_announced = contextvars.ContextVar[set[str] | None]("announced", default=None)
+_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+_KEYS = frozenset({"data.kind", "model.kind", "model.family", "train.loss", "train.metrics"})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Policy:
+    allows_code: bool = True
+    trusts_runs: bool = False
+    announced: set[str] | None = None
+    own_keys: frozenset[str] | None = None  # In an untrusted run, the only keys that may name code.
+
+
+_policy = contextvars.ContextVar("policy", default=_Policy())  # noqa: B039  # It is frozen.
 
 
 @contextlib.contextmanager
-def command_scope(allows_code: bool) -> Iterator[None]:
-    """Within one command, each name is announced once before it is imported, or else refused."""
-    allowed, announced = _is_allowed.set(allows_code), _announced.set(set())
+def _using(policy: _Policy) -> Iterator[None]:
+    token = _policy.set(policy)
     try:
         yield
     finally:
-        _is_allowed.reset(allowed)
-        _announced.reset(announced)
+        _policy.reset(token)
+
+
+def command_scope(
+    *, allows_code: bool = True, trust_code: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """Within one command, each name is announced once before it is imported, or else refused."""
+    return _using(_Policy(allows_code, trust_code, set()))
+
+
+def run_folder_scope(overrides: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """The config in use is a run folder's, which anyone may have written, but for `overrides`."""
+    if trusts_runs():
+        return contextlib.nullcontext()
+    pairs = (override.partition("=") for override in overrides)
+    own = frozenset(key.strip() for key, _, value in pairs if _NAME.search(value))
+    return _using(dataclasses.replace(_policy.get(), own_keys=own & _KEYS))
+
+
+def trusts_runs() -> bool:
+    return _policy.get().trusts_runs
 
 
 def is_plugin(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name))
+    return isinstance(name, str) and bool(_NAME.fullmatch(name))
 
 
 def extend_path(folders: Iterable[str]) -> None:
     """They come last, so that a stray file there hides no installed package."""
-    if not _is_allowed.get():
+    policy = _policy.get()
+    if not policy.allows_code or policy.own_keys == frozenset():
         return  # Or a file there could pass for an optional package.
     sys.path += [folder for folder in (*folders, str(Path.cwd())) if folder not in sys.path]
     importlib.invalidate_caches()
 
 
-def _announce(key: str, name: str) -> None:
-    if not _is_allowed.get():
+def _check_allowed(key: str, name: str) -> None:
+    policy = _policy.get()
+    if not policy.allows_code:
         raise InputError(
             f"{key} is {name!r}, which is code, and --no-code refuses that. If you trust it, leave "
             "the flag out."
         )
-    if (announced := _announced.get()) is not None and name not in announced:
+    if policy.own_keys is not None and key not in policy.own_keys:
+        raise InputError(
+            f"The run's {key} is {name!r}, which is code, and has not been run. If you trust the "
+            "run's folder as you would a script, add --trust-code, or trust_code=True in Python."
+        )
+
+
+def _announce(key: str, name: str) -> None:
+    if (announced := _policy.get().announced) is not None and name not in announced:
         announced.add(name)
         package = re.split(r"[.:]", name)[0]  # Looking for a submodule would run its package.
         with contextlib.suppress(ValueError):  # A module that was made at run time has no spec.
@@ -60,6 +100,7 @@ def _announce(key: str, name: str) -> None:
 
 
 def load(key: str, name: str) -> Any:
+    _check_allowed(key, name)
     _announce(key, name)
     module_name, _, attribute = name.partition(":")
     try:

@@ -134,7 +134,7 @@ def _outputs(model: Module, inputs: jax.Array) -> Any:
 
 
 def load(
-    folder: str | os.PathLike[str], *, batch_size: int | None = None, allow_code: bool = True
+    folder: str | os.PathLike[str], *, batch_size: int | None = None, trust_code: bool = False
 ) -> Predictor:
     """Read a finished classifier or regression from its run folder.
 
@@ -142,12 +142,12 @@ def load(
         folder: As `burnjax train` wrote it. The training data need not exist any more.
         batch_size: Rows are padded to batches of this size, so that the model compiles once. By
             default it is the run's own. For one row at a time, 1 is fastest.
-        allow_code: Whether to import a model of your own that the config names. False is the
-            command's `--no-code`.
+        trust_code: Whether to run the Python code that the run names as its model. Without this,
+            such a run is refused.
     """
     if batch_size is not None:
         integer("load", "batch_size", batch_size, minimum=1)
-    with plugins.command_scope(allow_code):
+    with plugins.command_scope(trust_code=trust_code):
         return Predictor(load_supervised(Path(folder)), batch_size)
 
 

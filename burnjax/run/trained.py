@@ -9,7 +9,7 @@ import jax
 from burnjax import store
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
-from burnjax.run import run_dir
+from burnjax.run import plugins, run_dir
 from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.run_config import RunConfig
@@ -42,9 +42,12 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
     preprocessing = run_dir.read_preprocessing(run)
     # The run's own backend may be absent here.
     tables = read_tables(run / run_dir.CONFIG, overrides) | {"backend": "xla"}
-    config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
-    preprocessing = with_class_options(preprocessing, config.train)
-    blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
+    if not plugins.trusts_runs() and "python_path" not in keys:
+        tables.pop("python_path", None)  # A file there could pass for the module that --set names.
+    with plugins.run_folder_scope(overrides):
+        config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
+        preprocessing = with_class_options(preprocessing, config.train)
+        blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
     model = store.load(blank, run / run_dir.MODEL).valid()
     return Trained(
         model, preprocessing, config, frozenset(name.removeprefix("data.") for name in keys)

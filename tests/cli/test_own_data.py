@@ -211,7 +211,8 @@ def test_data_model_loss_and_metric_may_be_the_users_own(run, monkeypatch):
     valid = json.loads(run("train project/run.toml --out run --set optimizer.lr=0.1").out)["valid"]
     assert valid["miss"] == valid["mae"] < 0.02
     np.save("x.npy", [[1.0, 1.0]])
-    assert float(rows_of(run("predict run x.npy"))[0]["prediction"]) == pytest.approx(11, abs=0.05)
+    (row,) = rows_of(run("predict run x.npy --trust-code"))
+    assert float(row["prediction"]) == pytest.approx(11, abs=0.05)
     for override, message in [
         ("model.kind=mine:lin", "Did you mean 'line'"),
         ("data.kind=yours:rows", "no module 'yours'"),

@@ -97,9 +97,10 @@ def test_it_trains_resumes_evaluates_and_generates_from_the_command_line(run):
     command("train run/config.toml --out run --resume --set train.epochs=2")
     assert_trees_equal(*(store.read(f"{x}/model.safetensors") for x in ("run", "whole")))
     loss = json.loads(whole.out)["valid"]["loss"]
-    assert json.loads(command("evaluate run").out)["loss"] == pytest.approx(loss)
-    assert command("generate run --prompt good --tokens 1").out.startswith("good")
-    assert "--no-code refuses" in command("evaluate run --no-code", status=2).err
+    assert json.loads(command("evaluate run --trust-code").out)["loss"] == pytest.approx(loss)
+    assert command("generate run --trust-code --prompt good --tokens 1").out.startswith("good")
+    assert "--trust-code" in command("evaluate run", status=2).err
+    models.register_family(importlib.import_module("scaled").ScaledFamily)  # So it needs no trust.
     assert load_run(Path("run")).model.embedding.scale == 3
 
 
@@ -114,14 +115,14 @@ def test_a_pretrained_one_is_fine_tuned_from_python_and_predicts_without_its_sou
     assert "models.register_family" in run("train run.toml", status=2).err
     Path("source").rename("gone")
     with new_process():
-        assert bj.run.load("run").predict(["good"]) == expected
+        assert bj.run.load("run", trust_code=True).predict(["good"]) == expected
         model = load_run(Path("run")).model
         assert (type(model.embedding).__name__, model.config.scale) == ("ScaledEmbedding", None)
         models.save_pretrained(model, "tuned")
         assert json.loads(Path("tuned/config.json").read_text())["model_type"] == "scaled"
     Path("scaled.py").rename("moved.py")
     importlib.invalidate_caches()
-    assert "there is no module 'scaled'" in run("evaluate run", status=2).err
+    assert "there is no module 'scaled'" in run("evaluate run --trust-code", status=2).err
     run("predict run reviews.csv --set model.family=moved:ScaledFamily")
     sys.modules.pop("moved")
 

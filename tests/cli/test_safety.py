@@ -188,30 +188,6 @@ def test_a_second_signal_ends_a_process_that_is_stuck():
             process.kill()
 
 
-@pytest.mark.parametrize(
-    "command", ["predict run new.csv", "evaluate run", "export run", "generate run"]
-)
-def test_a_runs_code_is_announced_first_and_can_be_refused(run, capsys, command):
-    shutil.copytree(V1 / "table", "run")
-    Path("run/code").mkdir()
-    Path("run/code/theirs.py").write_text(
-        "import sys; print('It ran.', file=sys.stderr); sys.exit(7)"
-    )
-    config = Path("run/config.toml")
-    config.write_text(
-        'python_path = ["code"]\n' + config.read_text().replace('"mlp"', '"theirs:f"')
-    )
-    path = list(sys.path)
-    assert "--no-code refuses" in run(command, "--no-code", status=2).err
-    assert sys.path == path
-    with pytest.raises(SystemExit):
-        run(command)
-    sys.path[:] = path
-    announced, ran = capsys.readouterr().err.splitlines()
-    assert f"model.kind names: theirs:f from {Path('run/code/theirs.py').resolve()}" in announced
-    assert ran == "It ran."
-
-
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_control_characters_are_escaped_only_for_a_terminal(run, monkeypatch, is_terminal):
     shutil.copytree(V1 / "table", "run")

@@ -9,7 +9,7 @@ import optax
 from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run import report, run_dir
+from burnjax.run import plugins, report, run_dir
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
@@ -18,6 +18,11 @@ from burnjax.train._internal import for_json
 
 def evaluate(run: Path, path: Path | None, overrides: Sequence[str] = ()) -> Toml:
     """Score the data at `path`, or else the run's own test or validation split."""
+    with plugins.run_folder_scope(overrides):  # Its data, loss and metrics may be code too.
+        return _evaluate(run, path, overrides)
+
+
+def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
     trained = load_run(run, overrides)
     preprocessing, section, options = (
         trained.preprocessing,
