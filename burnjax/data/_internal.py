@@ -5,7 +5,7 @@ from burnjax.data.standardization import Statistic, mean_and_std
 from burnjax.data.tabular.categories import identity, truth
 from burnjax.data.tabular.encoder import Encoded, Encoder
 from burnjax.data.tabular.inference import find_text
-from burnjax.data.tabular.options import FileOptions, TableOptions
+from burnjax.data.tabular.options import DEFAULT_MISSING, FileOptions, TableOptions
 from burnjax.data.tabular.prepare import PreparedTable, prepare_table
 from burnjax.data.tabular.table import listed, show
 from burnjax.data.tabular.targets import Classes, Labels, RegressionTargets

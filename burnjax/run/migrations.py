@@ -7,6 +7,7 @@ read.
 from typing import Any
 
 from burnjax.core import Config, InputError
+from burnjax.data._internal import DEFAULT_MISSING
 from burnjax.run.config import schema
 from burnjax.run.config.data.custom import Custom
 from burnjax.run.config.fine_tuning import PretrainedOptions
@@ -25,6 +26,8 @@ def preprocessing(stored: Toml) -> Toml:
             f"The run's preprocessing has version {version!r}, but the latest known is "
             f"{PREPROCESSING_VERSION}. Upgrade burnjax."
         )
+    if version < 4 and (table := fields.get("table")):  # `NA` was a blank among words too.
+        fields["table"] = table | {"file": {"missing": DEFAULT_MISSING} | table.get("file", {})}
     if version < 3:
         fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:
@@ -45,7 +48,8 @@ def with_stored_defaults(tables: Toml, stored: Toml) -> Toml:
     model, kind = tables.get("model"), stored.get("model", {}).get("kind")
     if not isinstance(model, dict) or model.get("kind", kind) != kind:
         return tables  # It is another run's config, and will be refused as that.
-    for name, key in _changed_defaults(stored):
+    missing = [("data", "missing")] * ("missing" in stored.get("data", {}))  # It was a list.
+    for name, key in (*_changed_defaults(stored), *missing):
         if isinstance(table := tables.get(name, {}), dict):
             tables = tables | {name: {key: stored.get(name, {}).get(key)} | table}
     return tables

@@ -85,7 +85,7 @@ class Encoder(Config):
         measured = [table.column(x.name) for x in self.numeric]
         if with_targets:
             if not (isinstance(self.target, targets.Labels) and self.target.name):
-                table = targets.with_targets_only(table, self.target_columns(table))
+                table = targets.with_targets_only(table, self.target_columns(table), self.target)
             measured += [] if hasattr(self.target, "classes") else self.target_columns(table)
         # The training file's mark settles 1,234 only in a file that was saved the same way.
         default = self.file.decimal if table.delimiter in (self.file.delimiter or "", "") else None
@@ -118,8 +118,8 @@ class Encoder(Config):
     def _texts(self, table: Table, notes: list[str]) -> Any:
         column = table.column(str(self.text))
         if self.version > 1:
-            own = [marker for marker in column.options.missing if marker not in DEFAULT_MISSING]
-            column = dataclasses.replace(column, options=column.options.replace(missing=own))
+            listed_missing = column.options.missing or ()
+            column = column.with_missing(x for x in listed_missing if x not in DEFAULT_MISSING)
         if blanks := column.is_blank.sum():
             notes.append(f"Read {counted(blanks, 'blank')} in {self.text!r} as no text.")
         return np.asarray(column.text, object)
@@ -147,7 +147,8 @@ class Encoder(Config):
         if outside:
             notes.append(f"Outside the training range, and so clipped to it: {listed(outside, 5)}.")
         for each in self.categorical:
-            indices = categories.look_up(column := table.column(each.name), each.categories)
+            column = table.column(each.name).as_words
+            indices = categories.look_up(column, each.categories, each.by_spelling)
             ones.append(np.where(indices < 0, -1, start + indices))
             start += len(each.categories)
             notes += _category_notes(each.categories, column, column.take(indices < 0))

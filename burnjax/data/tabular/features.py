@@ -125,9 +125,10 @@ class Categorical(Config):
 
     name: str = Field(description="The column.")
     categories: tuple[str, ...] = Field(description="The categories, in the inputs' order.")
+    by_spelling: bool = Field(default=False, description="Whether 3.1 and 3.10 may differ.")
 
     @classmethod
     def fit(cls, column: Column, rows: Rows) -> Self:
-        counts = categories.tally(column.take(rows))
+        counts = categories.tally(column.take(rows), categories.holds_codes(column))
         commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
-        return cls(column.name, categories.in_order(commonest))
+        return cls(column.name, categories.in_order(commonest), by_spelling=True)

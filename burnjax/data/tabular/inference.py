@@ -9,7 +9,7 @@ import numpy as np
 
 from burnjax.core import InputError
 from burnjax.data.tabular import checks
-from burnjax.data.tabular.categories import spelling_notes
+from burnjax.data.tabular.categories import codes_among, spelling_notes
 from burnjax.data.tabular.dates import holds_dates
 from burnjax.data.tabular.numbers import is_number
 from burnjax.data.tabular.options import TableOptions
@@ -23,6 +23,7 @@ FindColumn = Callable[[Table, list[Column], Kinds], Column]
 
 SMALL_CARDINALITY = 20  # So many distinct values are categories, however short the table.
 
+_ROWS_SAMPLED = 2000
 _HEADINGS: dict[ColumnKind, str] = {
     "numeric": "Numeric",
     "categorical": "Categorical",
@@ -142,6 +143,18 @@ def are_typos(column: Column, odd: Mask) -> bool:
     return bool(is_value.sum() > 2 * odd.sum() and min(words.counts.values()) <= 2)
 
 
+def are_codes(column: Column) -> bool:
+    """Tell numbers that name things, as 3.1 beside 3.10, from measurements in mixed spellings."""
+    some = column.take(np.arange(0, len(column.lines), len(column.lines) // _ROWS_SAMPLED + 1))
+    is_padded = some.matches(r"^0\d").any()
+    if not is_padded and some.distinct > SMALL_CARDINALITY:
+        return False
+    codes = () if is_mostly_distinct(column) else codes_among(column.counts)
+    if column.distinct > SMALL_CARDINALITY:
+        return any(re.match(r"0\d", cell) for cell in codes)
+    return bool(codes)
+
+
 def _infer(column: Column, remarks: list[str]) -> ColumnKind:
     if column.is_blank.all():
         return "empty"
@@ -168,6 +181,8 @@ def _kind_of_numbers(column: Column, remarks: list[str]) -> ColumnKind:
     numbers = column.numbers
     if np.nanmin(numbers) > 32_000 and np.nanmax(numbers) < 51_000:  # From 1987 to 2039.
         remarks.append(f"If {column.name!r} holds Excel's serial dates, list it in data.dates.")
+    if are_codes(column):
+        return "categorical"
     if (np.floor(numbers) < numbers).any():
         return "numeric"
     if has_id_name(column) and column.distinct > 0.9 * len(numbers):
@@ -190,6 +205,6 @@ def _is_prose(column: Column) -> bool:
 
 def _describe(column: Column, kind: ColumnKind) -> str:
     if kind == "categorical":
-        return f"{show(column.name)} ({column.distinct:,})"
+        return f"{show(column.name)} ({column.as_words.distinct:,})"
     examples = column.sample[:1] if kind in ("identifier", "dates") else []
     return show(column.name) + "".join(f" (such as {show(cell)})" for cell in examples)

@@ -18,7 +18,8 @@ def target_leakage_notes(encoder: Encoder, table: Table) -> list[str]:
     rows = np.random.default_rng(0).permutation(len(table))[:_ROWS_CHECKED]
     inputs: dict[str, Any] = {x.name: table.column(x.name).numbers[rows] for x in encoder.numeric}
     for each in encoder.categorical:
-        inputs[each.name] = categories.look_up(table.column(each.name).take(rows), each.categories)
+        column = table.column(each.name).take(rows).as_words
+        inputs[each.name] = categories.look_up(column, each.categories)
     columns = encoder.target_columns(table)
     answers = encoder.target.encode(columns)[rows].reshape(len(rows), -1).T[: len(columns)]
     leaks = [name for name, x in inputs.items() if any(_predicts_alone(x, y) for y in answers)]

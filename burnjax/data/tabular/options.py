@@ -8,6 +8,7 @@ from burnjax._utils.encoding import Encoding
 from burnjax.core.config import Config, FractionBelowOne
 
 DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+MISSING_AMONG_WORDS = ("#N/A", "<NA>", "\\N")  # Only programs write these. NA may be a region.
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -40,8 +41,10 @@ class FileOptions(Config):
         default=None, description="The table or view of a SQLite file, if it has several."
     )
     sheet: str | None = Field(default=None, description="The sheet, if a workbook has several.")
-    missing: tuple[str, ...] = Field(
-        default=DEFAULT_MISSING, description="The cells that count as blank, in any letter case."
+    missing: tuple[str, ...] | None = Field(
+        default=None,
+        description="The cells that count as blank in every column, in any letter case. By "
+        "default `NA`, `null` and the like are blank among numbers and dates, but not among words.",
     )
 
     @field_validator("delimiter")

@@ -6,14 +6,14 @@ from os import PathLike
 from typing import NamedTuple
 
 from burnjax.core import InputError
-from burnjax.data.tabular import checks, inference, leakage, targets
+from burnjax.data.tabular import categories, checks, inference, leakage, targets
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.features import Categorical, Date, Numeric
 from burnjax.data.tabular.options import FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.splits import split_rows
-from burnjax.data.tabular.table import Rows, Table, release_memory
+from burnjax.data.tabular.table import Column, Rows, Table, release_memory
 
 MAX_FEATURES = 200_000
 
@@ -48,7 +48,7 @@ def prepare_table(
     table = read_table(path, options, named)
     asked = inference.kinds_asked_for(table, options)
     if not targets.lists_labels(columns := table.select(options.targets), options):
-        table = targets.with_targets_only(table, columns)
+        table = targets.with_targets_only(table, columns, encoder and encoder.target)
     # In another format, or beside a file that may have one, the cells are the run's fingerprint.
     keeps_text = table.columns if table.delimiter is None or files else asked
     if encoder is not None and [*targets.names_of(encoder.target)] == [x.name for x in columns]:
@@ -64,9 +64,13 @@ def prepare_table(
         classes = targets.find_classes(table.select(options.targets), options)
         strata = targets.strata(classes, table.select(options.targets))
         inputs = inference.choose_inputs(table, options, asked, find_text)
+        markers = {x for each in table.select(inputs.numeric) for x in categories.markers_in(each)}
+        words = [
+            categories.with_markers_settled(x, markers) for x in table.select(inputs.categorical)
+        ]
         table.drop_text(name for name in inputs.numeric if name not in keeps_text)
         splits = split_rows(table, strata, options, seed)
-        encoder, notes = _fit(table, classes, inputs, splits["train"], options)
+        encoder, notes = _fit(table, classes, inputs, words, splits["train"], options)
     release_memory()
     dataset, remarks, _ = encoder.encode(table, with_targets=True)
     notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
@@ -94,6 +98,7 @@ def _fit(
     table: Table,
     classes: targets.Classes | targets.Labels | None,
     inputs: inference.Inputs,
+    categorical: list[Column],
     rows: Rows,
     options: TableOptions,
 ) -> tuple[Encoder, list[str]]:
@@ -107,7 +112,7 @@ def _fit(
         FileOptions.from_dict(file),
         numeric=tuple(Numeric.fit(table.column(x), rows, bins) for x in inputs.numeric),
         dates=tuple(Date.fit(table.column(x), rows, bins) for x in inputs.dates),
-        categorical=tuple(Categorical.fit(table.column(x), rows) for x in inputs.categorical),
+        categorical=tuple(Categorical.fit(x, rows) for x in categorical),
         text=inputs.text,
         identifiers=tuple(inputs.identifiers),
         unnamed_columns=len(table.columns) if is_unnamed else 0,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from burnjax.core.errors import InputError, suggest
 from burnjax.data.tabular import numbers
-from burnjax.data.tabular.options import FileOptions
+from burnjax.data.tabular.options import DEFAULT_MISSING, MISSING_AMONG_WORDS, FileOptions
 
 MAX_COLUMNS = 50_000
 
@@ -35,7 +35,8 @@ class Column:
     @cached_property
     def cells(self) -> Any:
         """The numbers or strings, with null for each blank."""
-        markers = [marker.strip().lower() for marker in self.options.missing]
+        missing = DEFAULT_MISSING if self.options.missing is None else self.options.missing
+        markers = [marker.strip().lower() for marker in missing]
         if pa.types.is_string(self.raw.type):
             # A column of floats spells the marker -999 as -999.0.
             blanks = ["", *markers, *(f"{marker}.0" for marker in markers)]
@@ -47,6 +48,15 @@ class Column:
             values, marked = np.asarray(self.raw), [numbers.parse(x, ".")[0] for x in markers]
             is_blank = np.isin(values, marked) | np.isnan(values)
         return pc.if_else(is_blank, None, self.raw) if np.any(np.asarray(is_blank)) else self.raw
+
+    @property
+    def as_words(self) -> "Column":
+        """The column with `NA` and `null` as words, unless `data.missing` lists them."""
+        is_same = self.options.missing is not None or not self.cells.null_count
+        return self if is_same else self.with_missing(MISSING_AMONG_WORDS)
+
+    def with_missing(self, markers: Iterable[str]) -> Self:
+        return dataclasses.replace(self, options=self.options.replace(missing=tuple(markers)))
 
     @cached_property
     def is_blank(self) -> Mask:

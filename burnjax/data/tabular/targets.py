@@ -1,12 +1,15 @@
 """The columns to predict: their task, and their values as a model sees them."""
 
 import dataclasses
+import json
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field
 
@@ -15,7 +18,13 @@ from burnjax.data.standardization import column_mean_and_std
 from burnjax.data.tabular import categories
 from burnjax.data.tabular.checks import only_numbers, refuse_errors
 from burnjax.data.tabular.features import Scale
-from burnjax.data.tabular.inference import SMALL_CARDINALITY, are_typos, is_mostly_distinct
+from burnjax.data.tabular.inference import (
+    SMALL_CARDINALITY,
+    are_codes,
+    are_typos,
+    is_mostly_distinct,
+)
+from burnjax.data.tabular.numbers import is_number
 from burnjax.data.tabular.options import TableOptions
 from burnjax.data.tabular.table import Column, Numbers, Rows, Table, counted, listed, show
 from burnjax.data.task_inference import MAX_CLASSES, is_label_column
@@ -30,11 +39,13 @@ class Classes(Config):
 
     name: str = Field(description="The column.")
     classes: tuple[str, ...] = Field(min_length=2, description="The class names.")
+    by_spelling: bool = Field(default=False, description="Whether 3.1 and 3.10 may differ.")
 
     def encode(self, columns: Sequence[Column]) -> NDArray[np.int32]:
-        indices, known = categories.look_up(columns[0], self.classes), map(show, self.classes)
+        column, known = columns[0].as_words, map(show, self.classes)
+        indices = categories.look_up(column, self.classes, self.by_spelling)
         advice = "Correct or delete the row."
-        columns[0].refuse(indices < 0, f"but the model's classes are {listed(known)}. {advice}")
+        column.refuse(indices < 0, f"but the model's classes are {listed(known)}. {advice}")
         return indices
 
 
@@ -49,7 +60,7 @@ class Labels(Config):
         if self.name is None:
             return np.stack(list(map(_zeros_and_ones, columns)), 1)
         indices = {label: index for index, label in enumerate(self.classes)}
-        rows = _listed_labels(columns[0], self.separator)
+        rows = _listed_labels(_with_words(columns[0], self.classes), self.separator)
         is_unknown = np.array([not row <= indices.keys() for row in rows])
         columns[0].refuse(is_unknown, f"but the labels are {listed(map(show, self.classes))}.")
         matrix = np.zeros((len(rows), len(indices)), np.uint8)
@@ -86,7 +97,11 @@ def lists_labels(columns: Sequence[Column], options: TableOptions) -> bool:
     return len(columns) == 1 and (is_asked or pa.types.is_nested(columns[0].raw.type))
 
 
-def with_targets_only(table: Table, columns: Sequence[Column]) -> Table:
+def with_targets_only(table: Table, columns: Sequence[Column], target: Target | None) -> Table:
+    """Drop the rows that lack a target. `target` is None if it is still to be found."""
+    if len(columns) == 1:
+        words = _marker_classes(columns[0]) if target is None else getattr(target, "classes", ())
+        columns = [_with_words(columns[0], words)]
     is_blank = np.any([column.is_blank for column in columns], 0)
     if is_blank.all():
         names = " or ".join(repr(column.name) for column in columns)
@@ -98,6 +113,38 @@ def with_targets_only(table: Table, columns: Sequence[Column]) -> Table:
     return dataclasses.replace(table.take(~is_blank), notes=(*table.notes, note))
 
 
+def _with_words(column: Column, words: Collection[str]) -> Column:
+    """Return the column in which those markers that are among `words` are no blanks."""
+    markers = categories.markers_in(column)
+    if not any(x in words for x in markers):
+        return column
+    is_missing = column.as_words.map(lambda cell: cell in markers and cell not in words, bool)
+    return dataclasses.replace(column, raw=pc.if_else(is_missing, None, column.raw)).as_words
+
+
+def _marker_classes(column: Column) -> Collection[str]:
+    """Among numbers `NA` is a blank. Among words it is a class if it is as common as one."""
+    if not (markers := categories.markers_in(column)):
+        return ()
+    are_values = [is_number(x) or x.lower() in ("true", "false") for x in column.sample]
+    if 2 * sum(are_values) >= len(are_values):
+        return ()
+    others = {x: count for x, count in column.counts.items() if x}
+    is_yes_or_no = all(categories.truth(x) is not None for x in others)
+    least = max(2, statistics.median(others.values()) / 4)
+    _refuse_markers(column, [x for x, count in markers.items() if is_yes_or_no or count < least])
+    return markers
+
+
+def _refuse_markers(column: Column, markers: Sequence[str]) -> None:
+    if markers:
+        column.as_words.refuse(
+            column.as_words.map(markers.__contains__, bool),
+            f"which may be a class or a missing value. Set data.missing = {json.dumps(markers)} "
+            "if it is missing, or data.missing = [] if it is a class.",
+        )
+
+
 def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | Labels | None:
     """Return None for regression."""
     column, task = columns[0], options.task
@@ -106,9 +153,13 @@ def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | 
     if lists_labels(columns, options):
         separator = options.label_separator
         labels = categories.in_order(sorted(set().union(*_listed_labels(column, separator))))
+        _refuse_markers(column, [x for x in categories.markers_in(column) if x not in labels])
         return Labels(column.name, _counted(column, labels, MAX_LABELS), separator)
-    for each in columns:
-        if len(set(map(categories.identity, each.sample))) == 1:
+    column = column.as_words
+    for each in (x.as_words for x in columns):
+        if len(set(map(categories.identity, each.sample))) == 1 and not categories.holds_codes(
+            each
+        ):
             raise InputError(
                 f"{each.path}: the target {each.name!r} is {show(each.sample[0])} in every row, "
                 "so there is nothing to learn. Check data.target and data.missing."
@@ -119,8 +170,8 @@ def find_classes(columns: Sequence[Column], options: TableOptions) -> Classes | 
         return Labels(None, tuple(c.name for c in columns), None) if is_multilabel else None
     if task == "regression" or not (task or _is_classification(column)):
         return None
-    classes = categories.in_order(list(categories.tally(column)))
-    return Classes(column.name, _counted(column, classes, MAX_CLASSES))
+    classes = categories.in_order(list(categories.tally(column, categories.holds_codes(column))))
+    return Classes(column.name, _counted(column, classes, MAX_CLASSES), by_spelling=True)
 
 
 def fit_regression(columns: Sequence[Column], rows: Rows) -> RegressionTarget | RegressionTargets:
@@ -147,14 +198,17 @@ def target_notes(target: Target, columns: Sequence[Column], is_inferred: bool) -
     if not isinstance(target, Classes):
         task = "Multilabel classification" if isinstance(target, Labels) else "Regression"
         return [f"{task} of {names}.{overrule}"]
-    counts, notes = categories.tally(columns[0]), [f"Classification of {names}.{overrule}"]
+    column, notes = columns[0].as_words, [f"Classification of {names}.{overrule}"]
+    counts = categories.tally(column, categories.holds_codes(column))
+    if markers := listed(map(show, categories.markers_in(columns[0]))):
+        notes.append(f"These are classes, unless data.missing lists them: {markers}.")
     if alone := [show(name) for name in target.classes if counts[name] == 1]:
         notes.append(f"These classes have a single row, and may be typos: {listed(alone)}.")
     if lists := [x for x in counts if x not in (y := re.split(" ?[,;|] ?", x)) and y[0] in counts]:
         notes.append(
             f"{show(lists[0])} is one class. For several labels, set data.label_separator."
         )
-    return notes + categories.spelling_notes(columns[0])
+    return notes + categories.spelling_notes(column)
 
 
 def _counted(column: Column, names: tuple[str, ...], limit: int) -> tuple[str, ...]:
@@ -189,7 +243,7 @@ def _listed_labels(column: Column, separator: str | None) -> list[set[str]]:
 
 def _is_classification(column: Column) -> bool:
     if not (odd := np.isnan(column.numbers)).any():
-        return is_label_column(np.unique(column.numbers), len(odd))
+        return are_codes(column) or is_label_column(np.unique(column.numbers), len(odd))
     if are_typos(column, odd):
         only_numbers(column, odd, 'If these are classes, set data.task = "classification".')
     if column.distinct > SMALL_CARDINALITY and is_mostly_distinct(column):

@@ -61,6 +61,11 @@ def _weights(given: Any, preprocessing: Preprocessing) -> tuple[float, ...]:
 def _index(key: str, given: object, classes: Sequence[str]) -> int:
     if given in classes:
         return classes.index(given)
-    if identity(str(given)) in (identities := list(map(identity, classes))):
-        return identities.index(identity(str(given)))
+    alike = [name for name in classes if identity(name) == identity(str(given))]
+    if len(alike) > 1:
+        raise InputError(
+            f"train.{key} is {given!r}, which may be any of {alike}. Put it in quotes."
+        )
+    if alike:
+        return classes.index(alike[0])
     raise InputError(f"train.{key} names {given!r}, which is no class. {suggest(given, classes)}")

@@ -108,7 +108,11 @@ def test_too_many_classes(prepare):
 
 
 def test_what_is_doubtful_is_noted(prepare):
-    table = {"t": ROWS, "k": ["Rome", "rome.", "1", "1.0"] * 15, "y": ["", "NA", "c", *LABELS[3:]]}
+    table = {
+        "t": ROWS,
+        "k": ["Rome", "rome.", "1", "1.0"] * 15,
+        "y": ["", "<NA>", "c", *LABELS[3:]],
+    }
     prepared = prepare(table)
     assert len(prepared.splits["train"]) == 58
     for words in (
