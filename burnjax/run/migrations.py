@@ -28,6 +28,8 @@ def preprocessing(stored: Toml) -> Toml:
         )
     if version < 4 and (table := fields.get("table")):  # `NA` was a blank among words too.
         fields["table"] = table | {"file": {"missing": DEFAULT_MISSING} | table.get("file", {})}
+    if version < 4:
+        fields["variable_length"] = False  # Every text was padded to one length.
     if version < 3:
         fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:

@@ -15,13 +15,15 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe
-from burnjax.run import plugins
+from burnjax.run import plugins, texts
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.data.npz import fitted
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.tasks import task_of
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
+
+_BATCHES_SORTED = 50  # Texts are grouped by length within this many batches.
 
 
 class Predictor:
@@ -34,7 +36,7 @@ class Predictor:
 
     def __init__(self, _trained: Trained, _batch_size: int | None = None) -> None:
         self.model, self.classes = _trained.model, _trained.preprocessing.classes
-        self._trained = _trained
+        self._trained, self._is_ready = _trained, is_ready_model(_trained.model)
         self._batch_size = _batch_size or _trained.config.train.batch_size
 
     def predict(self, rows: Any) -> list[dict[str, Any]]:
@@ -48,21 +50,28 @@ class Predictor:
 
         Returns:
             `prediction`, a classifier's `probabilities` by class, and `input` or `row` for where
-            the row came from. A table's identifiers and its columns in `data.keep` follow.
+            the row came from. A table's identifiers and its columns in `data.keep` follow. If a
+            text is longer than the model's limit, every row also says whether it was `truncated`.
         """
         return list(self._records(self._inputs(rows)))
 
     def encode(self, rows: Any) -> NDArray[Any]:
         """Return what the run's ONNX or StableHLO export takes, for rows as in `predict`.
 
-        That is a table's `[rows, width]` features, a text's tokens, or unscaled float32 arrays.
+        That is a table's `[rows, width]` features, a text's padded tokens, or unscaled float32
+        arrays.
         """
-        preprocessing = self._trained.preprocessing
+        preprocessing, datasets = self._trained.preprocessing, []
+        for each in self._inputs(rows):
+            texts.truncated(each.dataset, preprocessing)
+            datasets.append(each.dataset)
+        if preprocessing.variable_length:
+            every = [text for dataset in datasets for text in texts.texts_of(dataset)]
+            return texts.padded_to_longest(every, preprocessing)
         dtype = np.int32 if preprocessing.vocab_size else np.float32
         parts = [np.empty((0, *preprocessing.input_shape), dtype)]
-        for each in self._inputs(rows):
-            for batch in data.DataLoader(each.dataset, self._batch_size):
-                x = batch[0] if isinstance(batch, tuple) else batch
+        for dataset in datasets:
+            for x in self._batches(dataset, self._batch_size):
                 parts.append(preprocessing.inputs(x) if x.dtype.kind in "OU" else x.astype(dtype))
         return np.concatenate(parts)
 
@@ -100,18 +109,38 @@ class Predictor:
     def _records(self, inputs: Sequence[Unlabelled]) -> Iterator[dict[str, Any]]:
         origins = dict.fromkeys(name for each in inputs for name in each.origins)
         kept = dict.fromkeys(name for each in inputs for name in each.kept)
-        for each in inputs:
+        are_cut = [texts.truncated(each.dataset, self._trained.preprocessing) for each in inputs]
+        has_cut = any(each.any() for each in are_cut)
+        for each, is_cut in zip(inputs, are_cut, strict=True):
+            columns = {**each.kept, **({"truncated": is_cut.tolist()} if has_cut else {})}
             for row, record in enumerate(self._answers(each)):
-                yield origins | record | kept | {name: x[row] for name, x in each.kept.items()}
+                yield origins | record | kept | {name: x[row] for name, x in columns.items()}
+
+    def _batches(self, dataset: Any, size: int) -> Iterator[NDArray[Any]]:
+        for batch in data.DataLoader(dataset, size, workers=self._trained.config.data.workers):
+            yield batch[0] if isinstance(batch, tuple) else batch
+
+    def _output_blocks(self, dataset: Any) -> Iterator[NDArray[np.float64]]:
+        """Yield the model's outputs, some rows at a time, in the dataset's order."""
+        preprocessing, size = self._trained.preprocessing, self._batch_size
+        if not preprocessing.variable_length:
+            for x in self._batches(dataset, size):
+                yield self._forward(preprocessing.inputs(x), size)
+            return
+        for some in self._batches(dataset, size * _BATCHES_SORTED):
+            batches = list(texts.by_width(some.tolist(), preprocessing, size))
+            outputs = np.concatenate([self._forward(x, rows) for _, x, rows in batches])
+            yield outputs[np.concatenate([places for places, *_ in batches]).argsort()]
+
+    def _forward(self, x: NDArray[Any], size: int) -> NDArray[np.float64]:
+        pads = self._trained.config.train.pad_batches or self._is_ready  # To compile once.
+        padded = x[np.arange(size) % len(x)] if pads else x
+        return to_numpy(_outputs(self.model, padded)).astype(np.float64)[: len(x)]
 
     def _answers(self, inputs: Unlabelled) -> Iterator[dict[str, Any]]:
-        config, preprocessing = self._trained.config, self._trained.preprocessing
-        size, origins = self._batch_size, zip(*inputs.origins.values(), strict=True)
-        pads = config.train.pad_batches or is_ready_model(self.model)  # To compile once.
-        for batch in data.DataLoader(inputs.dataset, size, workers=config.data.workers):
-            x = preprocessing.inputs(batch[0] if isinstance(batch, tuple) else batch)
-            padded = x[np.arange(size) % len(x)] if pads else x
-            outputs = to_numpy(_outputs(self.model, padded)).astype(np.float64)[: len(x)]
+        preprocessing = self._trained.preprocessing
+        origins = zip(*inputs.origins.values(), strict=True)
+        for outputs in self._output_blocks(inputs.dataset):
             answers = task_of(preprocessing).answers(outputs)
             for row, answer in zip(outputs, answers, strict=True):
                 origin = dict(zip(inputs.origins, next(origins), strict=True))

@@ -30,6 +30,8 @@ class Preprocessing(Config):
     vocab_size: int | None = None
     pad_token: int | None = None
     tokenizer: dict[str, Any] | None = None
+    # Whether a row of tokens may be shorter than `input_shape`, which is then only its limit.
+    variable_length: bool = False
     encoding: str = "utf-8"  # Of a text that is not Unicode.
     table: Encoder | None = None  # Its datasets come with their targets scaled already.
     target_names: tuple[str, ...] = ()  # Of a table's several numeric targets.

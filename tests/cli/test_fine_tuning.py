@@ -14,6 +14,7 @@ from burnjax import models, store
 from burnjax.data import ByteTokenizer
 from burnjax.run.commands.generate import _pieces
 from burnjax.run.config.run_config import RunConfig
+from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.trained import load_run
 from tests.helpers import drawn
 from tests.models.tiny import CONFIGS, tiny
@@ -41,7 +42,8 @@ def _reviews(run):
 
 def prepared(text):
     config = RunConfig.from_tables(tomllib.loads(text), "the test")
-    return config, config.model.normalized(config.data.prepare(config.model.requirements(0)))
+    data = config.model.normalized(config.data.prepare(config.model.requirements(0)))
+    return config, with_text_limit(config.model, data, None)
 
 
 @pytest.mark.parametrize("has_only_a_vocabulary", [False, True])

@@ -9,7 +9,7 @@ import optax
 from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
-from burnjax.run import plugins, report, run_dir
+from burnjax.run import plugins, report, run_dir, texts
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
 from burnjax.run.trained import Trained, load_run
@@ -50,7 +50,10 @@ def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
         pad_batches=pads_batches(options, trained.model),
     )
     scores = learner.evaluate(trained.model, loader)
-    return {**({"split": split} if path is None else {}), "rows": len(dataset), **for_json(scores)}
+    facts: Toml = {**({"split": split} if path is None else {}), "rows": len(dataset)}
+    if count := texts.truncated(dataset, preprocessing).sum():
+        facts["truncated"] = int(count)
+    return facts | for_json(scores)
 
 
 def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:

@@ -24,6 +24,7 @@ from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
 _TOLERANCE = 1e-3  # Of the largest output.
+_EXAMPLE_LENGTH = 64  # A model's limit may be too long to run.
 
 
 def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
@@ -66,6 +67,8 @@ def _deployed(trained: Trained) -> Module:
 def _stablehlo(trained: Trained) -> bytes:
     model, preprocessing = _deployed(trained), trained.preprocessing
     shape = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
+    if preprocessing.variable_length:
+        shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {shape[1]}"])
     inputs = jax.ShapeDtypeStruct(shape, jnp.int32 if preprocessing.vocab_size else jnp.float32)
     predict = jax.jit(lambda inputs: model(inputs))
     with backend("reference"):  # Plain StableHLO, with nothing tuned to one platform.
@@ -80,7 +83,9 @@ def _write_onnx(trained: Trained, path: Path) -> None:
         raise InputError(str(error)) from None
     model, preprocessing = _deployed(trained), trained.preprocessing
     example, dynamic = _made_up_inputs(preprocessing), {0: "batch"}
-    if preprocessing.vocab_size and is_ready_model(trained.model):
+    if preprocessing.variable_length or (
+        preprocessing.vocab_size and is_ready_model(trained.model)
+    ):
         dynamic[1] = "length"
     metadata = {
         "classes": json.dumps(preprocessing.classes),
@@ -95,6 +100,8 @@ def _write_onnx(trained: Trained, path: Path) -> None:
 
 def _made_up_inputs(preprocessing: Preprocessing) -> NDArray[Any]:
     rng, shape = np.random.default_rng(0), (2, *preprocessing.input_shape)
+    if preprocessing.variable_length:
+        shape = (2, min(shape[1], _EXAMPLE_LENGTH))
     if preprocessing.vocab_size:
         return rng.integers(0, preprocessing.vocab_size, shape, np.int64)
     return np.asarray(preprocessing.unscaled(rng.standard_normal(shape)), np.float32)

@@ -20,6 +20,7 @@ from burnjax.run.config.loader import read_tables
 from burnjax.run.config.objective import loss_and_metrics, pads_batches
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.table_defaults import with_table_defaults
+from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
@@ -68,7 +69,7 @@ def train_from_config(
     is_sharded = len(chosen_devices(config.train.devices)) > 1 and config.train.sharding == "fsdp"
 
     prepared = config.data.prepare(config.model.requirements(config.top.seed, stored))
-    prepared = config.model.normalized(prepared)
+    prepared = with_text_limit(config.model, config.model.normalized(prepared), stored)
     config = with_table_defaults(config, prepared)
     preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)

@@ -72,6 +72,14 @@ class ModelSection:
         scaling = own.replace(mean=tuple(mean.tolist()), std=tuple(std.tolist()), per_channel=True)
         return dataclasses.replace(prepared, preprocessing=scaling)
 
+    def max_tokens(self, preprocessing: Preprocessing) -> int | None:
+        """Return the model's limit on a text's length, unless that is the run's to choose."""
+        if self.kind is None or (family := self._family) is None:
+            return None
+        table = self._table(self.kind, preprocessing)
+        limit = family.max_length(table) or self._pretrained_options()[1].get("max_length")
+        return limit or getattr(table, "max_positions", None)
+
     def resolved(self, preprocessing: Preprocessing) -> Toml:
         """Return the whole table, but for its kind."""
         start = self.start.model_dump(mode="json", exclude_defaults=True)

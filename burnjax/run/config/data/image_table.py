@@ -13,9 +13,10 @@ from burnjax.core import InputError
 from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, image_datasets
 from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
 from burnjax.run.config.data.images import ImageFiles, pixel_facts
-from burnjax.run.config.data.tabular import TableSection, texts_of
+from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.texts import texts_of
 
 
 class ImageTable(TableSection, ImageFiles):

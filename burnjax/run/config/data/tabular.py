@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import numpy as np
 from pydantic import Field
 
 from burnjax import data
@@ -31,9 +30,11 @@ from burnjax.run.config.data.base import DataRequirements, DataSection, Prepared
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import digest
+from burnjax.run.texts import bucketed, texts_of
 
-_MAX_TEXT_LENGTH, _SHARE_OF_TEXTS_WHOLE, _TEXTS_MEASURED = 256, 0.95, 10_000
-_RESERVED = ("input", "row", "prediction", "probabilit")  # How the names in a prediction start.
+_TEXTS_MEASURED = 10_000
+# How the names in a prediction start.
+_RESERVED = ("input", "row", "prediction", "probabilit", "truncated")
 
 
 class TableSection(TableOptions, DataSection):
@@ -147,22 +148,21 @@ class Csv(TableSection):
         else:
             training = texts_of(table.splits["train"])
             tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, training)
-        # From all the rows, so that the seed does not change the model's size.
         some = _sample(tokenizer, table.splits.values())
-        lengths = np.array(list(map(len, some))) + len(tokenizer._row(""))  # The special tokens.
-        usual = max(int(np.quantile(lengths, _SHARE_OF_TEXTS_WHOLE, method="higher")), 1)
-        length = requirements.max_length or min(usual + -usual % 8, _MAX_TEXT_LENGTH)
-        table.notes.append(
-            f"{tokenizer.vocab_size:,} kinds of token. Texts are cut to model.max_length, "
-            f"{length} tokens, which {np.mean(lengths > length):.1%} of them exceed."
-        )
+        table.notes.append(f"{tokenizer.vocab_size:,} kinds of token.")
         table.notes.extend(_lost_text(tokenizer, some))
         return {
-            "input_shape": (length,),
+            "input_shape": (1,),  # Until `with_text_limit` has asked the model.
             "vocab_size": tokenizer.padded_vocab_size,
             "pad_token": tokenizer.pad_token,
             "tokenizer": json.loads(tokenizer.to_json()),
         }
+
+    def loader(
+        self, dataset: Any, preprocessing: Preprocessing, batch_size: int, seed: int | None = None
+    ) -> data.DataLoader:
+        loader = super().loader(dataset, preprocessing, batch_size, seed)
+        return bucketed(loader, preprocessing) if preprocessing.variable_length else loader
 
     def resolved(self, preprocessing: Preprocessing) -> Self:
         is_pretrained = (preprocessing.tokenizer or {}).get("kind") == PretrainedTokenizer.kind
@@ -187,10 +187,6 @@ def _task_facts(encoder: Encoder) -> dict[str, Any]:
         **{f"target_{key}": [getattr(x, key) for x in target.parts] for key in ("mean", "std")},
         "target_names": [part.name for part in target.parts],
     }
-
-
-def texts_of(dataset: data.TableDataset) -> Any:
-    return dataset.batch(np.arange(len(dataset)))[0]
 
 
 def _sample(tokenizer: data.Tokenizer, datasets: Collection[data.TableDataset]) -> list[Any]:
