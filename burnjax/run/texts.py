@@ -73,7 +73,8 @@ def bucketed(loader: data.DataLoader, preprocessing: Preprocessing) -> data.Data
         return _padded(rows, width(max(map(len, rows))), preprocessing), np.stack(targets)
 
     # By width and not by length, so that the texts of one width stay shuffled.
-    return dataclasses.replace(loader, batcher=batcher, lengths=[*map(width, counts.tolist())])
+    widths = [*map(width, counts.tolist())] if first < last else None
+    return dataclasses.replace(loader, batcher=batcher, lengths=widths)
 
 
 def by_width(
