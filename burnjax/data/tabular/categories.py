@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from burnjax.data.tabular.options import DEFAULT_MISSING
@@ -47,7 +46,7 @@ def codes_among(cells: Iterable[str]) -> set[str]:
 
 
 def holds_codes(column: Column) -> bool:
-    return pa.types.is_string(column.raw.type) and bool(codes_among(column.counts))
+    return column.is_text and bool(codes_among(column.counts))
 
 
 def markers_in(column: Column) -> dict[str, int]:
@@ -88,7 +87,7 @@ def look_up(column: Column, names: Sequence[str], by_spelling: bool = False) -> 
     """
     exact = {name: at for at, name in enumerate(names)}
     by_value = {identity(name): at for at, name in enumerate(names)}
-    if by_spelling and not pa.types.is_string(column.raw.type):
+    if by_spelling and not column.is_text:
         _refuse_lost_spellings(column, codes_among(names))
     elif by_spelling and (codes_among(names) or holds_codes(column)):
         by_value = {key: at for key, at in by_value.items() if isinstance(key, str)}

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from burnjax.core import InputError
@@ -20,7 +19,7 @@ _CELLS_SAMPLED = 1000
 
 
 def refuse_errors(column: Column) -> None:
-    if pa.types.is_string(column.raw.type) and pc.any(pc.starts_with(column.raw, "#")).as_py():
+    if column.is_text and pc.any(pc.starts_with(column.raw, "#")).as_py():
         column.refuse(
             column.matches(_ERROR_VALUE),
             "which a spreadsheet has not worked out. Mend the formula and save the file from the "

@@ -36,16 +36,18 @@ Bytes = bytes | memoryview  # A view spares a copy of the file.
 
 
 def read_delimited(
-    path: Path, content: bytes, options: FileOptions, known_names: Collection[str]
+    path: Path, content: bytes, options: FileOptions, known_names: Collection[str], version: int
 ) -> Table:
     limit_before = csv.field_size_limit(MAX_ROW_BYTES)  # The limit is global.
     try:
-        return _read(path, content, options, known_names)
+        return _read(path, content, options, known_names, version)
     finally:
         csv.field_size_limit(limit_before)
 
 
-def _read(path: Path, content: bytes, options: FileOptions, known_names: Collection[str]) -> Table:
+def _read(
+    path: Path, content: bytes, options: FileOptions, known_names: Collection[str], version: int
+) -> Table:
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     lines = list(itertools.islice(text, (options.header_row or 0) + ROWS_SEARCHED))
     declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
@@ -59,12 +61,27 @@ def _read(path: Path, content: bytes, options: FileOptions, known_names: Collect
         raise InputError(f"{path} has no rows of data.")
     has_quotes = options.quotes and content.find(b'"', start) >= 0
     arrays, starts = _parse(path, body, above, header, has_quotes)
-    table = make_table(path, header.names, arrays, options, starts[:-1])
+    table = make_table(path, header.names, arrays, options, starts[:-1], version)
     notes = header.notes
     if len(tall := np.flatnonzero(np.diff(starts) > 1)):  # Two stray quotes make one valid field.
+        if version >= 3 and all(_joins_rows(arrays, row, header) for row in tall):
+            raise InputError(
+                f"{path}: a quote in row {starts[tall[0]]} is closed only in row "
+                f"{starts[tall[0] + 1] - 1}, but each of these lines looks like a whole row. "
+                f'Inside quotes, write a quote as "". {_PLAIN_QUOTES}'
+            )
         rows = f"{counted(len(tall), 'row')}, first in row {starts[tall[0]]}"
         notes.append(f"Quotes join several lines in {rows}. {_PLAIN_QUOTES}")
     return dataclasses.replace(table, delimiter=header.delimiter, notes=tuple(notes))
+
+
+def _joins_rows(columns: list[Any], row: int, header: Header) -> bool:
+    """Whether each of a row's lines has a whole row's delimiters, and not those of prose."""
+    cells = [column[row].as_py() for column in columns]
+    lines, mark = header.delimiter.join(cells).splitlines(), header.delimiter
+    if not mark or len(cells) * len(lines) < 6 or any("\n" in x and f"{mark} " in x for x in cells):
+        return False
+    return all(line.count(mark) == len(cells) - 1 for line in lines)
 
 
 def _reader(lines: Iterable[str], delimiter: str, quotes: bool) -> Any:

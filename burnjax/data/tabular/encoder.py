@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from burnjax.core import Config, InputError
 from burnjax.data.tabular import categories, checks, targets
 from burnjax.data.tabular.dataset import Features, TableDataset
+from burnjax.data.tabular.durations import Format
 from burnjax.data.tabular.features import MAX_CATEGORIES, Categorical, Date, Numeric
 from burnjax.data.tabular.options import DEFAULT_MISSING, FileOptions
 from burnjax.data.tabular.reading import read_table
@@ -40,8 +41,14 @@ class Encoder(Config):
     unnamed_columns: int = Field(
         default=0, ge=0, description="The number of columns, if the training file had no header."
     )
-    version: Literal[1, 2] = Field(
-        default=1, description="In 1, a text such as `null` is blank, and `#REF!` is a category."
+    durations: tuple[tuple[str, Format], ...] = Field(
+        default=(), description="The columns of durations, with their formats."
+    )
+    version: Literal[1, 2, 3] = Field(
+        default=1,
+        description="In 1, a text such as `null` is blank, and `#REF!` is a category. Before 3, "
+        "time zones, durations, merged cells and a workbook's epoch are not read, a formula's "
+        "placeholder is its result, and two-digit years run to 2068.",
     )
 
     @model_validator(mode="after")
@@ -77,11 +84,13 @@ class Encoder(Config):
         """
         given = options.model_dump(exclude_unset=True) if options else {}
         names = [*self.input_names, *targets.names_of(self.target)]
-        table = read_table(path, FileOptions.from_dict(self._carried_over() | given), names)
+        file = FileOptions.from_dict(self._carried_over() | given)
+        table = read_table(path, file, names, self.version)
         if self.unnamed_columns not in (0, len(table.columns)):
             table = self._with_targets_left_out(table)
         # A column that has its own exact name must not also stand in for "X" as "x".
         table = dataclasses.replace(table, exact_names=frozenset(names))
+        table = table.with_durations(dict(self.durations))
         measured = [table.column(x.name) for x in self.numeric]
         if with_targets:
             if not (isinstance(self.target, targets.Labels) and self.target.name):
@@ -98,14 +107,20 @@ class Encoder(Config):
 
     def encode_rows(self, rows: Any) -> Encoded:
         """Encode a DataFrame, dicts or texts. A number in a string has the training file's mark."""
-        table = from_rows(rows, self.input_names, self.file)
+        table = from_rows(rows, self.input_names, self.file, self.version)
         table = dataclasses.replace(table, exact_names=frozenset(self.input_names))
-        return self.encode(table, with_targets=False)
+        return self.encode(table.with_durations(dict(self.durations)), with_targets=False)
 
     def encode(self, table: Table, with_targets: bool) -> Encoded:
         notes, columns = list(table.notes), self.target_columns(table) if with_targets else []
         for column in [*columns, *table.select(self.input_names)] * (self.version > 1):
             checks.refuse_errors(column)
+        for column in table.select(self.input_names) * (self.version > 2):
+            if column.is_opaque:
+                raise InputError(
+                    f"{table.path}: the column {column.name!r} holds nested values, or bytes that "
+                    "are not UTF-8, but expected a number or a text in each cell."
+                )
         answers = self.target.encode(columns) if with_targets else None
         inputs = self._features(table, notes) if self.text is None else self._texts(table, notes)
         dataset = TableDataset(inputs, answers, table.lines, np.arange(len(table)))
@@ -158,6 +173,7 @@ class Encoder(Config):
     def _carried_over(self) -> dict[str, object]:
         """A new file may be saved in another way, so most options are found again."""
         keys = ["missing", "table", "sheet", "quotes", "dayfirst"]
+        keys += ["two_digit_year_max", "timezone"]
         if self.unnamed_columns:
             keys += ["header_row", "delimiter"]
         elif self.file.delimiter not in (None, *"\t;|,"):

@@ -88,11 +88,13 @@ class Date(Numeric):
 
     cycles: tuple[Cycle, ...] = Field(default=(), description="Those that the training rows cover.")
     dayfirst: bool | None = Field(default=None, description="The training file's order, if any.")
+    timezone: str | None = Field(default=None, description="The zone of the clock, if it is known.")
+    two_digit_year_max: int | None = Field(default=None, description="For a later file's years.")
 
     @classmethod
     def fit(cls, column: Column, rows: Rows, bins: int) -> Self:
         dayfirst = dates.find_dayfirst(column)
-        seconds = dates.parse_dates(column)[rows]
+        seconds = (every := dates.parse_dates(column))[rows]
         steps = np.diff(distinct := np.unique(seconds[~np.isnan(seconds)]))
         is_covered = {
             "day": len(np.unique(distinct % dates.DAY)) > 1,
@@ -100,14 +102,22 @@ class Date(Numeric):
             "year": steps.min(initial=np.inf) < 360 * dates.DAY and steps.sum() >= 330 * dates.DAY,
         }
         cycles = [cycle for cycle, covered in is_covered.items() if covered]
-        return cls._fit_values(column.name, seconds, bins, cycles=cycles, dayfirst=dayfirst)
+        return cls._fit_values(
+            column.name,
+            seconds,
+            bins,
+            cycles=cycles,
+            dayfirst=dayfirst,
+            timezone=dates.find_timezone(column),
+            two_digit_year_max=dates.find_year_max(every),
+        )
 
     @property
     def width(self) -> int:
         return 1 + sum(2 * _HARMONICS[cycle] for cycle in self.cycles)
 
     def values(self, column: Column) -> Numbers:
-        return dates.parse_dates(column, self.dayfirst)
+        return dates.parse_like(column, self.dayfirst, self.timezone, self.two_digit_year_max)
 
     def encode(self, column: Column, values: Numbers) -> list[NDArray[Any]]:
         inputs = super().encode(column, values)

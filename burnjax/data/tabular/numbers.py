@@ -53,7 +53,7 @@ def is_placeholder(text: Any) -> Any:
 def cast(cells: Any, decimal: str) -> NDArray[np.float64] | None:
     """Convert a typed column, or one of plain numbers, which needs no grammar."""
     with contextlib.suppress(pa.ArrowInvalid):
-        if pa.types.is_string(cells.type):
+        if cells.type in (pa.string(), pa.large_string()):
             cells = pc.if_else(is_placeholder(cells), None, cells)
             if decimal == ",":
                 cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")

@@ -2,11 +2,15 @@
 
 from typing import Annotated, Literal
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from burnjax._utils.encoding import Encoding
 from burnjax.core.config import Config, FractionBelowOne
 
+# Of the rules for reading and encoding. A stored encoder keeps its own: see `Encoder.version`.
+VERSION = 3
 DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
 MISSING_AMONG_WORDS = ("#N/A", "<NA>", "\\N")  # Only programs write these. NA may be a region.
 
@@ -20,6 +24,15 @@ class FileOptions(Config):
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
     dayfirst: bool | None = Field(
         default=None, description="Whether 01/02/2024 is in February, if no other date shows it."
+    )
+    two_digit_year_max: Annotated[int, Field(ge=1700, le=2299)] | None = Field(
+        default=None,
+        description="The latest year that two digits stand for. With 2030, 55 is 1955.",
+    )
+    timezone: str | None = Field(
+        default=None,
+        description="The zone of times that state none, such as `Europe/Rome` or `+01:00`. Other "
+        "times are converted to it.",
     )
     encoding: Encoding | None = Field(
         default=None, description="The encoding of a file that is not Unicode, such as `cp1252`."
@@ -54,6 +67,19 @@ class FileOptions(Config):
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError(f'got {delimiter!r}, but expected one character, such as ";".')
         return delimiter
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, zone: str | None) -> str | None:
+        if zone is None:
+            return None
+        try:
+            pc.local_timestamp(pa.scalar(0, pa.timestamp("s", zone)))
+        except pa.ArrowInvalid:
+            raise ValueError(
+                f'got {zone!r}, but expected a time zone, such as "America/New_York" or "-05:00".'
+            ) from None
+        return zone
 
 
 class TableOptions(FileOptions):

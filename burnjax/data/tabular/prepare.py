@@ -10,7 +10,7 @@ from burnjax.data.tabular import categories, checks, inference, leakage, targets
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.features import Categorical, Date, Numeric
-from burnjax.data.tabular.options import FileOptions, TableOptions
+from burnjax.data.tabular.options import VERSION, FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
 from burnjax.data.tabular.splits import split_rows
 from burnjax.data.tabular.table import Column, Rows, Table, release_memory
@@ -45,7 +45,7 @@ def prepare_table(
     if encoder is not None:
         options = options.replace(encoding=options.encoding or encoder.encoding)
     named = [*options.targets, *options.numeric, *options.categorical, *options.ignore]
-    table = read_table(path, options, named)
+    table = read_table(path, options, named, encoder.version if encoder else VERSION)
     asked = inference.kinds_asked_for(table, options)
     if not targets.lists_labels(columns := table.select(options.targets), options):
         table = targets.with_targets_only(table, columns, encoder and encoder.target)
@@ -107,6 +107,7 @@ def _fit(
     file = {key: getattr(options, key) for key in FileOptions.model_fields}
     file |= {"delimiter": table.delimiter or None, "encoding": options.encoding or "utf-8"}
     is_unnamed = options.header_row == 0 and len(table.columns) > 1
+    measured = table.select(inputs.numeric) + ([] if classes else columns)
     encoder = Encoder(
         classes or targets.fit_regression(columns, rows),
         FileOptions.from_dict(file),
@@ -116,7 +117,8 @@ def _fit(
         text=inputs.text,
         identifiers=tuple(inputs.identifiers),
         unnamed_columns=len(table.columns) if is_unnamed else 0,
-        version=2,
+        durations=tuple((x.name, x.duration_format) for x in measured if x.duration_format),
+        version=VERSION,
     )
     if encoder.width > MAX_FEATURES:
         raise InputError(

@@ -17,15 +17,21 @@ from burnjax._utils.encoding import SET_THE_KEY, checked_encoding
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.data.tabular import delimited, typed, workbook
-from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Mask, Table
+from burnjax.data.tabular.options import VERSION, FileOptions
+from burnjax.data.tabular.table import Mask, Table, fold
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_JSON_BELOW_TEXT = re.compile(
+    rb'((?:[^\n"]{0,1000}\n){1,10}?)(?:\{ ?"[^"\n]*" ?:[^\n]*\},?\r?(?:\n|$)|\[\s*\{\s*")'
+)
 
 
 def read_table(
-    path: str | PathLike[str], options: FileOptions, known_names: Collection[str] = ()
+    path: str | PathLike[str],
+    options: FileOptions,
+    known_names: Collection[str] = (),
+    version: int = VERSION,
 ) -> Table:
     """In text and in a sheet, the columns that are known to be there show the header."""
     path = Path(path)
@@ -35,19 +41,29 @@ def read_table(
         with path.open("rb") as file:
             start = file.read(16)
         if start.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-            return typed.read_parquet(path, options)
+            return typed.read_parquet(path, options, version)
         if start == b"SQLite format 3\0":
-            return typed.read_sqlite(path, options)
+            return typed.read_sqlite(path, options, version)
         if start.startswith(_WORKBOOKS):
-            return _data_rows(workbook.read_workbook(path, options, known_names))
+            return _data_rows(workbook.read_workbook(path, options, known_names, version))
         content, notes = _read_utf8(path, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    if _JSON.match(content):
-        table = typed.read_json_lines(path, content, options)
+    if _is_json(content, known_names):
+        table = typed.read_json_lines(path, content, options, version)
     else:
-        table = _data_rows(delimited.read_delimited(path, content, options, known_names))
+        table = _data_rows(delimited.read_delimited(path, content, options, known_names, version))
     return dataclasses.replace(table, notes=(*notes, *table.notes))
+
+
+def _is_json(content: bytes, known_names: Collection[str]) -> bool:
+    """JSON below a code fence or a comment counts too, so that the error names that line."""
+    if _JSON.match(content):
+        return True
+    if not (match := _JSON_BELOW_TEXT.match(content)):
+        return False
+    above = match[1].decode(errors="replace")  # It may be the header of a column of JSON.
+    return not set(map(fold, known_names)) & set(map(fold, re.split(r'[,;|\t"\r\n]', above)))
 
 
 def _read_utf8(path: Path, options: FileOptions) -> tuple[bytes, list[str]]:
@@ -85,5 +101,6 @@ def _rows_of(table: Table, cells: list[str]) -> Mask:
     found = np.ones(len(table), bool)
     for column, cell in zip(table.columns.values(), cells, strict=True):
         if found.any() and not re.fullmatch(r"unnamed_\d+", cell):
-            found &= np.asarray(pc.equal(column.raw.cast(pa.string()).fill_null(""), cell))
+            text = column.raw if column.is_text else column.raw.cast(pa.string())
+            found &= np.asarray(pc.equal(text.fill_null(""), cell))
     return found

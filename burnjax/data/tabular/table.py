@@ -3,8 +3,8 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from burnjax.core.errors import InputError, suggest
-from burnjax.data.tabular import numbers
-from burnjax.data.tabular.options import DEFAULT_MISSING, MISSING_AMONG_WORDS, FileOptions
+from burnjax.data.tabular import durations, numbers
+from burnjax.data.tabular.options import DEFAULT_MISSING, MISSING_AMONG_WORDS, VERSION, FileOptions
 
 MAX_COLUMNS = 50_000
+_MAX_STRING_BYTES = 2**30  # Well within what the 32-bit offsets of Arrow's `string` reach.
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
@@ -31,13 +32,22 @@ class Column:
     path: Path
     lines: Rows
     options: FileOptions
+    version: int = VERSION
+    timezone: str | None = None  # That of typed times.
+    duration_format: durations.Format | None = None  # If there is one, `numbers` are seconds.
+    unix_epoch_serial: int = 25_569  # The serial number of 1970-01-01.
+    is_opaque: bool = False  # It holds bytes or nested values, which read as blanks.
+
+    @property
+    def is_text(self) -> bool:
+        return self.raw.type in (pa.string(), pa.large_string())
 
     @cached_property
     def cells(self) -> Any:
         """The numbers or strings, with null for each blank."""
         missing = DEFAULT_MISSING if self.options.missing is None else self.options.missing
         markers = [marker.strip().lower() for marker in missing]
-        if pa.types.is_string(self.raw.type):
+        if self.is_text:
             # A column of floats spells the marker -999 as -999.0.
             blanks = ["", *markers, *(f"{marker}.0" for marker in markers)]
             lower = pc.ascii_lower if "".join(markers).isascii() else pc.utf8_lower
@@ -66,7 +76,7 @@ class Column:
 
     @cached_property
     def text(self) -> Any:
-        text = self.cells.cast(pa.string())
+        text = self.cells if self.is_text else self.cells.cast(pa.string())
         return text.fill_null("") if text.null_count else text
 
     @cached_property
@@ -76,7 +86,11 @@ class Column:
         # A cast that fails is slow, so the first rows try it.
         is_plain = numbers.cast(self.cells[:100], decimal) is not None
         if not is_plain or (found := numbers.cast(self.cells, decimal)) is None:
-            if np.isnan(found := numbers.parse_all(self._values, decimal)).all():
+            if format := self.duration_format:
+                found = np.array([durations.parse(cell, format) for cell in self.counts])
+            else:
+                found = numbers.parse_all(self._values, decimal)
+            if np.isnan(found).all():
                 return np.broadcast_to(np.nan, len(self.lines))
             found = found[self._codes]
         return np.where(np.abs(found) <= numbers.MAX_MAGNITUDE, found, np.nan)
@@ -88,8 +102,8 @@ class Column:
         return odd & ~np.asarray(numbers.is_placeholder(self.text)) if odd.any() else odd
 
     @cached_property
-    def seconds(self) -> dict[bool | None, Numbers]:
-        """Where `dates.parse_dates` keeps its results, by the order that it was given."""
+    def parsed_dates(self) -> dict[bool | None, Any]:
+        """Where `dates` keeps its results, by the order of day and month that it was given."""
         return {}
 
     @cached_property
@@ -108,11 +122,11 @@ class Column:
 
     def map(self, function: Callable[[str], Any], dtype: Any) -> NDArray[Any]:
         """Give each row the result for its cell, calling `function` once for each distinct one."""
-        return np.asarray(np.array(list(map(function, self.counts)), dtype).take(self._codes))
+        return np.asarray(np.array(list(map(function, self.counts)), dtype).take(self._codes, 0))
 
     def matches(self, pattern: str) -> Mask:
         """Mark the strings in which `pattern` is found. Typed numbers have no spelling."""
-        if not pa.types.is_string(self.raw.type):
+        if not self.is_text:
             return np.zeros(len(self.lines), bool)
         return np.asarray(pc.match_substring_regex(self.text, pattern))
 
@@ -165,6 +179,14 @@ class Table:
         notes = (*self.notes, "Read numbers with a decimal comma.")
         return dataclasses.replace(self, columns=columns, notes=notes)
 
+    def with_durations(self, formats: Mapping[str, durations.Format]) -> Self:
+        """Read these columns as a training file's were, though 1:30:00 may be a time of day."""
+        columns = dict(self.columns)
+        for name, format in formats.items():
+            if (column := self.find(name)) and column.duration_format in (None, "h:mm"):
+                columns[column.name] = dataclasses.replace(column, duration_format=format)
+        return dataclasses.replace(self, columns=columns)
+
     def drop_text(self, names: Iterable[str]) -> None:
         """Free the strings of these columns of numbers, in place. That changes `contents`."""
         for column in map(self.column, names):
@@ -216,6 +238,7 @@ def make_table(
     arrays: Sequence[Any],
     options: FileOptions,
     lines: Rows | None = None,
+    version: int = VERSION,
 ) -> Table:
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(names):,} columns, but the limit is {MAX_COLUMNS:,}.")
@@ -229,22 +252,53 @@ def make_table(
                 f"{path}: columns {list(columns).index(name) + 1} and {index} are both named "
                 f"{show(name)}. Rename one, or set data.header_row if the names are in another row."
             )
-        columns[name] = Column(name, _cleaned(array), path, lines, options)
+        columns[name] = _column(Column(name, array, path, lines, options, version))
     return Table(path, columns, lines)
 
 
-def _cleaned(array: Any) -> Any:
-    if pa.types.is_decimal(array.type) or array.type in (pa.float16(), pa.float32()):
-        return array.cast(pa.string()).cast(pa.float64())  # 0.1 stays 0.1, as in a CSV file.
-    if pa.types.is_timestamp(array.type):
-        array = pc.local_timestamp(array)
-    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
-    if any(is_kind(array.type) for is_kind in kinds):
-        return array
-    try:
-        text = array.cast(pa.string())
-    except pa.ArrowException:  # Bytes that are not text.
-        return pa.nulls(len(array), pa.string())
+def _column(stored: Column) -> Column:
+    """Turn an array of any type into one of numbers, lists or trimmed strings."""
+    array, kind = stored.raw, stored.raw.type
+    with_raw = partial(dataclasses.replace, stored)
+    if pa.types.is_decimal(kind) or kind in (pa.float16(), pa.float32()):
+        return with_raw(raw=array.cast(pa.string()).cast(pa.float64()))  # 0.1 stays 0.1, as in CSV.
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_nested(kind):
+        return with_raw(is_opaque=pa.types.is_nested(kind))
+    if stored.version < 3:
+        array = pc.local_timestamp(array) if pa.types.is_timestamp(kind) else array
+    elif pa.types.is_duration(kind):
+        ticks = array.cast(pa.int64()).cast(pa.float64(), safe=False)
+        per_second = 1e3 ** ["s", "ms", "us", "ns"].index(kind.unit)
+        return with_raw(raw=pc.divide(ticks, per_second), duration_format="h:mm:ss")
+    elif pa.types.is_timestamp(kind):
+        array = array.cast(pa.timestamp("us", kind.tz), safe=False) if kind.unit == "ns" else array
+        return with_raw(raw=array.cast(pa.string()), timezone=kind.tz)
+    elif isinstance(kind, pa.UuidType):
+        array = pa.array([x and str(x) for x in array.to_pylist()], pa.string())
+    if (text := _as_text(array)) is None:
+        return with_raw(raw=pa.nulls(len(array), pa.string()), is_opaque=True)
+    text = _trimmed(text)
+    format = durations.find_format(text) if stored.version >= 3 else None
+    return with_raw(raw=text, duration_format=format)
+
+
+def _as_text(array: Any) -> Any:
+    """Return None for bytes that are not UTF-8, and for types that have no spelling."""
+    if not pa.types.is_string(array.type):
+        try:
+            if pa.types.is_dictionary(array.type):  # Widened first, since its strings may repeat.
+                array = array.cast(pa.dictionary(array.type.index_type, pa.large_string()))
+            array = array.cast(pa.large_string())
+        except pa.ArrowNotImplementedError:
+            return None
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):
+                raise
+            return None
+    return array.cast(pa.string() if array.nbytes <= _MAX_STRING_BYTES else pa.large_string())
+
+
+def _trimmed(text: Any) -> Any:
     text = text if (trimmed := pc.utf8_trim_whitespace(text)).equals(text) else trimmed  # No copy.
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text

@@ -1,4 +1,5 @@
 import datetime
+import zoneinfo
 from unittest import mock
 
 import numpy as np
@@ -68,13 +69,109 @@ def test_numbers_are_dates_only_if_the_name_or_the_key_says_so(prepare):
         assert not prepare({name: cells, "y": "ab" * 20}).encoder.dates
 
 
-def test_a_typed_column_gives_what_its_clock_showed(prepare, tmp_path):
+def test_a_parquet_time_zone_may_be_an_offset(prepare, tmp_path):
     zone = datetime.timezone(datetime.timedelta(hours=2))
     columns = {"a": TIMES, "b": [x.replace(tzinfo=zone) for x in TIMES], "y": [0, 1] * 20}
     parquet.write_table(pa.table(columns), tmp_path / "t.parquet")
     prepared = prepare(tmp_path / "t.parquet")
     found = [x.values(prepared.tables[0].columns[x.name]).tolist() for x in prepared.encoder.dates]
     assert found == [seconds_of(TIMES)] * 2
+
+
+NEW_YORK = [time.replace(tzinfo=zoneinfo.ZoneInfo("America/New_York")) for time in TIMES]
+
+
+@pytest.mark.parametrize("source", ["parquet", "%Y-%m-%dT%H:%M%z", "%d %b %Y %I:%M %p GMT%z"])
+def test_an_instant_gives_the_same_inputs_in_any_time_zone(prepare, save, tmp_path, source):
+    def write(times):
+        if source != "parquet":
+            rows = (f"{x.strftime(source)},{i % 2}\n" for i, x in enumerate(times))
+            return save("t,y\n" + "".join(rows))
+        parquet.write_table(pa.table({"t": times, "y": [0, 1] * 20}), tmp_path / "t.parquet")
+        return tmp_path / "t.parquet"
+
+    prepared = prepare(write(NEW_YORK))
+    encoder, expected = prepared.encoder, prepared.splits["train"].batch(range(40))[0]
+    utc = [x.astimezone(datetime.UTC) for x in NEW_YORK]
+    india = [x.astimezone(datetime.timezone(datetime.timedelta(hours=5.5))) for x in NEW_YORK]
+    found = [encoder.read(write(times), False) for times in (utc, india)]
+    found += [encoder.encode_rows({"t": x}) for x in (utc, [x.timestamp() for x in utc])]
+    naive = save("t\n" + "".join(f"{x.replace(tzinfo=None)}\n" for x in utc))
+    found.append(encoder.read(naive, False, FileOptions(timezone="UTC")))
+    for each in found:
+        assert_array_equal(each.dataset.batch(range(40))[0], expected)
+
+
+def test_the_cycles_follow_the_local_clock(prepare, tmp_path):
+    parquet.write_table(pa.table({"t": NEW_YORK, "y": [0, 1] * 20}), tmp_path / "t.parquet")
+    prepared = prepare(tmp_path / "t.parquet")
+    local = seconds_of(TIMES)
+    assert prepared.encoder.dates[0].values(prepared.tables[0].columns["t"]).tolist() == local
+    utc = [x.astimezone(datetime.UTC) for x in NEW_YORK]
+    assert read(prepare, utc, timezone="America/New_York").tolist() == local
+    midnights = read(prepare, [x.replace(hour=0, minute=0) for x in NEW_YORK])
+    assert_array_equal(midnights // dates.DAY * dates.DAY, seconds_of(DAYS))
+    assert read(prepare, ["23:00Z", "1:30+02:00", "22:00Z"]).tolist() == [82_800, 84_600, 79_200]
+
+
+def test_a_time_with_a_zone_needs_the_zone_of_the_training_times(prepare, save):
+    encoder = prepare({"t": TIMES, "y": "ab" * 20}).encoder
+
+    def first(text, **options):
+        return encoder.read(save(f"t\n{text}\n"), False, FileOptions(**options)).dataset[0][0]
+
+    with pytest.raises(InputError, match=r"row 2.*no time zone\. Set data\.timezone"):
+        first("2024-07-01T12:00Z")
+    assert_array_equal(
+        first("2024-07-01T12:00Z", timezone="Europe/Rome"), first("2024-07-01 14:00")
+    )
+    assert_array_equal(first("2024-07-01T00:00Z"), first("2024-07-01"))
+    with pytest.raises(InputError, match="expected a time zone"):
+        FileOptions(timezone="New York")
+
+
+@pytest.fixture
+def in_2027(monkeypatch):
+    class Date(datetime.date):
+        today = staticmethod(lambda: datetime.date(2027, 1, 1))
+
+    monkeypatch.setattr(dates, "datetime", mock.Mock(date=Date))
+
+
+def years_of(seconds):
+    return (seconds.astype("M8[s]").astype("M8[Y]").astype(int) + 1970).tolist()
+
+
+@pytest.mark.usefixtures("in_2027")
+@pytest.mark.parametrize(
+    ("cells", "years"),
+    [
+        (["1/31/55", "1/31/90"], [1955, 1990]),
+        (["31-Jan-55", "29-Feb-60", "1-Jan-2060"], [1955, 1960, 2060]),
+        (["31.1.30", "31.1.90", "31.1.05"], [1930, 1990, 2005]),
+    ],
+)
+def test_a_century_in_doubt_is_never_guessed(prepare, cells, years):
+    with pytest.raises(InputError, match=rf"row 2.*in {years[0]} or in.*data\.two_digit_year_max"):
+        read(prepare, cells, "born")
+    assert years_of(read(prepare, cells, "born", two_digit_year_max=2020)) == years
+
+
+@pytest.mark.usefixtures("in_2027")
+def test_two_digits_of_recent_and_of_coming_years_need_no_key(prepare):
+    assert years_of(read(prepare, ["1/31/69", "1/31/99", "1/31/27"])) == [1969, 1999, 2027]
+    assert years_of(read(prepare, ["1/31/24", "1/31/35"])) == [2024, 2035]
+
+
+@pytest.mark.usefixtures("in_2027")
+@pytest.mark.parametrize(
+    ("first", "last", "year"), [(1940, 2005, 1955), (2000, 2020, 1955), (2030, 2060, 2055)]
+)
+def test_a_new_files_two_digit_years_lie_near_the_training_dates(prepare, first, last, year):
+    encoder = prepare({"born": [f"{first}-01-01", f"{last}-01-01"], "y": "ab"}).encoder
+    column = encoder.encode_rows({"born": ["1/31/55 10:00"]}).table.columns["born"]
+    expected = seconds_of([datetime.datetime(year, 1, 31, 10)])
+    assert encoder.dates[0].values(column).tolist() == expected
 
 
 def test_day_against_month_is_never_guessed(prepare):

@@ -115,7 +115,7 @@ def test_json_round_trip(prepare, options):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 3},
+        {"version": 4},
         {"text": "k"},
         {"target": {"name": "y", "classes": []}},
         {"numeric": [{"name": "x", "mean": 0.0, "std": 0.0, "marks_blanks": False}]},

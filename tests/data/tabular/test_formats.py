@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 from burnjax import InputError
 from burnjax.data.tabular import workbook
+from burnjax.data.tabular.options import FileOptions
+from burnjax.data.tabular.reading import read_table
 
 openpyxl = pytest.importorskip("openpyxl", reason="Needs the extra 'excel'.")
 
@@ -106,6 +108,48 @@ def test_a_formula_gives_its_saved_result(prepare, book):
     assert_as_clean(prepare, prepare(rewritten(path, b"1.125</f>", b"1.125</f><v>1001.125</v>")))
 
 
+@pytest.mark.parametrize("flag", [b' fullCalcOnLoad="1"', b""])
+def test_a_formulas_zero_is_a_placeholder_only_if_nothing_was_calculated(prepare, book, flag):
+    path = rewritten(book([NAMES, *changed(2, lambda _: "=1-1", [1, 2])]), b"</f>", b"</f><v>0</v>")
+    path = rewritten(path, b' fullCalcOnLoad="1"', flag)
+    if flag:
+        with pytest.raises(InputError, match="row 3, column 'size' holds '#UNSAVED_FORMULA!'"):
+            prepare(path)
+    else:
+        assert prepare(path).tables[0].columns["size"].numbers[1:3].tolist() == [0, 0]
+
+
+def edited(path, merged=(), epoch=None):
+    made = openpyxl.load_workbook(path)
+    for cells in merged:
+        made["Data"].merge_cells(cells)
+    made.epoch = epoch or made.epoch
+    made.save(path)
+    return path
+
+
+def test_merged_cells_all_hold_the_value(book):
+    rows = [["Towns"], ["city", "low", "high", None, "y"], ["Rome", 1, 2, None, "a"]]
+    rows += [[None, 3], [], [None, 4, 5, None, "b"], ["North"], [None, 6, 7, None, "c"]]
+    merged = ["A1:E1", "C2:D2", "C3:D3", "A3:A6", "B4:C4", "E3:E5", "A7:E7", "C6:D6"]
+    table = read_table(edited(book(rows), merged), FileOptions(), ["y"])
+    assert {name: x.text.to_pylist() for name, x in table.columns.items()} == {
+        "city": ["Rome", "Rome", "Rome", "North", ""],
+        "low": ["1", "3", "4", "", "6"],
+        "high": ["2", "3", "5", "", "7"],
+        "unnamed_4": [""] * 5,
+        "y": ["a", "a", "b", "", "c"],
+    }
+
+
+@pytest.mark.parametrize("bare", [range(12), [1, 4]])
+def test_a_serial_date_counts_from_the_workbooks_epoch(prepare, book, bare):
+    epoch = datetime.datetime(1904, 1, 1)
+    path = edited(book([NAMES, *changed(0, lambda x: (x - epoch).days, bare)]), epoch=epoch)
+    prepared = prepare(path)
+    assert prepared.encoder.dates == prepare(book([NAMES, *ROWS])).encoder.dates
+
+
 def test_the_sheet_with_the_target_is_read_and_one_of_two_must_be_named(prepare, book):
     assert_as_clean(prepare, prepare(book([["From the ledger"]], Sales=[NAMES, *ROWS])))
     path = book([NAMES, *ROWS], Notes=[NAMES, ROWS[0]])
@@ -152,6 +196,38 @@ def test_json_lines(prepare, save):
     for text in ("\n".join([*lines[:2], lines[2][:-1]]), "\n\n" + json.dumps(rows, default=str)):
         with pytest.raises(InputError, match=r"row 3 starts with.*JSON Lines"):
             prepare(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            '```json\n{"x": 1, "y": "a"}\n{"x": 2, "y": "b"}\n```\n',
+            "line 1 is a Markdown code fence",
+        ),
+        ('\n```\r\n[\n  {\n    "x": 1', "line 2 is a Markdown code fence"),
+        ('Here it is:\n\n{"x": 1, "y": "a"}\n', "row 1 starts with 'Here it is:'.*JSON Lines"),
+        ('{"x": 1, "y": "a"}\n{"x": 2, "y": "b",}\n', "row 2 .* at column 1[89]"),
+        ('{"x": 1, "y": "a", "x": 2}\n', "row 1 .*the key 'x' has two values"),
+    ],
+)
+def test_a_line_that_is_no_json_is_named_with_the_reason(prepare, text, message):
+    with pytest.raises(InputError, match=message):
+        prepare(text)
+
+
+def test_a_column_of_json_is_no_json_lines(save):
+    table = read_table(save('body\n{"a": 1}\n'), FileOptions(), ["body"])
+    assert table.columns["body"].text.to_pylist() == ['{"a": 1}']
+
+
+@pytest.mark.parametrize(
+    "cells", [[{"n": 1}, {"n": "a"}], [[1], [2]], [b"\xff", b"1"], [1, {"n": 1}]]
+)
+def test_nested_values_and_bytes_in_an_input_are_no_blanks(prepare, cells):
+    encoder = prepare("x,y\n1.5,a\n2,b\n").encoder
+    with pytest.raises(InputError, match="column 'x' holds"):
+        encoder.encode_rows({"x": cells})
 
 
 def test_a_key_that_a_line_lacks_is_a_blank(prepare):

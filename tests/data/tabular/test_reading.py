@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import sqlite3
+import uuid
 
 import pyarrow as arrow
 import pytest
@@ -97,6 +98,7 @@ def test_options_settle_the_rest(save, content, options):
         ("y,x,z\na,1,2\nb,1,5,\na,3,4\n", "row 3 has 4 fields"),
         ('x,y\n1,a\n"2,b\n3,c\n', r"row 3 has a quote that is not closed.*data\.quotes"),
         ('x\ty\n"Good" film\ta\n', "row 2 has a quote"),
+        ('x,z,y\n"5,1,a\n6",2,b\n', r"row 2 is closed only in row 3.*data\.quotes"),
         ("x,y, x\n1,2,3\n", "columns 1 and 3 are both named 'x'"),
         ("x,y\n1,a\nx,y\n2,b\n", "row 3 repeats the header"),
         ("5.1,3.5,a\n4.9,3.0,b\n", r"row 1 holds '5.1'.*data\.header_row = 0"),
@@ -227,3 +229,46 @@ def test_parquet_is_read(tmp_path, save):
     assert read_table(path, FileOptions(decimal=",")).columns["size"].numbers[0] == 1.5
     with pytest.raises(InputError, match="not a readable Parquet file"):
         cells(save(path.read_bytes()[:-20]))
+
+
+def test_a_cell_of_several_lines_may_hold_the_delimiter(save):
+    assert cells(save('n,x,y\n1,"Hi, Al\nBye, Jo",a\n'))["x"] == ["Hi, Al\nBye, Jo"]
+
+
+@pytest.mark.parametrize("kind", [arrow.large_string(), arrow.string(), arrow.large_binary(), None])
+def test_text_beyond_32_bit_offsets_is_read_like_any_other(prepare, tmp_path, monkeypatch, kind):
+    columns = {
+        "size": ["1,5", " 2", "NA"],
+        "city": ["Zu\u0308rich", "Rome", None],
+        "day": ["1/31/24", "2/1/24", "2/5/24"],
+        "y": ["a", "b", "a"],
+    }
+    arrays = {name: arrow.array(x, kind) for name, x in columns.items()}
+    arrays = arrays if kind else {name: x.dictionary_encode() for name, x in arrays.items()}
+    parquet.write_table(arrow.table(arrays), path := tmp_path / "table.parquet")
+    expected = prepare(path).encoder
+    assert [len(x) for x in (expected.numeric, expected.categorical, expected.dates)] == [1, 1, 1]
+    monkeypatch.setattr(table, "_MAX_STRING_BYTES", 0)
+    prepared = prepare(path)
+    assert {x.raw.type for x in prepared.tables[0].columns.values()} == {arrow.large_string()}
+    assert prepared.encoder == expected
+
+
+def test_a_failed_conversion_is_no_column_of_blanks(tmp_path):
+    class Failing:
+        type = arrow.large_string()
+
+        def __len__(self):
+            return 1
+
+        def cast(self, kind):
+            raise arrow.ArrowInvalid("input array too large")
+
+    with pytest.raises(arrow.ArrowInvalid, match="too large"):
+        table.make_table(tmp_path, ["x"], [Failing()], FileOptions())
+
+
+def test_a_uuid_is_text(tmp_path):
+    ids = arrow.array([uuid.UUID(int=255).bytes, None], arrow.uuid())
+    parquet.write_table(arrow.table({"id": ids}), path := tmp_path / "table.parquet")
+    assert cells(path) == {"id": [str(uuid.UUID(int=255)), ""]}
