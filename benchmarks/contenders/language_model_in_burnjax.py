@@ -26,4 +26,6 @@ def lora(name: str, batch: Any) -> Repeated:
 def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:
     model = models.from_pretrained(name)
     model = nn.quantize(model, bits) if bits else model
-    return Repeated(lambda: sum(model.generate(prompt, steps, temperature=0)[0].tolist()))
+    return Repeated(
+        lambda: sum(model.generate(prompt, steps, temperature=0, stop_tokens=())[0].tolist())
+    )

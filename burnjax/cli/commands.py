@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:  # A program that calls this keeps its own settings.
             from burnjax.cli.process import configure_process
 
-            configure_process()
+            runs_no_code = args.command == "generate" and not args.trust_code
+            configure_process(runs_no_code or getattr(args, "no_code", False))
         return _run_and_explain(args)
     except KeyboardInterrupt as stop:
         advice = " To go on, give its folder as --out, with --resume." * hasattr(args, "resume")
@@ -97,8 +98,8 @@ def _run(args: argparse.Namespace) -> int:
             predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides + keep)
         case "generate":
             _write_utf8()
-            names = ["temperature", "top_k", "top_p", "chat", "system", "quantize"]
-            names += ["repetition_penalty"] * (args.repetition_penalty is not None)
+            names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+            names += ["chat", "system", "quantize", "revision", "ignore_generation_config"]
             options = {name: getattr(args, name) for name in names}
             for text in generate.generate(args.run, args.prompt, args.tokens, args.seed, **options):
                 _Escaping().write(text)

@@ -99,17 +99,21 @@ def _generate(command: argparse.ArgumentParser) -> None:
     )
     _trust_code(command)
     command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
-    command.add_argument("--tokens", type=int, default=200, metavar="N", help="default: 200")
     command.add_argument(
-        "--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token"
+        "--tokens", type=int, metavar="N", help="default: the generation config's, or 200"
+    )
+    command.add_argument(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="0 takes the likeliest token (default: the generation config's, or 1)",
     )
     command.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest")
     command.add_argument(
-        "--top-p",
-        type=float,
-        default=1.0,
-        metavar="P",
-        help="nucleus sampling: draw from the top P",
+        "--top-p", type=float, metavar="P", help="nucleus sampling: draw from the top P"
+    )
+    command.add_argument(
+        "--min-p", type=float, metavar="P", help="draw from those P times as likely as the top one"
     )
     command.add_argument(
         "--repetition-penalty",
@@ -117,6 +121,12 @@ def _generate(command: argparse.ArgumentParser) -> None:
         metavar="R",
         help="above 1, makes tokens so far less likely",
     )
+    command.add_argument(
+        "--ignore-generation-config",
+        action="store_true",
+        help="take only the stop tokens from it, and decode greedily by default",
+    )
+    command.add_argument("--revision", help="a branch, tag or commit of a model on the Hub")
     command.add_argument("--seed", type=int, default=0)
     command.add_argument(
         "--chat", action="store_true", help="answer the prompt, through the model's chat template"

@@ -6,13 +6,16 @@ import warnings
 import jax
 
 from burnjax._utils.files import cache_dir
+from burnjax._utils.hub_library import hide_pytorch_from_transformers
 from burnjax.core import retain_memory
 
 _MAX_CACHE_BYTES = 2**30
 
 
-def configure_process() -> None:
+def configure_process(runs_no_users_code: bool = False) -> None:
     retain_memory()
+    if runs_no_users_code:
+        hide_pytorch_from_transformers()
     if jax.config.values["jax_compilation_cache_dir"] is None:  # Or else the user has their own.
         with contextlib.suppress(OSError):
             _use_compilation_cache()

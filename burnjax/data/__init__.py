@@ -16,12 +16,12 @@ from burnjax.data.loader import DataLoader
 from burnjax.data.npz import load_npz
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.text.corpus import Corpus, load_text
+from burnjax.data.text.hub_tokenizers import load_tokenizer
 from burnjax.data.text.tokenizers import (
     ByteTokenizer,
     CharacterTokenizer,
     Tokenizer,
     WordTokenizer,
-    load_tokenizer,
 )
 from burnjax.data.views import (
     ComposedDataset,

@@ -35,6 +35,7 @@ from burnjax.models.families.t5 import T5 as T5, T5Config as T5Config
 from burnjax.models.families.vit import Vit as Vit, VitConfig as VitConfig, VitFamily as VitFamily
 from burnjax.models.family import Family as Family, register_family as register_family
 from burnjax.models.generation import TextGenerator as TextGenerator
+from burnjax.models.generation_config import GenerationConfig as GenerationConfig
 from burnjax.models.hub import from_pretrained as from_pretrained
 from burnjax.models.lstm import LstmNet as LstmNet, LstmNetConfig as LstmNetConfig
 from burnjax.models.mlp import Mlp as Mlp, MlpConfig as MlpConfig

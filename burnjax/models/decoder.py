@@ -11,6 +11,7 @@ from burnjax import nn
 from burnjax.core import Module
 from burnjax.core.config import FractionBelowOne
 from burnjax.models.generation import TextGenerator
+from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.heads import (
     DecoderPooler,
     HeadConfig,
@@ -139,7 +140,8 @@ class BaseDecoderConfig(HeadConfig):
         tie_embeddings: Whether the language-modelling head shares the embedding's weight.
         classifier_dropout: The dropout probability before a token classifier.
         pad_token: The token that pads a sequence. Only a tied head trains its embedding.
-        stop_tokens: Those that end a text, to pass to `generate`.
+        stop_tokens: Those that end a text in `generate`.
+        generation: The other defaults of `generate`. Without them, it samples.
     """
 
     model_class: ClassVar[type[Decoder]] = Decoder
@@ -152,6 +154,7 @@ class BaseDecoderConfig(HeadConfig):
     classifier_dropout: FractionBelowOne = 0.1
     pad_token: NonNegativeInt | None = None
     stop_tokens: tuple[int, ...] = ()
+    generation: GenerationConfig | None = None
 
     @model_validator(mode="after")
     def _check_pad_token(self) -> Self:

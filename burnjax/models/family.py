@@ -1,6 +1,5 @@
 """Families of pretrained models: how each is read, written, and trained from a config."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, get_args
@@ -8,11 +7,10 @@ from typing import Any, ClassVar, get_args
 import numpy as np
 from jax import Array
 
-from burnjax._utils.files import parse_errors
+from burnjax._utils.hub_files import Files
 from burnjax.core import Config, InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.core.records import Record
-from burnjax.models.hub_files import Files
 
 Fields = dict[str, Any]
 
@@ -70,7 +68,7 @@ class Family:
     scratch_options: ClassVar[Mapping[str, Any]] = {}
     free_options: ClassVar[Sequence[str]] = (
         *("dropout", "attention_dropout", "classifier_dropout"),
-        *("pad_token", "stop_tokens"),
+        *("pad_token", "stop_tokens", "generation"),
     )
     reset_options: ClassVar[Sequence[str]] = ("head", "d_output", "labels")
     head_layers: ClassVar[Sequence[str]] = ("head",)
@@ -156,12 +154,6 @@ class Family:
     def _fitted(self, config: Any, tensors: Record) -> Any:
         """Return the config with what only the file can tell."""
         return config
-
-    def _tokenizer(self, files: Files) -> Fields:
-        """Return what a tokenizer.json holds."""
-        path = files.first_of("tokenizer.json")
-        with parse_errors(path, "a tokenizer"):
-            return dict(json.loads(path.read_bytes()))
 
     def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:
         """Return the mean and standard deviation of each channel, for pixels from 0 to 1."""

@@ -20,11 +20,13 @@ from burnjax._utils.checks import integer
 from burnjax.core import Module, named_modules
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe, upcast
+from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.layers import check_mask_pad
 from burnjax.models.sampling import Sampler
 
 _SHORT_CHUNK, _LONG_CHUNK, _MIN_CACHE = 32, 256, 256
 _STEPS_PER_CALL = 64
+_FIRST_ROOM = 1024  # The steps for which a cache has room at first, if the text may end early.
 
 
 class Prompt(NamedTuple):
@@ -58,14 +60,20 @@ class TextGenerator(Module):
         steps: int,
         *,
         key: Array | None = None,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
+        min_p: float | None = None,
         mask_pad: ArrayLike | None = None,
-        stop_tokens: int | Sequence[int] = (),
-        repetition_penalty: float = 1.0,
+        stop_tokens: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
+        generation_config: GenerationConfig | None = None,
     ) -> Array:
         """Continue each prompt, with a KV cache and without dropout.
+
+        What is not passed comes from the model's `config.generation` and `config.stop_tokens`. So
+        a pretrained model decodes greedily unless its generation config samples, or the call has
+        `temperature`, `top_k`, `top_p` or `min_p`. A model without one samples at temperature 1.
 
         Args:
             prompt: `[batch, length]` tokens.
@@ -75,20 +83,26 @@ class TextGenerator(Module):
             top_k: Sample from only this many of the likeliest tokens.
             top_p: Nucleus sampling, after `top_k`: keep the fewest tokens whose probabilities add
                 up to at least this.
+            min_p: After `top_p`, keep the tokens with at least this share of the top probability.
             mask_pad: `[batch, length]`, true at the prompt's padding, which may be on either side.
             stop_tokens: A row that draws one of these repeats it, and the work ends when all have.
-                transformers' `eos_token_id`.
+                transformers' `eos_token_id`. With `()`, no row stops.
             repetition_penalty: Divides the positive logits of the tokens so far, and multiplies
                 their negative ones.
+            generation_config: Takes the place of the model's.
 
         Returns:
             `[batch, length + steps]` tokens: the prompt, and what follows it. An encoder-decoder
             model returns the `[batch, steps]` new ones alone.
         """
-        sampler = Sampler.checked(key, temperature, top_k, top_p, repetition_penalty)
+        defaults = generation_config or self._config_field("generation", None)
+        sampler = Sampler.checked(
+            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults
+        )
         given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
         start = given.tokens if self._continues_prompt else given.tokens[:, :0]
-        runs = [start, *_runs(self.valid(), given, steps, sampler, stops, _STEPS_PER_CALL)]
+        room = _FIRST_ROOM if stops.size else steps
+        runs = [start, *_runs(self.valid(), given, steps, sampler, stops, _STEPS_PER_CALL, room)]
         xp = _namespace(*runs)
         tokens = xp.concatenate(runs, 1)
         lacking = start.shape[1] + steps - tokens.shape[1]
@@ -103,19 +117,26 @@ class TextGenerator(Module):
         steps: int,
         *,
         key: Array | None = None,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
+        min_p: float | None = None,
         mask_pad: ArrayLike | None = None,
-        stop_tokens: int | Sequence[int] = (),
-        repetition_penalty: float = 1.0,
+        stop_tokens: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
+        generation_config: GenerationConfig | None = None,
     ) -> Iterator[Array]:
         """Yield each step's `[batch]` tokens of `generate`, until all rows have stopped."""
-        sampler = Sampler.checked(key, temperature, top_k, top_p, repetition_penalty)
-        given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
-        return (
-            jax.device_put(x[:, 0]) for x in _runs(self.valid(), given, steps, sampler, stops, 1)
+        defaults = generation_config or self._config_field("generation", None)
+        sampler = Sampler.checked(
+            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults
         )
+        given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
+        runs = _runs(self.valid(), given, steps, sampler, stops, 1, _FIRST_ROOM)
+        return (jax.device_put(x[:, 0]) for x in runs)
+
+    def _config_field(self, name: str, default: Any) -> Any:
+        return getattr(getattr(self, "config", None), name, default)
 
     def _checked(
         self: Any, prompt: Any, steps: int, mask_pad: Any, stops: Any
@@ -136,6 +157,9 @@ class TextGenerator(Module):
         check_mask_pad("generate", is_padding, tokens.shape)
         if not isinstance(is_padding, Tracer) and is_padding.all(1).any():
             raise ValueError("generate got a row of padding alone, but expected a token in each.")
+        if stops is None:  # A config may name a token that its model cannot draw.
+            own = self._config_field("stop_tokens", ())
+            stops = [token for token in own if 0 <= token < self.head.d_output]
         stops = _tokens("stop_tokens", stops).ravel()
         real = _namespace(tokens, is_padding).where(is_padding, 0, tokens)
         for name, values in (("the prompt", real), ("stop_tokens", stops)):
@@ -205,24 +229,33 @@ class _Decoding(NamedTuple):
 
 
 def _runs(
-    model: Any, prompt: Prompt, steps: int, sampler: Sampler, stops: Any, run: int
+    model: Any, prompt: Prompt, steps: int, sampler: Sampler, stops: Any, run: int, first_room: int
 ) -> Iterator[Any]:
-    """Yield the new tokens, up to `run` columns at a time."""
+    """Yield the new tokens, up to `run` columns at a time.
+
+    The cache has room for `first_room` steps, and doubles whenever it is full.
+    """
     xp = _namespace(*prompt)
     order = xp.argsort(~prompt.is_padding, axis=1, stable=True)  # Moves the padding to the left.
     tokens = xp.where(prompt.is_padding, 0, prompt.tokens)
     text = Prompt(*(xp.take_along_axis(x, order, 1) for x in (tokens, prompt.is_padding)))
-    end, context, state = text.tokens.shape[1] + steps, model._max_context, None
-    while (length := text.tokens.shape[1]) < end:
-        # When a context is full, the model goes on from its latest half.
-        window = text.part(-((context + 1) // 2 if state else context)) if context else text
-        room = min(end - length, context + 1 - window.tokens.shape[1] if context else steps)
-        token, cache = model._prefill(window, room)
+    first, context, state = text.tokens.shape[1], model._max_context, None
+    while (length := text.tokens.shape[1]) < first + steps:
+        lacking = first + steps - length
+        room = min(lacking, length + first_room if state else first_room)
+        if context:  # When it is full, the model goes on from its latest half.
+            window = text.part(-((context + 1) // 2 if state else context))
+            room = min(lacking, context + 1 - window.tokens.shape[1])
+            token, cache = model._prefill(window, room)
+        elif state and _are_kv_caches(state.cache):
+            token, cache = state.token, _grown(state.cache, rounded_up(length + room, _MIN_CACHE))
+        else:
+            token, cache = model._prefill(text, room)
         if state is None:
             history = text.tokens if model._continues_prompt else token[:, None]
             is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)
             state = _Decoding(token, cache, np.zeros(len(token), bool), is_seen)  # type: ignore[arg-type]
-        state = state._replace(token=token, cache=cache)
+        state, parts = state._replace(token=token, cache=cache), [text]
         for done in range(0, room, run):
             count = min(run, room - done)
             state, drawn = _draw(model, state, sampler, stops, length + done, count)
@@ -232,8 +265,22 @@ def _runs(
             yield new
             if not isinstance(new, Tracer) and all(has_stopped.tolist()):
                 return
-            xp, added = _namespace(new, *text), (new, np.zeros(new.shape, bool))
-            text = Prompt(*(xp.concatenate(pair, 1) for pair in zip(text, added, strict=True)))
+            parts.append(Prompt(new.copy(), np.zeros(new.shape, bool)))
+        xp = _namespace(new, *text)
+        text = Prompt(*(xp.concatenate(each, 1) for each in zip(*parts, strict=True)))
+
+
+def _are_kv_caches(cache: Any) -> bool:
+    """Any other cache cannot be made longer, so the text is read again into a new one."""
+    return type(cache) is tuple and {type(x) for x in cache} == {nn.KVCache}
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def _grown(cache: tuple[nn.KVCache, ...], length: int) -> tuple[nn.KVCache, ...]:
+    def longer(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, 0), (0, max(length - x.shape[2], 0)), (0, 0)])
+
+    return tuple(x._replace(key=longer(x.key), value=longer(x.value)) for x in cache)
 
 
 def _seen(model: Any, history: Any, text: Prompt) -> Any:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +18,19 @@ from jax.typing import DTypeLike
 from burnjax import store
 from burnjax._utils.checks import check_choice, integer
 from burnjax._utils.files import parse_errors
+from burnjax._utils.hub_files import VOCABULARY_FILES, Files, files_of
+from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, Param
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
 from burnjax.core.scope import check_key
 from burnjax.models.family import Family, Fields, family_for, renamed
-from burnjax.models.hub_files import Files, files_of
+from burnjax.models.generation_config import with_generation_config
 from burnjax.store._internal import TensorSpec, filled, plan_with, tensor_specs
+
+if TYPE_CHECKING:
+    from burnjax.data._internal import PretrainedTokenizer
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -107,7 +113,8 @@ class Pretrained:
             head = classifiers[0]
         new = self._new_classifier(num_labels) if num_labels else {}
         with _explained(self.files):
-            return read_config(self.family, self.fields, head, new)
+            config = read_config(self.family, self.fields, head, new)
+        return with_generation_config(config, self.files, self.fields)
 
     def _new_classifier(self, num_labels: int) -> Fields:
         """The options with which it needs no mask for a padded batch."""
@@ -153,38 +160,38 @@ class Pretrained:
 
         return FlatModule(model).with_arrays(draw(key))
 
-    def tokenizer(self) -> Fields:
-        """Return what its tokenizer.json holds, or would."""
-        return self.family._tokenizer(self.files)
-
-    def special_tokens(self) -> dict[str, str]:
-        """Return the text of `pad_token`, `eos_token` and the like."""
-        settings = self.files.settings("special_tokens_map.json")
-        settings |= {k: x for k, x in self.files.settings("tokenizer_config.json").items() if x}
-        texts = {
-            name: x.get("content") if isinstance(x, dict) else x for name, x in settings.items()
-        }
-        return {
-            name: x for name, x in texts.items() if name.endswith("_token") and isinstance(x, str)
-        }
+    def tokenizer(self) -> "PretrainedTokenizer":
+        """Without a pad token of its own, it pads with the config's, or else with a stop token."""
+        tokenizer = self._own_tokenizer()
+        if (pad := self._pad_token_given(tokenizer)) is None:
+            config = self.config(next(iter(self.family.architectures.values())))
+            stops = (x for x in getattr(config, "stop_tokens", ()) if x < tokenizer.vocab_size)
+            pad = min(stops, default=None)
+        return tokenizer.with_pad_token(pad)
 
     def pad_token(self) -> int | None:
         """The tokenizer's, since some configs name another token than it pads with."""
-        if not self.family._has_fixed_pad_token and (
-            text := self.special_tokens().get("pad_token")
-        ):
-            for token in self.files.settings("tokenizer.json").get("added_tokens", ()):
-                if token["content"] == text:
-                    return int(token["id"])
-        pad = (dict(self.family.defaults) | self.fields).get("pad_token_id")
-        return pad if isinstance(pad, int) and pad >= 0 else None
+        tokenizer = None
+        if not self.family._has_fixed_pad_token and any(map(self.files.optional, VOCABULARY_FILES)):
+            try:
+                tokenizer = self._own_tokenizer()
+            except InputError as error:  # The weights load all the same.
+                logger.warning("%s So the pad token is taken from config.json.", error)
+        return self._pad_token_given(tokenizer)
 
-    def stop_tokens(self) -> list[int]:
-        found = (
-            x.get("eos_token_id")
-            for x in (self.fields, self.files.settings("generation_config.json"))
-        )
-        return sorted(set(jax.tree.leaves(list(found))))
+    def _own_tokenizer(self) -> "PretrainedTokenizer":
+        from burnjax.data._internal import read_tokenizer  # That module also loads Arrow.
+
+        return read_tokenizer(self.files)
+
+    def _pad_token_given(self, tokenizer: "PretrainedTokenizer | None") -> int | None:
+        fields = dict(self.family.defaults) | self.fields
+        # transformers may add a pad token for which the model has no embedding.
+        known = min(tokenizer.vocab_size, fields.get("vocab_size", math.inf)) if tokenizer else 0
+        if tokenizer and tokenizer.pad_token < known and not self.family._has_fixed_pad_token:
+            return tokenizer.pad_token
+        pad = fields.get("pad_token_id")
+        return pad if isinstance(pad, int) and pad >= 0 else None
 
     def pixel_mean_and_std(self) -> tuple[Any, Any]:
         """What its images were normalized by, for each channel, with pixels from 0 to 1."""

@@ -1,7 +1,7 @@
-"""Choosing the next token: greedy decoding, or sampling with top-k, top-p and a penalty."""
+"""Choosing the next token: greedy decoding, or sampling with top-k, top-p, min-p and a penalty."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import integer, scalar
 from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
+from burnjax.models.generation_config import SAMPLING_FIELDS, SEARCH_FIELDS, GenerationConfig
+
+_TOP_K_OF_TRANSFORMERS = 50
 
 
 class Sampler(struct.PyTreeNode):
@@ -22,25 +25,38 @@ class Sampler(struct.PyTreeNode):
     top_p: ArrayLike | None
     top_k: int | None = struct.field(pytree_node=False)
     repetition_penalty: ArrayLike | None
+    min_p: ArrayLike | None
 
     @classmethod
     def checked(
         cls,
         key: Array | None,
-        temperature: float,
-        top_k: int | None,
-        top_p: float,
-        repetition_penalty: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        defaults: GenerationConfig | None = None,
     ) -> Self:
-        scale = scalar("generate", "temperature", temperature, 0)
-        mass = scalar("generate", "top_p", top_p, 0, 1)
-        if isinstance(scale, float) and scale == 0:
-            key = None
+        """Take the options that are None from `defaults`. Any option of sampling turns it on."""
+        own = defaults or GenerationConfig(do_sample=True, top_k=0)
+        is_chosen = any(x is not None for x in (temperature, top_k, top_p, min_p))
+        usual = own.temperature if is_chosen or own.do_sample else 0
+        scale = scalar("generate", "temperature", _or(temperature, usual), 0)
+        mass = scalar("generate", "top_p", _or(top_p, own.top_p), 0, 1)
+        share = scalar("generate", "min_p", _or(min_p, own.min_p), 0, 1)
+        penalty = _or(repetition_penalty, own.repetition_penalty)
+        penalty = scalar("generate", "repetition_penalty", penalty, math.ulp(0))
+        if top_k is None:
+            top_k = _or(own.top_k, _TOP_K_OF_TRANSFORMERS * own.do_sample) or None
         else:
-            check_key(key, "generate with a temperature above 0")
-        top_k = None if top_k is None else integer("generate", "top_k", top_k, minimum=1)
-        penalty = scalar("generate", "repetition_penalty", repetition_penalty, math.ulp(0))
-        return cls(key, scale, _unless_one(mass), top_k, _unless_one(penalty))
+            top_k = integer("generate", "top_k", top_k, minimum=1)
+        is_greedy = isinstance(scale, float) and scale == 0
+        _check_supported(own, is_chosen, is_greedy)
+        if is_greedy:
+            return cls(None, scale, None, None, _unless(1, penalty), None)
+        check_key(key, "generate with a temperature above 0")
+        return cls(key, scale, _unless(1, mass), top_k, _unless(1, penalty), _unless(0, share))
 
     def penalized(self, logits: Array, is_seen: Array | None) -> Array:
         if (penalty := self.repetition_penalty) is None or is_seen is None:
@@ -54,6 +70,8 @@ class Sampler(struct.PyTreeNode):
         else:
             scores = upcast(logits) - logits.max(1, keepdims=True)
             scores = self._truncated(scores / jnp.maximum(self.temperature, 1e-30))
+            if self.min_p is not None:  # The likeliest token's score is 0.
+                scores = jnp.where(scores < jnp.log(self.min_p), -jnp.inf, scores)
             tokens = jax.random.categorical(jax.random.fold_in(self.key, position), scores)
         return jnp.where(jnp.isnan(logits).any(1), -1, tokens).astype(jnp.int32)
 
@@ -68,5 +86,20 @@ class Sampler(struct.PyTreeNode):
         return jnp.put_along_axis(jnp.full_like(scores, -jnp.inf), tokens, best, 1, inplace=False)
 
 
-def _unless_one(x: ArrayLike) -> ArrayLike | None:
-    return None if isinstance(x, float) and x == 1 else x
+def _check_supported(defaults: GenerationConfig, is_chosen: bool, is_greedy: bool) -> None:
+    """A call that chooses greedy decoding or sampling has no use for the config's beam search."""
+    unused = [*(SEARCH_FIELDS if is_chosen else ()), *(SAMPLING_FIELDS if is_greedy else ())]
+    if names := [name for name in defaults.unsupported if name not in unused]:
+        raise ValueError(
+            f"The model's generation config sets {', '.join(names)}, which generate lacks. To do "
+            "without that config, pass generation_config=models.GenerationConfig(), or to the "
+            "command --ignore-generation-config."
+        )
+
+
+def _or(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+def _unless(neutral: float, x: ArrayLike) -> ArrayLike | None:
+    return None if isinstance(x, float) and x == neutral else x

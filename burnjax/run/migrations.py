@@ -4,6 +4,7 @@ A table's encoder, a tokenizer and a checkpoint have versions of their own, whic
 read.
 """
 
+import re
 from typing import Any
 
 from burnjax.core import Config, InputError
@@ -50,11 +51,26 @@ def with_stored_defaults(tables: Toml, stored: Toml) -> Toml:
     model, kind = tables.get("model"), stored.get("model", {}).get("kind")
     if not isinstance(model, dict) or model.get("kind", kind) != kind:
         return tables  # It is another run's config, and will be refused as that.
+    tables = tables | {"model": _with_stored_source(model, stored.get("model", {}))}
     missing = [("data", "missing")] * ("missing" in stored.get("data", {}))  # It was a list.
     for name, key in (*_changed_defaults(stored), *missing):
         if isinstance(table := tables.get(name, {}), dict):
             tables = tables | {name: {key: stored.get(name, {}).get(key)} | table}
     return tables
+
+
+def _with_stored_source(model: Toml, stored: Toml) -> Toml:
+    """A run keeps its commit, wherever the branch is now, and its own way to end a text."""
+    if "pretrained" not in stored:
+        return model
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", str(model.get("revision")))
+    if "revision" in stored and not is_commit and model.get("pretrained") == stored["pretrained"]:
+        model = model | {"revision": stored["revision"]}
+    cls = KINDS["model"].get(stored.get("kind", ""), Config)
+    if "generation" in cls.model_fields and "generation" not in stored:
+        # Earlier releases took nothing from generation_config.json.
+        return {"stop_tokens": stored.get("stop_tokens", []), "generation": None} | model
+    return model
 
 
 def _changed_defaults(stored: Toml) -> list[tuple[str, str]]:

@@ -87,6 +87,8 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
     for each in (old, new):
         if is_plugin(family := each.get("model.family")):  # Its module may have moved.
             each["model.family"] = str(family).partition(":")[2]
+    if "model.revision" not in old:  # Earlier releases recorded no commit.
+        new.pop("model.revision", None)
     length = "train.max_steps" if "train.max_steps" in new else "train.epochs"
     is_longer: bool = new[length] > old.get(length, math.inf)
     free = (*_MAY_CHANGE_ON_RESUME, *[length] * is_longer)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from burnjax import data, nn, optim
+from burnjax import data, models, nn, optim
 from burnjax.core import Config
 from burnjax.core.config_help import prose
 from burnjax.run.commands.sweep import Sweep
@@ -36,6 +36,7 @@ _INNER_TABLES: dict[type[Config], str] = {
     data.Augmentation: "augment",
     Lora: "lora",
     Quantize: "quantize",
+    models.GenerationConfig: "generation",
     nn.RopeScaling: "rope scaling",
     optimizer.Group: "group",
     optim.ClipByValue: "value clipping",

@@ -8,7 +8,7 @@ import pytest
 from burnjax import InputError, data
 from burnjax.data.text import files as text_files
 from burnjax.data.text.corpus import encode_chunks
-from burnjax.data.text.tokenizers import TOKENIZER_NAMES, make_tokenizer
+from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer
 from tests.helpers import assert_trees_equal
 
 TEXT = "„Spaß“, said the café’s cat.\nIt cost €5 — naïve!\n\n" * 3  # noqa: RUF001

@@ -52,8 +52,8 @@ def test_a_new_classifier_keeps_the_pooler_and_needs_no_mask(tmp_path, key):
 
 def test_the_pad_token_is_the_tokenizers(tmp_path):
     models.save_pretrained(tiny("bert"), tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": {"content": "<pad>"}}')
-    (tmp_path / "tokenizer.json").write_text('{"added_tokens": [{"id": 3, "content": "<pad>"}]}')
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
+    (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n<pad>\n[MASK]")
     assert models.from_pretrained(tmp_path, num_labels=2).config.pad_token == 3
 
 

@@ -14,7 +14,8 @@ from burnjax._utils.encoding import known_encoding
 from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index, check_ints
 from burnjax.data.text.files import TextFiles
-from burnjax.data.text.tokenizers import TOKENIZER_NAMES, Tokenizer, Tokens, make_tokenizer
+from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer
+from burnjax.data.text.tokenizers import Tokenizer, Tokens
 
 _OVERLAP_CHARACTERS = 2048
 
@@ -145,7 +146,7 @@ def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[Token
     text, tokens, given = "", np.empty(0, np.int32), 0
     for chunk in chunks:
         overlap = text[-_OVERLAP_CHARACTERS:]
-        alone, onward = tokenizer.encode(overlap), tokenizer.encode(overlap + chunk)
+        alone, onward = tokenizer._encode_plain(overlap), tokenizer._encode_plain(overlap + chunk)
         half = len(alone) // 2
         joint = len(tokens) - len(alone) + half
         if text == overlap:
@@ -159,5 +160,5 @@ def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[Token
             text, tokens, given = overlap + chunk, onward, half
         else:
             text += chunk
-            tokens = tokenizer.encode(text)
+            tokens = tokenizer._encode_plain(text)
     yield tokens[given:]

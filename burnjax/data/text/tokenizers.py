@@ -1,20 +1,19 @@
 """Turning text into tokens, and back."""
 
 import abc
+import copy
 import json
-import os
 import re
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from os import PathLike
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from burnjax._utils.hub_library import import_transformers
 from burnjax.core import InputError
 from burnjax.data.datasets import check_ints
 
@@ -35,11 +34,13 @@ class Tokenizer(abc.ABC):
         kind: The name of the tokenizer's type in `to_json()`.
         vocab_size: Every token that `encode` returns is below this.
         unknown_token: The token for text outside the vocabulary, or None if there is no such text.
+        eos_token: The token that ends a text, or None if there is none.
     """
 
     kind: ClassVar[str]
     vocab_size: int
     unknown_token: int | None = None
+    eos_token: int | None = None
 
     @property
     def pad_token(self) -> int:
@@ -54,6 +55,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, text: str) -> Tokens:
         """Return the `[steps]` int32 tokens of `text`."""
+
+    def _encode_plain(self, text: str) -> Tokens:
+        """Add no special tokens, as for a piece of a longer text."""
+        return self.encode(text)
 
     def encode_padded(self, texts: Sequence[str], length: int) -> Tokens:
         """Return `[len(texts), length]` tokens, each row truncated or padded with `pad_token`."""
@@ -71,7 +76,8 @@ class Tokenizer(abc.ABC):
         values = np.asarray(tokens)
         if values.ndim != 1:
             raise ValueError(f"decode got tokens of shape {values.shape}, but expected (steps,).")
-        values = values[values != self.pad_token]
+        if self.pad_token != self.eos_token:  # Some pad with the token that ends a text.
+            values = values[values != self.pad_token]
         if (wrong := values[(values < 0) | (values >= self.vocab_size)]).size:
             raise IndexError(
                 f"decode got the token {wrong[0]}, but expected 0 to {self.vocab_size - 1}."
@@ -210,7 +216,10 @@ class WordTokenizer(Tokenizer):
 
 
 class _LibraryTokenizer(Tokenizer):
-    """A tokenizer of the `tokenizers` library, from what its tokenizer.json holds."""
+    """A tokenizer of the `tokenizers` library, from what its tokenizer.json holds.
+
+    It adds no special tokens, as the runs that have stored one of this kind expect.
+    """
 
     kind = "tokenizers"
 
@@ -249,29 +258,70 @@ class _LibraryTokenizer(Tokenizer):
 
 
 class PretrainedTokenizer(_LibraryTokenizer):
-    """A pretrained model's own. A padded row has its special tokens, such as `[CLS]`."""
+    """A pretrained model's own, which adds its special tokens, such as `[CLS]`.
+
+    Attributes:
+        options: Those of transformers' tokenizer: the chat template, `eos_token` and the like.
+            None in the runs of a release that did not store them.
+    """
 
     kind = "pretrained"
 
-    def __init__(self, settings: dict[str, Any], pad_token: int | None = None) -> None:
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        pad_token: int | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(settings)
-        self._pad_token = pad_token
+        self._pad_token, self.options = pad_token, options
+        if options:
+            self._tokenizer.encode_special_tokens = options.get("split_special_tokens", False)
+            if name := options.get("eos_token"):
+                self.eos_token = self._tokenizer.token_to_id(name)
 
     @property
     def pad_token(self) -> int:
         return self.vocab_size if self._pad_token is None else self._pad_token
 
-    def encode_with_special_tokens(self, text: str, max_length: int | None = None) -> Tokens:
+    def with_pad_token(self, pad_token: int | None) -> Self:
+        changed = copy.copy(self)
+        changed._pad_token = pad_token
+        return changed
+
+    def encode(self, text: str) -> Tokens:
+        return self._row(text)
+
+    def _encode_plain(self, text: str) -> Tokens:
+        return super().encode(text)
+
+    def _row(self, text: str, max_length: int | None = None) -> Tokens:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         if max_length is not None:  # The text is cut, and not a token that ends it.
             encoding.truncate(max(max_length - self._tokenizer.num_special_tokens_to_add(False), 1))
         return np.array(self._tokenizer.post_process(encoding).ids[:max_length], np.int32)
 
-    def _row(self, text: str, max_length: int | None = None) -> Tokens:
-        return self.encode_with_special_tokens(text, max_length)
+    def to_transformers(self) -> Any:
+        """Return it as a tokenizer of transformers, with its special tokens and chat template."""
+        cls = import_transformers("A chat template").PreTrainedTokenizerFast
+        return cls(tokenizer_object=self._tokenizer, **self.options or {})
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], source: object) -> Tokens:
+        """Return the tokens after which the assistant answers. Errors name the model, `source`."""
+        if not (self.options or {}).get("chat_template"):
+            raise InputError(f"{source} has no chat template. Leave out --chat.")
+        render = self.to_transformers().apply_chat_template
+        try:
+            text = render(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template is a program, which may raise anything.
+            raise InputError(
+                f"The chat template of {source} failed: {type(error).__name__}: {error}"
+            ) from None
+        return self._encode_plain(text)
 
     def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() | {"pad_token": self._pad_token}
+        options = {} if self.options is None else {"options": self.options}
+        return super()._arguments() | {"pad_token": self._pad_token} | options
 
 
 _KINDS: dict[str, type[Tokenizer]] = {
@@ -284,43 +334,6 @@ _KINDS: dict[str, type[Tokenizer]] = {
         PretrainedTokenizer,
     )
 }
-
-
-def load_tokenizer(path: str | PathLike[str]) -> Tokenizer:
-    """Read a Hugging Face `tokenizer.json`, or a folder that holds one.
-
-    The tokenizer adds no special tokens, and ignores the file's truncation, padding and BPE
-    dropout. It needs the extra `burnjax[tokenizers]`.
-    """
-    file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
-    try:
-        return _LibraryTokenizer(json.loads(file.read_bytes()))
-    except (OSError, ValueError) as error:
-        reason = str(getattr(error, "strerror", error)).rstrip(".")
-        raise InputError(f"Cannot use {file} as a tokenizer.json: {reason}.") from None
-
-
-_BUILT_IN: dict[str, Callable[[Iterable[str]], Tokenizer]] = {
-    # Words seen once become the unknown token, so that it gets trained too.
-    "word": lambda texts: WordTokenizer.fit(texts, min_count=2),
-    "byte": lambda texts: ByteTokenizer(),
-    "character": CharacterTokenizer,
-}
-TOKENIZER_NAMES = tuple(_BUILT_IN)  # Any other string is a path.
-
-
-def make_tokenizer(
-    name_or_path: str | PathLike[str], texts: Iterable[str], names: Sequence[str] = TOKENIZER_NAMES
-) -> Tokenizer:
-    """Fit a built-in tokenizer, one of `names`, on the training `texts`, or else load a file."""
-    if isinstance(name_or_path, str) and name_or_path in names:
-        return _BUILT_IN[name_or_path](texts)
-    if not os.path.exists(name_or_path):  # noqa: PTH110  # Unlike pathlib's, it never raises.
-        raise InputError(
-            f"Got the tokenizer {str(name_or_path)!r}, but expected {', '.join(map(repr, names))}, "
-            "or the path of a tokenizer.json or its folder."
-        )
-    return load_tokenizer(name_or_path)
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

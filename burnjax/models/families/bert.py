@@ -1,6 +1,5 @@
 """BERT: with RoBERTa, XLM-R and DistilBERT, which differ from it in details."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn, ops
 from burnjax._utils.checks import check_shape, operand
-from burnjax.core import InputError, Module, Param
+from burnjax.core import Module, Param
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.scope import split_key
 from burnjax.models.family import Family, Fields, register_family
@@ -24,7 +23,6 @@ from burnjax.models.heads import (
     normal_linear,
     normal_mlp,
 )
-from burnjax.models.hub_files import Files
 from burnjax.models.layers import (
     SMALL_NORMAL,
     check_token,
@@ -382,31 +380,6 @@ class BertFamily(Family):
 
     def max_length(self, config: Any) -> int:
         return int(config._max_length)
-
-    def _tokenizer(self, files: Files) -> Fields:
-        """Older models have only the vocabulary of their WordPiece tokenizer."""
-        if (path := files.first_of("tokenizer.json", "vocab.txt")).suffix == ".json":
-            return super()._tokenizer(files)
-        try:
-            from tokenizers import BertWordPieceTokenizer
-        except ImportError:
-            raise InputError(
-                f"{path} needs the tokenizers package. Install burnjax[hub]."
-            ) from None
-        settings = files.settings("tokenizer_config.json")
-        if (
-            not settings.get("tokenizer_class", "BertTokenizer")
-            .removeprefix("Distil")
-            .startswith("BertTok")
-        ):
-            raise InputError(f"{files.folder} has no tokenizer.json, which its tokenizer needs.")
-        tokenizer = BertWordPieceTokenizer(
-            str(path),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
-        return dict(json.loads(tokenizer.to_str()))
 
 
 @register_family

@@ -14,7 +14,15 @@ from burnjax.core import Param, field
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.scope import split_key
 from burnjax.models.decoder import BaseDecoder
-from burnjax.models.family import Family, Fields, classifier_dropout, register_family, token_fields
+from burnjax.models.family import (
+    Family,
+    Fields,
+    classifier_dropout,
+    register_family,
+    token_fields,
+    written_token_fields,
+)
+from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier
 from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, checked_tokens
 
@@ -80,6 +88,8 @@ class GptConfig(TokenModelConfig, HeadConfig):
         attention_dropout: That on the attention weights. By default, `dropout`.
         classifier_dropout: That before a token classifier.
         pad_token: The token that pads a sequence, which a classifier skips.
+        stop_tokens: Those that end a text in `generate`.
+        generation: The other defaults of `generate`. Without them, it samples.
     """
 
     vocab_size: PositiveInt = 50257
@@ -92,6 +102,8 @@ class GptConfig(TokenModelConfig, HeadConfig):
     attention_dropout: FractionBelowOne | None = None
     classifier_dropout: FractionBelowOne = 0.1
     pad_token: NonNegativeInt | None = None
+    stop_tokens: tuple[int, ...] = ()
+    generation: GenerationConfig | None = None
 
     def init(self, key: Array) -> Gpt:
         """Return a `Gpt`, with weights drawn from `key`.
@@ -214,16 +226,13 @@ class Gpt2Family(Family):
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         fields = fields | {name: fields[x] for x, name in _ALIASES.items() if x in fields}
-        more = {
-            "pad_token": token_fields(fields)["pad_token"],
-            "classifier_dropout": classifier_dropout(fields),
-        }
+        more = {**token_fields(fields), "classifier_dropout": classifier_dropout(fields)}
         return super().read_config(fields, head) | more
 
     def write_config(self, config: Any) -> Fields:
         return super().write_config(config) | {
             "embd_pdrop": config._dropout(config.embedding_dropout).prob,
             "attn_pdrop": config._dropout(config.attention_dropout).prob,
-            "pad_token_id": config.pad_token,
+            **written_token_fields(config),
             "classifier_dropout": config.classifier_dropout,
         }

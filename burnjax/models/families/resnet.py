@@ -8,10 +8,10 @@ from jax import Array
 from pydantic import PositiveInt
 
 from burnjax import nn, ops
+from burnjax._utils.hub_files import Files
 from burnjax.core import InputError, Module, Param
 from burnjax.core.param import shape_of
 from burnjax.models.family import Family, Fields, register_family
-from burnjax.models.hub_files import Files
 from burnjax.models.layers import ConvNorm, ImageModelConfig, conv_norm, global_average, keys_from
 from burnjax.models.rematerialization import recomputing_activations
 

@@ -23,6 +23,7 @@ from burnjax.models.family import (
     written_token_fields,
 )
 from burnjax.models.generation import Prompt, TextGenerator, rounded_up
+from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.heads import ACTIVATIONS, ActivationName, normal_linear, normal_mlp
 from burnjax.models.layers import check_token, checked_tokens, keys_from
 from burnjax.nn._internal import decode_blocks
@@ -171,7 +172,8 @@ class T5Config(Config):
         scale_outputs: Whether the head's input is divided by `sqrt(d_model)`.
         decoder_start_token: The decoder's first input.
         pad_token: The token that pads a sequence.
-        stop_tokens: Those that end a text, to pass to `generate`.
+        stop_tokens: Those that end a text in `generate`.
+        generation: The other defaults of `generate`. Without them, it samples.
     """
 
     vocab_size: PositiveInt
@@ -192,6 +194,7 @@ class T5Config(Config):
     decoder_start_token: NonNegativeInt = 0
     pad_token: NonNegativeInt | None = 0
     stop_tokens: tuple[int, ...] = (1,)
+    generation: GenerationConfig | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -47,6 +47,11 @@ class PretrainedOptions(Config):
         description="A folder, or a name on the Hugging Face Hub. See [Pretrained models]"
         "(pretrained.md#from-a-config).",
     )
+    revision: str | None = Field(
+        default=None,
+        description="A branch, tag or commit of `pretrained` on the Hub. A run records the commit, "
+        "and resumes from it.",
+    )
     family: str | None = Field(
         default=None,
         description="[A family of your own](pretrained.md#training-it-from-a-config) to import and "
@@ -71,7 +76,8 @@ def with_fine_tuning_defaults(tables: Toml) -> Toml:
         return tables
     if not isinstance(model.get("pretrained"), str):
         return tables
-    name = model.get("kind") or kind_of(find_pretrained(model["pretrained"]).family)
+    revision = model["revision"] if isinstance(model.get("revision"), str) else None
+    name = model.get("kind") or kind_of(find_pretrained(model["pretrained"], revision).family)
     if (kind := model_kinds().get(str(name))) is None or (family := kind.family) is None:
         return tables
     rate = _LORA_RATE if "lora" in model else family.learning_rate

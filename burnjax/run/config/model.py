@@ -11,7 +11,6 @@ import numpy as np
 
 from burnjax import models
 from burnjax.core import Config, InputError, Module
-from burnjax.data._internal import PretrainedTokenizer
 from burnjax.models._internal import Pretrained, find_pretrained
 from burnjax.run import memory, plugins
 from burnjax.run.config.data.base import DataRequirements, PreparedData
@@ -44,13 +43,16 @@ class ModelSection:
         )
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
         source, head = self._pretrained, self.options.get("head", "causal_lm")
+        tokenizer = None
+        if source and "vocab_size" in names:
+            tokenizer = stored.text_tokenizer if stored and stored.tokenizer else source.tokenizer()
         return DataRequirements(
             seed,
             images=self._has_head("image_classification"),
             tokens="vocab_size" in names,
             predicts_tokens=self._has_head("causal_lm") and head == "causal_lm",
             max_length=self.options.get("max_length"),
-            tokenizer=_tokenizer_of(source) if source and "vocab_size" in names else None,
+            tokenizer=tokenizer,
             image_shape=self._pretrained_options()[1].get("input_shape"),
             stored=stored,
         )
@@ -90,6 +92,8 @@ class ModelSection:
         unset = [name for name, x in table if x is None and fields[name].default is not None]
         if self._family is not None and unset:
             start["unset"] = unset
+        if (source := self._pretrained) and source.files.commit:
+            start["revision"] = source.files.commit
         return dump(table) | start
 
     def _table(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
@@ -205,7 +209,7 @@ class ModelSection:
                 f"model.pretrained needs model.kind to be {' or '.join(kinds)}. Leave the kind "
                 "out, and it is filled in."
             )
-        source = find_pretrained(self.start.pretrained)
+        source = find_pretrained(self.start.pretrained, self.start.revision)
         if kind_of(source.family) != self.name:
             raise InputError(f"model.pretrained is {self.start.pretrained!r}, but no {self.name}.")
         return source
@@ -239,14 +243,6 @@ def _config_of(source: Pretrained) -> Config:
     heads = list(source.family.architectures.values())
     config: Config = source.config("none" if "none" in heads else heads[0])
     return config
-
-
-def _tokenizer_of(source: Pretrained) -> PretrainedTokenizer:
-    """A decoder without a pad token pads with its stop token."""
-    pad = source.pad_token()
-    return PretrainedTokenizer(
-        source.tokenizer(), next(iter(source.stop_tokens()), None) if pad is None else pad
-    )
 
 
 def _sizes(preprocessing: Preprocessing) -> Toml:

@@ -192,7 +192,7 @@ def _task_facts(encoder: Encoder) -> dict[str, Any]:
 def _sample(tokenizer: data.Tokenizer, datasets: Collection[data.TableDataset]) -> list[Any]:
     """Return the tokens of some of the texts."""
     every = sorted(itertools.chain(*map(texts_of, datasets)))
-    return list(map(tokenizer.encode, every[:: -(-len(every) // _TEXTS_MEASURED)]))
+    return list(map(tokenizer._encode_plain, every[:: -(-len(every) // _TEXTS_MEASURED)]))
 
 
 def _lost_text(tokenizer: data.Tokenizer, sample: list[Any]) -> list[str]:

@@ -41,6 +41,8 @@ class Text(DataSection):
         if requirements.tokenizer and self.tokenizer in TOKENIZER_NAMES:
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
         tokenizer = self.tokenizer or requirements.tokenizer or "byte"
+        if requirements.stored and requirements.stored.tokenizer:
+            tokenizer = requirements.stored.text_tokenizer
         encoding = self.encoding or (
             requirements.stored.encoding if requirements.stored else "utf-8"
         )
