@@ -1,5 +1,6 @@
 """What the other packages may use of `data`, besides its public names."""
 
+from burnjax.data.duplicates import array_groups, duplicates_note, file_groups, grouped_split
 from burnjax.data.npz import load_npz_inputs
 from burnjax.data.standardization import Statistic, mean_and_std
 from burnjax.data.tabular.categories import identity, truth

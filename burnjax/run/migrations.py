@@ -31,6 +31,7 @@ def preprocessing(stored: Toml) -> Toml:
         fields["table"] = table | {"file": {"missing": DEFAULT_MISSING} | table.get("file", {})}
     if version < 4:
         fields["variable_length"] = False  # Every text was padded to one length.
+        fields["plain_split"] = True
     if version < 3:
         fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:

@@ -39,6 +39,7 @@ class Preprocessing(Config):
     positive_class: str | None = None
     class_weights: tuple[float, ...] = ()
     threshold: float | None = None
+    plain_split: bool = False  # Whether the split takes no account of duplicates or time order.
     exact_split_names: bool = False  # Whether a folder such as `training_set` is a class.
 
     @functools.cached_property

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from burnjax.core import InputError
+from burnjax.data.duplicates import is_counter
 from burnjax.data.tabular import checks
 from burnjax.data.tabular.categories import codes_among, spelling_notes
 from burnjax.data.tabular.dates import holds_dates
@@ -38,6 +40,7 @@ _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|key|uid)|(row|s|sl|sr|serial)?[\W_]*(id|no|nr|number|names?)\.?"
     r"|#|row|index|idx|unnamed(_1|: \d+)|__index_level_\d+__)|.*[a-z]I[dD]"
 )
+_TIME_NAME = re.compile("year|quarter|month|week|day|date|time(stamp)?|period", re.IGNORECASE)
 
 
 class Inputs(NamedTuple):
@@ -76,9 +79,13 @@ def kinds_asked_for(table: Table, options: TableOptions) -> Kinds:
 
 
 def choose_inputs(
-    table: Table, options: TableOptions, asked: Kinds, find_text: FindColumn | None
+    table: Table,
+    options: TableOptions,
+    asked: Kinds,
+    find_text: FindColumn | None,
+    labels: NDArray[Any] | None,
 ) -> Inputs:
-    """With `find_text`, the column that it finds is the only input."""
+    """With `find_text`, the column that it finds is the only input. `labels` are the classes."""
     columns = table.others(options.targets)
     if find_text:
         text = find_text(table, columns, asked).name
@@ -88,7 +95,11 @@ def choose_inputs(
     kinds: dict[ColumnKind, list[str]] = {kind: [] for kind in _HEADINGS}
     identifiers = []
     for column in columns:
-        kinds[kind := asked.get(column.name) or _infer(column, remarks)].append(column.name)
+        kind = asked.get(column.name) or _infer(column, remarks)
+        is_free = kind == "numeric" and column.name not in asked and len(columns) > 1
+        if is_free and _numbers_the_rows(column, labels):
+            kind = "identifier"
+        kinds[kind].append(column.name)
         if kind == "identifier" or (kind == "ignore" and has_id_name(column)):
             identifiers.append(column.name)
     notes = [
@@ -128,6 +139,31 @@ def find_text(table: Table, columns: list[Column], asked: Kinds) -> Column:
 
 def has_id_name(column: Column) -> bool:
     return bool(_ID_NAME.fullmatch(column.name))
+
+
+def has_time_name(column: Column) -> bool:
+    return bool(_TIME_NAME.fullmatch(column.name))
+
+
+def is_sorted_by_class(labels: NDArray[Any]) -> bool:
+    changes = np.count_nonzero(np.diff(labels))
+    return bool(4 * changes < len(labels) and changes + 1 == len(np.unique(labels)))
+
+
+def _numbers_the_rows(column: Column, labels: NDArray[Any] | None) -> bool:
+    """A counter is in order, or else shows an order by class that the table had before.
+
+    Years count up too, so they need that second sign, as do equal steps other than one.
+    """
+    numbers = column.numbers[is_known := ~np.isnan(column.numbers)]
+    steps = np.diff(numbers)
+    is_in_order = (steps >= 0).all() or (steps <= 0).all()
+    if is_counter(numbers):
+        if is_in_order and not has_time_name(column):
+            return True
+    elif not (len(steps) >= SMALL_CARDINALITY and steps[0] % 1 == 0 and (steps == steps[0]).all()):
+        return False
+    return labels is not None and is_sorted_by_class(labels[is_known][numbers.argsort()])
 
 
 def is_mostly_distinct(column: Column) -> bool:
@@ -189,11 +225,6 @@ def _kind_of_numbers(column: Column, remarks: list[str]) -> ColumnKind:
         return "identifier"
     if column.matches(r"^0\d+$").any() and len(set(map(len, column.sample))) == 1:  # Postcodes.
         return "identifier" if is_mostly_distinct(column) else "categorical"
-    if len(numbers) > SMALL_CARDINALITY and (np.diff(numbers) == 1).all():
-        remarks.append(
-            f"{column.name!r} counts up by one. If it only numbers the rows, list it in "
-            "data.ignore: in a sorted table it gives the target away."
-        )
     return "numeric"
 
 

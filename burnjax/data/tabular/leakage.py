@@ -1,6 +1,5 @@
-"""Notes on what would make a score better than the model is: leakage by a column, or in time."""
+"""A note on inputs that give the target away."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.table import Table, listed, show
 
 _ROWS_CHECKED = 5000
-_TIME = re.compile("year|quarter|month|week|day|date|time|period", re.IGNORECASE)
 
 
 def target_leakage_notes(encoder: Encoder, table: Table) -> list[str]:
@@ -27,18 +25,6 @@ def target_leakage_notes(encoder: Encoder, table: Table) -> list[str]:
         f"Possible leakage: the target follows from {listed(map(show, leaks))} alone. If that is "
         "not known when you predict, the score misleads, so list it in data.ignore."
     ] * bool(leaks)
-
-
-def time_order_notes(encoder: Encoder, table: Table) -> list[str]:
-    """For a table that is split at random."""
-    for each in (*encoder.dates, *(x for x in encoder.numeric if _TIME.fullmatch(x.name))):
-        steps = np.sign(np.nan_to_num(np.diff(each.values(table.column(each.name)))))
-        if abs(steps.sum()) > 0.9 * np.count_nonzero(steps):
-            return [
-                "The rows are in time order, but the split is not, so the score flatters a "
-                f'forecast. To hold out the latest rows, set data.split_by_time = "{each.name}".'
-            ]
-    return []
 
 
 def _predicts_alone(inputs: NDArray[Any], targets: NDArray[Any]) -> bool:

@@ -108,8 +108,10 @@ class TableOptions(FileOptions):
     test_fraction: FractionBelowOne = Field(
         default=0.0, description="The share held out as a test set, without `test_path`."
     )
-    split_by_time: str | None = Field(
-        default=None, description="A column of dates or numbers. Its latest rows are held out."
+    split_by_time: str | Literal[False] | None = Field(
+        default=None,
+        description="A column of dates or numbers, whose latest rows are held out. By default, "
+        "the one whose order the rows follow, if any. `false` splits at random.",
     )
     split_by_group: str | None = Field(
         default=None, description="A column whose rows of one value all stay in one split."

@@ -12,7 +12,7 @@ from burnjax.data.tabular.encoder import Encoder
 from burnjax.data.tabular.features import Categorical, Date, Numeric
 from burnjax.data.tabular.options import VERSION, FileOptions, TableOptions
 from burnjax.data.tabular.reading import read_table
-from burnjax.data.tabular.splits import split_rows
+from burnjax.data.tabular.splits import FindDuplicates, split_as_asked, split_rows
 from burnjax.data.tabular.table import Column, Rows, Table, release_memory
 
 MAX_FEATURES = 200_000
@@ -34,11 +34,14 @@ def prepare_table(
     *,
     held_out: Mapping[str, str | PathLike[str] | None] = {},
     find_text: inference.FindColumn | None = None,
+    find_duplicates: FindDuplicates | None = None,
     encoder: Encoder | None = None,
+    plain_split: bool = False,
 ) -> PreparedTable:
     """Read a table, split it, and fit an encoder on the training rows unless one is given.
 
     `held_out` has the files of valid and test. With `find_text`, its column is the only input.
+    With `plain_split`, the split of an encoder's run takes no account of duplicates or time order.
     """
     files = {split: file for split, file in held_out.items() if file is not None}
     options = options.replace(**{f"{split}_fraction": 0.0 for split in files})
@@ -55,7 +58,14 @@ def prepare_table(
         table, notes = table.with_decimal(encoder.file.decimal), list[str]()
         table.drop_text(x.name for x in encoder.numeric if x.name not in keeps_text)
         strata = targets.strata(encoder.target, table.select(options.targets))
-        splits = split_rows(table, strata, options, seed)
+        if plain_split:
+            splits = split_as_asked(table, strata, options, seed)
+        else:
+            features = encoder.numeric, encoder.dates, encoder.categorical
+            numeric, dated, categorical = ([x.name for x in each] for each in features)
+            inputs = inference.Inputs([], [], numeric, dated, categorical, encoder.text)
+            labels = strata if isinstance(encoder.target, targets.Classes) else None
+            splits, _ = split_rows(table, strata, labels, inputs, options, seed, find_duplicates)
     else:
         decimal = options.decimal or _find_decimal(table, options, asked, not find_text)
         table, options = table.with_decimal(decimal), options.replace(decimal=decimal)
@@ -63,14 +73,16 @@ def prepare_table(
             checks.refuse_totals(table)
         classes = targets.find_classes(table.select(options.targets), options)
         strata = targets.strata(classes, table.select(options.targets))
-        inputs = inference.choose_inputs(table, options, asked, find_text)
+        labels = strata if isinstance(classes, targets.Classes) else None
+        inputs = inference.choose_inputs(table, options, asked, find_text, labels)
         markers = {x for each in table.select(inputs.numeric) for x in categories.markers_in(each)}
         words = [
             categories.with_markers_settled(x, markers) for x in table.select(inputs.categorical)
         ]
         table.drop_text(name for name in inputs.numeric if name not in keeps_text)
-        splits = split_rows(table, strata, options, seed)
+        splits, how = split_rows(table, strata, labels, inputs, options, seed, find_duplicates)
         encoder, notes = _fit(table, classes, inputs, words, splits["train"], options)
+        notes += how
     release_memory()
     dataset, remarks, _ = encoder.encode(table, with_targets=True)
     notes = [*table.notes, *notes, *remarks[len(table.notes) :]]
@@ -127,6 +139,4 @@ def _fit(
         )
     notes = targets.target_notes(encoder.target, columns, is_inferred=options.task is None)
     notes += inputs.notes + leakage.target_leakage_notes(encoder, table)
-    if options.valid_fraction + options.test_fraction and not options.split_by_time:
-        notes += leakage.time_order_notes(encoder, table)
     return encoder, notes

@@ -110,7 +110,8 @@ def _override(tables: Toml, override: str) -> None:
         listed = _parse_value(f"[{text}]")
         value = listed if isinstance(listed, list) else [*map(_parse_value, text.split(","))]
     is_targets = key == "data.target" and isinstance(value, list)
-    is_text = _ALWAYS_TEXT.fullmatch(key) and not isinstance(value, str) and not is_targets
+    is_off = key == "data.split_by_time" and isinstance(value, bool)
+    is_text = _ALWAYS_TEXT.fullmatch(key) and not (isinstance(value, str) or is_targets or is_off)
     set_key(tables, key, text if is_text else value)
 
 

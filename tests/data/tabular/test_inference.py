@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from burnjax import InputError
@@ -118,7 +119,6 @@ def test_what_is_doubtful_is_noted(prepare):
     for words in (
         "Dropped 2 rows whose target is blank or in data.missing: 2, 3.",
         "single row, and may be typos: 'c'",
-        "'t' counts up by one",
         "Not read as numbers, because row 6, column 'k' holds 'Rome'",
         "the same: '1' and '1.0'",
         "different: 'Rome' and 'rome.'",
@@ -155,3 +155,34 @@ def test_a_text_that_spells_a_missing_value_stays_text(prepare):
     table = {"says": ["null", "NA", "?", "gone", *SENTENCES[4:]], "y": LABELS}
     rows = prepare(table, wants_text=True, missing=["null", "gone"]).splits["train"]
     assert rows.batch(range(4))[0].tolist() == ["null", "NA", "?", ""]
+
+
+KEPT = np.flatnonzero(np.random.default_rng(0).random(120) < 0.7)[:60]
+SHUFFLED = np.random.default_rng(0).permutation(60)
+
+
+@pytest.mark.parametrize("labels", [sorted(LABELS), SIZES], ids=["classes", "numbers"])
+@pytest.mark.parametrize(
+    "cells", [ROWS, range(1, 61), KEPT + 1000, ROWS[::-1], ["", *ROWS[1:]], [0, *ROWS[:-1]]]
+)
+def test_a_row_counter_is_an_identifier_under_any_name(prepare, cells, labels):
+    table = {"record": cells, "size": SIZES, "y": labels}
+    encoder = prepare(table).encoder
+    assert (encoder.identifiers, encoder.input_names) == (("record",), ["size"])
+    assert prepare(table, numeric=["record"]).encoder.input_names == ["record", "size"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"), [("record", SHUFFLED), ("record", range(0, 600, 10)), ("day", ROWS)]
+)
+def test_other_counters_are_if_they_show_an_order_by_class(prepare, name, cells):
+    by_class = np.array(cells) < np.median(cells)
+    assert prepare({name: cells, "size": SIZES, "y": by_class}).encoder.identifiers == (name,)
+    assert prepare({name: cells, "size": SIZES, "y": LABELS}).encoder.identifiers == ()
+
+
+@pytest.mark.parametrize("highest", [90, 900, 10**6])
+def test_a_table_may_be_sorted_by_an_integer_feature(prepare, highest):
+    cells = np.sort(np.random.default_rng(0).integers(18, highest, 60))
+    table = {"x": cells, "size": SIZES, "y": sorted(LABELS)}
+    assert prepare(table).encoder.input_names == ["x", "size"]

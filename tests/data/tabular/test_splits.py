@@ -28,17 +28,84 @@ def test_rows_of_one_time_stay_together(prepare):
     assert (found["valid"], found["test"]) == ([*range(70, 84)], [*range(84, 100)])
 
 
-@pytest.mark.parametrize("name", ["month", "year"])
-def test_a_random_split_of_rows_in_time_order_is_noted(prepare, name):
-    times = MONTHS if name == "month" else [month[:4] for month in MONTHS]
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("sold", MONTHS),
+        ("sold", MONTHS[::-1]),
+        ("sold", sorted(MONTHS[:20] * 5)),
+        ("sold", MONTHS[:10] * 10),  # Ten shops, one after another.
+        ("year", [month[:4] for month in MONTHS]),
+        ("year", range(1900, 2000)),
+    ],
+)
+def test_rows_in_time_order_are_split_by_time(prepare, name, times):
+    table = {name: times, "x": VALUES, "y": VALUES.cumsum()}
 
-    def is_noted(cells, **options):
-        notes = prepare({name: cells, "y": VALUES}, valid_fraction=0.1, **options).notes
-        return f'data.split_by_time = "{name}"' in "".join(notes)
+    def split(**options):
+        return rows_of(prepare(table, **options, **FRACTIONS))
 
-    assert is_noted(times)
-    assert not is_noted(times, split_by_time=name)
-    assert not is_noted(np.random.default_rng(0).permutation(times))
+    assert split() == split(ignore=[name]) == split(split_by_time=name)
+    at_random = rows_of(prepare({"x": VALUES, "y": table["y"]}, **FRACTIONS))
+    assert split(split_by_time=False) == at_random != split()
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("sold", np.random.default_rng(0).permutation(MONTHS)),
+        ("sold", sorted(MONTHS[:2] * 50)),
+        ("day", np.arange(100) % 31),
+        ("size", np.sort(VALUES)),
+    ],
+)
+def test_other_orders_are_split_at_random(prepare, name, cells):
+    table = {"x": VALUES[::-1], "y": VALUES}
+    found = prepare(table | {name: cells}, **FRACTIONS)
+    assert rows_of(found) == rows_of(prepare(table, **FRACTIONS))
+
+
+def test_a_row_without_a_date_stays_with_its_neighbours(prepare):
+    cells = ["" if i in (5, 95) else month for i, month in enumerate(MONTHS)]
+    assert rows_of(prepare({"sold": cells, "y": VALUES}, **FRACTIONS))["test"] == [*range(80, 100)]
+
+
+def test_texts_in_time_order_are_split_by_time_with_their_duplicates(prepare):
+    says = [f"this is text {i % 99}" for i in range(100)]
+    found = rows_of(prepare({"at": MONTHS, "says": says, "y": "ab" * 50}, True, valid_fraction=0.1))
+    assert found["valid"] == [*range(89, 99)]
+
+
+def test_dates_that_give_the_class_away_are_refused(prepare):
+    table = {"sold": MONTHS, "x": VALUES, "y": sorted("ab" * 50)}
+    with pytest.raises(InputError, match=r"order of 'sold'.*data\.ignore"):
+        prepare(table, **FRACTIONS)
+    assert prepare(table, ignore=["sold"], **FRACTIONS).splits["valid"].targets.mean() == 0.5
+
+
+@pytest.mark.parametrize("identifier", [None, "id", "record", "code"])
+def test_duplicates_stay_in_one_split(prepare, identifier):
+    rng = np.random.default_rng(0)
+    source = rng.permutation(450) % 150
+    table = {f"x{i}": rng.normal(size=150).round(4)[source] for i in range(10)}
+    table["y"] = rng.integers(2, size=150)[source]
+    if identifier:
+        table[identifier] = [f"u{i}" if identifier == "code" else i for i in range(450)]
+    found = [set(source[rows]) for rows in rows_of(prepare(table, **FRACTIONS)).values()]
+    assert (list(map(len, found)), len(set.union(*found))) == ([105, 15, 30], 150)
+
+
+def test_so_do_texts_that_differ_in_case_and_spaces(prepare):
+    says = [f"{start} is text {i}" for i in range(50) for start in ("this", "This ")]
+    found = rows_of(prepare({"says": says, "y": "aabb" * 25}, True, **FRACTIONS))
+    assert [len({row // 2 for row in rows}) for rows in found.values()] == [35, 5, 10]
+
+
+def test_rows_of_a_few_categories_are_split_one_by_one(prepare):
+    rng = np.random.default_rng(0)
+    table = {name: rng.choice([*"abcd"], 100) for name in "klm"} | {"y": "ab" * 50}
+    distinct = {"x": VALUES, "y": table["y"]}
+    assert rows_of(prepare(table, **FRACTIONS)) == rows_of(prepare(distinct, **FRACTIONS))
 
 
 def test_a_split_by_group_shares_no_group_and_follows_the_seed(prepare):

@@ -4,13 +4,15 @@ import abc
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from burnjax import data
 from burnjax.core import Config, InputError
 from burnjax.core.config import FractionBelowOne
+from burnjax.data._internal import array_groups, duplicates_note, file_groups, grouped_split
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import DataFingerprint, digest
 from burnjax.run.tasks import task_of
@@ -28,6 +30,10 @@ class DataRequirements:
     tokenizer: data.Tokenizer | None = None  # That of a pretrained model.
     image_shape: tuple[int, int, int] | None = None  # Likewise, if it takes only one.
     stored: Preprocessing | None = None  # That of a run that has begun, which stays as it is.
+
+    @property
+    def plain_split(self) -> bool:
+        return self.stored is not None and self.stored.plain_split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +56,18 @@ class Unlabelled:
     origins: dict[str, Sequence[Any]]  # Columns that say where each item came from.
     notes: Sequence[str] = ()
     kept: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)  # A table's own.
+
+
+class ValidationSplit(NamedTuple):
+    rows: Sequence[Any] = ()  # Of train and valid, unless the data has its own validation split.
+    notes: Sequence[str] = ()
+
+    def apply(self, sets: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of train, valid and test that have items."""
+        parts = (_selected(sets["train"], indices) for indices in self.rows)
+        sets = {**sets, **dict(zip(("train", "valid"), parts, strict=False))}
+        names = [name for name in ("train", "valid", "test") if sets.get(name) is not None]
+        return {name: sets[name] for name in names if len(sets[name])}
 
 
 class DataSection(Config):
@@ -91,14 +109,40 @@ class DataSection(Config):
             workers=self.workers,
         )
 
-    def _with_validation(self, splits: dict[str, Any], strata: Any, seed: int) -> dict[str, Any]:
-        """Hold out a part of each stratum, unless there is a validation split already."""
-        if splits.get("valid") is None:
-            whole, parts = splits["train"], data.stratified_split(strata, self.valid_fraction, seed)
-            train, valid = (_selected(whole, indices) for indices in parts)
-            splits = splits | {"train": train, "valid": valid}
-        names = [name for name in ("train", "valid", "test") if splits.get(name) is not None]
-        return {name: splits[name] for name in names if len(splits[name])}
+    def _validation_split(
+        self, sets: Mapping[str, Any], strata: Any, requirements: DataRequirements
+    ) -> ValidationSplit:
+        """Hold out a part of each stratum, with duplicates on one side, or a series' end."""
+        whole, fraction, seed = sets["train"], self.valid_fraction, requirements.seed
+        if sets.get("valid") is not None:
+            return ValidationSplit()
+        if requirements.plain_split or not fraction:
+            return ValidationSplit(data.stratified_split(strata, fraction, seed))
+        if (overlap := _overlap(whole)) is not None:
+            start = len(whole) - round(fraction * len(whole))
+            if start <= overlap:
+                raise InputError(
+                    f"The data has {len(whole):,} windows, too few to validate on some that "
+                    "overlap none in training. Lower data.valid_fraction, or shorten the windows."
+                )
+            rows = np.arange(start - overlap), np.arange(start, len(whole))
+            return ValidationSplit(rows, ["The last windows are held out for validation."])
+        groups = None
+        if isinstance(whole, data.ArrayDataset):
+            groups = array_groups(whole.arrays[:-1] or whole.arrays)  # The last is the target.
+        elif isinstance(whole, data.ImageDataset):
+            groups = file_groups(whole.paths)
+        rows = grouped_split(strata, groups, fraction, seed)
+        return ValidationSplit(rows, duplicates_note(groups))
+
+
+def _overlap(dataset: Any) -> int | None:
+    """For windows over a series, return how many later ones share items with each."""
+    while isinstance(dataset, data.MapperDataset):
+        dataset = dataset.dataset
+    return (
+        (dataset.size - 1) // dataset.stride if isinstance(dataset, data.WindowsDataset) else None
+    )
 
 
 def _selected(dataset: Any, indices: Any) -> Any:

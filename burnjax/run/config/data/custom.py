@@ -45,21 +45,23 @@ class Custom(DataSection):
             preprocessing = Preprocessing(
                 "language_modelling" if requirements.predicts_tokens else "custom"
             )
-            splits = self._with_validation(sets, strata, requirements.seed)
+            cut = self._validation_split(sets, strata, requirements)
+            splits = cut.apply(sets)
             sizes = [np.array(list(map(len, sets.values())))]
             items, unknown = _with_sample(sizes, sets), dict.fromkeys(splits)
-            return PreparedData(splits, preprocessing, sizes, (), items, unknown)
+            return PreparedData(splits, preprocessing, sizes, cut.notes, items, unknown)
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         every_target = np.concatenate(list(targets.values()))
         classes = dataset_classes(every_target, self.task, names, self.kind)
         strata = targets["train"] if classes else strata
-        splits = self._with_validation(sets, strata, requirements.seed)
+        cut = self._validation_split(sets, strata, requirements)
+        splits = cut.apply(sets)
         y = targets["train"] if classes else self._targets(splits["train"])
         facts = {"input_shape": tuple(first[0].shape), **describe_targets(y, classes)}
         preprocessing = Preprocessing.from_dict(facts)
-        contents, notes = list(targets.values()), [task_note(preprocessing)]
+        contents, notes = list(targets.values()), [*cut.notes, task_note(preprocessing)]
         labels = {name: data.ArrayDataset(each) for name, each in targets.items()}
-        labels = self._with_validation(labels, strata, requirements.seed)  # Cut as the items are.
+        labels = cut.apply(labels)
         targets = {name: each.arrays[0] for name, each in labels.items()}
         items = _with_sample(contents, sets)
         return PreparedData(splits, preprocessing, contents, notes, items, targets)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from burnjax import data
 from burnjax.core import InputError
-from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, image_datasets
+from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, file_groups, image_datasets
 from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
 from burnjax.run.config.data.images import ImageFiles, pixel_facts
 from burnjax.run.config.data.tabular import TableSection
@@ -30,7 +30,7 @@ class ImageTable(TableSection, ImageFiles):
     )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
-        table = self._prepare_table(requirements, self._find_paths)
+        table = self._prepare_table(requirements, self._find_paths, self._find_duplicates)
         listed = {
             split: (self._paths(rows, Path(self._held_out.get(split) or self.path)), rows.targets)
             for split, rows in table.splits.items()
@@ -56,9 +56,15 @@ class ImageTable(TableSection, ImageFiles):
             )
         return found[0]
 
+    def _find_duplicates(self, column: Any) -> Any:
+        return file_groups(self._files(column.as_words.text.to_pylist(), column.lines, column.path))
+
     def _paths(self, rows: data.TableDataset, table: Path) -> list[Path]:
+        return self._files(texts_of(rows), rows.lines, table)
+
+    def _files(self, cells: Any, lines: Any, table: Path) -> list[Path]:
         folder, paths = Path(self.image_dir or table.parent), []
-        for cell, line in zip(texts_of(rows), rows.lines, strict=True):
+        for cell, line in zip(cells, lines, strict=True):
             path = folder / cell.replace("\\", "/")
             alike = (f"{path}{suffix}" for suffix in ("", *IMAGE_SUFFIXES))  # Ids often lack one.
             if (found := next(filter(os.path.isfile, alike), None)) is None:

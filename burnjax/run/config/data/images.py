@@ -57,11 +57,14 @@ class InMemory(Images):
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         images = self.load()
         sets = {"train": images.train, "test": images.test}
-        splits = self._with_validation(sets, images.train.arrays[1], requirements.seed)
+        cut = self._validation_split(sets, images.train.arrays[1], requirements)
+        splits = cut.apply(sets)
         contents = [array for each in sets.values() if each for array in each.arrays]
         pixels = splits["train"].arrays[0]
         preprocessing = _preprocessing_of(pixels, images.classes)
-        return PreparedData(splits, preprocessing, contents, max_pixel=self._max_pixel(pixels))
+        return PreparedData(
+            splits, preprocessing, contents, cut.notes, max_pixel=self._max_pixel(pixels)
+        )
 
     def _max_pixel(self, images: Any) -> int | None:
         return max_pixel(images)
@@ -145,8 +148,11 @@ class ImageFolder(ImageFiles):
         options = self._shape_options(requirements)
         found = read_image_folder(Path(self.path), **options, exact_split_names=is_exact)
         sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
-        splits = self._with_validation(sets, found.train.labels, requirements.seed)
+        cut = self._validation_split(sets, found.train.labels, requirements)
+        splits = cut.apply(sets)
         preprocessing = _preprocessing_of(splits["train"], found.classes)
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
         note = f"The images have the shape {preprocessing.input_shape}."
-        return PreparedData(splits, preprocessing, contents, [*found.notes, note], max_pixel=255)
+        return PreparedData(
+            splits, preprocessing, contents, [*found.notes, *cut.notes, note], max_pixel=255
+        )

@@ -44,9 +44,8 @@ class Npz(DataSection):
             x = as_images(each.arrays[0]) if requirements.images else _with_columns(each.arrays[0])
             splits[name] = data.ArrayDataset(x, _targets(each.arrays[1], found.classes, classes))
         labels = splits["train"].arrays[1]
-        splits = self._with_validation(
-            splits, labels if classes else [0] * len(labels), requirements.seed
-        )
+        cut = self._validation_split(splits, labels if classes else [0] * len(labels), requirements)
+        splits = cut.apply(splits)
         x, y = splits["train"].arrays
         facts: dict[str, Any] = {"input_shape": x.shape[1:], **describe_targets(y, classes)}
         if requirements.tokens:
@@ -55,7 +54,7 @@ class Npz(DataSection):
         else:
             facts["mean"], facts["std"] = mean_and_std(x, by_column=x.ndim == 2)
         preprocessing = Preprocessing.from_dict(facts)
-        notes = [*found.notes, task_note(preprocessing)]
+        notes = [*found.notes, *cut.notes, task_note(preprocessing)]
         white = max_pixel(x) if requirements.images else None
         return PreparedData(splits, preprocessing, [Path(self.path)], notes, max_pixel=white)
 

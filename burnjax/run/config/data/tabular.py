@@ -53,7 +53,9 @@ class TableSection(TableOptions, DataSection):
     def _held_out(self) -> dict[str, str | None]:
         return {"valid": self.valid_path, "test": self.test_path}
 
-    def _prepare_table(self, requirements: DataRequirements, find: Any) -> PreparedTable:
+    def _prepare_table(
+        self, requirements: DataRequirements, find: Any, find_duplicates: Any = None
+    ) -> PreparedTable:
         stored = requirements.stored and requirements.stored.table
         table = prepare_table(
             self.path,
@@ -61,6 +63,8 @@ class TableSection(TableOptions, DataSection):
             requirements.seed,
             held_out=self._held_out,
             find_text=find,
+            find_duplicates=find_duplicates,
+            plain_split=requirements.plain_split,
             encoder=stored if stored and (stored.text is None) == (find is None) else None,
         )
         for name in self.keep:
