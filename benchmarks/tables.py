@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from burnjax import data, run
+from burnjax.run.trained import load_run
 
 SEEDS, TEST_FRACTION = range(5), 0.2
 
@@ -65,32 +66,50 @@ def for_trees(frame: Any) -> Any:
     return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
 
 
+def rows_of_run(folder: Path) -> dict[str, Any]:
+    """Return the frame's rows in each of the run's own splits, as `burnjax evaluate` finds them."""
+    trained = load_run(folder)
+    config = trained.config
+    prepared = config.data.prepare(
+        config.model.requirements(config.top.seed, trained.preprocessing)
+    )
+    return {name: rows.lines - 2 for name, rows in prepared.splits.items()}  # Below the header.
+
+
 def both_scores(frame: Any, target: str, folder: Path, seed: int) -> tuple[str, float, float]:
-    """Return the metric, and burnjax's and the trees' score on the same test rows."""
+    """Return the metric, and burnjax's and the trees' score on the same test rows.
+
+    The trees train on the rows on which burnjax trains and validates.
+    """
     from sklearn import ensemble, metrics
 
     frame.to_csv(path := folder / "table.csv", index=False)
     config = f'[data]\nkind = "csv"\npath = "table.csv"\ntarget = "{target}"\n[model]\nkind = "mlp"'
     (folder / "run.toml").write_text(config)
     overrides = [f"seed={seed}", f"data.test_fraction={TEST_FRACTION}"]
-    run.train(folder / "run.toml", folder / "run", overrides=overrides)
-    table = data.load_table(path, target, seed=seed, test_fraction=TEST_FRACTION)
-    is_test = np.isin(np.arange(len(frame)) + 2, table.test.lines)
-    records = [
-        x for x, held in zip(run.load(folder / "run").predict(path), is_test, strict=True) if held
-    ]
+    summary = run.train(folder / "run.toml", folder / "run", overrides=overrides)
+    rows, classes = rows_of_run(folder / "run"), load_run(folder / "run").preprocessing.classes
+    known, test = np.sort(np.concatenate([rows["train"], rows["valid"]])), rows["test"]
+    np.testing.assert_array_equal(np.sort([*known, *test]), np.arange(len(frame)))
+    records = list(run.load(folder / "run").predict(path))
+    records = [records[row] for row in test]
     x, y = for_trees(frame.drop(columns=target)), frame[target]
-    y, ours = y.astype(str) if table.classes else y, [record["prediction"] for record in records]
-    kind = "Classifier" if table.classes else "Regressor"
+    y, ours = y.astype(str) if classes else y, [record["prediction"] for record in records]
+    kind = "Classifier" if classes else "Regressor"
     trees = getattr(ensemble, f"HistGradientBoosting{kind}")(random_state=seed)
-    theirs = trees.fit(x[~is_test], y[~is_test]).predict(x[is_test])
-    name, score = (
-        ("accuracy", metrics.accuracy_score) if table.classes else ("R²", metrics.r2_score)
-    )
-    if len(table.classes) == 2:
+    theirs = trees.fit(x.iloc[known], y.iloc[known]).predict(x.iloc[test])
+    name, score = ("accuracy", metrics.accuracy_score) if classes else ("R²", metrics.r2_score)
+    # The run scored its own test rows. Had it other ones, the two scores would differ.
+    own = summary["test"]["accuracy" if classes else "r2"]
+    np.testing.assert_allclose(score(y.iloc[test], ours), own, atol=1e-4)
+    if len(classes) == 2:
         ours = [record["probabilities"][trees.classes_[1]] for record in records]
-        name, score, theirs = "AUROC", metrics.roc_auc_score, trees.predict_proba(x[is_test])[:, 1]
-    return name, score(y[is_test], ours), score(y[is_test], theirs)
+        name, score, theirs = (
+            "AUROC",
+            metrics.roc_auc_score,
+            trees.predict_proba(x.iloc[test])[:, 1],
+        )
+    return name, score(y.iloc[test], ours), score(y.iloc[test], theirs)
 
 
 def scores() -> None:

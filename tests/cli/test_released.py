@@ -143,3 +143,18 @@ def test_such_a_run_predicts_alike_from_windows_1252_and_utf_8(run):
     table, expected = Path("towns.csv"), run("predict table towns.csv").out
     table.write_text(table.read_text("cp1252"), "utf-8")
     assert run("predict table towns.csv").out == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["table", "arrays"])
+def test_a_run_keeps_its_split_and_its_categories(run, name):
+    """Today they would differ: in duplicates, time order, a row counter, `NA` and `3.10`."""
+    shutil.copytree(V1.with_name("0.2.0_splits"), ".", dirs_exist_ok=True)
+    loss = json.loads(Path(name, "summary.json").read_text())["valid"]["loss"]
+    assert json.loads(run("evaluate", name).out)["loss"] == pytest.approx(loss, abs=1e-5)
+    expected = map(json.loads, Path(f"{name}_resumed.jsonl").read_text().splitlines())
+    expected = [pytest.approx(x, abs=1e-4) for x in expected]
+    for copy, config in ("own", f"{name}/config.toml"), ("first", f"{name}.toml"):
+        shutil.copytree(name, copy)
+        run(f"train {config} --out {copy} --resume --set train.epochs=2")
+        assert lines_of(Path(copy)) == expected

@@ -124,7 +124,8 @@ class Csv(TableSection):
     tokenizer: Annotated[str, IsPath((*TOKENIZER_NAMES, PretrainedTokenizer.kind))] = Field(
         default="word",
         description="For a text column: `word`, `byte`, `character`, or the path of a "
-        "`tokenizer.json`. With `model.pretrained` it is `pretrained`: the model's own.",
+        "`tokenizer.json`. If it is not set and most words are too rare to learn, it is `byte`. "
+        "With `model.pretrained` it is `pretrained`: the model's own.",
     )
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
@@ -152,6 +153,11 @@ class Csv(TableSection):
         else:
             training = texts_of(table.splits["train"])
             tokenizer = requirements.tokenizer or make_tokenizer(self.tokenizer, training)
+            if not (is_chosen or requirements.tokenizer) and _lost_text(
+                tokenizer, _sample(tokenizer, table.splits.values())
+            ):
+                tokenizer = make_tokenizer("byte", training)
+                table.notes.append("Most words are too rare to learn, so the tokens are bytes.")
         some = _sample(tokenizer, table.splits.values())
         table.notes.append(f"{tokenizer.vocab_size:,} kinds of token.")
         table.notes.extend(_lost_text(tokenizer, some))
@@ -169,8 +175,11 @@ class Csv(TableSection):
         return bucketed(loader, preprocessing) if preprocessing.variable_length else loader
 
     def resolved(self, preprocessing: Preprocessing) -> Self:
-        is_pretrained = (preprocessing.tokenizer or {}).get("kind") == PretrainedTokenizer.kind
-        return self.replace(tokenizer=PretrainedTokenizer.kind) if is_pretrained else self
+        kind = (preprocessing.tokenizer or {}).get("kind")
+        is_found = kind == "byte" and "tokenizer" not in self.model_fields_set
+        return (
+            self.replace(tokenizer=kind) if is_found or kind == PretrainedTokenizer.kind else self
+        )
 
 
 def _encoder(preprocessing: Preprocessing) -> Encoder:
