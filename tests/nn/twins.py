@@ -133,8 +133,7 @@ def pool(pick, dims, sort):
         options |= per_dim(dims, dilation=pick.ints(1, 2, dims))
     else:
         options["count_include_pad"] = pick.flag()
-    # With padding, PyTorch's ceil_mode drops a last window that Burn keeps.
-    options["ceil_mode"] = pick.flag() and not np.any(options["padding"])
+    options["ceil_mode"] = pick.flag()
     stride = pick.one(None, per_dim(dims, stride=pick.ints(1, 2, dims))["stride"])
     ours = {"stride" if dims == 1 else "strides": stride}
     config = getattr(nn, f"{sort}Pool{dims}dConfig")(**options, **ours)

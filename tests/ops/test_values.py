@@ -50,6 +50,15 @@ def test_padding_that_is_not_counted():
     assert gradient(pool, image([2, 6, 10])).ravel().tolist() == [0.5, 1, 1.5]
 
 
+def test_ceil_mode_drops_a_last_window_that_starts_beyond_the_input():
+    x, options = np.float32([[[1, 2, 3, 4, 5]]]), {"stride": 2, "padding": 1, "ceil_mode": True}
+    assert ops.max_pool1d(x, 2, **options).ravel().tolist() == [1, 3, 5]
+    assert ops.max_pool1d_with_indices(x, 2, **options)[1].ravel().tolist() == [0, 2, 4]
+    assert ops.avg_pool1d(x, 2, **options).ravel().tolist() == [0.5, 2.5, 4.5]
+    assert ops.max_pool1d(x[..., :4], 1, 2, ceil_mode=True).ravel().tolist() == [1, 3]
+    assert ops.max_pool1d(x[..., :4], 3, **options).ravel().tolist() == [2, 4, 4]
+
+
 def test_the_overhang_of_ceil_mode_is_never_counted():
     assert ops.avg_pool2d(image([2, 6, 10]), (1, 2), ceil_mode=True).ravel().tolist() == [4, 10]
 

@@ -24,15 +24,22 @@ def conv_transpose(x, weight, bias, *, padding, padding_out, **options):
     return padded(y, [(-before, -after) for before, after in padding])
 
 
-def overhang(x, kernel, stride, dilation, ceil_mode):
-    """PyTorch's own ceil_mode drops a last window that starts in the padding. Burn's keeps it."""
-    dims = zip(x.shape[2:], kernel, stride, dilation, strict=True)
-    return [(0, (d * (k - 1) + 1 - n) % s * ceil_mode) for n, k, s, d in dims]
+def overhang(x, kernel, stride, padding, dilation, ceil_mode):
+    """PyTorch's rule for the output's size, for the paddings that its pools refuse too."""
+    pairs = [(padding, padding)] * (x.ndim - 2) if isinstance(padding, int) else padding
+    extra = []
+    for n, k, s, d, (before, after) in zip(
+        x.shape[2:], kernel, stride, dilation, pairs, strict=True
+    ):
+        slack = before + n + after - d * (k - 1) - 1
+        start = math.ceil(slack / s) * s
+        extra.append((0, (start - s * (start >= before + n) - slack) * ceil_mode))
+    return extra
 
 
 def max_pool_with_indices(x, kernel, *, stride, padding, dilation, ceil_mode):
     stride, wide = stride or kernel, padded(x, padding, -math.inf)
-    extra = overhang(wide, kernel, stride, dilation, ceil_mode)
+    extra = overhang(x, kernel, stride, padding, dilation, ceil_mode)
     pool = getattr(nnf, f"max_pool{x.ndim - 2}d")
     y, at = pool(padded(wide, extra, -math.inf), kernel, stride, 0, dilation, return_indices=True)
     numbers = torch.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
@@ -42,7 +49,7 @@ def max_pool_with_indices(x, kernel, *, stride, padding, dilation, ceil_mode):
 
 def avg_pool(x, kernel, *, stride, padding, count_include_pad, ceil_mode):
     stride, counted = stride or kernel, padded(torch.ones_like(x), padding, count_include_pad * 1.0)
-    extra = overhang(counted, kernel, stride, [1] * len(kernel), ceil_mode)
+    extra = overhang(x, kernel, stride, padding, [1] * len(kernel), ceil_mode)
     pool = getattr(nnf, f"avg_pool{x.ndim - 2}d")
     sums, cells = (pool(padded(y, extra), kernel, stride) for y in (padded(x, padding), counted))
     return sums / torch.where(cells == 0, 1, cells)

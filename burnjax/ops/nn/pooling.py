@@ -46,10 +46,13 @@ def _windows(op: str, x: Array, sliding: _Sliding, dilation: PerDim, ceil_mode: 
     return make_windows(op, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
 
 
-def _with_overhang(window: Window, length: int, ceil_mode: bool) -> Window:
-    """Pad the end so that a last, partial window counts."""
-    overhang = -window.slack(length) % window.stride if ceil_mode else 0
-    return dataclasses.replace(window, after=window.after + overhang)
+def _with_overhang(window: Window, ceil_mode: bool) -> Window:
+    """Pad the end so that a last, partial window counts, unless it starts beyond the input."""
+    if not ceil_mode:
+        return window
+    after = min(window.after + window.stride - 1, window.span - 1)
+    # However wide the padding is, only the last window is dropped.
+    return dataclasses.replace(window, after=max(after, window.after - 1))
 
 
 def _by_axis(
@@ -88,7 +91,7 @@ def max_pool2d(
         kernel_size: One int, or one for each spatial dim.
         stride: By default, `kernel_size`.
         padding: As in `conv2d`, like `dilation`, but with `-inf`.
-        ceil_mode: Whether a last, partial window counts.
+        ceil_mode: Whether a last, partial window counts. One that starts beyond the input does not.
 
     >>> ops.max_pool2d(jnp.arange(8.0).reshape(1, 1, 2, 4), 2).tolist()
     [[[[5.0, 7.0]]]]
@@ -143,7 +146,7 @@ def _max_operands(
 ) -> tuple[Array, Windows]:
     values = images(op, dims, x)
     windows = _windows(op, values, sliding, dilation, ceil_mode)
-    return values, tuple(map(_with_overhang, windows, values.shape[2:], [ceil_mode] * dims))
+    return values, tuple(_with_overhang(window, ceil_mode) for window in windows)
 
 
 def _max_pool_forward(
@@ -201,7 +204,7 @@ def avg_pool2d(
         stride: By default, `kernel_size`.
         padding: As in `conv2d`.
         count_include_pad: Whether the padding counts in the divisor.
-        ceil_mode: Whether a last, partial window counts. Its overhang is never in the divisor.
+        ceil_mode: As in `max_pool2d`. The last window's overhang is never in the divisor.
 
     >>> ops.avg_pool2d(jnp.arange(8.0).reshape(1, 1, 2, 4), 2).tolist()
     [[[[2.5, 4.5]]]]
@@ -237,7 +240,7 @@ def _avg_pool_forward(
     layout = kernels.image_layout(backend)
     size, y = x.shape[2:], upcast(layout.enter(x))
     for axis, window, length in _by_axis(layout, windows, size):
-        y = kernels.window_sum(backend, y, axis, _with_overhang(window, length, ceil_mode))
+        y = kernels.window_sum(backend, y, axis, _with_overhang(window, ceil_mode))
         y = _averaged(backend, y, axis, window, length, count_pad)
     return layout.exit(y.astype(x.dtype)), Static(size)
 

@@ -128,7 +128,7 @@ def avg_pool(
 ) -> Value | None:
     if [(w.size, w.before, w.after) for w in windows] == [(size, 0, 0) for size in x.shape[2:]]:
         return g("GlobalAveragePool", x)
-    if ceil_mode or not (sliding := _pooling(windows)):  # ONNX's ceil_mode counts other windows.
+    if ceil_mode or not (sliding := _pooling(windows)):  # Runtimes disagree on the last divisor.
         return None
     del sliding["dilations"]
     return g("AveragePool", x, count_include_pad=int(count_pad), **sliding)
