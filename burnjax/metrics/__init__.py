@@ -1,6 +1,6 @@
 """Metrics for the Learner.
 
-Each is computed from sums over the batches, so neither the batch size nor padding changes it.
+Each is computed over all the batches, so neither the batch size nor padding changes it.
 `Metric` shows how to write one, and how to compute one for a single batch.
 """
 

@@ -1,5 +1,6 @@
 """What the other packages may use of `metrics`, besides its public names."""
 
-from burnjax.metrics.accumulator import Totals
+from burnjax.metrics.accumulator import Totals, plain_value
 from burnjax.metrics.labels import batch_sums
 from burnjax.metrics.loss import Mean
+from burnjax.metrics.ranking import RankingMetric, Scores

@@ -37,7 +37,7 @@ class Totals(struct.PyTreeNode):
 
     @classmethod
     def start(cls, metrics: Sequence[Metric]) -> Self:
-        rounded = {each.name: jax.tree.map(_as_float, each.zeros()) for each in metrics}
+        rounded = {each.name: jax.tree.map(_as_float, each._running.zeros()) for each in metrics}
         return cls(rounded, jax.tree.map(jnp.zeros_like, rounded))
 
     def add(self, metrics: Sequence[Metric], sums: Mapping[str, Any]) -> Self:
@@ -53,7 +53,7 @@ class Totals(struct.PyTreeNode):
                     f"have {_shapes(rounded[name])}. Make them agree."
                 )
             new = jax.tree.map(_as_float, new)
-            merged = metric.merge(rounded[name], new)
+            merged = metric._running.merge(rounded[name], new)
             if merged is NotImplemented:
                 pairs = jax.tree.map(_two_sum, rounded[name], dropped[name], new)
                 merged, dropped[name] = jax.tree.transpose(jax.tree.structure(new), None, pairs)
@@ -63,11 +63,15 @@ class Totals(struct.PyTreeNode):
     def compute(self, metrics: Sequence[Metric]) -> dict[str, Any]:
         """Wait for the device, and work out each metric: a float, or nested lists."""
         totals, values = jax.device_get(self), {}
-        for metric in metrics:
+        for metric in (each._running for each in metrics):
             parts = metric.zeros(), totals.rounded[metric.name], totals.dropped[metric.name]
-            value = np.asarray(metric.value(jax.tree.map(_in_64_bits, *parts)))
-            values[metric.name] = value.tolist() if value.ndim else float(value)
+            values[metric.name] = plain_value(metric, jax.tree.map(_in_64_bits, *parts))
         return values
+
+
+def plain_value(metric: Metric, sums: Any) -> Any:
+    value = np.asarray(metric.value(sums))
+    return value.tolist() if value.ndim else float(value)
 
 
 def _shapes(sums: Any) -> Any:

@@ -59,6 +59,11 @@ class Metric(abc.ABC):
     def value(self, sums: Any) -> Any:
         """Compute the metric, a float or an array, from the sums as 64-bit NumPy arrays."""
 
+    @property
+    def _running(self) -> "Metric":
+        """What a training step sums in its place. Those sums must have a fixed size."""
+        return self
+
 
 class Ratio(Metric):
     """Its sums are a total and a count, and its value is their quotient."""

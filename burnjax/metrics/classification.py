@@ -87,16 +87,15 @@ class Accuracy(TopKAccuracy):
 class HammingScore(_FractionCorrect):
     """The fraction of all labels that are predicted correctly: 1 minus the Hamming loss.
 
-    It is also called label-based or multi-label accuracy. Predictions and targets are
-    `[batch, ..., labels]`, and the targets are 0 or 1. As in Burn, and unlike the other
-    classification metrics, it expects probabilities by default. Its name is `hamming_score`.
+    It is also called label-based or multi-label accuracy. It takes `[batch, ..., labels]` logits,
+    and a 0 or 1 for each. Its name is `hamming_score`.
 
     Args:
         threshold: The probability above which a label is predicted.
-        sigmoid: Whether the predictions are logits, and not probabilities.
+        sigmoid: Whether the predictions are logits. Pass `False` for probabilities.
         pad_token: Targets equal to this are left out.
 
-    >>> metric, logits = metrics.HammingScore(sigmoid=True), np.array([[0.2, -1.0, 3.0, 1.0]])
+    >>> metric, logits = metrics.HammingScore(), np.array([[0.2, -1.0, 3.0, 1.0]])
     >>> metric.value(metric.measure(logits, np.array([[1, 0, 1, 0]]), rows=np.array([True])))
     0.75
     """
@@ -104,7 +103,7 @@ class HammingScore(_FractionCorrect):
     name = "hamming_score"
 
     def __init__(
-        self, threshold: float = 0.5, sigmoid: bool = False, *, pad_token: int | None = None
+        self, threshold: float = 0.5, sigmoid: bool = True, *, pad_token: int | None = None
     ) -> None:
         super().__init__(None, pad_token, True, threshold)
         self.sigmoid = sigmoid
@@ -258,7 +257,7 @@ class FBeta(_PerClass):
         return (predicted + self.beta**2 * actual) / (1 + self.beta**2)
 
 
-class ConfusionMatrix(Histogram):
+class ConfusionMatrix(ClassificationMetric, Histogram):
     """`[classes, classes]` counts, with a row for each target and a column for each prediction.
 
     It takes the inputs of `Accuracy`. Its name is `confusion_matrix`.
@@ -288,7 +287,13 @@ class ConfusionMatrix(Histogram):
         shape = (self.classes, 2, 2) if self.multilabel else (self.classes, self.classes)
         return jnp.zeros(shape, jnp.int32)
 
-    def _cells(self, logits: Array, labels: Array, counted: Array) -> SparseCounts:
+    def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
+        return self._pairs(logits, labels, counted).added_to(self.zeros())
+
+    def _cells(self, predictions: Array, targets: Array, rows: Array) -> SparseCounts:
+        return self._pairs(*self._read(predictions, targets, rows))
+
+    def _pairs(self, logits: Array, labels: Array, counted: Array) -> SparseCounts:
         if not self.multilabel:
             return SparseCounts(counted, (labels, _predicted_classes(logits)))
         matrices = lax.broadcasted_iota(jnp.int32, labels.shape, 1)

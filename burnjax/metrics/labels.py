@@ -126,21 +126,19 @@ class ClassificationMetric(Metric):
         self.average, self.pos_label = average, int(pos_label)
 
 
-class Histogram(ClassificationMetric):
+class Histogram(Metric):
     """Its sums are one array of counts, of which a batch may touch only a few."""
 
     @abc.abstractmethod
-    def _cells(self, logits: Array, labels: Array, counted: Array) -> SparseCounts: ...
-
-    def _count(self, logits: Array, labels: Array, counted: Array) -> Array:
-        return self._cells(logits, labels, counted).added_to(self.zeros())
+    def _cells(self, predictions: Array, targets: Array, rows: Array) -> SparseCounts: ...
 
 
 def batch_sums(metric: Metric, predictions: Array, targets: Array, rows: Array) -> Any:
-    """`metric.measure` for `Totals.add`, at a cost that does not grow with a histogram's size."""
+    """A batch's sums for `Totals.add`, at a cost that does not grow with a histogram's size."""
+    metric = metric._running
     # A user's subclass may measure or merge in its own way.
     if isinstance(metric, Histogram) and type(metric).__module__.startswith("burnjax."):
-        cells = metric._cells(*metric._read(predictions, targets, rows))
+        cells = metric._cells(predictions, targets, rows)
         if cells.counts.size * _SPARSE_COST < jax.eval_shape(metric.zeros).size:
             return cells
     return metric.measure(predictions, targets, rows)

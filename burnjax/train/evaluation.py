@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from burnjax.core import Module
+from burnjax.metrics._internal import Scores, plain_value
 from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.divergence import check_indices
 from burnjax.train.output import Measured, Sums, added, means_of
@@ -25,13 +26,16 @@ def evaluate(
     seed: int,
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    totals, count, extras = steps.zero_totals(steps.pure.batch_metrics), 0, Sums()
+    totals, count, extras = steps.zero_totals(steps.summed_metrics), 0, Sums()
+    scores = {metric.name: list[Scores]() for metric in steps.ranking_metrics}
     unread: deque[tuple[int, Measured, Batch]] = deque()
     has_looked = False
 
     def read(number: int, measured: Measured, batch: Batch) -> None:
         nonlocal has_looked, extras
         extras = added(extras, measured.extras, measured.weight)
+        for name, each in measured.sums.items():
+            scores[name].append(each.on_host())
         if not has_looked and not math.isfinite(measured.loss):
             where = f"in batch {number} to evaluate"
             check_indices(steps.objective.loss, model.valid(), [batch.on_host], where)
@@ -48,4 +52,7 @@ def evaluate(
                 between_batches()
     if count == 0:
         raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
-    return totals.compute(steps.pure.batch_metrics) | means_of(extras)
+    values = totals.compute(steps.summed_metrics)
+    for metric in steps.ranking_metrics:
+        values[metric.name] = plain_value(metric, Scores.joined(scores.pop(metric.name)))
+    return {x.name: values[x.name] for x in steps.pure.batch_metrics} | means_of(extras)

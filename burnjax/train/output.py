@@ -9,7 +9,7 @@ from jax import Array
 
 from burnjax.core.dtypes import describe, upcast
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import Mean, batch_sums
+from burnjax.metrics._internal import Mean, RankingMetric, batch_sums
 from burnjax.train.history import LABELS
 
 LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
@@ -49,13 +49,20 @@ class Measured(NamedTuple):
     sums: dict[str, Any]
 
 
-def measure(output: Output, metrics: Sequence[Metric], rows: Array | None) -> Measured:
-    """`rows` marks the real ones. Without it, all count, and each part may have its own number."""
+def measure(
+    output: Output, metrics: Sequence[Metric], rows: Array | None, *, exact: bool = False
+) -> Measured:
+    """`rows` marks the real ones. Without it, all count, and each part may have its own number.
+
+    With `exact`, a ranking metric gives each row's scores instead of sums for `Totals`.
+    """
     loss = upcast(output.loss)
     weights = jnp.ones_like(loss) if output.weight is None else upcast(output.weight)
 
     def sums_of(metric: Metric, values: Any, others: Any) -> Any:
         counted = jnp.ones(len(jax.tree.leaves(values)[0]), bool) if rows is None else rows
+        if exact and isinstance(metric, RankingMetric):
+            return metric.measure(values, others, counted)
         return batch_sums(metric, values, others, counted)
 
     def mean(sums: Array) -> Array:

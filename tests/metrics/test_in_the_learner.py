@@ -44,3 +44,27 @@ def test_padded_batches_on_several_devices_give_the_figures_of_one_batch(chosen,
     entry = learner.fit(nn.Linear(bj.Param([[1.0]])), loader).history[-1]
     for name, expected in figures(chosen, *pair, batch=14).items():
         np.testing.assert_allclose(entry[name], expected, rtol=1e-6, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"devices": 4, "pad_batches": True}])
+def test_validation_and_test_areas_are_exact(sklearn, options):
+    def loss(model, batch):
+        return train.Output(model(batch[0][:, None])[:, 0] ** 2, *batch)
+
+    targets = np.arange(205) % 3 == 0
+    logits = np.float32(-6 + 0.001 * (normal(205) + targets))
+    loader = data.DataLoader(data.ArrayDataset(logits, targets), batch_size=50)
+    chosen = [
+        metrics.AucPr(1, multilabel=True),
+        metrics.HammingScore(),
+        metrics.Auroc(1, multilabel=True),
+    ]
+    learner = train.Learner(loss, optax.sgd(0.0), metrics=chosen, progress=False, **options)
+    result = learner.fit(nn.Linear(bj.Param([[1.0]])), loader, loader)
+    tested = learner.evaluate(result.model, loader)
+    assert [*tested] == ["loss", "auc_pr", "hamming_score", "auroc"]
+    for scores in (result.history[-1], tested):
+        area = sklearn.average_precision_score(targets, np.float64(logits))
+        assert scores["auc_pr"] == pytest.approx(area, rel=1e-12)
+        assert scores["auroc"] == pytest.approx(sklearn.roc_auc_score(targets, logits), rel=1e-12)

@@ -132,13 +132,13 @@ def test_the_padding_is_no_class_of_a_macro_average(metric, expected):
     ("offsets", "is_told_apart"),
     [((0, 0), True), ((1500, 1500), True), ((0, 900), False), ((0, 1500), False)],
 )
-def test_auroc_is_right_or_warns(sklearn, capsys, offsets, is_told_apart):
+def test_the_running_auroc_is_right_or_warns(sklearn, capsys, offsets, is_told_apart):
     targets = np.arange(200) % 2
     logits = np.float32(np.stack([0 * targets, 0.3 * targets + 0.2 * normal(200)], 1) + offsets)
-    metric = metrics.Auroc(2)
+    metric = metrics.Auroc(2)._running
     found = metric.value(np.asarray(metric.measure(logits, targets, np.ones(200, bool))))
     error = abs(found - sklearn.roc_auc_score(targets, logits[:, 1]))
-    warning = re.search(r"cannot tell the scores apart.* up to (\d\.\d+)", capsys.readouterr().err)
+    warning = re.search(r"up to (\d\.\d+), since its bins", capsys.readouterr().err)
     assert (warning is None) == is_told_apart
     assert error <= (1e-3 if is_told_apart else float(warning[1]))
 
@@ -158,5 +158,5 @@ def test_a_large_histogram_is_updated_in_place_and_exactly(metric):
     assert step.memory_analysis().temp_size_in_bytes < np.prod(shape)
     totals = step(step(totals, logits, targets, rows), logits, targets, rows)
     counts = np.float64(totals.rounded[metric.name]) + np.asarray(totals.dropped[metric.name])
-    once = np.asarray(compiled(metric.measure)(logits, targets, rows))
+    once = np.asarray(compiled(metric._running.measure)(logits, targets, rows))
     np.testing.assert_array_equal(counts - 2**24 - 1, 2 * once)

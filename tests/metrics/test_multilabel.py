@@ -67,8 +67,11 @@ def test_unknown_labels_are_left_out_and_a_nan_is_wrong():
     assert figures(chosen, logits, targets) == pytest.approx(expected)
 
 
-def test_the_hamming_score_takes_probabilities_unless_told_otherwise():
-    chosen = named(plain=metrics.HammingScore(), logits=metrics.HammingScore(sigmoid=True))
+def test_the_hamming_score_takes_logits_unless_told_otherwise():
+    chosen = [metrics.HammingScore(), metrics.Accuracy(multilabel=True)]
+    found = figures(chosen, np.float32([[0.3, -2], [0.4, 0.2]]), np.array([[1, 0], [1, 1]]))
+    assert found == {"hamming_score": 1, "accuracy": 1}
+    chosen = named(logits=metrics.HammingScore(), plain=metrics.HammingScore(sigmoid=False))
     found = figures(chosen, np.float32([[0.1, 0.5, 0.6, 0.9]]), np.array([[0, 0, 1, 0]]))
     assert found == {"plain": 0.75, "logits": 0.25}
 

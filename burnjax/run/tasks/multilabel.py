@@ -41,7 +41,7 @@ class Multilabel(Supervised):
     def _metrics(self) -> list[NamedMetric]:
         return [
             *metrics_by_class(len(self.preprocessing.classes), average="micro", multilabel=True),
-            NamedMetric("hamming_score", lambda: metrics.HammingScore(sigmoid=True)),
+            NamedMetric("hamming_score", metrics.HammingScore),
         ]
 
     def baseline(self, training: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from jax import Array
 from burnjax.core import Module, State
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import Totals
+from burnjax.metrics._internal import RankingMetric, Totals
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.options import LearnerOptions
 from burnjax.train.output import Measured, measure
@@ -42,6 +42,11 @@ class CompiledSteps:
         gather = (lambda x: mesh.gathered(mesh.split(x))) if mesh.splits_state else None
         steps = PureSteps if objective.train_step is None else CustomSteps
         self.pure = steps(objective, options, gather)
+        # In an evaluation, the host gathers the former's scores, and the devices sum the latter.
+        self.ranking_metrics = [x for x in objective.metrics if isinstance(x, RankingMetric)]
+        self.summed_metrics = [
+            x for x in self.pure.batch_metrics if not isinstance(x, RankingMetric)
+        ]
         flags = _deterministic_options(directory) if options.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=flags)
         on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
@@ -113,9 +118,10 @@ class CompiledSteps:
         model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
         key = jax.random.fold_in(key, draw[1])
         output, _ = self.pure.output(self.objective.loss, model, batch, rows, key)
-        measured = measure(output, self.objective.metrics, rows)
-        totals = totals.add(self.pure.batch_metrics, measured.sums)
-        return self.mesh.gathered((totals, measured._replace(sums={})))
+        measured = measure(output, self.objective.metrics, rows, exact=True)
+        totals = totals.add(self.summed_metrics, measured.sums)
+        scores = {metric.name: measured.sums[metric.name] for metric in self.ranking_metrics}
+        return self.mesh.gathered((totals, measured._replace(sums=scores)))
 
 
 def _first(size: int | None, arrays: Any) -> Any:
