@@ -2,7 +2,7 @@
 
 import functools
 import json
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ class Preprocessing(Config):
     mean: Statistic | None = None
     std: Statistic | None = None
     per_channel: bool = False  # Whether those go by an image's channels, not by the last dim.
+    bit_depth: Literal[8, 16, 32] = 8  # That of image files. Before version 4, all became 8 bits.
     classes: tuple[str, ...] = ()
     target_shape: tuple[int, ...] = ()
     target_mean: Statistic = 0.0

@@ -117,14 +117,14 @@ def test_all_unreadable_images_are_named_at_once(tmp_path):
     for path in (tmp_path / "a/cut.jpg", tmp_path / "a/cut.png"):
         noise.save(path)
         path.write_bytes(path.read_bytes()[:-500])
-    noise.convert("F").save(tmp_path / "b/float.tif")
+    Image.new("F", (2, 2), np.nan).save(tmp_path / "b/float.tif")
     (tmp_path / "b/page.png").write_text("<html>")
     (tmp_path / "b/link.png").symlink_to("gone.png")
     (tmp_path / "b/large.pgm").write_bytes(b"P5 10000 10000 255 ")
     (tmp_path / "b/larger.pgm").write_bytes(b"P5 99999 99999 255 ")
     with pytest.raises(InputError, match="7 of 9 images") as caught:
         data.load_image_folder(tmp_path)
-    reasons = ["truncated"] * 2 + ["32-bit"] + ["80,000,000"] * 2 + ["no such file", "damaged"]
+    reasons = ["truncated"] * 2 + ["NaN"] + ["80,000,000"] * 2 + ["no such file", "damaged"]
     for line, reason in zip(str(caught.value).splitlines()[1:], reasons, strict=True):
         assert str(tmp_path) in line
         assert reason in line

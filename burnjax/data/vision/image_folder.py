@@ -15,12 +15,14 @@ from burnjax.core import InputError
 from burnjax.core.errors import suggest
 from burnjax.data.datasets import SPLIT_NAMES, Splits
 from burnjax.data.folders import note_of, plain_name, walk
+from burnjax.data.vision.bit_depth import Depth
 from burnjax.data.vision.images import (
     MAX_PIXELS,
     SUFFIXES,
     ImageDataset,
     ImageInfo,
     Shape,
+    common_depth,
     inspect_images,
 )
 
@@ -50,13 +52,18 @@ def load_image_folder(
         channels: 1 or 3. By default 1 if all training images are grey.
 
     Returns:
-        Splits whose items are `(uint8 [channels, height, width], int32 label)`.
+        Splits whose items are `([channels, height, width], int32 label)`. Pixels are uint8, or
+        float32 if an image has more than 8 bits: see `ImageDataset`.
     """
     return read_image_folder(Path(path), size, channels)
 
 
 def read_image_folder(
-    root: Path, size: Size, channels: int | None, exact_split_names: bool = False
+    root: Path,
+    size: Size,
+    channels: int | None,
+    exact_split_names: bool = False,
+    depth: Depth | None = None,
 ) -> Splits[ImageDataset]:
     """With `exact_split_names`, as in the first release, `training_set` is a class."""
     size = _checked_size(size, channels)
@@ -67,12 +74,15 @@ def read_image_folder(
             f"{root} holds the training classes {list(classes)}, but needs two or more. {_LAYOUT}"
         )
     labelled = {split: _labelled(images, classes) for split, images in found.items()}
-    sets, changes = image_datasets(labelled, size, channels)
+    sets, changes = image_datasets(labelled, size, channels, depth)
     return Splits(sets["train"], sets.get("valid"), sets.get("test"), classes, (*notes, *changes))
 
 
 def image_datasets(
-    labelled: Mapping[str, tuple[list[Path], Any]], size: Size, channels: int | None
+    labelled: Mapping[str, tuple[list[Path], Any]],
+    size: Size,
+    channels: int | None,
+    depth: Depth | None = None,
 ) -> tuple[dict[str, ImageDataset], list[str]]:
     """Give each split's paths and targets one shape, by default that of the first split."""
     size = _checked_size(size, channels)
@@ -82,12 +92,13 @@ def image_datasets(
         channels or (1 if all(info.is_grey for info in training) else 3),
         *(size or _most_common_size(training)),
     )
-    sets = {name: ImageDataset(paths, shape, y) for name, (paths, y) in labelled.items()}
-    return sets, _notes_on_changes(infos, shape)
+    depth = common_depth(infos, depth)
+    sets = {name: ImageDataset(paths, shape, y, depth) for name, (paths, y) in labelled.items()}
+    return sets, _notes_on_changes(infos, shape, depth)
 
 
 def load_labelled_images(
-    path: str | PathLike[str], classes: Sequence[str], shape: Shape
+    path: str | PathLike[str], classes: Sequence[str], shape: Shape, depth: Depth | None = None
 ) -> tuple[ImageDataset, tuple[str, ...]]:
     """Return a folder's images, numbered by a model's `classes`, and notes on reading them.
 
@@ -98,30 +109,31 @@ def load_labelled_images(
     split = list(found)[-1]
     if len(found) > 1:
         notes.append(f"Of the splits in {path}, read only {split}.")
-    paths, labels = _labelled(found[split], classes)
-    notes += _notes_on_changes(inspect_images(paths), shape)
-    return ImageDataset(paths, shape, labels), tuple(notes)
+    labelled = {split: _labelled(found[split], classes)}
+    sets, changes = image_datasets(labelled, shape[1:], shape[0], depth)
+    return sets[split], (*notes, *changes)
 
 
 def load_images(
-    paths: Iterable[str | PathLike[str]], shape: Shape
+    paths: Iterable[str | PathLike[str]], shape: Shape, *, depth: Depth | None = None
 ) -> tuple[ImageDataset, tuple[str, ...]]:
     """Read images without labels, as for prediction.
 
     Args:
         paths: Image files, and folders to search at any depth.
         shape: The `(channels, height, width)` to convert each image to.
+        depth: The `depth` of the training set. By default, the least that loses nothing.
 
     Returns:
-        A dataset of uint8 images, and messages about what was skipped or converted.
+        A dataset of images, and messages about what was skipped or converted.
     """
     _check_shape(shape)
     files: list[Path] = []
     skipped: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
         files += _find_images(path, skipped) if path.is_dir() else [path]
-    notes = note_of(_SKIPPED, skipped) + _notes_on_changes(inspect_images(files), shape)
-    return ImageDataset(files, shape), tuple(notes)
+    sets, changes = image_datasets({"all": (files, None)}, shape[1:], shape[0], depth)
+    return sets["all"], (*note_of(_SKIPPED, skipped), *changes)
 
 
 def _checked_size(size: Size, channels: int | None) -> tuple[int, int] | None:
@@ -256,11 +268,12 @@ def _most_common_size(infos: list[ImageInfo]) -> tuple[int, int]:
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def _notes_on_changes(infos: list[ImageInfo], shape: Shape) -> list[str]:
+def _notes_on_changes(infos: list[ImageInfo], shape: Shape, depth: Depth) -> list[str]:
     channels, height, width = shape
     changes = {
         f"to {height} high and {width} wide": sum(info.size != (height, width) for info in infos),
         "to grey": sum(channels == 1 and not info.is_grey for info in infos),
+        "to 8 bits, like the training images": sum(info.depth > depth for info in infos),
     }
     return [
         f"Converted {count:,} of {len(infos):,} images {change}."

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from burnjax.core import InputError
 from burnjax.data.datasets import Indices, check_index
+from burnjax.data.vision.bit_depth import Depth, deep_pixels, resized
 
 MAX_PIXELS = 80_000_000
 MAX_CACHED_BYTES = 2**29
@@ -40,21 +41,29 @@ Shape = tuple[int, int, int]
 class ImageDataset:
     """Image files, decoded on first access. Up to 512 MiB of images are then cached in memory.
 
-    An item is `(uint8 [channels, height, width], int32 label)`, or without labels the image alone.
+    An item is `([channels, height, width], int32 label)`, or without labels the image alone.
 
     Args:
         paths: The image files.
         shape: `(channels, height, width)`, with 1 or 3 channels. Images are resized to it, without
             keeping their aspect ratio.
         labels: `[len(paths)]` class indices, `[len(paths), ...]` other targets, or None.
+        depth: With 8, pixels are uint8. With 16, they are float32 from 0 to 255, which keeps all
+            16 bits. With 32, they are float32 as stored. By default, the least that loses nothing.
     """
 
     def __init__(
-        self, paths: Sequence[Path], shape: Shape, labels: NDArray[Any] | None = None
+        self,
+        paths: Sequence[Path],
+        shape: Shape,
+        labels: NDArray[Any] | None = None,
+        depth: Depth | None = None,
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
-        capacity = len(paths) if len(paths) * math.prod(shape) <= MAX_CACHED_BYTES else 0
-        self._cache = np.empty((capacity, *shape), np.uint8)
+        self.depth = depth or common_depth(inspect_images(paths))
+        dtype = np.dtype(np.uint8 if self.depth == 8 else np.float32)
+        fits = len(paths) * math.prod(shape) * dtype.itemsize <= MAX_CACHED_BYTES
+        self._cache = np.empty(((capacity := len(paths) * fits), *shape), dtype)
         self._is_cached = np.zeros(capacity, bool)
 
     def __len__(self) -> int:
@@ -70,11 +79,12 @@ class ImageDataset:
         images = self._images(indices)
         return images if self.labels is None else (images, self.labels[indices])
 
-    def _images(self, indices: Indices) -> NDArray[np.uint8]:
+    def _images(self, indices: Indices) -> NDArray[Any]:
         if not len(self._cache):
-            return np.array([_decode(self.paths[index], self.shape) for index in indices])
+            decoded = [_decode(self.paths[index], self.shape, self.depth) for index in indices]
+            return np.array(decoded, self._cache.dtype)
         for index in indices[~self._is_cached[indices]]:
-            self._cache[index] = _decode(self.paths[index], self.shape)
+            self._cache[index] = _decode(self.paths[index], self.shape, self.depth)
             self._is_cached[index] = True
         return self._cache[indices]
 
@@ -82,6 +92,23 @@ class ImageDataset:
 class ImageInfo(NamedTuple):
     size: tuple[int, int]  # The height and width, once upright.
     is_grey: bool
+    depth: Depth
+    path: Path
+
+
+def common_depth(infos: Sequence[ImageInfo], trained: Depth | None = None) -> Depth:
+    """Return the depth of a trained model, or else the least that holds all the images."""
+    depth = trained or max((info.depth for info in infos), default=8)
+    for info in infos:
+        if (info.depth == 32) != (depth == 32):
+            kinds = ["8- or 16-bit", "signed, 32-bit or float"][:: -1 if depth == 32 else 1]
+            deepest = max(infos, key=lambda each: each.depth)
+            other = "the model was trained on" if trained else f"{deepest.path} has"
+            raise InputError(
+                f"{info.path} has {kinds[1]} pixels, but {other} {kinds[0]} ones, and the two have "
+                "no common scale. Save all the images in one way."
+            )
+    return depth
 
 
 def inspect_images(paths: Sequence[Path]) -> list[ImageInfo]:
@@ -103,6 +130,11 @@ def inspect_images(paths: Sequence[Path]) -> list[ImageInfo]:
 def _info_or_error(path: Path) -> ImageInfo | str:
     try:
         with _opened(path) as image:
+            if deep := deep_pixels(image):
+                values, depth = deep
+                return ImageInfo(
+                    values.shape[:2], bool((values == values[..., :1]).all()), depth, path
+                )
             width, height = image.size
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             if is_turned and image.format != "TIFF":  # Pillow gives a TIFF's size upright.
@@ -111,12 +143,14 @@ def _info_or_error(path: Path) -> ImageInfo | str:
     except InputError as error:
         return str(error)
     is_grey = pixels.mode == "L" or len({band.tobytes() for band in pixels.split()}) == 1
-    return ImageInfo((height, width), is_grey)
+    return ImageInfo((height, width), is_grey, 8, path)
 
 
-def _decode(path: Path, shape: Shape) -> NDArray[np.uint8]:
+def _decode(path: Path, shape: Shape, depth: Depth) -> NDArray[Any]:
     channels, height, width = shape
     with _opened(path) as image:
+        if depth > 8 and (deep := deep_pixels(image)):
+            return resized(deep[0], shape)
         pixels = _in_8_bits(image, at_least=max(height, width))
     pixels = pixels.resize((width, height), Image.Resampling.BILINEAR)
     values = np.asarray(pixels.convert("L" if channels == 1 else "RGB"))

@@ -64,7 +64,7 @@ class ModelSection:
             return prepared
         if prepared.max_pixel is None:
             note = (
-                "The pixels do not lie within 0 to 1 or 0 to 255, so they are normalized by their "
+                "The pixels span neither 0 to 1 nor 0 to 255, so they are normalized by their "
                 f"own mean and standard deviation, and not as {self.start.pretrained} was trained."
             )
             return dataclasses.replace(prepared, notes=[*prepared.notes, note])

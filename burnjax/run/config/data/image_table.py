@@ -12,7 +12,7 @@ from burnjax import data
 from burnjax.core import InputError
 from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, file_groups, image_datasets
 from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
-from burnjax.run.config.data.images import ImageFiles, pixel_facts
+from burnjax.run.config.data.images import ImageFiles, max_pixel_of, pixel_facts
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -36,13 +36,15 @@ class ImageTable(TableSection, ImageFiles):
             for split, rows in table.splits.items()
         }
         sets, notes = image_datasets(listed, **self._shape_options(requirements))
-        prepared = self._prepared(table, pixel_facts(sets["train"]))
+        prepared = self._prepared(
+            table, pixel_facts(sets["train"]) | {"bit_depth": sets["train"].depth}
+        )
         return dataclasses.replace(
             prepared,
             splits=sets,
             contents=[*prepared.contents, *(x for each in sets.values() for x in each.paths)],
             notes=[*prepared.notes, *notes],
-            max_pixel=255,
+            max_pixel=max_pixel_of(sets["train"]),
         )
 
     def _find_paths(self, table: Any, columns: list[Any], asked: object) -> Any:
@@ -78,7 +80,7 @@ class ImageTable(TableSection, ImageFiles):
     def _items(self, found: Encoded, preprocessing: Preprocessing) -> tuple[Any, Sequence[str]]:
         channels, height, width = preprocessing.input_shape
         listed = {"new": (self._paths(found.dataset, found.table.path), found.dataset.targets)}
-        sets, notes = image_datasets(listed, size=(height, width), channels=channels)
+        sets, notes = image_datasets(listed, (height, width), channels, preprocessing.bit_depth)
         return sets["new"], [*found.notes, *notes]
 
     def read_unlabelled(

@@ -25,7 +25,7 @@ class Images(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         shape: Any = preprocessing.input_shape
-        return load_labelled_images(path, preprocessing.classes, shape)
+        return load_labelled_images(path, preprocessing.classes, shape, preprocessing.bit_depth)
 
     def read_unlabelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -33,17 +33,25 @@ class Images(DataSection):
         if path.suffix.lower() in (".npy", ".npz"):
             return read_array(path, preprocessing)
         shape: Any = preprocessing.input_shape
-        images, notes = data.load_images([path], shape)
+        images, notes = data.load_images([path], shape, depth=preprocessing.bit_depth)
         return Unlabelled(images, {"input": list(map(str, images.paths))}, notes)
 
 
 def pixel_facts(images: Any) -> dict[str, Any]:
     """Measure an array of images, or some of a dataset's."""
-    if not isinstance(images, np.ndarray):
-        chosen = np.unique(np.linspace(0, len(images) - 1, _IMAGES_MEASURED).astype(int))
-        images = np.array([images[index][0] for index in chosen])
+    images = images if isinstance(images, np.ndarray) else _sample(images)
     mean, std = mean_and_std(images)
     return {"input_shape": images.shape[1:], "mean": mean, "std": std}
+
+
+def max_pixel_of(images: data.ImageDataset) -> int | None:
+    """A sensor's 12 bits in a file of 16 would be nearly black to a pretrained model."""
+    return 255 if images.depth == 8 else max_pixel(_sample(images))
+
+
+def _sample(images: Any) -> Any:
+    chosen = np.unique(np.linspace(0, len(images) - 1, _IMAGES_MEASURED).astype(int))
+    return np.array([images[index][0] for index in chosen])
 
 
 def _preprocessing_of(images: Any, classes: Sequence[str]) -> Preprocessing:
@@ -135,7 +143,11 @@ class ImageFiles(Images):
 
     def _shape_options(self, requirements: DataRequirements) -> dict[str, Any]:
         channels, *size = requirements.image_shape or (None,)
-        return {"size": self.size or tuple(size) or None, "channels": self.channels or channels}
+        return {
+            "size": self.size or tuple(size) or None,
+            "channels": self.channels or channels,
+            "depth": requirements.stored and requirements.stored.bit_depth,
+        }
 
 
 class ImageFolder(ImageFiles):
@@ -151,8 +163,13 @@ class ImageFolder(ImageFiles):
         cut = self._validation_split(sets, found.train.labels, requirements)
         splits = cut.apply(sets)
         preprocessing = _preprocessing_of(splits["train"], found.classes)
+        preprocessing = preprocessing.replace(bit_depth=found.train.depth)
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
         note = f"The images have the shape {preprocessing.input_shape}."
         return PreparedData(
-            splits, preprocessing, contents, [*found.notes, *cut.notes, note], max_pixel=255
+            splits,
+            preprocessing,
+            contents,
+            [*found.notes, *cut.notes, note],
+            max_pixel=max_pixel_of(found.train),
         )

@@ -81,9 +81,9 @@ class Npz(DataSection):
 
 def max_pixel(images: NDArray[Any]) -> int | None:
     """Return the value of white, if the images follow one of the two conventions."""
-    if images.min() < 0 or images.max() > 255:
-        return None
-    return 1 if images.max() <= 1 else 255
+    white = 1 if (brightest := images.max()) <= 1 else 255
+    is_spanned = images.dtype == np.uint8 or (images.min() >= 0 and white / 4 < brightest <= white)
+    return white if is_spanned else None
 
 
 def read_array(path: Path, preprocessing: Preprocessing, name: str | None = None) -> Unlabelled:
@@ -103,6 +103,8 @@ def fitted(path: Path | str, x: NDArray[Any], preprocessing: Preprocessing) -> N
         raise InputError(
             f"{path} holds the token {x.max()}, but the model has {preprocessing.vocab_size}."
         )
+    if preprocessing.bit_depth == 16 and rows.dtype == np.uint16:  # As an image file's are read.
+        return rows / np.float32(257)
     return rows
 
 
