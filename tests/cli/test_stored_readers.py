@@ -47,9 +47,8 @@ def test_a_new_run_keeps_images_that_8_bits_would_make_black(run, data):
     Path("t.csv").write_text("file,y\n" + "".join(f"{x},{x.parent.name}\n" for x in paths))
     run("train images.toml --out new --set data.valid_fraction=0", data)
     predictor, scores = load("new"), run("evaluate new --data", "t.csv" if data else "scans").out
-    expected = (images[:, None] - images.mean()) / images.std()
     for rows in (Path("scans"), Path("t.csv") if data else images):
-        np.testing.assert_allclose(predictor.encode(rows), expected, atol=1e-5)
+        np.testing.assert_allclose(predictor.encode(rows) * 257, images[:, None], rtol=1e-6)
     found = zip(predictor.predict(Path("scans")), "aaabbb", strict=True)
     loss = -np.mean([np.log(x["probabilities"][label]) for x, label in found])
     assert json.loads(scores)["loss"] == pytest.approx(loss, abs=1e-5)

@@ -76,13 +76,19 @@ def _is_mostly_written_numbers(column: Column) -> bool:
     return 2 * sum(map(numbers.is_number, cells)) >= len(cells) > 0
 
 
-def refuse_totals(table: Table) -> None:
-    """Refuse a last row that is labelled as a total, or half of whose numbers are sums."""
+def refuse_totals(table: Table, only_if_sure: bool = False) -> None:
+    """Refuse a last row that is labelled as a total, or half of whose numbers are sums.
+
+    With `only_if_sure`, it takes both.
+    """
     last = [(column, str(column.cells[-1].as_py())) for column in table.columns.values()]
     labels = [column for column, cell in last if _TOTAL.fullmatch(cell) and column.counts[cell] < 2]
+    if only_if_sure and not labels:
+        return
     numeric = [column for column, cell in last if numbers.is_number(cell)]
     sums = [column for column in numeric if _ends_with_sum(np.nan_to_num(column.numbers))]
-    if len(table) > 2 and (labels or (sums and 2 * len(sums) >= len(numeric))):
+    adds_up = bool(sums) and 2 * len(sums) >= len(numeric)
+    if len(table) > 2 and (adds_up or (labels and not only_if_sure)):
         raise InputError(
             f"{table.path}: {(labels or sums)[0].first(-1)}, so it seems to sum up the rows above. "
             f"Set data.last_row = {table.lines[-1] - 1} to leave it out, or {table.lines[-1]} if "

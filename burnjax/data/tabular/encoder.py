@@ -101,8 +101,8 @@ class Encoder(Config):
         table = table.with_decimal(
             given.get("decimal") or checks.find_decimal(table, measured, default)
         )
-        if with_targets and given.get("last_row") is None:
-            checks.refuse_totals(table)
+        if (with_targets or self.version > 2) and given.get("last_row") is None:
+            checks.refuse_totals(table, only_if_sure=not with_targets)
         return self.encode(table, with_targets)
 
     def encode_rows(self, rows: Any) -> Encoded:

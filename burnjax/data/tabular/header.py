@@ -68,10 +68,16 @@ def find_header(
     notes = [f"Took row {header.line} as the header, and skipped what is above."] * bool(above)
     names, last_line = header.cells[: header.extent], header.last_line
     # Dashes under the header underline it, or stand for no unit. Further down they are blanks.
-    if below and len(names) > 1 and all(map(_DASHES.fullmatch, below[0].cells)):
-        notes.append(f"Skipped row {(last_line := below[0].line)}, which holds only dashes.")
+    if below and len(names) > 1 and _holds_units(below[0]):
+        what = "dashes" if all(map(_DASHES.fullmatch, below[0].cells)) else "dashes and units"
+        notes.append(f"Skipped row {(last_line := below[0].line)}, which holds only {what}.")
     delimiter = delimiter if len(header.cells) > 1 else ""
     return Header(delimiter, names, last_line, _usual_width(below or [header]), notes)
+
+
+def _holds_units(row: Row) -> bool:
+    others = [cell for cell in row.cells if cell.strip() not in ("", *"$€£¥₹%")]
+    return bool(others) and all(map(_DASHES.fullmatch, others))
 
 
 def _usual_width(rows: list[Row]) -> int:

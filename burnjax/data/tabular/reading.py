@@ -21,6 +21,7 @@ from burnjax.data.tabular.options import VERSION, FileOptions
 from burnjax.data.tabular.table import Mask, Table, fold
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_FENCE = re.compile(rb"\s*(```|~~~)")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _JSON_BELOW_TEXT = re.compile(
     rb'((?:[^\n"]{0,1000}\n){1,10}?)(?:\{ ?"[^"\n]*" ?:[^\n]*\},?\r?(?:\n|$)|\[\s*\{\s*")'
@@ -49,7 +50,13 @@ def read_table(
         content, notes = _read_utf8(path, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    if _is_json(content, known_names):
+    is_json = _is_json(content, known_names)
+    if (fence := _FENCE.match(content)) and (is_json or content[-20:].rstrip().endswith(fence[1])):
+        raise InputError(
+            f"{path}: line {len(fence[0].splitlines())} is a Markdown code fence, but expected a "
+            "table. Delete the fences above and below the data."
+        )
+    if is_json:
         table = typed.read_json_lines(path, content, options, version)
     else:
         table = _data_rows(delimited.read_delimited(path, content, options, known_names, version))
@@ -57,7 +64,7 @@ def read_table(
 
 
 def _is_json(content: bytes, known_names: Collection[str]) -> bool:
-    """JSON below a code fence or a comment counts too, so that the error names that line."""
+    """JSON below a comment or a code fence counts too, so that the error names that line."""
     if _JSON.match(content):
         return True
     if not (match := _JSON_BELOW_TEXT.match(content)):

@@ -62,10 +62,10 @@ def read_json_lines(path: Path, content: bytes, options: FileOptions, version: i
     for number, line in enumerate(content.splitlines(), 1):
         if not line.strip():
             continue
-        if line.lstrip().startswith((b"```", b"~~~")):
+        if not rows and line.lstrip().startswith(b"["):
             raise InputError(
-                f"{path}: line {number} is a Markdown code fence, but expected JSON Lines. Delete "
-                "the fences above and below the data."
+                f"{path}: row {number} starts with '[', as a JSON array does, but expected JSON "
+                "Lines. Write one object on each line, without the brackets and the commas between."
             )
         try:
             rows[number] = decode(line.decode("utf-8-sig"))  # Joined files keep their marks.

@@ -74,3 +74,12 @@ def test_a_row_of_totals_is_refused_until_last_row_settles_it(prepare, last):
     with pytest.raises(InputError, match=r"row 8, column.*data\.last_row = 7"):
         prepare(content)
     assert [len(prepare(content, last_row=n).splits["train"]) for n in (7, 8)] == [6, 7]
+
+
+def test_a_row_gets_no_prediction_if_both_its_label_and_its_sums_make_it_a_total(prepare, save):
+    rows = "k,x\n" + "".join(f"a,{x}\n" for x in range(1, 7))
+    encoder = prepare("k,x,y\na,1,p\nb,2,q\na,5,q\n").encoder
+    with pytest.raises(InputError, match=r"row 8.*sum up.*data\.last_row = 7"):
+        encoder.read(save(rows + "Total,21\n"), with_targets=False)
+    for last in ("Total,3\n", "b,21\n"):
+        assert len(encoder.read(save(rows + last), with_targets=False).dataset) == 7
