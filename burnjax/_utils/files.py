@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,22 +25,65 @@ def cache_dir() -> Path:
 
 def write_atomically(path: Path, *parts: Piece | str | Iterator[Piece]) -> None:
     """An iterator's pieces are written as they come, so that they need not be held at once."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    with _replacing(path, path) as temporary, temporary.open("wb") as file:
+        for part in parts:
+            if isinstance(part, Iterator):
+                file.writelines(part)
+            else:
+                file.write(part.encode() if isinstance(part, str) else part)
+
+
+def move_with_companions(source: Path, path: Path) -> None:
+    """Move a file to `path`, and the others of its folder beside it. All get one mode."""
+    for file in [*(x for x in source.parent.iterdir() if x != source), source]:
+        target = path if file == source else path.with_name(file.name)
+        with _replacing(target, path) as temporary:
+            # A link may lead to another file system, or to a device.
+            move = shutil.move if temporary != target else shutil.copyfile
+            move(file, temporary)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, like: Path) -> Iterator[Path]:
+    """Yield a file to fill, which then replaces the one that `path` is, or links to.
+
+    It gets the mode and the owner of `like`, or if there is no such file those of any new one.
+    """
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with temporary.open("xb") as file:
-            for part in parts:
-                if isinstance(part, Iterator):
-                    file.writelines(part)
-                else:
-                    file.write(part.encode() if isinstance(part, str) else part)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-        _sync_folder(path.parent)
+        if (present := _status(path)) and not stat.S_ISREG(present.st_mode):
+            yield path  # A device or a pipe must not be replaced.
+            return
+        old = _status(like)
+        try:
+            temporary.touch(0o600 if old else 0o666, exist_ok=False)
+            wanted = old or temporary.stat()
+            yield temporary
+            sync(temporary)
+            _set_permissions(temporary, wanted)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+        _sync_folder(target.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None  # Name the real file.
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
+
+
+def _set_permissions(path: Path, wanted: os.stat_result) -> None:
+    """Only root may give a file away, and some file systems have neither owners nor modes."""
+    for owner in (wanted.st_uid, -1) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(path, owner, wanted.st_gid)
+    with contextlib.suppress(OSError):
+        path.chmod(wanted.st_mode & 0o777)
 
 
 def append(path: Path, line: str) -> None:

@@ -125,6 +125,7 @@ def test_adapters_are_merged_and_large_weights_go_beside_the_file(path, key, mon
     for _ in range(2):
         assert check_export(path, layer, [normal(2, 32)], [normal(3, 32)]) == ["Gemm"]
     assert path.with_suffix(".onnx.data").stat().st_size == 4 * 32 * 32
+    assert path.with_suffix(".onnx.data").stat().st_mode == path.stat().st_mode
     assert_same(bj.onnx.load(path)(normal(3, 32)), layer(normal(3, 32)))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from burnjax import nn
-from burnjax._utils.files import write_atomically
+from burnjax._utils.files import move_with_companions, write_atomically
 from burnjax.core import InputError, Module
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe
@@ -165,13 +165,6 @@ def _save(proto: onnx.ModelProto, path: Path) -> None:
         write_atomically(path, proto.SerializeToString())
         return
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        names = f"{path.name}.data", path.name
-        onnx.save(
-            proto,
-            Path(folder, path.name),
-            "protobuf",
-            save_as_external_data=True,
-            location=names[0],
-        )
-        for name in names:
-            Path(folder, name).replace(path.with_name(name))
+        file, data = Path(folder, path.name), f"{path.name}.data"
+        onnx.save(proto, file, "protobuf", save_as_external_data=True, location=data)
+        move_with_companions(file, path)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax import nn, store
-from burnjax._utils.files import write_atomically
+from burnjax._utils.files import move_with_companions, write_atomically
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, backend
 from burnjax.core.devices import to_numpy
@@ -94,8 +94,7 @@ def _write_onnx(trained: Trained, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Only a checked file is kept.
         onnx.export(model, Path(folder, path.name), example, dynamic=dynamic, metadata=metadata)
         _check_in_runtime(Path(folder, path.name), model, example)
-        for file in Path(folder).iterdir():
-            file.replace(path.with_name(file.name))
+        move_with_companions(Path(folder, path.name), path)
 
 
 def _made_up_inputs(preprocessing: Preprocessing) -> NDArray[Any]:
