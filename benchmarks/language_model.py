@@ -70,9 +70,7 @@ def perplexity(args: argparse.Namespace) -> None:
         "float32": lambda: model,
         "8 bits": lambda: nn.quantize(model, 8),
         "4 bits": lambda: nn.quantize(model, 4),
-        "4 bits, and 8 for the embedding": lambda: nn.quantize(
-            nn.quantize(model, 4, pattern="blocks.*"), 8, pattern="embedding.*"
-        ),
+        "4 bits, the embedding too": lambda: nn.quantize(model, 4, pattern="*"),
     }
     for name, make in variants.items():
         own = make()

@@ -25,7 +25,7 @@ def lora(name: str, batch: Any) -> Repeated:
 
 def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:
     model = models.from_pretrained(name)
-    model = nn.quantize(model, bits) if bits else model
+    model = nn.quantize(model, bits, pattern="*") if bits else model  # As in llama.cpp's file.
     return Repeated(
         lambda: sum(model.generate(prompt, steps, temperature=0, stop_tokens=())[0].tolist())
     )

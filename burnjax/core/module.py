@@ -18,6 +18,7 @@ from burnjax.core.dtypes import as_array, describe, is_float
 from burnjax.core.errors import suggest
 from burnjax.core.fields import check_fields_hide_no_method, field, id_names
 from burnjax.core.flatten import FlatModule, Leaf, Node, count_params
+from burnjax.core.layouts import with_layouts
 from burnjax.core.param import Param, Variable, rewrap
 from burnjax.core.visitors import ModuleMapper, ModuleVisitor, as_function
 
@@ -47,7 +48,7 @@ class _ModuleMeta(abc.ABCMeta):
 class Module(Node, metaclass=_ModuleMeta):
     """A frozen dataclass and a pytree. Subclass it, declare fields, and define `forward`.
 
-    A field holds a `Param`, a `State`, a bare array (a constant: neither trained nor saved), a
+    A field holds a `Param`, a `State`, a bare array (a constant: saved, but not trained), a
     module, or a list, tuple or dict of these. Anything else is static. An array's id is its dotted
     path. One `Param` in two places is weight tying.
 
@@ -89,7 +90,7 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def params(self) -> dict[str, Array]:
         """Return the trainable arrays by id: what `jax.grad` and optax should see."""
-        return _trainable(FlatModule(self))
+        return with_layouts(self, _trainable(FlatModule(self)))
 
     def with_params(self, params: Mapping[str, Array]) -> Self:
         """Return a copy with new values for all or some of `params()`."""
@@ -105,10 +106,10 @@ class Module(Node, metaclass=_ModuleMeta):
                     f"with_params got {id!r}, which is not among this {type(self).__name__}'s "
                     f"params(), where a tie has its first id only. {suggest(id, current)}"
                 )
-            if not is_float(array) or array.shape != current[id].shape:
+            if not is_float(array) or array.shape != current[id].array.shape:
                 raise ValueError(
                     f"with_params got {describe(array):.60} for {id!r}, but expected floats of "
-                    f"shape {current[id].shape}."
+                    f"shape {current[id].array.shape}."
                 )
         return flat.with_arrays({id: as_array(array, repr(id)) for id, array in params.items()})
 
@@ -199,7 +200,8 @@ class Module(Node, metaclass=_ModuleMeta):
         """Copy each Param and State to a NumPy array, by id.
 
         `"full"` keeps the dtypes. `"half"` and `"double"` give floats and signed integers
-        16 and 64 bits, and raise if a value does not fit.
+        16 and 64 bits, and raise if a value does not fit. Any constants and LoRA scales are in the
+        dict's attribute `constants`, where `load_record` finds them.
         """
         return records.into_record(self, precision)
 
@@ -220,5 +222,5 @@ class Module(Node, metaclass=_ModuleMeta):
         return changed
 
 
-def _trainable(flat: FlatModule[Any]) -> dict[str, Array]:
-    return {leaf.id: leaf.array for leaf in flat.variables(Param) if leaf.content.trainable}
+def _trainable(flat: FlatModule[Any]) -> dict[str, Param]:
+    return {leaf.id: leaf.content for leaf in flat.variables(Param) if leaf.content.trainable}

@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,8 @@ class Computed(abc.ABC):
 
     __slots__ = ()
 
+    _stored_fields: ClassVar[tuple[str, ...]] = ()  # The static numbers that a record keeps.
+
     @abc.abstractmethod
     def compute(self) -> Array: ...
 
@@ -108,6 +111,10 @@ class Computed(abc.ABC):
     def _shape(self) -> tuple[int, ...]:
         shape: tuple[int, ...] = jax.eval_shape(self.compute).shape
         return shape
+
+    def _takes_as_stored(self, stored: Mapping[str, Any]) -> bool:
+        """Whether to take a record's arrays, by field, in place of ones of other shapes."""
+        return False
 
 
 def shape_of(weight: Param | Computed) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Records: a module's Params and States as host arrays, by id."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 import jax
@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax.core.constants import Constants, computed_parts, constants_of, with_constants
 from burnjax.core.devices import place_like, to_numpy
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
-from burnjax.core.flatten import FlatModule, Leaf
+from burnjax.core.flatten import FlatModule, Leaf, children, dotted
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]
@@ -20,6 +21,22 @@ Record = dict[str, NDArray[Any]]
 
 _FLOAT_AND_INT = {"half": (np.float16, np.int16), "double": (np.float64, np.int64)}
 _MAX_SUGGESTIONS = 20  # Each compares a name with all the unexpected ones.
+
+
+class RecordWithConstants(Record):
+    """They are no items, since those are what another framework's model expects."""
+
+    constants: Constants
+
+
+jax.tree_util.register_pytree_with_keys(
+    RecordWithConstants,
+    lambda record: (
+        [(jax.tree_util.DictKey(id), record[id]) for id in sorted(record)],
+        tuple(sorted(record)),
+    ),
+    lambda ids, arrays: dict(zip(ids, arrays, strict=True)),
+)
 
 
 def check_precision(precision: str) -> None:
@@ -30,10 +47,14 @@ def check_precision(precision: str) -> None:
 def into_record(module: object, precision: Precision) -> Record:
     check_precision(precision)
     # Copies, so that the record outlives a donated buffer.
-    return {
+    record = {
         x.id: in_precision(x.id, to_numpy(x.array).copy(), precision)
         for x in FlatModule(module).variables()
     }
+    if constants := constants_of(module):
+        record = RecordWithConstants(record)
+        record.constants = constants
+    return record
 
 
 def in_precision(id: str, values: NDArray[Any], precision: Precision) -> NDArray[Any]:
@@ -47,15 +68,36 @@ def in_precision(id: str, values: NDArray[Any], precision: Precision) -> NDArray
 
 def load_record(module: T, record: Mapping[str, Any]) -> T:
     """Load every array or none, and list all that is wrong at once."""
-    flat = FlatModule(module)
+    module, misfits = with_constants(module, getattr(record, "constants", {}))
+    flat = FlatModule(shaped_as_stored(module, record))
     known = {id for leaf in flat.variables() for id in leaf.ids}
     missing = [leaf.id for leaf in flat.variables() if not any(id in record for id in leaf.ids)]
     unexpected = [name for name in record if name not in known]
     arrays, problems = take_arrays(flat.variables(), dict(record))
-    if problems := [*name_problems({id: id for id in missing}, unexpected), *problems]:
+    if problems := [*name_problems({id: id for id in missing}, unexpected), *problems, *misfits]:
         heading = f"The record does not fit this {type(module).__name__}:"
         raise InputError("\n  ".join([heading, *problems]))
     return flat.with_arrays(arrays)
+
+
+def shaped_as_stored(module: T, record: Mapping[str, Any], skipped: Collection[str] = ()) -> T:
+    """Put zeros to load into wherever a computed weight takes the record's shapes and dtypes."""
+    if not (parts := computed_parts(module)):
+        return module
+    flat, zeros = FlatModule(module), {}
+    leaves = {id: leaf for leaf in flat.variables() for id in leaf.ids}
+    for path, part in parts.items():
+        ids = {name: dotted((*path, name)) for name, _ in children(part)}
+        stored = {
+            name: record[id]
+            for name, id in ids.items()
+            if id in leaves and id in record and id not in skipped
+        }
+        for name, like in stored.items() if part._takes_as_stored(stored) else ():
+            leaf = leaves[ids[name]]
+            dtype = leaf.array.dtype if is_float(like) else like.dtype
+            zeros[leaf.id] = place_like(np.zeros(like.shape, dtype), leaf.array)
+    return flat.with_arrays(zeros)
 
 
 def name_problems(missing: Mapping[str, str], unexpected: Sequence[str]) -> list[str]:

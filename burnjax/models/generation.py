@@ -181,21 +181,36 @@ class TextGenerator(Module):
 
     def _prefill(self, prompt: Prompt, steps: int) -> tuple[Any, Any]:
         """Return the `[batch]` tokens to decode first, and a cache with room for `steps` more."""
-        before = prompt.part(0, -1)
+        is_dynamic = any(_is_dynamic(part) for part in named_modules(self).values())
+        # Its frequencies depend on the whole length, so the last token is read with the others too.
+        rereads = is_dynamic and _has_kv_caches(jax.eval_shape(lambda: _empty_cache(self, 1, 1)))
+        before = prompt if rereads else prompt.part(0, -1)
         length = before.tokens.shape[1]
         chunk = _SHORT_CHUNK if length <= _LONG_CHUNK // 2 else _LONG_CHUNK
-        if any(_is_dynamic(part) for part in named_modules(self).values()):
-            chunk *= max(-(-length // chunk), 1)  # Its frequencies depend on the whole length.
+        if is_dynamic:
+            chunk *= max(-(-length // chunk), 1)
         length += -length % chunk
         before = before.padded_to(length)
         cache = _empty_cache(self, len(prompt.tokens), rounded_up(length + steps, _MIN_CACHE))
         for start in range(0, length, chunk):
             cache = _read_chunk(self, cache, before.part(start, start + chunk))
+        if rereads:
+            cache = jax.tree.map(
+                lambda x: x._replace(position=x.position - 1), cache, is_leaf=_is_kv_cache
+            )
         return prompt.tokens[:, -1], cache
 
 
+def _is_kv_cache(part: Any) -> bool:
+    return isinstance(part, nn.KVCache)
+
+
+def _has_kv_caches(cache: Any) -> bool:
+    return all(map(_is_kv_cache, jax.tree.leaves(cache, _is_kv_cache)))
+
+
 def _is_dynamic(part: Module) -> bool:
-    return isinstance(part, nn.Rope) and part.scaling is not None and part.scaling.kind == "dynamic"
+    return isinstance(part, nn.Rope) and part._depends_on_length
 
 
 def rounded_up(length: int, minimum: int) -> int:

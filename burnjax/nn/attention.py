@@ -31,7 +31,7 @@ def _finite_padding(x: Array, is_padding: Array) -> Array:
 
 
 class BaseAttention(Module):
-    """All attention layers' implementation. `Attention` adds its options through two hooks."""
+    """All attention layers' implementation. `Attention` adds its options through hooks."""
 
     query: Linear
     key: Linear
@@ -44,6 +44,10 @@ class BaseAttention(Module):
     def _positioned(self, name: str, heads: Array, positions: Positions | None) -> Array:
         """Turn queries or keys of `[batch, steps, heads, d_head]` to `[batch, heads, ...]`."""
         return ops.swap_dims(heads, 1, 2)
+
+    def _padded_positions(self, mask_pad: Array | None) -> Positions | None:
+        """Return those of rows with padding, unless counting from 0 gives the same scores."""
+        return None
 
     def _score_options(self, at: Array, keys: int) -> dict[str, Any]:
         """Return more arguments of `ops.attention`, for queries at these places among the keys."""
@@ -63,7 +67,8 @@ class BaseAttention(Module):
     def _project_kv(
         self, key: Array, value: Array, mask_pad: Array | None, positions: Positions | None = None
     ) -> KeyValue:
-        keys = self._heads("key", self._with_finite_padding("key", key, mask_pad), positions)
+        key = self._with_finite_padding("key", key, mask_pad)
+        keys = self._heads("key", key, positions or self._padded_positions(mask_pad))
         values = self._heads("value", self._with_finite_padding("value", value, mask_pad))
         return KeyValue(keys, values, None if mask_pad is None else jnp.asarray(mask_pad))
 
@@ -112,6 +117,8 @@ class BaseAttention(Module):
             key, query = query, self._with_finite_padding("query", query, mask_pad)
             if segment_ids is not None:
                 positions = position_ids.in_segments(query.shape[:2], segment_ids, mask_pad)
+            else:
+                positions = self._padded_positions(mask_pad)
         elif segment_ids is not None:
             raise ValueError(
                 f"{type(self).__name__} got segment_ids with another sequence to attend to, but "
@@ -267,6 +274,11 @@ class Attention(DecodingAttention):
             return heads
         at, lengths = (None if x is None else x[:, None] for x in positions or (None, None))
         return self.rope(heads, at, lengths=lengths)
+
+    def _padded_positions(self, mask_pad: Array | None) -> Positions | None:
+        if mask_pad is None or not getattr(self.rope, "_depends_on_length", False):
+            return None
+        return position_ids.without_padding(jnp.asarray(mask_pad))
 
     def _score_options(self, at: Array, keys: int) -> dict[str, Any]:
         bias = None if self.position_bias is None else self.position_bias(at, jnp.arange(keys))

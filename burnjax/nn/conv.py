@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from burnjax import ops
 from burnjax.core import Module, Param
+from burnjax.core.layouts import Layout
 from burnjax.core.param import autocast, uncast, value_of
 from burnjax.nn.checks import check_divides
 from burnjax.nn.config import LayerConfig, M
@@ -65,6 +66,8 @@ class Conv1d(_Conv):
         bias: `[out]`, or None.
     """
 
+    _layouts: ClassVar = {"weight": Layout(3)}
+
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv1d, x)
 
@@ -86,6 +89,8 @@ class Conv2d(_Conv):
     (1, 3, 2, 2)
     """
 
+    _layouts: ClassVar = {"weight": Layout(4)}
+
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv2d, x)
 
@@ -99,6 +104,8 @@ class Conv3d(_Conv):
         weight: `[out, in / groups, *kernel_size]`.
         bias: `[out]`, or None.
     """
+
+    _layouts: ClassVar = {"weight": Layout(5)}
 
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv3d, x)
@@ -224,6 +231,8 @@ class ConvTranspose1d(_ConvTranspose):
         bias: `[out]`, or None.
     """
 
+    _layouts: ClassVar = {"weight": Layout(3, inputs_first=True)}
+
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv_transpose1d, x)
 
@@ -245,6 +254,8 @@ class ConvTranspose2d(_ConvTranspose):
     (1, 2, 4, 4)
     """
 
+    _layouts: ClassVar = {"weight": Layout(4, inputs_first=True)}
+
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv_transpose2d, x)
 
@@ -258,6 +269,8 @@ class ConvTranspose3d(_ConvTranspose):
         weight: `[in, out / groups, *kernel_size]`.
         bias: `[out]`, or None.
     """
+
+    _layouts: ClassVar = {"weight": Layout(5, inputs_first=True)}
 
     def forward(self, x: Array) -> Array:
         return self._run(ops.conv_transpose3d, x)
@@ -340,6 +353,8 @@ class DeformConv2d(Module):
     weight_groups: int
     offset_groups: int
     padding: Padding2d
+
+    _layouts: ClassVar = {"weight": Layout(4)}
 
     def forward(self, x: Array, offset: Array, mask: Array | None = None) -> Array:
         """Convolve, and return `[batch, out, height', width']`.

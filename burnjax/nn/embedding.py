@@ -1,9 +1,12 @@
 """Embedding layer."""
 
+from typing import ClassVar
+
 from jax import Array
 from pydantic import PositiveInt
 
 from burnjax.core import Config, Module, Param
+from burnjax.core.layouts import Layout
 from burnjax.nn.initializers import Fans, Initializer, Normal, weight_and_bias
 from burnjax.nn.parametrization import rows
 
@@ -20,6 +23,8 @@ class Embedding(Module):
     """
 
     weight: Param
+
+    _layouts: ClassVar = {"weight": Layout(2)}
 
     def forward(self, tokens: Array) -> Array:
         return rows(self.weight, tokens)

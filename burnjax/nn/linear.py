@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 
 from burnjax import ops
 from burnjax.core import Config, Module, Param
+from burnjax.core.layouts import Layout
 from burnjax.core.param import autocast, shape_of, value_of
 from burnjax.nn.initializers import DEFAULT_INITIALIZER, Fans, Initializer, weight_and_bias
 from burnjax.nn.parametrization import WeightLayout, linear
@@ -38,12 +39,16 @@ class Linear(Module):
     @property
     def d_input(self) -> int:
         """The size of the input's last dim, whatever the layout."""
-        return shape_of(self.weight)[self.layout == "col"]
+        return shape_of(self.weight)[-1 if self.layout == "col" else -2]
 
     @property
     def d_output(self) -> int:
         """The size of the output's last dim, whatever the layout."""
-        return shape_of(self.weight)[self.layout == "row"]
+        return shape_of(self.weight)[-1 if self.layout == "row" else -2]
+
+    @property
+    def _layouts(self) -> dict[str, Layout]:
+        return {"weight": Layout(2, inputs_first=self.layout == "row")}
 
     def forward(self, x: Array) -> Array:
         return linear(autocast(x, self.weight), self.weight, value_of(self.bias), self.layout)

@@ -1,7 +1,7 @@
 """LoRA: low-rank adapters on frozen weights."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from burnjax import ops
 from burnjax._utils.checks import integer, scalar
 from burnjax.core import Module, Param, named_modules
+from burnjax.core.layouts import Layout
 from burnjax.core.param import dtype_of, shape_of, uncast
 from burnjax.core.scope import split_key
 from burnjax.nn import parametrization
@@ -28,6 +29,9 @@ class Lora(Parametrization):
     lora_b: Param  # [rank, d_output]
     scale: float
     layout: WeightLayout
+
+    _stored_fields = ("scale",)
+    _layouts: ClassVar = dict.fromkeys(("lora_a", "lora_b"), Layout(2, inputs_first=True))
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -69,10 +73,11 @@ def apply_lora(
     tied to an embedding stays tied. `params()` then holds the adapters alone.
 
     Args:
-        model: It may be quantized, which gives QLoRA.
+        model: It may be quantized, which gives QLoRA. Each layer of a stack for `scan` gets
+            its own adapters.
         rank: The inner size of each adapter. PEFT's `r`.
         key: Draws `lora_a`, uniform within `±1 / sqrt(d_input)`. `lora_b` starts at 0.
-        alpha: By default, `rank`.
+        alpha: By default, `rank`. A record keeps it, so adapters that are loaded bring their own.
         pattern: One glob over the weights' ids, or several. PEFT's `target_modules`.
 
     >>> tuned = nn.apply_lora(nn.LinearConfig(8, 4).init(key), 2, key=key)
@@ -87,11 +92,11 @@ def apply_lora(
     found = parametrization.matching_weights("apply_lora", model, (Linear,), pattern)
     adapted = []
     for each, own_key in zip(found, split_key(key, len(found)), strict=True):
-        shape, dtype = shape_of(each.weight), dtype_of(each.weight)
+        shape, dtype = shape_of(each.weight)[-2:], dtype_of(each.weight)
         d_input, d_output = shape if each.output_dim else shape[::-1]
         bound = d_input**-0.5
-        a = Param(jax.random.uniform(own_key, (d_input, rank), dtype, -bound, bound))
-        b = Param(jnp.zeros((rank, d_output), dtype))
+        a = Param(jax.random.uniform(own_key, (*each.stack, d_input, rank), dtype, -bound, bound))
+        b = Param(jnp.zeros((*each.stack, rank, d_output), dtype))
         adapted.append(
             Lora(each.weight, a, b, strength / rank, "row" if each.output_dim else "col")
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+import jax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -13,7 +14,8 @@ from burnjax import ops
 from burnjax.core import Module, Param, named_modules
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule, children, dotted, with_children
-from burnjax.core.param import Computed, autocast, uncast
+from burnjax.core.layouts import layouts_of
+from burnjax.core.param import Computed, autocast, shape_of, uncast
 from burnjax.nn.config import M
 from burnjax.ops._internal import linear_transposed
 
@@ -83,7 +85,15 @@ def rows(weight: Any, indices: Array) -> Array:
 class LayerWeight:
     id: str
     weight: Any
-    output_dim: int  # Of the weight.
+    output_dim: int  # Of one layer's weight.
+    stack: tuple[int, ...]  # The leading dims of layers that are stacked for `scan`.
+
+
+def for_each_layer(fn: Callable[..., Any], stack: tuple[int, ...]) -> Callable[..., Any]:
+    """Map a function of one layer's arrays over the leading dims of a stack."""
+    for _ in stack:
+        fn = jax.vmap(fn)
+    return fn
 
 
 def matching_weights(
@@ -96,6 +106,7 @@ def matching_weights(
             dotted((path, "weight") if path else ("weight",)),
             vars(layer)["weight"],
             int(getattr(layer, "layout", None) == "row"),
+            shape_of(vars(layer)["weight"])[: -layouts_of(layer)["weight"].ndim],
         )
         for path, layer in named_modules(model).items()
         if isinstance(layer, layers)
@@ -110,14 +121,14 @@ def matching_weights(
     found: dict[int, LayerWeight] = {}
     for x in weights:
         if any(fnmatchcase(x.id, each) for each in patterns):
-            found.setdefault(_identity(x.weight), x)
+            found.setdefault(identity(x.weight), x)
     return list(found.values())
 
 
 def with_weights(model: M, old: list[LayerWeight], new: list[Any]) -> M:
     """Replace each weight in all its places, so that ties hold."""
-    replacements = {_identity(x.weight): y for x, y in zip(old, new, strict=True)}
-    return _map_weights(model, lambda weight: replacements.get(_identity(weight), weight))
+    replacements = {identity(x.weight): y for x, y in zip(old, new, strict=True)}
+    return _map_weights(model, lambda weight: replacements.get(identity(weight), weight))
 
 
 def map_parametrizations(model: M, change: Callable[[Any], Any]) -> M:
@@ -127,9 +138,9 @@ def map_parametrizations(model: M, change: Callable[[Any], Any]) -> M:
     def once(weight: Any) -> Any:
         if not isinstance(weight, Parametrization):
             return weight
-        if _identity(weight) not in done:
-            done[_identity(weight)] = change(weight)
-        return done[_identity(weight)]
+        if identity(weight) not in done:
+            done[identity(weight)] = change(weight)
+        return done[identity(weight)]
 
     return _map_weights(model, once)
 
@@ -141,7 +152,7 @@ def _map_weights(value: M, change: Callable[[Any], Any]) -> M:
     return with_children(value, [_map_weights(part, change) for _, part in children(value)])
 
 
-def _identity(weight: Any) -> int:
+def identity(weight: Any) -> int:
     """A tied Parametrization has a copy in each place, and these share their Params."""
     return id(FlatModule(weight).leaves[0].content)
 

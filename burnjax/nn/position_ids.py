@@ -27,6 +27,11 @@ def in_segments(shape: tuple[int, ...], segment_ids: Array, mask_pad: Array | No
     return Positions((counts - first - 1).clip(0), last - first)
 
 
+def without_padding(mask_pad: Array) -> Positions:
+    counts = _real_so_far(mask_pad.shape, mask_pad)
+    return Positions((counts - 1).clip(0))
+
+
 def after(cache: KVCache, x: Array, mask_pad: Array | None) -> Array:
     """Count the steps of `x` on from those in a KV cache. Padding before any of them gets -1."""
     check_cached_rows(x, cache.key)

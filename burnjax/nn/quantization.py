@@ -1,6 +1,7 @@
 """Quantization: weights in 8 or 4 bits."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,14 +11,14 @@ from jax.core import Tracer
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, integer, operand
-from burnjax.core import Param
-from burnjax.core.dtypes import upcast
-from burnjax.core.param import uncast
+from burnjax.core import Module, Param, named_modules
+from burnjax.core.dtypes import is_float, upcast
+from burnjax.core.param import shape_of, uncast
 from burnjax.nn import parametrization
 from burnjax.nn.config import M
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
-from burnjax.nn.parametrization import Parametrization, WeightLayout
+from burnjax.nn.parametrization import Parametrization, WeightLayout, for_each_layer, identity
 from burnjax.ops._internal import dequantized, quantized_linear
 
 _BLOCK_FOR_4_BITS = 32
@@ -35,12 +36,25 @@ class Quantized(Parametrization):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        shape = (self.data.array.shape[0], self.d_input)
-        return shape if self.layout == "col" else shape[::-1]
+        *stack, d_output = self.data.array.shape[:-2]
+        shape = (d_output, self.d_input)
+        return (*stack, *(shape if self.layout == "col" else shape[::-1]))
+
+    def _takes_as_stored(self, stored: Mapping[str, Any]) -> bool:
+        """A record may have 4 bits where `quantize` keeps 8."""
+        data, scale, own = stored.get("data"), stored.get("scale"), self.data.array
+        if data is None or scale is None or own.dtype != jnp.int8:
+            return False
+        if getattr(data, "dtype", None) != jnp.uint8 or not is_float(scale):
+            return False
+        if data.shape[:-2] != own.shape[:-2] or scale.shape != data.shape[:-1]:
+            return False
+        blocks, block = data.shape[-2], 2 * data.shape[-1]
+        return bool(0 <= blocks * block - self.d_input < block)
 
     def compute(self) -> Array:
-        matrix = dequantized(self.data.array, uncast(self.scale))[:, : self.d_input]
-        return matrix if self.layout == "col" else matrix.T
+        matrix = dequantized(self.data.array, uncast(self.scale))[..., : self.d_input]
+        return matrix if self.layout == "col" else matrix.mT
 
     def _linear(self, x: Array, layout: WeightLayout) -> Array:
         x, data = operand("linear", x, FLOATS), self.data.array
@@ -59,7 +73,11 @@ class Quantized(Parametrization):
 
 
 def quantize(
-    model: M, bits: int = 8, *, block: int | None = None, pattern: str | tuple[str, ...] = "*"
+    model: M,
+    bits: int = 8,
+    *,
+    block: int | None = None,
+    pattern: str | tuple[str, ...] | None = None,
 ) -> M:
     """Return `model` with Linear and embedding weights in 8 or 4 bits, rounded to the nearest.
 
@@ -71,40 +89,78 @@ def quantize(
         bits: 8 or 4.
         block: How many of an output's weights share a scale: the group size. By default, all of
             them (per channel) for 8 bits, and 32 for 4 bits.
-        pattern: One glob over the weights' ids, or several.
+        pattern: One glob over the ids of the weights to give `bits`, or several. By default all
+            are quantized, but the embeddings and the head keep 8 bits, since 4 bits cost the most
+            accuracy there. The head is the model's field `head`, or a last Linear that has an
+            output for each token.
 
     >>> layer = nn.quantize(nn.LinearConfig(64, 4).init(key))
     >>> layer.into_record()["weight.data"].dtype, layer(jnp.ones(64)).shape
     (dtype('int8'), (4,))
     """
+    if pattern is not None:
+        return quantize_weights(model, bits, block, pattern, head_bits=bits)
+    return quantize_weights(model, bits, block, "*", head_bits=8)
+
+
+def quantize_weights(
+    model: M, bits: int, block: int | None, pattern: str | tuple[str, ...], head_bits: int
+) -> M:
+    """`head_bits` are those of the head and the embeddings."""
     if bits not in (4, 8):
         raise ValueError(f"quantize got bits={bits!r}, but expected 8 or 4.")
     if block is not None and integer("quantize", "block", block, minimum=1) * bits % 8:
         raise ValueError(f"quantize got block={block}, but 4 bits need an even number.")
-    block = block or (_BLOCK_FOR_4_BITS if bits == 4 else None)
 
-    def quantized(weight: Any, id: str, layout: WeightLayout) -> Parametrization:
+    def quantized(weight: Any, id: str, layout: WeightLayout, bits: int) -> Parametrization:
         if isinstance(weight, Parametrization):
             if not hasattr(weight, "base"):
                 raise ValueError(
                     f"quantize got {id!r}, which is a {type(weight).__name__} already. Call "
                     "remove_parametrizations first, or leave it out of the pattern."
                 )
-            return weight.replace(base=quantized(weight.base, id, layout))
-        data, scale = _rounded(uncast(weight), bits, block, layout)
+            return weight.replace(base=quantized(weight.base, id, layout, bits))
+        size = block or (_BLOCK_FOR_4_BITS if bits == 4 else None)
+        rounded = functools.partial(_rounded, bits=bits, block=size, layout=layout)
+        data, scale = for_each_layer(rounded, weight.array.shape[:-2])(uncast(weight))
         if not isinstance(scale, Tracer) and not jnp.isfinite(scale).all():
             raise ValueError(
                 f"quantize got NaN or infinity in {id!r}, but expected finite weights."
             )
-        d_input = weight.array.shape[layout == "col"]
+        d_input = weight.array.shape[-1 if layout == "col" else -2]
         return Quantized(Param(data, frozen=True), Param(scale, frozen=True), d_input, layout)
 
     found = parametrization.matching_weights("quantize", model, (Linear, Embedding), pattern)
-    new = [quantized(x.weight, x.id, "row" if x.output_dim else "col") for x in found]
+    ends, new = _head_and_embeddings(model), []
+    for each in found:
+        own_bits = head_bits if identity(each.weight) in ends else bits
+        new.append(quantized(each.weight, each.id, "row" if each.output_dim else "col", own_bits))
     return parametrization.with_weights(model, found, new)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _head_and_embeddings(model: Module) -> set[int]:
+    """Return the identities of their weights. A layer on its own is neither."""
+    parts = {path: part for path, part in named_modules(model).items() if path}
+    embeddings = [part for part in parts.values() if isinstance(part, Embedding)]
+    linears = {path: part for path, part in parts.items() if isinstance(part, Linear)}
+    heads = [part for path, part in linears.items() if path.partition(".")[0] == "head"]
+    vocabularies = {shape_of(part.weight)[-2] for part in embeddings}
+    heads += [last for last in list(linears.values())[-1:] if last.d_output in vocabularies]
+    return {identity(vars(part)["weight"]) for part in (*embeddings, *heads)}
+
+
+def has_mixed_bits(model: Module) -> bool:
+    parts = named_modules(model).values()
+    return len({part.data.array.dtype for part in parts if isinstance(part, Quantized)}) > 1
+
+
+def advice_on_base(model: Module) -> str:
+    """Return a sentence for the error that the frozen weights are others, if it may apply."""
+    advice = " If its head and embeddings had 4 bits too, pass pattern='*' to quantize."
+    return advice if has_mixed_bits(model) else ""
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "block", "layout"))
 def _rounded(
     weight: Array, bits: int, block: int | None, layout: WeightLayout
 ) -> tuple[Array, Array]:

@@ -79,7 +79,7 @@ class Rope(Module):
             x: Queries or keys.
             positions: Ints that broadcast to `[..., steps]`. By default they count from 0.
             lengths: Likewise, the length of each step's document, on which dynamic scaling
-                depends. By default, one more than the largest position.
+                depends. By default, one more than the largest position of its row.
         """
         x = operand("Rope", x, FLOATS)
         if x.ndim < 2 or x.shape[-1] != self.d_head:
@@ -95,6 +95,10 @@ class Rope(Module):
         return rotated(x, angles, self.interleaved, self._gain)
 
     @property
+    def _depends_on_length(self) -> bool:
+        return self.scaling is not None and self.scaling.kind == "dynamic"
+
+    @property
     def _gain(self) -> float:
         if self.scaling is None or self.scaling.kind != "yarn":
             return 1.0
@@ -107,7 +111,9 @@ class Rope(Module):
             return plain
         context = scaling.original_max_positions or 1
         if scaling.kind == "dynamic":
-            length = positions.max() + 1 if lengths is None else lengths[..., None]
+            if lengths is None:
+                lengths = jnp.atleast_1d(positions).max(-1, keepdims=True, initial=0) + 1
+            length = lengths[..., None]
             growth = 1 + scaling.factor * (jnp.maximum(length, context) / context - 1)
             with allow_promotion():
                 return plain * growth ** (-2 * pairs / (self.d_head - 2))

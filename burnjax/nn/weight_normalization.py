@@ -1,5 +1,6 @@
 """Weight normalization and spectral normalization."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from burnjax.nn.conv import (
 )
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
-from burnjax.nn.parametrization import LayerWeight, Parametrization
+from burnjax.nn.parametrization import LayerWeight, Parametrization, for_each_layer
 
 _TRANSPOSED = (ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
 _LAYERS = (Linear, Embedding, Conv1d, Conv2d, Conv3d, DeformConv2d, *_TRANSPOSED)
@@ -39,13 +40,14 @@ class WeightNorm(Parametrization):
     dim: int
 
     def compute(self) -> Array:
-        v = uncast(self.v)
-        norms = _norms(v, self.dim)
-        return ops.mul(v, ops.div(uncast(self.g), jnp.where(norms == 0, 1, norms)))
+        g, v = uncast(self.g), uncast(self.v)
+        # By the shape of `g`, which also has the leading dims of a stack.
+        norms = _norms(v, [axis for axis, size in enumerate(g.shape) if size != 1])
+        return ops.mul(v, ops.div(g, jnp.where(norms == 0, 1, norms)))
 
 
-def _norms(weight: Array, dim: int) -> Array:
-    others = [axis for axis in range(weight.ndim) if axis != dim]
+def _norms(weight: Array, dims: list[int]) -> Array:
+    others = [axis for axis in range(weight.ndim) if axis not in dims]
     squares = jnp.square(upcast(weight)).sum(others, keepdims=True)
     # A slice of zeros, such as a padding embedding, stays so and has a finite gradient.
     return (jnp.sqrt(jnp.where(squares == 0, 1, squares)) * (squares != 0)).astype(weight.dtype)
@@ -60,13 +62,11 @@ def weight_norm(model: M, pattern: str | tuple[str, ...] = "*") -> M:
     >>> list(nn.weight_norm(nn.LinearConfig(3, 2).init(key)).params())
     ['weight.g', 'weight.v', 'bias']
     """
-    found = _plain_weights("weight_norm", model, pattern)
-    new = [
-        WeightNorm(
-            x.weight.replace(array=_norms(x.weight.array, x.output_dim)), x.weight, x.output_dim
-        )
-        for x in found
-    ]
+    found, new = _plain_weights("weight_norm", model, pattern), []
+    for each in found:
+        dims = [*range(len(each.stack)), len(each.stack) + each.output_dim]
+        g = each.weight.replace(array=_norms(each.weight.array, dims))
+        new.append(WeightNorm(g, each.weight, each.output_dim))
     return parametrization.with_weights(model, found, new)
 
 
@@ -83,14 +83,22 @@ class SpectralNorm(Parametrization):
         return self.original.array.shape
 
     def compute(self) -> Array:
-        weight = uncast(self.original)
-        matrix, u, v = _as_matrix(weight, self.dim), self.u.array, self.v.array
-        if self.training and not self.u.frozen:
-            # From the stored vectors and not the latest, so each reader in a step sees one weight.
-            u, v = _power_iteration(lax.stop_gradient(matrix), v)
+        is_training = self.training and not self.u.frozen
+
+        def normalized(weight: Array, u: Array, v: Array) -> tuple[Array, Array, Array]:
+            matrix = _as_matrix(weight, self.dim)
+            if is_training:
+                u, v = _power_iteration(lax.stop_gradient(matrix), v)
+            return ops.div(weight, (u @ matrix @ v).astype(weight.dtype)), u, v
+
+        # From the stored vectors and not the latest, so each reader in a step sees one weight.
+        u, v = self.u.array, self.v.array
+        weight: Array
+        weight, u, v = for_each_layer(normalized, u.shape[:-1])(uncast(self.original), u, v)
+        if is_training:
             self.u.update(u)
             self.v.update(v)
-        return ops.div(weight, (u @ matrix @ v).astype(weight.dtype))
+        return weight
 
 
 def _as_matrix(weight: Array, dim: int) -> Array:
@@ -119,10 +127,10 @@ def spectral_norm(model: M, pattern: str | tuple[str, ...] = "*", *, key: Array)
     transposed = {id(x.weight) for x in named_modules(model).values() if isinstance(x, _TRANSPOSED)}
     for each, own_key in zip(found, split_key(key, len(found)), strict=True):
         dim = 1 if id(each.weight) in transposed else each.output_dim
-        matrix = _as_matrix(each.weight.array, dim)
-        v: Any = jax.random.normal(own_key, matrix.shape[1:], matrix.dtype)
+        matrix = for_each_layer(partial(_as_matrix, dim=dim), each.stack)(each.weight.array)
+        v: Any = jax.random.normal(own_key, (*each.stack, matrix.shape[-1]), matrix.dtype)
         for _ in range(_FIRST_ITERATIONS):
-            u, v = _power_iteration(matrix, v)
+            u, v = for_each_layer(_power_iteration, each.stack)(matrix, v)
         normed = SpectralNorm(each.weight, State(u), State(v), dim)
         new.append(normed if model.training else normed.valid())
     return parametrization.with_weights(model, found, new)

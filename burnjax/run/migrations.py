@@ -32,6 +32,7 @@ def preprocessing(stored: Toml) -> Toml:
     if version < 4:
         fields["variable_length"] = False  # Every text was padded to one length.
         fields["plain_split"] = True
+        fields["quantizes_head_alike"] = True
     if version < 3:
         fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:

@@ -6,4 +6,4 @@ from burnjax.store.api import filled, lazy_tensor
 from burnjax.store.files import read_file, writer_for
 from burnjax.store.formats.safetensors_file import read_tensors, write_tensors
 from burnjax.store.formats.streaming import LazyTensor
-from burnjax.store.load_plan import plan_with, selected
+from burnjax.store.load_plan import plan_with, selected, under

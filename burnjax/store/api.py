@@ -12,19 +12,37 @@ from jax import Array
 from numpy.typing import NDArray
 
 from burnjax.core import InputError, Module
+from burnjax.core.constants import Constants, bare_arrays, constants_of, with_constants
 from burnjax.core.devices import to_numpy
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.records import Precision, Record, check_precision, in_precision, take_arrays
+from burnjax.core.records import (
+    Precision,
+    Record,
+    check_precision,
+    in_precision,
+    shaped_as_stored,
+    take_arrays,
+)
+from burnjax.nn._internal import advice_on_base
 from burnjax.store.adapters import ADAPTERS, tensor_specs
 from burnjax.store.adapters.tensor_spec import TensorSpec
 from burnjax.store.files import read_file, writer_for
+from burnjax.store.formats import safetensors_file
 from burnjax.store.formats.contents import Layout
 from burnjax.store.formats.flax_file import from_tree
 from burnjax.store.formats.marks import checksum
-from burnjax.store.formats.safetensors_file import write_trainable
 from burnjax.store.formats.streaming import LazyTensor
-from burnjax.store.load_plan import LoadReport, Plan, Renames, make_plan, selected
+from burnjax.store.load_plan import (
+    LoadReport,
+    Plan,
+    Renames,
+    make_plan,
+    matching,
+    selected,
+    skipped_ids,
+    under,
+)
 
 M = TypeVar("M", bound=Module)
 
@@ -37,13 +55,16 @@ def save(
     layout: Layout = "burn",
     trainable_only: bool = False,
 ) -> None:
-    """Write a model's Params and States to a file. A failed save leaves the old file intact.
+    """Write a model's Params, States and constants, and the scale of any LoRA adapters, to a file.
+
+    A failed save leaves the old file intact. A file that is replaced keeps its mode, and a link
+    stays one.
 
     Args:
         model: The module to save.
         path: A name that ends in `.safetensors`, or in `.bpk` for Burn's Burnpack.
         precision: `"full"` keeps each array's dtype. `"half"` and `"double"` write floats and
-            signed integers in 16 or 64 bits, and raise on overflow.
+            signed integers in 16 or 64 bits, and raise on overflow. Constants keep their dtypes.
         layout: `"burn"`, `"pytorch"` or `"flax"`: the framework whose tensor names and order of
             dims the file gets.
         trainable_only: Leave out all that is frozen, such as the weights under LoRA adapters.
@@ -72,9 +93,9 @@ def save(
     arrays = {id: leaf.array for leaf in leaves for id in leaf.ids}
     tensors = {spec.name: lazy_tensor(spec, arrays, precision) for spec in specs}
     if frozen:
-        write_trainable(path, tensors, checksum(frozen))
+        safetensors_file.write(path, tensors, layout, constants_of(model), checksum(frozen))
     else:
-        write(path, tensors, layout)
+        write(path, tensors, layout, constants_of(model))
 
 
 def lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
@@ -97,6 +118,8 @@ def load(
     on_report: Callable[[LoadReport], object] | None = None,
 ) -> M:
     """Return a copy of `model` with the weights of a file, matched by name.
+
+    A file of burnjax also gives the constants and the LoRA scales that it was saved with.
 
     Args:
         model: Gives the structure, the dtypes and the devices. It may come from `jax.eval_shape`.
@@ -123,7 +146,7 @@ def load(
     """
     _check_arguments("load", model, layout or "burn")
     source = "the tree" if isinstance(path, Mapping) else str(path)
-    tensors, stated, is_certain, frozen_checksum = (
+    tensors, stated, is_certain, frozen_checksum, constants = (
         from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
     )
     stated = stated if stated in ADAPTERS else None
@@ -131,11 +154,15 @@ def load(
         tensors = selected(tensors, top_level_key, rename)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         patterns = [skip] if isinstance(skip, str) else skip
+        constants = selected(under(constants, top_level_key), None, rename)
+        skipped = skipped_ids(model, [*tensors, *constants], patterns)
+        model = shaped_as_stored(model, tensors, skipped)
         plan = make_plan(
             model, shapes, layout or (stated if is_certain else None), patterns, stated
         )
         if frozen_checksum and not (partial or patterns) and plan.report.missing:
             plan = _without_frozen(model, plan, frozen_checksum)
+        model, plan = _with_constants(model, plan, constants, patterns)
         if on_report is not None:
             on_report(plan.report)
         if plan.report.problems and not (partial and plan.report.loaded):
@@ -153,6 +180,20 @@ def load(
     return loaded
 
 
+def _with_constants(
+    model: M, plan: Plan, constants: Constants, skip: Sequence[str]
+) -> tuple[M, Plan]:
+    if not constants:
+        return model, plan
+    loaded, variables = set(plan.report.loaded), FlatModule(model).variables()
+    left = {id for leaf in variables if leaf.id not in loaded for id in leaf.ids}
+    left.update(matching([*constants, *bare_arrays(model)], skip))
+    wanted = {id: values for id, values in constants.items() if id not in left}
+    model, problems = with_constants(model, wanted, left)
+    report = dataclasses.replace(plan.report, problems=(*plan.report.problems, *problems))
+    return model, dataclasses.replace(plan, report=report)
+
+
 def _without_frozen(model: Module, plan: Plan, stated: str) -> Plan:
     """Accept a file of the trainable arrays as whole, if the model has the others already."""
     report, missing, leaves = plan.report, set(plan.report.missing), FlatModule(model).variables()
@@ -163,7 +204,7 @@ def _without_frozen(model: Module, plan: Plan, stated: str) -> Plan:
         raise InputError(
             "it holds only trainable weights, and the model's others are not those that it was "
             "saved with. Start from the same base model, in the same dtype and quantization, or "
-            "pass partial=True."
+            f"pass partial=True.{advice_on_base(model)}"
         )
     whole = dataclasses.replace(report, missing=(), problems=(), skipped=report.missing)
     return dataclasses.replace(plan, report=whole)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
+from burnjax.core.constants import Constants
 from burnjax.store.formats import burn_record, burnpack, flax_file, pytorch_file, safetensors_file
 from burnjax.store.formats.contents import Contents
 from burnjax.store.formats.streaming import Tensors
 
-Writer = Callable[[Path, Tensors, str | None], None]  # The last is the layout.
+Writer = Callable[[Path, Tensors, str | None, Constants], None]  # The third is the layout.
 
 
 def _read_bin(path: Path) -> Contents:

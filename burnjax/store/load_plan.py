@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,12 +46,16 @@ class LoadReport:
         return "\n  ".join([f"{len(self.loaded)} arrays fit.", *lines])
 
 
+def under(tensors: Record, top_level_key: str | None) -> Record:
+    prefix = "" if top_level_key is None else f"{top_level_key}."
+    return {x.removeprefix(prefix): tensors[x] for x in tensors if x.startswith(prefix)}
+
+
 def selected(tensors: Record, top_level_key: str | None, renames: Renames) -> Record:
     """Keep what is under the key, and apply each rename in turn."""
     if top_level_key is not None:
-        prefix, tops = f"{top_level_key}.", dict.fromkeys(name.split(".")[0] for name in tensors)
-        tensors = {x.removeprefix(prefix): tensors[x] for x in tensors if x.startswith(prefix)}
-        if not tensors:
+        tops = dict.fromkeys(name.split(".")[0] for name in tensors)
+        if not (tensors := under(tensors, top_level_key)):
             raise InputError(
                 f"no tensor is under {top_level_key!r}. {suggest(top_level_key, tops)}"
             )
@@ -68,6 +72,22 @@ def selected(tensors: Record, top_level_key: str | None, renames: Renames) -> Re
         if sources.setdefault(new, old) != old:
             raise InputError(f"rename turns both {sources[new]!r} and {old!r} into {new!r}.")
     return {new: tensors[old] for new, old in sources.items()}
+
+
+def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+
+
+def skipped_ids(model: Module, names: Collection[str], skip: Sequence[str]) -> set[str]:
+    """Return the ids to leave as they are, with all those of a tie. `names` are the file's."""
+    leaves = FlatModule(model).leaves
+    ids = [id for leaf in leaves for id in leaf.ids]
+    for pattern in skip:
+        if not matching([*ids, *names], [pattern]):
+            raise InputError(
+                f"skip has {pattern!r}, which matches nothing. {suggest(pattern, ids)}"
+            )
+    return {id for leaf in leaves if matching(leaf.ids, skip) for id in leaf.ids}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,17 +136,9 @@ def plan_with(
     layout: str,
     skip: Sequence[str],
 ) -> Plan:
-    def is_skipped(*names: str) -> bool:
-        return any(fnmatchcase(name, pattern) for name in names for pattern in skip)
-
     leaves = FlatModule(model).variables()
     first_id = {id: leaf.id for leaf in leaves for id in leaf.ids}
-    for pattern in skip:
-        if not any(fnmatchcase(name, pattern) for name in (*first_id, *shapes)):
-            raise InputError(
-                f"skip has {pattern!r}, which matches nothing. {suggest(pattern, first_id)}"
-            )
-    skipped = {leaf.id for leaf in leaves if is_skipped(*leaf.ids)}
+    skipped = {leaf.id for leaf in leaves if matching(leaf.ids, skip)}
     wanted = [x for x in specs if not {first_id[id] for id in x.ids} <= skipped]
     fitting = [spec for spec in wanted if shapes.get(spec.name) == spec.shape]
     mismatched = [spec for spec in wanted if shapes.get(spec.name, spec.shape) != spec.shape]
@@ -136,7 +148,7 @@ def plan_with(
     name_of = {id: spec.name for spec in specs for id in spec.ids}
     missing = [leaf.id for leaf in leaves if leaf.id not in loaded | wrong | skipped]
     known = {spec.name for spec in specs}
-    unexpected = [name for name in shapes if name not in known and not is_skipped(name)]
+    unexpected = [name for name in shapes if name not in known and not matching([name], skip)]
 
     problems = [_top_level_hint([name_of[id] for id in missing], unexpected)]
     problems += [

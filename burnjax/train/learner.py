@@ -19,7 +19,12 @@ from burnjax.train.batches.prefetch import Prefetcher, is_one_pass, is_padding_s
 from burnjax.train.callbacks import Callback
 from burnjax.train.checkpoint.fingerprint import Fingerprint
 from burnjax.train.checkpoint.manager import CheckpointManager
-from burnjax.train.checkpoint.resume import check_unused, first_position, resume_run
+from burnjax.train.checkpoint.resume import (
+    as_checkpointed,
+    check_unused,
+    first_position,
+    resume_run,
+)
 from burnjax.train.display import choose_display
 from burnjax.train.distributed import DeviceMesh, StopFlag, make_cpu_devices
 from burnjax.train.evaluation import evaluate
@@ -144,9 +149,11 @@ class Learner:
         A loader is anything that yields its batches anew for each epoch, or an iterator, which may
         be endless. With `resume`, training goes on from the directory's newest checkpoint, if it
         has one. It is refused if the data, the loss, the optimizer or a hyperparameter of the
-        model has changed, unless `strict` is false.
+        model has changed, unless `strict` is false. LoRA adapters keep the run's `alpha`.
         """
         self._check_call(train_loader, valid_loader, resume)
+        if resume and self._directory is not None:
+            model = as_checkpointed(model, self._directory)
         options, steps, begin = self._options, self._steps_for(model), self._begin
         mesh, shows = steps.mesh, self._shows_progress and steps.mesh.is_first
         monitor = Monitor(

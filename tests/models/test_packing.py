@@ -77,3 +77,29 @@ def test_a_document_past_the_learned_positions_raises_or_gives_nan(key):
 def test_ids_that_cannot_be_followed_are_refused(name, inputs, ids, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda: tiny(name)(*[ROW] * inputs, segment_ids=ids))
+
+
+def test_padding_and_other_rows_do_not_count_as_length_for_dynamic_rope(key):
+    scaling = nn.RopeScaling("dynamic", 4.0, original_max_positions=8)
+    model = drawn(lambda: CONFIGS["llama"].replace(n_layers=1, rope_scaling=scaling).init(key))
+    tokens, steps = np.resize(TOKENS, (4, 24)), np.arange(24)
+    is_real = np.stack([steps >= 18, steps < 6, steps >= 12, steps % 2 == 0])
+
+    @compiled
+    def logits(model):
+        padded = model(tokens, mask_pad=~is_real)
+        cached = model.decode(tokens, model.init_cache(4, 24), mask_pad=~is_real)[0]
+        alone = [model(tokens[x][is_real[x]].reshape(2, -1)) for x in (slice(2), slice(2, 4))]
+        return padded, cached, jax.numpy.concatenate([x.reshape(-1, x.shape[2]) for x in alone])
+
+    *found, expected = logits(model.valid())
+    assert_close_by_norm([np.asarray(x)[is_real] for x in found], [expected] * 2)
+
+
+@pytest.mark.slow
+def test_generation_reads_a_whole_prompt_at_its_own_length_for_dynamic_rope(key):
+    model, tokens = drawn(lambda: PACKED["qwen3"].init(key)).valid(), np.tile(TOKENS[:2], 2)
+    mask_pad = np.arange(tokens.shape[1]) < np.array([[0], [3]])
+    token, cache = model._prefill(models.generation.Prompt(tokens, mask_pad), 1)
+    found = compiled(lambda: model.decode(token[:, None], cache)[0])()
+    assert_close_by_norm([found], [compiled(lambda: model(tokens, mask_pad=mask_pad))()[:, -1:]])

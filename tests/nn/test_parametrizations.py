@@ -208,3 +208,68 @@ def test_an_adapter_of_another_shape_is_refused(key, name, shape):
     layer = bj.replace_at(layer, f"weight.{name}", bj.Param(np.ones(shape)))
     with pytest.raises(ValueError, match=r"linear got .* but expected"):
         layer(np.ones((64, 256), np.float32))
+
+
+def bits_of(model):
+    parts = bj.named_modules(model).items()
+    return {
+        id: {"int8": 8, "uint8": 4}[x.data.array.dtype.name]
+        for id, x in parts
+        if hasattr(x, "data")
+    }
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_head_and_the_embedding_keep_8_bits_unless_a_pattern_is_given(is_tied):
+    config = CONFIGS["llama"].replace(n_layers=1, tie_embeddings=is_tied)
+
+    def bits(**options):
+        return bits_of(jax.eval_shape(lambda: nn.quantize(config.init(KEY), 4, **options)))
+
+    assert [id for id, x in bits().items() if x == 8] == ["embedding.weight", "head.weight"]
+    assert bits(pattern="*") == dict.fromkeys(bits(), 4)
+
+
+@pytest.mark.parametrize(("d_output", "last"), [(9, 8), (5, 4)])
+def test_a_head_under_any_name_keeps_8_bits(d_output, last):
+    configs = nn.EmbeddingConfig(9, 4), nn.LinearConfig(4, 4), nn.LinearConfig(4, d_output)
+    model = jax.eval_shape(lambda: nn.quantize(nn.Sequential(*(x.init(KEY) for x in configs)), 4))
+    assert list(bits_of(model).values()) == [8, 4, last]
+
+
+STACKED = {
+    "row": (nn.LinearConfig(4, 4), normal(2, 4)),
+    "col": (nn.LinearConfig(4, 4, layout="col"), normal(2, 4)),
+    "conv": (nn.Conv1dConfig(4, 4, 3, padding="same"), normal(2, 4, 5)),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [(x, "row") for x in CHANGES]
+    + [("4-bit lora", "col"), ("weight_norm", "conv"), ("spectral_norm", "conv")],
+)
+def test_stacked_layers_are_changed_as_each_would_be(change, name, tmp_path):
+    config, x = STACKED[name]
+    stack = drawn(lambda: jax.vmap(config.init)(jax.random.split(KEY, 3)))
+
+    @compiled
+    def results(stack):
+        model = CHANGES[change](stack)
+        start = (
+            model.valid().weight.value,
+            jax.vmap(lambda y: CHANGES[change](y).valid().weight.value)(stack),
+        )
+        model = model.with_params({id: y + 0.1 for id, y in model.params().items()})
+        model = bj.apply(bj.scan, model, x)[1].valid()
+        plain = nn.remove_parametrizations(model), nn.dequantize(nn.merge_lora(model))
+        return model, start, [bj.scan(each, x) for each in (model, *plain)]
+
+    model, start, (output, *others) = results(stack)
+    # The power iteration starts from other vectors.
+    assert_trees_close(*start, 0.02 if change == "spectral_norm" else 1e-5)
+    assert_trees_close(others, [output] * 2, 1e-4)
+    if "lora" in change:
+        assert len(np.unique(model.weight.lora_a.array, axis=0)) == 3
+    store.save(model, tmp_path / "model.bpk")
+    assert_trees_equal(store.load(jax.eval_shape(lambda: model), tmp_path / "model.bpk"), model)

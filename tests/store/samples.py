@@ -50,7 +50,7 @@ def torch_save(path, **options):
 
 def write(path):
     if path.name in ("x.safetensors", "x.bpk"):
-        return writer_for(path)(path, TENSORS, "burn")
+        return writer_for(path)(path, TENSORS, "burn", {})
     if path.suffix in (".pt", ".bin"):
         return torch_save(path, _use_new_zipfile_serialization=path.suffix == ".pt")
     if path.suffix == ".msgpack":

@@ -141,3 +141,27 @@ def test_a_linen_model_loads_from_its_tree_and_from_its_file(key, tmp_path):
 
     forward = nn.Sequential(model.layers[0], turned, model.layers[1:4], turned, model.layers[4:])
     assert_trees_close(compiled(forward)(tokens), compiled(theirs.apply)(variables, tokens), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["pytorch", "flax"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        nn.LinearConfig(2, 3, layout="col"),
+        nn.ConvTranspose1dConfig((2, 3), 4),
+        nn.Conv2dConfig((2, 3), (1, 4)),
+        nn.MultiHeadAttentionConfig(4, 2),
+        nn.LstmConfig(2, 3, True),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_stacked_layers_are_saved_as_the_stack_of_each_ones_tensors(config, layout, key, tmp_path):
+    def tensors(model):
+        store.save(model, path, layout=layout)
+        return store.read(path)
+
+    path = tmp_path / "x.safetensors"
+    stack = drawn(lambda: jax.vmap(config.init)(jax.random.split(key, 5)))
+    each = [tensors(jax.tree.map(lambda x, at=at: np.asarray(x)[at], stack)) for at in range(5)]
+    assert_trees_equal(tensors(stack), jax.tree.map(lambda *xs: np.stack(xs), *each))
+    assert_trees_equal(store.load(jax.eval_shape(lambda: stack), path), stack)

@@ -5,7 +5,7 @@ from pathlib import Path
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.core.records import Precision, in_precision
-from burnjax.store._internal import read_file, selected, writer_for
+from burnjax.store._internal import read_file, selected, under, writer_for
 
 
 def inspect(path: Path) -> str:
@@ -25,9 +25,10 @@ def inspect(path: Path) -> str:
 def convert(source: Path, target: Path, precision: Precision, top_level_key: str | None) -> None:
     """Change the format. Names and layouts stay, since only a model can say how to change them."""
     write = writer_for(target)
-    tensors, layout, *_ = read_file(source)
+    tensors, layout, *_, constants = read_file(source)
     try:
         tensors = selected(tensors, top_level_key, ())
+        constants = under(constants, top_level_key)
         tensors = {name: in_precision(name, array, precision) for name, array in tensors.items()}
     except ValueError as error:
         raise InputError(f"Cannot convert {source}: {error}") from None
@@ -36,7 +37,7 @@ def convert(source: Path, target: Path, precision: Precision, top_level_key: str
     if target.exists() and target.samefile(source):
         raise InputError(f"{target} is the file to convert. Give the result another name.")
     try:
-        write(target, tensors, layout)
+        write(target, tensors, layout, constants)
     except TypeError as error:  # The format lacks a dtype.
         raise InputError(f"Cannot convert {source}: {error}") from None
     if target.suffix.lower() == ".bpk" and layout != "burn":

@@ -9,6 +9,7 @@ from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, named_modules
 from burnjax.core.flatten import FlatModule
 from burnjax.models._internal import FAMILIES, find_pretrained
+from burnjax.nn._internal import quantize_weights
 from burnjax.run.config.kinds import kind_of, model_kinds
 from burnjax.run.config.types import Toml
 
@@ -35,7 +36,9 @@ class Quantize(Config):
         default=None, description="The weights that share a scale. By default, 32 for 4 bits."
     )
     pattern: str | tuple[str, ...] | None = Field(
-        default=None, description="Globs over the weights' ids. By default, all but a classifier's."
+        default=None,
+        description="Globs over the weights' ids. By default, all but a classifier's, and the "
+        "embeddings and a language model's head keep 8 bits.",
     )
 
 
@@ -88,7 +91,12 @@ def with_fine_tuning_defaults(tables: Toml) -> Toml:
 
 
 def adapted(
-    model: Module, options: PretrainedOptions, head: list[str], has_classifier: bool, key: jax.Array
+    model: Module,
+    options: PretrainedOptions,
+    head: list[str],
+    has_classifier: bool,
+    key: jax.Array,
+    quantizes_head_alike: bool,
 ) -> Module:
     """Quantize the model, and add its adapters. A classifier stays as it is."""
     lora, quantize = options.lora, options.quantize
@@ -103,7 +111,8 @@ def adapted(
         if quantize is not None:
             given = quantize if isinstance(quantize, Quantize) else Quantize(bits=quantize)
             pattern = given.pattern or all_but(classifier, nn.Linear, nn.Embedding)
-            model = nn.quantize(model, given.bits, block=given.block, pattern=pattern)
+            head_bits = given.bits if given.pattern or quantizes_head_alike else 8
+            model = quantize_weights(model, given.bits, given.block, pattern, head_bits)
         if lora is not None:
             lora = lora if isinstance(lora, Lora) else Lora(rank=lora)
             pattern, key = lora.pattern or all_but(head, nn.Linear), jax.random.fold_in(key, 1)

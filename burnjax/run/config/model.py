@@ -175,8 +175,8 @@ class ModelSection:
     def to_load_into(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         """Return the structure of the trained model, which needs no pretrained files."""
         own = dataclasses.replace(self, start=self.start.replace(pretrained=None))
-        if self.kind is None:  # It may hold constants, which no record does.
-            return own.blank(preprocessing, key)
+        if self.kind is None:  # It may hold constants, which an older record does not.
+            return own._adapted(own.blank(preprocessing, key), preprocessing, key)
         shapes: Module = jax.eval_shape(
             lambda: own._adapted(own.blank(preprocessing, key), preprocessing, key)
         )
@@ -197,7 +197,11 @@ class ModelSection:
         if self.start.lora is None and self.start.quantize is None:
             return model
         head = head_of(model, self._family)
-        return adapted(model, self.start, head, task_of(preprocessing).has_targets, key)
+        has_classifier, alike = (
+            task_of(preprocessing).has_targets,
+            preprocessing.quantizes_head_alike,
+        )
+        return adapted(model, self.start, head, has_classifier, key, alike)
 
     @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:

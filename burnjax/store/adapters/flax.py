@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnjax import nn
+from burnjax.core.layouts import layouts_of
 from burnjax.core.param import Variable
 from burnjax.store.adapters.burn import NORMS, BurnAdapter
 from burnjax.store.adapters.tensor_spec import TensorSpec, dotted, spec_of
@@ -24,14 +25,15 @@ class FlaxAdapter(BurnAdapter):
                 shape = list(spec.shape)
                 if field != "output":  # Flax gives the heads a dim of their own.
                     shape[-1:] = value.n_heads, shape[-1] // value.n_heads
-                elif len(shape) == 2:
-                    shape[:1] = value.n_heads, shape[0] // value.n_heads
+                elif spec.name.endswith("kernel"):
+                    shape[-2:-1] = value.n_heads, shape[-2] // value.n_heads
                 yield dataclasses.replace(spec, reshaped=tuple(shape))
 
     def variable_spec(
         self, owner: Any, field: Any, variable: Variable, id: str, prefix: str
     ) -> TensorSpec:
-        kernel, spatial = dotted(prefix, "kernel"), tuple(range(2, variable.array.ndim))
+        kernel, layout = dotted(prefix, "kernel"), layouts_of(owner).get(field)
+        spatial = tuple(range(2, layout.ndim if layout else 2))
         if field == "weight" and isinstance(owner, nn.Linear):
             return spec_of(kernel, id, variable, (1, 0) if owner.layout == "col" else None)
         if field == "weight" and isinstance(owner, _CONVS):

@@ -120,7 +120,8 @@ class PyTorchAdapter(BurnAdapter):
             if parts:
                 head, _, tail = template.rpartition("{}")
                 ids = tuple(part.ids[0] for part in parts)
-                yield dataclasses.replace(parts[0], name=head + field + tail, ids=ids)
+                dim = len(parts[0].part_shape) - (2 if field == "weight" else 1)
+                yield dataclasses.replace(parts[0], name=head + field + tail, ids=ids, dim=dim)
 
 
 def _is_recurrent(value: Any) -> bool:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from burnjax._utils.files import Piece, parse_errors, write_atomically
+from burnjax.core.constants import Constants
 from burnjax.core.records import Record
 from burnjax.store.formats import burn_dtypes, cbor
+from burnjax.store.formats.constants import packed, unpacked
 from burnjax.store.formats.contents import Contents
 from burnjax.store.formats.guards import checked_dict, checked_sizes
 from burnjax.store.formats.marks import check_marks, marked
@@ -116,8 +118,12 @@ def _start_of_data(
     return _aligned(here)
 
 
-def write(path: Path, tensors: Tensors, layout: str | None) -> None:
-    metadata = marked(tensors, {"format": "burnpack", "layout": layout or "unknown"})
+def write(
+    path: Path, tensors: Tensors, layout: str | None, constants: Constants | None = None
+) -> None:
+    large, marks = packed(constants or {})
+    tensors = {**tensors, **large}
+    metadata = marked(tensors, {"format": "burnpack", "layout": layout or "unknown", **marks})
     write_atomically(path, encode(tensors, {}, metadata))
 
 
@@ -126,4 +132,5 @@ def read(path: Path) -> Contents:
         tensors, _, metadata = decode(file)
         check_marks(path, tensors, metadata)
         layout = metadata.get("layout", "burn") if metadata.get("producer") == "burnjax" else "burn"
-        return Contents(tensors, None if layout == "unknown" else layout)
+        constants = unpacked(tensors, metadata)
+        return Contents(tensors, None if layout == "unknown" else layout, constants=constants)

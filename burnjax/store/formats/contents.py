@@ -22,6 +22,7 @@ class Contents(NamedTuple):
     layout: str | None  # None if the file does not say.
     is_layout_certain: bool = True  # Or only the default of the program that wrote the file.
     frozen_checksum: str | None = None  # Of the arrays that a file of trainable ones leaves out.
+    constants: Record = {}  # noqa: RUF012
 
 
 def from_bytes(name: str, data: Any, shape: Any, dtype: DTypeLike) -> NDArray[Any]:

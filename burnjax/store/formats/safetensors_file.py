@@ -11,7 +11,9 @@ import numpy as np
 import safetensors
 
 from burnjax._utils.files import parse_errors, write_atomically
+from burnjax.core.constants import Constants
 from burnjax.core.records import Record
+from burnjax.store.formats.constants import packed, unpacked
 from burnjax.store.formats.contents import Contents
 from burnjax.store.formats.guards import unknown_dtype
 from burnjax.store.formats.marks import check_marks, marked
@@ -86,14 +88,19 @@ def read_tensors(path: Path) -> tuple[Record, dict[str, str]]:
         return tensors, metadata
 
 
-def write(path: Path, tensors: Tensors, layout: str | None) -> None:
-    marks = {} if layout is None else {"layout": layout}
+def write(
+    path: Path,
+    tensors: Tensors,
+    layout: str | None,
+    constants: Constants | None = None,
+    frozen_checksum: str | None = None,
+) -> None:
+    large, marks = packed(constants or {})
+    marks |= {} if layout is None else {"layout": layout}
+    marks |= {} if frozen_checksum is None else {_FROZEN_CHECKSUM: frozen_checksum}
     # Hugging Face's libraries refuse a file without this.
-    write_tensors(path, tensors, marks | ({"format": "pt"} if layout == "pytorch" else {}))
-
-
-def write_trainable(path: Path, tensors: Tensors, frozen_checksum: str) -> None:
-    write_tensors(path, tensors, {"layout": "burn", _FROZEN_CHECKSUM: frozen_checksum})
+    marks |= {"format": "pt"} if layout == "pytorch" else {}
+    write_tensors(path, {**tensors, **large}, marks)
 
 
 def read(path: Path) -> Contents:
@@ -103,7 +110,9 @@ def read(path: Path) -> Contents:
     if layout is None and metadata.get("producer") == "burn":
         # Burn writes the same metadata through its adapter for PyTorch.
         return Contents(tensors, "burn", is_layout_certain=False)
-    return Contents(tensors, layout, frozen_checksum=metadata.get(_FROZEN_CHECKSUM))
+    with parse_errors(path, "a safetensors file"):
+        constants = unpacked(tensors, metadata)
+    return Contents(tensors, layout, True, metadata.get(_FROZEN_CHECKSUM), constants)
 
 
 def read_shards(index: Path) -> Contents:

@@ -11,12 +11,14 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import safetensors
 
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError, Module, Param
 from burnjax.core.devices import place_like
 from burnjax.core.dtypes import as_plain, describe, is_float
 from burnjax.core.flatten import FlatModule
+from burnjax.optim._internal import without_layouts
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
 from burnjax.train.distributed import DeviceMesh
@@ -66,6 +68,7 @@ class Position:
     extras: Sums = dataclasses.field(default_factory=dict)  # Since the last `train` entry.
     unlogged_extras: Sums = dataclasses.field(default_factory=dict)
     learning_rate: float | None = None  # Of the latest step that has been read.
+    muon_follows_layouts: bool = False  # Or else it takes every weight as `[outputs, rest]`.
 
     @property
     def epoch(self) -> int:
@@ -177,7 +180,9 @@ class Checkpoint:
 
         leaves = [placed(arrays[x], like) if x in arrays else like for x, like in expected.items()]
         state: TrainState = jax.tree.unflatten(jax.tree.structure(template), leaves)
-        return state
+        if self.position.muon_follows_layouts:
+            return state
+        return state.replace(optimizer_state=without_layouts(state.optimizer_state))
 
     def judged_model(self, template: TrainState, mesh: DeviceMesh) -> tuple[Module, int]:
         """Return the model that the monitored metric was measured on, and its step."""
@@ -189,6 +194,12 @@ class Checkpoint:
         state = Checkpoint(self.arrays | earlier, self.position).restore(template, mesh)
         steps = self.position.steps
         return (state.model, steps - 1) if earlier else (state.averaged_model(), steps)
+
+
+def read_position(path: Path) -> Position:
+    """Read none of the arrays, and so check no checksum."""
+    with parse_errors(path, "a checkpoint"), safetensors.safe_open(path, "numpy") as file:
+        return Position.from_json(file.get_tensor(_POSITION).tobytes())
 
 
 def frozen_weights(model: Module) -> ArraysById:

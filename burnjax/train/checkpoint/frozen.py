@@ -6,13 +6,17 @@ of a LoRA run is not: it is large, and its user has it already.
 
 import dataclasses
 from pathlib import Path
+from typing import TypeVar
 
 from burnjax.core import InputError, Module
-from burnjax.nn._internal import has_lora
+from burnjax.core.records import shaped_as_stored
+from burnjax.nn._internal import advice_on_base, has_lora, has_mixed_bits
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.batches.checksums import checksum_of_arrays
 from burnjax.train.checkpoint.format import Checkpoint, frozen_weights
 from burnjax.train.distributed import DeviceMesh
+
+M = TypeVar("M", bound=Module)
 
 _FILE = "frozen.safetensors"
 
@@ -20,6 +24,14 @@ _FILE = "frozen.safetensors"
 def frozen_checksum(model: Module, mesh: DeviceMesh) -> int | None:
     weights = frozen_weights(model)
     return checksum_of_arrays(map(mesh.to_host, weights.values())) if weights else None
+
+
+def with_stored_bits(model: M, folder: Path) -> M:
+    """Make room for frozen weights that were stored in 4 bits, where `model` has 8."""
+    if not has_mixed_bits(model) or not (folder / _FILE).exists():
+        return model
+    stored = read_tensors(folder / _FILE)[0]
+    return shaped_as_stored(model, {name.partition("/")[2]: x for name, x in stored.items()})
 
 
 def with_frozen_weights(
@@ -34,7 +46,7 @@ def with_frozen_weights(
         raise InputError(
             f"Cannot resume {folder.parent}: the model's frozen weights are not those that the run "
             "began with. Start from the same base model, in the same revision, dtype and "
-            "quantization."
+            f"quantization.{advice_on_base(model)}"
         )
     return dataclasses.replace(found, arrays=found.arrays | stored)
 

@@ -22,6 +22,15 @@ CHECKPOINTS_FOLDER = "checkpoints"
 _FILE = re.compile(rf"step-(\d{{10}})(?:{SHARD_SUFFIX})?\.safetensors")
 
 
+def checkpoint_files(folder: Path) -> dict[int, list[Path]]:
+    """Return each step's files, oldest first. A kill may have left a checkpoint only some."""
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208
+    found: dict[int, list[Path]] = {}
+    for match in filter(None, map(_FILE.fullmatch, sorted(names))):
+        found.setdefault(int(match[1]), []).append(folder / match[0])
+    return found
+
+
 class CheckpointManager:
     """Every process calls each method. The first writes, in a thread, one checkpoint at a time.
 
@@ -64,12 +73,7 @@ class CheckpointManager:
         return self.folder / f"step-{step:010}.safetensors"
 
     def files(self) -> dict[int, list[Path]]:
-        """Return each step's files, oldest first. A kill may have left a checkpoint only some."""
-        names = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208
-        found: dict[int, list[Path]] = {}
-        for match in filter(None, map(_FILE.fullmatch, sorted(names))):
-            found.setdefault(int(match[1]), []).append(self.folder / match[0])
-        return found
+        return checkpoint_files(self.folder)
 
     def steps(self) -> list[int]:
         """Return those of the checkpoints that have all their files, oldest first."""

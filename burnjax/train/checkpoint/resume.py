@@ -1,29 +1,33 @@
 """Whether a run may resume, and from which checkpoint."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from burnjax._utils.files import remove_unfinished
 from burnjax._utils.logging import logger
-from burnjax.core import InputError
+from burnjax.core import InputError, Module
+from burnjax.core.constants import stored_numbers, with_numbers
 from burnjax.train.batches.prefetch import Prefetcher
 from burnjax.train.checkpoint import frozen
 from burnjax.train.checkpoint.fingerprint import Fingerprint, changed_shared_settings
-from burnjax.train.checkpoint.format import Checkpoint, Position
-from burnjax.train.checkpoint.manager import CheckpointManager
+from burnjax.train.checkpoint.format import Checkpoint, Position, read_position
+from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER, CheckpointManager, checkpoint_files
 from burnjax.train.distributed import processes_agree
 from burnjax.train.history import METRICS_FILE, checksum_of, recover_history, write_history
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.step.compiled import CompiledSteps
 from burnjax.train.step.state import TrainState
 
+M = TypeVar("M", bound=Module)
+
 
 def first_position(options: LearnerOptions, seed: int, batches: Prefetcher) -> Position:
     settings = _fixed_options(options) | {"seed": seed} | batches.settings()
     if not processes_agree([settings, options.epochs, options.max_steps]):
         raise InputError("The processes got different options or data. Give each the same.")
-    return Position(settings)
+    return Position(settings, muon_follows_layouts=True)
 
 
 def _fixed_options(options: LearnerOptions) -> dict[str, Any]:
@@ -43,6 +47,21 @@ def check_unused(manager: CheckpointManager) -> None:
             f"{manager.directory} already holds a run. Pass resume=True to go on with it, "
             "or choose another directory."
         )
+
+
+def as_checkpointed(model: M, directory: Path) -> M:
+    """Give the model what no array of a checkpoint says: LoRA's scales, and a weight's bits."""
+    folder, own = directory / CHECKPOINTS_FOLDER, stored_numbers(model)
+    files = [path for paths in checkpoint_files(folder).values() for path in paths]
+    for path in reversed(files) if own else ():
+        with contextlib.suppress(InputError):  # It is a shard, or damaged.
+            settings = read_position(path).fingerprint.get("model", {})
+            stored = {id: settings.get(f"model.{id}", number) for id, number in own.items()}
+            if id := next((id for id in own if own[id] != stored[id]), None):
+                logger.warning("The run keeps its %s of %s, and not %s.", id, stored[id], own[id])
+            model = with_numbers(model, stored)
+            break
+    return frozen.with_stored_bits(model, folder) if files else model
 
 
 def resume_run(

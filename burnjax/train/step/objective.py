@@ -73,7 +73,8 @@ def params_under(model: Module, path: str | None) -> ArraysById:
     if path is None:
         return model.params()
     leaves = [x for x in FlatModule(model).variables(Param) if x.content.trainable]
-    own = {x.id: x.array for x in leaves if any(f"{id}.".startswith(f"{path}.") for id in x.ids)}
+    ids = {x.id for x in leaves if any(f"{id}.".startswith(f"{path}.") for id in x.ids)}
+    own = {id: array for id, array in model.params().items() if id in ids}
     if not own:
         fields = dict.fromkeys(id.partition(".")[0] for leaf in leaves for id in leaf.ids)
         raise InputError(
