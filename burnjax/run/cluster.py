@@ -55,7 +55,9 @@ class Cluster:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         present = len(visible.split(",")) if visible else None
         if isinstance(count, str) or (present is not None and present <= count):
-            return None if present is None else list(range(present))  # All that it sees.
+            # All that it sees. An empty list restricts nothing, whereas for None JAX would take
+            # one GPU under SLURM.
+            return list(range(present or 0))
         rank = int(os.environ["SLURM_LOCALID"]) if self.slurm else self._local_rank(visible)
         if present is not None and (rank + 1) * count > present:
             raise InputError(

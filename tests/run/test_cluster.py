@@ -1,5 +1,10 @@
 """Which GPUs each process asks JAX for."""
 
+import os
+import socket
+import subprocess
+import sys
+
 import jax
 import pytest
 
@@ -29,7 +34,7 @@ def join(monkeypatch, tmp_path):
 
 def test_the_processes_of_a_run_share_out_a_hosts_gpus(join):
     assert [join(), join(), join(2, port=2), join(2, port=2)] == [[0], [1], [0, 1], [2, 3]]
-    assert join("all") is None
+    assert join("all") == []
 
 
 def test_a_process_that_was_given_its_gpus_keeps_them(join):
@@ -55,3 +60,21 @@ def test_too_many_processes_for_the_gpus_are_refused(join):
 def test_under_slurm(join, devices, visible, task, expected):
     variables = {"SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": task}
     assert join(devices, CUDA_VISIBLE_DEVICES=visible, **variables) == expected
+
+
+ALL_UNDER_SLURM = """
+import jax, sys
+from burnjax.run.cluster import Cluster
+Cluster(f"127.0.0.1:{sys.argv[1]}", slurm=True).join("all")
+print(jax.config.values["jax_cuda_visible_devices"])
+"""
+
+
+@pytest.mark.slow
+def test_under_slurm_jax_is_left_all_gpus_where_no_variable_lists_them(join):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    task = {"JOB_ID": "1", "STEP_NODELIST": "localhost", "NTASKS": "1", "PROCID": "0"}
+    variables = os.environ | {f"SLURM_{x}": y for x, y in (task | {"LOCALID": "0"}).items()}
+    command = [sys.executable, "-c", ALL_UNDER_SLURM, str(port)]
+    assert subprocess.check_output(command, env=variables, text=True, timeout=60) == "all\n"
