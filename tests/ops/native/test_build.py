@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import logging
+import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -46,6 +48,30 @@ def test_it_builds_once_for_each_source_compiler_and_jaxlib(source, messages, mo
     monkeypatch.setattr(build.importlib.metadata, "version", lambda package: "99")
     paths.add(load().path)
     assert len(paths) == len(messages.messages) == 4
+
+
+@pytest.mark.parametrize(("name", "size"), [("so", 0), ("so", 2000), ("sha256", 9)])
+def test_a_damaged_library_is_built_again(source, messages, name, size):
+    compiler = build.find_compiler()
+    path = build.cached_library(compiler, build.host_instruction_sets(compiler)[0])
+    whole = path.stat().st_size
+    os.truncate(path.with_suffix(f".{name}"), size)
+    assert load().path == load().path == path
+    assert (path.stat().st_size, len(messages.messages)) == (whole, 2)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Needs an x86 CPU.")
+@pytest.mark.parametrize("name", ["AMD64", "amd64"])
+def test_windows_and_freebsd_have_other_names_for_x86(native, monkeypatch, name):
+    monkeypatch.setattr(platform, "machine", lambda: name)
+    assert native.instruction_set in build.host_instruction_sets(build.find_compiler())
+
+
+def test_a_compilers_path_on_windows_keeps_its_folders(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setenv("CXX", r'"C:\Program Files\g++" -w')
+    assert build.find_compiler() == ["C:/Program Files/g++", "-w"]
 
 
 _STUCK = """

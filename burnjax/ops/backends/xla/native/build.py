@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +36,8 @@ class BuildError(Exception):
 
 
 def find_compiler() -> list[str]:
-    if command := shlex.split(os.environ.get("CXX", "")):
+    given = os.environ.get("CXX", "")
+    if command := shlex.split(given.replace("\\", "/") if sys.platform == "win32" else given):
         if not shutil.which(command[0]):
             raise BuildError(f"CXX names the compiler {command[0]!r}, which was not found")
         return command
@@ -45,7 +47,7 @@ def find_compiler() -> list[str]:
 
 
 def host_instruction_sets(compiler: Sequence[str]) -> list[str]:
-    target = ["-march=native"] if platform.machine() == "x86_64" else []
+    target = ["-march=native"] if platform.machine().lower() in ("x86_64", "amd64") else []
     macros = _run([*compiler, *target, "-dM", "-E", "-x", "c++", os.devnull]).split()
     return [name for name, (_, needs) in INSTRUCTION_SETS.items() if set(needs) <= set(macros)]
 
@@ -60,17 +62,27 @@ def cached_library(compiler: Sequence[str], instruction_set: str) -> Path:
     for file in sorted(SOURCE.iterdir()):
         key.update(file.read_bytes())
     path = cache_dir() / "kernels" / f"{instruction_set}-{key.hexdigest()[:16]}" / "kernels.so"
-    if not path.exists():
+    if not _is_whole(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BuildError(f"{error}. Name a folder for them in BURNJAX_CACHE") from None
         with filelock.FileLock(path.with_suffix(".lock")):  # The system frees it after a kill.
-            if not path.exists():
+            if not _is_whole(path):
                 logger.info("Compiling the native CPU kernels. It takes about 20 seconds, once.")
                 remove_unfinished(path.parent)
-                write_atomically(path, _compile(command))
+                write_atomically(path, library := _compile(command))
+                write_atomically(path.with_suffix(".sha256"), hashlib.sha256(library).hexdigest())
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that was cut short, as by a copy onto a full disk, kills the process."""
+    try:
+        found = hashlib.sha256(path.read_bytes()).hexdigest().encode()
+        return found == path.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return False
 
 
 def _compile(command: Sequence[str]) -> bytes:
