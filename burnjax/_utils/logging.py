@@ -4,19 +4,17 @@ They go to standard error as plain lines. A program may change that logger's lev
 """
 
 import logging
-import sys
 
 import jax
 
-from burnjax._utils.terminal import escaped_for
+from burnjax._utils.terminal import print_error
 
 logger = logging.getLogger("burnjax")
 
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since the dashboard and notebooks replace the stream.
-        print(escaped_for(sys.stderr, self.format(record)), file=sys.stderr, flush=True)
+        print_error(self.format(record))
 
 
 def is_first_process() -> bool:

@@ -10,10 +10,11 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
-from burnjax._utils.terminal import escaped_for
+from burnjax._utils.terminal import escaped_for, print_error
 from burnjax.cli.parsing import EXPORTS, make_parser
 
 _FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
+_SIGPIPE = 13  # Windows has no such signal, and so no name for it.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +37,7 @@ def _run_and_explain(args: argparse.Namespace) -> int:
     import jax
 
     from burnjax.core import InputError
-    from burnjax.run import plugins
+    from burnjax.run import memory, plugins
     from burnjax.train import DivergenceError
 
     try:
@@ -47,18 +48,21 @@ def _run_and_explain(args: argparse.Namespace) -> int:
         status = _fail(str(error), _BAD_INPUT)
     except BrokenPipeError:  # The reader, such as head, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + signal.SIGPIPE
+        return _SIGNALLED + _SIGPIPE
     except (DivergenceError, OSError) as error:
         status = _fail(str(error), _FAILED)
     except Exception as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        if memory.is_exhausted(error):
             advice = "Choose a smaller model or train.batch_size, or free some memory."
-            status = _fail(f"Out of memory: {str(error).rstrip('.'):.300}. {advice}", _FAILED)
+            facts = [f"{str(error).rstrip('.'):.300}.", *getattr(error, "__notes__", ()), advice]
+            status = _fail(f"Out of memory: {' '.join(facts)}", _FAILED)
         elif not jax.distributed.is_initialized():
             raise
         else:
             is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
-            traceback.print_exception(error, limit=0 if is_from_xla else None)
+            print_error(
+                "".join(traceback.format_exception(error, limit=0 if is_from_xla else None))
+            )
             advice = "If another process has died, start all of them again, with --resume."
             status = _fail(f"The run has failed. {advice}", _FAILED)
     if jax.distributed.is_initialized():
@@ -81,6 +85,7 @@ def _run(args: argparse.Namespace) -> int:
         train,
     )
 
+    _write_utf8()
     match args.command:
         case "train":
             cluster = Cluster(args.coordinator, args.num_processes, args.process_id, args.slurm)
@@ -93,11 +98,9 @@ def _run(args: argparse.Namespace) -> int:
         case "evaluate":
             print(json.dumps(evaluate.evaluate(args.run, args.data, args.overrides), indent=2))
         case "predict":
-            _write_utf8()
             keep = [f"data.keep={json.dumps(args.keep, ensure_ascii=False)}"] * bool(args.keep)
             predict.predict(args.run, args.inputs, args.format, _Escaping(), args.overrides + keep)
         case "generate":
-            _write_utf8()
             names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
             names += ["chat", "system", "quantize", "revision", "ignore_generation_config"]
             options = {name: getattr(args, name) for name in names}
@@ -106,21 +109,20 @@ def _run(args: argparse.Namespace) -> int:
                 sys.stdout.flush()
             print()
         case "sweep":
-            _write_utf8()
             runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)
             if runs:
                 _print(compare.compare(runs))
             if failures:
                 return _fail(f"{failures} of the sweep's trials failed.", _FAILED)
         case "compare":
-            _write_utf8()
             _print(compare.compare(args.runs, args.format, args.plot))
         case "inspect":
-            print(convert.inspect(args.file))
+            _print(convert.inspect(args.file))
         case "convert":
             convert.convert(args.source, args.target, args.precision, args.top_level_key)
         case "export":
-            print(*export.export(args.run, args.format or EXPORTS, args.out), sep="\n")
+            for path in export.export(args.run, args.format or EXPORTS, args.out):
+                _print(str(path))
         case "info":
             _print(info.info())
     return 0
@@ -156,5 +158,5 @@ def _print(text: str) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(escaped_for(sys.stderr, f"burnjax: {message}"), file=sys.stderr, flush=True)
+    print_error(f"burnjax: {message}")
     return status

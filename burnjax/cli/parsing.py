@@ -1,15 +1,23 @@
 """The commands and their flags."""
 
 import argparse
+import sys
 from pathlib import Path
+from typing import NoReturn
 
 from burnjax import __version__
+from burnjax._utils.terminal import escaped_for
 
 EXPORTS = ["bpk", "stablehlo"]
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped_for(sys.stderr, message))  # It may quote a file's name.
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="burnjax",
         description="Train models from config files, use them, and exchange them with other "
         "frameworks.",

@@ -45,7 +45,7 @@ def preprocessing(stored: Toml) -> Toml:
 def provenance(stored: Toml) -> Toml:
     """The first release had no native kernels, and did not hash the items that it read."""
     environments = [{"cpu_kernels": "jnp"} | each for each in stored.get("environments", [])]
-    return {"items": None} | stored | {"environments": environments}
+    return {"items": None, "checks": {}} | stored | {"environments": environments}
 
 
 def with_stored_defaults(tables: Toml, stored: Toml) -> Toml:

@@ -24,8 +24,11 @@ class DataFingerprint:
 
     data: str  # Of the files or arrays.
     items: str | None  # Of what was read, where that says more.
+    checks: Mapping[str, str]  # Further hashes. One that either side lacks is not compared.
 
     def matches(self, stored: Mapping[str, Any]) -> bool:
+        if any(stored["checks"].get(name, own) != own for name, own in self.checks.items()):
+            return False
         if self.items and stored["items"]:
             return bool(self.items == stored["items"])
         return bool(self.data == stored["data"])

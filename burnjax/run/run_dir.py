@@ -148,7 +148,8 @@ def begin(
             )
         environments.append(now)
     hashes = {"data": fingerprint.data, "items": fingerprint.items or earlier.get("items")}
-    write_json(folder / PROVENANCE, hashes | {"environments": environments})
+    checks = {**earlier.get("checks", {}), **fingerprint.checks}
+    write_json(folder / PROVENANCE, hashes | {"checks": checks, "environments": environments})
 
 
 def write_status(folder: Path, status: Toml) -> None:

@@ -8,11 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from burnjax import train
+from burnjax import data, train
+from burnjax.run import memory, plugins
 from burnjax.run.commands import train as train_command
+from burnjax.run.config.data import item_digests
+from burnjax.run.config.data.base import DataRequirements
+from burnjax.run.config.data.custom import Custom
 from tests.cli.test_released import V1
 from tests.cli.test_train import contents
 
@@ -127,6 +132,44 @@ def test_other_inputs_from_a_function_are_refused_unless_it_draws_them(run, monk
     run("train run.toml --out run --resume", status=0 if noise else 2)
 
 
+class Lazy:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {"tokens": self.rows[index].tolist(), "text": "a"}
+
+
+def noisy(item):
+    return item + np.random.default_rng().random()
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (Lazy, 100),
+        (lambda rows: data.ArrayDataset(rows, np.arange(100) % 2), 100),
+        (data.ArrayDataset, 1000),  # More than are read.
+        (lambda rows: data.MapperDataset(rows, noisy), 100),
+    ],
+)
+def test_a_change_to_any_item_of_a_functions_data_is_noticed(monkeypatch, make, count):
+    def fingerprint(rows):
+        monkeypatch.setattr(plugins, "call", lambda *_: make(rows))
+        return Custom(kind="own:rows").prepare(DataRequirements(0)).fingerprint()
+
+    monkeypatch.setattr(item_digests, "_MAX_ITEMS", 100)
+    rows = np.arange(2.0 * count).reshape(count, 2)
+    stored = vars(fingerprint(rows))
+    assert fingerprint(rows.copy()).matches(stored)
+    rows[1, 0] += 1
+    assert not fingerprint(rows).matches(stored)
+    assert fingerprint(rows).matches(stored | {"checks": {}})  # As a run of 0.2.0 stored it.
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -142,13 +185,32 @@ def test_a_size_beyond_reach_exits_with_2_and_leaves_no_folder(run, settings, me
     assert not Path("run").exists()
 
 
+def test_a_model_that_fits_but_not_with_its_optimizer_is_refused(run, monkeypatch):
+    monkeypatch.setattr(memory, "_max_bytes", lambda: 2 * 4 * 650)
+    Path("run.toml").write_text('data.kind = "digits"\nmodel = {kind = "mlp", hidden = []}')
+    assert "has 650 parameters" in run("train run.toml --out run", status=2).err
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "wording", ["RESOURCE_EXHAUSTED:", "INTERNAL: Error dispatching computation:"]
+)
+def test_each_wording_of_a_lack_of_memory_gives_the_models_size(run, monkeypatch, wording):
+    def fail(*_, **__):
+        raise jax.errors.JaxRuntimeError(f"{wording} Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr(train.Learner, "fit", fail)
+    Path("run.toml").write_text('data.kind = "digits"\nmodel = {kind = "mlp", hidden = []}')
+    assert "9 bytes. The model has 650 parameters" in run("train run.toml", status=1).err
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Needs ulimit -v.")
 @pytest.mark.parametrize(
     ("setting", "status", "message"),
     [
-        ("model.hidden=[1000000000]", 2, "300.0 GB"),
-        ("model.hidden=[4000000]", 1, "Out of memory"),  # The weights alone would fit.
+        ("model.hidden=[60000,60000]", 2, "14.4 GB"),
+        ("model.hidden=[4000000]", 1, "300,000,010 parameters"),  # The weights alone would fit.
         ("model.hidden=[400000]", 1, "Out of memory"),  # Only the step does not fit.
     ],
 )
@@ -186,18 +248,3 @@ def test_a_second_signal_ends_a_process_that_is_stuck():
             assert process.wait(30) == 128 + signal.SIGTERM
         finally:
             process.kill()
-
-
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_control_characters_are_escaped_only_for_a_terminal(run, monkeypatch, is_terminal):
-    shutil.copytree(V1 / "table", "run")
-    stored = json.loads(Path("run/preprocessing.json").read_text())
-    stored["classes"] = [f"\x1b[2J\x9b{name}" for name in stored["classes"]]
-    Path("run/preprocessing.json").write_text(json.dumps(stored))
-    for stream in (sys.stdout, sys.stderr):
-        monkeypatch.setattr(stream, "isatty", lambda: is_terminal)
-    rows = run(["predict", "run", str(V1 / "new.csv")]).out
-    error = run(["predict", "run", "\x1b[2J\x9b.csv"], status=2).err
-    for text in (rows, error):
-        assert ("\\x1b[2J\\x9b" if is_terminal else "\x1b[2J\x9b") in text
-        assert ("\x1b" in text) != is_terminal

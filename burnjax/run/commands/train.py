@@ -13,7 +13,7 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
-from burnjax.run import migrations, plots, report, run_dir
+from burnjax.run import memory, migrations, plots, report, run_dir
 from burnjax.run.cluster import Cluster
 from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
@@ -100,11 +100,15 @@ def train_from_config(
         )
         for split, rows in prepared.splits.items()
     }
-    with backend(config.top.backend):
+    key = jax.random.key(config.top.seed)
+    with (
+        backend(config.top.backend),
+        memory.noting_size(lambda: config.model.to_load_into(preprocessing, key)),
+    ):
         with jax.default_device(host()) if is_sharded else contextlib.nullcontext():
-            model = config.model.build(preprocessing, jax.random.key(config.top.seed))
+            model = config.model.build(preprocessing, key)
         run = _Run(config, preprocessing, model, loaders, targets)
-        run.dry_run()
+        run.dry_run(is_sharded)
         if not processes_agree(
             [
                 fingerprint.items or fingerprint.data,
@@ -151,13 +155,15 @@ class _Run:
         )
         self._objective = Objective(loss, built, chosen, schedule)
 
-    def dry_run(self) -> None:
+    def dry_run(self, is_sharded: bool) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
         self._learner(self._objective)
         if self.config.train.validate_every and "valid" not in self.loaders:
             raise InputError("train.validate_every is set, but no rows are held out to validate.")
         steps = PureSteps(self._objective, self.config.train)
         state = jax.eval_shape(steps.init, self.model, 0)
+        if not is_sharded:
+            memory.check_fits(self.model, state)
         try:
             jax.eval_shape(self._schedule, state.step)
         except OverflowError:

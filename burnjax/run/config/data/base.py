@@ -45,9 +45,10 @@ class PreparedData:
     items_digest: str | None = None  # Where `contents` can stay the same while the items change.
     targets: Mapping[str, Any] | None = None  # Of each split, where only reading it gave them.
     max_pixel: int | None = None  # White, if the inputs are images and that is known.
+    checks: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of a function's data.
 
     def fingerprint(self) -> DataFingerprint:
-        return DataFingerprint(digest(self.contents), self.items_digest)
+        return DataFingerprint(digest(self.contents), self.items_digest, self.checks)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
 import numpy as np
 import pydantic
 from pydantic import Field
@@ -14,12 +13,11 @@ from burnjax.core import InputError
 from burnjax.data._internal import dataset_classes
 from burnjax.run import plugins
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData, Unlabelled
+from burnjax.run.config.data.item_digests import sample_digest, split_digests
 from burnjax.run.config.data.npz import describe_targets, read_array, task_note
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.provenance import digest
 
 _SPLITS = ("train", "valid", "test")
-_ITEMS_SAMPLED = 32
 
 
 class Custom(DataSection):
@@ -39,6 +37,7 @@ class Custom(DataSection):
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         sets, names = self._load(self.model_extra or {}, requirements.seed)
+        checks = split_digests(sets)
         first, strata = sets["train"][0], np.zeros(len(sets["train"]), int)
         is_pair = isinstance(first, tuple) and len(first) == 2 and hasattr(first[0], "shape")
         if requirements.predicts_tokens or self.task == "custom" or not is_pair:
@@ -48,8 +47,10 @@ class Custom(DataSection):
             cut = self._validation_split(sets, strata, requirements)
             splits = cut.apply(sets)
             sizes = [np.array(list(map(len, sets.values())))]
-            items, unknown = _with_sample(sizes, sets), dict.fromkeys(splits)
-            return PreparedData(splits, preprocessing, sizes, cut.notes, items, unknown)
+            items, unknown = sample_digest(sizes, sets), dict.fromkeys(splits)
+            return PreparedData(
+                splits, preprocessing, sizes, cut.notes, items, unknown, checks=checks
+            )
         targets = {name: self._targets(dataset) for name, dataset in sets.items()}
         every_target = np.concatenate(list(targets.values()))
         classes = dataset_classes(every_target, self.task, names, self.kind)
@@ -63,8 +64,8 @@ class Custom(DataSection):
         labels = {name: data.ArrayDataset(each) for name, each in targets.items()}
         labels = cut.apply(labels)
         targets = {name: each.arrays[0] for name, each in labels.items()}
-        items = _with_sample(contents, sets)
-        return PreparedData(splits, preprocessing, contents, notes, items, targets)
+        items = sample_digest(contents, sets)
+        return PreparedData(splits, preprocessing, contents, notes, items, targets, checks=checks)
 
     def _load(self, options: Mapping[str, Any], seed: int) -> tuple[dict[str, Any], Sequence[str]]:
         found = plugins.call("data.kind", self.kind, options, {"seed": seed})
@@ -102,21 +103,3 @@ class Custom(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> Unlabelled:
         return read_array(path, preprocessing)
-
-
-def _with_sample(contents: list[Any], sets: Mapping[str, Any]) -> str | None:
-    """Hash some items of each split too, unless the datasets draw them anew each time."""
-
-    def read() -> str:
-        items = (
-            dataset[index]
-            for dataset in sets.values()
-            if len(dataset)
-            for index in np.unique(
-                np.linspace(0, len(dataset) - 1, _ITEMS_SAMPLED, dtype=int)
-            ).tolist()
-        )
-        arrays = (np.asarray(leaf) for item in items for leaf in jax.tree.leaves(item))
-        return digest([*contents, *(array for array in arrays if not array.dtype.hasobject)])
-
-    return first if (first := read()) == read() else None
