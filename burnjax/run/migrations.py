@@ -31,6 +31,7 @@ def preprocessing(stored: Toml) -> Toml:
         fields["table"] = table | {"file": {"missing": DEFAULT_MISSING} | table.get("file", {})}
     if version < 4:
         fields["variable_length"] = False  # Every text was padded to one length.
+        fields["plain_text"] = fields.get("task") == "language_modelling"
         fields["plain_split"] = True
         fields["quantizes_head_alike"] = True
     if version < 3:

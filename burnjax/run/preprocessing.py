@@ -34,6 +34,7 @@ class Preprocessing(Config):
     # Whether a row of tokens may be shorter than `input_shape`, which is then only its limit.
     variable_length: bool = False
     encoding: str = "utf-8"  # Of a text that is not Unicode.
+    plain_text: bool = False  # Whether a folder's files are one text, with no token between them.
     table: Encoder | None = None  # Its datasets come with their targets scaled already.
     target_names: tuple[str, ...] = ()  # Of a table's several numeric targets.
     class_counts: tuple[int, ...] = ()  # In the training rows.

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import tomli_w
@@ -71,6 +72,18 @@ def check_usable(folder: Path, resume: bool) -> None:
         raise InputError(
             f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
         )
+    frozen = folder.glob(f"{CHECKPOINTS_FOLDER}/frozen*")
+    refuse_links([*(folder / x for x in _CONTENTS if x != CHECKPOINTS_FOLDER), *frozen])
+
+
+def refuse_links(paths: Iterable[Path]) -> None:
+    """A write follows a link, which in someone else's folder may lead to any file."""
+    for path in paths:
+        if path.is_symlink():
+            raise InputError(
+                f"{path} is a link to {path.readlink()}, which writing it would overwrite. Delete "
+                "the link, or replace it with a copy."
+            )
 
 
 def holds_run(folder: Path) -> bool:

@@ -158,3 +158,13 @@ def test_a_run_keeps_its_split_and_its_categories(run, name):
         shutil.copytree(name, copy)
         run(f"train {config} --out {copy} --resume --set train.epochs=2")
         assert lines_of(Path(copy)) == expected
+
+
+def test_a_run_on_a_folder_keeps_its_tokens(run):
+    """Today a token would part its documents, its copy would move, and its chat be refused."""
+    shutil.copytree(V1.with_name("0.2.0_documents"), ".", dirs_exist_ok=True)
+    loss = json.loads(Path("run/summary.json").read_text())["valid"]["loss"]
+    assert json.loads(run("evaluate run").out)["loss"] == pytest.approx(loss, abs=1e-5)
+    for config in ("run.toml", "run/config.toml"):
+        assert "already finished" in run("train", config, "--out run --resume").err
+    assert "holds chats" in run("train run.toml --out new", status=2).err

@@ -98,3 +98,18 @@ def test_a_resume_runs_only_the_given_configs_code(run):
     assert not Path("ran").exists()
     with pytest.raises(SystemExit):
         run("train run/config.toml --out other")
+
+
+@pytest.mark.parametrize(
+    ("command", "link"),
+    [
+        ("export run --format bpk", "run/model.bpk"),
+        ("train run/config.toml --out run --resume", "run/curves.png"),
+        ("compare run", "compare.png"),
+    ],
+)
+def test_nothing_is_written_through_a_link_that_came_with_a_run(run, command, link):
+    Path("mine").write_text("precious")
+    Path(link).symlink_to(Path("mine").resolve())
+    assert "is a link to" in run(command, status=2).err
+    assert Path("mine").read_text() == "precious"

@@ -9,6 +9,7 @@ from burnjax import InputError, data
 from burnjax.data.text import files as text_files
 from burnjax.data.text.corpus import encode_chunks
 from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer
+from burnjax.data.text.tokenizers import PretrainedTokenizer
 from tests.helpers import assert_trees_equal
 
 TEXT = "„Spaß“, said the café’s cat.\nIt cost €5 — naïve!\n\n" * 3  # noqa: RUF001
@@ -165,6 +166,64 @@ def test_a_folder_is_its_text_files_in_order_each_once(tmp_path):
     skipped, legacy = data.load_text(tmp_path, 2, encoding="cp1252").notes
     assert "(3): " in skipped
     assert legacy == f"Not UTF-8, so read as cp1252 (1): {tmp_path / 'b'}"
+
+
+def write_documents(folder, *texts):
+    folder.mkdir()
+    for number, text in enumerate(texts):
+        (folder / f"{number}.txt").write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("end", ["<|endoftext|>", "[STOP]"])
+def test_the_end_of_text_token_stands_between_documents(tmp_path, end):
+    tokenizers = pytest.importorskip("tokenizers", reason="Needs burnjax[tokenizers].")
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({end: 0, "a": 1, "b": 2}, end))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    library.add_special_tokens([end])
+    options = {"eos_token": end} if end == "[STOP]" else {}  # The other is known by its name.
+    tokenizer = PretrainedTokenizer(json.loads(library.to_str()), None, options)
+    folder = write_documents(tmp_path / "docs", "", "a a", f"b{end}", "", "a b a b a\n")
+    corpus = data.load_text(folder, 4, tokenizer=tokenizer, valid_fraction=0)
+    assert corpus.train.tokens.tolist() == [1, 1, 0, 2, 0, 1, 2, 1, 2, 1]
+    assert corpus.notes == ()
+    assert tokens_of(folder / "4.txt", tokenizer=tokenizer) == [1, 2, 1, 2, 1]
+
+
+def test_a_copy_of_a_training_document_is_not_held_out(tmp_path):
+    folder = write_documents(tmp_path / "docs", "aaaa\n", "bbbb\n", "cccc\n", "bbbb\n")
+    corpus = data.load_text(folder, 2, valid_fraction=0.25)
+    assert bytes(corpus.train.tokens) == b"bbbb\nbbbb\naaaa\n"
+    assert bytes(corpus.valid.tokens) == b"cccc\n"
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi " * 100_000}]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{json.dumps(CHAT)}\n" * 2, 'data.kind = "chat"'),
+        (json.dumps([CHAT], indent=2), 'data.kind = "chat"'),
+        (json.dumps(CHAT["messages"]), 'data.kind = "chat"'),
+        ('\ufeff\n{"prompt": "a", "completion": "b"}', 'data.kind = "chat"'),
+        ('{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}', "Save each `text` as a file"),
+    ],
+    ids=["lines", "array", "turns", "completion", "documents"],
+)
+def test_records_in_json_are_not_learned_as_text(tmp_path, text, message):
+    folder = write_documents(tmp_path / "docs", "plain text", "")
+    (folder / "1.txt").write_text(text, "utf-8")
+    for path in (folder, folder / "1.txt"):
+        with pytest.raises(InputError, match=message):
+            data.load_text(path, 4)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"level": 1, "messages": ["disk full"]}', "{messages} are sent", '[1] "text": a']
+)
+def test_other_text_with_braces_is(tmp_path, text):
+    assert bytes(tokens_of(write_documents(tmp_path / "docs", text))).decode() == text
 
 
 @pytest.mark.parametrize(

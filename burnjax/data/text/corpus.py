@@ -18,6 +18,8 @@ from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer
 from burnjax.data.text.tokenizers import Tokenizer, Tokens
 
 _OVERLAP_CHARACTERS = 2048
+# A tokenizer.json alone does not say which of its tokens ends a text.
+_END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,7 +77,8 @@ def load_text(
     The tokens are memory-mapped from a temporary file, so the text may exceed memory.
 
     Args:
-        path: A text file, or a folder of them.
+        path: A text file, or a folder of them. Between two files stands the tokenizer's
+            end-of-text token, or if it has none, a line's end.
         length: The context length. An item has `length + 1` tokens: the inputs, and one more for
             the last target.
         tokenizer: `"byte"`, `"character"`, a path for `load_tokenizer`, or a `Tokenizer`.
@@ -90,6 +93,18 @@ def load_text(
         >>> corpus.tokenizer.decode(corpus.train[0])
         'to be'
     """
+    return read_corpus(Path(path), length, tokenizer, valid_fraction, encoding)
+
+
+def read_corpus(
+    path: Path,
+    length: int,
+    tokenizer: Tokenizer | str | PathLike[str],
+    valid_fraction: float,
+    encoding: str | None,
+    plain_text: bool = False,
+) -> Corpus:
+    """With `plain_text`, the files are one text whatever they hold, as older runs have it."""
     check_ints("load_text", 1, length=length)
     if not 0 <= valid_fraction < 1:
         raise InputError(
@@ -105,16 +120,22 @@ def load_text(
             )
         return count - held
 
-    files = TextFiles.find(Path(path), encoding and known_encoding(encoding))
+    files = TextFiles.find(path, encoding and known_encoding(encoding))
+    if not plain_text:
+        files.refuse_records()
+        files = files.with_duplicates_first() if valid_fraction else files
     if not isinstance(tokenizer, Tokenizer):
         # Words lose case and spacing, which a language model must be able to generate.
         names = [name for name in TOKENIZER_NAMES if name != "word"]
         tokenizer = make_tokenizer(tokenizer, _training_characters(files, training_part), names)
     dtype, count, unknown = np.min_scalar_type(tokenizer.vocab_size - 1), 0, 0
+    end = None if plain_text else _end_of_text(tokenizer)
     with tempfile.TemporaryFile() as file:  # The mapping outlives it.
-        for chunk in encode_chunks(tokenizer, files):
+        for chunk in _encode_files(tokenizer, files, end):
             file.write(chunk.astype(dtype).data)
-            count, unknown = count + len(chunk), unknown + tokenizer.count_unknown(chunk)
+            count += len(chunk)
+            if tokenizer.unknown_token != end:  # GPT-2 has one token for both.
+                unknown += tokenizer.count_unknown(chunk)
         cut = training_part(count)
         file.flush()
         tokens = np.memmap(file, dtype, "r")
@@ -123,6 +144,30 @@ def load_text(
         notes.append(f"Tokens outside the vocabulary: {unknown:,} of {count:,}.")
     train, valid = TokenWindows(tokens[:cut], length), TokenWindows(tokens[cut:], length)
     return Corpus(train, valid or None, tokenizer, tuple(files.encodings), tuple(notes))
+
+
+def _end_of_text(tokenizer: Tokenizer) -> int | None:
+    if tokenizer.eos_token is not None:
+        return tokenizer.eos_token
+    for name in _END_OF_TEXT_NAMES:
+        tokens = tokenizer._encode_plain(name)
+        if len(tokens) == 1 and tokenizer.decode(tokens).strip() == name:
+            return int(tokens[0])
+    return None
+
+
+def _encode_files(tokenizer: Tokenizer, files: TextFiles, end: int | None) -> Iterator[Tokens]:
+    """The token `end` stands between two documents, unless the first ends with it already."""
+    if end is None:
+        yield from encode_chunks(tokenizer, files)
+        return
+    last = end
+    for path in files.encodings:
+        for number, tokens in enumerate(filter(len, encode_chunks(tokenizer, files.chunks(path)))):
+            if number == 0 and last != end:
+                yield np.array([end], np.int32)
+            yield tokens
+            last = tokens[-1]
 
 
 def _training_characters(files: TextFiles, training_part: Callable[[int], int]) -> Iterator[str]:

@@ -1,19 +1,35 @@
 """Reading a text file, or a folder of them, a chunk at a time."""
 
 import codecs
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+import json
+import re
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from burnjax._utils.encoding import SET_THE_KEY, checked_encoding
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
+from burnjax.data.duplicates import file_groups
 from burnjax.data.folders import note_of, walk
 
 CHUNK_CHARACTERS = 2**18
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_OPENING = re.compile(r"[\s\[]*+(?=\{)")
+_MAX_CHUNKS_OF_A_RECORD = 16
+_TURNS_KEYS = ("messages", "conversations", "conversation")
+_CHAT_KEYS = [
+    *({"prompt", key} for key in ("completion", "response")),
+    *({"instruction", key} for key in ("output", "response")),
+    {"chosen", "rejected"},
+    {"role", "content"},
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +62,63 @@ class TextFiles:
         notes = note_of("Skipped as hidden, binary or a second link to a file", skipped)
         return cls(found, notes + note_of(f"Not UTF-8, so read as {named}", legacy))
 
+    def with_duplicates_first(self) -> Self:
+        """The end of the text is held out, and should hold no copy of a training document."""
+        paths = list(self.encodings)
+        if (groups := file_groups(paths)) is None:
+            return self
+        is_single = np.bincount(groups)[groups] == 1
+        order = np.lexsort((np.where(is_single, 0, groups), is_single))
+        encodings = {paths[at]: self.encodings[paths[at]] for at in order}
+        return dataclasses.replace(self, encodings=encodings)
+
+    def refuse_records(self) -> None:
+        """A language model would learn their braces and escapes, and not their texts."""
+        for path in self.encodings:
+            with contextlib.closing(self.chunks(path)) as chunks:
+                record = _first_record(next(chunks, ""), chunks)
+            if _is_chat(record):
+                raise InputError(
+                    f"{path} holds chats in JSON, which as plain text would be learned with their "
+                    'braces and escapes. Chats need data.kind = "chat", which this version of '
+                    "burnjax lacks. For now, render each with its model's chat template into a "
+                    "text file, and give their folder."
+                )
+            if isinstance(record.get("text"), str):
+                raise InputError(
+                    f"{path} holds documents in JSON, which as plain text would be learned with "
+                    "their braces and escapes. Save each `text` as a file, and give their folder."
+                )
+
+    def chunks(self, path: Path) -> Generator[str]:
+        with parse_errors(path, "text"), path.open(encoding=self.encodings[path]) as file:
+            while chunk := file.read(CHUNK_CHARACTERS):
+                yield chunk
+
     def __iter__(self) -> Iterator[str]:
         last = "\n"
-        for path, encoding in self.encodings.items():
+        for path in self.encodings:
             if not last.endswith("\n"):
                 yield (last := "\n")
-            with parse_errors(path, "text"), path.open(encoding=encoding) as file:
-                while chunk := file.read(CHUNK_CHARACTERS):
-                    yield (last := chunk)
+            for chunk in self.chunks(path):
+                yield (last := chunk)
+
+
+def _is_chat(record: dict[str, Any]) -> bool:
+    lists = (x for key in _TURNS_KEYS if isinstance(x := record.get(key), list))
+    has_turns = any(isinstance(turn, dict) for turns in lists for turn in turns)
+    return has_turns or any(keys <= record.keys() for keys in _CHAT_KEYS)
+
+
+def _first_record(start: str, rest: Iterator[str]) -> dict[str, Any]:
+    """Return the object with which JSON Lines or a JSON array begin, or else an empty one."""
+    if not (opening := _OPENING.match(start)):
+        return {}
+    text = "".join([start, *itertools.islice(rest, _MAX_CHUNKS_OF_A_RECORD)])
+    try:
+        return dict(json.JSONDecoder().raw_decode(text, opening.end())[0])
+    except (ValueError, RecursionError):
+        return {}
 
 
 def _encoding_of(path: Path, named: str | None) -> str | None:

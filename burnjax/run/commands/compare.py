@@ -54,6 +54,7 @@ def compare(paths: Sequence[Path], format: str = "table", plot: Path | None = No
     labels = sorted(rows, key=lambda label: _rank(rows[label]))
     if plot is None:
         plot = Path(os.path.commonpath([run.path.resolve().parent for run in runs]), "compare.png")
+        run_dir.refuse_links([plot])
     _draw({label: groups[label] for label in labels}, plot)
     return {"table": _as_table, "csv": _as_csv, "json": _as_json}[format]([rows[x] for x in labels])
 

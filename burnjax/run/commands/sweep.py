@@ -115,6 +115,7 @@ def sweep(
     out, failures = run_dir.create(out, f"{path.stem}-sweep"), 0
     with locked(out):
         (out / _CONFIGS).mkdir(exist_ok=True)
+        run_dir.refuse_links((out / _CONFIGS).iterdir())
         for number, (name, (variant, tables)) in enumerate(trials.items(), start=1):
             if run_dir.read_summary(out / name).get("status") == "finished":
                 continue

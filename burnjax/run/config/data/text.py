@@ -7,10 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
-from burnjax import data
 from burnjax._utils.encoding import Encoding
 from burnjax.core import InputError
-from burnjax.data._internal import TOKENIZER_NAMES
+from burnjax.data._internal import TOKENIZER_NAMES, read_corpus
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -40,18 +39,14 @@ class Text(DataSection):
         length = self.length or requirements.max_length or _DEFAULT_LENGTH
         if requirements.tokenizer and self.tokenizer in TOKENIZER_NAMES:
             raise InputError("model.pretrained needs its own tokenizer. Leave out data.tokenizer.")
+        stored = requirements.stored
         tokenizer = self.tokenizer or requirements.tokenizer or "byte"
-        if requirements.stored and requirements.stored.tokenizer:
-            tokenizer = requirements.stored.text_tokenizer
-        encoding = self.encoding or (
-            requirements.stored.encoding if requirements.stored else "utf-8"
-        )
-        corpus = data.load_text(
-            self.path,
-            length,
-            tokenizer=tokenizer,
-            valid_fraction=self.valid_fraction,
-            encoding=encoding,
+        if stored and stored.tokenizer:  # Its files may be read otherwise today.
+            tokenizer = stored.text_tokenizer
+        encoding = self.encoding or (stored.encoding if stored else "utf-8")
+        is_plain = stored is not None and stored.plain_text
+        corpus = read_corpus(
+            Path(self.path), length, tokenizer, self.valid_fraction, encoding, is_plain
         )
         preprocessing = Preprocessing(
             "language_modelling",
@@ -74,7 +69,5 @@ class Text(DataSection):
     ) -> tuple[Any, Sequence[str]]:
         length, tokenizer = preprocessing.input_shape[0], preprocessing.text_tokenizer
         encoding = self.encoding or preprocessing.encoding
-        corpus = data.load_text(
-            path, length, tokenizer=tokenizer, valid_fraction=0, encoding=encoding
-        )
+        corpus = read_corpus(path, length, tokenizer, 0, encoding, preprocessing.plain_text)
         return corpus.train, corpus.notes
