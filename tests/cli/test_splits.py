@@ -80,9 +80,9 @@ def test_texts_of_rare_words_are_read_as_bytes(tmp_path):
 def test_a_new_run_finds_its_split_and_its_classes_again(run):
     shutil.copytree(Path(__file__).parent / "released/0.2.0_splits", ".", dirs_exist_ok=True)
     printed = run("train table.toml --out new")
-    assert "the latest 9 rows are held out" in printed.err
+    assert "the latest 12 rows are held out" in printed.err
     loss = json.loads(printed.out)["valid"]["loss"]
     assert json.loads(run("evaluate new").out)["loss"] == pytest.approx(loss, abs=1e-5)
     first = json.loads(run("predict new orders.csv --format jsonl").out.splitlines()[0])
-    assert list(first["probabilities"]) == ["038.1", "38.1", "other"]
+    assert list(first["probabilities"]) == ["038.1", "38.1", "NA", "other"]
     assert "Resuming" in run("train table.toml --out new --resume --set train.epochs=2").err

@@ -77,7 +77,7 @@ def tally(column: Column, by_spelling: bool = False) -> dict[str, int]:
 
 def in_order(names: Sequence[str]) -> tuple[str, ...]:
     """Numbers come first, by value."""
-    return tuple(sorted(names, key=lambda name: (isinstance(identity(name), str), identity(name))))
+    return tuple(sorted(names, key=lambda x: (isinstance(identity(x), str), identity(x), x)))
 
 
 def look_up(column: Column, names: Sequence[str], by_spelling: bool = False) -> NDArray[np.int32]:

@@ -127,7 +127,7 @@ def _marker_classes(column: Column) -> Collection[str]:
     if not (markers := categories.markers_in(column)):
         return ()
     are_values = [is_number(x) or x.lower() in ("true", "false") for x in column.sample]
-    if 2 * sum(are_values) >= len(are_values):
+    if all(are_values) or sum(are_values) > max(SMALL_CARDINALITY, len(are_values) / 2):
         return ()
     others = {x: count for x, count in column.counts.items() if x}
     is_yes_or_no = all(categories.truth(x) is not None for x in others)
