@@ -1,8 +1,10 @@
 """Importing transformers, which reads tokenizers and chat templates without PyTorch."""
 
+import contextlib
 import importlib
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from burnjax.core import InputError
@@ -22,8 +24,25 @@ def hide_pytorch_from_transformers() -> None:
 
 def import_transformers(needed_for: str) -> Any:
     """Import it without its notice that PyTorch is missing."""
-    logger = logging.getLogger("transformers")
-    logger.addFilter(_is_not_about_pytorch)
+    with muted("transformers"):
+        return _imported(needed_for)
+
+
+@contextlib.contextmanager
+def muted(*loggers: str) -> Iterator[None]:
+    """Drop what these loggers say themselves. Their children still speak."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return False
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, loggers):
+            logger.addFilter(is_kept)
+            stack.callback(logger.removeFilter, is_kept)
+        yield
+
+
+def _imported(needed_for: str) -> Any:
     is_hidden = _hides_pytorch and "torch" not in sys.modules
     if is_hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]  # It looks only once.
@@ -34,10 +53,5 @@ def import_transformers(needed_for: str) -> Any:
             f"{needed_for} needs transformers ({error}). Run `pip install 'burnjax[hub]'`."
         ) from None
     finally:
-        logger.removeFilter(_is_not_about_pytorch)
         if is_hidden:
             del sys.modules["torch"]
-
-
-def _is_not_about_pytorch(record: logging.LogRecord) -> bool:
-    return "PyTorch" not in record.getMessage()

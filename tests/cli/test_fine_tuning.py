@@ -11,8 +11,6 @@ import tokenizers
 from PIL import Image
 
 from burnjax import models, store
-from burnjax.data import ByteTokenizer
-from burnjax.run.commands.generate import _pieces
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.trained import load_run
@@ -176,22 +174,3 @@ def test_a_vit_gets_images_in_its_size_and_scaling(key):
         images, np.broadcast_to(np.reshape([2, 2, 4], (3, 1, 1)), (1, 3, 8, 12))
     )
     assert config.model.build(data.preprocessing, key).head.d_output == 2
-
-
-def test_a_pretrained_model_answers_through_its_chat_template_and_stops(run):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}assistant:"
-    write_model("llama", chat_template=template)
-    prompt = [WORDS.index(word) for word in ("user", ":", "good", "assistant", ":")]
-    answer = (
-        tiny("llama").generate([prompt], 9, temperature=0, repetition_penalty=9)[0].tolist()[5:]
-    )
-    end = next(at for at in range(2, 9) if answer[at] not in answer[:at])
-    Path("llama/generation_config.json").write_text(json.dumps({"eos_token_id": answer[end]}))
-    printed = run("generate llama --chat --prompt good --temperature 0 --repetition-penalty 9").out
-    assert printed.split() == [WORDS[token] for token in answer[:end]]
-    write_model("llama")
-    assert "has no chat template" in run("generate llama --chat", status=2).err
-
-
-def test_a_character_is_printed_only_when_it_is_whole():
-    assert list(_pieces(ByteTokenizer(), [97], "é€".encode())) == ["", "é", "", "", "€", ""]

@@ -1,11 +1,14 @@
 """Generation: padded prompts, stop tokens, streaming, the penalty, and what compiles."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import burnjax as bj
 from burnjax import models, nn, train
+from burnjax.models import generation
 from burnjax.testing.assertions import compiled
 from tests.helpers import compilations
 from tests.models.tiny import MASK_PAD, TOKENS, tiny
@@ -113,3 +116,27 @@ def test_a_quantized_model_with_adapters_decodes_as_its_floats_do(key):
 def test_bad_options_are_explained_before_a_stream_starts(name, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny(name).stream(TOKENS, 1, temperature=0, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_stream_makes_no_cache_for_steps_that_it_may_never_take(name, monkeypatch):
+    def draw(model, state, *_):
+        lengths.append(state.cache[0].key.shape[2])
+        return state, np.zeros((3, 1), np.int32)
+
+    lengths = []
+    monkeypatch.setattr(generation, "_draw", draw)
+    list(itertools.islice(tiny(name).stream(TOKENS, 10**6, temperature=0), 4000))
+    assert all(made < x <= 2 * made + 2048 for made, x in enumerate(lengths))
+    assert len(set(lengths)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "grows"), [("mistral", True), ("t5", True), ("llama", False)])
+def test_a_cache_that_grows_gives_the_same_tokens(name, grows, key, monkeypatch):
+    model, options = tiny(name), {"key": key, "mask_pad": MASK_PAD, "stop_tokens": ()}
+    whole = model.generate(TOKENS, 300, **options)[:, -300:]
+    monkeypatch.setattr(generation, "_FIRST_ROOM", 60)
+    if not grows:  # As for a cache of another type.
+        monkeypatch.setattr(generation, "_are_kv_caches", lambda cache: False)
+    np.testing.assert_array_equal(np.stack(list(model.stream(TOKENS, 300, **options)), 1), whole)

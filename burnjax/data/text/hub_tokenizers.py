@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from burnjax._utils.hub_files import TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES, Files, files_of
-from burnjax._utils.hub_library import import_transformers
+from burnjax._utils.hub_library import import_transformers, muted
 from burnjax.core import InputError
 from burnjax.data.text.tokenizers import (
     ByteTokenizer,
@@ -53,10 +53,10 @@ def read_tokenizer(files: Files) -> PretrainedTokenizer:
         if vocabulary.name == "tokenizer.json" and _is_rebuilt_as_another(loaded, vocabulary):
             loaded = _loaded(transformers.PreTrainedTokenizerFast, files)
     except Exception as error:  # The libraries raise no narrower type.
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise InputError(
-            f"Cannot use the tokenizer of {files.folder}: {type(error).__name__}: {reason}."
-        ) from None
+        reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+        if "trust_remote_code" in reason:  # That advice is of no use here.
+            reason = "it has code of its own, which burnjax never runs"
+        raise InputError(f"Cannot use the tokenizer of {files.folder}: {reason}.") from None
     return PretrainedTokenizer(
         json.loads(loaded.backend_tokenizer.to_str()),
         loaded.pad_token_id,
@@ -70,9 +70,11 @@ def read_tokenizer(files: Files) -> PretrainedTokenizer:
 
 def _loaded(cls: Any, files: Files) -> Any:
     name = files.folder.as_posix() if files.commit else files.folder.absolute()
-    return cls.from_pretrained(
-        name, revision=files.commit, local_files_only=True, trust_remote_code=False
-    )
+    # These two judge config.json for a model of transformers, which is never built.
+    with muted("transformers.configuration_utils", "transformers.modeling_rope_utils"):
+        return cls.from_pretrained(
+            name, revision=files.commit, local_files_only=True, trust_remote_code=False
+        )
 
 
 def _is_rebuilt_as_another(loaded: Any, path: Path) -> bool:

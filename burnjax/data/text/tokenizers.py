@@ -44,7 +44,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def pad_token(self) -> int:
-        """A token that no text produces. A model that sees it needs `padded_vocab_size`."""
+        """The token that pads a row. A model that sees it needs `padded_vocab_size`."""
         return self.vocab_size
 
     @property
@@ -248,7 +248,17 @@ class _LibraryTokenizer(Tokenizer):
         self.unknown_token = self._tokenizer.token_to_id(name) if name else model.get("unk_id")
 
     def encode(self, text: str) -> Tokens:
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+        return np.array(self._encoding(text).ids, np.int32)
+
+    def _encoding(self, text: str) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # Python keeps undecodable bytes as surrogates.
+            raise InputError(
+                f"The text {text!r:.60} is not Unicode, at character {error.start + 1}. Convert "
+                "its source to UTF-8."
+            ) from None
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
@@ -296,7 +306,7 @@ class PretrainedTokenizer(_LibraryTokenizer):
         return super().encode(text)
 
     def _row(self, text: str, max_length: int | None = None) -> Tokens:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        encoding = self._encoding(text)
         if max_length is not None:  # The text is cut, and not a token that ends it.
             encoding.truncate(max(max_length - self._tokenizer.num_special_tokens_to_add(False), 1))
         return np.array(self._tokenizer.post_process(encoding).ids[:max_length], np.int32)

@@ -160,8 +160,8 @@ def _from_run(run: Path, chat: bool) -> _Writer:
             "generate with. Subclass models.Decoder."
         )
     tokenizer, start = preprocessing.text_tokenizer, trained.config.model.start
-    is_older = not isinstance(tokenizer, PretrainedTokenizer) or tokenizer.options is None
-    if chat and is_older and start.pretrained:  # Earlier releases stored no template.
+    lacks_options = not isinstance(tokenizer, PretrainedTokenizer) or not tokenizer.options
+    if chat and lacks_options and start.pretrained:  # Earlier releases stored no template.
         options = find_pretrained(start.pretrained, start.revision).tokenizer().options
         tokenizer = PretrainedTokenizer(tokenizer._arguments()["settings"], None, options)
     return _Writer(model, tokenizer)

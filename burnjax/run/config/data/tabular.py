@@ -177,9 +177,8 @@ class Csv(TableSection):
     def resolved(self, preprocessing: Preprocessing) -> Self:
         kind = (preprocessing.tokenizer or {}).get("kind")
         is_found = kind == "byte" and "tokenizer" not in self.model_fields_set
-        return (
-            self.replace(tokenizer=kind) if is_found or kind == PretrainedTokenizer.kind else self
-        )
+        is_the_models = kind == PretrainedTokenizer.kind and self.tokenizer in TOKENIZER_NAMES
+        return self.replace(tokenizer=kind) if is_found or is_the_models else self
 
 
 def _encoder(preprocessing: Preprocessing) -> Encoder:
