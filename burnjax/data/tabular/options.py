@@ -1,6 +1,6 @@
 """The config keys of a table."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +10,7 @@ from burnjax._utils.encoding import Encoding
 from burnjax.core.config import Config, FractionBelowOne
 
 # Of the rules for reading and encoding. A stored encoder keeps its own: see `Encoder.version`.
-VERSION = 3
+VERSION: Final = 3
 DEFAULT_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
 MISSING_AMONG_WORDS = ("#N/A", "<NA>", "\\N")  # Only programs write these. NA may be a region.
 

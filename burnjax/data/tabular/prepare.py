@@ -51,7 +51,7 @@ def prepare_table(
     table = read_table(path, options, named, encoder.version if encoder else VERSION)
     asked = inference.kinds_asked_for(table, options)
     if not targets.lists_labels(columns := table.select(options.targets), options):
-        table = targets.with_targets_only(table, columns, encoder and encoder.target)
+        table = targets.with_targets_only(table, columns, encoder.target if encoder else None)
     # In another format, or beside a file that may have one, the cells are the run's fingerprint.
     keeps_text = table.columns if table.delimiter is None or files else asked
     if encoder is not None and [*targets.names_of(encoder.target)] == [x.name for x in columns]:

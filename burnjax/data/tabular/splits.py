@@ -159,7 +159,7 @@ def _time_columns(
     for column in dated:
         with contextlib.suppress(InputError):  # An ignored column need not be readable.
             times = dates.parse_dates(column)
-            if _are_in_order(times, may_restart=np.nanmax(np.abs(times)) > dates.DAY):
+            if _are_in_order(times, may_restart=bool((np.abs(times) > dates.DAY).any())):
                 yield column, _filled(times)
     for column in filter(inference.has_time_name, columns):
         # A month or a day that starts again is a place in a cycle.

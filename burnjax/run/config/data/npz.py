@@ -104,7 +104,7 @@ def fitted(path: Path | str, x: NDArray[Any], preprocessing: Preprocessing) -> N
             f"{path} holds the token {x.max()}, but the model has {preprocessing.vocab_size}."
         )
     if preprocessing.bit_depth == 16 and rows.dtype == np.uint16:  # As an image file's are read.
-        return rows / np.float32(257)
+        return np.asarray(rows / np.float32(257))
     return rows
 
 
