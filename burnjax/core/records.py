@@ -35,7 +35,7 @@ jax.tree_util.register_pytree_with_keys(
         [(jax.tree_util.DictKey(id), record[id]) for id in sorted(record)],
         tuple(sorted(record)),
     ),
-    lambda ids, arrays: dict(zip(ids, arrays, strict=True)),
+    lambda ids, arrays: dict(zip(ids, arrays, strict=True)),  # type: ignore[arg-type,return-value]
 )
 
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 from jax import Array
@@ -19,6 +19,7 @@ from burnjax.core.param import Computed, autocast, shape_of, uncast
 from burnjax.nn.config import M
 from burnjax.ops._internal import linear_transposed
 
+T = TypeVar("T")
 WeightLayout = Literal["row", "col"]
 
 
@@ -89,7 +90,7 @@ class LayerWeight:
     stack: tuple[int, ...]  # The leading dims of layers that are stacked for `scan`.
 
 
-def for_each_layer(fn: Callable[..., Any], stack: tuple[int, ...]) -> Callable[..., Any]:
+def for_each_layer(fn: Callable[..., T], stack: tuple[int, ...]) -> Callable[..., T]:
     """Map a function of one layer's arrays over the leading dims of a stack."""
     for _ in stack:
         fn = jax.vmap(fn)

@@ -93,7 +93,6 @@ class SpectralNorm(Parametrization):
 
         # From the stored vectors and not the latest, so each reader in a step sees one weight.
         u, v = self.u.array, self.v.array
-        weight: Array
         weight, u, v = for_each_layer(normalized, u.shape[:-1])(uncast(self.original), u, v)
         if is_training:
             self.u.update(u)
