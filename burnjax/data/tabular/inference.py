@@ -141,8 +141,13 @@ def has_id_name(column: Column) -> bool:
     return bool(_ID_NAME.fullmatch(column.name))
 
 
-def has_time_name(column: Column) -> bool:
-    return bool(_TIME_NAME.fullmatch(column.name))
+def may_be_times(column: Column) -> bool:
+    return bool(_TIME_NAME.fullmatch(column.name)) or _may_be_serial_dates(column)
+
+
+def _may_be_serial_dates(column: Column) -> bool:
+    low, high = np.fmin.reduce(column.numbers), np.fmax.reduce(column.numbers)
+    return bool(low > 32_000 and high < 51_000)  # From 1987 to 2039.
 
 
 def is_sorted_by_class(labels: NDArray[Any]) -> bool:
@@ -159,7 +164,7 @@ def _numbers_the_rows(column: Column, labels: NDArray[Any] | None) -> bool:
     steps = np.diff(numbers)
     is_in_order = (steps >= 0).all() or (steps <= 0).all()
     if is_counter(numbers):
-        if is_in_order and not has_time_name(column):
+        if is_in_order and not may_be_times(column):
             return True
     elif not (len(steps) >= SMALL_CARDINALITY and steps[0] % 1 == 0 and (steps == steps[0]).all()):
         return False
@@ -203,7 +208,9 @@ def _infer(column: Column, remarks: list[str]) -> ColumnKind:
     if not np.isnan(column.numbers).all():
         if not (odd := column.is_stray).any():
             return _kind_of_numbers(column, remarks)
-        if are_typos(column, odd):
+        # Many fractions show a measurement, which must not be dropped as an identifier.
+        is_measured = (column.numbers % 1 > 0).mean() > 0.1 and is_mostly_distinct(column)
+        if is_measured or are_typos(column, odd):
             advice = "If these are not numbers, list the column in data.categorical or data.ignore."
             checks.only_numbers(column, odd, advice)
         if not _is_prose(column):
@@ -215,7 +222,7 @@ def _infer(column: Column, remarks: list[str]) -> ColumnKind:
 
 def _kind_of_numbers(column: Column, remarks: list[str]) -> ColumnKind:
     numbers = column.numbers
-    if np.nanmin(numbers) > 32_000 and np.nanmax(numbers) < 51_000:  # From 1987 to 2039.
+    if _may_be_serial_dates(column):
         remarks.append(f"If {column.name!r} holds Excel's serial dates, list it in data.dates.")
     if are_codes(column):
         return "categorical"

@@ -161,7 +161,7 @@ def _time_columns(
             times = dates.parse_dates(column)
             if _are_in_order(times, may_restart=bool((np.abs(times) > dates.DAY).any())):
                 yield column, _filled(times)
-    for column in filter(inference.has_time_name, columns):
+    for column in filter(inference.may_be_times, columns):
         # A month or a day that starts again is a place in a cycle.
         if _are_in_order(column.numbers, may_restart=column.name.lower() == "year"):
             yield column, _filled(column.numbers)

@@ -186,3 +186,9 @@ def test_a_table_may_be_sorted_by_an_integer_feature(prepare, highest):
     cells = np.sort(np.random.default_rng(0).integers(18, highest, 60))
     table = {"x": cells, "size": SIZES, "y": sorted(LABELS)}
     assert prepare(table).encoder.input_names == ["x", "size"]
+
+
+def test_measurements_in_an_unknown_spelling_are_not_dropped_as_identifiers(prepare):
+    cells = [f"{i}.5" + " kg" * (i % 2) for i in ROWS]
+    with pytest.raises(InputError, match=r"row 3, column 'x' holds '1\.5 kg'"):
+        prepare({"x": cells, "size": SIZES, "y": LABELS})

@@ -37,6 +37,7 @@ def test_rows_of_one_time_stay_together(prepare):
         ("sold", MONTHS[:10] * 10),  # Ten shops, one after another.
         ("year", [month[:4] for month in MONTHS]),
         ("year", range(1900, 2000)),
+        ("sold", range(45_000, 45_100)),
     ],
 )
 def test_rows_in_time_order_are_split_by_time(prepare, name, times):
