@@ -24,7 +24,7 @@ _START_SECONDS = 60
 
 
 def _write_gguf(name: str, folder: Path, bits: int | None) -> Path:
-    models.save_pretrained(models.from_pretrained(name), folder)
+    models.save_pretrained(models.from_pretrained(name, dtype="float32"), folder)
     config = json.loads((folder / "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     tokenizer = json.loads(find_pretrained(name).files.first_of("tokenizer.json").read_bytes())

@@ -1,5 +1,6 @@
 """A pretrained model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import json
 import re
 from os import PathLike
@@ -49,6 +50,9 @@ class Files:
     def optional(self, name: str) -> Path | None:
         """A failed download raises, since a default in the file's place could be wrong."""
         return self.folder / name if (self.folder / name).is_file() else None
+
+    def names_in(self, subfolder: str) -> list[str]:
+        return sorted(f"{subfolder}/{path.name}" for path in self.folder.glob(f"{subfolder}/*"))
 
     def first_of(self, *names: str) -> Path:
         for name in names:
@@ -116,6 +120,14 @@ class _Hub(Files):
                 "The cache has no %s of %s, and the Hub cannot be asked for it.", name, self._name
             )
         return super().settings(name)
+
+    def names_in(self, subfolder: str) -> list[str]:
+        snapshot = Files(self.first_of("config.json").parent)
+        if not self._unreachable:
+            with contextlib.suppress(Exception):  # A mirror may serve files, but list none.
+                names = self._hub.list_repo_files(self._name, revision=self.commit)
+                return sorted(name for name in names if name.rpartition("/")[0] == subfolder)
+        return snapshot.names_in(subfolder)
 
     def _in_cache(self, name: str) -> object:
         """Return a path, a marker that the repository lacks the file, or else None."""

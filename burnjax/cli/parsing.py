@@ -181,9 +181,17 @@ def _convert(command: argparse.ArgumentParser) -> None:
 def _export(command: argparse.ArgumentParser) -> None:
     _trained_run(command)
     command.add_argument(
-        "--format", choices=[*EXPORTS, "onnx"], action="append", help="default: bpk and stablehlo"
+        "--format",
+        choices=[*EXPORTS, "onnx", "hub"],
+        action="append",
+        help="default: bpk and stablehlo",
     )
-    command.add_argument("--out", type=Path, metavar="DIR", help="default: the run's folder")
+    command.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="default: the run's folder, or for hub its subfolder hub",
+    )
 
 
 _COMMANDS = {
@@ -198,6 +206,9 @@ _COMMANDS = {
     "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
     "inspect": (_inspect, "list the tensors in a file of weights"),
     "convert": (_convert, "write a file of weights in another format, keeping its layout"),
-    "export": (_export, "write a finished run's model for Burn, as StableHLO or as ONNX"),
+    "export": (
+        _export,
+        "write a finished run's model for Burn or transformers, or as StableHLO or ONNX",
+    ),
     "info": (lambda command: None, "print the versions, the devices and the CPU kernels in use"),
 }

@@ -22,12 +22,13 @@ from burnjax.models.heads import (
     normal_linear,
 )
 from burnjax.models.layers import check_token, checked_tokens, keys_from, positions_of
+from burnjax.models.origin import PretrainedModel
 from burnjax.nn._internal import decode_blocks, position_ids
 
 Cache = tuple[nn.KVCache, ...]
 
 
-class BaseDecoder(TextGenerator):
+class BaseDecoder(TextGenerator, PretrainedModel):
     """All decoders' implementation. Each has a `norm`, a `pooler` and a `head`."""
 
     @abc.abstractmethod

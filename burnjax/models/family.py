@@ -40,6 +40,7 @@ class Family:
         prefix: Comes before the names in `weights`, in the file of a model with a head.
         transposed: Globs over the tensors that the file holds transposed.
         ignored: Globs over the tensors that a model may leave unused, such as other heads.
+            `save_pretrained` writes them back.
         kind: Its `model.kind` in a run's config. By default, `model_type`. Families with the same
             `config_class` may share a kind, and then train with the settings of the first.
         scratch_options: Defaults for training from scratch, such as sizes that a CPU can train.
@@ -76,6 +77,11 @@ class Family:
     batch_size: ClassVar[int] = 16
 
     _has_fixed_pad_token: ClassVar[bool] = False
+    _aliases: ClassVar[Mapping[str, str]] = {}  # Names in config.json that outrank those given.
+    _buffers: ClassVar[Sequence[str]] = ()  # Of `ignored`, what transformers too only computes.
+    _float32_weights: ClassVar[Sequence[str]] = ()  # The ids that float16 leaves in float32.
+    # The options that count layers, each with how those layers' names begin in the file.
+    _layer_counts: ClassVar[Mapping[str, str]] = {"n_layers": ""}
     _pixel_mean: ClassVar[Sequence[float]] = (0.485, 0.456, 0.406)
     _pixel_std: ClassVar[Sequence[float]] = (0.229, 0.224, 0.225)
 
@@ -151,9 +157,20 @@ class Family:
         is_own = all(getattr(config, name, None) == x for name, x in self._variant.items())
         return config if isinstance(config, self.config_class) and is_own else None
 
-    def _fitted(self, config: Any, tensors: Record) -> Any:
-        """Return the config with what only the file can tell."""
-        return config
+    def _field_name(self, option: str, fields: Mapping[str, Any]) -> str:
+        """Return what a config.json with these fields calls an option of the config."""
+        name = next((theirs for theirs, ours in self.fields.items() if ours == option), option)
+        return next((x for x, same in self._aliases.items() if same == name and x in fields), name)
+
+    def _label_fields(self, labels: Sequence[str]) -> Fields:
+        return label_fields(labels)
+
+    def _resolve_copies(self, config: Any, tensors: Record) -> None:
+        """Of a tensor that files hold under either of two names, leave the weight map's."""
+
+    def _copies(self, config: Any) -> Mapping[str, str]:
+        """Return the further names that transformers needs, each with the weight map's."""
+        return {}
 
     def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:
         """Return the mean and standard deviation of each channel, for pixels from 0 to 1."""
@@ -185,17 +202,30 @@ def register_family(family: type[Family]) -> type[Family]:
     return family
 
 
-def family_for(fields: Fields) -> Family:
+def family_for(fields: Mapping[str, Any]) -> Family:
     """timm's files name an architecture, and no model type."""
     name = fields.get("model_type") or fields.get("architecture")
     if fields.get("model_type") in (None, "timm_wrapper") and "architecture" in fields:
         return FAMILIES["timm"]
+    if not isinstance(name, str):
+        raise InputError(f"its model_type is {name!r:.80}, but expected a name such as 'bert'.")
     if name not in FAMILIES:
         raise InputError(
             f"it is a {name!r} model, which burnjax lacks. {suggest(name, FAMILIES)} Others can "
             "be added with models.register_family."
         )
     return FAMILIES[name]
+
+
+def head_of(family: Family, config: Any) -> str:
+    return getattr(config, "head", next(iter(family.architectures.values())))
+
+
+def label_fields(labels: Sequence[str]) -> Fields:
+    return {
+        "id2label": {str(number): label for number, label in enumerate(labels)},
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }
 
 
 def renamed(name: str, weight_map: Mapping[str, str]) -> str | None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
-import re
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+import os
+from collections.abc import Iterator, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,24 +16,31 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from burnjax import store
 from burnjax._utils.checks import check_choice, integer
 from burnjax._utils.files import parse_errors
 from burnjax._utils.hub_files import VOCABULARY_FILES, Files, files_of
 from burnjax._utils.logging import logger
-from burnjax.core import InputError, Module, Param
-from burnjax.core.dtypes import is_float
-from burnjax.core.flatten import FlatModule
+from burnjax.core import InputError, Module
 from burnjax.core.records import Record
 from burnjax.core.scope import check_key
-from burnjax.models.family import Family, Fields, family_for, renamed
+from burnjax.models.assets import read_assets
+from burnjax.models.config_json import (
+    LABEL_FIELDS,
+    labels_of,
+    read_config,
+    stated_head,
+    without_labels,
+    written_fields,
+)
+from burnjax.models.family import Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config
-from burnjax.store._internal import TensorSpec, filled, plan_with, tensor_specs
+from burnjax.models.origin import Origin, with_origin
+from burnjax.models.weights import Weights
 
 if TYPE_CHECKING:
     from burnjax.data._internal import PretrainedTokenizer
 
-_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def from_pretrained(
@@ -43,19 +51,25 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     key: Array | None = None,
     head: str | None = None,
+    trust_code: bool = False,
 ) -> Any:
     """Return a pretrained model in inference mode, with the head that its `config.json` names.
+
+    The model keeps its tokenizer's files and all else that it came with, for `save_pretrained`.
 
     Args:
         name_or_folder: A name such as `"google-bert/bert-base-uncased"` is downloaded into Hugging
             Face's cache, and needs the extra `burnjax[hub]`. A folder holds `config.json` and the
-            weights.
+            weights, or is that of a finished run.
         revision: A branch, tag or commit on the Hub.
-        num_labels: Gives the model a new classifier with so many outputs.
+        num_labels: Gives the model a new classifier with so many outputs, unless it has a trained
+            one of that size.
         dtype: That of the weights. By default float32, whatever the file has.
         key: Draws the new classifier. By default, `jax.random.key(0)`.
         head: Another head: `"none"`, `"masked_lm"`, `"causal_lm"`, `"sequence_classification"` or
             `"token_classification"`. Without `num_labels`, the file must hold its weights.
+        trust_code: Whether to run the Python code that a run names as its model or its family.
+            No code from the Hub ever runs.
 
     Raises:
         InputError: The family is unknown, the config has an option that would change the model
@@ -69,16 +83,45 @@ def from_pretrained(
             f"from_pretrained got dtype={jnp.dtype(dtype)}, but expected a float dtype. For 8 or "
             "4 bits, pass the model to nn.quantize."
         )
+    if holds_run(Path(name_or_folder)):
+        # The one import against the layers: only `run` can build a run's model from its config.
+        from burnjax.run.pretrained import model_of_run
+
+        changes = {"num_labels": num_labels, "dtype": dtype, "key": key, "head": head}
+        return model_of_run(Path(name_or_folder), trust_code, changes)
     source = find_pretrained(name_or_folder, revision)
     config = source.config(head, num_labels)
-    return source.load(config, dtype, key if num_labels else None).valid()
+    if num_labels is None:
+        return source.load(config, dtype).valid()
+    if source.has_trained_head(config):
+        return source.load(_with_labels(config, labels_of(source.fields)), dtype).valid()
+    return source.load(config, dtype, key).valid()
+
+
+def holds_run(folder: Path) -> bool:
+    names = ("summary.json", "config.toml", "config.json")
+    return [os.path.isfile(folder / name) for name in names] == [True, True, False]  # noqa: PTH113
+
+
+def _with_labels(config: Any, labels: list[str]) -> Any:
+    return config.replace(labels=labels) if hasattr(config, "labels") else config
 
 
 def find_pretrained(
     name_or_folder: str | PathLike[str], revision: str | None = None
 ) -> "Pretrained":
     """Read the config, and fetch nothing else yet."""
+    if holds_run(Path(name_or_folder)):
+        raise InputError(
+            f"{name_or_folder} is a run. For a pretrained model's folder, run `burnjax export "
+            f"{name_or_folder} --format hub`."
+        )
     files = files_of(name_or_folder, revision)
+    if files.optional(ADAPTER_CONFIG):
+        raise InputError(
+            f"{files.folder} has a PEFT adapter ({ADAPTER_CONFIG}), which burnjax cannot apply. "
+            "Merge it with PEFT's merge_and_unload, and save that model to a new folder."
+        )
     path = files.first_of("config.json")
     with parse_errors(path, "the config of a model"):
         fields = dict(json.loads(path.read_bytes()))
@@ -110,7 +153,9 @@ class Pretrained:
             if not classifiers:
                 what = f"the head {head!r}" if head else f"a {self.family.model_type} model"
                 raise ValueError(f"from_pretrained got num_labels, but {what} has no classifier.")
-            head = classifiers[0]
+            with _explained(self.files):
+                own = stated_head(self.family, self.fields)
+            head = own if own in classifiers else classifiers[0]
         new = self._new_classifier(num_labels) if num_labels else {}
         with _explained(self.files):
             config = read_config(self.family, self.fields, head, new)
@@ -124,41 +169,81 @@ class Pretrained:
             options |= {} if pad is None else self.family.padding_options(pad)
         return options
 
-    def load(self, config: Any, dtype: DTypeLike | None = None, key: Array | None = None) -> Module:
-        """With a `key`, the head is new. So is a pooler that the file lacks."""
-        family, path = self.family, self.files.weights()
-        tensors = _normalized(family, store.read(path))
-        config = family._fitted(config, tensors)
-        model = _blank(config, dtype)
-        specs = file_specs(family, config, model, prefix="")
-        known = {spec.name for spec in specs}
-        for name in [x for x in tensors if x not in known and _matches(x, family.ignored)]:
-            del tensors[name]
-        new = [
-            id
-            for spec in (specs if key is not None else ())
-            for id in spec.ids
-            if id.startswith("head.") or (id.startswith("pooler.") and spec.name not in tensors)
-        ]
-        plan = plan_with(
-            model, specs, {name: x.shape for name, x in tensors.items()}, "pytorch", new
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        return Weights.read(self.family, self.fields, self.files.weights())
+
+    def fitted(self, config: Any) -> Any:
+        """Return the config with what only the weights can tell."""
+        return self._weights.fitted(config)
+
+    def has_trained_head(self, config: Any) -> bool:
+        """Whether the file holds a classifier of the config's kind and size."""
+        if stated_head(self.family, self.fields) != head_of(self.family, config):
+            return False
+        weight = self._weights.named(config, "head.weight")
+        return weight is not None and weight.shape[:1] == (config.d_output,)
+
+    def head_for(self, config: Any, classes: Sequence[str], problem_type: str) -> Record:
+        """Return the trained classifier's tensors in the order of `classes`, if it has those."""
+        labels = labels_of(self.fields) or self.fields.get("label_names")
+        labels = labels or [f"LABEL_{number}" for number in range(len(classes))]
+        own, wanted = (
+            [str(x).casefold().removeprefix("label_") for x in y] for y in (labels, classes)
         )
-        try:
-            if plan.report.problems:
-                raise InputError(str(plan.report))
-            model = filled(model, plan, tensors)
-        except InputError as error:
-            raise InputError(f"{path} does not fit its config.json: {error}") from None
-        if not new:
-            return model
-        like = model.params()
+        if (
+            (self.fields.get("problem_type") or "single_label_classification") != problem_type
+            or not (classes and sorted(own) == sorted(set(wanted)) == sorted(wanted))
+            or not self.has_trained_head(config)
+        ):
+            return {}
+        order = [own.index(name) for name in wanted]
+        tensors = {name: self._weights.named(config, f"head.{name}") for name in ("weight", "bias")}
+        return {name: x[order] for name, x in tensors.items() if x is not None}
 
-        @jax.jit  # So that the other weights are never drawn.
-        def draw(key: Array) -> dict[str, Array]:
-            params = config.init(key).params()
-            return {id: params[id].astype(like[id].dtype) for id in new}
+    def load(
+        self,
+        config: Any,
+        dtype: DTypeLike | None = None,
+        key: Array | None = None,
+    ) -> Module:
+        """With a `key`, the head is new. So is a pooler that the file lacks."""
+        weights = self._weights
+        del vars(self)["_weights"]  # The model takes them.
+        config, own_dtype = weights.fitted(config), weights.dtype
+        model, unused, new = weights.into_model(config, dtype, key)
+        origin = Origin(
+            self.fields,
+            read_assets(self.files),
+            unused,
+            self.family.prefix if weights.prefixed else "",
+            own_dtype if dtype is None or jnp.dtype(dtype).name == own_dtype else None,
+            tuple(new),
+        )
+        if stated_head(self.family, self.fields) != head_of(self.family, config):
+            origin = self._for_another_head(origin, config)
+        elif new:
+            origin = origin.replace(fields=self._relabelled(config))
+        return model if self._adds_nothing(origin, config) else with_origin(model, origin)
 
-        return FlatModule(model).with_arrays(draw(key))
+    def _relabelled(self, config: Any) -> Fields:
+        own = written_fields(self.family, config)
+        names = (*LABEL_FIELDS, "num_classes", *["architectures"] * ("model_type" in self.fields))
+        return without_labels(self.fields) | {k: x for k, x in own.items() if k in names}
+
+    def _for_another_head(self, origin: Origin, config: Any) -> Origin:
+        """The old head's tensors go. A pooler is a part of transformers' models without a head."""
+        is_bare, prefix = head_of(self.family, config) == "none", self.family.prefix
+        tensors = {name.removeprefix(prefix): x for name, x in origin.tensors.items()}
+        pooler = {name: x for name, x in tensors.items() if is_bare and name.startswith("pooler.")}
+        fields = self._relabelled(config)
+        return origin.replace(fields=fields, tensors=pooler, prefix="" if is_bare else prefix)
+
+    def _adds_nothing(self, origin: Origin, config: Any) -> bool:
+        """A model that was built here and saved then comes back as the same pytree."""
+        if origin.assets or origin.tensors or origin.new_ids:
+            return False
+        return self.fields == written_fields(self.family, config) | {"dtype": "float32"}
 
     def tokenizer(self) -> "PretrainedTokenizer":
         """Without a pad token of its own, it pads with the config's, or else with a stop token."""
@@ -196,71 +281,3 @@ class Pretrained:
     def pixel_mean_and_std(self) -> tuple[Any, Any]:
         """What its images were normalized by, for each channel, with pixels from 0 to 1."""
         return self.family._pixel_scaling(self.files, self.fields)
-
-
-def read_config(family: Family, given: Fields, head: str | None, changes: Fields) -> Any:
-    fields = dict(family.defaults) | given
-    family._check_fixed(fields, family.fixed)
-    head = head or family._own_head(fields)
-    options: Fields = {"head": head, **family._variant}
-    if head.endswith("classification"):
-        names = fields.get("id2label") or {}
-        labels = [str(names[number]) for number in sorted(names, key=int)]
-        options |= {"d_output": len(labels) or fields.get("num_labels", 2), "labels": labels}
-    known = family.config_class.model_fields
-    options, changes = (
-        {k: x for k, x in each.items() if k in known} for each in (options, changes)
-    )
-    try:
-        return family.config_class.from_dict(options | family.read_config(fields, head) | changes)
-    except InputError as error:  # Name each field as the file does.
-        theirs = {ours: name for name, ours in family.fields.items()}
-        raise InputError(
-            re.sub(r"(?m)(?<=^  )\w+", lambda m: theirs.get(m[0], m[0]), str(error))
-        ) from None
-
-
-def file_specs(family: Family, config: Any, model: Module, prefix: str) -> list[TensorSpec]:
-    """List the model's tensors under the file's names."""
-    body, head = family.weight_map(config), family.head_weights.get(head_of(family, config), {})
-    specs = []
-    for spec in tensor_specs(model, "pytorch"):
-        if (name := renamed(spec.name, head)) is None:
-            if (name := renamed(spec.name, body)) is None:
-                raise ValueError(f"The weight map of {family.model_type} lacks {spec.name!r}.")
-            name = prefix + name
-        specs.append(dataclasses.replace(spec, name=name))
-    return specs
-
-
-def head_of(family: Family, config: Any) -> str:
-    return getattr(config, "head", next(iter(family.architectures.values())))
-
-
-def is_transposed(family: Family, name: str) -> bool:
-    return _matches(name.removeprefix(family.prefix), family.transposed)
-
-
-def _matches(name: str, patterns: Any) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _normalized(family: Family, tensors: Record) -> Record:
-    """Undo what differs between files of one model: the prefix, and older names."""
-    found = {}
-    for name, tensor in tensors.items():
-        for old, new in _OLD_NORM_NAMES.items():
-            name = name.replace(old, new)
-        found[name.removeprefix(family.prefix)] = (
-            tensor.T if is_transposed(family, name) else tensor
-        )
-    return found
-
-
-def _blank(config: Any, dtype: DTypeLike | None) -> Module:
-    """Return the model with shapes in the place of weights."""
-    flat = FlatModule(jax.eval_shape(config.init, jax.random.key(0)))
-    dtype = jax.dtypes.canonicalize_dtype(dtype or jnp.float32)
-    weights = [leaf for leaf in flat.variables(Param) if is_float(leaf.array)]
-    model: Module = flat.with_arrays({x.id: x.array.update(dtype=dtype) for x in weights})
-    return model

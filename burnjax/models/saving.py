@@ -1,60 +1,111 @@
 """Saving pretrained models: to a folder that transformers loads."""
 
+import contextlib
 import json
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from burnjax import nn
 from burnjax._utils.files import write_atomically
+from burnjax._utils.hub_files import Files
 from burnjax.core import InputError, Module, named_modules
+from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, dotted
-from burnjax.models.family import FAMILIES, Family, Fields
-from burnjax.models.hub import file_specs, head_of, is_transposed, read_config
+from burnjax.models.assets import GENERATION_CONFIG, replace_assets
+from burnjax.models.config_json import (
+    LABEL_FIELDS,
+    labels_of,
+    read_config,
+    stated_head,
+    updated_fields,
+    written_fields,
+)
+from burnjax.models.family import FAMILIES, Family, Fields, family_for, head_of
+from burnjax.models.generation_config import with_generation_config, written_generation_config
+from burnjax.models.hub import ADAPTER_CONFIG, holds_run
+from burnjax.models.origin import Origin, origin_of
+from burnjax.models.weights import file_specs, is_transposed
 from burnjax.store._internal import LazyTensor, lazy_tensor, write_tensors
+
+_OLDER_WEIGHTS = (
+    *("model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
+)
 
 
 def save_pretrained(model: Module, folder: str | PathLike[str]) -> None:
-    """Write `config.json` and `model.safetensors`, for transformers and for `from_pretrained`.
+    """Write a folder for transformers and for `from_pretrained`, with all that the model came with.
 
-    LoRA adapters are merged, and quantized weights become floats. The tokenizer is not a part of
-    the model, and is not written.
+    That is its tokenizer, chat template, generation config and processor, the files of
+    sentence-transformers, and the tensors and the fields of `config.json` that burnjax does not
+    use. LoRA adapters are merged, and quantized weights become floats. An older save in the folder
+    is replaced.
 
     Raises:
         ValueError: The model is of no known family, or has been changed in a way that its
-            `config.json` could not say.
+            `config.json` could not say. Or the folder holds a run or a PEFT adapter.
     """
     if not isinstance(model, Module):
         raise TypeError(
             f"save_pretrained got a {type(model).__name__} first, but expected (model, folder)."
         )
-    model = nn.remove_parametrizations(model)
-    family, config = _family_and_config(model)
-    head, leaves = head_of(family, config), FlatModule(model).variables()
-    fields = _fields(family, config, head)
-    _check_described(model, family, fields)
-    fields["dtype"] = next(x.array.dtype.name for x in leaves if is_float(x.array))
-    arrays, tensors = {leaf.id: leaf.array for leaf in leaves}, {}
-    for spec in file_specs(family, config, model, "" if head == "none" else family.prefix):
-        if all(id in arrays for id in spec.ids):  # A tie is written once.
-            tensor = lazy_tensor(spec, arrays, "full")
-            tensors[spec.name] = _transposed(tensor) if is_transposed(family, spec.name) else tensor
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    write_tensors(Path(folder, "model.safetensors"), tensors, {"format": "pt"})
-    write_atomically(
-        Path(folder, "config.json"), json.dumps(fields, indent=2, sort_keys=True) + "\n"
-    )
+    _check_folder(folder := Path(folder))
+    model, origin = nn.remove_parametrizations(model), origin_of(model) or Origin()
+    family, config = family_and_config(model)
+    loaded = None
+    if _family_of(origin, config) is family:
+        loaded = read_config(family, origin.fields, head_of(family, config), {})
+        loaded = with_generation_config(loaded, _HeldFiles(origin), dict(origin.fields))
+    else:
+        origin = Origin(origin.fields, origin.assets)
+    fields = _fields(model, family, config, origin, loaded)
+    arrays = _arrays(model, origin)
+    if (dtype := next(x.dtype.name for x in arrays.values() if is_float(x))) != origin.dtype:
+        fields |= dict.fromkeys({"dtype", *fields.keys() & {"torch_dtype"}}, dtype)
+    assets = {**origin.assets, **_generation_config(config, origin, loaded, fields)}
+
+    holds_model = (folder / "config.json").exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = _tensors(model, family, config, origin, arrays)
+    write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
+    replace_assets(folder, assets, holds_model)
+    write_atomically(folder / "config.json", _json(fields))
+    for pattern in _OLDER_WEIGHTS if holds_model else ():
+        for path in list(folder.glob(pattern)):
+            path.unlink()
 
 
-def _transposed(tensor: LazyTensor) -> LazyTensor:
-    return LazyTensor(tensor.shape[::-1], tensor.dtype, lambda: tensor.compute().T)
+def _check_folder(folder: Path) -> None:
+    if holds_run(folder):
+        raise ValueError(
+            f"{folder} holds a run, whose own model.safetensors would be lost. Save to another "
+            f"folder, such as {folder / 'hub'}."
+        )
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{folder} holds a PEFT adapter, which transformers would apply to the saved model. "
+            "Save to another folder."
+        )
 
 
-def _family_and_config(model: Module) -> tuple[Family, Any]:
-    """Of the families that take a model, that of its config's own class and `model_type` wins."""
+class _HeldFiles(Files):
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(Path("the model"))
+        self._assets = origin.assets
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self._assets.get(name, "{}")))
+
+
+def family_and_config(model: Module) -> tuple[Family, Any]:
+    """The family that it was loaded as wins, and then that of its config's class and type."""
     configs = ((family, family._config_of(model)) for family in reversed(FAMILIES.values()))
     found = [(family, x) for family, x in configs if isinstance(x, family.config_class)]
     if not found:
@@ -68,28 +119,34 @@ def _family_and_config(model: Module) -> tuple[Family, Any]:
         is_other_type = getattr(config, "model_type", family.model_type) != family.model_type
         return type(config).__mro__.index(family.config_class), is_other_type
 
-    return min(found, key=distance)
+    family, config = min(found, key=distance)
+    return _family_of(origin_of(model) or Origin(), config) or family, config
 
 
-def _fields(family: Family, config: Any, head: str) -> Fields:
-    architecture = next(name for name, each in family.architectures.items() if each == head)
-    fields = {"model_type": family.model_type, "architectures": [architecture]}
-    if head.endswith("classification"):
-        labels = getattr(config, "labels", ()) or [f"LABEL_{n}" for n in range(config.d_output)]
-        numbers = {label: number for number, label in enumerate(labels)}
-        fields |= {"id2label": dict(enumerate(labels)), "label2id": numbers}  # type: ignore[dict-item]
-    return fields | family.write_config(config)
+def _family_of(origin: Origin, config: Any) -> Family | None:
+    """Return the family that the model was loaded as, unless it has since become another."""
+    with contextlib.suppress(InputError):
+        family = family_for(origin.fields)
+        is_variant = all(getattr(config, name, None) == x for name, x in family._variant.items())
+        return family if type(config) is family.config_class and is_variant else None
+    return None
 
 
-def _check_described(model: Module, family: Family, fields: Fields) -> None:
-    """Check that loading would build this model again."""
+def _fields(model: Module, family: Family, config: Any, origin: Origin, loaded: Any) -> Fields:
+    """Return a config.json from which loading would build this model again."""
     try:
-        config = read_config(family, json.loads(json.dumps(fields)), None, {})
+        if loaded is not None:
+            fields = updated_fields(family, origin.fields, loaded, config)
+        else:
+            fields = written_fields(family, config)
+            if len(labels_of(origin.fields)) == getattr(config, "d_output", None):  # A run's.
+                fields |= {k: x for k, x in origin.fields.items() if k in LABEL_FIELDS}
+        described = read_config(family, fields, None, {})
     except InputError as error:
         raise ValueError(
             f"A {family.model_type} config.json cannot describe this model. {error}"
         ) from None
-    ours, theirs = _outline(model), _outline(jax.eval_shape(config.init, jax.random.key(0)))
+    ours, theirs = _outline(model), _outline(jax.eval_shape(described.init, jax.random.key(0)))
     for path in {**ours, **theirs}:
         if ours.get(path) != theirs.get(path):
             raise ValueError(
@@ -97,15 +154,72 @@ def _check_described(model: Module, family: Family, fields: Fields) -> None:
                 f"config.json would make it {theirs.get(path)}. Use store.save for a changed "
                 "model. For a new classifier, pass num_labels to from_pretrained."
             )
+    return fields
 
 
 def _outline(model: Module) -> dict[str, Any]:
     """All that decides the output in inference, but for the weights' values."""
     modules, statics = named_modules(model), {}
     flat = FlatModule(model, on_static=lambda path, value: statics.update({dotted(path): value}))
-    free = {"config", *(f"{path}.prob" for path, x in modules.items() if isinstance(x, nn.Dropout))}
+    rates = (f"{path}.prob" for path, x in modules.items() if isinstance(x, nn.Dropout))
+    free = {"config", "origin", *rates}
     return {
         **{path: type(module).__name__ for path, module in modules.items() if path},
         **{path: value for path, value in statics.items() if path not in free},
         **{" = ".join(leaf.ids): leaf.array.shape for leaf in flat.leaves},
     }
+
+
+def _generation_config(
+    config: Any, origin: Origin, loaded: Any, fields: Fields
+) -> dict[str, bytes]:
+    """Return the file, if it differs from what the model came with."""
+    if getattr(config, "generation", None) is None:
+        return {}
+    now = written_generation_config(config)
+    before = None if loaded is None else written_generation_config(loaded)
+    if now == before:
+        return {}
+    # Beside this file, transformers no longer reads them from config.json.
+    tokens = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+    own = _HeldFiles(origin).settings(GENERATION_CONFIG)
+    own = own or {name: fields[name] for name in tokens if fields.get(name) is not None}
+    kept = {k: x for k, x in own.items() if k not in {*(before or ()), "_from_model_config"}}
+    return {GENERATION_CONFIG: _json(kept | now).encode()}
+
+
+def _arrays(model: Module, origin: Origin) -> dict[str, Any]:
+    """Weights that came in 16 bits go back to them, as long as no value changes by that."""
+    arrays = {leaf.id: leaf.array for leaf in FlatModule(model).variables()}
+    if origin.dtype not in ("bfloat16", "float16"):
+        return arrays
+    narrowed = dict(arrays)
+    for id, array in arrays.items():
+        if array.dtype == jnp.float32:
+            with np.errstate(over="ignore"):
+                narrowed[id] = (wide := to_numpy(array)).astype(jnp.dtype(origin.dtype))
+            if not np.array_equal(narrowed[id].astype(np.float32), wide):
+                return arrays
+    return narrowed
+
+
+def _tensors(
+    model: Module, family: Family, config: Any, origin: Origin, arrays: Mapping[str, Any]
+) -> dict[str, Any]:
+    head, tensors = head_of(family, config), dict[str, Any]()
+    prefix = "" if head == "none" else family.prefix
+    if origin.prefix is not None and stated_head(family, origin.fields) == head:
+        prefix, tensors = origin.prefix, dict(origin.tensors)
+    for spec in file_specs(family, config, model, prefix):
+        if all(id in arrays for id in spec.ids):  # A tie is written once.
+            tensor = lazy_tensor(spec, arrays, "full")
+            tensors[spec.name] = _transposed(tensor) if is_transposed(family, spec.name) else tensor
+    return tensors | {copy: tensors[name] for copy, name in family._copies(config).items()}
+
+
+def _transposed(tensor: LazyTensor) -> LazyTensor:
+    return LazyTensor(tensor.shape[::-1], tensor.dtype, lambda: tensor.compute().T)
+
+
+def _json(fields: Fields) -> str:
+    return json.dumps(fields, indent=2, sort_keys=True) + "\n"

@@ -9,7 +9,8 @@ from jax import Array
 
 from burnjax import ops
 from burnjax._utils.checks import integer, scalar
-from burnjax.core import Module, Param, named_modules
+from burnjax.core import Module, Param, named_modules, replace_at
+from burnjax.core.flatten import FlatModule
 from burnjax.core.layouts import Layout
 from burnjax.core.param import dtype_of, shape_of, uncast
 from burnjax.core.scope import split_key
@@ -70,7 +71,8 @@ def apply_lora(
     """Freeze `model`, and add LoRA adapters to Linear weights. The output starts unchanged.
 
     A weight becomes `base + alpha / rank * lora_a @ lora_b`, wherever it is read: a head that is
-    tied to an embedding stays tied. `params()` then holds the adapters alone.
+    tied to an embedding stays tied. `params()` then holds the adapters alone, and any new
+    classifier from `models.from_pretrained(num_labels=...)`.
 
     Args:
         model: It may be quantized, which gives QLoRA. Each layer of a stack for `scan` gets
@@ -88,6 +90,11 @@ def apply_lora(
     strength: Any = rank if alpha is None else scalar("apply_lora", "alpha", alpha, math.ulp(0))
     if has_lora(model):
         raise ValueError("apply_lora got a model that has adapters already. Call merge_lora first.")
+    new = {  # Those that `models.from_pretrained` drew at random.
+        f"{path}.{id}".removeprefix(".")
+        for path, part in named_modules(model).items()
+        for id in getattr(part, "_new_ids", ())
+    }
     model = model.no_grad()
     found = parametrization.matching_weights("apply_lora", model, (Linear,), pattern)
     adapted = []
@@ -100,7 +107,18 @@ def apply_lora(
         adapted.append(
             Lora(each.weight, a, b, strength / rank, "row" if each.output_dim else "col")
         )
-    return parametrization.with_weights(model, found, adapted)
+    return _with_trainable(parametrization.with_weights(model, found, adapted), new)
+
+
+def _with_trainable(model: M, ids: set[str]) -> M:
+    """Unfreeze these weights. One that is quantized trains by its adapter, or else as floats."""
+    for id, part in named_modules(model).items() if ids else ():
+        if id in ids and isinstance(part, Quantized):
+            model = replace_at(model, id, Param(part.compute()))
+    for leaf in FlatModule(model).variables() if ids else ():
+        if leaf.id.removesuffix(".base") in ids:
+            model = model.require_grad(leaf.id)
+    return model
 
 
 def has_lora(model: Module) -> bool:

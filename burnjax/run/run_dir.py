@@ -35,6 +35,7 @@ MODEL = "model.safetensors"
 CURVES = "curves.png"
 CONFUSION = "confusion.png"
 PROVENANCE = "provenance.json"
+PRETRAINED = "pretrained"  # What the model came with, without its weights.
 TENSORBOARD = "tensorboard"
 _CONTENTS = (
     CONFIG,
@@ -42,6 +43,7 @@ _CONTENTS = (
     PREPROCESSING,
     PROVENANCE,
     MODEL,
+    PRETRAINED,
     CURVES,
     CONFUSION,
     METRICS_FILE,

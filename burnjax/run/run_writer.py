@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from burnjax.core import InputError
+from burnjax.models._internal import Origin
 from burnjax.run import run_dir
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
@@ -21,6 +22,7 @@ class RunWriter:
     preprocessing: Preprocessing
     fingerprint: DataFingerprint
     check_held: Callable[[], None] | None = None  # Only the first process holds the lock.
+    origin: Origin | None = None
     _has_begun: bool = False
 
     def begin(self, step: int) -> None:
@@ -32,6 +34,9 @@ class RunWriter:
         if self.check_held is not None:
             self._has_begun = True
             run_dir.begin(self.held(), self.resolved, self.preprocessing, self.fingerprint)
+            folder = self.held() / run_dir.PRETRAINED
+            if self.origin is not None and not (folder / "config.json").exists():
+                self.origin.write(folder)
 
     def held(self) -> Path:
         """Return the folder to write in, if it is still this run's."""

@@ -24,6 +24,7 @@ def _read_bin(path: Path) -> Contents:
 
 _READERS: dict[str, Callable[[Path], Contents]] = {
     ".safetensors": safetensors_file.read,
+    ".bin.index.json": lambda index: safetensors_file.read_shards(index, pytorch_file.read),
     ".index.json": safetensors_file.read_shards,
     ".bpk": burnpack.read,
     ".mpk": burn_record.read_msgpack,

@@ -133,7 +133,7 @@ def test_weights_that_lack_a_layer_of_the_config_are_refused(tmp_path):
     tensors = RandomCheckpoint()
     numpy_gpt2(np.array([[0]]), GPT2 | {"n_layer": 1}, tensors)
     write_checkpoint(tmp_path, GPT2 | {"n_layer": 2}, tensors)
-    with pytest.raises(bj.InputError, match=r"(?s)model\.safetensors.*layers\.1\..* is missing"):
+    with pytest.raises(bj.InputError, match="n_layer is 2, but the file has 1 such"):
         models.from_pretrained(tmp_path)
 
 

@@ -21,9 +21,9 @@ Tokens = NDArray[np.int32]
 
 _WORD_OR_MARK = re.compile(r"\w+|\S")
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters, which stand without spaces.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff"
-_UNSPACED += "\uff66-\uff9f\U00020000-\U0003ffff"
-_WORD_OR_CHARACTER = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff"
+UNSPACED += "\uff66-\uff9f\U00020000-\U0003ffff"
+_WORD_OR_CHARACTER = re.compile(rf"[^\W{UNSPACED}]+|\S")
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -201,7 +201,7 @@ class WordTokenizer(Tokenizer):
         counts = Counter(word for text in texts for word in _words(text, True))
         ranked = sorted((-count, word) for word, count in counts.items() if count >= min_count)
         tokenizer = cls([word for _, word in ranked[: max_vocab_size - 2]])
-        tokenizer.split_cjk = bool(re.search(f"[{_UNSPACED}]", "".join(counts)))
+        tokenizer.split_cjk = bool(re.search(f"[{UNSPACED}]", "".join(counts)))
         return tokenizer
 
     def encode(self, text: str) -> Tokens:

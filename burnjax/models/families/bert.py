@@ -9,8 +9,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn, ops
 from burnjax._utils.checks import check_shape, operand
-from burnjax.core import Module, Param
+from burnjax.core import Module
 from burnjax.core.config import FractionBelowOne
+from burnjax.core.records import Record
 from burnjax.core.scope import split_key
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.heads import (
@@ -30,6 +31,7 @@ from burnjax.models.layers import (
     keys_from,
     positions_of,
 )
+from burnjax.models.origin import PretrainedModel
 from burnjax.nn._internal import check_divides, check_room
 
 _ROBERTAS = ("roberta", "xlm-roberta")
@@ -100,7 +102,7 @@ class BertTransform(Module):
         return self.norm(self.activation(self.dense(x)))
 
 
-class Bert(Module):
+class Bert(PretrainedModel):
     """A BERT, RoBERTa, XLM-R or DistilBERT encoder over `[batch, steps]` tokens.
 
     It returns its head's logits: `[batch, d_output]` for sequence classification,
@@ -204,6 +206,7 @@ class BertConfig(HeadConfig):
         classifier_dropout: That before a classifier. By default, `dropout`.
         pad_token: The token that pads a sequence. Its embedding is not trained.
         masks_pad_token: Whether a call without `mask_pad` hides that token.
+        tie_embeddings: Whether the language-modelling head shares the embedding's weight.
     """
 
     vocab_size: PositiveInt
@@ -222,6 +225,7 @@ class BertConfig(HeadConfig):
     classifier_dropout: FractionBelowOne | None = None
     pad_token: NonNegativeInt | None = None
     masks_pad_token: bool = False
+    tie_embeddings: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -255,8 +259,8 @@ class BertConfig(HeadConfig):
         if self.head == "masked_lm":
             activation = ACTIVATIONS["gelu" if is_roberta else self.activation].init()
             transform, dropout = BertTransform(dense, activation, self._norm()), 0.0
-            bias = Param(jnp.zeros(self.vocab_size, jnp.float32))
-            head = nn.Linear(embedding.token.weight, bias, "col")
+            head = normal_linear(head_key, width, self.vocab_size)
+            head = head.replace(weight=embedding.token.weight) if self.tie_embeddings else head
         elif self.d_output is not None:
             head = normal_linear(head_key, width, self.d_output)
         if self.head == "sequence_classification":
@@ -371,9 +375,25 @@ class BertFamily(Family):
     head_layers = ("head", "pooler")
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        if head == "masked_lm":
-            self._check_fixed(fields, {"tie_word_embeddings": True})
-        return super().read_config(fields, head)
+        is_tied = head != "masked_lm" or fields.get("tie_word_embeddings") is not False
+        return super().read_config(fields, head) | {"tie_embeddings": is_tied}
+
+    def write_config(self, config: Any) -> Fields:
+        untied = {} if config.tie_embeddings else {"tie_word_embeddings": False}
+        return super().write_config(config) | untied
+
+    def _resolve_copies(self, config: Any, tensors: Record) -> None:
+        """transformers computes with the decoder's bias, which it unties along with the weight."""
+        for copy, name in self._bias_copy(config).items():
+            if copy in tensors:
+                tensors[name] = tensors.pop(copy)
+
+    def _copies(self, config: Any) -> Mapping[str, str]:
+        return {} if config.tie_embeddings else self._bias_copy(config)
+
+    def _bias_copy(self, config: Any) -> dict[str, str]:
+        name = self.head_weights.get(config.head, {}).get("head.bias")
+        return {name.removesuffix("bias") + "decoder.bias": name} if name else {}
 
     def padding_options(self, pad_token: int) -> Fields:
         return {"pad_token": pad_token, "masks_pad_token": True}
@@ -451,14 +471,14 @@ class DistilBertFamily(BertFamily):
         "sequence_classification": {"pooler.dense": "pre_classifier", "head": "classifier"},
         "token_classification": {"head": "classifier"},
     }
+    _aliases = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        aliases = {
-            "hidden_size": "dim",
-            "num_attention_heads": "n_heads",
-            "num_hidden_layers": "n_layers",
-        }
-        fields = fields | {name: fields[x] for x, name in aliases.items() if x in fields}
+        fields = fields | {name: fields[x] for x, name in self._aliases.items() if x in fields}
         dropout = fields["seq_classif_dropout"] if head == "sequence_classification" else None
         return super().read_config(fields, head) | {"classifier_dropout": dropout}
 

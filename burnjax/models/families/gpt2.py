@@ -23,7 +23,7 @@ from burnjax.models.family import (
     written_token_fields,
 )
 from burnjax.models.generation_config import GenerationConfig
-from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier
+from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier, normal_linear
 from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, checked_tokens
 
 
@@ -38,7 +38,7 @@ class Gpt(BaseDecoder):
         embedding: The sum of a token embedding and a learned position embedding.
         encoder: The pre-norm layers, which run with a causal mask.
         norm: Follows the last of them.
-        head: Makes the logits. Its weight is the token embedding's (weight tying).
+        head: Makes the logits. By default, its weight is the token embedding's (weight tying).
         pooler: Only in a classifier: what its head reads.
         config: What built the model, which `save_pretrained` needs.
 
@@ -84,6 +84,7 @@ class GptConfig(TokenModelConfig, HeadConfig):
 
     Attributes:
         head: What the model returns.
+        tie_embeddings: Whether the language-modelling head shares the embedding's weight.
         embedding_dropout: The dropout probability on the embeddings. By default, `dropout`.
         attention_dropout: That on the attention weights. By default, `dropout`.
         classifier_dropout: That before a token classifier.
@@ -98,6 +99,7 @@ class GptConfig(TokenModelConfig, HeadConfig):
     n_heads: PositiveInt = 12
     n_layers: PositiveInt = 12
     head: Literal["causal_lm", "sequence_classification", "token_classification"] = "causal_lm"
+    tie_embeddings: bool = True
     embedding_dropout: FractionBelowOne | None = None
     attention_dropout: FractionBelowOne | None = None
     classifier_dropout: FractionBelowOne = 0.1
@@ -120,6 +122,8 @@ class GptConfig(TokenModelConfig, HeadConfig):
         if self._classifies:
             options = self.d_model, self.classifier_dropout, self.pad_token
             head, pooler = decoder_classifier(self, jax.random.fold_in(key, 2), *options)
+        elif not self.tie_embeddings:
+            head = normal_linear(jax.random.fold_in(key, 2), self.d_model, self.vocab_size, False)
         norm = nn.LayerNormConfig(self.d_model).init()
         return Gpt(embedding, nn.TransformerEncoder(layers), norm, head, pooler=pooler, config=self)
 
@@ -157,15 +161,6 @@ def _linear(key: Array, d_input: int, d_output: int, divisor: float = 1) -> nn.L
     return nn.Linear(Param(drawn.matrix / divisor), Param(jnp.zeros(d_output, jnp.float32)))
 
 
-# transformers also takes these names for the sizes, and they win.
-_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-
-
 @register_family
 class Gpt2Family(Family):
     """GPT-2: a language model, or for data with targets a classifier."""
@@ -187,15 +182,19 @@ class Gpt2Family(Family):
         "resid_pdrop": "dropout",
         "embd_pdrop": "embedding_dropout",
         "attn_pdrop": "attention_dropout",
+        "tie_word_embeddings": "tie_embeddings",
     }
-    defaults = {"n_inner": None, "resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}
+    defaults = {
+        "n_inner": None,
+        "tie_word_embeddings": True,
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1),
+    }
     fixed = {
         "activation_function": "gelu_new",
         "is_causal": True,
         "layer_norm_epsilon": 1e-5,
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
-        "tie_word_embeddings": True,
     }
     weights = {
         "embedding.token": "wte",
@@ -217,6 +216,13 @@ class Gpt2Family(Family):
     transposed = ("h.*.c_*.weight",)  # Its Conv1D is a Linear in the "row" layout.
     # Older files hold the causal mask.
     ignored = ("*.attn.bias", "*.attn.masked_bias", "lm_head.*", "score.*", "classifier.*")
+    _buffers = ("*.attn.bias", "*.attn.masked_bias")
+    _aliases = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
     kind, batch_size = "gpt", 8
     scratch_options = {"d_model": 128, "n_heads": 4, "n_layers": 4, "dropout": 0.0}
     reset_options = (
@@ -225,7 +231,7 @@ class Gpt2Family(Family):
     )
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        fields = fields | {name: fields[x] for x, name in _ALIASES.items() if x in fields}
+        fields = fields | {name: fields[x] for x, name in self._aliases.items() if x in fields}
         more = {**token_fields(fields), "classifier_dropout": classifier_dropout(fields)}
         return super().read_config(fields, head) | more
 

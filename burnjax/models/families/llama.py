@@ -128,11 +128,18 @@ _ROPE_OPTIONS = {
     "yarn": ["factor", "beta_fast", "beta_slow", "truncate", "attention_factor"],
 }
 _FIRST_CONTEXT = "original_max_position_embeddings"
+_ROPE_NUMBERS = ("factor", "mscale", "mscale_all_dim", "rope_theta", _FIRST_CONTEXT)
 
 
 def _read_rope(fields: Fields) -> Fields:
     """transformers 5 has `rope_parameters`, where 4 has `rope_theta` and `rope_scaling`."""
-    given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    field = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    given = fields.get(field) or {}
+    for name, value in given.items():
+        if name in _ROPE_NUMBERS and not (
+            value is None or (type(value) in (int, float) and value >= 0)
+        ):
+            raise InputError(f"{field} has {name}={value!r}, but expected a positive number.")
     kind, longest = (
         given.get("rope_type") or given.get("type") or "default",
         fields["max_position_embeddings"],
@@ -146,7 +153,7 @@ def _read_rope(fields: Fields) -> Fields:
         )
     if kind == "default":
         return theta
-    if kind not in _ROPE_OPTIONS:
+    if kind not in list(_ROPE_OPTIONS):
         raise InputError(f"its rope_type is {kind!r}, but expected {' or '.join(_ROPE_OPTIONS)}.")
     scaling = {name: given[name] for name in _ROPE_OPTIONS[kind] if given.get(name) is not None}
     first = fields.get(_FIRST_CONTEXT) or given.get(_FIRST_CONTEXT) or longest
@@ -220,6 +227,8 @@ class _LlamaLike(Family):
         "token_classification": {"head": "score"},
     }
     ignored = ("*rotary_emb.inv_freq", "lm_head.*", "score.*", "qa_outputs.*")
+    _buffers = ("*rotary_emb.inv_freq",)
+    _aliases = {"rope_parameters": "rope_scaling"}
     scratch_options = {"d_model": 128, "d_ff": 352, "n_heads": 4, "n_layers": 4}
     batch_size = 8
 

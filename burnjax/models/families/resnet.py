@@ -1,6 +1,6 @@
 """ResNet. The stride is on the 3x3 convolution, as in torchvision."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from burnjax.core import InputError, Module, Param
 from burnjax.core.param import shape_of
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.layers import ConvNorm, ImageModelConfig, conv_norm, global_average, keys_from
+from burnjax.models.origin import PretrainedModel
 from burnjax.models.rematerialization import recomputing_activations
 
 _BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
@@ -33,7 +34,7 @@ class ResidualBlock(Module):
         return ops.relu(ops.add(y, x if self.shortcut is None else self.shortcut(x)))
 
 
-class ResNet(Module):
+class ResNet(PretrainedModel):
     """A residual network from `[batch, channels, height, width]` to `[batch, d_output]`.
 
     It ends in global average pooling, and so takes images of any size.
@@ -205,7 +206,7 @@ def _timm_weights() -> Iterator[tuple[str, str]]:
 
 @register_family
 class TimmFamily(Family):
-    """timm's ResNets, which are saved in the form of transformers."""
+    """timm's ResNets."""
 
     model_type, kind, config_class = "timm", "resnet", ResNetConfig
     architectures = {"TimmWrapperForImageClassification": "image_classification"}
@@ -219,6 +220,8 @@ class TimmFamily(Family):
             "global_pool": fields.get("global_pool", "avg"),
             **(fields.get("model_args") or {}),
         }
+        if not (isinstance(shape, list | tuple) and len(shape) == 3):
+            raise InputError(f"its input_size is {shape!r}, but expected three sizes.")
         known = _TIMM_OPTIONS | {"in_chans": shape[0], "num_classes": fields["num_classes"]}
         self._check_fixed(options, known)
         for option in options.keys() - known.keys():
@@ -226,7 +229,14 @@ class TimmFamily(Family):
         sizes = {"input_shape": shape, "d_output": fields["num_classes"]}
         return {"depth": int(name[-2:]), "stem": "imagenet", **sizes}
 
+    def write_config(self, config: Any) -> Fields:
+        return {"architecture": f"resnet{config.depth}", "num_classes": config.d_output}
+
+    def _label_fields(self, labels: Sequence[str]) -> Fields:
+        return {"label_names": list(labels)}
+
     def _config_of(self, model: Module) -> Any:
+        """Only a model that came in timm's form is saved in it."""
         return None
 
     def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:

@@ -13,6 +13,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from burnjax import nn, ops
 from burnjax.core import Config, Module, Param
 from burnjax.core.config import FractionBelowOne
+from burnjax.core.flatten import FlatModule
+from burnjax.core.param import dtype_of, rewrap, uncast
 from burnjax.core.records import Record
 from burnjax.core.scope import split_key
 from burnjax.models.family import (
@@ -26,9 +28,30 @@ from burnjax.models.generation import Prompt, TextGenerator, rounded_up
 from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.heads import ACTIVATIONS, ActivationName, normal_linear, normal_mlp
 from burnjax.models.layers import check_token, checked_tokens, keys_from
+from burnjax.models.origin import PretrainedModel
 from burnjax.nn._internal import decode_blocks
 
 _MIN_LENGTH = 64
+
+
+class T5Output(nn.Linear):
+    """An MLP's last layer. A trained T5's outputs pass the range of float16, so it avoids that."""
+
+    def forward(self, x: Array) -> Array:
+        layer: nn.Linear = self
+        if jnp.dtype(dtype_of(self.weight)) == jnp.float16:
+            x = ops.cast(x, jnp.float32)
+            layer = FlatModule(self).rebuild(
+                lambda leaf: rewrap(leaf.content, leaf.array, compute_dtype=None)
+            )
+        return nn.Linear.forward(layer, x)
+
+
+class T5Norm(nn.RmsNorm):
+    """It returns from the float32 that `T5Output` gives the residual stream."""
+
+    def forward(self, x: Array) -> Array:
+        return ops.cast(super().forward(x), uncast(self.gamma).dtype)
 
 
 class T5Stack(Module):
@@ -43,7 +66,7 @@ class T5Stack(Module):
         return self.dropout(self.norm(x))
 
 
-class T5(TextGenerator):
+class T5(TextGenerator, PretrainedModel):
     """A T5 or Flan-T5 encoder-decoder, which returns `[batch, decoder_steps, vocab_size]` logits.
 
     Attributes:
@@ -214,7 +237,6 @@ class T5Config(Config):
 
     def _stack(self, key: Array, n_layers: int, is_decoder: bool) -> T5Stack:
         keys, dropout = keys_from(key), nn.Dropout(self.dropout)
-        norm = nn.RmsNormConfig(self.d_model, epsilon=self.epsilon)
         bias = nn.RelativePositionBiasConfig(
             self.n_heads,
             n_buckets=self.n_buckets,
@@ -223,18 +245,21 @@ class T5Config(Config):
         ).init(next(keys))
         blocks = [
             nn.TransformerBlock(
-                norm.init(),
+                self._norm(),
                 self._attention(next(keys), is_decoder, bias),
-                norm.init(),
+                self._norm(),
                 self._mlp(next(keys)),
                 dropout=dropout,
                 mlp_dropout=dropout,
-                cross_attention_norm=norm.init() if is_decoder else None,
+                cross_attention_norm=self._norm() if is_decoder else None,
                 cross_attention=self._attention(next(keys), False, None) if is_decoder else None,
             )
             for _ in range(n_layers)
         ]
-        return T5Stack(blocks, norm.init(), dropout)
+        return T5Stack(blocks, self._norm(), dropout)
+
+    def _norm(self) -> T5Norm:
+        return T5Norm(nn.RmsNormConfig(self.d_model).init().gamma, self.epsilon)
 
     def _attention(
         self, key: Array, is_causal: bool, bias: nn.RelativePositionBias | None
@@ -257,11 +282,11 @@ class T5Config(Config):
     def _mlp(self, key: Array) -> Module:
         options: Fields = {"bias": False, "initializer": nn.Normal(0.0, self.d_model**-0.5)}
         if not self.gated:
-            return normal_mlp(
-                key, self.d_model, self.d_ff, self.activation, self.dropout, **options
-            )
+            mlp = normal_mlp(key, self.d_model, self.d_ff, self.activation, self.dropout, **options)
+            return mlp.replace(linear_outer=T5Output(mlp.linear_outer.weight, layout="col"))
         options |= {"dropout": self.dropout, "activation": ACTIVATIONS[self.activation]}
-        return nn.GatedMlpConfig(self.d_model, self.d_ff, **options).init(key)
+        gated = nn.GatedMlpConfig(self.d_model, self.d_ff, **options).init(key)
+        return gated.replace(down=T5Output(gated.down.weight, layout="col"))
 
 
 def _stack_weights(stack: str, mlp_number: int) -> dict[str, str]:
@@ -317,6 +342,8 @@ class T5Family(Family):
         **_stack_weights("decoder", 2),
     }
     ignored = ("*.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight")
+    _float32_weights = ("*.mlp.linear_outer.*", "*.mlp.down.*")
+    _layer_counts = {"n_layers": "encoder.", "n_decoder_layers": "decoder."}
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         kind, is_tied = fields["feed_forward_proj"], fields["tie_word_embeddings"]
@@ -346,11 +373,13 @@ class T5Family(Family):
             "is_encoder_decoder": True,
         }
 
-    def _fitted(self, config: Any, tensors: Record) -> Any:
-        """transformers 5 calls every T5 tied, and unties one whose file has another head."""
+    def _field_name(self, option: str, fields: Mapping[str, Any]) -> str:
+        names = {
+            "activation": "dense_act_fn" if "dense_act_fn" in fields else "feed_forward_proj",
+            "scale_outputs": "scale_decoder_outputs",
+        }
+        return names.get(option) or super()._field_name(option, fields)
+
+    def _resolve_copies(self, config: Any, tensors: Record) -> None:
         if "shared.weight" not in tensors and "encoder.embed_tokens.weight" in tensors:
             tensors["shared.weight"] = tensors["encoder.embed_tokens.weight"]
-        head, shared = (tensors.get(f"{name}.weight") for name in ("lm_head", "shared"))
-        if head is not None and shared is not None and not np.array_equal(head, shared):
-            return config.replace(tie_embeddings=False)
-        return config

@@ -16,6 +16,7 @@ from burnjax.core.scope import split_key
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.heads import ActivationName, HeadConfig, normal_linear, normal_mlp
 from burnjax.models.layers import SMALL_NORMAL, keys_from
+from burnjax.models.origin import PretrainedModel
 from burnjax.nn._internal import check_divides
 
 
@@ -39,7 +40,7 @@ class PatchEmbedding(Module):
         return self.dropout(ops.add(x, uncast(self.positions)))
 
 
-class Vit(Module):
+class Vit(PretrainedModel):
     """A Vision Transformer from `[batch, channels, height, width]` to `[batch, d_output]`.
 
     Without a head, it returns its `features`.

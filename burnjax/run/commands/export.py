@@ -19,6 +19,7 @@ from burnjax.core import InputError, Module, backend
 from burnjax.core.devices import to_numpy
 from burnjax.run import run_dir
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.pretrained import export_folder
 from burnjax.run.tasks import task_of
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
@@ -34,13 +35,16 @@ def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
         run_dir.refuse_links([*run.glob(f"model.{name}*"), run / name, *run.glob(f"{name}/*")])
     out, written = run_dir.create(out or run, ""), []
     for name in dict.fromkeys(formats):
-        written.append(path := out / f"model.{name}")
-        if name == "bpk":
+        path = out / f"model.{name}"
+        if name == "hub":
+            export_folder(run, trained, path := out / "hub" if run_dir.holds_run(out) else out)
+        elif name == "bpk":
             store.save(nn.remove_parametrizations(trained.model), path)
         elif name == "onnx":
             _write_onnx(trained, path)
         else:
             write_atomically(path, _stablehlo(trained))
+        written.append(path)
     return written
 
 

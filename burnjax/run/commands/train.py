@@ -13,6 +13,7 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
 from burnjax.data import DataLoader
+from burnjax.models._internal import origin_of
 from burnjax.run import memory, migrations, plots, report, run_dir
 from burnjax.run.cluster import Cluster
 from burnjax.run.config.classes import with_class_options
@@ -125,7 +126,9 @@ def train_from_config(
         if not is_first_process():
             return run.fit_and_test(RunWriter(out, resolved, preprocessing, fingerprint))
         with locked(out) as check_held:
-            writer = RunWriter(out, resolved, preprocessing, fingerprint, check_held)
+            writer = RunWriter(
+                out, resolved, preprocessing, fingerprint, check_held, origin_of(model)
+            )
             with writer.recording_failure():
                 summary = run.fit_and_test(writer)
                 return run_dir.write_json(writer.held() / run_dir.SUMMARY, summary)

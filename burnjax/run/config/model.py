@@ -7,11 +7,12 @@ from collections.abc import Container
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from burnjax import models
 from burnjax.core import Config, InputError, Module
-from burnjax.models._internal import Pretrained, find_pretrained
+from burnjax.models._internal import Origin, Pretrained, find_pretrained, origin_of, with_origin
 from burnjax.run import memory, plugins
 from burnjax.run.config.data.base import DataRequirements, PreparedData
 from burnjax.run.config.fine_tuning import PretrainedOptions, adapted, head_of, unfrozen
@@ -100,6 +101,9 @@ class ModelSection:
         """Complete the options with what the data and the pretrained weights decide."""
         free, fixed = self._pretrained_options()
         needed, suggested = self._data_options(kind, preprocessing)
+        if fixed.get("tie_embeddings") and suggested.get("head") == "causal_lm":
+            source: Any = self._pretrained
+            fixed["tie_embeddings"] = source.fitted(source.config("causal_lm")).tie_embeddings
         defaults = {**free, **suggested, **needed, **fixed}  # Each outranks those before it.
         given = dict.fromkeys(self.start.unset) | self.options
         table = kind.schema.from_dict(defaults | given)
@@ -185,8 +189,9 @@ class ModelSection:
     def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
         source, kind = self._pretrained, self.kind
         if source and kind and kind.family:
-            config = self._config(kind, preprocessing)
-            model = kind.family.initial_model(source.load, _config_of(source), config, key)
+            model = _initial_model(
+                source, kind.family, self._config(kind, preprocessing), preprocessing, key
+            )
         else:
             if kind is not None:  # A user's function may need real arrays.
                 memory.check_fits(jax.eval_shape(lambda: self.blank(preprocessing, key)))
@@ -240,6 +245,25 @@ def _conflict(name: str, given: Any, decider: str | None, needed: Any) -> InputE
     return InputError(
         f"model.{name} is {given}, but {decider} needs {needed}. Leave it out, and it is filled in."
     )
+
+
+def _initial_model(
+    source: Pretrained,
+    family: models.Family,
+    config: Any,
+    preprocessing: Preprocessing,
+    key: jax.Array,
+) -> Module:
+    """A trained classifier stays if it has the data's classes, in whatever order."""
+    head = source.head_for(config, preprocessing.classes, task_of(preprocessing).problem_type)
+    model: Any = family.initial_model(source.load, _config_of(source), config, key)
+    origin = origin_of(model) or Origin()
+    model = with_origin(model, origin.replace(new_ids=()))  # The config says what trains.
+    if head and model.head.layout == "row":
+        head["weight"] = head["weight"].T
+    arrays = {f"head.{name}": jnp.asarray(x, jnp.float32) for name, x in head.items()}
+    initial: Module = model.with_params(arrays)
+    return initial
 
 
 def _config_of(source: Pretrained) -> Config:

@@ -31,6 +31,7 @@ class Task(abc.ABC):
     default_metrics: ClassVar[Sequence[str]] = ()
     has_targets: ClassVar[bool] = False  # Whether a batch is a pair `(inputs, targets)`.
     baseline_name: ClassVar[str] = ""
+    problem_type: ClassVar[str] = ""  # As transformers calls it.
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -19,6 +19,7 @@ from burnjax.train._internal import Loss
 class Classification(Supervised):
     name, default_metrics = "classification", ("accuracy",)
     baseline_name = "always the commonest class"
+    problem_type = "single_label_classification"
 
     def default_loss(self) -> Loss:
         return train.classification

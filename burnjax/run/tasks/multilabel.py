@@ -20,6 +20,7 @@ class Multilabel(Supervised):
 
     name, default_metrics = "multilabel", ("f1", "precision", "recall")
     baseline_name = "always the commonest labels"
+    problem_type = "multi_label_classification"
 
     def default_loss(self) -> Loss:
         def multilabel(model: Module, batch: Any) -> train.Output:

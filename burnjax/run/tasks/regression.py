@@ -18,6 +18,7 @@ class Regression(Supervised):
 
     name, default_metrics = "regression", ("mae", "rmse", "r2")
     baseline_name = "always the mean"
+    problem_type = "regression"
 
     def default_loss(self) -> Loss:
         return train.regression

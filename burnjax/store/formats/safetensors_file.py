@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -115,15 +115,15 @@ def read(path: Path) -> Contents:
     return Contents(tensors, layout, True, metadata.get(_FROZEN_CHECKSUM), constants)
 
 
-def read_shards(index: Path) -> Contents:
-    with parse_errors(index, "an index of safetensors shards"):
+def read_shards(index: Path, read_shard: Callable[[Path], Contents] = read) -> Contents:
+    with parse_errors(index, "an index of shards"):
         homes: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         tensors: Record = {}
         layouts = set()
         for name in dict.fromkeys(homes.values()):
             if Path(name).name != name:
                 raise ValueError(f"it names {name!r}, but shards should lie beside it")
-            shard = read(index.with_name(name))
+            shard = read_shard(index.with_name(name))
             listed = {tensor for tensor, home in homes.items() if home == name}
             if differing := listed ^ shard.tensors.keys():
                 raise ValueError(f"it and {name} disagree about {min(differing)!r}")
