@@ -81,7 +81,7 @@ def test_a_few_long_texts_are_whole_and_widen_few_batches():
     ],
 )
 def test_a_model_of_short_texts_reads_long_ones_and_says_when_it_cannot(run, model):
-    write_texts([6] * 40)
+    write_texts(np.arange(48) // 2 % 6 + 1)  # So that the word decides, wherever it stands.
     write_model("bert")
     Path("run.toml").write_text(f"{TEXTS}model = {{{model}}}\noptimizer.lr = 0.02")
     assert "are cut" not in run("train run.toml --out run --set train.epochs=25").err

@@ -74,7 +74,8 @@ def _stablehlo(trained: Trained) -> bytes:
     model, preprocessing = _deployed(trained), trained.preprocessing
     shape = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
     if preprocessing.variable_length:
-        shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {shape[1]}"])
+        within_limit = [f"length <= {shape[1]}"]
+        shape = tuple(jax.export.symbolic_shape("batch, length", constraints=within_limit))
     inputs = jax.ShapeDtypeStruct(shape, jnp.int32 if preprocessing.vocab_size else jnp.float32)
     predict = jax.jit(lambda inputs: model(inputs))
     with backend("reference"):  # Plain StableHLO, with nothing tuned to one platform.
