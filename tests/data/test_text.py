@@ -219,6 +219,15 @@ def test_records_in_json_are_not_learned_as_text(tmp_path, text, message):
             data.load_text(path, 4)
 
 
+def test_a_code_fence_hides_a_chat_only_in_prose(tmp_path):
+    text = '```jsonl\n{"prompt": "a", "completion": "b"}\n```\n'
+    for name in ("chats.jsonl", "guide.md"):
+        (tmp_path / name).write_text(text)
+    assert bytes(tokens_of(tmp_path / "guide.md")).decode() == text
+    with pytest.raises(InputError, match="holds chats"):
+        tokens_of(tmp_path / "chats.jsonl")
+
+
 @pytest.mark.parametrize(
     "text", ['{"level": 1, "messages": ["disk full"]}', "{messages} are sent", '[1] "text": a']
 )

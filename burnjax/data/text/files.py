@@ -21,7 +21,8 @@ from burnjax.data.folders import note_of, walk
 CHUNK_CHARACTERS = 2**18
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_OPENING = re.compile(r"[\s\[]*+(?=\{)")
+_OPENING = re.compile(r"^[\s\[]*+(?=\{)", re.MULTILINE)
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _MAX_CHUNKS_OF_A_RECORD = 16
 _TURNS_KEYS = ("messages", "conversations", "conversation")
 _CHAT_KEYS = [
@@ -76,7 +77,7 @@ class TextFiles:
         """A language model would learn their braces and escapes, and not their texts."""
         for path in self.encodings:
             with contextlib.closing(self.chunks(path)) as chunks:
-                record = _first_record(next(chunks, ""), chunks)
+                record = _first_record(chunks, path.suffix.lower() in _JSON_SUFFIXES)
             if _is_chat(record):
                 raise InputError(
                     f"{path} holds chats in JSON, which as plain text would be learned with their "
@@ -110,11 +111,15 @@ def _is_chat(record: dict[str, Any]) -> bool:
     return has_turns or any(keys <= record.keys() for keys in _CHAT_KEYS)
 
 
-def _first_record(start: str, rest: Iterator[str]) -> dict[str, Any]:
-    """Return the object with which JSON Lines or a JSON array begin, or else an empty one."""
-    if not (opening := _OPENING.match(start)):
+def _first_record(chunks: Iterator[str], is_named_json: bool) -> dict[str, Any]:
+    """Return the object with which JSON Lines or a JSON array begin, or else an empty one.
+
+    A comment or a code fence may come first only in a file named as JSON, since prose may quote it.
+    """
+    start = next(chunks, "")
+    if not (opening := _OPENING.search(start, 0, 1024) if is_named_json else _OPENING.match(start)):
         return {}
-    text = "".join([start, *itertools.islice(rest, _MAX_CHUNKS_OF_A_RECORD)])
+    text = "".join([start, *itertools.islice(chunks, _MAX_CHUNKS_OF_A_RECORD)])
     try:
         return dict(json.JSONDecoder().raw_decode(text, opening.end())[0])
     except (ValueError, RecursionError):
