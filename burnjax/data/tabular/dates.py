@@ -144,7 +144,8 @@ def _in_century(column: Column, written: _Written, year_max: int | None) -> Numb
         return written.seconds
     months = np.nan_to_num(written.seconds).astype("M8[s]").astype("M8[M]")
     moved = months + (1200 * ((year_max - years) // 100) * is_short).astype("m8[M]")
-    return written.seconds + (moved.astype("M8[s]") - months.astype("M8[s]")).astype(np.float64)
+    shifts: Numbers = (moved.astype("M8[s]") - months.astype("M8[s]")).astype(np.float64)
+    return written.seconds + shifts
 
 
 def _years(seconds: Numbers) -> NDArray[np.int64]:

@@ -20,9 +20,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from burnjax.core import InputError
+from burnjax.data.tabular.conversion import make_table
 from burnjax.data.tabular.header import ROWS_SEARCHED, Header, Row, find_header
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Rows, Table, counted, make_table
+from burnjax.data.tabular.table import Rows, Table, counted
 
 MAX_ROW_BYTES = 2**24
 
@@ -64,7 +65,7 @@ def _read(
     table = make_table(path, header.names, arrays, options, starts[:-1], version)
     notes = header.notes
     if len(tall := np.flatnonzero(np.diff(starts) > 1)):  # Two stray quotes make one valid field.
-        if version >= 3 and all(_joins_rows(arrays, row, header) for row in tall):
+        if version >= 3 and all(_joins_rows(arrays, row, header) for row in tall.tolist()):
             raise InputError(
                 f"{path}: a quote in row {starts[tall[0]]} is closed only in row "
                 f"{starts[tall[0] + 1] - 1}, but each of these lines looks like a whole row. "

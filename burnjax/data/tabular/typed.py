@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from burnjax.core.errors import InputError, suggest
+from burnjax.data.tabular.conversion import make_table
 from burnjax.data.tabular.options import FileOptions
-from burnjax.data.tabular.table import Rows, Table, listed, make_table
+from burnjax.data.tabular.table import Rows, Table, listed
 
 
 def read_parquet(path: Path, options: FileOptions, version: int) -> Table:
@@ -58,7 +59,7 @@ def choose(path: Path, key: str, wanted: str | None, likely: list[str], names: l
 def read_json_lines(path: Path, content: bytes, options: FileOptions, version: int) -> Table:
     """Arrow's reader would refuse a key whose type varies, and take some text for dates."""
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats if version >= 3 else None).decode
-    rows = {}
+    rows: dict[int, Any] = {}
     for number, line in enumerate(content.splitlines(), 1):
         if not line.strip():
             continue

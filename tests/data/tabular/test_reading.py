@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 from pyarrow import parquet
 
 from burnjax import InputError
-from burnjax.data.tabular import delimited, table
+from burnjax.data.tabular import conversion, delimited
 from burnjax.data.tabular.options import FileOptions
 from burnjax.data.tabular.reading import read_table
 
@@ -145,7 +145,7 @@ def test_limits(save):
     with pytest.raises(InputError, match="a row over the limit of 16,777,216"):
         cells(save(gzip.compress(too_long, 1)))
     with pytest.raises(InputError, match="50,001 columns, but the limit is 50,000"):
-        cells(save("x," * table.MAX_COLUMNS + "y\n" + "1," * table.MAX_COLUMNS + "a"))
+        cells(save("x," * conversion.MAX_COLUMNS + "y\n" + "1," * conversion.MAX_COLUMNS + "a"))
     assert csv.field_size_limit() == limit_before
 
 
@@ -250,7 +250,7 @@ def test_text_beyond_32_bit_offsets_is_read_like_any_other(prepare, tmp_path, mo
     parquet.write_table(arrow.table(arrays), path := tmp_path / "table.parquet")
     expected = prepare(path).encoder
     assert [len(x) for x in (expected.numeric, expected.categorical, expected.dates)] == [1, 1, 1]
-    monkeypatch.setattr(table, "_MAX_STRING_BYTES", 0)
+    monkeypatch.setattr(conversion, "_MAX_STRING_BYTES", 0)
     prepared = prepare(path)
     assert {x.raw.type for x in prepared.tables[0].columns.values()} == {arrow.large_string()}
     assert prepared.encoder == expected
@@ -267,7 +267,7 @@ def test_a_failed_conversion_is_no_column_of_blanks(tmp_path):
             raise arrow.ArrowInvalid("input array too large")
 
     with pytest.raises(arrow.ArrowInvalid, match="too large"):
-        table.make_table(tmp_path, ["x"], [Failing()], FileOptions())
+        conversion.make_table(tmp_path, ["x"], [Failing()], FileOptions())
 
 
 def test_a_uuid_is_text(tmp_path):
