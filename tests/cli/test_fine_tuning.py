@@ -11,6 +11,7 @@ import tokenizers
 from PIL import Image
 
 from burnjax import models, store
+from burnjax.run import plugins
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.trained import load_run
@@ -174,3 +175,52 @@ def test_a_vit_gets_images_in_its_size_and_scaling(key):
         images, np.broadcast_to(np.reshape([2, 2, 4], (3, 1, 1)), (1, 3, 8, 12))
     )
     assert config.model.build(data.preprocessing, key).head.d_output == 2
+
+
+@pytest.mark.slow
+def test_a_new_run_in_4_bits_keeps_8_for_its_tied_head(run):
+    write_model("llama")
+    Path("t.txt").write_text("good film bad plot " * 30)
+    Path("run.toml").write_text(
+        'data = {kind = "text", path = "t.txt", length = 8}\ntrain.epochs = 1\n'
+        'model = {pretrained = "llama", lora = 2, quantize = 4}'
+    )
+    run("train run.toml --out run")
+    model = load_run(Path("run")).model
+    weights = model.head.weight, model.blocks[0].attention.query.weight.base
+    assert [x.data.array.dtype for x in weights] == ["int8", "uint8"]
+
+
+WITH_A_CONSTANT = """
+import numpy as np
+import burnjax as bj
+from burnjax import nn
+
+SCALE = 2
+
+class Model(bj.Module):
+    embedding: nn.Embedding
+    projection: object
+    head: nn.Linear
+
+    def features(self, tokens):
+        return self.embedding(tokens) @ self.projection
+
+def make(key, vocab_size):
+    head = nn.LinearConfig(4, vocab_size).init(key)
+    return Model(nn.EmbeddingConfig(vocab_size, 4).init(key), SCALE * np.eye(4), head)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_models_constants(run, monkeypatch):
+    Path("t.txt").write_text("abc" * 100)
+    Path("with_a_constant.py").write_text(WITH_A_CONSTANT)
+    Path("run.toml").write_text(
+        'data = {kind = "text", path = "t.txt", length = 8}\ntrain.epochs = 1\n'
+        'model.kind = "with_a_constant:make"'
+    )
+    run("train run.toml --out run")
+    monkeypatch.setattr("with_a_constant.SCALE", 3)
+    with plugins.command_scope(trust_code=True):
+        assert load_run(Path("run")).model.projection[0, 0] == 2

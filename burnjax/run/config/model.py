@@ -180,7 +180,7 @@ class ModelSection:
         """Return the structure of the trained model, which needs no pretrained files."""
         own = dataclasses.replace(self, start=self.start.replace(pretrained=None))
         if self.kind is None:  # It may hold constants, which an older record does not.
-            return own._adapted(own.blank(preprocessing, key), preprocessing, key)
+            return own.blank(preprocessing, key)
         shapes: Module = jax.eval_shape(
             lambda: own._adapted(own.blank(preprocessing, key), preprocessing, key)
         )
