@@ -62,6 +62,13 @@ def test_ones_own_tokenizer_beside_a_gpt2_is_not_read_as_gpt2s(tmp_path):
     assert data.load_tokenizer(tmp_path).encode("good film").tolist() == [2, 7, 9]
 
 
+def test_a_family_that_transformers_lacks_has_its_tokenizer(tmp_path):
+    write_pretrained(tmp_path, config={"model_type": "own"})
+    assert data.load_tokenizer(tmp_path).eos_token == 3
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert data.load_tokenizer(tmp_path).encode("good").tolist() == [2, 7]
+
+
 def test_a_folder_without_a_vocabulary_or_with_a_broken_one_is_refused(tmp_path):
     (write_pretrained(tmp_path, "bert") / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="Cannot use the tokenizer of"):

@@ -47,7 +47,7 @@ def read_tokenizer(files: Files) -> PretrainedTokenizer:
         return _from_file(vocabulary)
     transformers = import_transformers(f"The tokenizer of {files.folder}")
     try:
-        loaded = _loaded(transformers.AutoTokenizer, files)
+        loaded = _auto_tokenizer(transformers, files)
         if not loaded.is_fast:
             raise ValueError(f"{type(loaded).__name__} is not built on the tokenizers library")
         if vocabulary.name == "tokenizer.json" and _is_rebuilt_as_another(loaded, vocabulary):
@@ -68,12 +68,22 @@ def read_tokenizer(files: Files) -> PretrainedTokenizer:
     )
 
 
-def _loaded(cls: Any, files: Files) -> Any:
+def _auto_tokenizer(transformers: Any, files: Files) -> Any:
+    fields = files.settings("config.json")
+    if fields.get("model_type") in transformers.CONFIG_MAPPING:
+        return _loaded(transformers.AutoTokenizer, files)
+    # transformers may fail on the config.json of a family that it lacks, and has no use for it.
+    usual = fields.get("tokenizer_class") or "PreTrainedTokenizerFast"
+    config = transformers.PreTrainedConfig(tokenizer_class=usual)
+    return _loaded(transformers.AutoTokenizer, files, config=config)
+
+
+def _loaded(cls: Any, files: Files, **options: Any) -> Any:
     name = files.folder.as_posix() if files.commit else files.folder.absolute()
     # These two judge config.json for a model of transformers, which is never built.
     with muted("transformers.configuration_utils", "transformers.modeling_rope_utils"):
         return cls.from_pretrained(
-            name, revision=files.commit, local_files_only=True, trust_remote_code=False
+            name, revision=files.commit, local_files_only=True, trust_remote_code=False, **options
         )
 
 
