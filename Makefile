@@ -39,13 +39,12 @@ docs: $(VENV)/installed
 benchmark: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# In a virtual environment with a CUDA extra. PyTorch is timed too, if it is installed.
+# In a virtual environment with a CUDA extra. The peers that are installed are timed too.
 gpu-check: $(VENV)/installed-test
 	JAX_PLATFORMS=cuda,cpu XLA_FLAGS= $(BIN)/pytest -n auto --maxprocesses 8 tests/accelerators \
 		--ignore tests/accelerators/test_lowering.py tests/nn/test_every_layer.py \
 		tests/ops/test_rules.py::TestXla::test_matches_the_reference
-	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m benchmarks --peers flax torch-compile --rounds 5 \
-		--workloads gpt2-no-dropout resnet50 --json gpu-check.json $(ARGS)
+	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m benchmarks.gpu --json gpu-check.json $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -27,14 +27,14 @@ from benchmarks.contenders.jitted import OPTIMIZER
 from benchmarks.full_size import LLAMA_1B, Training
 from benchmarks.launches import Launch, traffic
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, Workload, gpt2
-from burnjax import models, nn, ops, train
+from burnjax import models, ops, train
 from burnjax.models import generation
 from burnjax.models.sampling import Sampler
 
 CONVNETS = ("mnist", "resnet", "mobilenet", "resnet50", "mobilenet-224")
 BESIDE_FLAX = ("gpt2", *CONVNETS)
 MAX_GIGABYTES = {"gpt2-small": 50, "bert-base": 70, "llama-lora": 21}
-DECODING = {f"decode-{bits}": bits for bits in (16, 8, 4)}
+DECODING = {f"decode-{bits}": bits for bits in full_size.BITS}
 LENGTHS = {"gpt": (2048, 4096, 16384), "packed": (8192, 32768), "windowed": (8192, 32768)}
 LONG = {f"{kind}-{n}": (kind, n) for kind, lengths in LENGTHS.items() for n in lengths}
 
@@ -66,19 +66,18 @@ def learner_cost(workload: Training, is_packed: bool = False) -> h100.Cost:
         features = functools.partial(model.features, segment_ids=batch[2])
         return workload.loss(types.SimpleNamespace(features=features, head=model.head), batch[:2])
 
-    step = train.Step(packed if is_packed else workload.loss, OPTIMIZER, precision="bfloat16")
+    step = train.Step(
+        packed if is_packed else workload.loss, OPTIMIZER, precision=workload.precision
+    )
     state = jax.eval_shape(lambda: step.init(workload.init(jax.random.key(0))))
     batch = workload.batch() + (np.zeros(workload.input_shape, np.int32),) * is_packed
     return h100.cost(step, state, batch, donate_argnums=0)
 
 
 def decoder_shapes(bits: int, layers: int | None) -> Any:
-    def init() -> Any:
-        config = LLAMA_1B.replace(n_layers=layers or LLAMA_1B.n_layers)
-        model = full_size.in_bfloat16(config.init(jax.random.key(0))).valid()
-        return model if bits == 16 else nn.quantize(model, bits)
-
-    return jax.eval_shape(init)
+    config = LLAMA_1B.replace(n_layers=layers or LLAMA_1B.n_layers)
+    workload = dataclasses.replace(full_size.DECODING, config=config)
+    return jax.eval_shape(lambda: full_size.quantized(workload.base(jax.random.key(0)), bits))
 
 
 def decoding_cost(model: Any) -> h100.Cost:
@@ -94,7 +93,7 @@ def decoding_cost(model: Any) -> h100.Cost:
 
 @functools.cache
 def weight_bytes(bits: int, layers: int | None) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(decoder_shapes(bits, layers)))
+    return full_size.weight_bytes(decoder_shapes(bits, layers))
 
 
 def measure(name: str, contender: str, layers: int | None) -> h100.Cost:

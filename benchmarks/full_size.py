@@ -24,26 +24,31 @@ LLAMA_1B = models.LlamaConfig(
 )
 
 
-def in_bfloat16(model: bj.Module) -> bj.Module:
-    return model.map(lambda _, x: x.astype("bfloat16"))
-
-
-def with_lora(model: bj.Module, key: jax.Array) -> bj.Module:
-    return nn.apply_lora(model, LORA_RANK, key=key, pattern="blocks.*")
+def _in_dtype(model: bj.Module, dtype: str) -> bj.Module:
+    return model.map(lambda _, x: x.astype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """A step in bfloat16. Weights are float32, but for those that LoRA freezes."""
+    """A step in mixed precision. Weights are float32, but LoRA's frozen ones are `precision`."""
 
     title: str
     config: bj.Config
     input_shape: tuple[int, ...]
     has_lora: bool = False
+    precision: str = "bfloat16"
+
+    def base(self, key: jax.Array) -> bj.Module:
+        model = self.config.init(key)
+        return _in_dtype(model, self.precision) if self.has_lora else model
+
+    def adapted(self, base: bj.Module, key: jax.Array) -> bj.Module:
+        if not self.has_lora:
+            return base
+        return nn.apply_lora(base, LORA_RANK, key=key, pattern="blocks.*")
 
     def init(self, key: jax.Array) -> bj.Module:
-        model = self.config.init(key)
-        return with_lora(in_bfloat16(model), key) if self.has_lora else model
+        return self.adapted(self.base(key), key)
 
     @property
     def is_language_model(self) -> bool:
@@ -59,11 +64,41 @@ class Training:
         return Workload(self.title, self.init, self.input_shape, vocabulary, is_padded).batch()
 
 
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """A call of `generate`, for one row. The prompt is short, so that decoding is nearly all."""
+
+    title: str
+    config: bj.Config
+    steps: int = 224
+    temperature: float = 1.0
+    precision: str = "bfloat16"
+
+    def base(self, key: jax.Array) -> bj.Module:
+        return _in_dtype(self.config.init(key), self.precision).valid()
+
+    def prompt(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(0, self.config.vocab_size, (1, 16), np.int32)
+
+
+def quantized(model: bj.Module, bits: int) -> bj.Module:
+    return model if bits == 16 else nn.quantize(model, bits)
+
+
+def weight_bytes(model: bj.Module) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model))
+
+
 _BERT = models.BertConfig(
     30522, head="sequence_classification", d_output=10, pad_token=0, masks_pad_token=True
 )
+_IMAGES = (128, 3, 224, 224)
 TRAINING = {
     "gpt2-small": Training("GPT-2 small", models.GptConfig(), (12, 1024)),
     "bert-base": Training("BERT base, padded", _BERT, (48, 384)),
+    "vit-base": Training("ViT-B/16", models.VitConfig(d_output=10), _IMAGES),
+    "resnet50": Training("ResNet-50", models.ResNetConfig(d_output=10, depth=50), _IMAGES),
     "llama-lora": Training("LoRA on Llama 3.2 1B", LLAMA_1B, (2, 2048), has_lora=True),
 }
+BITS = (16, 8, 4)
+DECODING = Decoding("Decoding from Llama 3.2 1B", LLAMA_1B)

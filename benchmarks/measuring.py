@@ -9,10 +9,11 @@ import math
 import multiprocessing
 import os
 import re
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -55,7 +56,7 @@ def _set_up(contender: str) -> None:
         bj.retain_memory()
 
 
-def _process_for(contender: str) -> concurrent.futures.Executor:
+def process_for(contender: str) -> concurrent.futures.Executor:
     spawn = multiprocessing.get_context("spawn")
     return concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
 
@@ -66,9 +67,14 @@ def start_in(module: str, function: str, *args: Any, **options: Any) -> Any:
     return start(*args, **options)
 
 
-def _start(start: Callable[[], Any], round_seconds: float) -> dict[str, Any]:
-    global _runner, _steps_per_round
+def _start(start: Callable[[], Any]) -> dict[str, Any]:
+    global _runner
     _runner = start()
+    return {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
+
+
+def _warm_up(round_seconds: float) -> dict[str, Any]:
+    global _steps_per_round
     losses = [float(_runner.step()) for _ in range(2)]
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
@@ -77,8 +83,7 @@ def _start(start: Callable[[], Any], round_seconds: float) -> dict[str, Any]:
     while round_seconds and len(times) < _WARM_UP_STEPS and sum(times) < _WARM_UP_SECONDS:
         times.append(_seconds_per_step(pause=0))
     _steps_per_round = math.ceil(round_seconds / times[-1])
-    figures = {name: getattr(_runner, name) for name in ("compile_seconds", "temporary_bytes")}
-    return {"losses": losses, **figures}
+    return {"losses": losses}
 
 
 def _seconds_per_step(pause: float = _PAUSE_SECONDS) -> float:
@@ -117,23 +122,73 @@ def race(
     return take_turns(starts, rounds)
 
 
+class Contender:
+    """A process, which starts to compile at once. After an `error`, it does nothing more."""
+
+    def __init__(self, name: str, start: Callable[[], Any]) -> None:
+        self.result: dict[str, Any] = {"seconds": []}
+        self.error: Exception | None = None
+        self._process = process_for(name)
+        self._pid = self._process.submit(os.getpid)
+        self._started = self._process.submit(_start, start)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._process.shutdown()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until it has compiled, or else end it."""
+        if concurrent.futures.wait([self._started], timeout).not_done:
+            os.kill(self._pid.result(), signal.SIGKILL)
+            self.error = TimeoutError("It did not compile in time.")
+        self.result |= self._outcome(self._started.result, {})
+
+    def call(self, function: Callable[..., Any], *args: Any, default: Any) -> Any:
+        return self._outcome(lambda: self._process.submit(function, *args).result(), default)
+
+    def _outcome(self, compute: Callable[[], Any], default: Any) -> Any:
+        try:
+            if self.error is None:
+                return compute()
+        except Exception as error:
+            self.error = error
+        self.close()  # Its memory is for the others.
+        return default
+
+
+def time_in_turn(
+    contenders: list[Contender], rounds: int, round_seconds: float = _ROUND_SECONDS
+) -> None:
+    """Add to each one's result its first losses, each round's seconds a step, and its peaks."""
+    for each in contenders:
+        each.result |= each.call(_warm_up, round_seconds * bool(rounds), default={})
+    for _ in range(rounds):
+        for each in contenders:
+            each.result["seconds"].append(each.call(_seconds_per_step, default=None))
+    for each in contenders:
+        each.result |= each.call(_peaks, default={})
+
+
 def take_turns(
-    contenders: dict[str, Callable[[], Any]], rounds: int, round_seconds: float = _ROUND_SECONDS
+    starts: dict[str, Callable[[], Any]], rounds: int, round_seconds: float = _ROUND_SECONDS
 ) -> dict[str, dict]:
-    """Return each contender's first losses, its costs, and its seconds a step in each round."""
+    """Return each contender's result. They compile one at a time, since that is timed too."""
     with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(_process_for(name)) for name in contenders}
-        results = {
-            name: worker.submit(_start, contenders[name], round_seconds * bool(rounds)).result()
-            for name, worker in workers.items()
-        }
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(rounds):
-            for name, worker in workers.items():
-                seconds[name].append(worker.submit(_seconds_per_step).result())
-        for name, worker in workers.items():
-            results[name] |= worker.submit(_peaks).result() | {"seconds": seconds[name]}
-    return results
+        contenders = {}
+        for name, start in starts.items():
+            contenders[name] = stack.enter_context(Contender(name, start))
+            contenders[name].wait()
+            if error := contenders[name].error:
+                raise error
+        time_in_turn(list(contenders.values()), rounds, round_seconds)
+    if errors := [each.error for each in contenders.values() if each.error]:
+        raise errors[0]
+    return {name: each.result for name, each in contenders.items()}
 
 
 def check_same_losses(results: dict[str, dict], precision: str, gpu: bool = False) -> None:
@@ -161,7 +216,7 @@ def describe_machine() -> dict[str, Any]:
 
     This also builds the native kernels, which no timed compilation should include.
     """
-    with _process_for("burnjax") as process:
+    with process_for("burnjax") as process:
         return process.submit(_describe_machine).result()
 
 

@@ -44,3 +44,14 @@ def program(model, batch, precision) -> Program:
 
 def start(model, batch, precision) -> Jitted:
     return Jitted(*program(model, batch, precision))
+
+
+def learner_step(model, loss, batch, precision="float32", options=None) -> Jitted:
+    """The Learner's own step, with its metrics and checks."""
+    learner = train.Step(loss, OPTIMIZER, precision=precision)
+
+    def run(state, batch):
+        state, report = learner(state, batch)
+        return state, report.loss
+
+    return Jitted(run, learner.init(model), (batch,), options)

@@ -181,33 +181,38 @@ COPIES = {
 }
 
 
+def choose_device(gpu):
+    if gpu:
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
+        torch.backends.cudnn.benchmark = True
+    return "cuda" if gpu else "cpu"
+
+
 class Runner:
+    """Steps of AdamW on `loss()`, for the model's parameters that are not frozen."""
+
     compile_seconds = temporary_bytes = None
 
-    def __init__(self, source, batch, precision, channels_last=False, compiled=False, gpu=False):
-        self._gpu, device = gpu, "cuda" if gpu else "cpu"
-        if gpu:
-            torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
-            torch.backends.cudnn.benchmark = True
-        model = COPIES[type(source).__name__](source).to(device)
-        inputs, targets = (torch.tensor(x, device=device) for x in batch)
-        if channels_last and inputs.ndim == 4:
-            model, inputs = (x.to(memory_format=torch.channels_last) for x in (model, inputs))
-        targets = targets.long().flatten()
+    def __init__(self, model, loss, precision, compiled, gpu):
+        trained = [x for x in model.parameters() if x.requires_grad]
         self._optimizer = torch.optim.AdamW(
-            model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+            trained, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
         )
 
-        def loss():
-            with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
-                return nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets)
+        def mixed():
+            with torch.autocast(trained[0].device.type, torch.bfloat16, precision == "bfloat16"):
+                return loss()
 
-        self._loss = loss
+        self._gpu, self._loss, start = gpu, mixed, time.perf_counter()
         if compiled:
-            start, self._loss = time.perf_counter(), torch.compile(self._loss)
+            self._loss = torch.compile(mixed)
+        if compiled or gpu:  # On a GPU, even an eager step first compiles or tunes its kernels.
             self._loss().backward()
             self.wait()
             self.compile_seconds = time.perf_counter() - start
+        if gpu:  # Others share the card.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
     def step(self):
         self._optimizer.zero_grad()
@@ -224,4 +229,15 @@ class Runner:
         return torch.cuda.max_memory_allocated() if self._gpu else None
 
 
-start = Runner
+def start(source, batch, precision, channels_last=False, compiled=False, gpu=False):
+    device = choose_device(gpu)
+    model = COPIES[type(source).__name__](source).to(device)
+    inputs, targets = (torch.tensor(x, device=device) for x in batch)
+    if channels_last and inputs.ndim == 4:
+        model, inputs = (x.to(memory_format=torch.channels_last) for x in (model, inputs))
+    targets = targets.long().flatten()
+
+    def loss():
+        return nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets)
+
+    return Runner(model, loss, precision, compiled, gpu)

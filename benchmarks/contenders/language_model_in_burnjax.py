@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.contenders.jitted import OPTIMIZER, Jitted
+from benchmarks.contenders.in_burnjax import learner_step
 from benchmarks.contenders.repeated import Repeated
 from benchmarks.workloads import LORA_RANK
 from burnjax import models, nn, train
@@ -13,13 +13,7 @@ from burnjax import models, nn, train
 def lora(name: str, batch: Any) -> Repeated:
     model = models.from_pretrained(name)
     model = nn.apply_lora(model, LORA_RANK, key=jax.random.key(0), pattern="blocks.*")
-    step = train.Step(train.language_modelling, OPTIMIZER)
-
-    def run(state: train.TrainState, batch: Any) -> Any:
-        state, report = step(state, batch)
-        return state, report.loss
-
-    jitted = Jitted(run, step.init(model), (batch,))
+    jitted = learner_step(model, train.language_modelling, batch)
     return Repeated(lambda: jitted.step().item(), jitted.compile_seconds)
 
 

@@ -9,10 +9,8 @@ class Repeated:
     step: Callable[[], float]
     compile_seconds: float | None = None
     pid: int | str = "self"  # Of the process that does the work.
+    peak_device_bytes: Callable[[], int | None] = lambda: None
     temporary_bytes = None
 
     def wait(self) -> None:
         pass
-
-    def peak_device_bytes(self) -> None:
-        return None
