@@ -34,7 +34,14 @@ def read_assets(files: Files) -> dict[str, bytes]:
 def write_assets(folder: Path, assets: Mapping[str, bytes]) -> None:
     for name, content in assets.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / name, content)
+        write_atomically(unlinked(folder / name), content)
+
+
+def unlinked(path: Path) -> Path:
+    """A model's files may be links into the Hub's cache, which a write must not follow."""
+    if path.is_symlink():
+        path.unlink()
+    return path
 
 
 def replace_assets(folder: Path, assets: Mapping[str, bytes], holds_model: bool) -> None:

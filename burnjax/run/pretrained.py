@@ -12,6 +12,7 @@ import numpy as np
 from burnjax import models, nn
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Param, replace_at
+from burnjax.core.param import value_of
 from burnjax.models._internal import Origin, family_and_config, find_pretrained, origin_of
 from burnjax.run import plugins, run_dir
 from burnjax.run.origin import output_names, with_run_origin
@@ -94,7 +95,8 @@ def _in_target_units(model: Any, preprocessing: Preprocessing) -> Any:
         # transformers gives this head no bias, but that of the norm before it can add the mean.
         shift = np.linalg.lstsq(matrix.T, mean)[0]
         if np.allclose(shift @ matrix, mean):
-            model = replace_at(model, "norm.beta", _param(model.norm.beta.value + shift))
+            beta = np.asarray(value_of(model.norm.beta))
+            model = replace_at(model, "norm.beta", _param(beta + shift))
             bias = None
     weight = _param(matrix if head.layout == "row" else matrix.T)
     return model.replace(

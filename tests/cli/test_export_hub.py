@@ -88,6 +88,7 @@ def test_a_moved_run_on_texts_gives_its_answers_in_a_pipeline(
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_regression_that_transformers_could_not_give_is_refused(run):
     write_model("llama")
     train(run, reviews("price"), 'pretrained = "llama"')
@@ -100,6 +101,7 @@ def test_a_regression_that_transformers_could_not_give_is_refused(run):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "model", ['pretrained = "llama"', 'kind = "gpt", d_model = 8, n_layers = 1']
 )
@@ -124,6 +126,7 @@ def test_a_run_on_a_text_writes_the_same_in_a_pipeline(run, transformers, model)
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("name", "channels"), [("resnet", 1), ("vit", 3)])
 def test_a_run_on_images_gives_its_answers_in_a_pipeline(run, transformers, key, name, channels):
     vit, resnet = CONFIGS["vit"].replace(input_shape=(3, 8, 12)), models.ResNetConfig(width=2)
@@ -167,6 +170,7 @@ def test_a_released_run_exports_with_or_without_its_source(run, transformers, ha
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_runs_code_needs_trust_and_another_model_is_refused(run, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("own_mlp.py").write_text(

@@ -1,6 +1,7 @@
 """A model keeps what it came with, whatever becomes of it and of the folders."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -82,6 +83,7 @@ def test_models_are_one_tree_structure_if_only_their_weights_differ(source, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_it_lasts_through_quantizing_lora_training_and_a_resume(source, tmp_path, key):
     for epochs in (1, 2):
         model = nn.apply_lora(nn.quantize(models.from_pretrained(source)), 2, key=key)
@@ -101,6 +103,14 @@ def test_saving_in_place_changes_nothing_else(source):
     expected = contents(source)
     models.save_pretrained(models.from_pretrained(source), source)
     assert contents(source) == expected
+
+
+def test_saving_over_links_leaves_the_cache_that_they_lead_to(source, tmp_path):
+    shutil.copytree(source, linked := tmp_path / "linked", copy_function=os.symlink)
+    expected, model = contents(source), models.from_pretrained(linked)
+    changed = model.replace(config=model.config.replace(stop_tokens=[5]))
+    models.save_pretrained(changed.map(lambda id, x: np.asarray(x) + 1), linked)
+    assert contents(source) == expected != contents(linked)
 
 
 def test_an_older_save_leaves_nothing_that_would_be_read(source, tmp_path):

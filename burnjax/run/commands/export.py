@@ -72,7 +72,7 @@ def _deployed(trained: Trained) -> Module:
 
 def _stablehlo(trained: Trained) -> bytes:
     model, preprocessing = _deployed(trained), trained.preprocessing
-    shape = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
+    shape: Sequence[Any] = (*jax.export.symbolic_shape("batch"), *preprocessing.input_shape)
     if preprocessing.variable_length:
         within_limit = [f"length <= {shape[1]}"]
         shape = tuple(jax.export.symbolic_shape("batch, length", constraints=within_limit))
