@@ -58,7 +58,7 @@ FUSIONS = {
     "a reduction reads all": ("%y = f32[100] reduce(%t), to_apply=%sum", 3200 + 400),
     "a broadcast reads once": ("%y = f32[9,5,8] broadcast(%u)", 160 + 1440),
     "a slice, by two paths": (
-        "%a = f32[100,8] negate(%t); %b = f32[100,8] add(%a, %t); %y = f32[10,8] slice(%b)",
+        "%a = f32[100,8] exp2(%t); %b = f32[100,8] add(%a, %t); %y = f32[10,8] slice(%b)",
         320 + 320,
     ),
     "two slices": (
