@@ -15,7 +15,16 @@ from burnjax.models.family import FAMILIES
 from burnjax.testing.assertions import compiled
 from burnjax.train.mixed_precision import with_compute_dtype
 from tests.helpers import assert_trees_close, assert_trees_equal, drawn, normal
-from tests.models.tiny import CONFIGS, MASK_PAD, SIZES, TOKENS, inputs_for, tiny
+from tests.models.tiny import (
+    CONFIGS,
+    MASK_PAD,
+    SIZES,
+    TOKENS,
+    BigramConfig,
+    BigramFamily,
+    inputs_for,
+    tiny,
+)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -119,20 +128,6 @@ def test_adapters_are_merged_on_saving(tmp_path, key):
 
 
 def test_a_user_can_add_a_family(tmp_path, monkeypatch):
-    class Bigram(bj.Module):
-        table: nn.Embedding
-        config: bj.Config
-
-    class BigramConfig(bj.Config):
-        vocab_size: int
-
-        def init(self, key):
-            return Bigram(nn.EmbeddingConfig(self.vocab_size, self.vocab_size).init(key), self)
-
-    class BigramFamily(models.Family):
-        model_type, config_class, architectures = "bigram", BigramConfig, {"Bigram": "none"}
-        fields, weights = {"size": "vocab_size"}, {"table": "counts"}
-
     monkeypatch.setitem(FAMILIES, "bigram", None)  # So that it is removed afterwards.
     models.register_family(BigramFamily)
     models.save_pretrained(model := BigramConfig(3).init(jax.random.key(0)), tmp_path)

@@ -11,12 +11,11 @@ import optax
 import pytest
 import safetensors.numpy
 
-import burnjax as bj
 from burnjax import models, nn, store, train
 from burnjax.models.family import FAMILIES
 from tests.helpers import drawn, normal
 from tests.models.test_families import with_fields
-from tests.models.tiny import CONFIGS, TOKENS, tiny
+from tests.models.tiny import CONFIGS, TOKENS, BigramConfig, BigramFamily, tiny
 
 ASSETS = {
     "tokenizer_config.json": '{"model_max_length": 7}',
@@ -179,23 +178,6 @@ def test_a_model_without_its_head_keeps_the_pooler_but_not_the_labels(tmp_path):
     assert saved["pooler.dense.weight"][1] == source.pooler.dense.weight.value.tolist()
     assert saved["config.json"]["architectures"] == ["BertModel"]
     assert not {"classifier.weight", "id2label"} & {*saved, *saved["config.json"]}
-
-
-class Bigram(bj.Module):
-    table: nn.Embedding
-    config: bj.Config
-
-
-class BigramConfig(bj.Config):
-    vocab_size: int
-
-    def init(self, key):
-        return Bigram(nn.EmbeddingConfig(self.vocab_size, self.vocab_size).init(key), self)
-
-
-class BigramFamily(models.Family):
-    model_type, config_class, architectures = "bigram", BigramConfig, {"Bigram": "none"}
-    fields, weights = {"size": "vocab_size"}, {"table": "counts"}
 
 
 class RenamedFamily(models.BertFamily):

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 
+import burnjax as bj
 from burnjax import models, nn
 from tests.helpers import drawn, normal
 
@@ -55,3 +56,20 @@ def inputs_for(name):
     if name == "vit":
         return (normal(3, 2, 8, 12),)
     return (TOKENS, TOKENS[:, :4]) if name.endswith("t5") else (TOKENS,)
+
+
+class Bigram(bj.Module):
+    table: nn.Embedding
+    config: bj.Config
+
+
+class BigramConfig(bj.Config):
+    vocab_size: int
+
+    def init(self, key):
+        return Bigram(nn.EmbeddingConfig(self.vocab_size, self.vocab_size).init(key), self)
+
+
+class BigramFamily(models.Family):
+    model_type, config_class, architectures = "bigram", BigramConfig, {"Bigram": "none"}
+    fields, weights = {"size": "vocab_size"}, {"table": "counts"}
