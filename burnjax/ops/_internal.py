@@ -7,6 +7,13 @@ from burnjax.ops.base import kernels, key_ranges
 from burnjax.ops.base.autocast import autocast_float32, autocasting
 from burnjax.ops.base.barrier import barrier
 from burnjax.ops.base.elementwise import elementwise_op
+from burnjax.ops.base.index_checks import (
+    BadIndexError,
+    check_in_range,
+    describe_bad_index,
+    first_bad_index,
+    watching_indices,
+)
 from burnjax.ops.base.kernels.quantized import dequantized
 from burnjax.ops.base.primitive import Primitive, allow_promotion
 from burnjax.ops.base.recorder import Recorder, one_op

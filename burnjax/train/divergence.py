@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from burnjax._utils.logging import logger
-from burnjax.core import InputError, Module, apply
+from burnjax.core import Module, apply
 from burnjax.core.flatten import FlatModule
+from burnjax.ops._internal import BadIndexError, describe_bad_index
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.output import Loss
 from burnjax.train.step.state import StepReport
@@ -22,8 +23,9 @@ class DivergenceError(RuntimeError):
     """The loss, a gradient or a weight is no longer finite."""
 
 
-class BadIndexError(InputError, IndexError):
-    """A label or a token is out of range."""
+def check_reported_index(bad_index: Any, where: str) -> None:
+    if problem := describe_bad_index(bad_index):
+        raise BadIndexError(f"Bad data {where}: {problem}")
 
 
 def check_indices(loss: Loss, model: Module, batches: Iterable[Any], where: str) -> None:

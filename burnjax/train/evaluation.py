@@ -11,7 +11,7 @@ import numpy as np
 from burnjax.core import Module
 from burnjax.metrics._internal import Scores, plain_value
 from burnjax.train.batches.prefetch import Batch, Prefetcher
-from burnjax.train.divergence import check_indices
+from burnjax.train.divergence import check_indices, check_reported_index
 from burnjax.train.output import Measured, Sums, added, means_of
 from burnjax.train.step.compiled import CompiledSteps
 
@@ -36,8 +36,9 @@ def evaluate(
         extras = added(extras, measured.extras, measured.weight)
         for name, each in measured.sums.items():
             scores[name].append(each.on_host())
+        where = f"in batch {number} to evaluate"
+        check_reported_index(measured.bad_index, where)
         if not has_looked and not math.isfinite(measured.loss):
-            where = f"in batch {number} to evaluate"
             check_indices(steps.objective.loss, model.valid(), [batch.on_host], where)
             has_looked = True  # The metrics will show the NaN.
 

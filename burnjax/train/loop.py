@@ -253,6 +253,8 @@ class Loop:
         while len(self._unread) > leaving:
             unread = self._unread.popleft()
             report = jax.device_get(unread.report)
+            for bad_index in (report.bad_index, *(part.bad_index for part in unread.parts)):
+                divergence.check_reported_index(bad_index, f"at step {unread.step}")
             if not math.isfinite(report.loss) or report.faulty_param >= 0:
                 loss, model = self.steps.objective.loss, self.state.model
                 may_skip = self.state.loss_scale is not None

@@ -47,6 +47,7 @@ class Measured(NamedTuple):
     extras: dict[str, Array]
     weight: Array
     sums: dict[str, Any]
+    bad_index: Array | None = None  # As in `StepReport`.
 
 
 def measure(

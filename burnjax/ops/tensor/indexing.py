@@ -1,7 +1,7 @@
 """Reading at positions that an array gives, and choosing by a mask.
 
 An index out of range raises `IndexError` where its value is known. Under jit a read gives NaN, or
-JAX's fill value for an integer or a bool, and a write is dropped. Negative indices do not wrap.
+JAX's fill value for an integer or a bool, and a Learner raises. Negative indices do not wrap.
 """
 
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from burnjax._utils.checks import (
@@ -29,6 +28,7 @@ from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import is_float, kind_of
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
+from burnjax.ops.base.index_checks import check_in_range
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.namespace import Namespace, XpArray, take_at
 from burnjax.ops.base.primitive import Primitive, without_gradient
@@ -36,20 +36,10 @@ from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.tensor.shape import with_shape
 
 
-def _indices(op: str, indices: ArrayLike, length: int) -> Array:
+def _indices(op: str, indices: ArrayLike, length: int, gives_nan: bool) -> Array:
     array = operand(op, indices, ("int",), "indices")
-    _check_in_range(op, array, length)
+    check_in_range(op, array, length, gives_nan=gives_nan)
     return array.astype(jnp.promote_types(array.dtype, jnp.int32))
-
-
-def _check_in_range(op: str, indices: Array, length: int) -> None:
-    if isinstance(indices, Tracer) or not isinstance(length, int):
-        return
-    values = np.asarray(indices).astype(np.float64)
-    if (wrong := ~((values >= 0) & (values < length) & (values == np.floor(values)))).any():
-        raise IndexError(
-            f"{op} got the index {np.asarray(indices)[wrong][0]}, but expected 0 to {length - 1}."
-        )
 
 
 def _fill_value(dtype: Any) -> float | int | bool:
@@ -63,11 +53,11 @@ def resized(shape: Shape, dim: int, length: int) -> Shape:
 
 
 def checked_positions(
-    op: str, x: Array, dim: int, indices: ArrayLike, per_cell: bool
+    op: str, x: Array, dim: int, indices: ArrayLike, per_cell: bool, writes: bool = False
 ) -> tuple[int, Array]:
     """Check indices that have the rank of `x`, or else are one vector for all cells."""
     dim = resolve_dim(op, dim, x.ndim)
-    positions = _indices(op, indices, x.shape[dim])
+    positions = _indices(op, indices, x.shape[dim], gives_nan=is_float(x) and not writes)
     if per_cell:
         length = positions.shape[dim] if positions.ndim == x.ndim else 1
         check_shape(op, "indices", positions, resized(x.shape, dim, length))
@@ -100,7 +90,7 @@ def embedding(weights: ArrayLike, indices: ArrayLike) -> Array:
     """Look up rows: `[n, d]` and `[batch, seq]` give `[batch, seq, d]`."""
     table = operand("embedding", weights, name="weights")
     check_rank("embedding", "weights", table, "n", "d")
-    tokens = _indices("embedding", indices, table.shape[0])
+    tokens = _indices("embedding", indices, table.shape[0], gives_nan=is_float(table))
     return with_shape(take(table, tokens.ravel(), dim=0), *tokens.shape, table.shape[1])
 
 
@@ -148,7 +138,8 @@ take = Primitive("gather", _take_forward, _take_backward)
 def one_hot(indices: ArrayLike, num_classes: int) -> Array:
     """Add a last dim of `num_classes` that holds 1 at each index, in the dtype of `indices`."""
     labels = operand("one_hot", indices, NUMBERS, "indices")
-    _check_in_range("one_hot", labels, integer("one_hot", "num_classes", num_classes, 1))
+    count = integer("one_hot", "num_classes", num_classes, 1)
+    check_in_range("one_hot", labels, count, gives_nan=is_float(labels))
     wide = labels.astype(
         jnp.promote_types(labels.dtype, jnp.float32 if is_float(labels) else jnp.int32)
     )

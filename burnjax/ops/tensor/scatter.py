@@ -1,6 +1,7 @@
 """Writing at positions that an array gives.
 
-An index out of range raises `IndexError` where its value is known. Under jit its write is dropped.
+An index out of range raises `IndexError` where its value is known. Under jit its write is dropped,
+and a Learner raises.
 """
 
 import math
@@ -62,7 +63,9 @@ def _scatter(
 ) -> Array:
     check_choice(op, "update", update, ["add", "assign", "mul", "min", "max"])
     base, updates = promoted(op, ANY_KIND, x=x, values=values)
-    dim, positions = checked_positions(op, base, dim, indices, per_cell=op == "scatter")
+    dim, positions = checked_positions(
+        op, base, dim, indices, per_cell=op == "scatter", writes=True
+    )
     length = positions.shape[dim if positions.ndim > 1 else 0]
     check_shape(op, "values", updates, resized(base.shape, dim, length))
     if update == "add" or 0 in (base.size, updates.size):

@@ -91,10 +91,12 @@ class CompiledSteps:
     def _accumulate(
         self, state: TrainState, batch: Any, rows: Array | None, size: int | None
     ) -> tuple[TrainState, Measured]:
-        """The extras go to the host, since the zeros that a step starts from cannot know them."""
+        """Extras and a bad index go to the host, since a step's first zeros lack them."""
         state, measured = self.pure.accumulate(self._gathered(state), *_first(size, (batch, rows)))
-        state = state.replace(pending=state.pending and state.pending._replace(extras=None))
-        return self._sharded(state), self.mesh.gathered(measured._replace(sums={}))
+        pending = state.pending and state.pending._replace(extras=None, bad_index=None)
+        return self._sharded(state.replace(pending=pending)), self.mesh.gathered(
+            measured._replace(sums={})
+        )
 
     def _apply(self, state: TrainState) -> tuple[TrainState, StepReport, GradAccumulator]:
         """The next step's zeros take over the buffers of this one's gradient."""
@@ -117,11 +119,11 @@ class CompiledSteps:
         key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
         model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
         key = jax.random.fold_in(key, draw[1])
-        output, _ = self.pure.output(self.objective.loss, model, batch, rows, key)
+        output, _, bad = self.pure.forward(self.objective.loss, model, batch, rows, key)
         measured = measure(output, self.objective.metrics, rows, exact=True)
         totals = totals.add(self.summed_metrics, measured.sums)
         scores = {metric.name: measured.sums[metric.name] for metric in self.ranking_metrics}
-        return self.mesh.gathered((totals, measured._replace(sums=scores)))
+        return self.mesh.gathered((totals, measured._replace(sums=scores, bad_index=bad)))
 
 
 def _first(size: int | None, arrays: Any) -> Any:

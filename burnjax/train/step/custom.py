@@ -1,5 +1,6 @@
 """A training step of the user's own, which may update several models with several optimizers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
+from burnjax.ops._internal import first_bad_index, watching_indices
 from burnjax.train.batches.fields import common_rows
 from burnjax.train.output import Loss, Output, checked_output, measure
 from burnjax.train.step.objective import params_under
@@ -21,6 +23,7 @@ class _StateInStep(TrainState):
 
     checks: Any = None  # A `GradientCheck` with the sum of their norms, and the first fault.
     updates: Any = None  # Their number.
+    bad_index: Any = None  # Their first.
 
 
 class CustomSteps(PureSteps):
@@ -32,11 +35,13 @@ class CustomSteps(PureSteps):
         assert self._objective.train_step is not None
         checks = GradientCheck(jnp.zeros(()), jnp.bool(False), jnp.int32(-1))
         start = _StateInStep(**vars(state), checks=checks, updates=jnp.int32(0))
-        start = start.replace(batches=state.batches + 1)
-        result = self._objective.train_step(start, batch, next_key_of(state), self._update_part)
+        start = start.replace(batches=state.batches + 1, bad_index=jnp.zeros(4, jnp.int32))
+        arguments = start, batch, next_key_of(state), self._update_part
+        result, bad = watching_indices(functools.partial(self._objective.train_step, *arguments))
         end, output = _checked_result(result, start)
         output = checked_output(output, common_rows(batch), any_rows=True)
         measured = measure(output, self._objective.metrics, None)
+        measured = measured._replace(bad_index=first_bad_index(end.bad_index, bad))
         check = end.checks._replace(norm=end.checks.norm / jnp.maximum(end.updates, 1))
         new = TrainState(**{name: getattr(end, name) for name in vars(state)})
         new = new.replace(totals=state.totals.add(self.batch_metrics, measured.sums))
@@ -61,11 +66,13 @@ class CustomSteps(PureSteps):
             )
             raise ValueError(f"update got optimizer={optimizer!r}, but expected {wanted}")
         loss_fn, scale = self._loss_fn(loss, state, batch, None), state.loss_scale
-        grads, (model, output) = gradients(loss_fn, params_under(state.model, optimizer), scale)
+        params = params_under(state.model, optimizer)
+        grads, (output, model, bad) = gradients(loss_fn, params, scale)
         mean = measure(output, (), None).loss
         check = GradientCheck.of(state, grads, mean)
         new = self._optimized(state.replace(model=model), optimizer, grads, mean, loss_fn)
         new = check.chosen(new, state).replace(checks=_joined(state.checks, check))
+        new = new.replace(bad_index=first_bad_index(state.bad_index, bad))
         return new.replace(batches=state.batches + 1, updates=state.updates + 1), output
 
 

@@ -1,5 +1,6 @@
 """The training step, as pure functions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -13,7 +14,7 @@ from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import Totals
-from burnjax.ops._internal import autocasting
+from burnjax.ops._internal import autocasting, first_bad_index, watching_indices
 from burnjax.optim._internal import global_norm
 from burnjax.train.batches.fields import common_rows
 from burnjax.train.losses import check_rows
@@ -34,8 +35,17 @@ from burnjax.train.step.objective import Objective, params_under
 from burnjax.train.step.state import ArraysById, GradAccumulator, Rollback, StepReport, TrainState
 
 S = TypeVar("S", bound=TrainState)
-# From some of the model's params to the mean loss, the model with its new State, and the output.
-LossFn = Callable[[ArraysById], tuple[Array, tuple[Module, Output]]]
+
+
+class Forward(NamedTuple):
+    """What a call of the loss gives."""
+
+    output: Output
+    model: Module  # With its new State.
+    bad_index: Array | None  # As in `StepReport`.
+
+
+LossFn = Callable[[ArraysById], tuple[Array, Forward]]  # From some params to the mean loss.
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
 _TRAINING_STREAM, EVALUATION_STREAM = 2**31 - 1, 2**31 - 2
@@ -175,10 +185,12 @@ class PureSteps:
         self, state: TrainState, batch: Any, rows: Array | None
     ) -> tuple[TrainState, Measured]:
         loss_fn = self._loss_fn(self._objective.loss, state, batch, rows)
-        grads, (model, output) = gradients(loss_fn, state.model.params(), state.loss_scale)
-        measured = measure(output, self._objective.metrics, rows)
+        grads, (output, model, bad) = gradients(loss_fn, state.model.params(), state.loss_scale)
+        measured = measure(output, self._objective.metrics, rows)._replace(bad_index=bad)
         rollback = None if state.loss_scale is None else _rollback_to(state)
-        pending = GradAccumulator(grads, measured.loss, measured.weight, rollback, measured.extras)
+        pending = GradAccumulator(
+            grads, measured.loss, measured.weight, rollback, measured.extras, bad
+        )
         if state.pending is not None:
             pending = _joined(state.pending, pending)
         totals = state.totals.add(self.batch_metrics, measured.sums)
@@ -186,27 +198,29 @@ class PureSteps:
         return new, measured
 
     def _loss_fn(self, loss: Loss, state: TrainState, batch: Any, rows: Array | None) -> LossFn:
-        def loss_fn(params: ArraysById) -> tuple[Array, tuple[Module, Output]]:
+        def loss_fn(params: ArraysById) -> tuple[Array, Forward]:
             model = state.model.with_params(params)
-            output, model = self.output(loss, model, batch, rows, next_key_of(state))
-            return measure(output, (), rows).loss, (model, output)
+            forward = self.forward(loss, model, batch, rows, next_key_of(state))
+            return measure(forward.output, (), rows).loss, forward
 
         return loss_fn
 
-    def output(
+    def forward(
         self, loss: Loss, model: Module, batch: Any, rows: Array | None, key: Array
-    ) -> tuple[Output, Module]:
-        """Return the loss's output, and the model with its new State."""
-
+    ) -> Forward:
         def configured(model: Module) -> Output:
             with autocasting(self._options.precision != "float32"):
                 return loss(self._as_configured(model), batch)
 
         check_rows(loss, batch)
-        output, model = apply(configured, model, key=key, rows=rows)
+        run = functools.partial(apply, configured, key=key, rows=rows)
+        (output, model), bad = watching_indices(run, model)
         count = common_rows(batch) if rows is None else len(rows)
         any_rows = self._objective.train_step is not None
-        return checked_output(output, count, any_rows=any_rows), model
+        output = checked_output(output, count, any_rows=any_rows)
+        if bad is not None:  # As for a label, so that a loop of one's own sees it too.
+            output = output._replace(loss=upcast(output.loss) * jnp.where(bad[0], jnp.nan, 1))
+        return Forward(output, model, bad)
 
     def _as_configured(self, model: Module) -> Module:
         """Return the model that the loss gets: in mixed precision, with its blocks recomputed."""
@@ -239,8 +253,8 @@ class PureSteps:
     ) -> StepReport:
         schedule, weight = self._objective.schedule, jnp.where(check.skips, 0, means.weight)
         rate = None if schedule is None else jnp.asarray(schedule(updates_done))
-        extras = means.extras or {}
-        return StepReport(means.loss, weight, check.norm, rate, check.faulty_param, extras)
+        extras, bad = means.extras or {}, means.bad_index
+        return StepReport(means.loss, weight, check.norm, rate, check.faulty_param, extras, bad)
 
     def _optimized(
         self, state: S, path: str | None, grads: ArraysById, loss: Array, loss_fn: LossFn | None
@@ -284,10 +298,10 @@ def next_key_of(state: TrainState) -> Array:
 
 def gradients(
     loss_fn: LossFn, params: ArraysById, scale: LossScale | None
-) -> tuple[ArraysById, tuple[Module, Output]]:
+) -> tuple[ArraysById, Forward]:
     """Return them in at least float32, and without the loss scale."""
 
-    def scaled(params: ArraysById) -> tuple[Array, tuple[Module, Output]]:
+    def scaled(params: ArraysById) -> tuple[Array, Forward]:
         loss, others = loss_fn(params)
         return loss * (1 if scale is None else scale.factor), others
 
@@ -330,7 +344,8 @@ def _joined(old: GradAccumulator, new: GradAccumulator) -> GradAccumulator:
     rollback = old.rollback and optax.tree.where(old.rollback.is_set, old.rollback, new.rollback)
     means = old.extras or {}
     extras = {name: _toward(share)(means.get(name, x), x) for name, x in (new.extras or {}).items()}
-    return GradAccumulator(grads, loss, weight, rollback, extras)
+    bad = first_bad_index(old.bad_index, new.bad_index)
+    return GradAccumulator(grads, loss, weight, rollback, extras, bad)
 
 
 def _toward(share: Array) -> Callable[[Array, Array], Array]:

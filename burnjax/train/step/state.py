@@ -30,6 +30,7 @@ class GradAccumulator(NamedTuple):
     weight: Array
     rollback: Rollback | None = None
     extras: ArraysById | None = None
+    bad_index: Array | None = None
 
 
 class TrainState(struct.PyTreeNode):
@@ -78,6 +79,8 @@ class StepReport(NamedTuple):
         learning_rate: If the step was given a schedule.
         faulty_param: The place in `model.params()` of a gradient that is not finite, or -1.
         extras: The weighted means of the `Output`'s.
+        bad_index: If the loss writes, or reads integers, at traced indices: four integers, of which
+            the second is an index that was out of range, or four zeros. The loss is then NaN.
     """
 
     loss: Array
@@ -86,3 +89,4 @@ class StepReport(NamedTuple):
     learning_rate: Array | None
     faulty_param: Array
     extras: ArraysById
+    bad_index: Array | None = None
