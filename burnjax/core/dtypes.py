@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Kind = Literal["float", "int", "bool"]
 
-_ENABLE_X64 = "set JAX_ENABLE_X64=1 or call jax.config.update('jax_enable_x64', True) at start-up"
+ENABLE_X64 = "set JAX_ENABLE_X64=1 or call jax.config.update('jax_enable_x64', True) at start-up"
 
 
 def kind_of(dtype: DTypeLike) -> Kind:
@@ -34,7 +34,7 @@ def resolve_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if jax.dtypes.canonicalize_dtype(resolved) != resolved:
         raise ValueError(
             f"Got dtype {resolved}, but JAX has 64-bit types turned off. "
-            f"Ask for a 32-bit dtype, or {_ENABLE_X64}."
+            f"Ask for a 32-bit dtype, or {ENABLE_X64}."
         )
     return resolved
 
@@ -67,7 +67,7 @@ def narrow(data: Any, what: str) -> NDArray[Any]:
     if values.dtype.kind in "OSUmM":
         raise TypeError(f"{what} is {data!r:.60}, but expected an array of numbers.")
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    return convert(values, dtype, what, f"To keep 64 bits, {_ENABLE_X64}.")
+    return convert(values, dtype, what, f"To keep 64 bits, {ENABLE_X64}.")
 
 
 def as_array(data: Any, what: str) -> jax.Array:

@@ -133,5 +133,25 @@ def test_adapters_are_merged_and_large_weights_go_beside_the_file(path, key, mon
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_tokens_or_a_length_out_of_range_give_nan(path, name):
     bj.onnx.export(tiny(name), path, TOKENS.astype(np.int64), dynamic=BATCH_AND_LENGTH)
-    for tokens in (np.array([[3, -1]]), np.array([[3, 13]]), np.full((1, 600), 3)):
+    for tokens in (
+        np.array([[3, -1]]),
+        np.array([[3, 13]]),
+        np.array([[3, 2**32 + 1]]),
+        np.full((1, 600), 3),
+    ):
         assert np.isnan(in_runtime(path, tokens)[0]).any()
+
+
+@pytest.mark.parametrize("has_x64", [False, True])
+def test_an_id_past_32_bits_is_out_of_range(path, has_x64):
+    ids = np.array([1, 2**32 + 1, 1 - 2**32, 2**31, 2**40 + 2**31, 2**63 - 1] * 3)
+    table = normal(3, 2)
+    for model in (
+        nn.Embedding(bj.Param(table)),
+        Function(lambda x: jnp.take(table, x.clip(-9), 0)),
+    ):
+        with jax.enable_x64(has_x64):
+            bj.onnx.export(model, path, ids[None])
+        (rows,) = in_runtime(path, ids[None])[0]
+        assert (rows[::6] == table[1]).all()
+        assert np.isnan(rows[ids != 1]).all()

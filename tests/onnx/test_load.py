@@ -130,6 +130,77 @@ def test_an_older_opset_keeps_its_meaning(path):
     assert_same(bj.onnx.load(path)(normal(2, 3, 4)), in_runtime(path, normal(2, 3, 4)))
 
 
+def test_a_linear_resize_of_opset_10_does_not_take_half_pixels(path):
+    text = (
+        'g (float[1, 1, 1, 4] x) => (float[1, 1, 1, 8] y) { y = Resize <mode = "linear"> (x, s) }'
+    )
+    write(path, '<ir_version: 5, opset_import: ["" : 10]>' + text, s=np.float32([1, 1, 1, 2]))
+    y = bj.onnx.load(path)(np.float32([[[[0, 10, 20, 30]]]]))
+    assert y.ravel().tolist() == [0, 5, 10, 15, 20, 25, 30, 30]
+
+
+def test_int64_arithmetic_is_true_without_x64(path, tmp_path):
+    text = """g (int64[n] a) => (int64[n] square, float[n] y) {
+        square = Mul(a, a)
+        at = Mod(square, count)
+        y = Gather(table, at)
+    }"""
+    model = bj.onnx.load(write(path, text, count=np.array(7), table=normal(7)))
+    a = np.array([100000, 3])
+    bj.onnx.export(model, again := tmp_path / "again.onnx", a)
+    for square, y in (model(a), jax.jit(lambda a: model(a))(a), in_runtime(again, a)):
+        assert (square.tolist(), y.tolist()) == ([10**10, 9], normal(7)[[4, 2]].tolist())
+    grads = jax.jit(jax.grad(lambda params: model.with_params(params)(a)[1].sum()))(model.params())
+    assert grads["weights.table"].tolist() == [0, 0, 1, 0, 1, 0, 0]
+
+
+def test_doubles_are_true_or_refused_without_x64(path):
+    text = "g (double[1] a, double[1] b) => (double[1] y) { y = Sub(a, b) }"
+    model, a, b = bj.onnx.load(write(path, text)), np.array([1700000001.0]), np.array([1.7e9])
+    assert model(a, b).tolist() == [1]
+    with pytest.raises(bj.InputError, match=r"'a' is float32.* JAX_ENABLE_X64"):
+        jax.jit(lambda *xs: model(*xs))(a, b)
+    with jax.enable_x64(True):
+        assert jax.jit(lambda *xs: model(*xs))(a, b).tolist() == [1]
+    with pytest.raises(bj.InputError, match=r"weight 'b' is float64.* JAX_ENABLE_X64"):
+        bj.onnx.load(write(path, text.replace(", double[1] b", ""), b=np.array([0.1])))
+    text = "g (double[1] a) => (float[1] y) { y = Cast <to = 1> (a) }"
+    assert jax.jit(lambda x: bj.onnx.load(write(path, text))(x))(np.array([0.5])) == 0.5
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Gather(x, at)",
+        "GatherElements(x, at)",
+        "GatherND(x, at)",
+        "ScatterElements(x, at, at)",
+        "ScatterND(x, at, one)",
+    ],
+)
+def test_an_index_out_of_range_raises(path, node):
+    text = f"g (int64[3] x, int64[1] at) => (int64[n] y) {{ y = {node} }}"
+    model, x = bj.onnx.load(write(path, text, one=np.array(1))), np.arange(3)
+    assert model(x, [-3]).ravel().tolist() == in_runtime(path, x, [-3])[0].ravel().tolist()
+    for index in (3, -4, 2**32 + 1):
+        with pytest.raises(IndexError, match=f"node 'y'.* index {index}, but expected -3 to 2"):
+            model(x, [index])
+
+
+def test_quantization_rounds_ties_as_a_true_division_does(path):
+    text = "g (float[n] x) => (uint8[n] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    model, x = bj.onnx.load(write(path, text)), np.float32([0, 2, -3, -2.5, 1.34, 0.5])
+    for run in (model, jax.jit(lambda x: model(x))):
+        assert run(x)[0].tolist() == [153, 255, 0, 26, 221, 179]
+    scale = np.float32(0.37)
+    text = "g (float[n] x) => (uint8[n] y) { y = QuantizeLinear(x, s) }"
+    model, x = (
+        bj.onnx.load(write(path, text, s=np.array(scale))),
+        np.float32(np.arange(0.5, 255)) * scale,
+    )
+    assert jax.jit(lambda x: model(x))(x).tolist() == np.round(x / scale).tolist()
+
+
 def test_a_data_dependent_shape_works_only_outside_jit(path):
     model = bj.onnx.load(write(path, "g (float[3] x) => (int64[1, n] y) { y = NonZero(x) }"))
     assert model(np.array([0.0, 2.0, 3.0])).tolist() == [[1, 2]]
@@ -159,11 +230,14 @@ def test_a_file_cut_anywhere_is_refused(network):
             bj.onnx.load(network)
 
 
-@pytest.mark.parametrize("location", ["../weights", "{outside}", "link", "missing", "short"])
+@pytest.mark.parametrize(
+    "location", ["../weights", "{outside}", "link", "linked/weights", "missing", "short"]
+)
 def test_external_data_must_be_whole_and_in_the_folder(tmp_path, location):
     (folder := tmp_path / "model").mkdir()
     (outside := tmp_path / "weights").write_bytes(bytes(16))
     (folder / "link").symlink_to(outside)
+    (folder / "linked").symlink_to(tmp_path)
     (folder / "short").write_bytes(bytes(8))
     model = onnx.load(path := write(folder / "m.onnx", graph("y = Add(x, w)"), w=normal(2, 2)))
     onnx.external_data_helper.set_external_data(

@@ -114,8 +114,7 @@ def _model_proto(call: Callable[..., Any], model: Module, inputs: list[Value]) -
         free = ((dim, size) for dim, size in enumerate(x.shape) if not isinstance(size, int))
         g.shared.symbols.update({str(size): (x, dim) for dim, size in free})
     # JAX computes in 32 bits, while runtimes' users pass tokens as int64.
-    dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in inputs]
-    narrowed = [g.typed(g.cast(x, to), x.shape, to) for x, to in zip(inputs, dtypes, strict=True)]
+    narrowed = [_narrowed(g, x) for x in inputs]
     ids, weights = [leaf.id for leaf in flat.leaves], []
     for leaf in flat.leaves:
         name = f"model.{leaf.id}" if leaf.id in [x.name for x in inputs] else leaf.id
@@ -150,6 +149,15 @@ def _model_proto(call: Callable[..., Any], model: Module, inputs: list[Value]) -
                 onnx.numpy_helper.from_array(np.asarray(values), name)
             )
     return proto
+
+
+def _narrowed(g: Converter, x: Value) -> Value:
+    """An integer that does not fit saturates. Wrapped, it might pass for a valid index."""
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if dtype == x.dtype or dtype.kind not in "iu":
+        return g.typed(g.cast(x, dtype), x.shape, dtype)
+    limits = (g.constant(each, x.dtype) for each in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    return g.typed(g.cast(g("Clip", x, *limits), dtype), x.shape, dtype)
 
 
 def _output_names(result: Any) -> list[str]:

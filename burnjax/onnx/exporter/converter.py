@@ -47,7 +47,8 @@ class Converter(Builder):
 
     def convert(self, jaxpr: Any, *inputs: Value) -> list[Value]:
         consts = [
-            self.constant(as_plain(jax.numpy.asarray(x))) for x in getattr(jaxpr, "consts", ())
+            self.constant(as_plain(x) if isinstance(x, jax.Array) else x)
+            for x in getattr(jaxpr, "consts", ())
         ]
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs), strict=True))
@@ -74,7 +75,9 @@ class Converter(Builder):
     def inline(self, function: Callable[..., Any], *inputs: Value | None) -> list[Value]:
         """Convert a function that is written in simpler ops."""
         specs = [None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-        return self.convert(self.tracing.trace(function, *specs)[0], *filter(None, inputs))
+        is_wide = any(x.dtype.itemsize == 8 for x in filter(None, inputs))  # In an imported model.
+        with jax.enable_x64(is_wide or jax.config.jax_enable_x64):
+            return self.convert(self.tracing.trace(function, *specs)[0], *filter(None, inputs))
 
     def subgraph(self, build: Callable[..., Sequence[Value]], *inputs: Any) -> onnx.GraphProto:
         """Return the graph of `build(converter, *values)`, given its inputs' avals."""

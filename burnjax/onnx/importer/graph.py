@@ -14,6 +14,7 @@ from burnjax.onnx.importer.ops import MAX_OPSET, OPS
 from burnjax.onnx.importer.registry import numpy_dtype
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_NARROW = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Graph:
                 if isinstance(attribute, Graph):
                     yield from attribute.all_nodes()
             yield node
+
+    def rounds_at_once(self, name: str) -> bool:
+        """Whether it uses a value only as a float of at most 32 bits, or for its shape."""
+        return name not in self.outputs and all(
+            node.op in ("Shape", "Size") or (node.op == "Cast" and node.attributes["to"] in _NARROW)
+            for node in self.all_nodes()
+            if name in node.inputs
+        )
 
 
 def parse_graph(proto: onnx.GraphProto, opset: int, outer: Collection[str] = ()) -> Graph:

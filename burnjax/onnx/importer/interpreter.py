@@ -13,6 +13,7 @@ from burnjax.core import InputError
 from burnjax.onnx.importer.graph import Graph, Node
 from burnjax.onnx.importer.ops import OPS
 from burnjax.onnx.importer.registry import to_jax
+from burnjax.ops._internal import BadIndexError
 
 
 def run_graph(graph: Graph, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
@@ -20,7 +21,9 @@ def run_graph(graph: Graph, outer: Mapping[str, Any], *inputs: Any) -> list[Any]
     for node in graph.nodes:
         try:
             results = _run_node(node, values)
-        except (ValueError, TypeError, IndexError) as error:
+        except IndexError as error:
+            raise BadIndexError(f"In the {node}: {error}") from error
+        except (ValueError, TypeError) as error:
             raise InputError(f"In the {node}: {error}") from error
         if any(node.outputs[len(results) :]):
             raise InputError(f"The {node} has outputs past its {len(results)} supported ones.")

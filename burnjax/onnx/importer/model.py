@@ -14,7 +14,7 @@ import onnx
 
 from burnjax import nn
 from burnjax.core import InputError, Module
-from burnjax.core.dtypes import as_array, convert, describe, is_float
+from burnjax.core.dtypes import ENABLE_X64, as_array, convert, describe, is_float
 from burnjax.onnx.importer.graph import Graph, parse_graph
 from burnjax.onnx.importer.interpreter import run_graph
 from burnjax.onnx.importer.reading import read_external_data, read_model
@@ -28,10 +28,16 @@ class _Input:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...] | None  # A free dim is its name.
+    needs_doubles: bool  # Whether it is a double that the graph does not round at once.
 
-    def checked(self, value: Any) -> jax.Array:
+    def checked(self, value: Any, has_x64: bool) -> jax.Array:
         what = f"The input {self.name!r}"
-        x, dtype = as_array(value, what), jax.dtypes.canonicalize_dtype(self.dtype)
+        x, dtype = as_array(value, what), self.dtype
+        if self.needs_doubles and isinstance(value, jax.Array) and not has_x64 and x.dtype != dtype:
+            raise InputError(
+                f"{what} is {describe(x)}, but the ONNX file computes on it as {self}, and JAX has "
+                f"rounded it. Pass a NumPy array outside jit, or {ENABLE_X64}."
+            )
         fits = self.shape is None or (
             x.ndim == len(self.shape)
             and all(isinstance(a, str) or a == b for a, b in zip(self.shape, x.shape, strict=True))
@@ -78,9 +84,12 @@ class OnnxModel(Module):
             self.program.names[key]: x if isinstance(x, nn.Linear) else x.value
             for key, x in self.weights.items()
         }
-        with allow_promotion():
-            results = run_graph(self.program.graph, weights, *map(_Input.checked, specs, given))
-        outputs = tuple(to_jax(x, "An output") for x in results)
+        has_x64 = jax.config.jax_enable_x64
+        with allow_promotion(), jax.enable_x64(True):  # Every value has the file's own dtype.
+            arrays = [spec.checked(x, has_x64) for spec, x in zip(specs, given, strict=True)]
+            outputs = tuple(
+                to_jax(x, "An output") for x in run_graph(self.program.graph, weights, *arrays)
+            )
         return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -101,20 +110,20 @@ def load(path: str | os.PathLike[str]) -> Module:
         model, opset = read_model(Path(path))
         read_external_data(model, Path(path).parent)
         graph = parse_graph(model.graph, opset)
-        inputs = tuple(_declared(x) for x in model.graph.input if x.name in graph.inputs)
+        inputs = tuple(_declared(x, graph) for x in model.graph.input if x.name in graph.inputs)
+        del model  # Its copy of the weights.
+        weights, names = take_weights(graph)
     except InputError as error:
         raise InputError(f"Cannot import {path}: {error}") from None
-    del model  # Its copy of the weights.
-    weights, names = take_weights(graph)
     digest = hashlib.sha256(pickle.dumps((graph, inputs, names))).hexdigest()
     return OnnxModel(weights, _Program(graph, inputs, names, digest))
 
 
-def _declared(proto: onnx.ValueInfoProto) -> _Input:
+def _declared(proto: onnx.ValueInfoProto, graph: Graph) -> _Input:
     if (kind := proto.type.WhichOneof("value")) != "tensor_type":
         raise InputError(f"its input {proto.name!r} has a {kind}, but only tensors are supported.")
     tensor = proto.type.tensor_type
     shape = tuple(x.dim_value if x.dim_value > 0 else x.dim_param or "?" for x in tensor.shape.dim)
-    return _Input(
-        proto.name, numpy_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None
-    )
+    dtype = numpy_dtype(tensor.elem_type)
+    needs_doubles = dtype == np.float64 and not graph.rounds_at_once(proto.name)
+    return _Input(proto.name, dtype, shape if tensor.HasField("shape") else None, needs_doubles)

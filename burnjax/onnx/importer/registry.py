@@ -4,7 +4,7 @@ Inputs are positional, and attributes are keywords. A `Literal` lists the values
 An input's annotation says what the function gets:
 
 - `Array`: a JAX array.
-- `Tensor`: a NumPy array if all are, which keeps shape arithmetic static under jit, in 64 bits.
+- `Tensor`: a NumPy array if all are, which keeps shape arithmetic static under jit.
 - `Static`: a NumPy array, because it decides a shape.
 - `Any`: the value as it is.
 """
@@ -91,9 +91,4 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     if name not in _DTYPES.split():
         raise InputError(f"the dtype {name} is not supported, but only {_DTYPES}.")
     dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(code)
-    return dtype
-
-
-def jax_dtype(code: int) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(numpy_dtype(code))
     return dtype

@@ -4,11 +4,12 @@ import collections
 from typing import Any
 
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 from numpy.typing import NDArray
 
 from burnjax import nn
-from burnjax.core import Param, State
-from burnjax.core.dtypes import is_float
+from burnjax.core import InputError, Param, State
+from burnjax.core.dtypes import ENABLE_X64, describe, is_float
 from burnjax.onnx.importer.graph import Graph, Node
 from burnjax.onnx.importer.ops import OPS
 
@@ -24,7 +25,13 @@ def take_weights(graph: Graph) -> tuple[dict[str, Any], dict[str, str]]:
             uses[name].append((node, position))
     static, weights, names = _static_names(graph), dict[str, Any](), dict[str, str]()
     for name in [x for x in graph.constants if x not in static and _is_weight(graph.constants[x])]:
-        key, weight = _wrap(name, graph.constants.pop(name), uses[name])
+        values = graph.constants.pop(name)
+        if values.dtype != canonicalize_dtype(values.dtype) and not graph.rounds_at_once(name):
+            raise InputError(
+                f"its weight {name!r} is {describe(values)}, but JAX has 64-bit types turned off. "
+                f"Export the model in float32, or {ENABLE_X64}."
+            )
+        key, weight = _wrap(name, values, uses[name])
         if key in weights or (key != name and key in graph.constants):
             key = f"{key}_{len(weights)}"
         weights[key], names[key] = weight, name

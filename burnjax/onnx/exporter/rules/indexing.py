@@ -16,6 +16,11 @@ _Mode = lax.GatherScatterMode
 _SCATTERS = {"": "none", "-add": "add", "-mul": "mul", "-min": "min", "-max": "max"}
 
 
+def _widened(indices: Array) -> Array:
+    """Narrowed to 32 bits, an index that is out of range might wrap into it."""
+    return indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+
+
 def _cells(
     indices: Array, numbers: Any, operand: Any, sizes: Any, result: Any
 ) -> tuple[Array, Array]:
@@ -37,9 +42,12 @@ def _cells(
     for dim, along in counted:
         cells += lax.broadcasted_iota(jnp.int32, result, along) * strides[dim]
     for at, dim in enumerate(numbers.start_index_map):
-        start = lax.expand_dims(indices[..., at].astype(jnp.int32), numbers.offset_dims)
+        start = lax.expand_dims(_widened(indices[..., at]), numbers.offset_dims)
         clipped = start.clip(0, operand[dim] - sizes[dim])
-        cells, is_inside = cells + clipped * strides[dim], is_inside & (start == clipped)
+        cells, is_inside = (
+            cells + clipped.astype(jnp.int32) * strides[dim],
+            is_inside & (start == clipped),
+        )
     return cells, is_inside
 
 
@@ -65,7 +73,7 @@ def gather(
     )
 
     def rows(indices: Array) -> tuple[Array, Array]:
-        wanted = lax.squeeze(indices, [rank]).astype(jnp.int32)
+        wanted = _widened(lax.squeeze(indices, [rank]))
         clipped = wanted.clip(0, x.shape[axis] - 1)
         return clipped, lax.expand_dims(wanted == clipped, numbers.offset_dims)
 

@@ -55,8 +55,6 @@ def loop(count: Any = None, condition: Any = None, *state: Any, body: _Subgraph)
             *results,
         ]
 
-    if count is not None and not isinstance(count, Tracer):
-        count = np.minimum(np.asarray(count), np.iinfo(np.int32).max)  # Exporters write 2**63 - 1.
     return lax.while_loop(goes_on, step, _arrays([np.array(len(rows)), going, *carried]))[2:]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from burnjax import ops
 from burnjax.core import next_key
 from burnjax.core.dtypes import is_float
-from burnjax.onnx.importer.registry import Ints, Static, Tensor, ints, jax_dtype, numpy_dtype, op
+from burnjax.onnx.importer.registry import Ints, Static, Tensor, ints, numpy_dtype, op
 
 
 @op("Constant")
@@ -100,4 +100,4 @@ def dropout(
 
 
 def _dtype_or(code: int, x: Array) -> Any:
-    return jax_dtype(code) if code else x.dtype
+    return numpy_dtype(code) if code else x.dtype

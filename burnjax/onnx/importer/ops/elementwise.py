@@ -3,13 +3,11 @@
 import functools
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from burnjax.core.dtypes import is_float
-from burnjax.onnx.importer.registry import Flag, Tensor, jax_dtype, namespace, numpy_dtype, op
+from burnjax.onnx.importer.registry import Flag, Tensor, namespace, numpy_dtype, op
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "IsNaN", "Sqrt")},
@@ -115,12 +113,10 @@ def identity(x: Tensor) -> Tensor:
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused.
 @op("Cast")
 def cast(x: Tensor, *, to: int, saturate: Flag = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(jax_dtype(to) if namespace(x) is jnp else numpy_dtype(to))
+    return x.astype(numpy_dtype(to))
 
 
 @op("CastLike", is_foldable=False)
 def cast_like(x: Any, like: Any, *, saturate: Flag = 1, round_mode: str = "up") -> Tensor:
     """A constant stays one, whatever it is cast like."""
-    return x.astype(
-        jax.dtypes.canonicalize_dtype(like.dtype) if namespace(x) is jnp else like.dtype
-    )
+    return x.astype(like.dtype)

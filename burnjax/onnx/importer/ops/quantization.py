@@ -1,11 +1,11 @@
 """Linear quantization to integers of 8 bits or more."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
 
-from burnjax.onnx.importer.registry import Flag, jax_dtype, op
+from burnjax.onnx.importer.registry import Flag, numpy_dtype, op
 
 
 def _spread(values: Array, like: Array, axis: int, block_size: int) -> Array:
@@ -15,6 +15,11 @@ def _spread(values: Array, like: Array, axis: int, block_size: int) -> Array:
     if values.size == 1:
         return values.reshape(())
     return values.reshape(-1, *[1] * (like.ndim - 1 - axis % like.ndim))
+
+
+def _divide(x: Array, divisor: Any) -> Array:
+    """XLA would multiply by a constant's reciprocal, which moves a tie to the other level."""
+    return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
 @op("QuantizeLinear")
@@ -30,8 +35,8 @@ def quantize_linear(
     precision: Literal[0] = 0,
 ) -> Array:
     if zero is None:
-        zero = jnp.zeros(scale.shape, jax_dtype(output_dtype) if output_dtype else jnp.uint8)
-    levels = jnp.round(x.astype(scale.dtype) / _spread(scale, x, axis, block_size))
+        zero = jnp.zeros(scale.shape, numpy_dtype(output_dtype) if output_dtype else jnp.uint8)
+    levels = jnp.round(_divide(x.astype(scale.dtype), _spread(scale, x, axis, block_size)))
     levels = levels.astype(jnp.float32) + _spread(zero, x, axis, block_size)
     limits = jnp.iinfo(zero.dtype)  # type: ignore[no-untyped-call]
     return levels.clip(limits.min, limits.max).astype(zero.dtype)
@@ -49,13 +54,13 @@ def dequantize_linear(
 ) -> Array:
     levels = x.astype(jnp.int32) - (0 if zero is None else _spread(zero, x, axis, block_size))
     y = levels.astype(jnp.float32) * _spread(scale, x, axis, block_size)
-    return y.astype(jax_dtype(output_dtype) if output_dtype else scale.dtype)
+    return y.astype(numpy_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
 @op("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = jnp.where(high == low, 1, (high - low) / 255)
+    scale = jnp.where(high == low, 1, _divide(high - low, 255))
     zero = jnp.round(-low / scale).clip(0, 255).astype(jnp.uint8)
     return quantize_linear(x, scale, zero), scale, zero
 
