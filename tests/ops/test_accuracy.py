@@ -1,6 +1,7 @@
 """Results that float32 can hold, but that a careless formula loses: tails, offsets and NaN."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import burnjax as bj
 from burnjax import extend, nn, ops
 from burnjax.testing.assertions import compiled, value_and_gradients
 from tests.helpers import BACKENDS, assert_trees_close, normal
-from tests.ops.xla.helpers import choices, forcing
+from tests.ops.xla.helpers import forcing
 
 
 def tanh_gate(x):
@@ -114,19 +115,46 @@ def test_a_key_that_no_query_sees_may_hold_anything(backend, kind):
     assert np.asarray(found[1][2])[:, :, 0].all()  # A key that some query sees keeps its gradient.
 
 
-def test_forbidding_winograd_keeps_an_outliers_error_within_its_windows():
-    x, weight = normal(8, 64, 32, 32), normal(64, 64, 3, 3, seed=1) / 24
-    spoilt = x.copy()
-    spoilt[0, :, 9, 9] = -9999
+@pytest.mark.parametrize(
+    "algorithm",
+    ["winograd_native", pytest.param("winograd_f2", marks=pytest.mark.slow), "winograd_f4"],
+)
+def test_an_outlier_spoils_nothing_outside_its_windows(request, cpus, algorithm):
+    backend = forcing(algorithm)
+    if algorithm == "winograd_native":
+        request.getfixturevalue("native")
+        backend = bj.Autodiff(extend.XlaBackend(force=algorithm))
+    weight = normal(10, 9, 3, 3, seed=1) / 9
 
-    def change_elsewhere():
-        conv = compiled(lambda x: ops.conv2d(x, weight, padding=1))
-        change = np.abs(np.asarray(conv(spoilt)) - np.asarray(conv(x)))
-        change[0, :, 8:11, 8:11] = 0
-        return change.max()
+    def results(x, dy):
+        y, backward = jax.vjp(functools.partial(ops.conv2d, padding=1), x, weight)
+        return y, *backward(dy)
 
-    assert choices(ops.conv2d, x, weight)["conv"] == "winograd_f4"
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert 0 < change_elsewhere() < 1e-5 * 9999
-        with bj.backend(bj.Autodiff(extend.XlaBackend(forbid="winograd*"))):
-            assert change_elsewhere() == 0
+    def assert_right(x, dy):
+        with jax.default_device(cpus[0]), bj.backend(backend):
+            found = tuned(x, dy)
+        with bj.backend("reference"):
+            expected = plain(x, dy)
+        for a, b in zip(found, expected, strict=True):
+            assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+            assert not np.asarray(a)[np.asarray(b) == 0].any()
+        return found, expected
+
+    tuned, plain = compiled(results), compiled(results)
+    inputs, cotangents = normal(2, 9, 13, 10), normal(2, 10, 13, 10, seed=2)
+    (y, *_), (direct, *_) = assert_right(inputs, cotangents)
+    assert (np.asarray(y) != np.asarray(direct)).any()
+    for value, (row, column) in itertools.product(
+        [-9999, 1e9, 9.97e36, np.nan], [(0, 0), (5, 6), (7, 3), (12, 9), (12, 8)]
+    ):
+        # A loss leaves out the outputs that a fill value reaches.
+        x, dy = inputs.copy(), cotangents.copy()
+        x[1, 2, row, column] = value
+        dy[1, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = 0
+        if row % 12 or value == value:  # Whether NaN times the padding counts is left open.
+            assert_right(x, dy)
+            dy[1, 2, row, column] = value
+            assert_right(np.maximum(inputs, 0), dy)
+    x = np.zeros_like(inputs)
+    x[0, 0, 5, 5] = 1e9
+    assert_right(x, 0 * cotangents)

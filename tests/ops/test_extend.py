@@ -55,12 +55,13 @@ def test_the_native_kernels_come_first_on_a_cpu(native):
 
 
 def test_what_is_forbidden_does_not_run():
-    x = IMAGES.copy()
-    x[0, 0, 0, 0] = np.nan  # Winograd spoils its whole tile.
-    with bj.backend(bj.Autodiff(IN_JNP)):
-        assert np.isnan(ops.conv2d(x, WEIGHT)[0, 0]).sum() > 1
-    with bj.backend(bj.Autodiff(extend.XlaBackend(forbid=["*native", "winograd*"]))):
-        assert np.isnan(ops.conv2d(x, WEIGHT)[0, 0]).sum() == 1
+    def has_equal_outputs(backend):
+        with bj.backend(bj.Autodiff(backend)):
+            y = np.asarray(ops.conv2d(np.full_like(IMAGES, 0.3), WEIGHT + np.float32(0.1)))
+        return (y[0, 0, :4, :4] == y[0, 0, 0, 0]).all()
+
+    assert not has_equal_outputs(IN_JNP)  # Winograd rounds each output of a tile otherwise.
+    assert has_equal_outputs(extend.XlaBackend(forbid=["*native", "winograd*"]))
 
 
 def test_an_unknown_algorithm_or_platform_names_the_nearest():

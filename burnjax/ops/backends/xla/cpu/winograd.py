@@ -3,6 +3,9 @@
 A tile of `m x m` outputs reads `n x n` inputs, where `n = m + 2`. Inputs and weights are each
 mapped to `n²` values, which multiply one to one, and the products are mapped back. Each map is
 one matrix product, which XLA runs faster than the few additions that it stands for.
+
+Each output's rounding error is in proportion to the largest input of its tile, whether or not its
+own window holds that input. So a call with an outlier, a NaN or an infinity is computed directly.
 """
 
 import dataclasses
@@ -17,14 +20,19 @@ from jax import Array, lax
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.cpu.patches import can_take_taps, positions
 from burnjax.ops.backends.xla.cpu.tiling import BLOCK_BYTES, over_blocks
+from burnjax.ops.base import kernels
 from burnjax.ops.base.barrier import dependent_zero
 from burnjax.ops.base.kernels.convolution import Shaped
+from burnjax.ops.base.kernels.pooling import running_max
 from burnjax.ops.base.windows import Window, Windows, pad_dim
 
 # Where the polynomials are evaluated, besides infinity. -1/2 rounds less than the usual -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 # What it costs to write and read a value once, in multiply-adds.
 _COST_OF_A_COPY = 60
+# An input is an outlier if it is so many times the largest of a nearby window.
+_OUTLIER_RATIO = 256
+_MAX_INPUT = 1e30  # The maps of a larger one might overflow.
 
 
 def supports(x: Shaped, weight: Shaped, windows: Windows, groups: int, *_: Array) -> bool:
@@ -97,6 +105,24 @@ class _Tiling:
         return whole[:, : size[0], : size[1]]
 
 
+def _inspect(m: int, x: Array, windows: Windows) -> tuple[Array, Array]:
+    """Return whether there is an outlier, and which outputs' inputs are all zero."""
+    sizes = jnp.abs(lax.stop_gradient(x))
+    sizes = jnp.where(sizes < _MAX_INPUT, sizes, jnp.inf).max(3)
+    for axis, window in enumerate(windows, start=1):
+        sizes = running_max(sizes, axis, window).clip(0)
+    nearby, reach = sizes, Window(2 * m - 1, before=m - 1, after=m - 1)  # It covers any tile.
+    for axis in (1, 2):
+        nearby = running_max(nearby, axis, reach)
+    is_drowned = (sizes > 0) & (sizes < nearby / _OUTLIER_RATIO)
+    return (is_drowned | (sizes == jnp.inf)).any(), sizes == 0
+
+
+def _zeroed(y: Array, is_zero: Array) -> Array:
+    """Take away the rounding errors of windows of zeros, but not their derivatives."""
+    return y - jnp.where(is_zero[..., None], lax.stop_gradient(y), 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Winograd:
     """F(m x m, 3 x 3)."""
@@ -123,6 +149,36 @@ class Winograd:
     def conv(
         self, backend: Backend, x: Array, weight: Array, windows: Windows, groups: int
     ) -> Array:
+        has_outlier, is_zero = _inspect(self.m, x, windows)
+        y: Array = lax.cond(
+            has_outlier,
+            lambda: kernels.conv.plain(backend, x, weight, windows, groups),
+            lambda: _zeroed(self._conv(backend, x, weight, windows), is_zero),
+        )
+        return y
+
+    def grads(
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, groups: int, dy: Array
+    ) -> tuple[Array, Array]:
+        mirrored = tuple(
+            Window(3, before=2 - each.before, after=2 - each.after) for each in windows
+        )
+        has_outlier, is_zero = _inspect(self.m, dy, mirrored)
+        has_outlier |= _inspect(
+            self.m, x + dependent_zero(dy), (Window(3, before=1, after=1),) * 2
+        )[0]
+
+        def by_tiles() -> tuple[Array, Array]:
+            dx, dweight = self._grads(backend, x, weight, windows, dy)
+            return _zeroed(dx, is_zero), dweight
+
+        def directly() -> tuple[Array, Array]:
+            return kernels.conv_grads.plain(Backend(), x, weight, windows, groups, dy)
+
+        grads: tuple[Array, Array] = lax.cond(has_outlier, directly, by_tiles)
+        return grads
+
+    def _conv(self, backend: Backend, x: Array, weight: Array, windows: Windows) -> Array:
         tiling, size = _Tiling(self.m, x, weight), positions(x, windows)
 
         def block(x: Array, weights: Array) -> tuple[Array, None]:
@@ -134,8 +190,8 @@ class Winograd:
         )[0]
         return y
 
-    def grads(
-        self, backend: Backend, x: Array, weight: Array, windows: Windows, groups: int, dy: Array
+    def _grads(
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, dy: Array
     ) -> tuple[Array, Array]:
         """`dx` is a convolution of `dy` with the mirrored weight, and `x` is that one's cotangent.
 

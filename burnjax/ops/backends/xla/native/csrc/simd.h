@@ -93,6 +93,14 @@ INLINE float sum_lanes(Vec x) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
+INLINE float max_lanes(Vec x) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &x, sizeof x);
+  for (Index i = 1; i < kLanes / 4; ++i) quads[0] = quads[0] > quads[i] ? quads[0] : quads[i];
+  return std::max(std::max(quads[0][0], quads[0][2]), std::max(quads[0][1], quads[0][3]));
+}
+
 // A whole vector of a row.
 struct AllLanes {
   static constexpr Index count = kLanes;

@@ -2,8 +2,10 @@
 // products where 144 would be direct. Each of the 36 points has its own matrix product, over the
 // channels.
 //
-// A NaN or an infinity would spread over its tile. So if a result is not finite, the direct
-// convolution computes it again.
+// Each output's rounding error is in proportion to the largest input of its tile, whether or not
+// its own window holds that input. So the direct convolution takes over the tiles with an outlier.
+// A NaN or an infinity would spread over its tile too, so it computes a result that is not finite
+// again.
 #include <atomic>
 
 #include "conv.h"
@@ -12,6 +14,9 @@ namespace burnjax {
 namespace {
 
 constexpr Index kPoints = 36;
+
+// An input is an outlier if it is so many times the largest of some window of its tile.
+constexpr float kOutlierRatio = 256;
 
 // The polynomials are taken at 0, ±a, ±b and infinity. These round less than 1 and 2 would.
 constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
@@ -101,6 +106,12 @@ struct Planes {
   }
 };
 
+// Where a tile's outputs cannot be taken from the points.
+struct Flaws {
+  bool has_outlier = false;
+  std::uint16_t zero_windows = 0;  // A bit for each output whose inputs are all zero.
+};
+
 // Images, cut into one tile for each 4x4 outputs.
 class Tiles {
  public:
@@ -110,24 +121,59 @@ class Tiles {
         data_(images),
         height_(images.dim(1)),
         width_(images.dim(2)),
+        output_height_(outputs.dim(1)),
+        output_width_(outputs.dim(2)),
         top_(top),
         left_(left),
         down_(ceil_div(outputs.dim(1), 4)),
         across_(ceil_div(outputs.dim(2), 4)),
         zeros_(channels) {}
 
-  // Maps the tiles to the points.
+  // Maps the tiles to the points. For inputs, it notes the flaws, and takes outliers' tiles as
+  // zero.
   template <std::size_t Side, Vecs<6> (*Map)(Vecs<Side>)>
-  void read(Range tiles, const Planes& to) const {
+  void read(Range tiles, const Planes& to, Flaws* flaws = nullptr) const {
     const Index plane_stride = to.plane_stride;
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      const auto cells = cells_of<Side, const float>(tile, zeros_, 0);
+      auto cells = cells_of<Side, const float>(tile, zeros_, 0);
+      if constexpr (Side == 6) {
+        if (!flaws[tile].has_outlier) flaws[tile] = flaws_of(tile, cells);
+        if (flaws[tile].has_outlier) cells.fill(zeros_);
+      }
       float* row = to.at(0, tile - tiles.begin);
       for_vectors(channels, [&](Index c, auto lanes) {
         map_square<Side, 6, Map>(
             [&](Index cell) { return lanes.load(cells[cell] + c); },
             [&](Index point, Vec x) { store(row + point * plane_stride + c, x); });
       });
+    }
+  }
+
+  Flaws flaws_of(Index tile) const {
+    return flaws_of(tile, cells_of<6, const float>(tile, zeros_, 0));
+  }
+
+  // Copies a tile to an image of its own.
+  template <std::size_t Side>
+  void gather(Index tile, float* to) const {
+    for (const float* cell : cells_of<Side, const float>(tile, zeros_, 0)) {
+      copy(cell, channels, to);
+      to += channels;
+    }
+  }
+
+  // Copies an image of 4x4 cells to a tile.
+  void scatter(Index tile, const float* from) const {
+    for (float* cell : cells_of<4, float>(tile, nullptr, 0)) {
+      if (cell) copy(from, channels, cell);
+      from += channels;
+    }
+  }
+
+  void clear(Index tile, std::uint16_t bits) const {
+    for (float* cell : cells_of<4, float>(tile, nullptr, 0)) {
+      if (cell && bits & 1) std::fill_n(cell, channels, 0.0f);
+      bits >>= 1;
     }
   }
 
@@ -162,6 +208,62 @@ class Tiles {
   const Index channels, count;
 
  private:
+  using Cells = std::array<const float*, 36>;
+
+  Flaws flaws_of(Index tile, const Cells& cells) const {
+    const Index rows = std::min<Index>(4, output_height_ - tile / across_ % down_ * 4);
+    const Index columns = std::min<Index>(4, output_width_ - tile % across_ * 4);
+    // Every window holds one of these cells, which settles an ordinary tile.
+    const Index upper = std::min<Index>(2, rows) * 6, lower = std::min<Index>(3, rows) * 6;
+    const Index left = std::min<Index>(2, columns), right = std::min<Index>(3, columns);
+    const float* middle[] = {cells[upper + left], cells[upper + right], cells[lower + left],
+                             cells[lower + right]};
+    Vecs<4> of_all{}, of_middle{};
+    for_vectors(channels, [&](Index c, auto lanes) {
+      UNROLL for (int run = 0; run < 9; ++run) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          of_all[i] = max(of_all[i], abs(lanes.load(cells[run * 4 + i] + c)));
+        }
+      }
+      UNROLL for (int i = 0; i < 4; ++i) {
+        of_middle[i] = max(of_middle[i], abs(lanes.load(middle[i] + c)));
+      }
+    });
+    const float largest = max_lanes(max(max(of_all[0], of_all[1]), max(of_all[2], of_all[3])));
+    const float least = largest / kOutlierRatio;
+    // Here one cell may be in every window, and yet not under every tap of the weight's gradient.
+    const bool is_corner = rows < 4 && columns < 4;
+    if (!is_corner && std::all_of(of_middle.begin(), of_middle.end(),
+                                  [&](Vec x) { return max_lanes(x) >= least; })) {
+      return {};
+    }
+
+    std::uint64_t are_large = 0, are_nonzero = 0;
+    for (std::size_t cell = 0; cell < cells.size(); ++cell) {
+      Vec sizes{};
+      for_vectors(channels, [&](Index c, auto lanes) {
+        sizes = max(sizes, abs(lanes.load(cells[cell] + c)));
+      });
+      are_large |= std::uint64_t{max_lanes(sizes) >= least} << cell;
+      are_nonzero |= std::uint64_t{max_lanes(sizes) > 0} << cell;
+    }
+    if (!are_nonzero) return {};
+    // A lone cell among zeros has nothing in its tile to be compared with.
+    const bool is_alone = (are_nonzero & (are_nonzero - 1)) == 0;
+    Flaws flaws{is_alone || (is_corner && are_large != are_nonzero)};
+    for (Index i = 0; i < rows; ++i) {
+      for (Index j = 0; j < columns; ++j) {
+        const std::uint64_t window = std::uint64_t{0b000111'000111'000111} << (i * 6 + j);
+        if (!(are_nonzero & window)) {
+          flaws.zero_windows |= 1 << (i * 4 + j);
+        } else if (!(are_large & window)) {
+          flaws.has_outlier = true;
+        }
+      }
+    }
+    return flaws;
+  }
+
   template <std::size_t Side, class Float>
   std::array<Float*, Side * Side> cells_of(Index tile, Float* outside, Index channel) const {
     const Index image = tile / across_ / down_;
@@ -179,7 +281,7 @@ class Tiles {
   }
 
   float* data_;
-  Index height_, width_, top_, left_, down_, across_;
+  Index height_, width_, output_height_, output_width_, top_, left_, down_, across_;
   Zeros zeros_;
 };
 
@@ -205,9 +307,33 @@ void map_panel(const Filter& filter, Range rows, Index column, float* to, Index 
   }
 }
 
+// Calls `run(patches, tiles)` for some of the tiles with an outlier at a time. `patches` is `conv`
+// on a batch of those tiles, whose `x` and `y` are still to be filled.
+template <class Run>
+void for_outliers(const Conv& conv, bool is_backward, const std::vector<Flaws>& flaws, Run run) {
+  constexpr Index kBatch = 256;
+  std::vector<Index> all;
+  for (std::size_t tile = 0; tile < flaws.size(); ++tile) {
+    if (flaws[tile].has_outlier) all.push_back(tile);
+  }
+  const Axis axis = is_backward ? Axis{4, 6, 3, 1, 1, 2} : Axis{6, 4, 3, 1, 1, 0};
+  for (Index block = 0; block < ceil_div(all.size(), kBatch); ++block) {
+    const Range own = block_of(all.size(), kBatch, block);
+    Conv patches = conv;
+    patches.batch = own.size(), patches.axes[1] = patches.axes[2] = axis;
+    const Index x_dims[] = {own.size(), axis.in, axis.in, conv.in_channels};
+    const Index y_dims[] = {own.size(), axis.out, axis.out, conv.out_channels};
+    patches.x.dims = x_dims, patches.x.size = own.size() * axis.in * axis.in * x_dims[3];
+    patches.y.dims = y_dims, patches.y.size = own.size() * axis.out * axis.out * y_dims[3];
+    const Buffer x(patches.x.size), y(patches.y.size);
+    patches.x.data = x, patches.y.data = y;
+    run(patches, all.data() + own.begin);
+  }
+}
+
 // With many tiles, the filter is mapped once, and each thread takes a few tiles at a time.
-bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& filter,
-                       const Tiles& y) {
+bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& filter, const Tiles& y,
+                       Flaws* flaws) {
   constexpr Index kTileBlock = 4 * kTileRows;
   const Index depth = filter.depth, columns = filter.columns;
   const Index plane_stride = padded_stride(packed_size(depth, columns));
@@ -224,7 +350,7 @@ bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& fil
     const Planes outputs(output_memory, kTileBlock, columns);
     for (Index block = blocks.begin; block < blocks.end; ++block) {
       const Range tiles = block_of(x.count, kTileBlock, block);
-      x.read<6, input_to_points>(tiles, inputs);
+      x.read<6, input_to_points>(tiles, inputs, flaws);
       y.prefetch(tiles);
       x.prefetch({tiles.end, tiles.end + kTileBlock});
       for (Index point = 0; point < kPoints; ++point) {
@@ -240,12 +366,12 @@ bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& fil
 
 // With few tiles, they are mapped once, and the filter a block at a time as it is used.
 bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& filter,
-                        const Tiles& y) {
+                        const Tiles& y, Flaws* flaws) {
   constexpr Index kPanelDepth = 2048 / kPanel, kPlaneStride = padded_stride(kPanelDepth * kPanel);
   const Buffer input_memory(Planes::size(x.count, filter.depth));
   const Planes inputs(input_memory, x.count, filter.depth);
   threads.for_ranges(x.count, kPoints * filter.depth, [&](Range tiles) {
-    x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0));
+    x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0), flaws);
   });
   std::atomic<bool> is_finite{true};
   threads.for_each(ceil_div(filter.columns, kPanel), [&](Index panel) {
@@ -276,25 +402,66 @@ bool convolve(const Conv& conv, bool is_backward) {
                 padding(conv.axes[2]));
   const Filter filter(conv, 0, is_backward);
   const auto schedule = x.count > filter.columns ? convolve_by_tiles : convolve_by_panels;
-  return schedule(conv.threads, x, filter, Tiles(result, result));
+  const Tiles y(result, result);
+  std::vector<Flaws> flaws(x.count);
+  if (!schedule(conv.threads, x, filter, y, flaws.data())) return false;
+  for (Index tile = 0; tile < x.count; ++tile) {
+    if (flaws[tile].zero_windows) y.clear(tile, flaws[tile].zero_windows);
+  }
+  for_outliers(conv, is_backward, flaws, [&](const Conv& patches, const Index* tiles) {
+    float* from = is_backward ? patches.y : patches.x;
+    const float* to = is_backward ? patches.x : patches.y;
+    for (Index i = 0; i < patches.batch; ++i) x.gather<6>(tiles[i], from + i * 36 * x.channels);
+    (is_backward ? kDirect.input_grad : kDirect.output)(patches);
+    for (Index i = 0; i < patches.batch; ++i) y.scatter(tiles[i], to + i * 16 * y.channels);
+  });
+  return true;
 }
 
 // The weight's gradient at each point is `inputs.T @ cotangents`, a sum over the tiles.
 class WeightGrad {
  public:
   explicit WeightGrad(const Conv& conv)
-      : threads_(conv.threads),
+      : conv_(conv),
+        threads_(conv.threads),
         x_(conv.x, conv.y, conv.axes[1].before, conv.axes[2].before),
         dy_(conv.y, conv.y),
-        dweight_(conv.weight) {}
+        around_dy_(conv.y, conv.y, 1, 1),
+        dweight_(conv.weight),
+        flaws_(x_.count) {}
 
   bool compute() {
     2 * x_.count > x_.channels + dy_.channels ? by_tiles() : by_blocks();
+    for_outliers(conv_, false, flaws_,
+                 [&](const Conv& patches, const Index* tiles) { add_directly(patches, tiles); });
     return is_finite_;
   }
 
  private:
   static constexpr Index kRowBlock = 48, kColumnBlock = 64;
+
+  // A tile is left out if either has an outlier.
+  void read(Range tiles, const Planes& inputs, const Planes& cotangents) {
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      flaws_[tile] = around_dy_.flaws_of(tile);
+      dy_.read<4, output_to_points>({tile, tile + 1}, cotangents.from(tile - tiles.begin, 0));
+    }
+    x_.read<6, input_to_points>(tiles, inputs, flaws_.data());
+  }
+
+  void add_directly(Conv patches, const Index* tiles) {
+    for (Index i = 0; i < patches.batch; ++i) {
+      x_.gather<6>(tiles[i], patches.x + i * 36 * x_.channels);
+      dy_.gather<4>(tiles[i], patches.y + i * 16 * dy_.channels);
+    }
+    const Buffer share(patches.weight.size);
+    patches.weight.data = share;
+    kDirect.weight_grad(patches);
+    add_to(dweight_, share, patches.weight.size);
+    FiniteCheck check;
+    check.see(share, patches.weight.size);
+    if (!check.passed()) is_finite_ = false;
+  }
 
   // With many tiles, each of a few parts maps its own, and has its own sum.
   void by_tiles() {
@@ -313,8 +480,7 @@ class WeightGrad {
       const Range own = part_of(x_.count, parts, part);
       for (Index first = own.begin; first < own.end; first += block_size) {
         const Range tiles{first, std::min(first + block_size, own.end)};
-        x_.read<6, input_to_points>(tiles, inputs);
-        dy_.read<4, output_to_points>(tiles, cotangents);
+        read(tiles, inputs, cotangents);
         x_.prefetch({tiles.end, tiles.end + block_size});
         dy_.prefetch({tiles.end, tiles.end + block_size});
         multiply_points({rows, columns, tiles.size()}, inputs, cotangents, sums, first > own.begin);
@@ -341,8 +507,7 @@ class WeightGrad {
     const Planes inputs(input_memory, x_.count, x_.channels);
     const Planes cotangents(cotangent_memory, x_.count, dy_.channels);
     threads_.for_ranges(x_.count, kPoints * (x_.channels + dy_.channels), [&](Range tiles) {
-      x_.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0));
-      dy_.read<4, output_to_points>(tiles, cotangents.from(tiles.begin, 0));
+      read(tiles, inputs.from(tiles.begin, 0), cotangents.from(tiles.begin, 0));
     });
     const Index row_blocks = ceil_div(x_.channels, kRowBlock);
     threads_.for_each(row_blocks * ceil_div(dy_.channels, kColumnBlock), [&](Index block) {
@@ -382,9 +547,11 @@ class WeightGrad {
     if (!check.passed()) is_finite_ = false;
   }
 
+  const Conv& conv_;
   const Threads& threads_;
-  const Tiles x_, dy_;
+  const Tiles x_, dy_, around_dy_;
   float* dweight_;
+  std::vector<Flaws> flaws_;
   std::atomic<bool> is_finite_{true};
 };
 
