@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.padding import padded
 from burnjax.data.datasets import ArrayDataset, Dataset, Indices, SelectionDataset, check_ints
 
 _MIN_PADDED_LENGTH = 16
@@ -52,7 +53,8 @@ class PaddingBatcher:
 
     Arrays of `[steps, ...]` become `[batch, length, ...]`, padded at the end. `length` is the next
     power of two, at least 16, so that jit compiles for few shapes. Scalars, such as labels, are
-    only stacked.
+    only stacked. Each padded array remembers its lengths, so that the Learner's losses and metrics
+    leave the padding out, and real steps that equal `pad_value` still count.
 
     Args:
         pad_value: The value to pad with.
@@ -93,7 +95,7 @@ class PaddingBatcher:
         }
         return fields if is_dict else tuple(fields.values())
 
-    def _pad(self, key: str, rows: list[NDArray[Any]]) -> NDArray[Any]:
+    def _pad(self, key: str, rows: list[NDArray[Any]]) -> Any:
         if all(row.ndim == 0 for row in rows):
             return np.array(rows)
         # An empty list has no dtype and no width of its own.
@@ -117,10 +119,11 @@ class PaddingBatcher:
                 f"{batch.dtype}. Choose another value, or convert the sequences."
             )
         batch[:] = pad
-        for padded, row in zip(batch, rows, strict=True):
+        for place, row in zip(batch, rows, strict=True):
             if len(row):
-                padded[: len(row)] = row[:length]
-        return batch
+                place[: len(row)] = row[:length]
+        is_padding = np.arange(length) >= np.array([[len(row)] for row in rows])
+        return padded(batch, np.expand_dims(is_padding, tuple(range(2, batch.ndim))))
 
 
 def _map_fields(

@@ -9,6 +9,7 @@ import scipy.special
 from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
+from burnjax._utils.padding import without_padding
 from burnjax.core.dtypes import describe, is_float, upcast
 from burnjax.metrics.accumulator import SparseCounts
 from burnjax.metrics.base import Metric
@@ -57,7 +58,7 @@ class ClassificationMetric(Metric):
         """
         check = self._check_multilabel if self.multilabel else self._check_multiclass
         logits = upcast(predictions).reshape(-1, check(predictions, targets))
-        counted = lax.broadcast_in_dim(rows, targets.shape, (0,))
+        counted = without_padding(targets, lax.broadcast_in_dim(rows, targets.shape, (0,)))
         targets = upcast(targets) if self.multilabel else targets.astype(jnp.int32)
         if self.pad_token is not None:
             counted &= targets != self.pad_token

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax._utils.checks import integer
+from burnjax._utils.padding import without_padding
 from burnjax.core.dtypes import upcast
 from burnjax.metrics.base import Metric, ratio
 
@@ -19,7 +20,7 @@ def _errors(metric: Metric, predictions: Array, targets: Array, rows: Array) -> 
             f"{type(metric).__name__} got predictions of shape {predictions.shape} and targets of "
             f"shape {targets.shape}, but expected the same shape."
         )
-    counted = lax.broadcast_in_dim(rows, targets.shape, (0,))
+    counted = without_padding(targets, lax.broadcast_in_dim(rows, targets.shape, (0,)))
     return jnp.where(counted, upcast(predictions) - upcast(targets), 0), counted
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from burnjax._utils.checks import scalar
 from burnjax._utils.logging import logger
+from burnjax._utils.padding import without_padding
 from burnjax.core.dtypes import describe, is_float
 from burnjax.metrics.base import Metric
 
@@ -55,6 +56,8 @@ class Dice(Metric):
                 "jnp.moveaxis(logits, 1, -1)."
             )
         counted = lax.broadcast_in_dim(rows, pixels[0].shape, (0,))
+        if is_float(predictions):  # Masks have their classes where a sequence has its steps.
+            counted = without_padding(targets, counted)
         return jnp.stack([*((counted & each).sum() for each in pixels), rows.sum()])
 
     def _from_logits(self, logits: Array, targets: Array) -> list[Array]:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from burnjax._utils.checks import check_choice, integer, scalar
+from burnjax._utils.padding import without_padding
 from burnjax.core.dtypes import describe, kind_of
 from burnjax.metrics.base import Metric, Ratio
 
@@ -50,13 +51,18 @@ class _TextMetric(Metric):
                 "logits first, such as with logits.argmax(-1), and put pad_token past the end of "
                 "each prediction."
             )
-        per_row = self._per_row(*(self._tokens(jnp.asarray(x)) for x in pair))
+        # Without a token to end them, predictions of a step for each target's end where those do.
+        is_aligned = self.pad_token is None and predictions.shape == targets.shape
+        predicted = self._tokens(predictions, targets if is_aligned else predictions)
+        per_row = self._per_row(predicted, self._tokens(targets, targets))
         return jnp.where(rows[None], jnp.stack(per_row), 0).sum(1)
 
-    def _tokens(self, ids: Array) -> _Tokens:
-        if self.pad_token is None:
-            return _Tokens(ids, jnp.ones_like(ids, bool))
-        return _Tokens(ids, ids.astype(jnp.int32) != self.pad_token)
+    def _tokens(self, ids: Array, padded_like: Array) -> _Tokens:
+        ids = jnp.asarray(ids)
+        is_real = jnp.ones_like(ids, bool)
+        if self.pad_token is not None:
+            is_real = ids.astype(jnp.int32) != self.pad_token
+        return _Tokens(ids, without_padding(padded_like, is_real))
 
     @abc.abstractmethod
     def _per_row(self, predicted: _Tokens, target: _Tokens) -> list[Array]:

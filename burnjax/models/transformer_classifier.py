@@ -9,7 +9,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from burnjax import nn, ops
 from burnjax.core import Module
 from burnjax.core.scope import split_key
-from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, check_token
+from burnjax.models.layers import (
+    SMALL_NORMAL,
+    TokenEmbedding,
+    TokenModelConfig,
+    check_token,
+    checked_tokens,
+)
 
 
 class TransformerClassifier(Module):
@@ -30,10 +36,14 @@ class TransformerClassifier(Module):
     head: nn.Linear
     pad_token: int | None
 
-    def forward(self, tokens: Array) -> Array:
+    def forward(self, tokens: Array, *, mask_pad: Array | None = None) -> Array:
+        """Return the outputs. `mask_pad`, `[batch, steps]`, is true at any further padding."""
+        tokens, mask_pad = checked_tokens(tokens, mask_pad)
         x = self.embedding(tokens)
         is_padding = jnp.asarray(tokens, int) == (-1 if self.pad_token is None else self.pad_token)
-        x = self.norm(self.encoder(x, mask_pad=None if self.pad_token is None else is_padding))
+        is_padding |= False if mask_pad is None else mask_pad
+        is_masked = self.pad_token is not None or mask_pad is not None
+        x = self.norm(self.encoder(x, mask_pad=is_padding if is_masked else None))
         total = ops.mask_fill(x, is_padding[..., None], 0).sum(1)
         return self.head(total / jnp.maximum((~is_padding).sum(1, keepdims=True), 1))
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from burnjax._utils.logging import logger
+from burnjax._utils.padding import knowing_padding
 from burnjax.core import Module, apply
 from burnjax.core.flatten import FlatModule
 from burnjax.ops._internal import BadIndexError, describe_bad_index
@@ -32,8 +33,11 @@ def check_indices(loss: Loss, model: Module, batches: Iterable[Any], where: str)
     """Run the loss on the host's batches and the model's shapes, so each op checks its indices."""
 
     def run(batch: Any, model: Module, key: jax.Array) -> None:
-        with jax.ensure_compile_time_eval():
-            apply(loss, model, jax.tree.map(jax.numpy.asarray, batch), key=key)
+        with (
+            jax.ensure_compile_time_eval(),
+            knowing_padding(jax.tree.map(jax.numpy.asarray, batch)) as arrays,
+        ):
+            apply(loss, model, arrays, key=key)
 
     for batch in batches:
         try:

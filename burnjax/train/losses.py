@@ -1,17 +1,21 @@
 """The ready loss functions."""
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
 from burnjax import nn, ops
+from burnjax._utils.padding import padding_of
 from burnjax.core import Module
-from burnjax.core.dtypes import upcast
+from burnjax.core.dtypes import kind_of, upcast
 from burnjax.core.param import autocast, value_of
 from burnjax.train.output import Loss, Output
+
+_IGNORED = -(2**31)  # No token, nor a label that someone could have meant.
 
 
 class LanguageModel(Protocol):
@@ -32,25 +36,51 @@ def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
     return batch[0], batch[1]
 
 
+def _on_real_steps(call: Callable[..., Array], inputs: Any, is_padding: Array | None) -> Array:
+    """Tell a model which steps are padding, if it takes `mask_pad` or `lengths`."""
+    if is_padding is None:
+        return call(inputs)
+    takes = inspect.signature(getattr(call, "forward", call)).parameters
+    mask = is_padding.all(tuple(range(2, is_padding.ndim)))
+    if kind_of(inputs.dtype) == "int":  # A negative pad value has no embedding.
+        inputs = jnp.where(is_padding & (inputs < 0), 0, inputs)
+    if "mask_pad" in takes:
+        return call(inputs, mask_pad=mask)
+    if "lengths" in takes and inputs.ndim <= 3:
+        return call(inputs, lengths=(~mask).sum(1))
+    return call(inputs)
+
+
+def _mean_by_row(losses: Array, predictions: Array, targets: Array) -> Output:
+    """With padded targets, a row weighs as much as it has real ones."""
+    dims = range(1, losses.ndim)
+    if (is_padding := padding_of(targets)) is None:
+        return Output(losses.mean(dims), predictions, targets)
+    is_real = jnp.broadcast_to(~is_padding, losses.shape)
+    total, count = jnp.where(is_real, losses, 0).sum(dims), is_real.sum(dims)
+    return Output(total / jnp.maximum(count, 1).astype(total.dtype), predictions, targets, count)
+
+
 def classification(model: Module, batch: Any) -> Output:
     """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`.
 
     The logits are `[batch, ..., classes]`, and the targets are `[batch, ...]` class numbers.
     """
     inputs, targets = _pair("classification", batch)
-    logits = model(inputs)
+    logits = _on_real_steps(model, inputs, padding_of(inputs))
     losses = ops.cross_entropy(upcast(logits), targets, reduction="none")
-    return Output(losses.mean(range(1, losses.ndim)), logits, targets)
+    return _mean_by_row(losses, logits, targets)
 
 
 def regression(model: Module, batch: Any) -> Output:
     """Squared error of `model(inputs)`. An output of `[batch, 1]` may have `[batch]` targets."""
     inputs, targets = _pair("regression", batch)
-    predictions = model(inputs)
+    predictions = _on_real_steps(model, inputs, padding_of(inputs))
     if predictions.shape == (*targets.shape, 1):
         predictions = predictions[..., 0]
-    losses = nn.MseLoss()(upcast(predictions), targets, "none")
-    return Output(losses.mean(range(1, losses.ndim)), predictions, targets)
+    is_padding = padding_of(targets)  # It may be NaN, which would reach the gradient.
+    finite = targets if is_padding is None else jnp.where(is_padding, 0, targets)
+    return _mean_by_row(nn.MseLoss()(upcast(predictions), finite, "none"), predictions, targets)
 
 
 def language_modelling(
@@ -60,7 +90,8 @@ def language_modelling(
 
     A batch is `[batch, steps + 1]` tokens, or `(inputs, targets)` that are already shifted. The
     model has `features(tokens)`, and the `nn.Linear` `head` that makes logits of them. Targets in
-    `pad_tokens` count nowhere. Padding goes at the end of a row.
+    `pad_tokens` count nowhere, nor does the padding of a `data.PaddingBatcher`. Padding goes at
+    the end of a row.
     """
     if not hasattr(model, "features") or not isinstance(getattr(model, "head", None), nn.Linear):
         raise TypeError(
@@ -73,12 +104,20 @@ def language_modelling(
             "token. Use train.classification, or a loss of your own."
         )
     if getattr(batch, "ndim", None) == 2:
-        batch = batch[:, :-1], batch[:, 1:]
-    inputs, targets = _pair("language_modelling", batch)
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        mask = padding_of(batch)
+        in_inputs, in_targets = (None, None) if mask is None else (mask[:, :-1], mask[:, 1:])
+    else:
+        inputs, targets = _pair("language_modelling", batch)
+        in_inputs, in_targets = padding_of(inputs), padding_of(targets)
     pads = jnp.array(pad_tokens, int)
     if any(not 0 <= token < model.head.d_output for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
-    hidden, head = model.features(inputs), model.head
+    is_real = ~jnp.isin(targets, pads)
+    if in_targets is not None:
+        is_real &= ~in_targets
+        targets, pad_tokens = jnp.where(is_real, jnp.asarray(targets, int), _IGNORED), [_IGNORED]
+    hidden, head = _on_real_steps(model.features, inputs, in_inputs), model.head
     losses = ops.linear_cross_entropy(
         autocast(hidden, head.weight),
         head.matrix,
@@ -89,7 +128,7 @@ def language_modelling(
         dtype=jnp.promote_types(hidden.dtype, jnp.float32),
         will_reduce=True,
     )
-    tokens = (~jnp.isin(targets, pads)).sum(1)
+    tokens = is_real.sum(1)
     return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from burnjax._utils.padding import knowing_padding, with_padding
 from burnjax.core.dtypes import describe, upcast
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import Mean, RankingMetric, batch_sums
@@ -62,9 +63,10 @@ def measure(
 
     def sums_of(metric: Metric, values: Any, others: Any) -> Any:
         counted = jnp.ones(len(jax.tree.leaves(values)[0]), bool) if rows is None else rows
-        if exact and isinstance(metric, RankingMetric):
-            return metric.measure(values, others, counted)
-        return batch_sums(metric, values, others, counted)
+        with knowing_padding(others) as targets:
+            if exact and isinstance(metric, RankingMetric):
+                return metric.measure(values, targets, counted)
+            return batch_sums(metric, values, targets, counted)
 
     def mean(sums: Array) -> Array:
         total, weight = sums
@@ -82,6 +84,13 @@ def measure(
         for name, x in _checked_extras(output, metrics).items()
     }
     return Measured(mean(sums[LOSS.name]), extras, sums[LOSS.name][1], sums)
+
+
+def with_padded_targets(output: Any) -> Any:
+    """Keep the mask of targets that a `PaddingBatcher` made, for the metrics."""
+    if not isinstance(output, Output):
+        return output
+    return output._replace(targets=with_padding(output.targets, output.targets))
 
 
 def _predicted(metric: Metric, output: Output) -> tuple[Array, Array]:

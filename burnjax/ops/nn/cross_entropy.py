@@ -22,6 +22,7 @@ from burnjax._utils.checks import (
     operand,
     scalar,
 )
+from burnjax._utils.padding import padding_of, without_padding
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import as_array, describe, upcast
 from burnjax.ops.base.autocast import autocast_float32
@@ -62,7 +63,8 @@ def cross_entropy(
         targets: `[...]` class numbers. One out of range raises, or gives NaN under jit.
         weights: `[classes]`. The mean then divides by the weights of the targets.
         smoothing: Label smoothing: the share of each target that is spread over all classes.
-        pad_tokens: Targets that count nowhere, like PyTorch's `ignore_index`.
+        pad_tokens: Targets that count nowhere, like PyTorch's `ignore_index`. Nor does the
+            padding of a `data.PaddingBatcher`.
         reduction: `"mean"`, `"sum"`, or `"none"` for a result of `[...]`.
 
     >>> round(ops.cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, 1])).item(), 4)
@@ -101,8 +103,10 @@ def check_targets(
             f"but expected {logits_shape[:-1]}: classes are on the last dim."
         )
     pads, classes = [integer(op, "pad_tokens", token) for token in pad_tokens], logits_shape[-1]
-    if not isinstance(labels, Tracer):
+    is_padding = padding_of(targets)
+    if not isinstance(labels, Tracer) and not isinstance(is_padding, Tracer):
         values = np.asarray(labels).astype(np.int64)
+        values = values if is_padding is None else np.where(is_padding, 0, values)
         if (wrong := ((values < 0) | (values >= classes)) & ~np.isin(values, pads)).any():
             raise IndexError(
                 f"{op} got the label {values[wrong][0]}, but expected 0 to {classes - 1} for "
@@ -115,7 +119,8 @@ def check_targets(
     class_weights = None if weights is None else cast(weights, wide)
     check_vector(op, "weights", class_weights, classes, "a class")
     share = jnp.asarray(scalar(op, "smoothing", smoothing, 0, 1), wide)
-    return Targets(labels, ~jnp.isin(labels, jnp.array(pads, labels.dtype)), class_weights, share)
+    counted = without_padding(targets, ~jnp.isin(labels, jnp.array(pads, labels.dtype)))
+    return Targets(labels, counted, class_weights, share)
 
 
 def _spread(

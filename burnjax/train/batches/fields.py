@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from burnjax._utils.padding import with_padding, without_masks
 from burnjax.core.dtypes import narrow
 
 
@@ -33,10 +34,13 @@ class Fields(NamedTuple):
     structure: Any
 
     @property
-    def keys(self) -> list[str]:
-        """Such as `batch['tokens']`."""
-        found = jax.tree.leaves_with_path(self.structure.unflatten(self.arrays))
-        return [_key("batch", path) for path, _ in found]
+    def batch(self) -> Any:
+        return self.structure.unflatten(self.arrays)
+
+    @property
+    def values(self) -> list[Any]:
+        """The arrays, without their masks of padding. Checkpoints store a checksum of these."""
+        return jax.tree.leaves(without_masks(self.batch))
 
     @property
     def rows(self) -> int | None:
@@ -44,8 +48,8 @@ class Fields(NamedTuple):
         return common_rows(self.arrays)
 
     def shapes(self) -> str:
-        pairs = zip(self.keys, self.arrays, strict=True)
-        return ", ".join(f"{key} of shape {array.shape}" for key, array in pairs)
+        found = jax.tree.leaves_with_path(without_masks(self.batch))
+        return ", ".join(f"{_key('batch', path)} of shape {array.shape}" for path, array in found)
 
 
 def common_rows(tree: Any) -> int | None:
@@ -83,7 +87,7 @@ def _as_arrays(tree: Any, root: str) -> Any:
                 f"{key} holds lists of different lengths, but expected an array. Pad them, with "
                 "the tokenizer's padding or with data.PaddingBatcher."
             ) from None
-        return narrow(value if array.dtype == object else array, key)
+        return with_padding(narrow(value if array.dtype == object else array, key), value)
 
     return jax.tree.map_with_path(converted, tree, is_leaf=lambda x: _is_text(x) or _is_numbers(x))
 

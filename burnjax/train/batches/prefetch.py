@@ -201,11 +201,11 @@ class Prefetcher:
             fields = fields_of(batch)
             arrays, count, rows, size = fields.arrays, fields.rows, None, None
             if self.checks_order:
-                checksum = checksum_of_arrays(arrays, checksum)
+                checksum = checksum_of_arrays(fields.values, checksum)
             if count is None:
                 self._check_without_rows(fields)
             else:
-                shapes = str([array.shape[1:] for array in arrays]) if self._pads else ""
+                shapes = str([array.shape[1:] for array in fields.values]) if self._pads else ""
                 largest[shapes] = max(count, largest.get(shapes, 0))
                 places, size = self._layout(count, largest[shapes])
                 rows = places < count if self._pads else None
@@ -241,7 +241,7 @@ class Prefetcher:
                     "dataset, or use a batcher."
                 )
             rows = places < len(indices) if self._pads else None
-            yield Batch(fields.structure.unflatten(fields.arrays), rows, len(indices), size)
+            yield Batch(fields.batch, rows, len(indices), size)
 
 
 def _copied(batch: Any) -> Any:

@@ -118,7 +118,7 @@ def _differ(old: Sequence[float], new: Sequence[float], tolerance: float) -> boo
 
 
 def _checksum(batches: list[Any]) -> int:
-    return checksum_of_arrays(x for batch in batches for x in fields_of(batch).arrays)
+    return checksum_of_arrays(x for batch in batches for x in fields_of(batch).values)
 
 
 def _first_step(steps: CompiledSteps, state: TrainState, batch: Batch) -> list[float]:

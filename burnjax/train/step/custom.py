@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from burnjax._utils.padding import knowing_padding
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
 from burnjax.ops._internal import first_bad_index, watching_indices
 from burnjax.train.batches.fields import common_rows
-from burnjax.train.output import Loss, Output, checked_output, measure
+from burnjax.train.output import Loss, Output, checked_output, measure, with_padded_targets
 from burnjax.train.step.objective import params_under
 from burnjax.train.step.pure import GradientCheck, PureSteps, gradients, next_key_of
 from burnjax.train.step.state import StepReport, TrainState
@@ -36,10 +37,13 @@ class CustomSteps(PureSteps):
         checks = GradientCheck(jnp.zeros(()), jnp.bool(False), jnp.int32(-1))
         start = _StateInStep(**vars(state), checks=checks, updates=jnp.int32(0))
         start = start.replace(batches=state.batches + 1, bad_index=jnp.zeros(4, jnp.int32))
-        arguments = start, batch, next_key_of(state), self._update_part
-        result, bad = watching_indices(functools.partial(self._objective.train_step, *arguments))
-        end, output = _checked_result(result, start)
-        output = checked_output(output, common_rows(batch), any_rows=True)
+        with knowing_padding(batch) as plain:
+            arguments = start, plain, next_key_of(state), self._update_part
+            result, bad = watching_indices(
+                functools.partial(self._objective.train_step, *arguments)
+            )
+            end, output = _checked_result(result, start)
+            output = with_padded_targets(checked_output(output, common_rows(batch), any_rows=True))
         measured = measure(output, self._objective.metrics, None)
         measured = measured._replace(bad_index=first_bad_index(end.bad_index, bad))
         check = end.checks._replace(norm=end.checks.norm / jnp.maximum(end.updates, 1))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from burnjax._utils.padding import knowing_padding
 from burnjax.core import InputError, Module, State, apply
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.core.flatten import FlatModule
@@ -16,7 +17,7 @@ from burnjax.metrics import Metric
 from burnjax.metrics._internal import Totals
 from burnjax.ops._internal import autocasting, first_bad_index, watching_indices
 from burnjax.optim._internal import global_norm
-from burnjax.train.batches.fields import common_rows
+from burnjax.train.batches.fields import common_rows, fields_of
 from burnjax.train.losses import check_rows
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.options import ComputePrecision, StepOptions
@@ -28,6 +29,7 @@ from burnjax.train.output import (
     Output,
     checked_output,
     measure,
+    with_padded_targets,
 )
 from burnjax.train.step import fsdp
 from burnjax.train.step.blocks import block_paths, recomputing, transform_blocks
@@ -84,6 +86,14 @@ class Step:
     def init(self, model: Module, seed: int = 0) -> TrainState:
         """Return the state before any step. `seed` feeds the layers that draw."""
         return self._steps.init(model, seed)
+
+    @staticmethod
+    def prepare(batch: Any) -> Any:
+        """Turn a loader's batch into what a jitted step takes, as the Learner does.
+
+        `jit` takes only an array's values, so this hands on a `PaddingBatcher`'s lengths too.
+        """
+        return fields_of(batch).batch
 
     def __call__(
         self, state: TrainState, batch: Any, rows: Array | None = None
@@ -209,10 +219,10 @@ class PureSteps:
         self, loss: Loss, model: Module, batch: Any, rows: Array | None, key: Array
     ) -> Forward:
         def configured(model: Module) -> Output:
-            with autocasting(self._options.precision != "float32"):
-                return loss(self._as_configured(model), batch)
+            with autocasting(self._options.precision != "float32"), knowing_padding(batch) as plain:
+                check_rows(loss, plain)
+                return with_padded_targets(loss(self._as_configured(model), plain))
 
-        check_rows(loss, batch)
         run = functools.partial(apply, configured, key=key, rows=rows)
         (output, model), bad = watching_indices(run, model)
         count = common_rows(batch) if rows is None else len(rows)

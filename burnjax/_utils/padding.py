@@ -1,0 +1,104 @@
+"""Telling a batch's padding from its real steps, which no value can: 0 is also a token and a label.
+
+On the host, an array carries its own mask. Into a step the two travel as a pair, and there the loss
+gets the plain array, whose mask `padding_of` looks up.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+
+class PaddedArray(np.ndarray[Any, Any]):
+    """It keeps its mask through indexing, copies, casts and elementwise arithmetic."""
+
+    is_padding: NDArray[np.bool] | None = None  # In the array's shape.
+
+    def __getitem__(self, index: Any) -> Any:
+        mask = None if self.is_padding is None else self.is_padding[index]
+        return padded(np.asarray(self)[index], mask)
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return padded(np.asarray(self).astype(*args, **kwargs), self.is_padding)
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        return padded(np.asarray(self).copy(*args, **kwargs), self.is_padding)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        values = np.asarray(array)
+        keeps_places = context and context[0].signature is None and values.shape == self.shape
+        return (
+            values[()]
+            if return_scalar
+            else padded(values, self.is_padding if keeps_places else None)
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return padded, (np.asarray(self), self.is_padding)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def padded(values: Any, is_padding: NDArray[np.bool] | None) -> Any:
+    """Give `[batch, steps, ...]` values a mask that broadcasts to them."""
+    if is_padding is None or np.ndim(values) < 2:
+        return values
+    array = values.view(PaddedArray)
+    array.is_padding = np.broadcast_to(is_padding, values.shape)
+    return array
+
+
+class WithPadding(NamedTuple):
+    values: Any
+    is_padding: Any  # It broadcasts to them.
+
+
+_in_step: ContextVar[tuple[WithPadding, ...]] = ContextVar("burnjax_padding", default=())
+
+
+def padding_of(array: Any) -> Any:
+    """Return a mask that broadcasts to an array from a `PaddingBatcher`, and None for any other."""
+    if isinstance(array, PaddedArray) and (mask := array.is_padding) is not None:
+        return mask[:, :, *(slice(None if stride else 1) for stride in mask.strides[2:])]
+    return next((each.is_padding for each in _in_step.get() if each.values is array), None)
+
+
+def without_padding(array: Any, counted: Any) -> Any:
+    """Take an array's padding out of `counted`, a mask in its shape."""
+    mask = padding_of(array)
+    return counted if mask is None else jnp.logical_and(counted, ~mask)
+
+
+def with_padding(values: Any, like: Any) -> Any:
+    """Pair `values` with the mask of `like`, if that has one."""
+    mask = padding_of(like)
+    return values if mask is None else WithPadding(values, mask)
+
+
+def _is_pair(x: Any) -> bool:
+    return isinstance(x, WithPadding)
+
+
+def without_masks(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.values if _is_pair(x) else x, tree, is_leaf=_is_pair)
+
+
+@contextlib.contextmanager
+def knowing_padding(tree: Any) -> Iterator[Any]:
+    """Yield a tree with plain arrays for its pairs. Meanwhile `padding_of` knows their masks."""
+    pairs = filter(_is_pair, jax.tree.leaves(tree, is_leaf=_is_pair))
+    token = _in_step.set((*_in_step.get(), *pairs))
+    try:
+        yield without_masks(tree)
+    finally:
+        _in_step.reset(token)
