@@ -43,13 +43,20 @@ class Fields(NamedTuple):
         return jax.tree.leaves(without_masks(self.batch))
 
     @property
+    def keys(self) -> list[str]:
+        """Such as `batch['tokens']`, for each of `values`."""
+        return [
+            _key("batch", path) for path, _ in jax.tree.leaves_with_path(without_masks(self.batch))
+        ]
+
+    @property
     def rows(self) -> int | None:
         """The leading size of all the arrays, if they share one."""
         return common_rows(self.arrays)
 
     def shapes(self) -> str:
-        found = jax.tree.leaves_with_path(without_masks(self.batch))
-        return ", ".join(f"{_key('batch', path)} of shape {array.shape}" for path, array in found)
+        pairs = zip(self.keys, self.values, strict=True)
+        return ", ".join(f"{key} of shape {array.shape}" for key, array in pairs)
 
 
 def common_rows(tree: Any) -> int | None:

@@ -153,7 +153,7 @@ class Winograd:
         y: Array = lax.cond(
             has_outlier,
             lambda: kernels.conv.plain(backend, x, weight, windows, groups),
-            lambda: _zeroed(self._conv(backend, x, weight, windows), is_zero),
+            lambda: self._conv(backend, x, weight, windows, is_zero),
         )
         return y
 
@@ -169,8 +169,7 @@ class Winograd:
         )[0]
 
         def by_tiles() -> tuple[Array, Array]:
-            dx, dweight = self._grads(backend, x, weight, windows, dy)
-            return _zeroed(dx, is_zero), dweight
+            return self._grads(backend, x, weight, windows, dy, is_zero)
 
         def directly() -> tuple[Array, Array]:
             return kernels.conv_grads.plain(Backend(), x, weight, windows, groups, dy)
@@ -178,20 +177,24 @@ class Winograd:
         grads: tuple[Array, Array] = lax.cond(has_outlier, directly, by_tiles)
         return grads
 
-    def _conv(self, backend: Backend, x: Array, weight: Array, windows: Windows) -> Array:
+    def _conv(
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, is_zero: Array
+    ) -> Array:
         tiling, size = _Tiling(self.m, x, weight), positions(x, windows)
 
-        def block(x: Array, weights: Array) -> tuple[Array, None]:
+        def block(x: Array, is_zero: Array, weights: Array) -> tuple[Array, None]:
             inputs = tiling.mapped(tiling.of_inputs, x, [window.before for window in windows], size)
-            return tiling.image(jnp.einsum("pti,poi->pto", inputs, weights), size), None
+            return _zeroed(
+                tiling.image(jnp.einsum("pti,poi->pto", inputs, weights), size), is_zero
+            ), None
 
         y: Array = over_blocks(
-            backend, block, [x], [weight], prepare=tiling.weights, **tiling.block_sizes
+            backend, block, [x, is_zero], [weight], prepare=tiling.weights, **tiling.block_sizes
         )[0]
         return y
 
     def _grads(
-        self, backend: Backend, x: Array, weight: Array, windows: Windows, dy: Array
+        self, backend: Backend, x: Array, weight: Array, windows: Windows, dy: Array, is_zero: Array
     ) -> tuple[Array, Array]:
         """`dx` is a convolution of `dy` with the mirrored weight, and `x` is that one's cotangent.
 
@@ -199,16 +202,17 @@ class Winograd:
         """
         tiling, size = _Tiling(self.m, x, weight), list(x.shape[1:3])
 
-        def block(dy: Array, x: Array, weights: Array) -> tuple[Array, Array]:
+        def block(dy: Array, x: Array, is_zero: Array, weights: Array) -> tuple[Array, Array]:
             of_dy = tiling.mapped(
                 tiling.of_inputs, dy, [2 - window.before for window in windows], size
             )
             of_x = tiling.mapped(tiling.of_outputs, x + dependent_zero(dy), [0, 0], size)
-            return tiling.image(of_dy @ weights, size), jnp.einsum("pto,pti->poi", of_dy, of_x)
+            dx = _zeroed(tiling.image(of_dy @ weights, size), is_zero)
+            return dx, jnp.einsum("pto,pti->poi", of_dy, of_x)
 
         mirrored = functools.partial(tiling.weights, mirrored=True)
         dx, dweights = over_blocks(
-            backend, block, [dy, x], [weight], prepare=mirrored, **tiling.block_sizes
+            backend, block, [dy, x, is_zero], [weight], prepare=mirrored, **tiling.block_sizes
         )
         return dx, (lax.collapse(dweights, 1).T @ tiling.of_weights[:, ::-1]).reshape(weight.shape)
 
