@@ -86,9 +86,9 @@ def measure(
     return Measured(mean(sums[LOSS.name]), extras, sums[LOSS.name][1], sums)
 
 
-def with_padded_targets(output: Any) -> Any:
+def with_padded_targets(output: Output) -> Output:
     """Keep the mask of targets that a `PaddingBatcher` made, for the metrics."""
-    if not isinstance(output, Output):
+    if not isinstance(output, Output):  # `checked_output` says what is wrong with it.
         return output
     return output._replace(targets=with_padding(output.targets, output.targets))
 
