@@ -8,6 +8,10 @@ import pytest
 from tests.api import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("released/*.json"))
+# Defaults that have changed on purpose, each with an upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {
+    "command generate": {"--tokens": "None", "--temperature": "None", "--top-p": "None"},
+}
 
 
 def by_kind(parameters):
@@ -35,6 +39,8 @@ def is_kept(name, old, new):
         return old == new
     if name.endswith((" choices", " keys")):
         return {*old} <= {*new}
+    changed, keys = CHANGED_DEFAULTS.get(name, {}), [each.partition("=")[0] for each in old]
+    old = [f"{k}={changed[k]}" if k in changed else x for k, x in zip(keys, old, strict=True)]
     return accepts_every_call(new, old)
 
 
