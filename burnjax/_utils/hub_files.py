@@ -115,9 +115,10 @@ class _Hub(Files):
         return self._found[name]
 
     def settings(self, name: str) -> dict[str, Any]:
-        if self._unreachable and self._in_cache(name) is None:
+        if self._unreachable and name not in self._found and self._in_cache(name) is None:
             logger.warning(
-                "The cache has no %s of %s, and the Hub cannot be asked for it.", name, self._name
+                f"The cache has no {name} of {self._name}, and the Hub cannot be asked for it. If "
+                "the model has that file, load the model once online, or its settings are not used."
             )
         return super().settings(name)
 

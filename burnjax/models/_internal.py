@@ -2,7 +2,7 @@
 
 from burnjax.models.assets import IMAGE_PROCESSOR, PROCESSOR_FILES
 from burnjax.models.config_json import without_labels
-from burnjax.models.family import FAMILIES, label_fields
+from burnjax.models.family import FAMILIES, label_fields, token_fields
 from burnjax.models.hub import Pretrained, find_pretrained
 from burnjax.models.origin import Origin, origin_of, with_origin
 from burnjax.models.saving import family_and_config

@@ -33,15 +33,16 @@ def read_assets(files: Files) -> dict[str, bytes]:
 
 def write_assets(folder: Path, assets: Mapping[str, bytes]) -> None:
     for name, content in assets.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(unlinked(folder / name), content)
+        (path := unlinked(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
 
 
-def unlinked(path: Path) -> Path:
-    """A model's files may be links into the Hub's cache, which a write must not follow."""
-    if path.is_symlink():
-        path.unlink()
-    return path
+def unlinked(folder: Path, name: str) -> Path:
+    """A file or a subfolder may be a link, as into the Hub's cache, which no write may follow."""
+    for part in Path(name).parts:
+        if (folder := folder / part).is_symlink():
+            folder.unlink()
+    return folder
 
 
 def replace_assets(folder: Path, assets: Mapping[str, bytes], holds_model: bool) -> None:
@@ -57,7 +58,7 @@ def replace_assets(folder: Path, assets: Mapping[str, bytes], holds_model: bool)
             old = {name for name in old if not is_part(name)}
     write_assets(folder, new)
     for name in old - new.keys() if holds_model else ():
-        (folder / name).unlink()
+        unlinked(folder, name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # Unless it holds more.
             (folder / name).parent.rmdir()
 

@@ -15,6 +15,7 @@ from burnjax.models.family import Family, Fields, head_of
 # They describe one classifier, and go when another takes its place.
 LABEL_FIELDS = (
     *("id2label", "label2id", "num_labels", "problem_type", "finetuning_task"),
+    "decision_threshold",  # A run's.
     *("label_names", "label_descriptions", "label_indices"),  # timm's.
 )
 _MAX_LAYERS, _MAX_SIZE = 10_000, 2**31 - 1

@@ -19,7 +19,6 @@ from jax.typing import DTypeLike
 from burnjax._utils.checks import check_choice, integer
 from burnjax._utils.files import parse_errors
 from burnjax._utils.hub_files import VOCABULARY_FILES, Files, files_of
-from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.core.records import Record
 from burnjax.core.scope import check_key
@@ -260,9 +259,23 @@ class Pretrained:
         if not self.family._has_fixed_pad_token and any(map(self.files.optional, VOCABULARY_FILES)):
             try:
                 tokenizer = self._own_tokenizer()
-            except InputError as error:  # The weights load all the same.
-                logger.warning("%s So the pad token is taken from config.json.", error)
+            except InputError as error:  # The weights need no transformers.
+                if name := self._name_of_pad_token():
+                    return self._id_of_added_token(name, error)
         return self._pad_token_given(tokenizer)
+
+    def _name_of_pad_token(self) -> str | None:
+        names = ("tokenizer_config.json", "special_tokens_map.json")
+        given = next(filter(None, (self.files.settings(x).get("pad_token") for x in names)), None)
+        return given.get("content") if isinstance(given, dict) else given
+
+    def _id_of_added_token(self, name: str, error: InputError) -> int:
+        numbered = self.files.settings("tokenizer_config.json").get("added_tokens_decoder", {})
+        added = [x | {"id": id} for id, x in numbered.items()]
+        for token in added or self.files.settings("tokenizer.json").get("added_tokens", ()):
+            if token["content"] == name:
+                return int(token["id"])
+        raise InputError(f"A classifier needs the id of the pad token {name!r}. {error}")
 
     def _own_tokenizer(self) -> "PretrainedTokenizer":
         from burnjax.data._internal import read_tokenizer  # That module also loads Arrow.

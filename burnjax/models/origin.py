@@ -13,7 +13,7 @@ from burnjax._utils.files import write_atomically
 from burnjax._utils.hub_files import Files
 from burnjax.core import Config, Module, field
 from burnjax.core.records import Record
-from burnjax.models.assets import read_assets, write_assets
+from burnjax.models.assets import read_assets, unlinked, write_assets
 from burnjax.store._internal import checksum, read_tensors, write_tensors
 
 M = TypeVar("M", bound=Module)
@@ -67,10 +67,9 @@ class Origin:
         folder.mkdir(exist_ok=True)
         write_assets(folder, self.assets)
         marks = {"prefix": self.prefix, "dtype": self.dtype}
-        write_tensors(
-            folder / _UNUSED, self.tensors, {k: x for k, x in marks.items() if x is not None}
-        )
-        write_atomically(folder / "config.json", json.dumps(self.fields, indent=2) + "\n")
+        known = {name: x for name, x in marks.items() if x is not None}
+        write_tensors(unlinked(folder, _UNUSED), self.tensors, known)
+        write_atomically(unlinked(folder, "config.json"), json.dumps(self.fields, indent=2) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -74,9 +74,9 @@ def save_pretrained(model: Module, folder: str | PathLike[str]) -> None:
     holds_model = (folder / "config.json").exists()
     folder.mkdir(parents=True, exist_ok=True)
     tensors = _tensors(model, family, config, origin, arrays)
-    write_tensors(unlinked(folder / "model.safetensors"), tensors, {"format": "pt"})
+    write_tensors(unlinked(folder, "model.safetensors"), tensors, {"format": "pt"})
     replace_assets(folder, assets, holds_model)
-    write_atomically(unlinked(folder / "config.json"), _json(fields))
+    write_atomically(unlinked(folder, "config.json"), _json(fields))
     for pattern in _OLDER_WEIGHTS if holds_model else ():
         for path in list(folder.glob(pattern)):
             path.unlink()

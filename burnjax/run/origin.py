@@ -1,7 +1,9 @@
 """What a run adds to all that its model came with: labels, a tokenizer or an image processor."""
 
+import itertools
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from burnjax.models._internal import (
     with_origin,
     without_labels,
 )
+from burnjax.run import run_dir
 from burnjax.run.config.data.images import Digits, Images
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.preprocessing import Preprocessing
@@ -22,6 +25,18 @@ from burnjax.run.tasks import task_of
 from burnjax.run.tokenizer_files import tokenizer_files
 
 _BILINEAR = 2
+
+
+def stored_origin(run: Path) -> Origin | None:
+    """A run with a link there still predicts, but passes none of these files on."""
+    return None if link_in_origin(run) else Origin.read(run / run_dir.PRETRAINED)
+
+
+def link_in_origin(run: Path) -> Path | None:
+    """A run writes no links. In someone else's, one may lead to any file on this machine."""
+    folder = run / run_dir.PRETRAINED
+    paths = itertools.chain([folder], folder.glob("*"), folder.glob("*/*"))
+    return next(filter(Path.is_symlink, paths), None)
 
 
 def with_run_origin(
@@ -35,6 +50,8 @@ def with_run_origin(
     if names := output_names(preprocessing, config):
         problem = {"problem_type": task_of(preprocessing).problem_type}
         fields = without_labels(fields) | label_fields(names) | problem
+        if preprocessing.threshold is not None:
+            fields["decision_threshold"] = preprocessing.threshold
     if preprocessing.tokenizer and not assets:
         sizes = preprocessing.vocab_size or 0, preprocessing.input_shape[0]
         assets = tokenizer_files(preprocessing.text_tokenizer, *sizes)

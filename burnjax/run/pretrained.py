@@ -13,9 +13,15 @@ from burnjax import models, nn
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Param, replace_at
 from burnjax.core.param import value_of
-from burnjax.models._internal import Origin, family_and_config, find_pretrained, origin_of
+from burnjax.models._internal import (
+    Origin,
+    family_and_config,
+    find_pretrained,
+    origin_of,
+    token_fields,
+)
 from burnjax.run import plugins, run_dir
-from burnjax.run.origin import output_names, with_run_origin
+from burnjax.run.origin import link_in_origin, output_names, with_run_origin
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.trained import Trained, load_run
 
@@ -45,7 +51,8 @@ def export_folder(run: Path, trained: Trained, folder: Path) -> None:
         raise InputError(f"Cannot export {run} with --format hub. {error}") from None
     if preprocessing.threshold is not None:
         logger.warning(
-            "transformers has no threshold. Apply the run's, %g, to its probabilities.",
+            "transformers applies no threshold. Apply the run's, %g, to its probabilities. It is "
+            "decision_threshold in config.json.",
             preprocessing.threshold,
         )
 
@@ -59,11 +66,19 @@ def _as_pretrained(run: Path, trained: Trained) -> Any:
             f"The model of {run} is a {type(model).__name__}, which transformers lacks. Load it "
             "with burnjax.run.load, or export it with --format onnx."
         ) from None
+    if link := link_in_origin(run):
+        raise InputError(
+            f"{link} is a link to {link.readlink()}, which would be copied with the model. If you "
+            "trust the run, replace its links with copies, as `cp -rL` does."
+        )
     if trained.config.model.start.pretrained and not Origin.read(run / run_dir.PRETRAINED):
         model = _with_origin_of_source(model, trained)
     preprocessing, config = trained.preprocessing, getattr(model, "config", None)
     if (names := output_names(preprocessing, trained.config)) and hasattr(config, "labels"):
         model = model.replace(config=model.config.replace(labels=names))
+    if isinstance(config, models.GptConfig) and config.pad_token is None:  # The run needed none.
+        pad = token_fields(dict((origin_of(model) or Origin()).fields))["pad_token"]
+        model = model.replace(config=model.config.replace(pad_token=pad))
     return _in_target_units(model, preprocessing) if preprocessing.task == "regression" else model
 
 

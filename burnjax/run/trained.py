@@ -9,12 +9,12 @@ import jax
 from burnjax import store
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
-from burnjax.models._internal import Origin, origin_of
+from burnjax.models._internal import origin_of
 from burnjax.run import plugins, run_dir
 from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
 from burnjax.run.config.run_config import RunConfig
-from burnjax.run.origin import with_run_origin
+from burnjax.run.origin import stored_origin, with_run_origin
 from burnjax.run.preprocessing import Preprocessing
 
 
@@ -52,7 +52,7 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
         blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
     model = store.load(blank, run / run_dir.MODEL).valid()
     if config.model.kind is None or config.model.kind.family is not None:
-        origin = Origin.read(run / run_dir.PRETRAINED) or origin_of(model)
+        origin = stored_origin(run) or origin_of(model)
         model = with_run_origin(model, origin, preprocessing, config)
     return Trained(
         model, preprocessing, config, frozenset(name.removeprefix("data.") for name in keys)

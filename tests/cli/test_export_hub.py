@@ -88,6 +88,51 @@ def test_a_moved_run_on_texts_gives_its_answers_in_a_pipeline(
 
 
 @pytest.mark.slow
+def test_a_gpt2_on_short_rows_keeps_its_positions_its_pad_token_and_its_beam_search(run):
+    write_model("gpt2")
+    with_fields(Path("gpt2"), pad_token_id=0)
+    generation = '{"num_beams": 4, "no_repeat_ngram_size": 3, "eos_token_id": [2, 3]}'
+    Path("gpt2/generation_config.json").write_text(generation)
+    Path("t.txt").write_text("good film bad plot " * 40)
+    train(run, 'data = {kind = "text", path = "t.txt"}', 'pretrained = "gpt2", max_length = 8')
+    for config in ("run.toml", "run/config.toml"):
+        assert "already finished" in run(f"train {config} --out run --resume").err
+    run("export run --format hub")
+    fields = json.loads(Path("run/hub/config.json").read_text())
+    assert (fields["n_positions"], fields["pad_token_id"]) == (64, 0)
+    assert Path("run/hub/generation_config.json").read_text() == generation
+    assert "--ignore-generation-config" in run("generate run --prompt good", status=2).err
+
+
+@pytest.mark.slow
+def test_links_among_a_runs_pretrained_files_are_neither_read_nor_written(run):
+    write_model("bert")
+    Path("bert/modules.json").write_text('[{"path": "1_Pooling"}]')
+    for folder in ("bert/1_Pooling", "outside"):
+        Path(folder).mkdir()
+        Path(folder, "config.json").write_text(json.dumps({"of": folder}))
+    train(run, f"train.threshold = 0.3\n{reviews('label')}", 'pretrained = "bert", freeze = true')
+    outside, kept = Path("outside/config.json").absolute(), Path("run/pretrained")
+    for name in ("vocab.txt", "1_Pooling/config.json"):
+        (link := kept / name).unlink(missing_ok=True)
+        link.symlink_to(outside)
+        assert f"{link} is a link" in run("export run --format hub", status=2).err
+        models.save_pretrained(bj.run.load("run").model, "saved")
+        assert not Path("saved", name).exists()
+        link.unlink()
+
+    shutil.rmtree(kept)
+    kept.mkdir()
+    (kept / "1_Pooling").symlink_to(outside.parent)
+    (kept / "unused.safetensors").symlink_to(outside)
+    (kept / "config.json").symlink_to(outside.with_name("new.json"))
+    run("train run.toml --out run --resume --set train.epochs=2")
+    assert [x.read_text() for x in outside.parent.iterdir()] == ['{"of": "outside"}']
+    run("export run --format hub")
+    assert json.loads(Path("run/hub/config.json").read_text())["decision_threshold"] == 0.3
+
+
+@pytest.mark.slow
 @pytest.mark.release
 def test_a_regression_that_transformers_could_not_give_is_refused(run):
     write_model("llama")

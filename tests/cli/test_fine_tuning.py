@@ -158,6 +158,14 @@ def test_a_run_of_a_gpt_that_had_the_defaults_of_training_from_scratch_keeps_the
     assert "optimizer.lr was 0.003, and is now 0.1" in changed.err
 
 
+@pytest.mark.parametrize(("given", "limit"), [("", 64), (", max_length = 4", 4)])
+def test_a_gpt2_keeps_its_positions_under_any_limit_on_texts(key, given, limit):
+    write_model("gpt2")
+    config, data = prepared(f'{TEXTS}model = {{pretrained = "gpt2"{given}}}')
+    assert data.preprocessing.input_shape == (limit,)
+    assert config.model.build(data.preprocessing, key).embedding.max_length == 64
+
+
 def test_a_vit_gets_images_in_its_size_and_scaling(key):
     config = CONFIGS["vit"].replace(input_shape=(3, 8, 12))
     models.save_pretrained(drawn(lambda: config.init(key)), "vit")

@@ -4,6 +4,7 @@ import pytest
 
 import burnjax as bj
 from burnjax import data, models
+from burnjax.models.hub import find_pretrained
 from tests.models.hub import NEW, OLD, serving, write_pretrained
 
 
@@ -41,6 +42,22 @@ def test_an_optional_file_whose_download_fails_is_not_taken_for_absent(hub):
     hub.breaks_at = "generation_config.json"
     with pytest.raises(bj.InputError, match="403: The quota is spent"):
         models.from_pretrained("some/model")
+
+
+@pytest.mark.parametrize("is_known_absent", [True, False])
+def test_a_generation_config_that_the_cache_may_lack_is_named_once(
+    hub, monkeypatch, tmp_path, capsys, is_known_absent
+):
+    models.from_pretrained("some/model")
+    (path,) = tmp_path.glob("cache/*/snapshots/*/generation_config.json")
+    path.unlink()
+    if is_known_absent:
+        (marks := path.parents[2] / ".no_exist" / OLD).mkdir(parents=True, exist_ok=True)
+        (marks / path.name).touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    source = find_pretrained("some/model")
+    assert source.config() == source.config()
+    assert capsys.readouterr().err.count("has no generation_config.json") == (not is_known_absent)
 
 
 @pytest.mark.parametrize("is_told", [True, False])

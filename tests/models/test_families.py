@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import jax
 import numpy as np
@@ -66,6 +67,29 @@ def test_the_pad_token_is_the_tokenizers(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
     (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n<pad>\n[MASK]")
     assert models.from_pretrained(tmp_path, num_labels=2).config.pad_token == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokenizer", "expected"),
+    [
+        ({"pad_token": "<pad>"}, {"added_tokens": [{"content": "<pad>", "id": 3}]}, 3),
+        ({"pad_token": {"content": "p"}, "added_tokens_decoder": {"4": {"content": "p"}}}, {}, 4),
+        ({}, {}, 0),
+        ({"pad_token": "<pad>"}, {}, None),
+    ],
+)
+def test_the_pad_token_is_the_tokenizers_without_transformers_too(
+    tmp_path, monkeypatch, settings, tokenizer, expected
+):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    models.save_pretrained(tiny("bert"), tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    if expected is None:
+        with pytest.raises(bj.InputError, match=r"pad token '<pad>'.*burnjax\[hub\]"):
+            models.from_pretrained(tmp_path, num_labels=3)
+    else:
+        assert models.from_pretrained(tmp_path, num_labels=3).config.pad_token == expected
 
 
 def test_another_head_needs_its_weights(tmp_path):
@@ -243,16 +267,22 @@ def test_lora_leaves_a_new_head_trainable_and_freezes_a_trained_one(tmp_path, ke
 @pytest.mark.parametrize("name", ["t5", "flan-t5"])
 def test_a_t5_whose_mlps_pass_the_range_of_float16_works_in_it(tmp_path, key, name):
     model = drawn(lambda: CONFIGS[name].replace(d_head=4).init(key), scale=0.25).valid()
-    params = model.params()
-    large = {id: 4e5 * x for id, x in params.items() if re.search("linear_outer|down", id)}
+    factors, params = {"linear_inner|mlp.up": 8, "linear_outer|down": 4e4}, model.params()
+    large = {
+        id: by * x for at, by in factors.items() for id, x in params.items() if re.search(at, id)
+    }
     models.save_pretrained(model := model.with_params(large), tmp_path)
+    outputs = compiled(lambda block, x: block.mlp(block.mlp_norm(x)))(
+        model.encoder.blocks[0], normal(3, 7, 8)
+    )
+    assert max(np.abs(x).max() for x in large.values()) < 65504 < np.abs(outputs).max()
     half, run = models.from_pretrained(tmp_path, dtype="float16"), compiled(models.T5.forward)
     expected = run(model, *inputs_for(name))
     assert run(half, *inputs_for(name)).dtype == np.float16
     for each in (half, with_compute_dtype(model, "float16")):
-        np.testing.assert_allclose(run(each, *inputs_for(name)), expected, rtol=0, atol=0.05)
+        np.testing.assert_allclose(run(each, *inputs_for(name)), expected, rtol=0, atol=0.01)
     if name == "t5":
         logits, _ = compiled(
             lambda t5: t5.decode(TOKENS[:, :4], t5.init_cache(t5.encode(TOKENS), 4))
         )(half)
-        np.testing.assert_allclose(logits, expected, rtol=0, atol=0.05)
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=0.01)

@@ -112,6 +112,17 @@ def test_saving_over_links_leaves_the_cache_that_they_lead_to(source, tmp_path):
     assert contents(source) == expected != contents(linked)
 
 
+@pytest.mark.parametrize("has_the_module", [True, False])
+def test_saving_over_a_linked_subfolder_leaves_what_it_leads_to(source, tmp_path, has_the_module):
+    shutil.copytree(source, out := tmp_path / "out")
+    (out / "1_Pooling").rename(outside := tmp_path / "outside")
+    (out / "1_Pooling").symlink_to(outside)
+    (outside / "config.json").write_text("another's")
+    models.save_pretrained(models.from_pretrained(source) if has_the_module else tiny("llama"), out)
+    assert (outside / "config.json").read_text() == "another's"
+    assert (out / "1_Pooling/config.json").exists() == has_the_module
+
+
 def test_an_older_save_leaves_nothing_that_would_be_read(source, tmp_path):
     models.save_pretrained(tiny("bert"), plain := tmp_path / "plain")
     write_files(plain, {"vocab.txt": "a"})

@@ -89,6 +89,10 @@ def _schema_of(family: models.Family) -> type[Config]:
     if "vocab_size" in fields and "max_length" not in fields:
         length = Field(default=None, description="The tokens in a row.")
         changed["max_length"] = (PositiveInt | None, length)
+    if issubclass(base, models.GptConfig):
+        about = "The number of position embeddings. By default, a pretrained model's, or else "
+        positions = Field(default=None, description=f"{about}`max_length`.")
+        changed["max_positions"] = (PositiveInt | None, positions)
     return pydantic.create_model(base.__name__, __base__=base, __doc__=family.__doc__, **changed)
 
 

@@ -104,6 +104,10 @@ class ModelSection:
         if fixed.get("tie_embeddings") and suggested.get("head") == "causal_lm":
             source: Any = self._pretrained
             fixed["tie_embeddings"] = source.fitted(source.config("causal_lm")).tie_embeddings
+        if "max_length" in fixed and issubclass(kind.config_class, models.GptConfig):
+            is_lower = 0 < self.options.get("max_length", 0) < fixed["max_length"]
+            if is_lower or "max_positions" in self.options:  # It keeps all its positions.
+                fixed["max_positions"] = fixed.pop("max_length")
         defaults = {**free, **suggested, **needed, **fixed}  # Each outranks those before it.
         given = dict.fromkeys(self.start.unset) | self.options
         table = kind.schema.from_dict(defaults | given)
@@ -119,7 +123,7 @@ class ModelSection:
                     f"{self.start.pretrained} has {name}={own}, but the data needs {value}."
                 )
             raise _conflict(name, own, "the data", value)
-        limit = kind.family.max_length(table) if kind.family else None
+        limit = _gpt_positions(table) or (kind.family.max_length(table) if kind.family else None)
         if limit is not None and (length := getattr(table, "max_length", None) or 0) > limit:
             raise InputError(
                 f"model.max_length is {length}, but the model has positions for {limit} tokens. "
@@ -130,7 +134,10 @@ class ModelSection:
     def _config(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
         """Return the model's own config, without the keys that only a run has."""
         table, cls = self._table(kind, preprocessing), kind.config_class
-        return cls.from_dict({name: getattr(table, name) for name in cls.model_fields})
+        options = {name: getattr(table, name) for name in cls.model_fields}
+        if positions := _gpt_positions(table):
+            options["max_length"] = positions
+        return cls.from_dict(options)
 
     def _data_options(self, kind: ModelKind, preprocessing: Preprocessing) -> tuple[Toml, Toml]:
         """Return the options that the data decides, and those that it suggests."""
@@ -239,6 +246,11 @@ class ModelSection:
 
 def _among(options: Toml, names: Container[str]) -> Toml:
     return {name: x for name, x in options.items() if name in names}
+
+
+def _gpt_positions(table: Config) -> int | None:
+    """A run's key, with which a GPT has more positions than its rows have tokens."""
+    return vars(table)["max_positions"] if isinstance(table, models.GptConfig) else None
 
 
 def _conflict(name: str, given: Any, decider: str | None, needed: Any) -> InputError:
