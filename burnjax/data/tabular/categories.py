@@ -56,6 +56,17 @@ def markers_in(column: Column) -> dict[str, int]:
     return {x: count for x, count in column.take(column.is_blank).as_words.counts.items() if x}
 
 
+def markers_among_numbers(columns: Iterable[Column]) -> set[str]:
+    """Return the markers with which the file writes the blanks of its columns of numbers."""
+    return {
+        marker
+        for column in columns
+        if column.is_text and column.is_blank.any() and not np.isnan(column.numbers).all()
+        if not column.is_stray.any()
+        for marker in markers_in(column)
+    }
+
+
 def with_markers_settled(column: Column, among_numbers: Collection[str]) -> Column:
     """`NA` is a category, unless it is how the file writes the blanks of its numbers, as R does."""
     markers, words = markers_in(column).keys(), column.as_words

@@ -17,6 +17,7 @@ from burnjax.data.tabular.table import Column, Mask, Numbers
 
 DAY = 86_400
 YEAR = 365.2425 * DAY
+POSIX_YEAR_MAX = 2068
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _PARTS = {
@@ -42,7 +43,6 @@ _CELL = re.compile(
 )
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)|timestamp|^(day|month|time)$|_at$)|Date")
 _ISO_ZONE = r"(:\d\d(?:\.\d+)?)(?:Z|[-+]\d\d(?::?\d\d)?)$"
-_POSIX_YEAR_MAX = 2068
 _NEAR_YEARS = 10  # A date so little ahead is not one of a century ago.
 
 
@@ -105,15 +105,20 @@ def find_timezone(column: Column) -> str | None:
 
 def find_year_max(seconds: Numbers) -> int | None:
     """Return the end of the century in which a later file's two-digit years lie nearest these."""
-    years = _years(seconds[~np.isnan(seconds)])
-    if not len(years) or (first := int(years.min())) + 99 < (last := int(years.max())):
+    if not len(years := _years(seconds[~np.isnan(seconds)])):
         return None
-    return min((first + last) // 2 + 50, max(last, datetime.date.today().year) + _NEAR_YEARS)
+    first, last, today = int(years.min()), int(years.max()), datetime.date.today().year
+    if first + 99 < last:  # No century holds them all.
+        return min(max(last, today + 1), POSIX_YEAR_MAX)
+    return min((first + last) // 2 + 50, max(last, today) + _NEAR_YEARS)
 
 
-def parse_dates(column: Column) -> Numbers:
-    """Return each row's seconds, or NaN for a blank, with all that the column itself shows."""
-    return parse_like(column, None, find_timezone(column), None)
+def parse_dates(column: Column, year_max: int | None = None) -> Numbers:
+    """Return each row's seconds, or NaN for a blank, with all that the column itself shows.
+
+    Without a `year_max`, today's date decides whether a two-digit year is refused.
+    """
+    return parse_like(column, None, find_timezone(column), year_max)
 
 
 def parse_like(
@@ -205,8 +210,10 @@ def _parse_column(column: Column, dayfirst: bool | None) -> _Written:
 
 def _from_iso(cells: Any, zone: str | None) -> Numbers | None:
     """Arrow reads ISO 8601, as typed columns are spelled, far faster than the patterns here."""
+    kind = pa.timestamp("us", zone)
     try:
-        ticks: Numbers = np.asarray(cells.cast(pa.timestamp("us", zone)).cast(pa.int64()))
+        cells[:100].cast(kind)  # A cast that fails is slow, so the first rows try it.
+        ticks: Numbers = np.asarray(cells.cast(kind).cast(pa.int64()))
     except pa.ArrowInvalid:
         return None
     return ticks / 1e6
@@ -265,7 +272,7 @@ def _day(text: str, dayfirst: bool = False) -> tuple[float, bool]:
     for match in filter(None, (each.fullmatch(text) for each in _SPELLINGS[dayfirst])):
         year, month = int(match["year"]), match["month"]
         if is_short := year < 100:
-            year = _POSIX_YEAR_MAX - (_POSIX_YEAR_MAX - year) % 100
+            year = POSIX_YEAR_MAX - (POSIX_YEAR_MAX - year) % 100
         with contextlib.suppress(ValueError):
             month = int(month) if month.isdigit() else _MONTHS.index(month) + 1
             day = datetime.date(year, month, int(match.groupdict().get("day") or 1))

@@ -41,6 +41,7 @@ _ID_NAME = re.compile(
     r"|#|row|index|idx|unnamed(_1|: \d+)|__index_level_\d+__)|.*[a-z]I[dD]"
 )
 _TIME_NAME = re.compile("year|quarter|month|week|day|date|time(stamp)?|period", re.IGNORECASE)
+_AGE_NAME = re.compile(r"(?<![a-z])age(?![a-z])", re.IGNORECASE)
 
 
 class Inputs(NamedTuple):
@@ -142,7 +143,14 @@ def has_id_name(column: Column) -> bool:
 
 
 def may_be_times(column: Column) -> bool:
-    return bool(_TIME_NAME.fullmatch(column.name)) or _may_be_serial_dates(column)
+    is_named = bool(_TIME_NAME.fullmatch(column.name))
+    return is_named or may_be_years(column) or _may_be_serial_dates(column)
+
+
+def may_be_years(column: Column) -> bool:
+    x = column.numbers
+    is_in_range = np.fmin.reduce(x) >= 1800 and np.fmax.reduce(x) <= 2100
+    return bool(is_in_range and not has_id_name(column) and not (x % 1 > 0).any())
 
 
 def _may_be_serial_dates(column: Column) -> bool:
@@ -158,13 +166,13 @@ def is_sorted_by_class(labels: NDArray[Any]) -> bool:
 def _numbers_the_rows(column: Column, labels: NDArray[Any] | None) -> bool:
     """A counter is in order, or else shows an order by class that the table had before.
 
-    Years count up too, so they need that second sign, as do equal steps other than one.
+    Years and ages count up too, so they need that second sign, as do equal steps other than one.
     """
     numbers = column.numbers[is_known := ~np.isnan(column.numbers)]
     steps = np.diff(numbers)
     is_in_order = (steps >= 0).all() or (steps <= 0).all()
     if is_counter(numbers):
-        if is_in_order and not may_be_times(column):
+        if is_in_order and not (may_be_times(column) or _AGE_NAME.search(column.name)):
             return True
     elif not (len(steps) >= SMALL_CARDINALITY and steps[0] % 1 == 0 and (steps == steps[0]).all()):
         return False

@@ -75,7 +75,7 @@ def prepare_table(
         strata = targets.strata(classes, table.select(options.targets))
         labels = strata if isinstance(classes, targets.Classes) else None
         inputs = inference.choose_inputs(table, options, asked, find_text, labels)
-        markers = {x for each in table.select(inputs.numeric) for x in categories.markers_in(each)}
+        markers = categories.markers_among_numbers(table.select(inputs.numeric))
         words = [
             categories.with_markers_settled(x, markers) for x in table.select(inputs.categorical)
         ]

@@ -158,12 +158,13 @@ def _time_columns(
     dated = [x for x in columns if x.name not in no_dates and dates.holds_dates(x)]
     for column in dated:
         with contextlib.suppress(InputError):  # An ignored column need not be readable.
-            times = dates.parse_dates(column)
+            times = dates.parse_dates(column, dates.POSIX_YEAR_MAX)  # The same in any year.
             if _are_in_order(times, may_restart=bool((np.abs(times) > dates.DAY).any())):
                 yield column, _filled(times)
     for column in filter(inference.may_be_times, columns):
+        is_years = inference.may_be_years(column)
         # A month or a day that starts again is a place in a cycle.
-        if _are_in_order(column.numbers, may_restart=column.name.lower() == "year"):
+        if _are_in_order(column.numbers, may_restart=column.name.lower() == "year" or is_years):
             yield column, _filled(column.numbers)
 
 

@@ -128,6 +128,8 @@ class Column:
         return np.asarray(pc.match_substring_regex(self.text, pattern))
 
     def take(self, rows: NDArray[Any]) -> Self:
+        if rows.dtype == bool and rows.all():  # No copy, and what is cached stays.
+            return self
         raw = self.raw.filter(rows) if rows.dtype == bool else self.raw.take(rows)
         return dataclasses.replace(self, raw=raw, lines=self.lines[rows])
 

@@ -100,7 +100,7 @@ def lists_labels(columns: Sequence[Column], options: TableOptions) -> bool:
 def with_targets_only(table: Table, columns: Sequence[Column], target: Target | None) -> Table:
     """Drop the rows that lack a target. `target` is None if it is still to be found."""
     if len(columns) == 1:
-        words = _marker_classes(columns[0]) if target is None else getattr(target, "classes", ())
+        words = getattr(target, "classes", ()) if target else _marker_classes(table, columns[0])
         columns = [_with_words(columns[0], words)]
     is_blank = np.any([column.is_blank for column in columns], 0)
     if is_blank.all():
@@ -122,8 +122,8 @@ def _with_words(column: Column, words: Collection[str]) -> Column:
     return dataclasses.replace(column, raw=pc.if_else(is_missing, None, column.raw)).as_words
 
 
-def _marker_classes(column: Column) -> Collection[str]:
-    """Among numbers `NA` is a blank. Among words it is a class if it is as common as one."""
+def _marker_classes(table: Table, column: Column) -> Collection[str]:
+    """Among numbers `NA` is a blank. Among words, how common it is and the other columns tell."""
     if not (markers := categories.markers_in(column)):
         return ()
     are_values = [is_number(x) or x.lower() in ("true", "false") for x in column.sample]
@@ -131,9 +131,13 @@ def _marker_classes(column: Column) -> Collection[str]:
         return ()
     others = {x: count for x, count in column.counts.items() if x}
     is_yes_or_no = all(categories.truth(x) is not None for x in others)
-    least = max(2, statistics.median(others.values()) / 4)
-    _refuse_markers(column, [x for x, count in markers.items() if is_yes_or_no or count < least])
-    return markers
+    least = statistics.median(others.values()) / 4
+    as_blanks = categories.markers_among_numbers(table.others([column.name]))
+    words = [x for x, count in markers.items() if count > 1]  # One row cannot be learned.
+    like_classes = {x for x in words if markers[x] >= least and not is_yes_or_no}
+    # Like a class and like the file's blanks, or like neither.
+    _refuse_markers(column, [x for x in words if (x in like_classes) == (x in as_blanks)])
+    return like_classes
 
 
 def _refuse_markers(column: Column, markers: Sequence[str]) -> None:

@@ -27,9 +27,24 @@ def test_a_class_may_be_spelled_like_a_missing_value(prepare, save, word):
     assert scored.targets.tolist() == [classes.index(word)]
 
 
-@pytest.mark.parametrize("cells", [["NA", *"ab" * 29, "a"], ["yes", "no", "NA"] * 20])
-def test_a_target_that_may_be_missing_is_refused_until_the_key_says(prepare, cells):
-    table = {"x": X, "y": cells}
+RARE, YES_OR_NO = ["NA", "NA", *"ab" * 29], ["yes", "no", "NA"] * 20
+FROM_R = ["NA", *X[1:]]
+
+
+@pytest.mark.parametrize(
+    ("x", "cells"), [(FROM_R, RARE), (FROM_R, YES_OR_NO), (X, ["NA", *"ab" * 29, "a"])]
+)
+def test_a_rare_marker_is_a_missing_target_in_a_file_from_r_or_in_one_row(prepare, x, cells):
+    prepared = prepare({"x": x, "y": cells})
+    assert "NA" not in prepared.encoder.target.classes
+    assert len(prepared.splits["train"]) == 60 - cells.count("NA")
+
+
+@pytest.mark.parametrize(
+    ("x", "cells"), [(X, RARE), (X, YES_OR_NO), (FROM_R, ["EU", "NA", "APAC"] * 20)]
+)
+def test_a_target_that_may_be_missing_is_refused_until_the_key_says(prepare, x, cells):
+    table = {"x": x, "y": cells}
     with pytest.raises(InputError, match=r"holds 'NA'.*data\.missing = \[\"NA\"\]"):
         prepare(table)
     assert "NA" in prepare(table, missing=[]).encoder.target.classes

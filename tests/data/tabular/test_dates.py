@@ -165,7 +165,8 @@ def test_two_digits_of_recent_and_of_coming_years_need_no_key(prepare):
 
 @pytest.mark.usefixtures("in_2027")
 @pytest.mark.parametrize(
-    ("first", "last", "year"), [(1940, 2005, 1955), (2000, 2020, 1955), (2030, 2060, 2055)]
+    ("first", "last", "year"),
+    [(1940, 2005, 1955), (2000, 2020, 1955), (2030, 2060, 2055), (1900, 2020, 1955)],
 )
 def test_a_new_files_two_digit_years_lie_near_the_training_dates(prepare, first, last, year):
     encoder = prepare({"born": [f"{first}-01-01", f"{last}-01-01"], "y": "ab"}).encoder

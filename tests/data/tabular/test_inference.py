@@ -173,7 +173,14 @@ def test_a_row_counter_is_an_identifier_under_any_name(prepare, cells, labels):
 
 
 @pytest.mark.parametrize(
-    ("name", "cells"), [("record", SHUFFLED), ("record", range(0, 600, 10)), ("day", ROWS)]
+    ("name", "cells"),
+    [
+        ("record", SHUFFLED),
+        ("record", range(0, 600, 10)),
+        ("day", ROWS),
+        ("season", range(1960, 2020)),
+        ("Age (years)", range(18, 78)),
+    ],
 )
 def test_other_counters_are_if_they_show_an_order_by_class(prepare, name, cells):
     by_class = np.array(cells) < np.median(cells)

@@ -37,6 +37,7 @@ def test_rows_of_one_time_stay_together(prepare):
         ("sold", MONTHS[:10] * 10),  # Ten shops, one after another.
         ("year", [month[:4] for month in MONTHS]),
         ("year", range(1900, 2000)),
+        ("season", range(1900, 2000)),
         ("sold", range(45_000, 45_100)),
     ],
 )
@@ -75,6 +76,12 @@ def test_texts_in_time_order_are_split_by_time_with_their_duplicates(prepare):
     says = [f"this is text {i % 99}" for i in range(100)]
     found = rows_of(prepare({"at": MONTHS, "says": says, "y": "ab" * 50}, True, valid_fraction=0.1))
     assert found["valid"] == [*range(89, 99)]
+
+
+def test_the_split_does_not_depend_on_which_years_are_still_ahead(prepare):
+    table = {"due": [f"{i % 12 + 1}/15/{60 + i // 12}" for i in range(100)], "x": VALUES}
+    found = rows_of(prepare(table | {"y": VALUES}, ignore=["due"], **FRACTIONS))
+    assert found["test"] == [*range(80, 100)]
 
 
 def test_dates_that_give_the_class_away_are_refused(prepare):
