@@ -55,7 +55,8 @@ def file_groups(paths: Sequence[Path]) -> Groups | None:
 
 
 def text_groups(texts: Iterable[str]) -> Groups | None:
-    groups = _equal(" ".join(text.casefold().split()) for text in texts)
+    plain = (" ".join(text.casefold().split()).encode(errors="surrogatepass") for text in texts)
+    groups = _equal(hashlib.sha256(text).digest() for text in plain)  # The texts are not kept.
     return None if groups is None or groups.max() < _FEW else groups
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import burnjax as bj
 from burnjax import data
 from burnjax.run.config.data.base import DataRequirements
 from burnjax.run.config.data.custom import Custom
@@ -35,6 +36,39 @@ def distinct_inputs(section):
     found = [{rows[i][0].tobytes() for i in range(len(rows))} for rows in splits]
     assert len(set.union(*found)) == 30
     return list(map(len, found))
+
+
+def valid_scores(folder, columns, *overrides):
+    """Train the five-line config on a table whose target is `y`."""
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    (folder / "t.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    config = '[data]\nkind = "csv"\npath = "t.csv"\ntarget = "y"\n[model]\nkind = "mlp"'
+    (path := folder / "run.toml").write_text(config)
+    return bj.run.train(path, folder / f"run{len(overrides)}", overrides=overrides)["valid"]
+
+
+@pytest.mark.slow
+def test_random_labels_score_by_chance_though_each_row_is_repeated(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {f"x{i}": rng.normal(size=150) for i in range(10)} | {"y": rng.integers(2, size=150)}
+    source = rng.permutation(450) % 150
+    scores = valid_scores(tmp_path, {name: x[source] for name, x in columns.items()})
+    assert 0.2 < scores["accuracy"] < 0.8  # Of 15 distinct rows.
+
+
+@pytest.mark.slow
+def test_a_row_counter_does_not_give_sorted_classes_away(tmp_path):
+    noise = np.random.default_rng(0).normal(size=300)
+    columns = {"record": range(300), "noise": noise, "y": sorted("ab" * 150)}
+    assert 0.25 < valid_scores(tmp_path, columns)["accuracy"] < 0.75  # Of 30 rows.
+
+
+@pytest.mark.slow
+def test_a_random_walk_is_predictable_only_between_known_days(tmp_path):
+    walk = np.random.default_rng(0).normal(size=600).cumsum()
+    columns = {"date": np.arange(600).astype("M8[D]"), "y": walk}
+    assert valid_scores(tmp_path, columns)["r2"] < 0.35
+    assert valid_scores(tmp_path, columns, "data.split_by_time=false")["r2"] > 0.9
 
 
 def test_duplicate_arrays_stay_in_one_split(tmp_path):

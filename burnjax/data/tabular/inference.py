@@ -15,7 +15,7 @@ from burnjax.data.tabular.categories import codes_among, spelling_notes
 from burnjax.data.tabular.dates import holds_dates
 from burnjax.data.tabular.numbers import is_number
 from burnjax.data.tabular.options import TableOptions
-from burnjax.data.tabular.table import Column, Mask, Table, listed, show
+from burnjax.data.tabular.table import Column, Mask, Rows, Table, listed, show
 
 ColumnKind = Literal[
     "numeric", "categorical", "text", "identifier", "dates", "constant", "empty", "ignore"
@@ -98,7 +98,7 @@ def choose_inputs(
     for column in columns:
         kind = asked.get(column.name) or _infer(column, remarks)
         is_free = kind == "numeric" and column.name not in asked and len(columns) > 1
-        if is_free and _numbers_the_rows(column, labels):
+        if is_free and _numbers_the_rows(column, columns, labels):
             kind = "identifier"
         kinds[kind].append(column.name)
         if kind == "identifier" or (kind == "ignore" and has_id_name(column)):
@@ -163,12 +163,12 @@ def is_sorted_by_class(labels: NDArray[Any]) -> bool:
     return bool(4 * changes < len(labels) and changes + 1 == len(np.unique(labels)))
 
 
-def _numbers_the_rows(column: Column, labels: NDArray[Any] | None) -> bool:
+def _numbers_the_rows(column: Column, columns: list[Column], labels: NDArray[Any] | None) -> bool:
     """A counter is in order, or else shows an order by class that the table had before.
 
     Years and ages count up too, so they need that second sign, as do equal steps other than one.
     """
-    numbers = column.numbers[is_known := ~np.isnan(column.numbers)]
+    numbers = column.numbers[rows := _rows_without_duplicates(column, columns)]
     steps = np.diff(numbers)
     is_in_order = (steps >= 0).all() or (steps <= 0).all()
     if is_counter(numbers):
@@ -176,7 +176,18 @@ def _numbers_the_rows(column: Column, labels: NDArray[Any] | None) -> bool:
             return True
     elif not (len(steps) >= SMALL_CARDINALITY and steps[0] % 1 == 0 and (steps == steps[0]).all()):
         return False
-    return labels is not None and is_sorted_by_class(labels[is_known][numbers.argsort()])
+    return labels is not None and is_sorted_by_class(labels[rows][numbers.argsort()])
+
+
+def _rows_without_duplicates(column: Column, columns: list[Column]) -> Rows:
+    """Return the rows that have a number. A copy of a whole row repeats its counter too."""
+    rows = np.flatnonzero(~np.isnan(column.numbers))
+    if not is_counter(np.unique(column.numbers[rows])):
+        return rows
+    _, first, inverse = np.unique(column.numbers[rows], return_index=True, return_inverse=True)
+    originals = rows[first[inverse]]
+    are_copies = all(x.cells.take(rows).equals(x.cells.take(originals)) for x in columns)
+    return rows[np.sort(first)] if are_copies else rows
 
 
 def is_mostly_distinct(column: Column) -> bool:

@@ -57,7 +57,8 @@ def split_rows(
     groups = _duplicates(table, inputs, find_duplicates)
     notes = duplicates.duplicates_note(groups)
     used = {*inputs.numeric, *inputs.dates, *inputs.categorical}
-    columns = () if options.split_by_time is False else table.others(options.targets)
+    no_times = [*options.targets, *filter(None, [inputs.text])]
+    columns = () if options.split_by_time is False else table.others(no_times)
     for column, times in _time_columns(columns, used - {*inputs.dates}):
         if labels is not None and inference.is_sorted_by_class(labels[times.argsort(stable=True)]):
             if column.name not in used:

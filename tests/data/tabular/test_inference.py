@@ -188,6 +188,13 @@ def test_other_counters_are_if_they_show_an_order_by_class(prepare, name, cells)
     assert prepare({name: cells, "size": SIZES, "y": LABELS}).encoder.identifiers == ()
 
 
+def test_a_counter_may_repeat_in_copies_of_whole_rows(prepare):
+    table = {"record": [*ROWS] * 3, "size": [*SIZES] * 3, "y": sorted(LABELS) * 3}
+    assert prepare(table).encoder.input_names == ["size"]
+    replicates = table | {"size": np.repeat(SIZES, 3)}
+    assert prepare(replicates).encoder.input_names == ["record", "size"]
+
+
 @pytest.mark.parametrize("highest", [90, 900, 10**6])
 def test_a_table_may_be_sorted_by_an_integer_feature(prepare, highest):
     cells = np.sort(np.random.default_rng(0).integers(18, highest, 60))
