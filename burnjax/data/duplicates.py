@@ -41,7 +41,7 @@ def grouped_split(
 def duplicates_note(groups: Groups | None) -> list[str]:
     if groups is None:
         return []
-    count = len(groups) - len(np.unique(groups))
+    count = len(groups) - np.count_nonzero(np.bincount(groups))
     return [f"Of {len(groups):,} rows, {count:,} repeat another. Duplicates stay in one split."]
 
 
