@@ -1,6 +1,8 @@
 """How each weight is laid out, for an optimizer that treats it as a matrix.
 
-An optax transformation sees only `params()`, so the ids of that dict carry the layouts.
+An optax transformation sees only `params()`, and there a row-layout map from 4 to 16 has the id and
+the shape of a column-layout map from 16 to 4. So the ids of that dict carry the layouts. A subclass
+of dict could too, but JAX would not map over it together with a plain dict.
 """
 
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ class Layout(NamedTuple):
 
 
 class WeightId(str):
-    """The id of a weight whose first dim is not that of its outputs."""
+    """The id of any Param of two dims or more, so that a plain `str` is known to have lost this."""
 
     layout: Layout
 
@@ -36,17 +38,16 @@ def with_layouts(module: object, params: dict[str, Param]) -> dict[str, Any]:
     return {_marked(name, x, layouts.get(id(x))): x.array for name, x in params.items()}
 
 
-def layouts_of_leaves(params: Any) -> Iterator[Layout | None]:
-    """Yield one for each leaf of a tree that holds `params()`, or a whole module."""
+def ids_of_leaves(params: Any) -> Iterator[Any]:
+    """Yield each leaf's key, in a tree that holds `params()` or whole modules, or else None."""
     for path, part in jax.tree.leaves_with_path(params, lambda x: isinstance(x, Node)):
         if isinstance(part, Node):
             known = {x.id: x.content for x in FlatModule(part).variables(Param)}
             ids = {id: id for id in with_layouts(part, known)}
             for inner, _ in jax.tree.leaves_with_path(part):
-                name = jax.tree_util.keystr(inner, simple=True, separator=".")
-                yield getattr(ids.get(name), "layout", None)
+                yield ids.get(jax.tree_util.keystr(inner, simple=True, separator="."))
         else:
-            yield getattr(getattr(path[-1], "key", None), "layout", None) if path else None
+            yield getattr(path[-1], "key", None) if path else None
 
 
 def _collect(value: Any, layout: Layout | None, found: dict[int, Layout]) -> None:
@@ -60,8 +61,9 @@ def _collect(value: Any, layout: Layout | None, found: dict[int, Layout]) -> Non
 
 
 def _marked(id: str, param: Param, layout: Layout | None) -> str:
-    if layout is None or not (layout.inputs_first or len(param.array.shape) > layout.ndim):
+    # A tree map may have left something without dims in the array's place, such as a sharding.
+    if (ndim := getattr(param.array, "ndim", 0)) < 2:
         return id
     marked = WeightId(id)
-    marked.layout = layout
+    marked.layout = layout or Layout(ndim)
     return marked

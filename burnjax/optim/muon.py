@@ -10,7 +10,8 @@ from flax import struct
 from jax import Array
 from pydantic import PositiveFloat, PositiveInt
 
-from burnjax.core.layouts import Layout, layouts_of_leaves
+from burnjax._utils.logging import logger
+from burnjax.core.layouts import Layout, ids_of_leaves
 from burnjax.optim.base import OptimizerConfig, Steps, Transformation, WeightDecay, decay
 from burnjax.optim.norm import global_norm
 from burnjax.optim.sgd import Momentum, MomentumConfig
@@ -63,7 +64,9 @@ class MuonConfig(OptimizerConfig):
     def _steps(self, lr: optax.ScalarOrSchedule) -> Steps:
         def init(params: Any) -> MuonState:
             _check_matrices(params)
-            return MuonState(tuple(layouts_of_leaves(params)))
+            ids = list(ids_of_leaves(params))
+            self._warn_of_plain_ids(ids, jax.tree.leaves(params))
+            return MuonState(tuple(getattr(id, "layout", None) for id in ids))
 
         def update(directions: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
             leaves, tree = jax.tree.flatten(directions)
@@ -76,6 +79,19 @@ class MuonConfig(OptimizerConfig):
             *decay(self.weight_decay),
             optax.scale_by_learning_rate(lr),
         ]
+
+    def _warn_of_plain_ids(self, ids: list[Any], weights: list[Array]) -> None:
+        """They may also be those of another framework's model, so they are not refused."""
+        for id, x in zip(ids, weights, strict=True):
+            matters = x.ndim > 2 or (self.adjust_lr_fn == "original" and x.shape[0] != x.shape[1])
+            if matters and type(id) is str and "weight" in id.split("."):
+                logger.warning(
+                    f"Muon takes {id!r} of shape {x.shape} as [outputs, inputs], since its key is "
+                    "not from model.params(), whose keys tell each weight's layout. For a burnjax "
+                    "model, give init model.with_params(params).params(), and build any labels or "
+                    "masks from that dict's keys."
+                )
+                return
 
     def _by_layout(self, direction: Array, layout: Layout | None) -> Array:
         if layout is not None and direction.ndim > layout.ndim:

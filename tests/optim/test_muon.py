@@ -1,10 +1,12 @@
 """Muon's step depends on a layer's map, and not on how its weight is laid out."""
 
+import pickle
 import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -54,6 +56,24 @@ def test_each_layer_of_a_stack_and_each_adapter_gets_its_own_step(key):
     model = nn.apply_lora(LAYOUTS["col"](normal(16, 16)), 4, key=key)
     found = updates(model.with_params({"weight.lora_b": gradient[0].T}).params())
     assert_allclose(found["weight.lora_b"], expected[0].T, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_survives_the_usual_handling_and_is_never_lost_silently(layout, capsys):
+    muon, params = optim.MuonConfig().init(1.0), LAYOUTS[layout](normal(16, 4)).params()
+    expected = jax.tree.structure(jax.eval_shape(muon.init, params))  # It holds the layouts.
+    copies = pickle.loads(pickle.dumps(params)), jax.device_put(params), jax.jit(dict)(params)
+    for same in (*copies, {id: 2 * x for id, x in params.items()}):
+        assert jax.tree.structure(jax.eval_shape(muon.init, same)) == expected
+    jax.eval_shape(optax.partition({"all": muon}, dict.fromkeys(params, "all")).init, params)
+    muon.init({"kernel": normal(16, 4), "weight": normal(4, 4)})
+    assert capsys.readouterr().err == ""
+    for lossy in (
+        lambda: muon.init({str(id): x for id, x in params.items()}),
+        lambda: optax.partition({"all": muon}, {"weight": "all"}).init(params),
+    ):
+        jax.eval_shape(lossy)
+        assert "Muon takes 'weight' of shape" in capsys.readouterr().err
 
 
 def fit(epochs, **options):
