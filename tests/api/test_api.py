@@ -11,6 +11,8 @@ RELEASES = sorted(Path(__file__).parent.glob("released/*.json"))
 # Defaults that have changed on purpose, each with an upgrade step in CHANGELOG.md.
 CHANGED_DEFAULTS = {
     "command generate": {"--tokens": "None", "--temperature": "None", "--top-p": "None"},
+    "config data csv": {"missing": "None"},
+    "config data image_table": {"missing": "None"},
 }
 
 
