@@ -1,6 +1,6 @@
 """What the other packages may use of `train`, besides its public names."""
 
-from burnjax.train.batches.checksums import checksum_in_memory
+from burnjax.train.batches.checksums import checksum_in_memory, item_arrays, sample_of
 from burnjax.train.batches.prefetch import is_ready_model
 from burnjax.train.checkpoint.fingerprint import changed_settings
 from burnjax.train.checkpoint.lock import locked

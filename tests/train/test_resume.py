@@ -272,7 +272,19 @@ def in_pytorch(inputs, targets):
     return torch.utils.data.DataLoader(rows, 8, shuffle=True)
 
 
+class Lazy:
+    def __init__(self, size, item):
+        self.size, self.item = size, item
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
 LOADERS = {
+    "lazy": lambda x, y: data.DataLoader(Lazy(100, lambda at: (x[at], y[at])), 8),
     "arrays": lambda x, y: data.DataLoader(data.ArrayDataset(x, y), 8),
     "batches": lambda x, y: [(x[at : at + 8], jnp.array(y[at : at + 8])) for at in range(0, 96, 8)],
     "items": lambda x, y: data.DataLoader([*zip(x.tolist(), y.tolist(), strict=True)], 8),
@@ -297,6 +309,18 @@ def test_a_change_past_the_first_batches_is_refused(tmp_path, kind):
         with pytest.raises(bj.InputError, match=f"The {name} data is not what the run began"):
             resume(*splits)
     assert resume(negated, targets, strict=False).step == first.step
+
+
+def test_a_lazy_dataset_is_sampled_all_over_and_may_be_random(tmp_path):
+    def checksum(changed):
+        lazy = Lazy(10**9, lambda at: {"x": -at if at in changed else at})
+        return checksums.checksum_of_items(data.DataLoader(lazy, 8))
+
+    assert checksum(()) == checksum(()) != checksum(range(9 * 10**8, 91 * 10**7))
+    rng, trainer = np.random.default_rng(0), learner(train.regression, directory=tmp_path)
+    noisy = data.DataLoader(Lazy(100, lambda at: (rng.normal(size=1), 1.0)), 8)
+    first, again = (trainer.fit(nn.Linear(bj.Param([[0.0]])), noisy, resume=True) for _ in "ab")
+    assert_trees_equal(again.model, first.model)
 
 
 def test_all_data_in_memory_is_hashed_and_none_on_disk(tmp_path, monkeypatch):

@@ -3,12 +3,14 @@
 import contextlib
 import mmap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from burnjax._utils.streams import is_stream
 from burnjax.data import TableDataset
 
 _LIBRARIES = ("burnjax.data.", "torch.utils.data.")
@@ -16,6 +18,7 @@ _LIBRARIES = ("burnjax.data.", "torch.utils.data.")
 _FIELDS = ("dataset", "datasets", "arrays", "tensors", "tokens", "labels", "indices", "lengths")
 _PLAIN = {bool, int, float, str, bytes, range}
 _CHUNK_BYTES, _CHUNK_ROWS = 2**24, 1024
+_MIN_ITEMS, _MAX_ITEMS, _MAX_BYTES = 32, 256, 2**26
 
 
 def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
@@ -27,6 +30,42 @@ def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
 def checksum_in_memory(loader: Any) -> int | None:
     """Return None if it holds no data that can be read without running the user's code."""
     return checksum_of_arrays(_chunks(loader)) or None
+
+
+def checksum_of_items(loader: Any) -> int | None:
+    """Read some items from all over a loader's dataset, which may compute them or load them."""
+    dataset: Any = getattr(loader, "dataset", None)
+    # PyTorch's workers would inherit any file that an item opens in this process.
+    if not _is_from_a_library(loader) or getattr(loader, "num_workers", 0) or is_stream(dataset):
+        return None
+    try:
+        return checksum_of_arrays(item_arrays(dataset, sample_of(dataset, _MAX_ITEMS))) or None
+    except Exception:  # Its sampler gives other indices, or training will raise it in its place.
+        return None
+
+
+def sample_of(dataset: Any, max_items: int) -> list[int]:
+    """Return evenly spaced indices, fewer if the first item is large."""
+    if not len(dataset):
+        return []
+    size = sum(array.nbytes for array in item_arrays(dataset, [0]))
+    count = min(max(_MAX_BYTES // (size or 1), _MIN_ITEMS), max_items)
+    return [*np.unique(np.linspace(0, len(dataset) - 1, count, dtype=int)).tolist()]
+
+
+def item_arrays(dataset: Any, indices: Iterable[int]) -> Iterator[NDArray[Any]]:
+    for index in indices:
+        item = dict(x) if isinstance(x := dataset[index], Mapping) else x
+        arrays = map(np.asarray, jax.tree.leaves(item, is_leaf=_is_row))
+        yield from (array for array in arrays if not array.dtype.hasobject)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, list) and {*map(type, value)} <= {int, float}
+
+
+def _is_from_a_library(source: Any) -> bool:
+    return any(x.__module__.startswith(_LIBRARIES) for x in type(source).__mro__)
 
 
 def _chunks(source: Any) -> Iterator[Any]:
@@ -45,7 +84,7 @@ def _chunks(source: Any) -> Iterator[Any]:
     elif isinstance(source, TableDataset):
         for at in range(0, len(source), _CHUNK_ROWS):
             yield from _chunks(source.batch(np.arange(at, min(at + _CHUNK_ROWS, len(source)))))
-    elif any(x.__module__.startswith(_LIBRARIES) for x in type(source).__mro__):
+    elif _is_from_a_library(source):
         yield from (chunk for name in _FIELDS for chunk in _chunks(vars(source).get(name)))
 
 

@@ -15,7 +15,11 @@ import optax
 
 from burnjax.core import Module
 from burnjax.core.flatten import FlatModule, KeyPath, dotted
-from burnjax.train.batches.checksums import checksum_in_memory, checksum_of_arrays
+from burnjax.train.batches.checksums import (
+    checksum_in_memory,
+    checksum_of_arrays,
+    checksum_of_items,
+)
 from burnjax.train.batches.fields import fields_of
 from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.step.compiled import CompiledSteps
@@ -48,6 +52,7 @@ class Fingerprint:
             "optimizers": len(objective.optimizers),
             "rates": [float(rate(jnp.int32(at))) for at in _SCHEDULE_STEPS] if rate else [],
             "in_memory": {name: x and checksum_in_memory(x.loader) for name, x in loaders.items()},
+            "items": {name: x and checksum_of_items(x.loader) for name, x in loaders.items()},
             "training": _checksum(first),
             "validation": valid and _checksum(first if shares_loader else valid.peek(_BATCHES)),
             "first_step": _first_step(steps, state, train.placed(first[0])) if first else [],
@@ -83,6 +88,10 @@ class Fingerprint:
         if None not in held and held[0] != held[1]:
             return True
         batches, new = self._loaders[split], self.facts[split]
+        before, now = old.get("items", {}).get(split), self.facts["items"][split]
+        # Items that differ between two reads are augmented at random, and prove nothing.
+        if batches and before and now and before != now == checksum_of_items(batches.loader):
+            return True
         if new == old[split] or batches is None or old[split] is None:
             return bool(new != old[split])
         # Other batches prove nothing if the loader shuffles or augments by its own random state.
