@@ -271,10 +271,11 @@ class Pretrained:
 
     def _id_of_added_token(self, name: str, error: InputError) -> int:
         numbered = self.files.settings("tokenizer_config.json").get("added_tokens_decoder", {})
-        added = [x | {"id": id} for id, x in numbered.items()]
-        for token in added or self.files.settings("tokenizer.json").get("added_tokens", ()):
-            if token["content"] == name:
-                return int(token["id"])
+        listed = self.files.settings("tokenizer.json").get("added_tokens", ())
+        with parse_errors(self.files.folder, "a tokenizer"):
+            for id, token in (*numbered.items(), *((x["id"], x) for x in listed)):
+                if token["content"] == name:
+                    return int(id)
         raise InputError(f"A classifier needs the id of the pad token {name!r}. {error}")
 
     def _own_tokenizer(self) -> "PretrainedTokenizer":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from burnjax.core import Module
+from burnjax.core import InputError, Module
 from burnjax.models._internal import (
     IMAGE_PROCESSOR,
     PROCESSOR_FILES,
@@ -29,12 +29,24 @@ _BILINEAR = 2
 
 def stored_origin(run: Path) -> Origin | None:
     """A run with a link there still predicts, but passes none of these files on."""
-    return None if link_in_origin(run) else Origin.read(run / run_dir.PRETRAINED)
-
-
-def link_in_origin(run: Path) -> Path | None:
-    """A run writes no links. In someone else's, one may lead to any file on this machine."""
     folder = run / run_dir.PRETRAINED
+    return None if _first_link(folder) else Origin.read(folder)
+
+
+def refuse_linked_assets(run: Path, folder: str | Path | None) -> None:
+    """A run writes no links. Those that came in someone else's may lead to any of one's files."""
+    if (
+        folder
+        and Path(folder).is_relative_to(run.resolve())
+        and (link := _first_link(Path(folder)))
+    ):
+        raise InputError(
+            f"{link} is a link to {link.readlink()}, which would be copied with the model. If you "
+            "trust the run, replace its links with copies, as `cp -rL` does."
+        )
+
+
+def _first_link(folder: Path) -> Path | None:
     paths = itertools.chain([folder], folder.glob("*"), folder.glob("*/*"))
     return next(filter(Path.is_symlink, paths), None)
 

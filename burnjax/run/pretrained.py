@@ -21,7 +21,7 @@ from burnjax.models._internal import (
     token_fields,
 )
 from burnjax.run import plugins, run_dir
-from burnjax.run.origin import link_in_origin, output_names, with_run_origin
+from burnjax.run.origin import output_names, refuse_linked_assets, stored_origin, with_run_origin
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.trained import Trained, load_run
 
@@ -66,12 +66,9 @@ def _as_pretrained(run: Path, trained: Trained) -> Any:
             f"The model of {run} is a {type(model).__name__}, which transformers lacks. Load it "
             "with burnjax.run.load, or export it with --format onnx."
         ) from None
-    if link := link_in_origin(run):
-        raise InputError(
-            f"{link} is a link to {link.readlink()}, which would be copied with the model. If you "
-            "trust the run, replace its links with copies, as `cp -rL` does."
-        )
-    if trained.config.model.start.pretrained and not Origin.read(run / run_dir.PRETRAINED):
+    refuse_linked_assets(run, run.resolve() / run_dir.PRETRAINED)
+    if (source := trained.config.model.start.pretrained) and not stored_origin(run):
+        refuse_linked_assets(run, source)
         model = _with_origin_of_source(model, trained)
     preprocessing, config = trained.preprocessing, getattr(model, "config", None)
     if (names := output_names(preprocessing, trained.config)) and hasattr(config, "labels"):

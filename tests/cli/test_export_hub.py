@@ -1,6 +1,7 @@
 """A run's model in transformers' `pipeline`, and in `from_pretrained`."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -122,6 +123,17 @@ def test_links_among_a_runs_pretrained_files_are_neither_read_nor_written(run):
         link.unlink()
 
     shutil.rmtree(kept)
+    own_config = Path("run/config.toml").read_text()
+    shutil.copytree("bert", "run/base")
+    Path("run/base/merges.txt").symlink_to(outside)
+    Path("run/config.toml").write_text(re.sub("pretrained = .*", 'pretrained = "base"', own_config))
+    for command in ("export run --format hub", "train run/config.toml --out run --resume"):
+        assert "merges.txt is a link" in run(command, status=2).err
+    Path("run/config.toml").write_text(own_config)
+    Path("run/hub").symlink_to(outside.parent)
+    assert "is a link" in run("export run --format hub --out run", status=2).err
+    Path("run/hub").unlink()
+
     kept.mkdir()
     (kept / "1_Pooling").symlink_to(outside.parent)
     (kept / "unused.safetensors").symlink_to(outside)

@@ -31,7 +31,7 @@ _EXAMPLE_LENGTH = 64  # A model's limit may be too long to run.
 def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
     """Write a finished run's model in each format, and return the files."""
     trained = load_run(run)
-    for name in formats if out is None else ():
+    for name in formats if out is None or out.resolve() == run.resolve() else ():
         run_dir.refuse_links([*run.glob(f"model.{name}*"), run / name, *run.glob(f"{name}/*")])
     out, written = run_dir.create(out or run, ""), []
     for name in dict.fromkeys(formats):

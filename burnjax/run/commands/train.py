@@ -23,6 +23,7 @@ from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.table_defaults import with_table_defaults
 from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.config.types import Toml
+from burnjax.run.origin import refuse_linked_assets
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
 from burnjax.train._internal import (
@@ -61,6 +62,8 @@ def train_from_config(
     config = RunConfig.from_tables(tables, source, path.parent)
     if out is not None:
         run_dir.check_usable(out, resume)
+        if resume:
+            refuse_linked_assets(out, config.model.start.pretrained)
     elif resume or cluster:
         flag = "--resume" if resume else "A run in several processes"
         raise InputError(f"{flag} needs --out, to say which folder is the run's.")
