@@ -163,7 +163,11 @@ def _outputs(model: Module, inputs: jax.Array) -> Any:
 
 
 def load(
-    folder: str | os.PathLike[str], *, batch_size: int | None = None, trust_code: bool = False
+    folder: str | os.PathLike[str],
+    *,
+    batch_size: int | None = None,
+    trust_code: bool = False,
+    allow_code: bool = True,
 ) -> Predictor:
     """Read a finished classifier or regression from its run folder.
 
@@ -173,10 +177,11 @@ def load(
             default it is the run's own. For one row at a time, 1 is fastest.
         trust_code: Whether to run the Python code that the run names as its model. Without this,
             such a run is refused.
+        allow_code: False is the command's `--no-code`, which overrules `trust_code`.
     """
     if batch_size is not None:
         integer("load", "batch_size", batch_size, minimum=1)
-    with plugins.command_scope(trust_code=trust_code):
+    with plugins.command_scope(allows_code=allow_code, trust_code=trust_code):
         return Predictor(load_supervised(Path(folder)), batch_size)
 
 

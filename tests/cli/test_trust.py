@@ -42,6 +42,8 @@ def test_a_runs_model_is_not_run_without_trust(run, command, model):
     assert "--trust-code" in run(command, status=2).err
     with pytest.raises(bj.InputError, match="trust_code=True"):
         bj.run.load("run")
+    with pytest.raises(bj.InputError, match="--no-code refuses"):
+        bj.run.load("run", trust_code=True, allow_code=False)
     assert (Path("ran").exists(), sys.path) == (False, path)
 
 
