@@ -134,6 +134,9 @@ def call(key: str, name: str, options: Mapping[str, Any], offered: Mapping[str, 
         return function(**{each: x for each, x in offered.items() if each in fields} | {**options})
     signature = inspect.signature(function)
     arguments = {each: x for each, x in offered.items() if each in signature.parameters}
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+    if "max_length" in offered.keys() - arguments.keys() and not takes_any:
+        options = {each: x for each, x in options.items() if each != "max_length"}  # The run's own.
     try:
         bound = signature.bind(**arguments | {**options})
     except TypeError as error:

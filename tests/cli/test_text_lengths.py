@@ -14,6 +14,7 @@ import pytest
 import burnjax as bj
 from tests.cli.test_fine_tuning import TEXTS, prepared, write_model
 from tests.cli.test_released import V0_2, V1
+from tests.helpers import assert_trees_equal
 from tests.models.tiny import CONFIGS
 
 SMALL = "d_model = 8, d_ff = 8, n_heads = 2, n_layers = 1"
@@ -55,6 +56,21 @@ def test_the_limit_is_the_models(monkeypatch, model, longest, limit):
     assert data.preprocessing.input_shape == (limit,)
     assert data.preprocessing.variable_length == (config.model.kind is not None)
     config.resolved(data.preprocessing)
+
+
+def bag_of_words(key, vocab_size, d_output):
+    return bj.nn.EmbeddingConfig(vocab_size, d_output).init(key)
+
+
+@pytest.mark.usefixtures("run")
+def test_the_limit_may_be_set_for_a_function_that_does_not_take_it(monkeypatch, key):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write_texts([6] * 40)
+    config, data = prepared(
+        f'{TEXTS}model = {{kind = "{__name__}:bag_of_words", max_length = 2000}}'
+    )
+    assert data.preprocessing.input_shape == (2000,)
+    assert isinstance(config.model.build(data.preprocessing, key), bj.nn.Embedding)
 
 
 @pytest.mark.usefixtures("run")
@@ -104,6 +120,21 @@ def test_a_model_of_short_texts_reads_long_ones_and_says_when_it_cannot(run, mod
     assert [x["truncated"] for x in csv.DictReader(io.StringIO(printed.out))] == ["False", "True"]
     assert "1 of 2 texts are cut" in printed.err
     assert json.loads(run("evaluate run --data new.csv").out)["truncated"] == 1
+
+
+@pytest.mark.slow
+def test_a_run_of_several_widths_resumes_exactly_in_mid_epoch(run):
+    write_texts(np.resize([3, 3, 5, 9, 30], 50))
+    options = "epochs = 2, batch_size = 8, checkpoint_every = 2, keep_checkpoints = 9"
+    model = f'kind = "transformer_classifier", {SMALL}'
+    Path("run.toml").write_text(f"{TEXTS}model = {{{model}}}\ntrain = {{{options}}}")
+    run("train run.toml --out run")
+    unbroken = bj.store.read("run/model.safetensors")
+    for path in sorted(Path("run/checkpoints").glob("step-*"))[1:]:
+        path.unlink()
+    Path("run/summary.json").write_text('{"status": "interrupted", "format_version": 1}')
+    assert "Resuming after step 2" in run("train run.toml --out run --resume").err
+    assert_trees_equal(bj.store.read("run/model.safetensors"), unbroken)
 
 
 def test_a_stored_run_keeps_its_length_and_says_when_it_cuts():
