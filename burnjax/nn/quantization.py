@@ -104,9 +104,14 @@ def quantize(
 
 
 def quantize_weights(
-    model: M, bits: int, block: int | None, pattern: str | tuple[str, ...], head_bits: int
+    model: M,
+    bits: int,
+    block: int | None,
+    pattern: str | tuple[str, ...],
+    head_bits: int,
+    divides: bool = False,
 ) -> M:
-    """`head_bits` are those of the head and the embeddings."""
+    """`head_bits` are those of the head and the embeddings. `divides` is for stored runs."""
     if bits not in (4, 8):
         raise ValueError(f"quantize got bits={bits!r}, but expected 8 or 4.")
     if block is not None and integer("quantize", "block", block, minimum=1) * bits % 8:
@@ -121,7 +126,7 @@ def quantize_weights(
                 )
             return weight.replace(base=quantized(weight.base, id, layout, bits))
         size = block or (_BLOCK_FOR_4_BITS if bits == 4 else None)
-        rounded = functools.partial(_rounded, bits=bits, block=size, layout=layout)
+        rounded = functools.partial(_rounded, bits=bits, block=size, layout=layout, divides=divides)
         data, scale = for_each_layer(rounded, weight.array.shape[:-2])(uncast(weight))
         if not isinstance(scale, Tracer) and not jnp.isfinite(scale).all():
             raise ValueError(
@@ -160,9 +165,9 @@ def advice_on_base(model: Module) -> str:
     return advice if has_mixed_bits(model) else ""
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "block", "layout"))
+@functools.partial(jax.jit, static_argnames=("bits", "block", "layout", "divides"))
 def _rounded(
-    weight: Array, bits: int, block: int | None, layout: WeightLayout
+    weight: Array, bits: int, block: int | None, layout: WeightLayout, divides: bool
 ) -> tuple[Array, Array]:
     matrix = upcast(lax.stop_gradient(weight if layout == "col" else weight.T))
     size = block or matrix.shape[1]
@@ -172,10 +177,14 @@ def _rounded(
     limit = 2 ** (bits - 1)
 
     def levels(scale: Array) -> Array:
-        # Some versions of XLA turn a division into this, and others do not. That moves the ties,
-        # and a run resumes only on the same integers.
-        inverse = 1 / upcast(jnp.where(scale == 0, 1, scale))
-        return jnp.round(blocks * inverse).clip(-limit, limit - 1)
+        # Before jax 0.12, XLA turns a division into a product with the inverse. That moves the
+        # ties, and a run resumes only on the same integers. So neither is left to XLA.
+        divisor = upcast(jnp.where(scale == 0, 1, scale))
+        if divides:
+            ratios = blocks / lax.optimization_barrier(jnp.broadcast_to(divisor, blocks.shape))
+        else:
+            ratios = blocks * (1 / divisor)
+        return jnp.round(ratios).clip(-limit, limit - 1)
 
     if bits == 8:
         scale = (abs(peak) / 127).astype(weight.dtype)

@@ -5,6 +5,7 @@ read.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from burnjax.core import Config, InputError
@@ -18,8 +19,8 @@ from burnjax.run.config.types import Toml, dump
 PREPROCESSING_VERSION = 4
 
 
-def preprocessing(stored: Toml) -> Toml:
-    """Return the fields of a `Preprocessing`, given what a `preprocessing.json` holds."""
+def preprocessing(stored: Toml, environments: Sequence[Toml] = ()) -> Toml:
+    """Return the fields of a `Preprocessing`, given a `preprocessing.json` and the provenance."""
     fields = dict(stored)
     version = fields.pop("version", 1)
     if version not in range(1, PREPROCESSING_VERSION + 1):
@@ -34,6 +35,7 @@ def preprocessing(stored: Toml) -> Toml:
         fields["plain_text"] = fields.get("task") == "language_modelling"
         fields["plain_split"] = True
         fields["quantizes_head_alike"] = True
+        fields["quantizes_by_division"] = bool(environments) and _jax_of(environments[0]) >= (0, 12)
     if version < 3:
         fields["encoding"] = "cp1252"  # Any text that was not Unicode was read as that.
     if version == 1:
@@ -41,6 +43,10 @@ def preprocessing(stored: Toml) -> Toml:
         if fields.get("task") == "classification" and len(fields.get("classes", ())) == 2:
             fields["positive_class"] = fields["classes"][1]
     return fields
+
+
+def _jax_of(environment: Toml) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", environment.get("versions", {}).get("jax", ""))))
 
 
 def provenance(stored: Toml) -> Toml:

@@ -43,6 +43,7 @@ class Preprocessing(Config):
     threshold: float | None = None
     plain_split: bool = False  # Whether the split takes no account of duplicates or time order.
     quantizes_head_alike: bool = False  # Whether 4 bits apply to the head and the embeddings too.
+    quantizes_by_division: bool = False  # Or else by the scale's inverse, with other ties.
     exact_split_names: bool = False  # Whether a folder such as `training_set` is a class.
 
     @functools.cached_property

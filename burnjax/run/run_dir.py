@@ -181,7 +181,9 @@ def last_finished(summary: Toml) -> Toml | None:
 
 
 def read_preprocessing(folder: Path) -> Preprocessing:
-    return Preprocessing.from_dict(migrations.preprocessing(read_json(folder / PREPROCESSING)))
+    stored = read_json(folder / PREPROCESSING)
+    environments = read_provenance(folder)["environments"] if has_begun(folder) else ()
+    return Preprocessing.from_dict(migrations.preprocessing(stored, environments))
 
 
 def read_provenance(folder: Path) -> Toml:

@@ -4,9 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
-from burnjax import store
+import burnjax as bj
+from burnjax import nn, store
+from burnjax.run import run_dir
+from burnjax.run.config.fine_tuning import PretrainedOptions, adapted
 from tests.helpers import assert_trees_close
 from tests.train.helpers import lines_of
 
@@ -117,6 +122,18 @@ def test_they_predict_what_their_release_did(run, name, scores):
         for text in (printed.out, (folder / "predictions.jsonl").read_text())
     )
     assert found == [pytest.approx(each, rel=1e-5) for each in expected]
+
+
+@pytest.mark.parametrize(("version", "expected"), [("0.10.2", 63), ("0.12.2", 64)])
+def test_a_run_of_adapters_rounds_its_base_as_its_release_did(tmp_path, version, expected):
+    """The release's ties depended on its jax, and its checkpoints hold no base."""
+    shutil.copytree(V0_2 / "qlora/stopped", folder := tmp_path / "run")
+    provenance = folder / "provenance.json"
+    provenance.write_text(provenance.read_text().replace("0.10.2", version))
+    model = nn.Sequential(nn.Linear(bj.Param(np.float32([[15, 7.5]])), layout="col"))
+    options, stored = PretrainedOptions(quantize=8), run_dir.read_preprocessing(folder)
+    found = adapted(model, options, [], stored, jax.random.key(0)).into_record()
+    assert found["layers.0.weight.data"].ravel().tolist() == [127, expected]
 
 
 def test_a_run_of_adapters_on_4_bits_continues_its_text(run):

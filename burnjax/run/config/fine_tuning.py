@@ -12,6 +12,8 @@ from burnjax.models._internal import FAMILIES, find_pretrained
 from burnjax.nn._internal import quantize_weights
 from burnjax.run.config.kinds import kind_of, model_kinds
 from burnjax.run.config.types import Toml
+from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 
 _EPOCHS, _LORA_RATE, _HEAD_RATE = 3, 3e-4, 1e-3
 
@@ -94,13 +96,12 @@ def adapted(
     model: Module,
     options: PretrainedOptions,
     head: list[str],
-    has_classifier: bool,
+    preprocessing: Preprocessing,
     key: jax.Array,
-    quantizes_head_alike: bool,
 ) -> Module:
     """Quantize the model, and add its adapters. A classifier stays as it is."""
     lora, quantize = options.lora, options.quantize
-    classifier = head if has_classifier else []
+    classifier = head if task_of(preprocessing).has_targets else []
 
     def all_but(parts: list[str], *layers: type[Module]) -> tuple[str, ...]:
         paths = (path for path, x in named_modules(model).items() if isinstance(x, layers))
@@ -111,8 +112,9 @@ def adapted(
         if quantize is not None:
             given = quantize if isinstance(quantize, Quantize) else Quantize(bits=quantize)
             pattern = given.pattern or all_but(classifier, nn.Linear, nn.Embedding)
-            head_bits = given.bits if given.pattern or quantizes_head_alike else 8
-            model = quantize_weights(model, given.bits, given.block, pattern, head_bits)
+            head_bits = given.bits if given.pattern or preprocessing.quantizes_head_alike else 8
+            divides = preprocessing.quantizes_by_division
+            model = quantize_weights(model, given.bits, given.block, pattern, head_bits, divides)
         if lora is not None:
             lora = lora if isinstance(lora, Lora) else Lora(rank=lora)
             pattern, key = lora.pattern or all_but(head, nn.Linear), jax.random.fold_in(key, 1)

@@ -175,9 +175,8 @@ class ModelSection:
         if self.kind is not None:
             made: Any = self._config(self.kind, preprocessing)
         else:
-            made = plugins.call(
-                "model.kind", self.name, self.options, {"key": key, **_sizes(preprocessing)}
-            )
+            offered = {"key": key, **_sizes(preprocessing)}
+            made = plugins.call("model.kind", self.name, self.options, offered)
         model = made.init(key) if isinstance(made, Config) and hasattr(made, "init") else made
         if not isinstance(model, Module):
             raise InputError(f"{self.name} returned {made!r:.60}, but expected a burnjax.Module.")
@@ -208,12 +207,7 @@ class ModelSection:
     def _adapted(self, model: Module, preprocessing: Preprocessing, key: jax.Array) -> Module:
         if self.start.lora is None and self.start.quantize is None:
             return model
-        head = head_of(model, self._family)
-        has_classifier, alike = (
-            task_of(preprocessing).has_targets,
-            preprocessing.quantizes_head_alike,
-        )
-        return adapted(model, self.start, head, has_classifier, key, alike)
+        return adapted(model, self.start, head_of(model, self._family), preprocessing, key)
 
     @functools.cached_property  # Finding it asks the Hub.
     def _pretrained(self) -> Pretrained | None:
