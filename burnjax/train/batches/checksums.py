@@ -36,7 +36,8 @@ def checksum_of_items(loader: Any) -> int | None:
     """Read some items from all over a loader's dataset, which may compute them or load them."""
     dataset: Any = getattr(loader, "dataset", None)
     # PyTorch's workers would inherit any file that an item opens in this process.
-    if not _is_from_a_library(loader) or getattr(loader, "num_workers", 0) or is_stream(dataset):
+    has_workers = getattr(loader, "num_workers", 0) != 0
+    if has_workers or not _is_from_a_library(loader) or is_stream(dataset):
         return None
     try:
         return checksum_of_arrays(item_arrays(dataset, sample_of(dataset, _MAX_ITEMS))) or None
