@@ -1,6 +1,7 @@
 """What the other packages may use of `ops`, besides its public names."""
 
 from burnjax.ops.backends.xla.backend import XlaBackend
+from burnjax.ops.backends.xla.cuda.verification import report as gpu_kernels
 from burnjax.ops.backends.xla.dispatch import Algorithm, Choice
 from burnjax.ops.backends.xla.native.library import load as native_library
 from burnjax.ops.base import kernels, key_ranges

@@ -15,7 +15,18 @@ import numpy as np
 import burnjax
 from burnjax.ops._internal import native_library
 
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow", "tokenizers", "pyarrow", "torch")
+_PACKAGES = (
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "numpy",
+    "pillow",
+    "tokenizers",
+    "pyarrow",
+    "torch",
+    "triton",
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,8 @@ class AsOnAGpu(extend.XlaBackend):
     )
 
 
-ON_A_GPU = bj.Autodiff(AsOnAGpu())
-IN_JNP = bj.Autodiff(AsOnAGpu(forbid="cudnn"))
-IN_TINY_BLOCKS = bj.Autodiff(AsOnAGpu(force="large_blocks", forbid="cudnn", max_block_size=2))
-PRECOMPUTING = bj.Autodiff(AsOnAGpu(force="precomputed_grads", max_block_size=2))
+_NOT_JNP = ("cudnn", "*triton")
+IN_CUDNN = bj.Autodiff(AsOnAGpu(forbid="*triton"))
+IN_JNP = bj.Autodiff(AsOnAGpu(forbid=_NOT_JNP))
+IN_TINY_BLOCKS = bj.Autodiff(AsOnAGpu(force="large_blocks", forbid=_NOT_JNP, max_block_size=2))
+PRECOMPUTING = bj.Autodiff(AsOnAGpu(force="precomputed_grads", forbid=_NOT_JNP, max_block_size=2))

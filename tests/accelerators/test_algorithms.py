@@ -6,20 +6,22 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import settings
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import burnjax as bj
-from burnjax import models, ops, testing
+from burnjax import models, ops, testing, train
 from burnjax.models import rematerialization
-from burnjax.testing.assertions import compiled, value_and_gradients
-from tests.accelerators.helpers import IN_JNP, IN_TINY_BLOCKS, PRECOMPUTING
+from burnjax.testing.assertions import compiled, uneven_like, value_and_gradients
+from tests.accelerators.helpers import IN_JNP, IN_TINY_BLOCKS, PRECOMPUTING, AsOnAGpu
 from tests.helpers import assert_close_by_norm, normal
 from tests.ops.xla.helpers import choices
 
 EXAMPLES = settings().max_examples // 3
-OPS = ["attention", "batch_norm", "conv1d", "conv2d", "conv_transpose2d", "linear_cross_entropy"]
+OPS = ["attention", "batch_norm", "conv1d", "conv2d", "conv_transpose2d"]
+OPS += ["group_norm", "layer_norm", "linear_cross_entropy"]
 CHECKS = [
     "matches_the_reference",
     "matches_finite_differences",
@@ -107,6 +109,39 @@ def test_attention_in_16_bits_errs_by_a_rounding_or_two(dtype):
     x, kv = (jnp.asarray(normal(2, heads, 300, 24), dtype) for heads in (4, 2))
     expected = on("reference", attend, np.float32(x), np.float32(kv))
     assert max(errors(on(IN_JNP, attend, x, kv), expected)) < jnp.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_bias_in_16_bits_gets_a_gradient_that_is_rounded_once(dtype):
+    inputs = [jnp.asarray(normal(*shape), dtype) for shape in [(300, 2), (2, 3), (3,)]]
+    assert choices(ops.linear, *inputs, platform="cuda")["channel_sum"] == "one_pass"
+    y, *_, dbias = on(IN_JNP, ops.linear, *inputs)
+    np.testing.assert_array_equal(dbias, np.float64(uneven_like([y])[0]).sum(0).astype(dtype))
+
+
+def test_layer_norm_keeps_its_digits_under_a_large_mean():
+    x, gamma = 1e4 + normal(50, 33), normal(33)
+    actual = on(IN_JNP, ops.layer_norm, x, gamma, gamma)
+    assert_close_by_norm(actual, on("reference", ops.layer_norm, x - 1e4, gamma, gamma))
+
+
+class WithoutTheFallback(AsOnAGpu):
+    def linear_logsumexp_bwd(self, precomputed, *args):
+        grads = super().linear_logsumexp_bwd(precomputed, *args)
+        return grads if precomputed else jax.tree.map(lambda x: x * jnp.nan, grads)
+
+
+def test_a_learners_step_never_computes_its_logits_again(key):
+    """So `benchmarks.compiled` does not count that branch."""
+    tokens = np.where(np.arange(12) < np.array([[12], [4], [8]]), np.arange(12) % 7 + 1, 0)
+    model = models.GptConfig(vocab_size=9, d_model=8, n_heads=1, n_layers=1).init(key)
+    loss = functools.partial(train.language_modelling, pad_tokens=(0,))
+    step = train.Step(loss, optax.sgd(0.1), precision="bfloat16")
+    with bj.backend(bj.Autodiff(WithoutTheFallback(force="precomputed_grads"))):
+        state, _ = compiled(step)(step.init(model), tokens)
+    before, after = (jax.tree.leaves(x.params()) for x in (model, state.model))
+    assert all(np.isfinite(x).all() for x in after)
+    assert any((x != y).any() for x, y in zip(before, after, strict=True))
 
 
 def test_a_confident_loss_in_bfloat16_keeps_its_small_gradient():

@@ -10,16 +10,17 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 import burnjax as bj
-from burnjax import extend, models, ops, train
-from burnjax.ops.backends.xla.cuda import cudnn_attention
+from burnjax import extend, models, nn, ops, train
+from burnjax.ops.backends.xla.cuda import card, cudnn_attention, flash_attention
 from burnjax.testing.assertions import compiled, value_and_gradients
-from tests.accelerators.helpers import ON_A_GPU, AsOnAGpu
+from tests.accelerators.helpers import IN_CUDNN, AsOnAGpu
 from tests.helpers import normal
 
 HAS_A_GPU = jax.default_backend() == "gpu"
 # A full row, padding on the right, on the left and in between, and a row of nothing else.
 PADDING = np.array([[0] * 8, [0] * 5 + [1] * 3, [1, 1, 1] + [0] * 5, [0, 1] * 4, [1] * 8], bool)
 PADDING = PADDING.repeat(8, 1)[:, None, None]
+LONG = {"query": (1, 1, 2**14, 8), "key": (1, 1, 2**14, 8)}
 ANY_MASK = normal(5, 4, 64, 64) > 0
 
 
@@ -33,7 +34,7 @@ def _an_ampere_card(monkeypatch):
 
 
 def gets_cudnn(function, *inputs):
-    found = extend.XlaBackend().explain(function, *inputs, platform="cuda")
+    found = extend.XlaBackend(forbid="*triton").explain(function, *inputs, platform="cuda")
     return "cudnn" in [choice.algorithm for choice in found]
 
 
@@ -51,15 +52,13 @@ def gets_cudnn(function, *inputs):
         (True, {"key": (2, 4, 33, 32), "mask": np.ones((64, 33), bool)}),
         (True, {"key": (2, 4, 32, 32), "is_causal": True}),
         (True, {"window": 8, "segment_ids": np.zeros((2, 64), int)}),
-        (False, {"query": (1, 1, 2**14, 8), "key": (1, 1, 2**14, 8), "window": 8}),
+        (False, LONG | {"window": 8}),
+        (True, LONG | {"window": 8, "is_causal": True}),
         (False, {"quiet_softmax": True}),
         (False, {"attn_bias": np.ones((64, 64), np.float32)}),
         (False, {"dropout": 0.1, "dropout_key": np.zeros(2, np.uint32)}),
-        (
-            False,  # Its mask would take memory by the square of the length.
-            {"query": (1, 1, 2**14, 8), "key": (1, 1, 2**14, 8)}
-            | {"mask": np.ones(2**14, bool), "is_causal": True},
-        ),
+        # Its mask would take memory by the square of the length.
+        (False, LONG | {"mask": np.ones(2**14, bool), "is_causal": True}),
     ],
 )
 def test_it_gets_the_calls_that_it_supports(expected, changes):
@@ -67,6 +66,52 @@ def test_it_gets_the_calls_that_it_supports(expected, changes):
     dtype = options.pop("dtype")
     query, key = (jax.ShapeDtypeStruct(options.pop(name), dtype) for name in ("query", "key"))
     assert gets_cudnn(functools.partial(ops.attention, **options), query, key, key) == expected
+
+
+@pytest.mark.parametrize(
+    ("expected", "options"),
+    [
+        ("cudnn", {"is_causal": True}),
+        ("cudnn", {"is_causal": True, "window": 9}),
+        ("cudnn", {"mask": PADDING}),
+        ("cudnn", {"mask": ANY_MASK}),
+        ("triton", {"mask": PADDING, "is_causal": True}),
+        ("triton", {"segment_ids": np.zeros((5, 64), int)}),
+        ("triton", {"dropout": 0.1, "dropout_key": np.zeros(2, np.uint32)}),
+    ],
+)
+def test_triton_gets_the_calls_for_which_it_would_need_a_mask(beside_triton, expected, options):
+    x = jax.ShapeDtypeStruct((5, 4, 64, 32), "bfloat16")
+    assert beside_triton(functools.partial(ops.attention, **options), x, x, x) == expected
+
+
+@pytest.mark.parametrize(
+    ("steps", "length", "expected"),
+    [(256, 512, "cudnn"), (256, 8192, "triton"), (1, 512, "decoding_triton")],
+)
+def test_it_prefills_a_cache_that_is_not_mostly_empty(beside_triton, key, steps, length, expected):
+    def decode(x):
+        layer = jax.tree.map(jnp.bfloat16, nn.AttentionConfig(32, 2, is_causal=True).init(key))
+        return layer.decode(x, layer.init_cache(1, length))
+
+    assert beside_triton(decode, jax.ShapeDtypeStruct((1, steps, 32), "bfloat16")) == expected
+
+
+@pytest.fixture
+def beside_triton(monkeypatch):
+    def zeros(name, grid, arguments, results, **options):
+        return jax.tree.map(jnp.zeros_like, results)
+
+    if not HAS_A_GPU:  # Nothing runs, so Triton need not be installed.
+        monkeypatch.setattr(card, "find", lambda: card.Card(90, None))
+        monkeypatch.setattr(card, "jax_triton", lambda: card)
+        monkeypatch.setattr(flash_attention, "launch", zeros)
+
+    def algorithm(function, *inputs):
+        found = extend.XlaBackend().explain(function, *inputs, platform="cuda")
+        return next(choice.algorithm for choice in found if choice.kernel == "attention_fwd")
+
+    return algorithm
 
 
 def stand_in(monkeypatch):
@@ -101,15 +146,25 @@ class WithAnotherBackwardPass(AsOnAGpu):
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
-        (ON_A_GPU, {}),
-        (ON_A_GPU, {"is_causal": True}),
-        (ON_A_GPU, {"mask": PADDING}),
-        (ON_A_GPU, {"mask": PADDING, "is_causal": True}),
-        (ON_A_GPU, {"mask": ANY_MASK}),
-        (ON_A_GPU, {"segment_ids": PADDING[:, 0, 0].astype(int), "window": 9, "is_causal": True}),
-        (bj.Autodiff(WithAnotherBackwardPass()), {"mask": PADDING}),
+        (IN_CUDNN, {}),
+        (IN_CUDNN, {"is_causal": True}),
+        (IN_CUDNN, {"is_causal": True, "window": 9}),
+        (IN_CUDNN, {"mask": PADDING}),
+        (IN_CUDNN, {"mask": PADDING, "is_causal": True}),
+        (IN_CUDNN, {"mask": ANY_MASK}),
+        (IN_CUDNN, {"segment_ids": PADDING[:, 0, 0].astype(int), "window": 9, "is_causal": True}),
+        (bj.Autodiff(WithAnotherBackwardPass(forbid="*triton")), {"mask": PADDING}),
     ],
-    ids=["plain", "causal", "padding", "causal padding", "any mask", "packed", "statistics"],
+    ids=[
+        "plain",
+        "causal",
+        "window",
+        "padding",
+        "causal padding",
+        "any mask",
+        "packed",
+        "statistics",
+    ],
 )
 @pytest.mark.parametrize("steps", [64, 63] if HAS_A_GPU else [63])
 def test_it_gives_the_references_results(monkeypatch, backend, options, steps):

@@ -147,7 +147,7 @@ def test_every_kernel_is_called_by_some_op(key):
         layers = drawn(lambda: [x(4, 4, True).init(key) for x in (nn.LstmConfig, nn.GruConfig)])
         jax.eval_shape(jax.grad(network, 2), *layers, TINY)
     # Only a tuned algorithm calls that one.
-    assert called == set(kernels.__all__) - {"linear_logsumexp_with_grads"}
+    assert called == set(kernels.__all__) - {"linear_logsumexp_with_grads", "softmax_weights"}
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def linear_cross_entropy(
     """Return `cross_entropy(linear(hidden, weight, bias), targets, ...)`, in less memory.
 
     Under the hand-written rules, both passes take the logits in blocks. On a GPU or TPU a block
-    has about 256 MiB. On a CPU it has at most 512 classes or 256 rows, unless the logits are few:
+    has up to 1 GiB. On a CPU it has at most 512 classes or 256 rows, unless the logits are few:
     no more than two million, or than the values of the weight.
 
     Args:

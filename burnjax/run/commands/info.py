@@ -2,7 +2,7 @@
 
 import jax
 
-from burnjax.ops._internal import native_library
+from burnjax.ops._internal import gpu_kernels, native_library
 from burnjax.run.provenance import environment
 
 
@@ -18,6 +18,7 @@ def info() -> str:
         **environment()["versions"],
         "devices": ", ".join(f"{x.platform}:{x.id} ({x.device_kind})" for x in jax.local_devices()),
         "CPU kernels": kernels,
+        "GPU kernels": f"\n{'':19}".join(gpu_kernels()),
         "compilation cache": cache or "off",
     }
     return "\n".join(f"{name:19}{value}" for name, value in lines.items())

@@ -25,6 +25,12 @@ def zero_like(x: Array) -> Array:
     return jnp.zeros_like(x, shape=())
 
 
+def mesh_of(arrays: Any) -> jax.sharding.AbstractMesh:
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    mesh: jax.sharding.AbstractMesh = max(meshes, key=lambda x: x.size)  # A constant is on none.
+    return mesh
+
+
 def over_rows(
     backend: Backend,
     kernel: Callable[..., tuple[Any, Any]],
@@ -41,8 +47,7 @@ def over_rows(
     nothing to the total. `prepare(zero, *shared)` may change what is shared, once. That zero
     is `zero_of(batched[0])`, which also starts the results.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((batched, shared)))
-    mesh = max(meshes, key=lambda each: each.size)  # A constant is on none.
+    mesh = mesh_of((batched, shared))
     axes = _axes_for_batch(mesh, len(batched[0]))
     max_rows = block_size(backend, max(max_rows, 1))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from burnjax.core import Backend
 from burnjax.core.devices import PLATFORMS
 from burnjax.core.dtypes import describe
 from burnjax.core.errors import suggest
-from burnjax.ops.backends.xla.native.fallback import with_fallback
+from burnjax.ops.backends.xla.foreign import with_fallback
+from burnjax.ops.backends.xla.partitioning import Split, on_each_device
 from burnjax.ops.base.kernels.kernel import Kernel
 
 ACCELERATOR = "accelerator"
@@ -57,14 +59,28 @@ class Algorithm:
 
 
 @dataclasses.dataclass(frozen=True)
-class NativeAlgorithm(Algorithm):
-    """A row that calls C++. The other rows stand in wherever JAX must see inside the call.
+class ForeignAlgorithm(Algorithm):
+    """A row that leaves XLA. The jnp rows stand in wherever JAX must see inside the call.
 
     Attributes:
         takes_used: Whether `run` takes `used`, which says of each result whether anything reads it.
+        split: How the devices of a mesh share a call. Without it, a mesh gets the jnp rows.
+        passes_check: Takes the row and the kernel's arguments, and says whether such a call gives
+            the right results on this machine. It is asked last, since it may have to run one.
+        has_jax_rules: Whether JAX knows the call, and batches and shards it by its own rules.
     """
 
     takes_used: bool = False
+    split: Split | None = None
+    passes_check: Callable[..., bool] = _always
+    has_jax_rules: bool = False
+
+    def call(self, fallback: Callable[..., Any], backend: Backend, *args: Any) -> Any:
+        if self.has_jax_rules:
+            return self.run(backend, *args)
+        options: Any = {"platform": self.platform, "takes_used": self.takes_used}
+        run = functools.partial(with_fallback, self.run, fallback, backend, **options)
+        return run(*args) if self.split is None else on_each_device(run, self.split, *args)
 
 
 class Choice(NamedTuple):
@@ -109,19 +125,21 @@ class Dispatcher:
             and not _matches(row, self.forbid)
             and row.supports(*args)
         ]
-        forced = next((row for row in rows if _matches(row, self.force)), None)
-        return forced or next((row for row in rows if row.is_faster(*args)), None)
+        forced = (row for row in rows if _matches(row, self.force))
+        for row in itertools.chain(forced, (row for row in rows if row.is_faster(*args))):
+            if not isinstance(row, ForeignAlgorithm) or row.passes_check(row, *args):
+                return row
+        return None
 
     @property
-    def _without_native(self) -> "Dispatcher":
-        native = {row.name for row in self.table if isinstance(row, NativeAlgorithm)}
-        return Dispatcher(self.table, self.force, (*self.forbid, *native))
+    def _in_jnp(self) -> "Dispatcher":
+        foreign = {row.name for row in self.table if isinstance(row, ForeignAlgorithm)}
+        return Dispatcher(self.table, self.force, (*self.forbid, *foreign))
 
     def run(self, kernel: Kernel[..., Any], backend: Backend, *args: Any) -> Any:
         def call(row: Algorithm | None) -> Any:
-            if isinstance(row, NativeAlgorithm):
-                fallback = functools.partial(self._without_native.run, kernel)
-                return with_fallback(row.run, fallback, (backend, *args), row.takes_used)
+            if isinstance(row, ForeignAlgorithm):
+                return row.call(functools.partial(self._in_jnp.run, kernel), backend, *args)
             return (kernel.plain if row is None else row.run)(backend, *args)
 
         default = self.choose(kernel, self.platform, *args)

@@ -17,8 +17,15 @@ from jax import Array, lax
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.base import kernels
-from burnjax.ops.base.kernels.cross_entropy import FEW_LOGITS, Head, HeadGrads, LogSumExpStats
+from burnjax.ops.base.kernels.cross_entropy import (
+    FEW_LOGITS,
+    Head,
+    HeadGrads,
+    LogSumExpStats,
+    with_grads_of_classes,
+)
 from burnjax.ops.base.primitive import allow_promotion
+from burnjax.ops.base.windows import pad_dim
 
 _MIN_ROWS = 1024
 
@@ -49,17 +56,27 @@ def fwd(
 
 
 def in_row_blocks(
-    backend: Backend, head: Head, cotangent: Array, loop: Callable[..., tuple[Any, Any]]
+    backend: Backend,
+    head: Head,
+    cotangent: Array,
+    loop: Callable[..., tuple[Any, Any]],
+    alignment: int = 1,
 ) -> tuple[LogSumExpStats, Any]:
-    """`linear_logsumexp_with_grads`, where `loop` is `over_rows` with a platform's block size."""
+    """`linear_logsumexp_with_grads`, where `loop` is `over_rows` with a platform's block size.
+
+    The classes are padded to a multiple of `alignment`.
+    """
+    classes = len(head.table)
 
     def block(rows: Array, labels: Array, cotangent: Array, table: Array, bias: Array) -> Any:
         part = Head(rows, table, bias, labels)
-        stats, (drows, *sums) = kernels.linear_logsumexp_with_grads.plain(backend, part, cotangent)
+        stats, (drows, *sums) = with_grads_of_classes(backend, part, cotangent, classes)
         return (stats, drows), sums
 
-    batched, shared = [head.rows, head.labels, cotangent], [head.table, head.bias]
-    (stats, drows), sums = loop(backend, block, batched, shared)
+    shared = jax.tree.map(
+        lambda x: pad_dim(x, 0, 0, 0, -classes % alignment), [head.table, head.bias]
+    )
+    (stats, drows), sums = loop(backend, block, [head.rows, head.labels, cotangent], shared)
     return stats, (drows, *sums)
 
 
@@ -100,7 +117,11 @@ def _finish(
         grads: HeadGrads = jax.tree.map(_cast_like, (drows, dtable, dbias), head[:3])
         return grads
 
-    chosen: HeadGrads = lax.cond(was_right, scaled, lambda: plain(head, stats, cotangents))
+    @jax.named_scope("wrong_guess")
+    def recomputed() -> HeadGrads:
+        return plain(head, stats, cotangents)
+
+    chosen: HeadGrads = lax.cond(was_right, scaled, recomputed)
     return chosen
 
 

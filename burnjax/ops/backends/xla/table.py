@@ -8,8 +8,10 @@ from burnjax.ops.backends.xla import portable, precomputed_grads
 from burnjax.ops.backends.xla.accelerator import (
     attention as large_attention,
     batch_norm,
+    channel_sum,
     convolution,
     cross_entropy as large_loss,
+    layer_norm,
     pooling as winners,
 )
 from burnjax.ops.backends.xla.cpu import (
@@ -23,11 +25,11 @@ from burnjax.ops.backends.xla.cpu import (
     winograd,
 )
 from burnjax.ops.backends.xla.cpu.patches import grad_rows
-from burnjax.ops.backends.xla.cuda import cudnn_attention
+from burnjax.ops.backends.xla.cuda.table import ALGORITHMS as CUDA_ALGORITHMS
 from burnjax.ops.backends.xla.dispatch import (
     ACCELERATOR,
     Algorithm as Row,
-    NativeAlgorithm as Native,
+    ForeignAlgorithm as Foreign,
 )
 from burnjax.ops.backends.xla.native import (
     attention as flash,
@@ -48,39 +50,41 @@ _F2, _F4 = winograd.F2, winograd.F4
 # fmt: off
 ALGORITHMS = (
     # Kernel, name, run, platform, supports, is_faster.
-    Native(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
-    Native(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
-    Native(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
-    Native(k.matmul_plus_low_rank, "native", matmul.low_rank, "cpu", matmul.supports_low_rank,
-           matmul.is_low_rank_faster),
-    Native(k.matmul_nt, "decoding_native", decoding.matmul_nt, "cpu", NT.supports,
-           decoding.is_matmul_faster),
-    Native(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",
-           decoding.supports_quantized, decoding.is_quantized_faster),
+    Foreign(k.matmul, "native", NN.run, "cpu", NN.supports, NN.is_faster),
+    Foreign(k.matmul_nt, "native", NT.run, "cpu", NT.supports, NT.is_faster),
+    Foreign(k.matmul_tn, "native", TN.run, "cpu", TN.supports, TN.is_faster),
+    Foreign(k.matmul_plus_low_rank, "native", matmul.low_rank, "cpu", matmul.supports_low_rank,
+            matmul.is_low_rank_faster),
+    Foreign(k.matmul_nt, "decoding_native", decoding.matmul_nt, "cpu", NT.supports,
+            decoding.is_matmul_faster),
+    Foreign(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",
+            decoding.supports_quantized, decoding.is_quantized_faster),
     *conv.rows("depthwise_native", "depthwise", conv.is_depthwise),
     *conv.rows("winograd_native", "winograd", conv.is_3x3, conv.is_winograd_faster),
     *conv.rows("direct_native", "conv", conv.is_direct),
-    Native(k.batch_norm_fwd, "native", norm.batch_norm_fwd, "cpu", norm.supports_batch_norm_fwd),
-    Native(k.batch_norm_bwd, "native", norm.batch_norm_bwd, "cpu", norm.supports_batch_norm_bwd,
-           takes_used=True),
-    Native(k.channel_sum, "native", norm.channel_sum, "cpu", can_run, norm.is_channel_sum_faster),
-    Native(k.layer_norm_fwd, "native", norm.layer_norm_fwd, "cpu", norm.supports_layer_norm_fwd,
-           takes_used=True),
-    Native(k.layer_norm_bwd, "native", norm.layer_norm_bwd, "cpu", norm.supports_layer_norm_bwd,
-           takes_used=True),
-    Native(k.window_max_fwd, "native", pool.fwd, "cpu", pool.supports, pool.is_faster,
-           takes_used=True),
-    Native(k.window_max_bwd, "native", pool.bwd, "cpu", pool.supports_bwd, pool.is_faster_bwd),
-    Native(k.attention_fwd, "native", flash.fwd, "cpu", flash.supports, flash.is_faster),
-    Native(k.attention_fwd, "decoding_native", flash.decode, "cpu", flash.supports_decoding,
-           flash.is_decoding_faster),
-    Native(k.attention_bwd, "native", flash.bwd, "cpu", flash.supports, flash.is_faster),
-    Native(k.linear_logsumexp_with_grads, "native", loss.run, "cpu", loss.supports,
-           takes_used=True),
-    Native(k.lstm_fwd, "native", recurrent.lstm_fwd, "cpu", recurrent.supports, takes_used=True),
-    Native(k.lstm_bwd, "native", recurrent.lstm_bwd, "cpu", recurrent.supports),
-    Native(k.gru_fwd, "native", recurrent.gru_fwd, "cpu", recurrent.supports, takes_used=True),
-    Native(k.gru_bwd, "native", recurrent.gru_bwd, "cpu", recurrent.supports),
+    Foreign(k.batch_norm_fwd, "native", norm.batch_norm_fwd, "cpu", norm.supports_batch_norm_fwd),
+    Foreign(k.batch_norm_bwd, "native", norm.batch_norm_bwd, "cpu", norm.supports_batch_norm_bwd,
+            takes_used=True),
+    Foreign(k.channel_sum, "native", norm.channel_sum, "cpu", can_run, norm.is_channel_sum_faster),
+    Foreign(k.layer_norm_fwd, "native", norm.layer_norm_fwd, "cpu", norm.supports_layer_norm_fwd,
+            takes_used=True),
+    Foreign(k.layer_norm_bwd, "native", norm.layer_norm_bwd, "cpu", norm.supports_layer_norm_bwd,
+            takes_used=True),
+    Foreign(k.window_max_fwd, "native", pool.fwd, "cpu", pool.supports, pool.is_faster,
+            takes_used=True),
+    Foreign(k.window_max_bwd, "native", pool.bwd, "cpu", pool.supports_bwd, pool.is_faster_bwd),
+    Foreign(k.attention_fwd, "native", flash.fwd, "cpu", flash.supports, flash.is_faster),
+    Foreign(k.attention_fwd, "decoding_native", flash.decode, "cpu", flash.supports_decoding,
+            flash.is_decoding_faster),
+    Foreign(k.attention_bwd, "native", flash.bwd, "cpu", flash.supports, flash.is_faster),
+    Foreign(k.linear_logsumexp_with_grads, "native", loss.run, "cpu", loss.supports,
+            takes_used=True),
+    Foreign(k.lstm_fwd, "native", recurrent.lstm_fwd, "cpu", recurrent.supports, takes_used=True),
+    Foreign(k.lstm_bwd, "native", recurrent.lstm_bwd, "cpu", recurrent.supports),
+    Foreign(k.gru_fwd, "native", recurrent.gru_fwd, "cpu", recurrent.supports, takes_used=True),
+    Foreign(k.gru_bwd, "native", recurrent.gru_bwd, "cpu", recurrent.supports),
+
+    *CUDA_ALGORITHMS,
 
     Row(k.conv, "depthwise", depthwise.conv, "cpu", depthwise.supports),
     Row(k.conv, "winograd_f2", _F2.conv, "cpu", winograd.supports, _F2.is_faster),
@@ -102,11 +106,13 @@ ALGORITHMS = (
     Row(k.batch_norm_fwd, "one_pass", batch_norm.fwd, ACCELERATOR, batch_norm.supports_fwd),
     Row(k.batch_norm_bwd, "one_pass", batch_norm.bwd, ACCELERATOR, batch_norm.supports_bwd),
 
+    Row(k.layer_norm_fwd, "recomputed", layer_norm.fwd, ACCELERATOR, layer_norm.supports_fwd),
+    Row(k.layer_norm_bwd, "recomputed", layer_norm.bwd, ACCELERATOR, layer_norm.supports_bwd),
+    Row(k.channel_sum, "one_pass", channel_sum.run, ACCELERATOR, channel_sum.supports),
+
     Row(k.window_max, "running_max", pooling.window_max, "cpu", is_faster=pooling.is_faster),
     Row(k.window_max_fwd, "optimization_barrier", winners.fwd, ACCELERATOR),
 
-    Row(k.attention_fwd, "cudnn", cudnn_attention.fwd, "cuda", cudnn_attention.supports),
-    Row(k.attention_bwd, "cudnn", cudnn_attention.bwd, "cuda", cudnn_attention.supports),
     Row(k.attention_fwd, "query_blocks", attention.fwd, "cpu", attention.supports,
         attention.is_faster),
     Row(k.attention_bwd, "query_blocks", attention.bwd, "cpu", attention.supports,

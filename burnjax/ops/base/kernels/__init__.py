@@ -19,6 +19,7 @@ from burnjax.ops.base.kernels.cross_entropy import (
     linear_logsumexp_bwd as linear_logsumexp_bwd,
     linear_logsumexp_fwd as linear_logsumexp_fwd,
     linear_logsumexp_with_grads as linear_logsumexp_with_grads,
+    softmax_weights as softmax_weights,
 )
 from burnjax.ops.base.kernels.general import (
     channel_sum as channel_sum,

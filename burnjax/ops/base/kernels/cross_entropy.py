@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
+from burnjax.core.static import Static
 from burnjax.ops.base.kernels.general import add_bias, matmul, matmul_nt, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel, block_size
 from burnjax.ops.base.namespace import Namespace, XpArray
@@ -22,6 +23,13 @@ class Head(NamedTuple):
     table: Array  # `[classes, features]`
     bias: Array | None
     labels: Array
+
+
+class Logits(NamedTuple):
+    products: Array  # `[rows, columns]`, to which the bias is still to be added.
+    bias: Array | None
+    labels: Array
+    classes: Static[int]  # The columns past so many are padding.
 
 
 class LogSumExpStats(NamedTuple):
@@ -163,25 +171,43 @@ def linear_logsumexp_with_grads(
     The rows' gradient is for cotangents of 1, and those of the table and bias for `cotangent`.
     All are in at least float32.
     """
+    return with_grads_of_classes(backend, head, cotangent, len(head.table))
+
+
+def with_grads_of_classes(
+    backend: Backend, head: Head, cotangent: Array, classes: int
+) -> tuple[LogSumExpStats, HeadGrads]:
+    """As above, for a table and a bias that may be padded. Their gradients are not."""
     rows, table, bias, labels = head
-    logits = add_bias(backend, upcast(matmul_nt(backend, rows, table)), bias)
-    row_max = lax.stop_gradient(logits.max(1))
-    weights = jnp.exp(logits - row_max[:, None])
-    row_sum = weights.sum(1)
-    picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
-    share = cotangent / row_sum
+    logits = Logits(matmul_nt(backend, rows, table), bias, labels, Static(classes))
+    stats, weights = softmax_weights(backend, logits)
+    share = cotangent / stats.row_sum
+    shares = (share[:, None] * rows).astype(rows.dtype)
+    drows = upcast(matmul(backend, weights, table))
+    dtable = upcast(matmul(backend, weights.T, shares)[:classes])
+    # The target's term all but cancels against its logit's, so it must not be rounded.
+    target = jnp.exp(stats.picked - stats.row_max)
+    drows += target[:, None] * table[labels]
+    dtable = dtable.at[labels].add((target * share)[:, None] * rows)
+    dbias = None
+    if bias is not None:
+        others = jnp.matmul(share.astype(rows.dtype), weights, preferred_element_type=share.dtype)
+        dbias = others[:classes].at[labels].add(target * share)
+    return stats, (drows / stats.row_sum[:, None], dtable, dbias)
 
-    def products(weights: Array) -> tuple[Array, Array]:
-        rounded, shares = weights.astype(rows.dtype), (share[:, None] * rows).astype(rows.dtype)
-        return upcast(matmul(backend, rounded, table)), upcast(matmul(backend, rounded.T, shares))
 
-    if rows.dtype == weights.dtype:
-        drows, dtable = products(weights)
-    else:
-        # The target's term all but cancels against its logit's, so it must not be rounded.
-        drows, dtable = products(jnp.where(jnp.arange(len(table)) == labels[:, None], 0, weights))
-        target = jnp.exp(picked - row_max)[:, None]
-        drows += target * table[labels]
-        dtable = dtable.at[labels].add(target * share[:, None] * rows)
-    dbias = None if bias is None else share @ weights
-    return LogSumExpStats(row_max, row_sum, picked), (drows / row_sum[:, None], dtable, dbias)
+@Kernel
+def softmax_weights(backend: Backend, logits: Logits) -> tuple[LogSumExpStats, Array]:
+    """Return the statistics, and `exp(logit - row_max)` in the products' dtype.
+
+    The weights are 0 at each row's target, and in the padding.
+    """
+    at = lax.iota(jnp.int32, logits.products.shape[1])
+    wide = add_bias(backend, upcast(logits.products), logits.bias)
+    if logits.classes.value < len(at):
+        wide = jnp.where(at < logits.classes.value, wide, -jnp.inf)
+    row_max = lax.stop_gradient(wide.max(1))
+    weights = jnp.exp(wide - row_max[:, None])
+    picked = jnp.take_along_axis(wide, logits.labels[:, None], 1, mode="clip")[:, 0]
+    others = jnp.where(at == logits.labels[:, None], 0, weights).astype(logits.products.dtype)
+    return LogSumExpStats(row_max, weights.sum(1), picked), others

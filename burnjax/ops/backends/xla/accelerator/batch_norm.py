@@ -31,7 +31,7 @@ def _sum(x: Array) -> Array:
     return x.sum(range(x.ndim - 1))
 
 
-def _sums(x: Array, y: Array) -> tuple[Array, Array]:
+def channel_sums(x: Array, y: Array) -> tuple[Array, Array]:
     """One reduction, since XLA would finish each of two in a kernel of its own."""
     zeros, dims = (np.zeros((), x.dtype),) * 2, range(x.ndim - 1)
     both: tuple[Array, Array] = lax.reduce(
@@ -54,7 +54,7 @@ def fwd(
     origin = lax.stop_gradient(upcast(middles[0 if rows is None else rows.argmax()]))
     origin = origin if rows is None else jnp.where(rows.any(), origin, 0)
     shifted, count = _real(x - origin, rows), values_per_channel(x, rows, axis)
-    total, squares = _sums(shifted, shifted * shifted)
+    total, squares = channel_sums(shifted, shifted * shifted)
     offset = total / count
     variance = jnp.maximum(squares / count - offset * offset, 0)
     mean = origin + offset

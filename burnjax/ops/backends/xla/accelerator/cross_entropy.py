@@ -19,7 +19,7 @@ from burnjax.ops.base.kernels.cross_entropy import (
 )
 
 _BLOCK_BYTES = 2**28  # Of logits. A pass holds about two such arrays.
-_ALIGNMENT = 128
+_ALIGNMENT = 128  # cuBLAS is slow on other sizes, and XLA would copy the logits to pad them.
 
 
 def _logits_per_block(head: Head) -> int:
@@ -60,6 +60,9 @@ def bwd(
     return bwd_in_class_blocks(backend, head._replace(rows=rows), stats, cotangents, size)
 
 
-def with_grads(backend: Backend, head: Head, cotangent: Array) -> tuple[LogSumExpStats, Any]:
-    loop = functools.partial(over_rows, max_rows=_logits_per_block(head) // len(head.table))
-    return in_row_blocks(backend, head, cotangent, loop)
+def with_grads(
+    backend: Backend, head: Head, cotangent: Array, block_bytes: int = _BLOCK_BYTES
+) -> tuple[LogSumExpStats, Any]:
+    max_rows = block_bytes // (len(head.table) * head.rows.dtype.itemsize)
+    loop = functools.partial(over_rows, max_rows=max_rows)
+    return in_row_blocks(backend, head, cotangent, loop, _ALIGNMENT)

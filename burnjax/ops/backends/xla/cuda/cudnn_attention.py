@@ -16,14 +16,15 @@ from jax import Array
 
 from burnjax.core import Backend
 from burnjax.ops.backends.xla.blocks import is_static
+from burnjax.ops.backends.xla.cuda import card
 from burnjax.ops.base.kernels.attention import (
     AttentionGrads,
     AttentionInputs,
     AttentionOutputs,
 )
 
-_MIN_COMPUTE_CAPABILITY = 8.0
 _MAX_BROADCAST_MASK_SIZE = 2**26
+_MAX_KEYS_FOR_EACH_QUERY = 4  # In a prefill. cuDNN also reads the empty part of a KV cache.
 
 
 def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
@@ -31,6 +32,7 @@ def fwd(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
     # JAX would round the log-sum-exp that it returns. The exact one is its float32 residual.
     (logsumexp,) = (x for x in jax.tree.leaves(pullback) if x.dtype == jnp.float32 and x.ndim == 3)
     row_max = logsumexp[:, :, : y.shape[2], None]
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     return AttentionOutputs(y, row_max, jnp.ones_like(row_max))
 
 
@@ -41,21 +43,26 @@ def bwd(
 
 
 def _with_pullback(inputs: AttentionInputs) -> Any:
-    mask, causal = _mask_and_causal(inputs)
-    attend = functools.partial(_attention, mask=mask, scale=inputs.options.scale, causal=causal)
+    (mask, causal), scale = _mask_and_causal(inputs), inputs.options.scale
+    window = inputs.options.window if causal else None
+    attend = functools.partial(_attention, mask=mask, scale=scale, causal=causal, window=window)
     return jax.vjp(attend, inputs.query, inputs.key, inputs.value)
 
 
 def _mask_and_causal(inputs: AttentionInputs) -> tuple[Array | None, bool]:
-    """Of all ranges cuDNN takes only a causal mask, which it aligns at the top left."""
-    is_askew = inputs.options.is_causal and inputs.query.shape[2] != inputs.key.shape[2]
-    if inputs.options.has_own_ranges or inputs.options.window or is_askew:
+    """Of all ranges cuDNN takes only a causal mask, aligned at the top left, and its window."""
+    options = inputs.options
+    is_askew = options.is_causal and inputs.query.shape[2] != inputs.key.shape[2]
+    has_other_window = options.window and not (options.is_causal and inputs.mask is None)
+    if options.has_own_ranges or has_other_window or is_askew:
         return inputs.hidden, False
-    return inputs.mask, inputs.options.is_causal
+    return inputs.mask, options.is_causal
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "causal"))
-def _attention(*operands: Array, mask: Array | None, scale: float, causal: bool) -> Array:
+@functools.partial(jax.jit, static_argnames=("scale", "causal", "window"))
+def _attention(
+    *operands: Array, mask: Array | None, scale: float, causal: bool, window: int | None
+) -> Array:
     query, key, value = (x.swapaxes(1, 2) for x in operands)
     queries, (batch, keys) = query.shape[1], key.shape[:2]
     lengths, visible, sees_a_key = None, None, None
@@ -83,6 +90,7 @@ def _attention(*operands: Array, mask: Array | None, scale: float, causal: bool)
         key_value_seq_lengths=lengths,
         scale=scale,
         is_causal=causal,
+        local_window_size=None if window is None else (window - 1, 0),
         implementation="cudnn",
     )[:, :queries].swapaxes(1, 2)
     return y if sees_a_key is None else jnp.where(sees_a_key, y, 0)
@@ -127,7 +135,20 @@ def supports(inputs: AttentionInputs, *_: Any) -> bool:
     return True
 
 
+def is_faster(inputs: AttentionInputs, *_: Any) -> bool:
+    """Than the Triton kernels, which skip the keys outside the ranges and need no mask for them."""
+    mask, causal = _mask_and_causal(inputs)
+    queries, keys = inputs.query.shape[2], inputs.key.shape[2]
+    if mask is None or _is_padding(mask, causal):
+        return True
+    is_prefill = inputs.options.has_own_ranges and queries < keys
+    is_dense = inputs.mask is not None and inputs.mask.shape[2] > 1
+    return (
+        keys <= _MAX_KEYS_FOR_EACH_QUERY * queries
+        if is_prefill
+        else mask is inputs.mask and is_dense
+    )
+
+
 def _has_a_recent_gpu() -> bool:
-    device = jax.local_devices()[0]
-    is_cuda = "cuda" in device.client.platform_version.lower()
-    return is_cuda and float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY
+    return not isinstance(found := card.find(), str) and found.device is not None

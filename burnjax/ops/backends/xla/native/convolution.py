@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from burnjax.core import Backend
-from burnjax.ops.backends.xla.dispatch import Algorithm, NativeAlgorithm
+from burnjax.ops.backends.xla.dispatch import Algorithm, ForeignAlgorithm
 from burnjax.ops.backends.xla.native.library import call, can_run
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.convolution import Shaped
@@ -54,10 +54,10 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
         return wins(x, weight, windows, groups)
 
     return [
-        NativeAlgorithm(kernels.conv, name, conv, "cpu", supports, is_faster),
-        NativeAlgorithm(kernels.conv_input_grad, name, input_grad, "cpu", supports, is_faster),
-        NativeAlgorithm(kernels.conv_weight_grad, name, weight_grad, "cpu", supports, is_faster),
-        NativeAlgorithm(kernels.conv_grads, name, grads, "cpu", supports, is_faster, True),
+        ForeignAlgorithm(kernels.conv, name, conv, "cpu", supports, is_faster),
+        ForeignAlgorithm(kernels.conv_input_grad, name, input_grad, "cpu", supports, is_faster),
+        ForeignAlgorithm(kernels.conv_weight_grad, name, weight_grad, "cpu", supports, is_faster),
+        ForeignAlgorithm(kernels.conv_grads, name, grads, "cpu", supports, is_faster, True),
     ]
 
 

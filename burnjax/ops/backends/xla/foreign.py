@@ -1,8 +1,8 @@
-"""A JAX primitive that makes a foreign call safe under every transform.
+"""A JAX primitive that makes a foreign call, to C++ or Triton, safe under every transform.
 
-A bare `ffi_call` has no derivative, batching or sharding, and `jax.export` refuses it. So the C++
-runs only in a program for one CPU device, or inside `shard_map`. Everywhere else a function in jnp
-stands in, which is traced only then.
+A bare call has no derivative, batching or sharding, and `jax.export` refuses it. So it runs only on
+its own platform, in a program for one device or inside `shard_map`. Everywhere else a function in
+jnp stands in, which is traced only then.
 """
 
 import dataclasses
@@ -23,32 +23,38 @@ _Used = tuple[bool, ...]
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Call:
-    native: Callable[..., Any]
+    foreign: Callable[..., Any]
     fallback: Callable[..., Any]
+    platform: str | None
     takes_used: bool
     arguments: Callable[[Sequence[Array]], Any]
+    precision: str | None  # Its `with` may have ended by the time that the call is lowered.
     # Of the results.
     tree: Any = None
     avals: Sequence[Any] = ()
 
-    def run(self, *arrays: Array, used: _Used, is_native: bool = False) -> list[Array]:
-        function = self.native if is_native else self.fallback
-        if is_native and self.takes_used:
+    def run(self, *arrays: Array, used: _Used, is_foreign: bool = False) -> list[Array]:
+        function = self.foreign if is_foreign else self.fallback
+        if is_foreign and self.takes_used:
             function = functools.partial(function, used=self.tree.unflatten(used))
-        with allow_promotion():
+        with allow_promotion(), jax.default_matmul_precision(self.precision):
             results = jax.tree.leaves(function(*self.arguments(arrays)))
         return list(itertools.compress(results, used))
 
     def __repr__(self) -> str:
-        return getattr(self.native, "__name__", "native")
+        return getattr(self.foreign, "__name__", "foreign")
 
 
 def with_fallback(
-    native: Callable[..., Any], fallback: Callable[..., Any], args: Any, takes_used: bool
+    foreign: Callable[..., Any],
+    fallback: Callable[..., Any],
+    *args: Any,
+    platform: str | None,
+    takes_used: bool,
 ) -> Any:
-    """Return `native(*args)` where it can run, and `fallback(*args)` elsewhere.
+    """Return `foreign(*args)` where it can run, and `fallback(*args)` elsewhere.
 
-    With `takes_used`, `native` may be told `used`: a flag for each result, in their structure.
+    With `takes_used`, `foreign` may be told `used`: a flag for each result, in their structure.
     """
     leaves, tree = jax.tree.flatten(args)
     arrays = [x for x in leaves if isinstance(x, Array)]
@@ -58,35 +64,35 @@ def with_fallback(
         remaining = iter(arrays)
         return jax.tree.unflatten(tree, [next(remaining) if x is None else x for x in static])
 
-    call = _Call(native, fallback, takes_used, arguments)
-    jaxpr, shapes = jax.make_jaxpr(lambda x: native(*arguments(x)), return_shape=True)(arrays)
+    precision = jax.config.values["jax_default_matmul_precision"]
+    call = _Call(foreign, fallback, platform, takes_used, arguments, precision)
+    jaxpr, shapes = jax.make_jaxpr(lambda x: foreign(*arguments(x)), return_shape=True)(arrays)
     call.tree, call.avals = jax.tree.structure(shapes), jaxpr.out_avals
-    return call.tree.unflatten(_native_p.bind(*arrays, call=call, used=(True,) * len(call.avals)))
+    return call.tree.unflatten(_foreign_p.bind(*arrays, call=call, used=(True,) * len(call.avals)))
 
 
-_native_p = Primitive("native")
-_native_p.multiple_results = True
+_foreign_p = Primitive("foreign")
+_foreign_p.multiple_results = True
 
 
 def _eagerly(*arrays: Array, **params: Any) -> Any:
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(_native_p.bind, **params))(*arrays)
+        return jax.jit(functools.partial(_foreign_p.bind, **params))(*arrays)
 
 
 def _result_types(*avals: Any, call: _Call, used: _Used) -> list[Any]:
     return list(itertools.compress(call.avals, used))
 
 
-def _lower(ctx: Any, *operands: Any, call: _Call, used: _Used, is_cpu: bool = False) -> Any:
+def _lower(ctx: Any, *operands: Any, call: _Call, used: _Used, platform: str | None = None) -> Any:
     module, axes = ctx.module_context, ctx.module_context.axis_context
     if hasattr(axes, "manual_axes"):
         is_whole = all(size == 1 or x in axes.manual_axes for x, size in axes.mesh.shape.items())
     else:
         is_whole = getattr(axes, "num_devices", None) == 1
-    is_native = is_cpu and is_whole and not module.lowering_parameters.for_export
-    return mlir.lower_fun(functools.partial(call.run, used=used, is_native=is_native))(
-        ctx, *operands
-    )
+    can_call = call.platform in (None, platform) and not module.lowering_parameters.for_export
+    run = functools.partial(call.run, used=used, is_foreign=can_call and is_whole)
+    return mlir.lower_fun(run)(ctx, *operands)
 
 
 def _of_some(call: _Call, used: _Used, arrays: Any, places: list[int]) -> Callable[..., Any]:
@@ -130,11 +136,12 @@ def _drop_unused(needed: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn |
     return [True] * len(equation.invars), pruned
 
 
-_native_p.def_impl(_eagerly)
-_native_p.def_abstract_eval(_result_types)
-mlir.register_lowering(_native_p, _lower)
-mlir.register_lowering(_native_p, functools.partial(_lower, is_cpu=True), platform="cpu")
-ad.primitive_jvps[_native_p] = _jvp
-ad.primitive_transposes[_native_p] = _transpose
-batching.primitive_batchers[_native_p] = _batch
-partial_eval.dce_rules[_native_p] = _drop_unused
+_foreign_p.def_impl(_eagerly)
+_foreign_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_foreign_p, _lower)
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_foreign_p, functools.partial(_lower, platform=_platform), _platform)
+ad.primitive_jvps[_foreign_p] = _jvp
+ad.primitive_transposes[_foreign_p] = _transpose
+batching.primitive_batchers[_foreign_p] = _batch
+partial_eval.dce_rules[_foreign_p] = _drop_unused
