@@ -25,7 +25,7 @@ from burnjax.models.layers import check_mask_pad
 from burnjax.models.sampling import Sampler
 
 _SHORT_CHUNK, _LONG_CHUNK, _MIN_CACHE = 32, 256, 256
-_STEPS_PER_CALL = 64
+_STEPS_PER_CALL, _STEPS_PER_QUEUED_CALL = 64, 8
 _FIRST_ROOM = 1024  # The steps for which a cache has room at first, if the text may end early.
 
 
@@ -249,15 +249,21 @@ def _runs(
     """Yield the new tokens, up to `run` columns at a time.
 
     The cache has room for `first_room` steps, and doubles whenever it is full.
+
+    An accelerator would idle whenever the host looked at a result, as XLA does at each test of a
+    `while_loop`. So there a call has a fixed length, and the next is queued before it is read.
     """
-    xp = _namespace(*prompt)
+    xp, trips = _namespace(*prompt), None
+    if xp is np and _is_on_an_accelerator(model):
+        run = trips = min(run, _STEPS_PER_QUEUED_CALL)
     order = xp.argsort(~prompt.is_padding, axis=1, stable=True)  # Moves the padding to the left.
     tokens = xp.where(prompt.is_padding, 0, prompt.tokens)
     text = Prompt(*(xp.take_along_axis(x, order, 1) for x in (tokens, prompt.is_padding)))
     first, context, state = text.tokens.shape[1], model._max_context, None
     while (length := text.tokens.shape[1]) < first + steps:
         lacking = first + steps - length
-        room = min(lacking, length + first_room if state else first_room)
+        room = length + first_room if state else first_room
+        room = min(lacking, room + -room % run)  # A cache that goes on must not be overshot.
         if context:  # When it is full, the model goes on from its latest half.
             window = text.part(-((context + 1) // 2 if state else context))
             room = min(lacking, context + 1 - window.tokens.shape[1])
@@ -270,19 +276,29 @@ def _runs(
             history = text.tokens if model._continues_prompt else token[:, None]
             is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)
             state = _Decoding(token, cache, np.zeros(len(token), bool), is_seen)  # type: ignore[arg-type]
-        state, parts = state._replace(token=token, cache=cache), [text]
+        state, parts, queue = state._replace(token=token, cache=cache), [text], []
         for done in range(0, room, run):
             count = min(run, room - done)
-            state, drawn = _draw(model, state, sampler, stops, length + done, count)
-            new, has_stopped = _on_host(drawn)[:, :count], state.has_stopped
-            if not isinstance(new, Tracer) and (new < 0).any():
-                raise ValueError("generate got NaN logits from the model. Check its weights.")
-            yield new
-            if not isinstance(new, Tracer) and all(has_stopped.tolist()):
-                return
-            parts.append(Prompt(new.copy(), np.zeros(new.shape, bool)))
+            state, drawn = _draw(model, state, sampler, stops, length + done, count, trips)
+            queue.append((drawn, count))
+            while len(queue) > (trips is not None and done + run < room):
+                drawn, count = queue.pop(0)
+                new = _on_host(drawn)[:, :count]
+                if not isinstance(new, Tracer) and (new < 0).any():
+                    raise ValueError("generate got NaN logits from the model. Check its weights.")
+                yield new
+                if _namespace(new, stops) is np and np.isin(new[:, -1], stops).all():
+                    return
+                parts.append(Prompt(new.copy(), np.zeros(new.shape, bool)))
         xp = _namespace(new, *text)
         text = Prompt(*(xp.concatenate(each, 1) for each in zip(*parts, strict=True)))
+
+
+def _is_on_an_accelerator(model: Module) -> bool:
+    weight = next((x for x in jax.tree.leaves(model) if isinstance(x, Array)), None)
+    if weight is None or isinstance(weight, Tracer):
+        return False
+    return any(device.platform != "cpu" for device in weight.devices())
 
 
 def _are_kv_caches(cache: Any) -> bool:
@@ -318,18 +334,27 @@ def _read_chunk(model: Any, cache: Any, chunk: Prompt) -> Any:
     return model.decode(chunk.tokens, cache, mask_pad=chunk.is_padding)[1]  # XLA drops the logits.
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+@functools.partial(jax.jit, donate_argnames="state", static_argnames="trips")
 def _draw(
-    model: Any, state: _Decoding, sampler: Sampler, stops: Array, position: Array, count: Array
+    model: Any,
+    state: _Decoding,
+    sampler: Sampler,
+    stops: Array,
+    position: Array,
+    count: Array,
+    trips: int | None = None,
 ) -> tuple[_Decoding, Array]:
-    """Take `count` steps, or fewer if all rows stop. The last token fills the other columns."""
+    """Take `count` steps, or fewer if all rows stop. The last token fills the other columns.
+
+    With `trips`, the loop runs so often in any case. The steps past `count` change only the cache.
+    """
     columns = jnp.arange(_STEPS_PER_CALL)[None]
 
     def step(carry: tuple[Array, _Decoding, Array]) -> tuple[Array, _Decoding, Array]:
         done, (token, cache, has_stopped, is_seen), drawn = carry
         logits, cache = model.decode(token[:, None], cache)
         new = sampler.draw(sampler.penalized(upcast(logits[:, 0]), is_seen), position + done)
-        token = jnp.where(has_stopped, token, new)
+        token = jnp.where(has_stopped | (done >= count), token, new)
         if is_seen is not None:
             is_seen = is_seen.at[jnp.arange(len(token)), token].set(True)
         state = _Decoding(token, cache, jnp.isin(token, stops) | (token < 0), is_seen)
@@ -338,5 +363,7 @@ def _draw(
     def goes_on(carry: tuple[Array, _Decoding, Array]) -> Array:
         return (carry[0] < count) & ~carry[1].has_stopped.all()
 
-    drawn = state.token[:, None].repeat(_STEPS_PER_CALL, 1)
-    return lax.while_loop(goes_on, step, (jnp.int32(0), state, drawn))[1:]
+    start = jnp.int32(0), state, state.token[:, None].repeat(_STEPS_PER_CALL, 1)
+    if trips is None:
+        return lax.while_loop(goes_on, step, start)[1:]
+    return lax.scan(lambda carry, _: (step(carry), None), start, length=trips)[0][1:]

@@ -132,6 +132,31 @@ def test_a_stream_makes_no_cache_for_steps_that_it_may_never_take(name, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral", "gpt2"])  # A cache that grows, and a full context.
+def test_an_accelerator_gets_the_same_tokens_and_never_waits_for_the_host(name, key, monkeypatch):
+    model, events, (draw, read) = tiny(name), [], (generation._draw, generation._on_host)
+    options = {"key": key, "mask_pad": MASK_PAD, "repetition_penalty": 1.3}
+    whole = np.asarray(model.generate(TOKENS, 70, stop_tokens=(), **options))
+    stops = whole[:, -60].tolist()
+    stopped = model.generate(TOKENS, 70, stop_tokens=stops, **options)
+
+    def noted_draw(*args):
+        if "draw" not in events:
+            assert "while[" not in str(draw.trace(*args).jaxpr)
+        events.append("draw")
+        return draw(*args)
+
+    monkeypatch.setattr(generation, "_is_on_an_accelerator", lambda model: True)
+    monkeypatch.setattr(generation, "_FIRST_ROOM", 21)
+    monkeypatch.setattr(generation, "_draw", noted_draw)
+    monkeypatch.setattr(generation, "_on_host", lambda x: events.append("read") or read(x))
+    unused = min(set(range(model.head.d_output)) - set(whole[:, -70:].ravel()), default=())
+    np.testing.assert_array_equal(model.generate(TOKENS, 70, stop_tokens=unused, **options), whole)
+    assert events[events.index("draw") :][:3] == ["draw", "draw", "read"]
+    np.testing.assert_array_equal(model.generate(TOKENS, 70, stop_tokens=stops, **options), stopped)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "grows"), [("mistral", True), ("t5", True), ("llama", False)])
 def test_a_cache_that_grows_gives_the_same_tokens(name, grows, key, monkeypatch):
     model, options = tiny(name), {"key": key, "mask_pad": MASK_PAD, "stop_tokens": ()}
