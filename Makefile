@@ -42,8 +42,9 @@ benchmark: $(VENV)/installed-benchmark
 # In a virtual environment with a CUDA extra. The peers that are installed are timed too.
 gpu-check: $(VENV)/installed-test
 	JAX_PLATFORMS=cuda,cpu XLA_FLAGS= $(BIN)/pytest -n auto --maxprocesses 8 tests/accelerators \
-		--ignore tests/accelerators/test_lowering.py tests/nn/test_every_layer.py \
-		tests/ops/test_rules.py::TestXla::test_matches_the_reference
+		--ignore tests/accelerators/test_lowering.py \
+		--ignore tests/accelerators/triton/test_compilation.py \
+		tests/nn/test_every_layer.py tests/ops/test_rules.py::TestXla::test_matches_the_reference
 	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m benchmarks.gpu --json gpu-check.json $(ARGS)
 
 $(BIN)/pip:

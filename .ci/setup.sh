@@ -35,6 +35,6 @@ if [ -z "${CI_SCRATCH:-}" ]; then
     step "Install"
     python3 -m pip install --quiet --root-user-action ignore --target "$CI_SCRATCH/uv" uv
     make_venv "$VENV" 3.12
-    uv pip install --quiet --python "$VENV" --editable ".[hub,lint,test,torch]" --group ci
+    uv pip install --quiet --python "$VENV" --editable ".[hub,lint,test,torch,triton]" --group ci
     "$VENV/bin/python" -c "import jax; print('jax', jax.__version__)"
 fi

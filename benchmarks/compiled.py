@@ -81,14 +81,15 @@ def decoder_shapes(bits: int, layers: int | None) -> Any:
 
 
 def decoding_cost(model: Any) -> h100.Cost:
-    """The program with which `generate` samples, for one token: one trip of its loop."""
+    """The program with which `stream` samples one token. `generate` loops over it."""
 
     def arguments(model: Any) -> Any:
         cache, token = model.init_cache(1, _CACHE_LENGTH), jnp.zeros(1, jnp.int32)
         state = generation._Decoding(token, cache, jnp.zeros(1, bool), None)
         return model, state, Sampler.checked(jax.random.key(0), 1.0, None, 1.0), token, 0, 1
 
-    return h100.cost(generation._draw, *jax.eval_shape(arguments, model), donate_argnums=1)
+    draw = functools.partial(generation._draw, trips=1)
+    return h100.cost(draw, *jax.eval_shape(arguments, model), donate_argnums=1)
 
 
 @functools.cache

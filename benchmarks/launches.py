@@ -46,10 +46,11 @@ class _Instruction(NamedTuple):
 _Computation = dict[str, _Instruction]  # Operands come before their users, and the root is last.
 
 
-def count(text: str) -> Counter[Launch]:
+def count(text: str, untaken: str = "wrong_guess") -> Counter[Launch]:
     """A loop counts once for each trip, and a conditional as its branch with the most traffic.
 
-    A loop whose trips depend on the data counts once.
+    A loop whose trips depend on the data counts once. A branch in the named scope `untaken` does
+    not count. By default that is the fused loss's fallback, which a Learner's step never takes.
     """
     computations = {
         entry.strip() or name: _parsed(body) for entry, name, body in _COMPUTATION.findall(text)
@@ -65,7 +66,8 @@ def count(text: str) -> Counter[Launch]:
                 body = within(each.attribute(r"body=%([\w.\-]+)"))
                 total.update({launch: trips * times for launch, times in body.items()})
             elif each.opcode in ("conditional", "call"):
-                total += max(map(within, called), key=traffic)
+                taken = (x for x in map(within, called) if not any(untaken in y.op_name for y in x))
+                total += max(taken, key=traffic, default=Counter[Launch]())
             elif each.opcode == "fusion":
                 fused = computations[called[0]]
                 names = (x.attribute(r'op_name="(.*?)"') for x in reversed(fused.values()))

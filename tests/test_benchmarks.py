@@ -106,6 +106,8 @@ def test_traffic_is_counted_through_loops_and_branches():
         ("triton_kernel_call_ffi", "loss", 256 + 256): 4,
     }
     assert launches.traffic(counted) == 4 * (96 + 512)
+    fallback = text.replace('matmul"', 'matmul", metadata={op_name="f/wrong_guess/dot"}')
+    assert launches.traffic(launches.count(fallback)) == 4 * (32 + 512)
 
 
 SIZES = {"d_model": 32, "d_ff": 64, "n_heads": 2, "n_layers": 2}
