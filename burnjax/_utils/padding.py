@@ -5,7 +5,8 @@ gets the plain array, whose mask `padding_of` looks up.
 """
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -49,12 +50,24 @@ class PaddedArray(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
+# Both are keyed by `id`. A JAX array can hold no mask, so the second has its source on the host.
+_alive = weakref.WeakValueDictionary[int, PaddedArray]()
+_sources: dict[int, PaddedArray] = {}
+
+
+def _remembered(array: jax.Array, source: PaddedArray) -> jax.Array:
+    _sources[id(array)] = source
+    weakref.finalize(array, _sources.pop, id(array), None)
+    return array
+
+
 def padded(values: Any, is_padding: NDArray[np.bool] | None) -> Any:
     """Give `[batch, steps, ...]` values a mask that broadcasts to them."""
     if is_padding is None or np.ndim(values) < 2:
         return values
     array = values.view(PaddedArray)
     array.is_padding = np.broadcast_to(is_padding, values.shape)
+    _alive[id(array)] = array
     return array
 
 
@@ -68,9 +81,62 @@ _in_step: ContextVar[tuple[WithPadding, ...]] = ContextVar("burnjax_padding", de
 
 def padding_of(array: Any) -> Any:
     """Return a mask that broadcasts to an array from a `PaddingBatcher`, and None for any other."""
-    if isinstance(array, PaddedArray) and (mask := array.is_padding) is not None:
+    source = _sources.get(id(array), array)
+    if isinstance(source, PaddedArray) and (mask := source.is_padding) is not None:
         return mask[:, :, *(slice(None if stride else 1) for stride in mask.strides[2:])]
     return next((each.is_padding for each in _in_step.get() if each.values is array), None)
+
+
+def has_lost_padding(array: Any) -> bool:
+    """Whether a JAX array lacks a mask, although a padded array that is like it is in use.
+
+    JAX takes only an array's values, and calls no hook, so the shape is all there is to go by.
+    """
+    if not isinstance(array, jax.Array) or padding_of(array) is not None:
+        return False
+    in_use = [ref() for ref in _alive.valuerefs()] + [each.values for each in _in_step.get()]
+    return any(
+        x is not None
+        and _has_steps_of(array, x)
+        and (x.shape[2:], x.dtype.kind) == (array.shape[2:], array.dtype.kind)
+        for x in in_use
+    )
+
+
+def _has_steps_of(array: Any, source: Any) -> bool:
+    """Inputs and targets that are shifted against each other have one step less."""
+    rows, steps = source.shape[:2]
+    return getattr(array, "shape", ())[:2] in ((rows, steps), (rows, steps - 1))
+
+
+def keeping_padding(transform: Callable[[Any], Any], batch: Any) -> tuple[Any, bool]:
+    """Return `transform(batch)`, and whether a sequence in it has lost its mask.
+
+    A result that still has a padded array's values, shifted or not, gets that array's mask back.
+    """
+    given = jax.tree.leaves(batch)
+    sources = [x for x in given if isinstance(x, PaddedArray) and x.is_padding is not None]
+    result = transform(batch)
+    if not sources:
+        return result, False
+
+    def lacks_mask(x: Any) -> bool:
+        is_new = isinstance(x, np.ndarray | jax.Array) and all(x is not old for old in given)
+        return is_new and padding_of(x) is None and any(_has_steps_of(x, s) for s in sources)
+
+    def restored(x: Any) -> Any:
+        for source in sources if lacks_mask(x) else ():
+            for part in (source, source[:, :-1], source[:, 1:]):
+                if np.array_equal(x, part.astype(x.dtype), equal_nan=x.dtype.kind == "f"):
+                    is_numpy = isinstance(x, np.ndarray)
+                    return padded(x, part.is_padding) if is_numpy else _remembered(x, part)
+        return x
+
+    if any(map(lacks_mask, jax.tree.leaves(result))):
+        result = jax.tree.map(restored, result)
+    arrays = jax.tree.leaves(result)
+    kept = sum(padding_of(x) is not None for x in arrays)
+    return result, kept < len(sources) and any(map(lacks_mask, arrays))
 
 
 def without_padding(array: Any, counted: Any) -> Any:

@@ -1,6 +1,7 @@
 """Turning items into a batch."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,7 +55,8 @@ class PaddingBatcher:
     Arrays of `[steps, ...]` become `[batch, length, ...]`, padded at the end. `length` is the next
     power of two, at least 16, so that jit compiles for few shapes. Scalars, such as labels, are
     only stacked. Each padded array remembers its lengths, so that the Learner's losses and metrics
-    leave the padding out, and real steps that equal `pad_value` still count.
+    leave the padding out, and real steps that equal `pad_value` still count. JAX drops the
+    lengths, so give a jitted `train.Step` the result of its `prepare`.
 
     Args:
         pad_value: The value to pad with.
@@ -123,7 +125,14 @@ class PaddingBatcher:
             if len(row):
                 place[: len(row)] = row[:length]
         is_padding = np.arange(length) >= np.array([[len(row)] for row in rows])
-        return padded(batch, np.expand_dims(is_padding, tuple(range(2, batch.ndim))))
+        batch = padded(batch, np.expand_dims(is_padding, tuple(range(2, batch.ndim))))
+        self._latest[batch.shape, batch.dtype] = batch
+        return batch
+
+    @functools.cached_property
+    def _latest(self) -> dict[Any, Any]:
+        """While an array of each shape lives, a loss notices a copy that has lost its lengths."""
+        return {}
 
 
 def _map_fields(

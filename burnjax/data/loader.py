@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from burnjax._utils.logging import logger
+from burnjax._utils.padding import keeping_padding
 from burnjax._utils.prefetch import prefetch
 from burnjax._utils.streams import in_groups, is_stream, length_of, numbered_items
 from burnjax.data.collate import batch_reader, stack
@@ -64,6 +66,7 @@ class DataLoader:
     drop_last: bool = False
     shuffle_buffer: int | None = None
     _epochs_started: int = dataclasses.field(default=0, init=False)
+    _has_warned: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         check_ints(self, 1, batch_size=self.batch_size)
@@ -131,13 +134,26 @@ class DataLoader:
     def _map(self, gather: Callable[[Any], Any], batches: Iterable[Any]) -> Generator[Any]:
         def make(each: Any) -> Any:
             batch = gather(each)
-            return batch if self.transform is None else self.transform(batch)
+            return batch if self.transform is None else self._transformed(self.transform, batch)
 
         if self.workers:
             with ThreadPoolExecutor(self.workers, "burnjax-loader") as threads:
                 yield from prefetch(make, batches, threads, self.workers * _AHEAD_PER_WORKER)
         else:
             yield from map(make, batches)
+
+    def _transformed(self, transform: Callable[[Any], Any], batch: Any) -> Any:
+        if self.batcher is None:
+            return transform(batch)
+        batch, has_lost_lengths = keeping_padding(transform, batch)
+        if has_lost_lengths and not self._has_warned:
+            object.__setattr__(self, "_has_warned", True)
+            logger.warning(
+                "The DataLoader's transform dropped the lengths of a PaddingBatcher's sequences, "
+                "so losses and metrics will count their padding. Change the items before they are "
+                "padded instead, with data.MapperDataset or augment."
+            )
+        return batch
 
     def _collate(self, source: Any, indices: list[int], epoch: int) -> Any:
         items = [self._item(source, index, epoch) for index in indices]

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from burnjax import nn, ops
-from burnjax._utils.padding import padding_of
+from burnjax._utils.logging import logger
+from burnjax._utils.padding import has_lost_padding, padding_of
 from burnjax.core import Module
-from burnjax.core.dtypes import kind_of, upcast
+from burnjax.core.dtypes import describe, kind_of, upcast
 from burnjax.core.param import autocast, value_of
 from burnjax.train.output import Loss, Output
 
@@ -34,6 +35,15 @@ def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
             "(inputs, targets). For other batches, write a loss that returns a train.Output."
         )
     return batch[0], batch[1]
+
+
+def _warn_of_lost_padding(loss: str, *arrays: Any) -> None:
+    if lost := [array for array in arrays if has_lost_padding(array)]:
+        logger.warning(
+            f"train.{loss} got {describe(lost[0])} that seems to come from a PaddingBatcher, but "
+            "without its lengths, so its padding will count. jax.jit, jnp.asarray and JAX's ops "
+            "drop them. Pass the batch's own arrays, or step.prepare(batch) to a jitted Step."
+        )
 
 
 def _on_real_steps(call: Callable[..., Array], inputs: Any, is_padding: Array | None) -> Array:
@@ -67,6 +77,7 @@ def classification(model: Module, batch: Any) -> Output:
     The logits are `[batch, ..., classes]`, and the targets are `[batch, ...]` class numbers.
     """
     inputs, targets = _pair("classification", batch)
+    _warn_of_lost_padding("classification", targets, inputs)
     logits = _on_real_steps(model, inputs, padding_of(inputs))
     losses = ops.cross_entropy(upcast(logits), targets, reduction="none")
     return _mean_by_row(losses, logits, targets)
@@ -75,6 +86,7 @@ def classification(model: Module, batch: Any) -> Output:
 def regression(model: Module, batch: Any) -> Output:
     """Squared error of `model(inputs)`. An output of `[batch, 1]` may have `[batch]` targets."""
     inputs, targets = _pair("regression", batch)
+    _warn_of_lost_padding("regression", targets, inputs)
     predictions = _on_real_steps(model, inputs, padding_of(inputs))
     if predictions.shape == (*targets.shape, 1):
         predictions = predictions[..., 0]
@@ -110,6 +122,8 @@ def language_modelling(
     else:
         inputs, targets = _pair("language_modelling", batch)
         in_inputs, in_targets = padding_of(inputs), padding_of(targets)
+    if in_targets is None and not len(pad_tokens):
+        _warn_of_lost_padding("language_modelling", targets)
     pads = jnp.array(pad_tokens, int)
     if any(not 0 <= token < model.head.d_output for token in pad_tokens):
         inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.

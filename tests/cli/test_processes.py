@@ -105,8 +105,9 @@ def assert_same_runs(actual, expected):
 
 @pytest.mark.slow
 def test_two_processes_match_one(run, start):
-    processes = start_two(start, "--set=train.epochs=3")
-    run("train run.toml --out one --set=train.epochs=3")
+    options = ["--set=train.epochs=3", '--set=train.metrics=["auroc", "auc_pr"]']
+    processes = start_two(start, *options)
+    run("train run.toml --out one", options)
     finish(processes)
     assert_same_runs("run", "one")
 

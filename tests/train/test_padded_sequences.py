@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -126,6 +127,64 @@ def test_the_lengths_follow_a_transform_that_keeps_the_places():
     others = np.asarray(batch), batch.T, np.roll(batch, 1), batch @ np.eye(4), batch[0]
     assert [padding_of(x) for x in others] == [None] * 5
     assert type(batch.sum()) is np.int64
+
+
+def padded_loader(items, batch_size=2, **options):
+    return data.DataLoader(items, batch_size, batcher=data.PaddingBatcher(), **options)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.array, jnp.asarray, jnp.array, jax.device_put])
+def test_the_lengths_follow_a_transform_that_converts_the_arrays(convert, caplog):
+    def shifted(batch):
+        tokens = convert(batch)
+        return tokens, tokens[:, :-1], tokens[:, 1:]
+
+    (batch,) = padded_loader(TOKENS, transform=shifted, workers=2)
+    assert [(~padding_of(x)).sum(1).tolist() for x in batch] == [[5, 3], [5, 3], [4, 2]]
+    assert isinstance(batch[0], jax.Array) == (convert not in (np.asarray, np.array))
+    assert len(fields_of(fields_of(batch).batch).arrays) == 6
+    assert not caplog.records
+
+
+def test_a_loss_warns_of_a_batch_that_was_converted_outside_the_loader(caplog):
+    model, loader = nn.Embedding(bj.Param(normal(41, 3))), padded_loader(TAGGED)
+    (batch,) = (jax.tree.map(jnp.array, each) for each in loader)
+    train.classification(model, jax.tree.map(lambda x: x[:, :3], batch))
+    assert not caplog.records
+    train.classification(model, batch)
+    assert "int32[2, 16] that seems to come from a PaddingBatcher" in caplog.text
+
+
+def test_a_transform_that_drops_the_lengths_warns_once(caplog):
+    list(padded_loader(TOKENS, 1, transform=lambda x: np.asarray(x).sum(1)))
+    list(padded_loader(TOKENS, 1, transform=lambda x: (x, np.ones(x.shape))))
+    assert not caplog.records
+    rolled = list(padded_loader(TOKENS, 1, transform=lambda x: np.roll(x, 1, 1)))
+    assert [padding_of(x) for x in rolled] == [None, None]
+    assert caplog.text.count("transform dropped the lengths") == 1
+
+
+@pytest.mark.parametrize("name", ["series", "text"])
+def test_a_jitted_step_warns_unless_it_gets_the_lengths(name, caplog):
+    config, loss, items, _ = CASES[name]
+    step, batch = train.Step(loss, optax.sgd(0.1)), data.PaddingBatcher()(items)
+    state = jax.eval_shape(lambda: step.init(config.init(jax.random.key(0))))
+    jax.jit(step).trace(state, step.prepare(batch))
+    assert not caplog.records
+    jax.jit(step).trace(state, batch)
+    assert caplog.text.count("step.prepare(batch)") == 1
+
+
+@pytest.mark.slow
+def test_the_padding_counts_nowhere_with_accumulation_devices_and_a_short_batch():
+    model, items = nn.Embedding(bj.Param(normal(41, 3))), [*TAGGED, *TAGGED, ([5], [1])]
+    tokens, tags = (np.concatenate(x) for x in zip(*items, strict=True))
+    expected = learner(metrics=CLASSES[:2]).fit(model, [(tokens, tags)], [(tokens, tags)])
+    loader = padded_loader(items, 3, workers=2, transform=jax.device_put)
+    options = {"devices": 2, "accumulate": 2, "pad_batches": True}
+    found = learner(metrics=CLASSES[:2], **options).fit(model, loader, loader)
+    assert_trees_close(found.model, expected.model)
+    assert found.history == [pytest.approx(x, abs=1e-6) for x in expected.history]
 
 
 def test_a_checkpoints_checksum_does_not_see_the_lengths():

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from burnjax._utils.padding import with_padding, without_masks
+from burnjax._utils.padding import padding_of, with_padding, without_masks
 from burnjax.core.dtypes import narrow
 
 
@@ -80,7 +80,7 @@ def _key(root: str, path: Any) -> str:
 
 def _as_arrays(tree: Any, root: str) -> Any:
     def converted(path: Any, value: Any) -> Any:
-        if isinstance(value, Array):
+        if isinstance(value, Array) and padding_of(value) is None:
             return value
         key = _key(root, path)
         if isinstance(value, Mapping):  # One that JAX does not know, such as a tokenizer's output.
