@@ -107,8 +107,10 @@ class _Tiling:
 
 def _inspect(m: int, x: Array, windows: Windows) -> tuple[Array, Array]:
     """Return whether there is an outlier, and which outputs' inputs are all zero."""
-    sizes = jnp.abs(lax.stop_gradient(x))
-    sizes = jnp.where(sizes < _MAX_INPUT, sizes, jnp.inf).max(3)
+    x = lax.stop_gradient(x)
+    # XLA would copy `x` for a `where` before the reduction. A max may drop a NaN, but no sum.
+    sizes = jnp.abs(x).max(3)
+    sizes = jnp.where((sizes < _MAX_INPUT) & ~jnp.isnan(x.sum(3)), sizes, jnp.inf)
     for axis, window in enumerate(windows, start=1):
         sizes = running_max(sizes, axis, window).clip(0)
     nearby, reach = sizes, Window(2 * m - 1, before=m - 1, after=m - 1)  # It covers any tile.
