@@ -14,11 +14,6 @@ X, GOOD, BAD = np.ones((2, 1), np.float32), np.array([0, 2]), np.array([1, 7])
 BATCHES = [(X, GOOD), (X, BAD), (X, GOOD)]
 
 
-@pytest.fixture(autouse=True)
-def forget_transforms(monkeypatch):
-    monkeypatch.setattr(index_checks, "_has_seen_transform", False)
-
-
 def written(at):
     return ops.select_assign(jnp.zeros(3), 0, at, jnp.ones(len(at)))
 
@@ -70,6 +65,17 @@ def test_a_function_that_jit_has_traced_before_is_checked():
     for _ in range(2):
         with pytest.raises(IndexError, match="batch 2 to evaluate: select_assign got the index 7"):
             learner(jitted).evaluate(model(), BATCHES)
+
+
+def test_only_a_loss_with_such_an_op_under_a_transform_is_traced_twice():
+    def traces(use):
+        calls = []
+        step = train.Step(loss_with(lambda at: calls.append(at) or use(at)), optax.sgd(0.1))
+        jax.jit(step).trace(step.init(model()), (X, GOOD))
+        return len(calls)
+
+    jitted = jax.jit(written)
+    assert [traces(use) for use in (jitted, abs, written, jitted)] == [2, 1, 1, 2]
 
 
 def test_a_loss_without_such_an_op_checks_nothing():

@@ -42,9 +42,9 @@ class _Watch:
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("burnjax_index_watch", default=None)
-# Whether an op has ever reported from under a transform. JAX may have cached that function's trace,
-# so that no later watch hears of it.
-_has_seen_transform = False
+# The reports so far from under a transform. A watch puts their number in `_mode`, so that it reuses
+# no cached trace that made one, of which it would not hear.
+_hidden_reports = 0
 
 
 def check_in_range(
@@ -81,13 +81,13 @@ def _worst(op: str, indices: Array, first: int, last: int) -> Array:
 
 
 def _report(bad: Array) -> None:
-    global _has_seen_transform
+    global _hidden_reports
     if _mode.value == "checkified":
         checkify.check(bad[0] == 0, "{}", bad)
     elif (watch := _watch.get()) and watch.trace == get_opaque_trace_state():
         watch.found.append(bad)
     else:
-        _has_seen_transform = True
+        _hidden_reports += 1
 
 
 def first_bad_index(*found: Array | None) -> Array | None:
@@ -97,13 +97,13 @@ def first_bad_index(*found: Array | None) -> Array | None:
 
 def watching_indices(fn: Callable[..., T], *args: Any) -> tuple[T, Array | None]:
     """Return `fn(*args)`, and its first bad index, or None if no op in it reports any."""
-    token = _watch.set(watch := _Watch())
+    token, before = _watch.set(watch := _Watch()), _hidden_reports
     try:
-        with _mode("watched"):
+        with _mode(f"watched after {before}"):
             result = fn(*args)
     finally:
         _watch.reset(token)
-    hidden = _under_transforms(fn, args) if _has_seen_transform else []
+    hidden = _under_transforms(fn, args) if _hidden_reports > before else []
     return result, first_bad_index(*watch.found, *hidden)
 
 
