@@ -97,4 +97,7 @@ POSIX_ONLY = re.compile(
 
 def test_the_package_uses_no_name_that_windows_lacks():
     files = Path(process.__file__).parents[1].rglob("*.py")
-    assert [x.name for x in files if POSIX_ONLY.search(x.read_text("utf-8"))] == []
+    for file in files:
+        text = file.read_text("utf-8")
+        guarded = {f"os.{name}" for name in re.findall(r'hasattr\(os, "(\w+)"\)', text)}
+        assert {found[0] for found in POSIX_ONLY.finditer(text)} <= guarded, file

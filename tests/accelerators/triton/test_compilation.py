@@ -1,6 +1,7 @@
 """Every kernel compiles for each kind of card, within its shared memory and with few spills."""
 
 import functools
+import importlib.util
 
 import jax
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from burnjax import ops
 from burnjax.ops._internal import quantized_linear
 
-pytest.importorskip("jax_triton", reason="Needs jax-triton, which the CUDA extras install.")
+if not importlib.util.find_spec("jax_triton"):  # Only burnjax may import it first.
+    pytest.skip("Needs jax-triton, which the CUDA extras install.", allow_module_level=True)
+
 from tests.accelerators.triton.compiler import SHARED_BYTES, resources
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("card", SHARED_BYTES)]

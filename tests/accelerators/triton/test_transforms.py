@@ -6,11 +6,12 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import burnjax as bj
-from burnjax import ops
+from burnjax import models, ops, train
 from burnjax.ops._internal import quantized_linear
 from burnjax.testing.assertions import assert_close, compiled, value_and_gradients
 from tests.accelerators.triton.helpers import assert_as_the_reference, in_triton, on
@@ -101,3 +102,19 @@ def test_on_a_mesh_each_device_has_its_own_rows_and_heads(launches, call):
     assert call == "quantized" or not re.search("all-gather|all-to-all", program.as_text())
     expected = on("reference", function, *inputs)
     assert_close("The result", program(*sharded), expected, "the reference", 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"sharding": "fsdp", "activation_checkpointing": True}])
+def test_a_learner_on_two_devices_trains_as_it_does_in_jnp(launches, key, options):
+    if jax.device_count() < 2:
+        pytest.skip("Needs two devices.")
+    model = models.GptConfig(vocab_size=20, d_model=8, n_heads=2, n_layers=1).init(key)
+    batches, results = [np.arange(40).reshape(4, 10) * 7 % 20], []
+    for backend in (in_triton(None), "reference"):
+        with bj.backend(backend):
+            learner = train.Learner(train.language_modelling, optax.sgd(1), devices=2, **options)
+            results.append(learner.fit(model, batches).model.params())
+    assert_close("A weight", *results, "the reference", 1e-5)
+    lowered = {x["name"]: len(x.get("query", x.get("logits"))) for x in launches}
+    assert lowered["attention_key_value_grads"] == 2  # Of the 4 rows.
+    assert lowered["cross_entropy_softmax_weights"] == 2 * 9

@@ -26,7 +26,7 @@ from burnjax.ops.backends.xla.cuda import card
 from burnjax.ops.backends.xla.dispatch import Algorithm
 from burnjax.ops.base.primitive import allow_promotion
 
-# Of a result's largest value. bfloat16 errs by up to a third of it, and a wrong tile by about 1.
+# Of a result's largest value. That is eight roundings of bfloat16.
 _TOLERANCE = 2**-5
 _DIED = "a process ended while checking it"
 

@@ -153,7 +153,7 @@ def forward(
     # The quiet softmax starts as if it had seen a score of 0.
     maximum = tl.full([C.queries], 0 if C.quiet else float("-inf"), tl.float32)
     total = tl.full([C.queries], 1 if C.quiet else 0, tl.float32)
-    context = tl.zeros([C.queries, C.padded_value], tl.float32)
+    context = tl.full([C.queries, C.padded_value], 0, tl.float32)
     for first in range(low, high, C.keys):
         column = first + tl.arange(0, C.keys)
         index = _key_index(batch, first_head, column, sizes, C)
@@ -220,7 +220,10 @@ def query_grad(
     if prob is not None:
         row_hash = tl.load(row_hashes + row, is_real, 0)
 
-    dq, dcap = tl.zeros([C.queries, C.padded_key], tl.float32), tl.zeros([C.queries], tl.float32)
+    dq, dcap = (
+        tl.full([C.queries, C.padded_key], 0, tl.float32),
+        tl.full([C.queries], 0, tl.float32),
+    )
     for first in range(low, high, C.keys):
         column = first + tl.arange(0, C.keys)
         index = _key_index(batch, head, column, sizes, C)
@@ -280,8 +283,8 @@ def key_value_grads(
     if prob is not None:
         column_hash = tl.load(column_hashes + column, column < keys, 0)
 
-    dk = tl.zeros([C.keys, C.padded_key], tl.float32)
-    dv = tl.zeros([C.keys, C.padded_value], tl.float32)
+    dk = tl.full([C.keys, C.padded_key], 0, tl.float32)
+    dv = tl.full([C.keys, C.padded_value], 0, tl.float32)
     for visit in range(low * C.group, high * C.group):
         query_block, head = visit // C.group, first_head + visit % C.group
         at = query_block * C.queries + tl.arange(0, C.queries)
@@ -335,7 +338,7 @@ def bias_grad(
     own_heads = heads if C.bias_dims & 2 else 1
     sharing_batches, sharing_heads = 1 if C.bias_dims & 1 else batches, heads // own_heads
 
-    total = tl.zeros([C.queries, C.keys], tl.float32)
+    total = tl.full([C.queries, C.keys], 0, tl.float32)
     for visit in range(sharing_batches * sharing_heads):
         batch = (matrix // own_heads + visit // sharing_heads).to(tl.int64)
         head = matrix % own_heads + visit % sharing_heads

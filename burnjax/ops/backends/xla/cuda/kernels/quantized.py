@@ -28,7 +28,7 @@ def matmul(
     scales += output * C.blocks
     x += row[:, None].to(tl.int64) * (C.row_bytes * 8 // C.bits)
 
-    total = tl.zeros([C.outputs, C.rows], tl.float32)
+    total = tl.full([C.outputs, C.rows], 0, tl.float32)
     for first in range(0, C.row_bytes, C.tile_bytes):
         byte = first + tl.arange(0, C.tile_bytes)[None, :]
         levels = tl.load(data + byte, (output < outputs) & (byte < C.row_bytes), 0)
