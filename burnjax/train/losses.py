@@ -90,9 +90,7 @@ def regression(model: Module, batch: Any) -> Output:
     predictions = _on_real_steps(model, inputs, padding_of(inputs))
     if predictions.shape == (*targets.shape, 1):
         predictions = predictions[..., 0]
-    is_padding = padding_of(targets)  # It may be NaN, which would reach the gradient.
-    finite = targets if is_padding is None else jnp.where(is_padding, 0, targets)
-    return _mean_by_row(nn.MseLoss()(upcast(predictions), finite, "none"), predictions, targets)
+    return _mean_by_row(nn.MseLoss()(upcast(predictions), targets, "none"), predictions, targets)
 
 
 def language_modelling(

@@ -1,6 +1,7 @@
 """The padding of a PaddingBatcher counts nowhere."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -127,6 +128,23 @@ def test_the_lengths_follow_a_transform_that_keeps_the_places():
     others = np.asarray(batch), batch.T, np.roll(batch, 1), batch @ np.eye(4), batch[0]
     assert [padding_of(x) for x in others] == [None] * 5
     assert type(batch.sum()) is np.int64
+
+
+@pytest.mark.parametrize("pad_value", [0, np.nan])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.HuberLossConfig(1.0).init(),
+        nn.BinaryCrossEntropyLossConfig().init(),
+        nn.SoftMarginLoss(),
+        functools.partial(nn.GaussianNLLLoss(), var=2.0),
+    ],
+)
+def test_a_loss_of_nn_leaves_out_the_padding_of_its_targets(loss, pad_value):
+    targets = data.PaddingBatcher(pad_value)([np.ones((3, 2)), np.ones((1, 2))])
+    output, is_real = jax.nn.sigmoid(normal(2, 16, 2)), ~targets.is_padding
+    found = jax.value_and_grad(lambda x: loss(x, targets))(output)
+    assert_trees_close(found, jax.value_and_grad(lambda x: loss(x[is_real], np.ones(8)))(output))
 
 
 def padded_loader(items, batch_size=2, **options):

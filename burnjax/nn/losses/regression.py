@@ -7,10 +7,11 @@ from pydantic import PositiveFloat
 
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, check_shape, operand, require
+from burnjax._utils.padding import padding_of
 from burnjax.core import Module
 from burnjax.nn.checks import nan_unless
 from burnjax.nn.config import WeightlessConfig
-from burnjax.nn.losses.pointwise import PointwiseLoss, reduced
+from burnjax.nn.losses.pointwise import PointwiseLoss, filled, reduced
 from burnjax.ops._internal import Reduction, upcast_op
 
 
@@ -164,7 +165,7 @@ class GaussianNLLLoss(Module):
             var: The variances, not their logs. A dim of size 1, or a scalar, shares them.
             reduction: `"mean"`, `"sum"`, or `"none"` for a loss in the shape of `output`.
         """
-        name = "GaussianNLLLoss"
+        name, is_padding = "GaussianNLLLoss", padding_of(targets)
         output, var = operand(name, output, FLOATS, "output"), operand(name, var, FLOATS, "var")
         targets = operand(name, targets, name="targets")
         check_shape(name, "targets", targets, output.shape)
@@ -180,8 +181,9 @@ class GaussianNLLLoss(Module):
         var = nan_unless(var >= 0, ops.cast(var, mean.dtype))
         # The floor passes the gradient on, or a variance that fell below it could never rise.
         var = ops.mask_where(var, var < self.eps, var - ops.detach(var) + self.eps)
-        losses = (ops.log(var) + (mean - ops.cast(targets, mean.dtype)) ** 2 / var) / 2
-        return reduced(self, losses + self.full * math.log(2 * math.pi) / 2, reduction, output)
+        errors = filled(mean - ops.cast(targets, mean.dtype), is_padding, 0)
+        losses = (ops.log(var) + errors**2 / var) / 2 + self.full * math.log(2 * math.pi) / 2
+        return reduced(self, losses, reduction, output, is_padding)
 
 
 class GaussianNLLLossConfig(WeightlessConfig[GaussianNLLLoss]):
