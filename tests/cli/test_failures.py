@@ -33,8 +33,8 @@ class Writes:
             return
         if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             return
-        path = Path(str(arguments[0]))
-        if path.parts[0] == "run" and (event == "open" or path.exists()):
+        path = Path(os.path.relpath(str(arguments[0])))  # A save resolves its path.
+        if path.parts[0] == "run" and not path.is_dir() and (event == "open" or path.exists()):
             action, self.action = self.action, None
             try:
                 action(event, path)

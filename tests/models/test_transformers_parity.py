@@ -124,6 +124,9 @@ def test_a_random_model_matches_and_goes_back(family, seed, tmp_path):
         mask_pad = MASK_PAD[:2] if "bert" in family.lower() or family == "GPT2" else MASK_PAD
         tokens = np.where(mask_pad, 1, TOKENS[: len(mask_pad)])
         inputs = [tokens, *[TOKENS[:, :5]] * (family == "T5")]
+        if getattr(theirs.config, "rope_parameters", {}).get("rope_type") == "dynamic":
+            # transformers scales every row by the batch's width, and burnjax by the row's length.
+            mask_pad, inputs = np.zeros_like(mask_pad), [TOKENS]
     expected = call(theirs, inputs, mask_pad)
     has_padding = expected.ndim == 3 and family != "T5"
     counts = ~mask_pad[..., None] if has_padding else True

@@ -247,3 +247,14 @@ def test_external_data_must_be_whole_and_in_the_folder(tmp_path, location):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(bj.InputError, match=r"external data|'w' is damaged"):
         bj.onnx.load(path)
+
+
+def test_ops_that_find_a_maximum_jit_without_64_bit_types(path):
+    graph = """g (float[1, 1, 4] x) => (int64[1, 1] at, float[1, 1, 4] hot, int64[1, 1, 2] cells) {
+        at = ArgMin<axis = -1, keepdims = 0>(x)
+        hot = Hardmax(x)
+        top, cells = MaxPool<kernel_shape = [2], strides = [2]>(x)
+    }"""
+    x = np.float32([[[2, 5, 1, 0]]])
+    found = jax.jit(lambda model, x: model(x))(bj.onnx.load(write(path, graph)), x)
+    assert_same(found, in_runtime(path, x))

@@ -74,6 +74,14 @@ def namespace(*values: Tensor) -> Any:
     return jnp if any(isinstance(x, jax.Array) for x in values) else np
 
 
+def arg_extreme(method: str, x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
+    """`argmax` or `argmin`. JAX cannot lower one of 64 bits into a program without such types."""
+    if isinstance(x, jax.Array):
+        found = getattr(jax.lax, method)(x, axis % x.ndim, np.int32).astype(np.int64)
+        return jnp.expand_dims(found, axis) if keepdims else found
+    return getattr(x, method)(axis, keepdims=keepdims)
+
+
 def ints(values: Static) -> Ints:
     return tuple(values.reshape(-1).tolist())
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from burnjax import ops
 from burnjax.core.dtypes import upcast
-from burnjax.onnx.importer.registry import op
+from burnjax.onnx.importer.registry import arg_extreme, op
 
 op("Relu")(ops.relu)
 op("Sigmoid")(ops.sigmoid)
@@ -92,4 +92,4 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
 
 @op("Hardmax")
 def hardmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis)
+    return jax.nn.one_hot(arg_extreme("argmax", x, axis), x.shape[axis], dtype=x.dtype, axis=axis)

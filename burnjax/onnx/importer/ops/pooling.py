@@ -11,7 +11,7 @@ from jax import Array, lax
 from burnjax import ops
 from burnjax.core.dtypes import is_float, upcast
 from burnjax.onnx.importer.ops.convolution import AutoPad, Pairs, padding_of, spans_of
-from burnjax.onnx.importer.registry import Flag, Ints, op
+from burnjax.onnx.importer.registry import Flag, Ints, arg_extreme, op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ def max_pool(
     cells = cells.transpose(0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else cells
     values, cells = w.taps(x, -np.inf if is_float(x) else np.iinfo(x.dtype).min), w.taps(cells, -1)
     top = values.max(0)
-    winners = ((cells >= 0) & ~(values < top)).argmax(0, keepdims=True)
+    winners = arg_extreme("argmax", (cells >= 0) & ~(values < top), 0, keepdims=True)
     return top, jnp.take_along_axis(cells, winners, 0)[0]
 
 

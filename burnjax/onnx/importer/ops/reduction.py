@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array
 
 from burnjax.core.dtypes import is_float
-from burnjax.onnx.importer.registry import Flag, Ints, Static, Tensor, ints, namespace, op
+from burnjax.onnx.importer.registry import (
+    Flag,
+    Ints,
+    Static,
+    Tensor,
+    arg_extreme,
+    ints,
+    namespace,
+    op,
+)
 
 
 def _limits(x: Tensor) -> tuple[Any, Any]:
@@ -59,7 +68,7 @@ def _arg_extreme(
     method: str, x: Tensor, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
 ) -> Tensor:
     x = namespace(x).flip(x, axis) if select_last_index else x
-    found = getattr(x, method)(axis, keepdims=bool(keepdims))
+    found = arg_extreme(method, x, axis, bool(keepdims))
     return x.shape[axis] - 1 - found if select_last_index else found
 
 
