@@ -61,6 +61,12 @@ def test_a_sound_kernel_is_checked_once(launches, said):
     assert "quantized_matmul by decoding_triton: 1 passed" in info()
 
 
+def test_a_cache_that_cannot_be_written_stops_nothing(launches, tmp_path):
+    (tmp_path / "cuda").touch()
+    assert algorithm() == "decoding_triton"
+    assert [launch["outputs"] for launch in launches] == [100, 6]
+
+
 def fails_to_compile(results):
     raise ValueError("Shared memory requested\nexceeds device resources.")
 

@@ -4,13 +4,18 @@ Each variant that compiles to other code is checked apart, on a small call. The 
 for this card, driver, compiler and source.
 """
 
+import atexit
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib.metadata
 import json
+import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -69,7 +74,7 @@ class Check:
             write_atomically(path, json.dumps({"name": name, "fault": fault}))
             return fault
 
-        results.mkdir(parents=True, exist_ok=True)
+        results.mkdir(parents=True, exist_ok=True)  # The cache is safe to delete at any time.
         with filelock.FileLock(path.with_suffix(".lock")):
             if path.exists():
                 return str(json.loads(path.read_bytes())["fault"])
@@ -107,15 +112,20 @@ def folder() -> Path | None:
         return None
     names = (x.name or "" for x in importlib.metadata.distributions())
     packages = sorted(x for x in names if x.lower().startswith(("jax", "triton", "nvidia")))
-    return cache_dir().joinpath(
-        "cuda",
-        _digest(
-            found.device.device_kind,
-            found.device.client.platform_version,
-            [(name, importlib.metadata.version(name)) for name in packages],
-            [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))],
-        ),
+    setup = _digest(
+        found.device.device_kind,
+        found.device.client.platform_version,
+        [(name, importlib.metadata.version(name)) for name in packages],
+        [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))],
     )
+    with contextlib.suppress(OSError):
+        (results := cache_dir() / "cuda" / setup).mkdir(parents=True, exist_ok=True)
+        if os.access(results, os.W_OK):
+            return results
+    # The cache is read-only, as in many containers, so each process checks for itself.
+    results = Path(tempfile.mkdtemp(prefix="burnjax-"))
+    atexit.register(shutil.rmtree, results, ignore_errors=True)
+    return results
 
 
 def report() -> list[str]:
