@@ -1,6 +1,7 @@
 import collections
 import gc
 import itertools
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -60,6 +61,14 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("downloads") and "BURNJAX_DOWNLOADS" not in os.environ:
         pytest.skip("Downloads 4 GB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.")
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Older versions of pytest do not hear a logger that does not propagate."""
+    logging.getLogger("burnjax").addHandler(caplog.handler)
+    yield caplog
+    logging.getLogger("burnjax").removeHandler(caplog.handler)
 
 
 @pytest.fixture

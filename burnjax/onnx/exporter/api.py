@@ -156,8 +156,8 @@ def _narrowed(g: Converter, x: Value) -> Value:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if dtype == x.dtype or dtype.kind not in "iu":
         return g.typed(g.cast(x, dtype), x.shape, dtype)
-    limits = (g.constant(each, x.dtype) for each in (np.iinfo(dtype).min, np.iinfo(dtype).max))
-    return g.typed(g.cast(g("Clip", x, *limits), dtype), x.shape, dtype)
+    limits = np.iinfo(dtype)
+    return g.inline(lambda x: x.clip(limits.min, limits.max).astype(dtype), x)[0]
 
 
 def _output_names(result: Any) -> list[str]:

@@ -55,6 +55,9 @@ def _direct(g: Converter, *inputs: Value, op: str, **_: Any) -> Value:
         op = _FOR_BOOLS.get(op, op.removeprefix("Bitwise"))
         if op.startswith(("Less", "Greater")):
             return g(op, *(g.cast(x, np.int32) for x in inputs))
+    if op in ("Max", "Min") and inputs[0].dtype == np.int64:
+        # ONNX Runtime 1.23 gets these and Clip wrong for some values past 32 bits.
+        return g("Where", g("Greater" if op == "Max" else "Less", *inputs), *inputs)
     return g(op, *inputs)
 
 
