@@ -64,11 +64,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def caplog(caplog):
+def caplog(caplog, monkeypatch):
     """Older versions of pytest do not hear a logger that does not propagate."""
-    logging.getLogger("burnjax").addHandler(caplog.handler)
-    yield caplog
-    logging.getLogger("burnjax").removeHandler(caplog.handler)
+    monkeypatch.setattr(logging.getLogger("burnjax"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

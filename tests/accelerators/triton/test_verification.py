@@ -1,7 +1,6 @@
 """The check of each kernel on its first use. Without a GPU, the CPU stands in for the card."""
 
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,6 @@ def said(launches, monkeypatch, tmp_path, caplog):
     found = card.Card(card.compute_capability(), jax.devices()[0])
     monkeypatch.setattr(card, "find", lambda: found)
     monkeypatch.setattr(verification, "cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(logging.getLogger("burnjax"), "handlers", [caplog.handler])
     for cached in (cleared := (verification.folder, verification._say_once)):
         cached.cache_clear()
     yield lambda: caplog.messages
