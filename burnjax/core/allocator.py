@@ -69,15 +69,18 @@ def _trim_on_growth() -> None:
     """
     trim, process = ctypes.CDLL(None).malloc_trim, psutil.Process()
     needed = spare = 0
+    rest_ends: float | None = None
     while True:
         time.sleep(_POLL_SECONDS)
-        if (before := process.memory_info().rss) <= needed + spare + _SLACK_BYTES:
+        spares = 1 if rest_ends is None else 2 * (time.monotonic() < rest_ends)
+        if (before := process.memory_info().rss) <= needed + spares * spare + _SLACK_BYTES:
             continue
         trim(ctypes.c_size_t(0))
-        if (after := process.memory_info().rss) > needed:
+        if rest_ends is not None:  # What gathered meanwhile is not the size of one buffer.
+            rest_ends, spare = None, 0
+        elif (after := process.memory_info().rss) > needed:
             needed = after
         elif not spare:  # The buffer may go on moving between two holes, so one may stay.
             spare = before - after
-        else:
-            spare = 0
-            time.sleep(_REST_SECONDS)  # Trimming often would bring the page faults back.
+        else:  # Trimming often would bring the page faults back, so for a while two may.
+            rest_ends = time.monotonic() + _REST_SECONDS
