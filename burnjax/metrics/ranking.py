@@ -36,7 +36,8 @@ class Scores(NamedTuple):
 
     def on_host(self) -> "Scores":
         """Copy the rows that count."""
-        return Scores(*(np.asarray(x)[np.any(np.asarray(self.counts), 1)] for x in self))
+        is_counted = np.any(np.asarray(self.counts), 1)
+        return Scores(*(np.asarray(x)[is_counted] for x in self))
 
     @classmethod
     def joined(cls, batches: Sequence["Scores"]) -> "Scores":

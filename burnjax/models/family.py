@@ -157,6 +157,9 @@ class Family:
         is_own = all(getattr(config, name, None) == x for name, x in self._variant.items())
         return config if isinstance(config, self.config_class) and is_own else None
 
+    def _with_aliases_applied(self, fields: Fields) -> Fields:
+        return fields | {name: fields[x] for x, name in self._aliases.items() if x in fields}
+
     def _field_name(self, option: str, fields: Mapping[str, Any]) -> str:
         """Return what a config.json with these fields calls an option of the config."""
         name = next((theirs for theirs, ours in self.fields.items() if ours == option), option)

@@ -478,7 +478,7 @@ class DistilBertFamily(BertFamily):
     }
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        fields = fields | {name: fields[x] for x, name in self._aliases.items() if x in fields}
+        fields = self._with_aliases_applied(fields)
         dropout = fields["seq_classif_dropout"] if head == "sequence_classification" else None
         return super().read_config(fields, head) | {"classifier_dropout": dropout}
 

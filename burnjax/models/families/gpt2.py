@@ -231,7 +231,7 @@ class Gpt2Family(Family):
     )
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        fields = fields | {name: fields[x] for x, name in self._aliases.items() if x in fields}
+        fields = self._with_aliases_applied(fields)
         more = {**token_fields(fields), "classifier_dropout": classifier_dropout(fields)}
         return super().read_config(fields, head) | more
 
