@@ -127,7 +127,11 @@ from burnjax.nn.interpolate import (
 )
 from burnjax.nn.kv_cache import KVCache as KVCache
 from burnjax.nn.linear import Linear as Linear, LinearConfig as LinearConfig
-from burnjax.nn.lora import apply_lora as apply_lora, merge_lora as merge_lora
+from burnjax.nn.lora import (
+    apply_lora as apply_lora,
+    merge_lora as merge_lora,
+    without_adapters as without_adapters,
+)
 from burnjax.nn.losses.alignment import (
     CTCLoss as CTCLoss,
     CTCLossConfig as CTCLossConfig,

@@ -125,6 +125,18 @@ def has_lora(model: Module) -> bool:
     return any(isinstance(part, Lora) for part in named_modules(model).values())
 
 
+def without_adapters(model: M) -> M:
+    """Return the model that the adapters were added to. It shares its arrays with `model`.
+
+    >>> base = nn.LinearConfig(8, 4).init(key)
+    >>> nn.without_adapters(nn.apply_lora(base, 2, key=key)).weight.value is base.weight.value
+    True
+    """
+    return parametrization.map_parametrizations(
+        model, lambda weight: weight.base if isinstance(weight, Lora) else weight
+    )
+
+
 def merge_lora(model: M) -> M:
     """Add the adapters into their weights, and unfreeze the model. The output stays the same.
 
