@@ -7,8 +7,11 @@ from burnjax.train.divergence import DivergenceError as DivergenceError
 from burnjax.train.learner import Learner as Learner, Result as Result
 from burnjax.train.losses import (
     classification as classification,
-    language_modelling as language_modelling,
     regression as regression,
+)
+from burnjax.train.next_token import (
+    language_modelling as language_modelling,
+    token_log_probs as token_log_probs,
 )
 from burnjax.train.output import Output as Output
 from burnjax.train.signals import Interrupted as Interrupted

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,19 +13,7 @@ from burnjax._utils.logging import logger
 from burnjax._utils.padding import has_lost_padding, padding_of
 from burnjax.core import Module
 from burnjax.core.dtypes import describe, kind_of, upcast
-from burnjax.core.param import autocast, value_of
 from burnjax.train.output import Loss, Output
-
-_IGNORED = -(2**31)  # No token, nor a label that someone could have meant.
-
-
-class LanguageModel(Protocol):
-    """What `language_modelling` needs of a model."""
-
-    @property
-    def head(self) -> nn.Linear: ...
-
-    def features(self, tokens: Array, /) -> Array: ...
 
 
 def _pair(loss: str, batch: Any) -> tuple[Array, Array]:
@@ -93,60 +81,9 @@ def regression(model: Module, batch: Any) -> Output:
     return _mean_by_row(nn.MseLoss()(upcast(predictions), targets, "none"), predictions, targets)
 
 
-def language_modelling(
-    model: LanguageModel, batch: Any, *, pad_tokens: Sequence[int] = ()
-) -> Output:
-    """Cross-entropy of each next token, through `ops.linear_cross_entropy` to save memory.
-
-    A batch is `[batch, steps + 1]` tokens, or `(inputs, targets)` that are already shifted. The
-    model has `features(tokens)`, and the `nn.Linear` `head` that makes logits of them. Targets in
-    `pad_tokens` count nowhere, nor does the padding of a `data.PaddingBatcher`. Padding goes at
-    the end of a row.
-    """
-    if not hasattr(model, "features") or not isinstance(getattr(model, "head", None), nn.Linear):
-        raise TypeError(
-            f"language_modelling got a {type(model).__name__}, but expected a model with a method "
-            "features(tokens) and a Linear field named head, such as models.Gpt."
-        )
-    if not getattr(model, "_predicts_next_token", True):
-        raise TypeError(
-            f"language_modelling got a {type(model).__name__} whose head does not predict the next "
-            "token. Use train.classification, or a loss of your own."
-        )
-    if getattr(batch, "ndim", None) == 2:
-        inputs, targets = batch[:, :-1], batch[:, 1:]
-        mask = padding_of(batch)
-        in_inputs, in_targets = (None, None) if mask is None else (mask[:, :-1], mask[:, 1:])
-    else:
-        inputs, targets = _pair("language_modelling", batch)
-        in_inputs, in_targets = padding_of(inputs), padding_of(targets)
-    if in_targets is None and not len(pad_tokens):
-        _warn_of_lost_padding("language_modelling", targets)
-    pads = jnp.array(pad_tokens, int)
-    if any(not 0 <= token < model.head.d_output for token in pad_tokens):
-        inputs = jnp.where(jnp.isin(inputs, pads), 0, inputs)  # These have no embedding.
-    is_real = ~jnp.isin(targets, pads)
-    if in_targets is not None:
-        is_real &= ~in_targets
-        targets, pad_tokens = jnp.where(is_real, jnp.asarray(targets, int), _IGNORED), [_IGNORED]
-    hidden, head = _on_real_steps(model.features, inputs, in_inputs), model.head
-    losses = ops.linear_cross_entropy(
-        autocast(hidden, head.weight),
-        head.matrix,
-        targets,
-        value_of(head.bias),
-        pad_tokens=pad_tokens,
-        reduction="none",
-        dtype=jnp.promote_types(hidden.dtype, jnp.float32),
-        will_reduce=True,
-    )
-    tokens = is_real.sum(1)
-    return Output(losses.sum(1) / jnp.maximum(tokens, 1), weight=tokens)
-
-
 def ready_loss_name(loss: Loss) -> str | None:
     function = loss.func if isinstance(loss, functools.partial) else loss
-    is_ready = function in (classification, regression, language_modelling)
+    is_ready = getattr(function, "__module__", "").startswith("burnjax.train.")
     return function.__name__ if is_ready else None
 
 

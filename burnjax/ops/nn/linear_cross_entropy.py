@@ -51,7 +51,8 @@ def linear_cross_entropy(
         weights: As in `cross_entropy`, like `smoothing`, `pad_tokens` and `reduction`.
         dtype: That of the result, by default the inputs'. Sums are in at least float32.
         will_reduce: With `reduction="none"`, says that the losses will be summed or averaged with
-            equal weights. It changes no result, and makes the backward pass faster if it is true.
+            equal weights, or else that `weight` and `bias` get no gradient. It changes no result,
+            and makes the backward pass faster if it is true.
 
     >>> loss = ops.linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 2)), jnp.array([0, 1, 1]))
     >>> round(loss.item(), 4)

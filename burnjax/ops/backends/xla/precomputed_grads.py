@@ -106,23 +106,23 @@ def _finish(
     rounding = 4 * np.finfo(factor.dtype).eps * abs(dlog_total)
     was_right = (abs(dlog_total - factor * precomputed.expected_cotangent) <= rounding).all()
 
-    def scaled() -> HeadGrads:
-        drows = dlog_total[:, None] * precomputed.drows + dpicked[:, None] * head.table[head.labels]
+    def scaled() -> Any:
         dtable = (factor * precomputed.dtable).at[head.labels].add(dpicked[:, None] * head.rows)
         dbias = (
             None
             if precomputed.dbias is None
             else (factor * precomputed.dbias).at[head.labels].add(dpicked)
         )
-        grads: HeadGrads = jax.tree.map(_cast_like, (drows, dtable, dbias), head[:3])
-        return grads
+        return jax.tree.map(_cast_like, (dtable, dbias), head[1:3])
 
     @jax.named_scope("wrong_guess")
-    def recomputed() -> HeadGrads:
-        return plain(head, stats, cotangents)
+    def recomputed() -> Any:
+        return plain(head, stats, cotangents)[1:]
 
-    chosen: HeadGrads = lax.cond(was_right, scaled, recomputed)
-    return chosen
+    # The rows' gradient needs no guess, so under a frozen weight a wrong one costs nothing.
+    drows = dlog_total[:, None] * precomputed.drows + dpicked[:, None] * head.table[head.labels]
+    dtable, dbias = lax.cond(was_right, scaled, recomputed)
+    return _cast_like(drows, head.rows), dtable, dbias
 
 
 def _cast_like(x: Array, like: Array) -> Array:
