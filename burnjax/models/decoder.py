@@ -197,7 +197,7 @@ class DecoderConfig(BaseDecoderConfig):
     @model_validator(mode="after")
     def _check_blocks(self) -> Self:
         for number, block in enumerate(self.blocks):
-            if not block.attention.is_causal:
+            if not getattr(block.attention, "is_causal", True):
                 raise ValueError(
                     f"the attention of block {number} would see later tokens. Give it "
                     "is_causal=True."

@@ -30,6 +30,26 @@ def _finite_padding(x: Array, is_padding: Array) -> Array:
     return ops.mask_fill(x, is_padding[..., None] & ~jnp.isfinite(x), 0)
 
 
+def checked_mask(layer: str, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
+    mask = operand(layer, mask, name=name)
+    if mask.dtype != bool or mask.shape not in shapes:
+        expected = " or ".join(f"bool{list(shape)}" for shape in shapes)
+        raise ValueError(
+            f"{layer} got {name} of {describe(mask)}, but expected {expected}, in which true "
+            "hides a key. If yours marks what to keep, pass `mask == 0`."
+        )
+    return mask
+
+
+def with_finite_padding(layer: str, x: Array, mask_pad: Array | None) -> Array:
+    """Zero any NaN or infinity in the padding, which would reach the weights' gradients."""
+    x = operand(layer, x)
+    if mask_pad is None:
+        return x
+    is_padding = checked_mask(layer, "mask_pad", mask_pad, x.shape[:2])
+    return one_op("finite_padding", _finite_padding, x, is_padding)
+
+
 class BaseAttention(Module):
     """All attention layers' implementation. `Attention` adds its options through hooks."""
 
@@ -73,23 +93,8 @@ class BaseAttention(Module):
         return KeyValue(keys, values, None if mask_pad is None else jnp.asarray(mask_pad))
 
     def _with_finite_padding(self, name: str, x: Array, mask_pad: Array | None) -> Array:
-        """Zero any NaN or infinity in the padding, which would reach the weights' gradients."""
         x = sequences(type(self).__name__, name, x, getattr(self, name).d_input)
-        if mask_pad is None:
-            return x
-        is_padding = self._mask("mask_pad", mask_pad, x.shape[:2])
-        return one_op("finite_padding", _finite_padding, x, is_padding)
-
-    def _mask(self, name: str, mask: Array, *shapes: tuple[int, ...]) -> Array:
-        layer = type(self).__name__
-        mask = operand(layer, mask, name=name)
-        if mask.dtype != bool or mask.shape not in shapes:
-            expected = " or ".join(f"bool{list(shape)}" for shape in shapes)
-            raise ValueError(
-                f"{layer} got {name} of {describe(mask)}, but expected {expected}, in which true "
-                "hides a key. If yours marks what to keep, pass `mask == 0`."
-            )
-        return mask
+        return with_finite_padding(type(self).__name__, x, mask_pad)
 
     def _combined_mask(self, queries: Array, kv: KeyValue, mask_attn: Array | None) -> Array | None:
         """Join the masks into one that broadcasts to `[batch, heads, queries, keys]`."""
@@ -97,7 +102,8 @@ class BaseAttention(Module):
         if mask_attn is None:
             return padded
         pairs = (queries.shape[2], kv.key.shape[2])
-        mask = self._mask("mask_attn", mask_attn, (queries.shape[0], *pairs), pairs, (1, *pairs))
+        shapes = (queries.shape[0], *pairs), pairs, (1, *pairs)
+        mask = checked_mask(type(self).__name__, "mask_attn", mask_attn, *shapes)
         mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
         return mask if padded is None else mask | padded
 

@@ -2,16 +2,21 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from jax import Array
-from pydantic import model_validator
+from pydantic import (
+    SerializeAsAny,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from burnjax import ops
 from burnjax.core import Config, Module, field
 from burnjax.core.config import Fraction
 from burnjax.core.scope import split_key
-from burnjax.nn.attention import Attention, AttentionConfig
+from burnjax.nn.attention import Attention, AttentionConfig, BaseAttention, with_finite_padding
 from burnjax.nn.checks import sequences
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.feed_forward import GatedMlpConfig, PositionWiseFeedForwardConfig
@@ -57,18 +62,18 @@ class BaseBlock(Module):
         self, x: Array, masks: dict[str, Any], memory: Array | None = None, **memory_masks: Any
     ) -> Array:
         own, cross, mlp = self._checked_sublayers(x, memory)
-        x = own.layer._with_finite_padding("query", x, masks["mask_pad"])
+        x = with_finite_padding(type(own.layer).__name__, x, masks["mask_pad"])
         x = own.run(x, lambda attention, x: attention(x, **masks))
         if cross is not None:
             x = cross.run(x, lambda attention, x: attention(x, memory, **memory_masks))
         return mlp.run(x, lambda layer, x: layer(x))
 
     def _decode(self, x: Array, cache: KVCache, mask_pad: Array | None) -> tuple[Array, KVCache]:
-        own, cross, mlp = self._checked_sublayers(x, cache.memory)
+        own, cross, mlp = self._checked_sublayers(x, memory := getattr(cache, "memory", None))
         y, filled = own.layer.decode(own.input_of(x), cache, mask_pad=mask_pad)
         x = own.residual(x, y)
         if cross is not None:
-            x = cross.run(x, lambda attention, x: attention._attend_to_memory(x, cache.memory))
+            x = cross.run(x, lambda attention, x: attention._attend_to_memory(x, memory))
         return mlp.run(x, lambda layer, x: layer(x)), filled
 
     def init_cache(
@@ -84,7 +89,8 @@ class BaseBlock(Module):
         For a cross-attention, the keys and values of `memory` are projected once, and cached too.
         """
         cache: KVCache = self._sublayers().attention.layer.init_cache(batch, length)
-        return cache._replace(memory=self._projected(memory, memory_mask_pad))
+        projected = self._projected(memory, memory_mask_pad)
+        return cache if projected is None else cache._replace(memory=projected)
 
     def _projected(self, memory: Array | None, mask_pad: Array | None) -> KeyValue | None:
         if memory is None:
@@ -96,7 +102,8 @@ class BaseBlock(Module):
 
     def _checked_sublayers(self, x: Array, memory: object) -> Sublayers:
         sublayers = self._sublayers_for(memory)
-        sequences(type(self).__name__, "input", x, sublayers.attention.layer.query.d_input)
+        if isinstance(layer := sublayers.attention.layer, BaseAttention):  # Others check their own.
+            sequences(type(self).__name__, "input", x, layer.query.d_input)
         return sublayers
 
     def _sublayers_for(self, memory: object) -> Sublayers:
@@ -130,7 +137,8 @@ class TransformerBlock(BaseBlock):
 
     Attributes:
         attention_norm: Any module that keeps the shape, as are `mlp_norm` and `mlp`.
-        attention: The self-attention.
+        attention: The self-attention, or another token mixer that is called like it, and for
+            decoding has its `init_cache` and `decode`.
         dropout: Follows each attention.
         mlp_dropout: Follows the MLP.
         cross_attention: Attends to an encoder's output, with `cross_attention_norm`.
@@ -145,7 +153,7 @@ class TransformerBlock(BaseBlock):
     """
 
     attention_norm: Module
-    attention: Attention
+    attention: Any
     mlp_norm: Module
     mlp: Module
     norm_first: bool = field(default=True, kw_only=True)
@@ -193,12 +201,21 @@ class TransformerBlock(BaseBlock):
         )
 
 
+def _own_or_known(value: Any, known: ValidatorFunctionWrapHandler) -> Any:
+    is_sublayer = isinstance(value, Config) and hasattr(value, "d_model") and hasattr(value, "init")
+    return value if is_sublayer else known(value)
+
+
+# Any config with a `d_model` and an `init(key)` passes. A table must be one of the named classes.
+_OR_ANOTHER = WrapValidator(_own_or_known)
+
+
 class TransformerBlockConfig(Config):
     """Builds a `TransformerBlock` with self-attention and an MLP.
 
     Attributes:
-        attention: The self-attention.
-        mlp: The MLP.
+        attention: The self-attention, or another token mixer.
+        mlp: The MLP. Either may be any config with a `d_model` and an `init(key)`.
         norm: Each sublayer has one of these.
         norm_first: Whether that comes before the sublayer (pre-norm), or after the residual sum.
         output_norms: Whether each sublayer has another, on its output, as in Gemma 2.
@@ -209,9 +226,9 @@ class TransformerBlockConfig(Config):
     (1, 3, 8)
     """
 
-    attention: AttentionConfig
+    attention: Annotated[SerializeAsAny[AttentionConfig], _OR_ANOTHER]
     # The second of each pair has one more field, by which its JSON is told from the first's.
-    mlp: PositionWiseFeedForwardConfig | GatedMlpConfig
+    mlp: Annotated[SerializeAsAny[PositionWiseFeedForwardConfig | GatedMlpConfig], _OR_ANOTHER]
     norm: RmsNormConfig | LayerNormConfig
     norm_first: bool = True
     output_norms: bool = False

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn
-from burnjax.core import Config, InputError
+from burnjax.core import Config
 from burnjax.core.config import FractionBelowOne
 from burnjax.models.decoder import BaseDecoderConfig, Decoder
 from burnjax.models.family import (
@@ -19,7 +19,8 @@ from burnjax.models.family import (
 )
 from burnjax.models.heads import ACTIVATIONS, ActivationName
 from burnjax.models.layers import SMALL_NORMAL
-from burnjax.nn._internal import check_divides, yarn_gain
+from burnjax.models.rope_json import read_rope, written_rope
+from burnjax.nn._internal import check_divides
 
 
 class Llama(Decoder):
@@ -83,13 +84,30 @@ class LlamaConfig(BaseDecoderConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_divides("n_heads_kv", self.n_heads_kv or 1, "n_heads", self.n_heads)
-        if self._d_head % 2 or not self._d_head:
-            raise ValueError(f"a head has {self._d_head} features, but RoPE needs an even number.")
+        if (turned := self._d_rotary) % 2 or not turned:
+            part = "" if turned == self._d_head else f", of which it would turn {turned}"
+            raise ValueError(
+                f"a head has {self._d_head} features{part}, but RoPE needs an even number."
+            )
+        if self.rope_scaling is not None:
+            self.rope_scaling._check_factors(turned)
         return self
 
     @property
     def _d_head(self) -> int:
         return self.d_head or self.d_model // self.n_heads
+
+    @property
+    def _d_rotary(self) -> int:
+        """A family whose RoPE is partial declares the option `partial_rotary_factor`."""
+        return int(self._d_head * getattr(self, "partial_rotary_factor", 1))
+
+    @property
+    def _rope(self) -> nn.RopeConfig:
+        d_rotary = None if self._d_rotary == self._d_head else self._d_rotary
+        return nn.RopeConfig(
+            self._d_head, theta=self.rope_theta, scaling=self.rope_scaling, d_rotary=d_rotary
+        )
 
     def _block_configs(self) -> Sequence[nn.TransformerBlockConfig]:
         return [self.block_config(number) for number in range(self.n_layers)]
@@ -103,7 +121,7 @@ class LlamaConfig(BaseDecoderConfig):
             d_head=self._d_head,
             is_causal=True,
             window=None if number in self.full_attention_layers else self.sliding_window,
-            rope=nn.RopeConfig(self._d_head, theta=self.rope_theta, scaling=self.rope_scaling),
+            rope=self._rope,
             dropout=self.attention_dropout,
             qkv_bias=self.qkv_bias,
             output_bias=self.output_bias,
@@ -118,64 +136,6 @@ class LlamaConfig(BaseDecoderConfig):
         )
         norm = nn.RmsNormConfig(self.d_model, epsilon=self.epsilon)
         return nn.TransformerBlockConfig(attention, mlp, norm)
-
-
-# The options of each kind of scaling, whose names are the same here.
-_ROPE_OPTIONS = {
-    "linear": ["factor"],
-    "dynamic": ["factor"],
-    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
-    "yarn": ["factor", "beta_fast", "beta_slow", "truncate", "attention_factor"],
-}
-_FIRST_CONTEXT = "original_max_position_embeddings"
-_ROPE_NUMBERS = ("factor", "mscale", "mscale_all_dim", "rope_theta", _FIRST_CONTEXT)
-
-
-def _read_rope(fields: Fields) -> Fields:
-    """transformers 5 has `rope_parameters`, where 4 has `rope_theta` and `rope_scaling`."""
-    field = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    given = fields.get(field) or {}
-    for name, value in given.items():
-        if name in _ROPE_NUMBERS and not (
-            value is None or (type(value) in (int, float) and value >= 0)
-        ):
-            raise InputError(f"{field} has {name}={value!r}, but expected a positive number.")
-    kind, longest = (
-        given.get("rope_type") or given.get("type") or "default",
-        fields["max_position_embeddings"],
-    )
-    theta = {"rope_theta": given.get("rope_theta") or fields["rope_theta"]}
-    if given.get("partial_rotary_factor", 1) != 1 or any(
-        isinstance(x, dict) for x in given.values()
-    ):
-        raise InputError(
-            f"its RoPE has {given}, but Llama's turns whole heads, alike in each layer."
-        )
-    if kind == "default":
-        return theta
-    if kind not in list(_ROPE_OPTIONS):
-        raise InputError(f"its rope_type is {kind!r}, but expected {' or '.join(_ROPE_OPTIONS)}.")
-    scaling = {name: given[name] for name in _ROPE_OPTIONS[kind] if given.get(name) is not None}
-    first = fields.get(_FIRST_CONTEXT) or given.get(_FIRST_CONTEXT) or longest
-    if kind != "linear":
-        scaling["original_max_positions"] = longest if kind == "dynamic" else first
-    if kind == "yarn":
-        factor = scaling.setdefault("factor", longest / first)
-        if given.get("mscale") and given.get("mscale_all_dim"):
-            gain = yarn_gain(factor, given["mscale"]) / yarn_gain(factor, given["mscale_all_dim"])
-            scaling.setdefault("attention_factor", gain)
-    return theta | {"rope_scaling": {"kind": kind, **scaling}}
-
-
-def _written_rope(config: LlamaConfig) -> Fields:
-    """In the older form, which both versions read."""
-    if (scaling := config.rope_scaling) is None:
-        return {"rope_theta": config.rope_theta}
-    options = {name: getattr(scaling, name) for name in _ROPE_OPTIONS[scaling.kind]}
-    if scaling.kind in ("llama3", "yarn"):
-        options[_FIRST_CONTEXT] = scaling.original_max_positions
-    given = {name: x for name, x in options.items() if x is not None}
-    return {"rope_theta": config.rope_theta, "rope_scaling": {"rope_type": scaling.kind, **given}}
 
 
 class _LlamaLike(Family):
@@ -244,9 +204,8 @@ class _LlamaLike(Family):
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         dropout = {"classifier_dropout": classifier_dropout(fields)}
-        return (
-            super().read_config(fields, head) | _read_rope(fields) | token_fields(fields) | dropout
-        )
+        rope = read_rope(fields, may_be_partial="partial_rotary_factor" in self.fields)
+        return super().read_config(fields, head) | rope | token_fields(fields) | dropout
 
     def write_config(self, config: Any) -> Fields:
         more = {
@@ -256,7 +215,7 @@ class _LlamaLike(Family):
         }
         return (
             super().write_config(config)
-            | _written_rope(config)
+            | written_rope(config.rope_theta, config.rope_scaling)
             | written_token_fields(config)
             | more
         )
