@@ -118,7 +118,7 @@ def test_a_tensor_that_the_config_does_not_explain_is_refused(tmp_path):
         ("bert", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("bert", {"architectures": ["BertForQuestionAnswering"]}, "pass num_labels or head"),
         ("roberta", {"tie_word_embeddings": False}, "'head.weight' is missing"),
-        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "rope_type is 'axial'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config="),
         ("mistral", {"layer_types": ["full_attention"]}, "layer_types="),
