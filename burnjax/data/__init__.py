@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from burnjax.data.chat.packing import packing_loader
+from burnjax.data.chat.template import tokenize_chat
 from burnjax.data.collate import PaddingBatcher
 from burnjax.data.datasets import (
     ArrayDataset,
@@ -69,7 +71,9 @@ __all__ = [
     "load_table",
     "load_text",
     "load_tokenizer",
+    "packing_loader",
     "stratified_split",
+    "tokenize_chat",
 ]
 
 if TYPE_CHECKING:

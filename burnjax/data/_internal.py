@@ -1,6 +1,15 @@
 """What the other packages may use of `data`, besides its public names."""
 
-from burnjax.data.duplicates import array_groups, duplicates_note, file_groups, grouped_split
+from burnjax.data.chat.messages import COLUMNS as CHAT_COLUMNS, Chat, chat_of, pair_of, prompt_of
+from burnjax.data.chat.packing import only_item
+from burnjax.data.chat.template import ChatTemplate, marked
+from burnjax.data.duplicates import (
+    array_groups,
+    duplicates_note,
+    equal_groups,
+    file_groups,
+    grouped_split,
+)
 from burnjax.data.npz import load_npz_inputs
 from burnjax.data.standardization import Statistic, mean_and_std
 from burnjax.data.tabular.categories import identity, truth
@@ -8,6 +17,7 @@ from burnjax.data.tabular.encoder import Encoded, Encoder
 from burnjax.data.tabular.inference import find_text
 from burnjax.data.tabular.options import DEFAULT_MISSING, FileOptions, TableOptions
 from burnjax.data.tabular.prepare import PreparedTable, prepare_table
+from burnjax.data.tabular.records import read_records
 from burnjax.data.tabular.table import listed, show
 from burnjax.data.tabular.targets import Classes, Labels, RegressionTargets
 from burnjax.data.tabular.writing import write_csv

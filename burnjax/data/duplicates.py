@@ -38,17 +38,17 @@ def grouped_split(
     return stratified_split(labels, fraction, seed)
 
 
-def duplicates_note(groups: Groups | None) -> list[str]:
+def duplicates_note(groups: Groups | None, what: str = "repeat another") -> list[str]:
     if groups is None:
         return []
     count = len(groups) - np.count_nonzero(np.bincount(groups))
-    return [f"Of {len(groups):,} rows, {count:,} repeat another. Duplicates stay in one split."]
+    return [f"Of {len(groups):,} rows, {count:,} {what}. Duplicates stay in one split."]
 
 
 def file_groups(paths: Sequence[Path]) -> Groups | None:
     sizes = [path.stat().st_size for path in paths]
     counts = collections.Counter(sizes)
-    return _equal(
+    return equal_groups(
         hashlib.sha256(path.read_bytes()).digest() if counts[size] > 1 else size
         for path, size in zip(paths, sizes, strict=True)
     )
@@ -56,7 +56,7 @@ def file_groups(paths: Sequence[Path]) -> Groups | None:
 
 def text_groups(texts: Iterable[str]) -> Groups | None:
     plain = (" ".join(text.casefold().split()).encode(errors="surrogatepass") for text in texts)
-    groups = _equal(hashlib.sha256(text).digest() for text in plain)  # The texts are not kept.
+    groups = equal_groups(hashlib.sha256(text).digest() for text in plain)  # Keeps no texts.
     return None if groups is None or groups.max() < _FEW else groups
 
 
@@ -68,7 +68,7 @@ def array_groups(arrays: Sequence[NDArray[Any]]) -> Groups | None:
     if sum(x.shape[1] for x in flat) <= _MAX_COLUMNS_BY_CHANCE:
         return column_groups([column for x in flat for column in x.T])
     rows = zip(*flat, strict=True)
-    return _equal(hashlib.sha256(b"".join(x.tobytes() for x in row)).digest() for row in rows)
+    return equal_groups(hashlib.sha256(b"".join(x.tobytes() for x in row)).digest() for row in rows)
 
 
 def column_groups(columns: Sequence[NDArray[Any]]) -> Groups | None:
@@ -106,7 +106,7 @@ def is_counter(values: NDArray[Any]) -> bool:
     return bool(ones >= _MIN_STEPS_OF_ONE + 20 * ties and not (steps % 1).any())
 
 
-def _equal(keys: Iterable[Hashable]) -> Groups | None:
+def equal_groups(keys: Iterable[Hashable]) -> Groups | None:
     numbers: dict[Hashable, int] = {}
     groups = np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.intp)
     return groups if len(numbers) < len(groups) else None

@@ -68,6 +68,7 @@ class TextGenerator(Module):
         stop_tokens: int | Sequence[int] | None = None,
         repetition_penalty: float | None = None,
         generation_config: GenerationConfig | None = None,
+        num_return_sequences: int = 1,
     ) -> Array:
         """Continue each prompt, with a KV cache and without dropout.
 
@@ -90,6 +91,8 @@ class TextGenerator(Module):
             repetition_penalty: Divides the positive logits of the tokens so far, and multiplies
                 their negative ones.
             generation_config: Takes the place of the model's.
+            num_return_sequences: The result has so many rows in a run for each prompt, which is
+                read only once.
 
         Returns:
             `[batch, length + steps]` tokens: the prompt, and what follows it. An encoder-decoder
@@ -102,7 +105,9 @@ class TextGenerator(Module):
         given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
         start = given.tokens if self._continues_prompt else given.tokens[:, :0]
         room = _FIRST_ROOM if stops.size else steps
-        runs = [start, *_runs(self.valid(), given, steps, sampler, stops, _STEPS_PER_CALL, room)]
+        copies = integer("generate", "num_return_sequences", num_return_sequences, minimum=1)
+        new = _runs(self.valid(), given, steps, sampler, stops, _STEPS_PER_CALL, room, copies)
+        runs = [start.repeat(copies, 0), *new]
         xp = _namespace(*runs)
         tokens = xp.concatenate(runs, 1)
         lacking = start.shape[1] + steps - tokens.shape[1]
@@ -244,7 +249,14 @@ class _Decoding(NamedTuple):
 
 
 def _runs(
-    model: Any, prompt: Prompt, steps: int, sampler: Sampler, stops: Any, run: int, first_room: int
+    model: Any,
+    prompt: Prompt,
+    steps: int,
+    sampler: Sampler,
+    stops: Any,
+    run: int,
+    first_room: int,
+    copies: int = 1,
 ) -> Iterator[Any]:
     """Yield the new tokens, up to `run` columns at a time.
 
@@ -273,6 +285,9 @@ def _runs(
         else:
             token, cache = model._prefill(text, room)
         if state is None:
+            if copies > 1:
+                token, cache = token.repeat(copies, 0), _repeated(cache, copies)
+                text = Prompt(*(x.repeat(copies, 0) for x in text))
             history = text.tokens if model._continues_prompt else token[:, None]
             is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)
             state = _Decoding(token, cache, np.zeros(len(token), bool), is_seen)  # type: ignore[arg-type]
@@ -312,6 +327,11 @@ def _grown(cache: tuple[nn.KVCache, ...], length: int) -> tuple[nn.KVCache, ...]
         return jnp.pad(x, [(0, 0), (0, 0), (0, max(length - x.shape[2], 0)), (0, 0)])
 
     return tuple(x._replace(key=longer(x.key), value=longer(x.value)) for x in cache)
+
+
+@functools.partial(jax.jit, static_argnames="copies")
+def _repeated(cache: Any, copies: int) -> Any:
+    return jax.tree.map(lambda x: x.repeat(copies, 0) if x.ndim else x, cache)
 
 
 def _seen(model: Any, history: Any, text: Prompt) -> Any:

@@ -56,6 +56,7 @@ from burnjax.ops.nn.interpolate import (
     interpolate as interpolate,
 )
 from burnjax.ops.nn.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
+from burnjax.ops.nn.linear_kl_div import linear_kl_div as linear_kl_div
 from burnjax.ops.nn.normalization import (
     batch_norm as batch_norm,
     group_norm as group_norm,

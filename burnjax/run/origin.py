@@ -67,6 +67,9 @@ def with_run_origin(
     if preprocessing.tokenizer and not assets:
         sizes = preprocessing.vocab_size or 0, preprocessing.input_shape[0]
         assets = tokenizer_files(preprocessing.text_tokenizer, *sizes)
+    elif getattr(config.data, "chat_template", None) and preprocessing.tokenizer:
+        template = preprocessing.tokenizer["options"]["chat_template"]
+        assets["chat_template.jinja"] = template.encode()  # It outranks the tokenizer's config.
     if len(preprocessing.input_shape) == 3:
         assets = {name: x for name, x in assets.items() if name not in PROCESSOR_FILES}
         assets[IMAGE_PROCESSOR] = json.dumps(_processor(preprocessing, config), indent=2).encode()

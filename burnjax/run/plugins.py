@@ -18,7 +18,9 @@ from burnjax.core import InputError
 from burnjax.core.errors import suggest
 
 _NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-_KEYS = frozenset({"data.kind", "model.kind", "model.family", "train.loss", "train.metrics"})
+_KEYS = frozenset(
+    {"data.kind", "model.kind", "model.family", "train.loss", "train.metrics", "train.reward"}
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Preprocessing(Config):
     quantizes_head_alike: bool = False  # Whether 4 bits apply to the head and the embeddings too.
     quantizes_by_division: bool = False  # Or else by the scale's inverse, with other ties.
     exact_split_names: bool = False  # Whether a folder such as `training_set` is a class.
+    template_date: str | None = None  # What a chat template takes for today, also after a resume.
+    end_token: int | None = None  # That with which the assistant ends its turn.
 
     @functools.cached_property
     def text_tokenizer(self) -> Tokenizer:

@@ -14,6 +14,10 @@ from burnjax.train.next_token import (
     token_log_probs as token_log_probs,
 )
 from burnjax.train.output import Output as Output
+from burnjax.train.post_training.distillation import distillation as distillation
+from burnjax.train.post_training.dpo import dpo as dpo
+from burnjax.train.post_training.grpo import grpo as grpo
+from burnjax.train.post_training.rollout import Rollout as Rollout
 from burnjax.train.signals import Interrupted as Interrupted
 from burnjax.train.step.objective import Update as Update
 from burnjax.train.step.pure import Step as Step

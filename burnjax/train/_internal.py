@@ -23,9 +23,11 @@ from burnjax.train.history import (
     scalar_metrics,
     write_history,
 )
-from burnjax.train.learner import learner_from_options
+from burnjax.train.learner import learner_from_options, predictions
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.output import Loss
+from burnjax.train.post_training.dpo import reference_output
+from burnjax.train.post_training.reference import REFERENCE_KEY
 from burnjax.train.signals import noting_signals
-from burnjax.train.step.objective import Objective
+from burnjax.train.step.objective import Objective, RolloutFn
 from burnjax.train.step.pure import PureSteps

@@ -45,8 +45,10 @@ def evaluate(
     with contextlib.closing(batches.epoch()) as ready:
         for count, batch in enumerate(ready, start=1):
             draw = np.array([seed, count], np.uint32)
-            totals, measured = steps.eval_step(totals, model, *batch.for_step, draw)
-            unread.append((count, measured, batch))
+            made = steps.rollout(model, batch.on_host, seed, 0, count) if batches.is_raw else ()
+            for each in [*map(batches.placed, made)] or [batch]:
+                totals, measured = steps.eval_step(totals, model, *each.for_step, draw)
+                unread.append((count, measured, each))
             while len(unread) > (0 if batch.is_last else READING_LAG):
                 read(*unread.popleft())
             if between_batches is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,7 @@ import optax
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
+from burnjax.data import DataLoader
 from burnjax.metrics import Metric
 from burnjax.train import divergence
 from burnjax.train.batches.prefetch import Prefetcher, is_one_pass, is_padding_safe
@@ -30,14 +32,22 @@ from burnjax.train.distributed import DeviceMesh, StopFlag, make_cpu_devices
 from burnjax.train.evaluation import evaluate
 from burnjax.train.history import HistoryEntry, Monitor
 from burnjax.train.loop import Loop
+from burnjax.train.losses import ready_loss_name
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
 from burnjax.train.output import LOSS, Loss
 from burnjax.train.signals import noting_signals
 from burnjax.train.step.compiled import CompiledSteps
-from burnjax.train.step.objective import Objective, Optimizers, TrainStep
+from burnjax.train.step.objective import Objective, Optimizers, RolloutFn, TrainStep
 from burnjax.train.step.state import TrainState
 
 M = TypeVar("M", bound=Module)
+
+# The ready losses' extras that may be monitored, and whether higher is better.
+_RANKED_EXTRAS: dict[str | None, dict[str, bool]] = {
+    "dpo": {"accuracy": True, "margin": True},
+    "grpo": {"reward": True},
+    "distillation": {"kl": False, "cross_entropy": False},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Learner:
         train_step: A step of your own, `train_step(state, batch, key, update)`, which returns the
             new `TrainState` and the `Output` to log. `update` is a `train.Update`. `loss` then
             serves only to validate.
+        rollout: `rollout(model, batch, key)` runs on the host, and turns each of the loader's
+            batches into a list of batches for one step, as a `train.Rollout` does for GRPO.
         epochs: This and the keywords after it are the keys of a config's `[train]` table, which
             docs/config.md describes.
 
@@ -94,6 +106,7 @@ class Learner:
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
         train_step: TrainStep | None = None,
+        rollout: RolloutFn | None = None,
         epochs: int = 1,
         max_steps: int | None = None,
         accumulate: int = 1,
@@ -115,7 +128,7 @@ class Learner:
     ) -> None:
         given = locals()
         options = LearnerOptions.from_dict({key: given[key] for key in LearnerOptions.model_fields})
-        objective = Objective(loss, optimizer, tuple(metrics), schedule, train_step)
+        objective = Objective(loss, optimizer, tuple(metrics), schedule, train_step, rollout)
         if options.checkpoint_every is not None and directory is None:
             raise ValueError("Learner got checkpoint_every, but no directory to save into.")
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
@@ -132,7 +145,8 @@ class Learner:
         self._directory = None if directory is None else Path(directory)
         self._objective, self._callbacks = objective, tuple(callbacks)
         self._begin: Callable[[int], None] | None = None
-        self._higher_is_better = _direction(options.monitor, [LOSS, *objective.metrics])
+        self._higher_is_better = _direction(options.monitor, objective)
+        self._consumes_model = False
         self._compiled: dict[Any, CompiledSteps] = {}
 
     def fit(
@@ -163,15 +177,19 @@ class Learner:
             options.min_delta,
             options.patience,
         )
-        state, pads = steps.start(model, self._seed), self._pads(model)
+        state, pads = (
+            steps.start(model, self._seed, consumes=self._consumes_model),
+            self._pads(model),
+        )
         nonfinite = divergence.nonfinite_weights(state.model, mesh)
         with contextlib.ExitStack() as stack:
             enter, valid_batches, checkpoints = stack.enter_context, None, None
             stop_flag = StopFlag(mesh, enter(noting_signals()))  # First, so that it ends last.
             saves = self._directory is not None
-            train_batches = enter(Prefetcher(train_loader, mesh, pads=pads, checks_order=saves))
+            prefetch = functools.partial(Prefetcher, mesh=mesh, pads=pads, is_raw=self._samples)
+            train_batches = enter(prefetch(train_loader, checks_order=saves))
             if valid_loader is not None:
-                valid_batches = enter(Prefetcher(valid_loader, mesh, pads=pads))
+                valid_batches = enter(prefetch(valid_loader))
             if self._directory is not None:
                 checkpoints = enter(
                     CheckpointManager(
@@ -218,11 +236,18 @@ class Learner:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
         steps = self._steps_for(model)
         placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
-        with Prefetcher(loader, steps.mesh, pads=self._pads(model)) as batches:
+        with Prefetcher(
+            loader, steps.mesh, pads=self._pads(model), is_raw=self._samples
+        ) as batches:
             return evaluate(steps, placed, batches, self._seed)
 
+    @property
+    def _samples(self) -> bool:
+        return self._objective.rollout is not None
+
     def _pads(self, model: Module) -> bool:
-        asked = self._options.pad_batches if self._objective.train_step is None else False
+        is_whole = self._objective.train_step is not None or self._samples
+        asked = False if is_whole else self._options.pad_batches
         return is_padding_safe(self._objective.loss, model) if asked is None else asked
 
     def _steps_for(self, model: Module) -> CompiledSteps:
@@ -255,21 +280,40 @@ def learner_from_options(
     seed: int,
     callbacks: Sequence[Callback],
     begin: Callable[[int], None] | None,
+    consumes_model: bool = False,
 ) -> Learner:
     """Return the Learner of a run from a config.
 
-    `begin` gets the step to go on from, after every check and before any write.
+    `begin` gets the step to go on from, after every check and before any write. With
+    `consumes_model`, `fit` deletes its model's arrays, so that the weights are held only once.
     """
     keys = {key: getattr(options, key) for key in LearnerOptions.model_fields}
     learner = Learner(
         **vars(objective), directory=directory, seed=seed, callbacks=callbacks, **keys
     )
-    learner._begin = begin
+    learner._begin, learner._consumes_model = begin, consumes_model
     return learner
 
 
-def _direction(monitor: str, metrics: Sequence[Metric]) -> bool:
+def predictions(
+    loss: Loss, model: Module, options: LearnerOptions, loaders: Iterable[DataLoader]
+) -> list[list[Any]]:
+    """Return those of `loss` for each loader's batches, unshuffled, as a Learner would run it."""
+    mesh = DeviceMesh.choose(model, options.devices, options.sharding)
+    steps = CompiledSteps(Objective(loss, optax.identity(), (), None), options, mesh, None)
+    placed, found = mesh.put_weights(model), []
+    for loader in loaders:
+        with Prefetcher(dataclasses.replace(loader, shuffle=False), mesh, pads=False) as batches:
+            found.append(
+                [mesh.to_host(steps.predict_step(placed, *x.for_step)) for x in batches.epoch()]
+            )
+    return found
+
+
+def _direction(monitor: str, objective: Objective) -> bool:
+    metrics = LOSS, *objective.metrics
     directions = {m.name: m.higher_is_better for m in metrics if m.higher_is_better is not None}
+    directions |= _RANKED_EXTRAS.get(ready_loss_name(objective.loss), {})
     if monitor not in directions:
         raise InputError(
             f"monitor is {monitor!r}, but expected the loss, or a metric that sets "

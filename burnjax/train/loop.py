@@ -62,6 +62,7 @@ class Loop:
             self._best = BestModel(self.monitor, self.steps.mesh, self.checkpoints, step, is_custom)
         self._may_save = True
         self._unread, self._parts = deque[_Unread](), list[Measured]()
+        self._on_host: list[Any] = []  # The batches since the last update.
         self._stops = self.monitor.is_out_of_patience(self.position.history)
         self._zero_grads: GradAccumulator | None = None
         self._step_times = deque[tuple[float, int, int]](maxlen=_STEPS_TIMED)
@@ -139,20 +140,30 @@ class Loop:
             raise ValueError("The training loader gave no batch, but expected at least one.")
 
     def _train_on(self, batch: Batch, is_complete: bool) -> StepReport | None:
-        steps, state = self.steps, self.state
+        steps = self.steps
         report: StepReport | None = None
         if batch.is_last and self._best:
-            self._best.before_last_update(state)
-        if self.options.accumulate == 1:
-            self.state, report = steps.train_step(state, *batch.for_step)
-        else:
-            pending = state.pending or self._zero_grads or steps.zero_grads(state)
-            state = state.replace(pending=pending)
-            self.state, part = steps.accumulate_step(state, *batch.for_step)
+            self._best.before_last_update(self.state)
+        if self.options.accumulate == 1 and not self.train_batches.is_raw:
+            self._on_host.append(batch.on_host)
+            self.state, report = steps.train_step(self.state, *batch.for_step)
+            return report
+        for each in self._rolled_out(batch) if self.train_batches.is_raw else [batch]:
+            pending = self.state.pending or self._zero_grads or steps.zero_grads(self.state)
+            state = self.state.replace(pending=pending)
+            self.state, part = steps.accumulate_step(state, *each.for_step)
             self._parts.append(part)
-            if is_complete:
-                self.state, report, self._zero_grads = steps.update_step(self.state)
+            self._on_host.append(each.on_host)
+        if is_complete:
+            self.state, report, self._zero_grads = steps.update_step(self.state)
         return report
+
+    def _rolled_out(self, batch: Batch) -> list[Batch]:
+        """Its key depends only on how far the run is, so a resume samples the same."""
+        self._read_reports(leaving=0)  # Weights that have diverged could not sample.
+        place = 1 + self.position.steps, len(self._parts)
+        made = self.steps.rollout(self.state.model, batch.on_host, self.seed, *place)
+        return [self.train_batches.placed(each) for each in made]
 
     def _count_step(self, report: StepReport, group: list[Batch]) -> None:
         position, progress = self.position, self._progress
@@ -162,7 +173,7 @@ class Loop:
         progress.state, progress.report = self.state, report
         progress.epoch, progress.batch = position.epochs + 1, position.batches
         progress.epochs = max(progress.epochs, progress.epoch)
-        on_host, parts, self._parts = [batch.on_host for batch in group], self._parts, []
+        on_host, parts, self._on_host, self._parts = self._on_host, self._parts, [], []
         self._unread.append(_Unread(position.steps, progress.epoch, report, on_host, parts))
         self._read_reports(leaving=READING_LAG)
         rows = sum(batch.real_rows for batch in group)

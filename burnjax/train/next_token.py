@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from burnjax import nn, ops
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax._utils.padding import padding_of
 from burnjax.core.dtypes import describe, kind_of
 from burnjax.core.param import autocast, value_of
 from burnjax.train.losses import _on_real_steps, _pair, _warn_of_lost_padding
 from burnjax.train.output import Output
 
-IGNORED_LABEL = -100  # transformers' mark.
 _IGNORED = -(2**31)  # No token, nor a label that someone could have meant.
 
 

@@ -292,6 +292,12 @@ TWINS = {
     "linear_cross_entropy": lambda x, weight, targets, bias, **options: cross_entropy(
         linear(x, weight, bias), targets, **options
     ),
+    "linear_kl_div": lambda x, weight, target, target_weight, bias, target_bias: nnf.kl_div(
+        linear(x, weight, bias).log_softmax(-1),
+        linear(target, target_weight, target_bias).log_softmax(-1),
+        reduction="none",
+        log_target=True,
+    ).sum(-1),
     "log_sigmoid": nnf.logsigmoid,
     "lower": torch.lt,
     "lower_equal": torch.le,

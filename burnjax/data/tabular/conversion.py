@@ -39,7 +39,8 @@ def make_table(
                 f"{path}: columns {list(columns).index(name) + 1} and {index} are both named "
                 f"{show(name)}. Rename one, or set data.header_row if the names are in another row."
             )
-        columns[name] = _column(Column(name, array, path, lines, options, version))
+        stored = Column(name, array, path, lines, options, version)
+        columns[name] = stored if options.is_verbatim else _column(stored)
     return Table(path, columns, lines)
 
 

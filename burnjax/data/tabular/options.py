@@ -1,6 +1,6 @@
 """The config keys of a table."""
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, ClassVar, Final, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,8 @@ Name = Annotated[str, Field(min_length=1)]
 
 class FileOptions(Config):
     """How a file is read. What is not set is found from the file."""
+
+    is_verbatim: ClassVar[bool] = False  # Whether the cells stay untrimmed, and in their own types.
 
     delimiter: str | None = Field(default=None, description="The character between two fields.")
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")

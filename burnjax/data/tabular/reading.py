@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,11 @@ _JSON_BELOW_TEXT = re.compile(
 )
 
 
+class JsonText(NamedTuple):
+    content: bytes
+    notes: tuple[str, ...]
+
+
 def read_table(
     path: str | PathLike[str],
     options: FileOptions,
@@ -35,7 +41,16 @@ def read_table(
     version: int = VERSION,
 ) -> Table:
     """In text and in a sheet, the columns that are known to be there show the header."""
-    path = Path(path)
+    found = read_file(Path(path), options, known_names, version)
+    if not isinstance(found, JsonText):
+        return found
+    table = typed.read_json_lines(Path(path), found.content, options, version)
+    return dataclasses.replace(table, notes=(*found.notes, *table.notes))
+
+
+def read_file(
+    path: Path, options: FileOptions, known_names: Collection[str], version: int
+) -> Table | JsonText:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is a folder or a pipe, but expected the file of a table.")
@@ -57,9 +72,8 @@ def read_table(
             "table. Delete the fences above and below the data."
         )
     if is_json:
-        table = typed.read_json_lines(path, content, options, version)
-    else:
-        table = _data_rows(delimited.read_delimited(path, content, options, known_names, version))
+        return JsonText(content, tuple(notes))
+    table = _data_rows(delimited.read_delimited(path, content, options, known_names, version))
     return dataclasses.replace(table, notes=(*notes, *table.notes))
 
 

@@ -58,6 +58,13 @@ def choose(path: Path, key: str, wanted: str | None, likely: list[str], names: l
 
 def read_json_lines(path: Path, content: bytes, options: FileOptions, version: int) -> Table:
     """Arrow's reader would refuse a key whose type varies, and take some text for dates."""
+    rows = json_lines(path, content, version)
+    columns, lines = _by_key(list(rows.values())), np.array(list(rows))
+    return from_cells(path, list(columns), list(columns.values()), options, lines, version)
+
+
+def json_lines(path: Path, content: bytes, version: int) -> dict[int, Any]:
+    """Return each line's object, by the line's number."""
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats if version >= 3 else None).decode
     rows: dict[int, Any] = {}
     for number, line in enumerate(content.splitlines(), 1):
@@ -78,8 +85,7 @@ def read_json_lines(path: Path, content: bytes, options: FileOptions, version: i
                 f"{path}: row {number} starts with {line[:30].decode(errors='replace')!r}, but "
                 f'expected JSON Lines: a whole object on each line, as in {{"size": 5}} ({why}).'
             ) from None
-    columns, lines = _by_key(list(rows.values())), np.array(list(rows))
-    return from_cells(path, list(columns), list(columns.values()), options, lines, version)
+    return rows
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -81,9 +81,7 @@ class TextFiles:
             if _is_chat(record):
                 raise InputError(
                     f"{path} holds chats in JSON, which as plain text would be learned with their "
-                    'braces and escapes. Chats need data.kind = "chat", which this version of '
-                    "burnjax lacks. For now, render each with its model's chat template into a "
-                    "text file, and give their folder."
+                    'braces and escapes. Set data.kind = "chat", or "preferences".'
                 )
             if isinstance(record.get("text"), str):
                 raise InputError(

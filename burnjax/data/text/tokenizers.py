@@ -299,6 +299,11 @@ class PretrainedTokenizer(_LibraryTokenizer):
         changed._pad_token = pad_token
         return changed
 
+    def with_chat_template(self, template: str) -> Self:
+        changed = copy.copy(self)
+        changed.options = (self.options or {}) | {"chat_template": template}
+        return changed
+
     def encode(self, text: str) -> Tokens:
         return self._row(text)
 

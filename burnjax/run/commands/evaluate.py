@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import optax
 
 from burnjax import train
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
 from burnjax.run import plugins, report, run_dir, texts
-from burnjax.run.config.objective import loss_and_metrics, pads_batches
+from burnjax.run.config.objective import method_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
+from burnjax.run.tasks.base import Setup
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import for_json
 
@@ -40,16 +42,19 @@ def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
     for note in report.positive_note(preprocessing):
         logger.info(note)
     loader = section.loader(dataset, preprocessing, options.batch_size)
-    loss, chosen = loss_and_metrics(options, preprocessing, trained.model, loader)
+    key = jax.random.key(trained.config.top.seed)
+    setup = Setup(options, trained.model, lambda: trained.config.model.build(preprocessing, key))
+    method, chosen = method_and_metrics(preprocessing, setup, loader)
     learner = train.Learner(
-        loss,
+        method.loss,
         optax.identity(),
         metrics=chosen,
+        rollout=method.rollout,
         seed=trained.config.top.seed,
         precision=options.precision,
         pad_batches=pads_batches(options, trained.model),
     )
-    scores = learner.evaluate(trained.model, loader)
+    scores = learner.evaluate(trained.model, method.with_facts({"": loader})[""])
     facts: Toml = {**({"split": split} if path is None else {}), "rows": len(dataset)}
     if count := texts.truncated(dataset, preprocessing).sum():
         facts["truncated"] = int(count)
@@ -59,9 +64,7 @@ def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
 def _held_out(run: Path, trained: Trained) -> tuple[str, Any]:
     config = trained.config
     try:
-        prepared = config.data.prepare(
-            config.model.requirements(config.top.seed, trained.preprocessing)
-        )
+        prepared = config.data.prepare(config.requirements(trained.preprocessing))
     except InputError as error:
         raise InputError(f"{error}\nTo score other data, give --data.") from None
     if not prepared.fingerprint().matches(run_dir.read_provenance(run)):

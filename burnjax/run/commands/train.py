@@ -18,14 +18,16 @@ from burnjax.run import memory, migrations, plots, report, run_dir
 from burnjax.run.cluster import Cluster
 from burnjax.run.config.classes import with_class_options
 from burnjax.run.config.loader import read_tables
-from burnjax.run.config.objective import loss_and_metrics, pads_batches
+from burnjax.run.config.objective import method_and_metrics, pads_batches
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.config.table_defaults import with_table_defaults
+from burnjax.run.config.task_options import with_task_options
 from burnjax.run.config.text_limit import with_text_limit
 from burnjax.run.config.types import Toml
 from burnjax.run.origin import refuse_linked_assets
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
+from burnjax.run.tasks.base import Setup
 from burnjax.train._internal import (
     HistoryEntry,
     Objective,
@@ -70,11 +72,14 @@ def train_from_config(
     make_cpu_devices(config.train.devices)
     if cluster:
         cluster.join(config.train.devices)
-    is_sharded = len(chosen_devices(config.train.devices)) > 1 and config.train.sharding == "fsdp"
+    devices = len(chosen_devices(config.train.devices))
+    is_sharded = devices > 1 and config.train.sharding == "fsdp"
 
-    prepared = config.data.prepare(config.model.requirements(config.top.seed, stored))
+    prepared = config.data.prepare(
+        dataclasses.replace(config.requirements(stored), devices=devices)
+    )
     prepared = with_text_limit(config.model, config.model.normalized(prepared), stored)
-    config = with_table_defaults(config, prepared)
+    config = with_task_options(with_table_defaults(config, prepared), prepared.preprocessing)
     preprocessing, fingerprint = prepared.preprocessing, prepared.fingerprint()
     resolved = config.resolved(preprocessing)
     if out is not None:
@@ -121,7 +126,7 @@ def train_from_config(
         ):
             raise InputError("The processes have different configs or data. Give each the same.")
         out = run_dir.create(out, path.stem)
-        sizes = ", ".join(f"{len(loader.dataset):,} {split}" for split, loader in loaders.items())
+        sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in prepared.splits.items())
         logger.info(
             f"Training {config.kinds['model']} ({run.model.num_params():,} parameters) on "
             f"{config.kinds['data']} ({sizes}) in {out}"
@@ -156,10 +161,11 @@ class _Run:
             )
         self._schedule = schedule = self.config.schedule.init(optimizer.lr, steps)
         built = optimizer.build(schedule)
-        loss, chosen = loss_and_metrics(
-            options, self.preprocessing, self.model, self.loaders["train"]
+        setup = Setup(options, self.model, lambda: self.model)
+        self._method, chosen = method_and_metrics(self.preprocessing, setup, self.loaders["train"])
+        self._objective = Objective(
+            self._method.loss, built, chosen, schedule, rollout=self._method.rollout
         )
-        self._objective = Objective(loss, built, chosen, schedule)
 
     def dry_run(self, is_sharded: bool) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
@@ -182,9 +188,12 @@ class _Run:
         options = options.replace(pad_batches=pads_batches(options, self.model))
         callbacks = [train.TensorBoard(out / run_dir.TENSORBOARD)] if options.tensorboard else []
         begin = writer.begin if writer else None
-        return learner_from_options(objective, options, out, self.config.top.seed, callbacks, begin)
+        is_own = self.config.model.kind is not None  # A user's function may use its arrays again.
+        seed = self.config.top.seed
+        return learner_from_options(objective, options, out, seed, callbacks, begin, is_own)
 
     def fit_and_test(self, writer: RunWriter) -> Toml:
+        self.loaders = self._method.with_facts(self.loaders)
         result = self._learner(self._objective, writer).fit(
             self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
         )

@@ -66,8 +66,8 @@ def _too_deep(path: Path) -> InputError:
 
 
 def anchor_paths(tables: Toml, base: Path) -> None:
-    data, model = (
-        x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model")
+    data, model, train = (
+        x if isinstance(x := tables.get(name), dict) else {} for name in ("data", "model", "train")
     )
     for key, marker in _path_keys(data.get("kind")).items():
         if isinstance(data.get(key), str) and data[key] not in marker.names:
@@ -75,10 +75,11 @@ def anchor_paths(tables: Toml, base: Path) -> None:
     if isinstance(folders := tables.get("python_path"), list):
         tables["python_path"] = [_anchored("python_path", str(each), base) for each in folders]
     # What is not a folder stays as it is, as the name of a model to download.
-    if isinstance(name := model.get("pretrained"), str) and name:
-        folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
-        if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
-            model["pretrained"] = str(Path(folder).resolve())
+    for table, key in ((model, "pretrained"), (train, "teacher")):
+        if isinstance(name := table.get(key), str) and name:
+            folder = os.path.join(base, os.path.expanduser(name))  # noqa: PTH111, PTH118
+            if os.path.isdir(folder):  # noqa: PTH112  # Unlike pathlib's, these never raise.
+                table[key] = str(Path(folder).resolve())
 
 
 def _path_keys(kind: Any) -> dict[str, IsPath]:

@@ -10,23 +10,25 @@ from burnjax.run import plugins
 from burnjax.run.config.schema import Train
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import task_of
-from burnjax.train._internal import Loss, is_ready_model
+from burnjax.run.tasks.base import Method, Setup
+from burnjax.train._internal import is_ready_model
 
 
-def loss_and_metrics(
-    options: Train, preprocessing: Preprocessing, model: Module, loader: DataLoader
-) -> tuple[Loss, list[Metric]]:
+def method_and_metrics(
+    preprocessing: Preprocessing, setup: Setup, loader: DataLoader
+) -> tuple[Method, list[Metric]]:
     """The task's default metrics come first, as far as the loss gives what they need."""
     task, batch = task_of(preprocessing), next(loader.read([np.arange(1)], 0))
+    options, model, method = setup.options, setup.model, task.method(setup)
     own = plugins.load_function("train.loss", options.loss) if options.loss else None
-    loss = task.for_metrics(own or task.default_loss())
-    defaults = task.default_metrics
+    loss = task.for_metrics(own or method.loss)
+    defaults = task.default_metrics if method.default_metrics is None else method.default_metrics
     if own is not None and task.has_targets:
         output, _ = jax.eval_shape(
             lambda: apply(loss, model, jax.device_put(batch), key=jax.random.key(0))
         )
         defaults = () if getattr(output, "predictions", None) is None else defaults
-    return loss, [
+    return method._replace(loss=loss), [
         _users_metric(name, preprocessing) if plugins.is_plugin(name) else task.metric(name)
         for name in dict.fromkeys([*defaults, *options.metrics])
     ]

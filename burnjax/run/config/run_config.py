@@ -11,7 +11,7 @@ from burnjax.core.config import explain
 from burnjax.core.errors import suggest
 from burnjax.run import plugins
 from burnjax.run.config import schema
-from burnjax.run.config.data.base import DataSection
+from burnjax.run.config.data.base import DataRequirements, DataSection
 from burnjax.run.config.data.custom import Custom
 from burnjax.run.config.fine_tuning import PretrainedOptions, with_fine_tuning_defaults
 from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds, name_of, registered_family
@@ -20,6 +20,7 @@ from burnjax.run.config.optimizer import OptimizerSection, ScheduleSection
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, SECTIONS
 from burnjax.run.config.types import Toml, dump
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.train import Rollout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +62,22 @@ class RunConfig:
         built["model"] = ModelSection(name, kind, options, start)
         train = built["train"]
         names = [*checker.kinds.values(), start.family, train.loss, *train.metrics]
+        names += [train.reward] if isinstance(train.reward, str) else train.reward or ()
         if any(map(plugins.is_plugin, names)):
             top = _with_python_path(top, home)
             plugins.extend_path(top.python_path or ())
         else:
             top = top.replace(python_path=None)
         return cls(checker.kinds, top, **built)
+
+    def requirements(self, stored: Preprocessing | None) -> DataRequirements:
+        samples = self.kinds["data"] == "prompts"
+        own = self.model._pretrained_options()[1]
+        return dataclasses.replace(
+            self.model.requirements(self.top.seed, stored),
+            context=own.get("max_positions") or own.get("max_length"),
+            new_tokens=(self.train.max_new_tokens or Rollout.max_new_tokens) if samples else 0,
+        )
 
     def resolved(self, preprocessing: Preprocessing) -> Toml:
         """Return tables that hold every default, and so reproduce the run."""

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from burnjax.core import Config
 from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
+from burnjax.core.config import Fraction
 from burnjax.run.config import optimizer
-from burnjax.run.config.data import image_table, images, npz, tabular, text
+from burnjax.run.config.data import chat, image_table, images, npz, tabular, text
 from burnjax.run.config.kinds import ModelSchemas
 from burnjax.run.plugins import is_plugin
 from burnjax.train._internal import LearnerOptions
@@ -27,13 +28,52 @@ class TopLevel(Config):
     _check_backend = field_validator("backend")(check_backend_name)
 
 
-class Train(LearnerOptions):
+class TaskOptions(Config):
+    """The keys that only some tasks take. Each of those has its own defaults."""
+
+    beta: NonNegativeFloat | None = Field(
+        default=None,
+        description="How close the model stays to its reference. By default 0.1 for DPO, and for "
+        "GRPO's KL penalty 0.04.",
+    )
+    reward: str | tuple[str, ...] | None = Field(
+        default=None,
+        description="For GRPO: `package.module:function`, or several, whose rewards are summed.",
+    )
+    num_generations: Annotated[int, Field(ge=2)] | None = Field(
+        default=None, description="For GRPO: the completions of each prompt. By default, 8."
+    )
+    max_new_tokens: PositiveInt | None = Field(
+        default=None, description="For GRPO: the most tokens in a completion. By default, 256."
+    )
+    temperature: PositiveFloat | None = Field(
+        default=None, description="That of GRPO's sampling, or of distillation. By default, 1."
+    )
+    teacher: str | None = Field(
+        default=None,
+        description="[Distil](post-training.md#distillation) this language model: a folder, a run, "
+        "or a name on the Hub.",
+    )
+    alpha: Fraction | None = Field(
+        default=None, description="The teacher's share in distillation's loss. By default, 1."
+    )
+
+    @field_validator("reward")
+    @classmethod
+    def _check_reward(cls, given: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        for name in [given] if isinstance(given, str) else given or ():
+            if not is_plugin(name):
+                raise ValueError(f"got {name!r}, but expected 'package.module:function'.")
+        return given
+
+
+class Train(TaskOptions, LearnerOptions):
     epochs: PositiveInt = Field(
         default=10,
         description="Passes over the training data. A table has [its own](tables.md#training).",
     )
     batch_size: PositiveInt = Field(
-        default=64, description="Rows in a batch, over all devices together."
+        default=64, description="Rows in a batch, over all devices together. For GRPO, the prompts."
     )
     loss: str | None = Field(
         default=None, description="Your own, as `package.module:function`. By default, the task's."
@@ -77,6 +117,9 @@ KINDS: dict[str, Mapping[str, type[Config]]] = {
         "image_folder": images.ImageFolder,
         "image_table": image_table.ImageTable,
         "text": text.Text,
+        "chat": chat.Chats,
+        "preferences": chat.Preferences,
+        "prompts": chat.Prompts,
         "npz": npz.Npz,
         "digits": images.Digits,
         "idx": images.Idx,

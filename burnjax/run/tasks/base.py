@@ -2,22 +2,37 @@
 
 import abc
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
 from burnjax import metrics
-from burnjax.core import InputError
+from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.train._internal import Loss
+from burnjax.train._internal import Loss, RolloutFn
 
 
 class NamedMetric(NamedTuple):
     name: str
     make: Callable[..., metrics.Metric]
     pattern: str = ""  # For a family, of which `name` is an example. `make` gets its groups.
+
+
+class Setup(NamedTuple):
+    options: Any  # The `[train]` table.
+    model: Module
+    initial_model: Callable[[], Module]  # Before any training.
+
+
+class Method(NamedTuple):
+    """How a task trains. `with_facts` adds to the loaders' batches what costs time to compute."""
+
+    loss: Loss
+    rollout: RolloutFn | None = None
+    with_facts: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    default_metrics: Sequence[str] | None = None  # In place of the task's.
 
 
 TASKS: dict[str, type["Task"]] = {}
@@ -32,6 +47,7 @@ class Task(abc.ABC):
     has_targets: ClassVar[bool] = False  # Whether a batch is a pair `(inputs, targets)`.
     baseline_name: ClassVar[str] = ""
     problem_type: ClassVar[str] = ""  # As transformers calls it.
+    options: ClassVar[Mapping[str, Any]] = {}  # Keys of `[train]` that it takes, with defaults.
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -42,6 +58,13 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def default_loss(self) -> Loss: ...
+
+    def options_for(self, given: Any) -> Mapping[str, Any]:
+        """Return those of `options` that have an effect beside the `given` ones."""
+        return self.options
+
+    def method(self, setup: Setup) -> Method:
+        return Method(self.default_loss())
 
     @abc.abstractmethod
     def _metrics(self) -> list[NamedMetric]:

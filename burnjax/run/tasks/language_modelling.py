@@ -1,13 +1,16 @@
 """Predicting each next token of a text."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from burnjax import metrics, train
-from burnjax.run.tasks.base import NamedMetric, Task
+from burnjax.run.tasks.base import Method, NamedMetric, Setup, Task
+from burnjax.run.teacher import load_teacher
 from burnjax.train._internal import Loss
 
 
@@ -15,9 +18,20 @@ class LanguageModelling(Task):
     name, default_metrics = "language_modelling", ("perplexity",)
     heads = ("causal_lm",)
     baseline_name = "the tokens' frequencies"
+    options: ClassVar = {"teacher": None, "temperature": 1.0, "alpha": 1.0}
 
     def default_loss(self) -> Loss:
         return train.language_modelling
+
+    def options_for(self, given: Any) -> Mapping[str, Any]:
+        return self.options if given.teacher else {}
+
+    def method(self, setup: Setup) -> Method:
+        if (options := setup.options).teacher is None:
+            return Method(self.default_loss())
+        teacher = load_teacher(options.teacher, self.preprocessing.text_tokenizer)
+        keywords = {"teacher": teacher, "temperature": options.temperature, "alpha": options.alpha}
+        return Method(functools.partial(train.distillation, **keywords), default_metrics=())
 
     def _metrics(self) -> list[NamedMetric]:
         return [NamedMetric("perplexity", metrics.Perplexity)]

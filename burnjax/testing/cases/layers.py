@@ -207,6 +207,13 @@ def _cross_entropy(draws: Draws) -> Call:
     return draws.call(hidden, weight, targets, draws.maybe(draws.values(classes)), **options)
 
 
+@case("linear_kl_div")
+def _linear_kl_div(draws: Draws) -> Call:
+    rows, classes = draws.shape(2, 1, 0), draws.side(least=1, turn=2)
+    layers = [draws.values(*shape) for n in (5, 3) for shape in ((*rows, n), (n, classes))]
+    return draws.call(*layers, *(draws.maybe(draws.values(classes)) for _ in range(2)))
+
+
 @case("cross_entropy_with_logits")
 def _soft_cross_entropy(draws: Draws) -> Call:
     shape = draws.shape(2, 3, 1)

@@ -15,7 +15,7 @@ from burnjax._utils.prefetch import prefetch
 from burnjax._utils.streams import is_stream, length_of
 from burnjax.core import Module, named_modules
 from burnjax.data import DataLoader
-from burnjax.train.batches.checksums import checksum_of_arrays
+from burnjax.train.batches.checksums import checksum_in_memory, checksum_of_arrays
 from burnjax.train.batches.fields import Fields, fields_of
 from burnjax.train.batches.iterator_state import restore_state, saved_state
 from burnjax.train.distributed import DeviceMesh
@@ -63,13 +63,21 @@ class Prefetcher:
 
     Only a `DataLoader` of an indexed dataset promises the same order after a resume. For any other,
     `checks_order` keeps its iterator's state, or else a checksum by which `can_resume` finds out.
-    With `pads`, a short batch grows to the size of its fellows.
+    With `pads`, a short batch grows to the size of its fellows. With `is_raw`, batches are for a
+    rollout, and stay on the host as the loader gave them.
     """
 
     def __init__(
-        self, loader: Iterable[Any], mesh: DeviceMesh, *, pads: bool, checks_order: bool = False
+        self,
+        loader: Iterable[Any],
+        mesh: DeviceMesh,
+        *,
+        pads: bool,
+        checks_order: bool = False,
+        is_raw: bool = False,
     ) -> None:
         self.loader, self._mesh, self._pads = loader, mesh, pads
+        self.is_raw = is_raw
         self._indexed: DataLoader | None = None
         if isinstance(loader, DataLoader) and not is_stream(loader.dataset):
             self._indexed = loader
@@ -109,13 +117,20 @@ class Prefetcher:
         if not self.is_one_pass:
             self._peeked = None
         read = self._started(0)
-        first = [(_copied(batch), state) for batch, state in itertools.islice(read, count)]
+        first = [
+            (x if self.is_raw else _copied(x), state) for x, state in itertools.islice(read, count)
+        ]
         self._peeked = itertools.chain(first, read)
         return [batch for batch, _ in first]
 
     def placed(self, batch: Any) -> Batch:
-        """Make one batch from `peek` ready for a step."""
-        return self._put(next(self._cut(iter([(batch, None)]))))
+        """Make one batch from `peek`, or from a rollout, ready for a step."""
+        return self._put(next(self._shares(iter([(batch, None)]))))
+
+    def checksum(self, batch: Any, start: int = 0) -> int:
+        if self.is_raw:
+            return checksum_of_arrays([np.uint32(checksum_in_memory(batch) or 0)], start)
+        return checksum_of_arrays(fields_of(batch).values, start)
 
     def can_resume(self, index: int, skip: int, checksum: int, state: Any = None) -> bool:
         """Whether epoch `index` goes on as it did after its first `skip` batches."""
@@ -142,7 +157,8 @@ class Prefetcher:
 
         def prepare(_: object) -> Batch | None:
             with jax.enable_x64(x64):
-                return None if (batch := next(batches, None)) is None else self._put(batch)
+                batch = next(batches, None)
+                return batch if batch is None or self.is_raw else self._put(batch)
 
         ahead = prefetch(prepare, itertools.count(), self._thread, _BATCHES_AHEAD)
         with contextlib.closing(ahead):
@@ -181,7 +197,7 @@ class Prefetcher:
         if (loader := self._indexed) is None:
             return self._cut(self._started(index))
         # A batcher may pad to the longest item, which all processes must then see.
-        if self._mesh.processes == 1 or loader.batcher is not None:
+        if self._mesh.processes == 1 or loader.batcher is not None or self.is_raw:
             return self._cut((batch, None) for batch in loader.epoch(index, skip))
         return self._read_share(loader, index, skip)
 
@@ -193,6 +209,19 @@ class Prefetcher:
         return np.arange(sent)[self._mesh.own_rows(sent)], sent if self._pads else count
 
     def _cut(
+        self, read: Iterator[_Read], checksum: int = 0, largest: dict[str, int] | None = None
+    ) -> Iterator[Batch]:
+        if not self.is_raw:
+            yield from self._shares(read, checksum, largest)
+            return
+        for batch, iterator_state in read:
+            checksum = self.checksum(batch, checksum) if self.checks_order else 0
+            state = {"iterator": iterator_state, "largest": {}} if iterator_state else None
+            yield Batch(
+                batch, None, len(batch) if isinstance(batch, list) else 0, None, checksum, state
+            )
+
+    def _shares(
         self, read: Iterator[_Read], checksum: int = 0, largest: dict[str, int] | None = None
     ) -> Iterator[Batch]:
         """Keep this process's share. Padding is to the largest batch of rows of the same shape."""

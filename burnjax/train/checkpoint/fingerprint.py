@@ -4,6 +4,7 @@ A loss and an optax optimizer are closures, whose settings cannot be read, and w
 change with JAX's version, the devices and a longer schedule. So what they compute is compared.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +21,6 @@ from burnjax.train.batches.checksums import (
     checksum_of_arrays,
     checksum_of_items,
 )
-from burnjax.train.batches.fields import fields_of
 from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.step.compiled import CompiledSteps
 from burnjax.train.step.objective import Objective, params_under
@@ -42,6 +42,7 @@ class Fingerprint:
         # Other devices and kernels round the first step otherwise.
         self._tolerance = 0.01 if options.precision == "float32" else 0.05
         first, rate = train.peek(_BATCHES), objective.schedule
+        takes_step = first and not train.is_raw  # Other devices would sample other completions.
         shares_loader = valid is not None and valid.loader is train.loader
         self.facts: dict[str, Any] = {
             "epochs": options.epochs,
@@ -53,9 +54,10 @@ class Fingerprint:
             "rates": [float(rate(jnp.int32(at))) for at in _SCHEDULE_STEPS] if rate else [],
             "in_memory": {name: x and checksum_in_memory(x.loader) for name, x in loaders.items()},
             "items": {name: x and checksum_of_items(x.loader) for name, x in loaders.items()},
-            "training": _checksum(first),
-            "validation": valid and _checksum(first if shares_loader else valid.peek(_BATCHES)),
-            "first_step": _first_step(steps, state, train.placed(first[0])) if first else [],
+            "training": _checksum(train, first),
+            "validation": valid
+            and _checksum(valid, first if shares_loader else valid.peek(_BATCHES)),
+            "first_step": _first_step(steps, state, train.placed(first[0])) if takes_step else [],
         }
 
     def changes_since(self, old: Mapping[str, Any]) -> list[str]:
@@ -97,7 +99,7 @@ class Fingerprint:
         # Other batches prove nothing if the loader shuffles or augments by its own random state.
         if batches.is_one_pass or batches.has_iterator_state:
             return batches.has_iterator_state  # It would have repeated its own order.
-        return all(_checksum(batches.peek(_BATCHES)) == new for _ in range(3))
+        return all(_checksum(batches, batches.peek(_BATCHES)) == new for _ in range(3))
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -126,8 +128,8 @@ def _differ(old: Sequence[float], new: Sequence[float], tolerance: float) -> boo
     )
 
 
-def _checksum(batches: list[Any]) -> int:
-    return checksum_of_arrays(x for batch in batches for x in fields_of(batch).values)
+def _checksum(source: Prefetcher, batches: list[Any]) -> int:
+    return functools.reduce(lambda start, batch: source.checksum(batch, start), batches, 0)
 
 
 def _first_step(steps: CompiledSteps, state: TrainState, batch: Batch) -> list[float]:

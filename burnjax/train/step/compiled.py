@@ -13,12 +13,14 @@ from burnjax.core import Module, State
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import RankingMetric, Totals
+from burnjax.ops._internal import autocasting
 from burnjax.train.distributed import DeviceMesh
+from burnjax.train.mixed_precision import with_compute_dtype
 from burnjax.train.options import LearnerOptions
 from burnjax.train.output import Measured, measure
 from burnjax.train.step.custom import CustomSteps
 from burnjax.train.step.objective import Objective
-from burnjax.train.step.pure import EVALUATION_STREAM, PureSteps, zero_accumulator
+from burnjax.train.step.pure import EVALUATION_STREAM, ROLLOUT_STREAM, PureSteps, zero_accumulator
 from burnjax.train.step.state import GradAccumulator, StepReport, TrainState
 
 _AUTOTUNING_FOLDER = "autotuning"
@@ -49,18 +51,48 @@ class CompiledSteps:
         ]
         flags = _deterministic_options(directory) if options.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=flags)
-        on_batch = functools.partial(jit, donate_argnums=0, static_argnames="size")
+        # A teacher or a reference is an argument. As a constant, it would be compiled in.
+        keywords = objective.loss.keywords if isinstance(objective.loss, functools.partial) else {}
+        others = {
+            name: mesh.put_weights(x) for name, x in keywords.items() if isinstance(x, Module)
+        }
+
+        def on_batch(step: Callable[..., Any]) -> Callable[..., Any]:
+            compiled = jit(step, donate_argnums=0, static_argnames="size")
+            return functools.partial(compiled, others=others) if others else compiled
+
         self._init_step = jax.jit(self._init)
+        self._init_in_place = jax.jit(self._init, donate_argnums=0)
         self.train_step: Callable[..., Any] = on_batch(self._train)
         self.accumulate_step: Callable[..., Any] = on_batch(self._accumulate)
         self.eval_step: Callable[..., Any] = on_batch(self._evaluate)
+        self.predict_step = jit(self._predict, static_argnames="size")
         self.update_step = jit(self._apply, donate_argnums=0)
         self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
 
-    def start(self, model: Module, seed: int) -> TrainState:
+    def start(self, model: Module, seed: int, *, consumes: bool = False) -> TrainState:
+        """With `consumes`, the state takes the place of the model's arrays, which are deleted."""
         placed = self.mesh.put_weights(self.mesh.from_first(model))
-        state: TrainState = self._init_step(placed, np.uint32(seed))
+        init = self._init_in_place if consumes else self._init_step
+        state: TrainState = jax.block_until_ready(init(placed, np.uint32(seed)))
+        for array in jax.tree.leaves(model) if consumes else ():
+            if isinstance(array, Array):  # XLA cannot take over all, such as those on the host.
+                array.delete()
         return state
+
+    def rollout(self, model: Module, batch: Any, seed: int, *place: int) -> Sequence[Any]:
+        """Return the batches that the rollout makes of one, at that place in the run."""
+        assert self.objective.rollout is not None
+        key = functools.reduce(jax.random.fold_in, (ROLLOUT_STREAM, *place), jax.random.key(seed))
+        is_mixed = (precision := self.options.precision) != "float32"
+        with autocasting(is_mixed):
+            model = with_compute_dtype(model, precision) if is_mixed else model
+            batches = self.objective.rollout(model.valid(), batch, key)
+        if not isinstance(batches, list) or not batches:
+            raise TypeError(
+                f"The rollout returned {batches!r:.60}, but expected a list of batches."
+            )
+        return batches
 
     def zero_totals(self, metrics: Sequence[Metric]) -> Totals:
         return self.mesh.replicate(Totals.start(metrics))
@@ -83,16 +115,28 @@ class CompiledSteps:
         return self._sharded(self.pure.init(model, seed))
 
     def _train(
-        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
+        self,
+        state: TrainState,
+        batch: Any,
+        rows: Array | None,
+        size: int | None,
+        others: Any = None,
     ) -> tuple[TrainState, StepReport]:
-        state, report = self.pure.train(self._gathered(state), *_first(size, (batch, rows)))
+        pure = self.pure.with_loss_keywords(others)
+        state, report = pure.train(self._gathered(state), *_first(size, (batch, rows)))
         return self._sharded(state), report
 
     def _accumulate(
-        self, state: TrainState, batch: Any, rows: Array | None, size: int | None
+        self,
+        state: TrainState,
+        batch: Any,
+        rows: Array | None,
+        size: int | None,
+        others: Any = None,
     ) -> tuple[TrainState, Measured]:
         """Extras and a bad index go to the host, since a step's first zeros lack them."""
-        state, measured = self.pure.accumulate(self._gathered(state), *_first(size, (batch, rows)))
+        pure = self.pure.with_loss_keywords(others)
+        state, measured = pure.accumulate(self._gathered(state), *_first(size, (batch, rows)))
         pending = state.pending and state.pending._replace(extras=None, bad_index=None)
         return self._sharded(state.replace(pending=pending)), self.mesh.gathered(
             measured._replace(sums={})
@@ -114,16 +158,23 @@ class CompiledSteps:
         rows: Array | None,
         size: int | None,
         draw: Array,
+        others: Any = None,
     ) -> tuple[Totals, Measured]:
         """`draw` holds the seed and the batch's number, so each evaluation gets the same keys."""
         key = jax.random.fold_in(jax.random.key(draw[0]), EVALUATION_STREAM)
         model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
         key = jax.random.fold_in(key, draw[1])
-        output, _, bad = self.pure.forward(self.objective.loss, model, batch, rows, key)
+        loss = self.pure.with_loss_keywords(others).loss
+        output, _, bad = self.pure.forward(loss, model, batch, rows, key)
         measured = measure(output, self.objective.metrics, rows, exact=True)
         totals = totals.add(self.summed_metrics, measured.sums)
         scores = {metric.name: measured.sums[metric.name] for metric in self.ranking_metrics}
         return self.mesh.gathered((totals, measured._replace(sums=scores, bad_index=bad)))
+
+    def _predict(self, model: Module, batch: Any, rows: Array | None, size: int | None) -> Any:
+        model, (batch, rows) = self._with_whole_states(model).valid(), _first(size, (batch, rows))
+        forward = self.pure.forward(self.objective.loss, model, batch, rows, jax.random.key(0))
+        return self.mesh.gathered(forward.output.predictions)
 
 
 def _first(size: int | None, arrays: Any) -> Any:

@@ -29,6 +29,7 @@ class Update(Protocol):
 
 
 TrainStep = Callable[[TrainState, Any, Array, Update], tuple[TrainState, Output]]
+RolloutFn = Callable[[Any, Any, Array], Sequence[Any]]
 Optimizers: TypeAlias = optax.GradientTransformation | Mapping[str, optax.GradientTransformation]
 
 
@@ -39,8 +40,14 @@ class Objective:
     metrics: Sequence[Metric]
     schedule: optax.Schedule | None
     train_step: TrainStep | None = None
+    rollout: RolloutFn | None = None
 
     def __post_init__(self) -> None:
+        if self.rollout is not None and (self.train_step or not callable(self.rollout)):
+            raise TypeError(
+                f"Got rollout={self.rollout!r:.60}, but expected a function such as train.Rollout, "
+                "and no train_step beside it."
+            )
         if isinstance(self.optimizer, Mapping) and self.train_step is None:
             raise TypeError(
                 "Got a dict of optimizers, which needs a Learner with a train_step that says when "

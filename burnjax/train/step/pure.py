@@ -1,5 +1,6 @@
 """The training step, as pure functions."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -50,7 +51,7 @@ class Forward(NamedTuple):
 LossFn = Callable[[ArraysById], tuple[Array, Forward]]  # From some params to the mean loss.
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
-_TRAINING_STREAM, EVALUATION_STREAM = 2**31 - 1, 2**31 - 2
+_TRAINING_STREAM, EVALUATION_STREAM, ROLLOUT_STREAM = 2**31 - 1, 2**31 - 2, 2**31 - 3
 
 
 class Step:
@@ -150,6 +151,18 @@ class PureSteps:
         self._objective, self._options, self._gather = objective, options, gather
         self.batch_metrics = (LOSS, *objective.metrics)
         self.step_metrics = (*self.batch_metrics, GRADIENT_NORM)
+
+    def with_loss_keywords(self, keywords: dict[str, Any] | None) -> Self:
+        if not keywords:
+            return self
+        loss = functools.partial(self._objective.loss, **keywords)
+        return type(self)(
+            dataclasses.replace(self._objective, loss=loss), self._options, self._gather
+        )
+
+    @property
+    def loss(self) -> Loss:
+        return self._objective.loss
 
     def init(self, model: Module, seed: int) -> TrainState:
         if not model.params():

@@ -43,14 +43,14 @@ class LogSumExpStats(NamedTuple):
 HeadGrads = tuple[Array, Array, Array | None]
 
 
-def _classes_per_block(head: Head) -> int:
+def classes_per_block(head: Head) -> int:
     rows, (classes, features) = head.rows.shape[0], head.table.shape
     if isinstance(rows, int) and rows * classes <= max(FEW_LOGITS, classes * features):
         return classes
     return math.ceil(classes / math.ceil(classes / CLASSES_PER_BLOCK))
 
 
-class _Blocks:
+class ClassBlocks:
     """Blocks of `[classes, features]`. The last is moved back to fit, and its overlap hidden."""
 
     def __init__(self, backend: Backend, head: Head, size: int) -> None:
@@ -74,6 +74,18 @@ class _Blocks:
         return add_bias(self._backend, upcast(product), bias), jnp.where(
             classes < start, -1, classes
         )
+
+    def zero_grads(self) -> HeadGrads:
+        dbias = None if self._bias is None else jnp.zeros_like(self._bias)
+        return jnp.zeros_like(upcast(self._rows)), jnp.zeros_like(self._table), dbias
+
+    def with_grads(self, grads: HeadGrads, dlogits: Array, start: Array) -> HeadGrads:
+        """Add what follows from the cotangent of a block's logits."""
+        drows, dtable, dbias = grads
+        dbias = None if dbias is None else self.add(dbias, start, dlogits.sum(0))
+        dlogits = dlogits.astype(self._rows.dtype)
+        drows += matmul(self._backend, dlogits, self.part(self._table, start))
+        return drows, self.add(dtable, start, matmul(self._backend, dlogits.T, self._rows)), dbias
 
 
 def _absorb(
@@ -103,11 +115,11 @@ def linear_logsumexp_fwd(
 
     `expected_cotangent` is what that of each row's log-sum-exp will likely be, up to a factor.
     """
-    return fwd_in_class_blocks(backend, head, _classes_per_block(head)), None
+    return fwd_in_class_blocks(backend, head, classes_per_block(head)), None
 
 
 def fwd_in_class_blocks(backend: Backend, head: Head, size: int) -> LogSumExpStats:
-    blocks = _Blocks(backend, head, size)
+    blocks = ClassBlocks(backend, head, size)
 
     def step(sums: tuple[Array, ...], start: Array) -> tuple[Any, None]:
         return run_formula(backend, _absorb, *sums, *blocks.logits(start), head.labels), None
@@ -132,34 +144,20 @@ def linear_logsumexp_bwd(
     cotangents: tuple[Array, Array],
 ) -> HeadGrads:
     """The gradients of the head, for the cotangents of the log-sum-exp and the target's logit."""
-    return bwd_in_class_blocks(backend, head, stats, cotangents, _classes_per_block(head))
+    return bwd_in_class_blocks(backend, head, stats, cotangents, classes_per_block(head))
 
 
 def bwd_in_class_blocks(
     backend: Backend, head: Head, stats: LogSumExpStats, cotangents: tuple[Array, Array], size: int
 ) -> HeadGrads:
-    rows, table, bias, labels = head
-    blocks, per_row = _Blocks(backend, head, size), (labels, stats.row_max, stats.row_sum)
+    blocks, per_row = ClassBlocks(backend, head, size), (head.labels, stats.row_max, stats.row_sum)
 
-    def step(grads: tuple[Any, ...], start: Array) -> tuple[tuple[Any, ...], None]:
-        drows, dtable, dbias = grads
+    def step(grads: HeadGrads, start: Array) -> tuple[HeadGrads, None]:
         dlogits = run_formula(backend, _logit_grads, *blocks.logits(start), *per_row, *cotangents)
-        dbias = None if dbias is None else blocks.add(dbias, start, dlogits.sum(0))
-        dlogits = dlogits.astype(rows.dtype)
-        drows += matmul(backend, dlogits, blocks.part(table, start))
-        return (
-            drows,
-            blocks.add(dtable, start, matmul(backend, dlogits.T, rows)),
-            dbias,
-        ), None
+        return blocks.with_grads(grads, dlogits, start), None
 
-    zeros = (
-        jnp.zeros_like(upcast(rows)),
-        jnp.zeros_like(table),
-        None if bias is None else jnp.zeros_like(bias),
-    )
-    (drows, dtable, dbias), _ = lax.scan(step, zeros, blocks.starts)
-    return drows.astype(rows.dtype), dtable, dbias
+    (drows, dtable, dbias), _ = lax.scan(step, blocks.zero_grads(), blocks.starts)
+    return drows.astype(head.rows.dtype), dtable, dbias
 
 
 @Kernel

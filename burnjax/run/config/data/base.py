@@ -30,6 +30,9 @@ class DataRequirements:
     tokenizer: data.Tokenizer | None = None  # That of a pretrained model.
     image_shape: tuple[int, int, int] | None = None  # Likewise, if it takes only one.
     stored: Preprocessing | None = None  # That of a run that has begun, which stays as it is.
+    context: int | None = None  # The most tokens that a pretrained model was made for.
+    new_tokens: int = 0  # The room that a prompt must leave for its completion.
+    devices: int = 1
 
     @property
     def plain_split(self) -> bool:

@@ -1,0 +1,1 @@
+"""Conversations: reading them, tokenizing them with a chat template, and packing them."""

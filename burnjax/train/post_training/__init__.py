@@ -1,0 +1,1 @@
+"""DPO, GRPO and distillation: each a loss function for the Learner."""
