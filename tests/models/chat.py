@@ -36,7 +36,9 @@ def write_tokenizer(folder, template=CHATML):
 def chat_model(seed=0, d_model=16):
     sizes = {"d_model": d_model, "d_ff": 24, "n_heads": 2, "n_heads_kv": 1, "n_layers": 1}
     config = models.LlamaConfig(VOCAB_SIZE, max_positions=128, stop_tokens=(256,), **sizes)
-    return config.init(jax.random.key(seed)).valid()
+    model = config.init(jax.random.key(seed))
+    # With logits as small as a new model's, a few steps could change no probability much.
+    return model.with_params({"norm.gamma": 10 * model.norm.gamma.value}).valid()
 
 
 def write_chat_model(folder, template=CHATML, **options):

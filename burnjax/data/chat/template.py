@@ -8,6 +8,8 @@ their reasoning, begins a new sequence.
 
 import datetime
 import functools
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from burnjax.data.text.tokenizers import PretrainedTokenizer, Tokenizer
 Scored = dict[str, NDArray[np.int32]]  # `input_ids` and `labels`.
 
 _PROBE = "7f3a9c51e8"  # Stands for a message's text, to see what the template does with that.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}
 
 
@@ -57,9 +60,11 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date) -> None:
         if not isinstance(tokenizer, PretrainedTokenizer):
             raise InputError("conversations need the tokenizer of a pretrained model")
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer = tokenizer
         self.is_plain = not (tokenizer.options or {}).get("chat_template")
-        self._library = None if self.is_plain else tokenizer.to_transformers()
+        self._library: Any = None if self.is_plain else tokenizer.to_transformers()
+        if not self.is_plain:
+            self._library.chat_template = _on_date(self._library.chat_template, date)
         self._seen_roles = {"assistant"}
 
     @property
@@ -168,11 +173,9 @@ class ChatTemplate:
             self._seen_roles.add("tools")
 
     def _render(self, messages: Sequence[Message], chat: Chat, prompts: bool = False) -> str:
-        assert self._library is not None
         fixed = {"tokenize": False, "add_generation_prompt": prompts}
-        options = {"strftime_now": self._date.strftime, **chat.options, **fixed}
         try:
-            return str(self._library.apply_chat_template(messages, **options))
+            return str(self._library.apply_chat_template(messages, **{**chat.options, **fixed}))
         except Exception as error:  # A template is a program, which may raise anything.
             reason = f"{type(error).__name__}: {error}".rstrip(".")
             raise InputError(f"the chat template failed on it ({reason})") from None
@@ -201,6 +204,13 @@ def marked(example: Mapping[str, Any], tokenizer: Tokenizer) -> str:
     edges = np.flatnonzero(np.diff(is_scored, prepend=False))
     runs = (_shortened(tokenizer.decode(run)) for run in np.split(tokens, edges))
     return "".join(f"⟦{text}⟧" if at % 2 else text for at, text in enumerate(runs))
+
+
+def _on_date(template: Any, date: datetime.date) -> Any:
+    """Llama's asks for today's date, so a run that resumed tomorrow would have other tokens."""
+    if isinstance(template, dict):
+        return {name: _on_date(each, date) for name, each in template.items()}
+    return _TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), template)
 
 
 def _shortened(text: str) -> str:
