@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from burnjax import models, nn
 from burnjax.core import Config, InputError, Module, named_modules
+from burnjax.core.config import FractionBelowOne
 from burnjax.core.flatten import FlatModule
 from burnjax.models._internal import FAMILIES, find_pretrained
 from burnjax.nn._internal import quantize_weights
@@ -27,6 +28,19 @@ class Lora(Config):
     )
     pattern: str | tuple[str, ...] | None = Field(
         default=None, description="Globs over the weights' ids. By default, all but the head's."
+    )
+    rank_pattern: dict[str, PositiveInt] | None = Field(
+        default=None, description="Globs over those ids, each with another rank."
+    )
+    alpha_pattern: dict[str, PositiveFloat] | None = Field(
+        default=None, description="Globs over those ids, each with another alpha."
+    )
+    use_rslora: bool = Field(default=False, description="Scale by `alpha / sqrt(rank)` instead.")
+    dropout: FractionBelowOne = Field(
+        default=0.0, description="The dropout probability on each adapter's input."
+    )
+    modules_to_save: str | tuple[str, ...] = Field(
+        default=(), description="Globs over the ids of weights to train in full."
     )
 
 
@@ -118,7 +132,7 @@ def adapted(
         if lora is not None:
             lora = lora if isinstance(lora, Lora) else Lora(rank=lora)
             pattern, key = lora.pattern or all_but(head, nn.Linear), jax.random.fold_in(key, 1)
-            model = nn.apply_lora(model, lora.rank, key=key, alpha=lora.alpha, pattern=pattern)
+            model = nn.apply_lora(model, key=key, **dict(lora) | {"pattern": pattern})
             model = unfrozen(model, classifier)
     except ValueError as error:
         raise InputError(f"model.lora or model.quantize: {error}") from None
