@@ -43,6 +43,8 @@ _TYPES: dict[str, tuple[Any, str]] = {
         ("original_max_position_embeddings", PositiveInt | None, "a positive integer"),
         ("max_window_layers num_labels num_classes", int, "an integer"),
         ("rope_theta", PositiveFloat | None, "a positive number"),
+        ("router_aux_loss_coef", Annotated[float, Field(ge=0)], "a number that is not negative"),
+        ("output_router_logits", bool | None, "true or false"),
         ("hidden_dropout seq_classif_dropout", _Rate | None, "a probability"),
         ("feed_forward_proj architecture", str, "a name"),
         ("tie_word_embeddings use_sliding_window is_gated_act", bool | None, "true or false"),

@@ -36,6 +36,8 @@ class Family:
         fixed: Fields that would change the model, each with the one value that it takes.
         weights: The model's dotted paths, each with the file's. `{}` stands for a layer's number.
             A path is that of a layer, or a whole name as `store.save(layout="pytorch")` writes it.
+            `*` in the file's stands for an expert's number, where the model stacks the experts.
+            Layers with the same name are fused in the file, by their outputs, in the model's order.
         head_weights: Likewise for each head.
         prefix: Comes before the names in `weights`, in the file of a model with a head.
         transposed: Globs over the tensors that the file holds transposed.

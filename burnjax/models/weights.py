@@ -19,6 +19,7 @@ from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
 from burnjax.models.family import Family, Fields, head_of, renamed
+from burnjax.models.tensor_parts import as_in_model
 from burnjax.store._internal import TensorSpec, filled, plan_with, tensor_specs
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -79,6 +80,10 @@ class Weights:
         model = self._blank(config, dtype)
         specs = file_specs(family, config, model, prefix="")
         family._resolve_copies(config, tensors)
+        try:
+            specs = as_in_model(specs, tensors)
+        except InputError as error:
+            raise self._misfit(f"{error}{self._suspects(set())}") from None
         unused = self._pop_unused({spec.name for spec in specs})
         new = [
             id
@@ -159,7 +164,7 @@ def _with_drawn(model: Module, config: Any, ids: list[str], key: Any) -> Module:
 
 
 def file_specs(family: Family, config: Any, model: Module, prefix: str) -> list[TensorSpec]:
-    """List the model's tensors under the file's names."""
+    """List the model's tensors under the file's names. See `tensor_parts` for shared names and `*`."""
     specs = []
     for spec in tensor_specs(model, "pytorch"):
         if (name := _name_in_file(family, config, spec.name, prefix)) is None:

@@ -17,7 +17,7 @@ from burnjax.core.flatten import FlatModule, children, dotted, with_children
 from burnjax.core.layouts import layouts_of
 from burnjax.core.param import Computed, autocast, shape_of, uncast
 from burnjax.nn.config import M
-from burnjax.ops._internal import linear_transposed
+from burnjax.ops._internal import grouped_linear, linear_transposed
 
 T = TypeVar("T")
 WeightLayout = Literal["row", "col"]
@@ -59,6 +59,9 @@ class Parametrization(Module, Computed):
     def _linear(self, x: Array, layout: WeightLayout) -> Array:
         return dense_linear(x, self.value, None, layout)
 
+    def _grouped(self, x: Array, sizes: Array, layout: WeightLayout) -> Array:
+        return grouped_linear(x, self.value, sizes, layout == "col")
+
     def _rows(self, indices: Array) -> Array:
         return ops.embedding(self.compute(), indices)
 
@@ -73,6 +76,13 @@ def linear(x: Array, weight: Any, bias: Array | None, layout: WeightLayout) -> A
         return dense_linear(x, weight.value, bias, layout)
     y = weight._linear(x, layout)
     return y if bias is None else ops.add(y, bias)
+
+
+def grouped(x: Array, weight: Any, sizes: Array, layout: WeightLayout) -> Array:
+    """Multiply each group of rows by its matrix of a Param or a Parametrization."""
+    if isinstance(weight, Parametrization):
+        return weight._grouped(x, sizes, layout)
+    return grouped_linear(x, weight.value, sizes, layout == "col")
 
 
 def rows(weight: Any, indices: Array) -> Array:

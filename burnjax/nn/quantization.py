@@ -19,7 +19,7 @@ from burnjax.nn.config import M
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import Parametrization, WeightLayout, for_each_layer, identity
-from burnjax.ops._internal import dequantized, quantized_linear
+from burnjax.ops._internal import dequantized, grouped_quantized_linear, quantized_linear
 
 _BLOCK_FOR_4_BITS = 32
 # The level that a block's largest weight may get in 4 bits. Past -8 it is clipped, for finer steps.
@@ -60,9 +60,18 @@ class Quantized(Parametrization):
         x, data = operand("linear", x, FLOATS), self.data.array
         if layout != self.layout or x.shape[-1:] != (self.d_input,):
             return super()._linear(x, layout)
-        filled = data.shape[1] * data.shape[2] * (1 if data.dtype == jnp.int8 else 2)
-        x = ops.pad(x, [(0, filled - self.d_input)]) if filled > self.d_input else x
-        return quantized_linear(x, data, self.scale.value)
+        return quantized_linear(self._filled_up(x), data, self.scale.value)
+
+    def _grouped(self, x: Array, sizes: Array, layout: WeightLayout) -> Array:
+        return grouped_quantized_linear(
+            self._filled_up(x), self.data.array, self.scale.value, sizes
+        )
+
+    def _filled_up(self, x: Array) -> Array:
+        """Give an input zeros for the rest of the last block."""
+        data = self.data.array
+        filled = data.shape[-2] * data.shape[-1] * (1 if data.dtype == jnp.int8 else 2)
+        return ops.pad(x, [(0, filled - self.d_input)]) if filled > self.d_input else x
 
     def _rows(self, indices: Array) -> Array:
         if self.layout == "row":

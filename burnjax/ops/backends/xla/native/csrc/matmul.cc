@@ -5,22 +5,12 @@
 namespace burnjax {
 namespace {
 
-constexpr Index kCopyStride = padded_stride(kDepthBlock);
 // With a shared right operand, blocks are small, so that no thread waits long at the end.
 constexpr Index kSharedRows = 48, kSharedColumns = 768;
-// Otherwise a packed block of it stays in a thread's L2 cache, beside a block of the left operand.
-constexpr Index kOwnRows = 96, kOwnColumns = 256;
 
 Matrix operand(const Array<float>& array, bool is_transposed) {
   const Matrix matrix{array, array.dim(1)};
   return is_transposed ? matrix.transposed() : matrix;
-}
-
-// Read across its rows, a transposed block would crowd the L1 cache.
-Matrix row_major(Matrix block, Index rows, Index depth, float* copy) {
-  if (block.depth_stride == 1) return block;
-  transpose(block.data, block.depth_stride, depth, rows, copy, kCopyStride);
-  return {copy, kCopyStride};
 }
 
 // How the work is split: into parts of the depth, each with its own sum, and blocks of the result.
@@ -45,14 +35,9 @@ struct Matmul : Call {
   void run() const;
   Grid grid() const;
   Buffer pack_right() const;
-  void multiply_block(Range rows, Range columns, Range depths, const float* shared,
-                      Product to) const;
 
   Range own_columns(Index blocks, Index block) const {
     return part_of(ceil_div(width, kPanel), blocks, block).times(kPanel, width);
-  }
-  Index packed_offset(Range depths, Range columns) const {
-    return packed_size(depths.begin, width) + columns.begin * depths.size();
   }
 };
 
@@ -88,48 +73,9 @@ Buffer Matmul::pack_right() const {
     const Range depths = part_of(depth, depth_blocks, item / pieces);
     const Range columns = own_columns(pieces, item % pieces);
     pack(right.from_row(depths.begin).from_depth(columns.begin), depths.size(), columns.size(),
-         packed + packed_offset(depths, columns));
+         packed + packed_offset(width, depths, columns.begin));
   });
   return packed;
-}
-
-// `shared` is the whole right operand, packed. Without it, each block is packed as it is needed.
-void Matmul::multiply_block(Range rows, Range columns, Range depths, const float* shared,
-                            Product to) const {
-  const Scratch copy(kOwnRows * kCopyStride),
-      packed(shared ? 0 : packed_size(kDepthBlock, kOwnColumns));
-  const Matrix left = operand(lhs, transposes_left).from_row(rows.begin).from_depth(depths.begin);
-  const Matrix right =
-      operand(rhs, transposes_right).from_row(depths.begin).from_depth(columns.begin);
-  // Beside a thread's own packed block, a transposed left one and its copy must fit in the cache.
-  const Index max_depth = shared || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
-  const Index depth_blocks = ceil_div(depths.size(), max_depth);
-  const Index row_blocks = ceil_div(rows.size(), kOwnRows);
-  Panels panels{};
-  auto blocks_of = [&](Index step) {
-    return std::pair{block_of(rows.size(), kOwnRows, step % row_blocks),
-                     part_of(depths.size(), depth_blocks, step / row_blocks)};
-  };
-  for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
-    const auto [some_rows, some_depths] = blocks_of(step);
-    if (shared) {
-      panels = {shared + packed_offset(some_depths, columns), kPanel, some_depths.size() * kPanel};
-    } else if (some_rows.begin == 0) {
-      panels = pack(right.from_row(some_depths.begin), some_depths.size(), columns.size(), packed);
-    }
-    const Matrix block = row_major(left.from_row(some_rows.begin).from_depth(some_depths.begin),
-                                   some_rows.size(), some_depths.size(), copy);
-    if (step + 1 < depth_blocks * row_blocks) {
-      const auto [next_rows, next_depths] = blocks_of(step + 1);
-      prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
-                           next_rows.size(), next_depths.size());
-      if (!shared && next_rows.begin == 0) {
-        prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(), columns.size());
-      }
-    }
-    multiply({some_rows.size(), columns.size(), some_depths.size()}, block, panels,
-             {to.row(some_rows.begin), to.row_stride}, some_depths.begin > 0);
-  }
 }
 
 void Matmul::run() const {
@@ -146,7 +92,12 @@ void Matmul::run() const {
     const Range columns = own_columns(blocks.columns, item / blocks.rows % blocks.columns);
     float* whole = part ? sums + (part - 1) * size : y;
     const Product to{whole + rows.begin * width + columns.begin, width};
-    multiply_block(rows, columns, part_of(depth, blocks.parts, part), shared, to);
+    const Range depths = part_of(depth, blocks.parts, part);
+    const Matrix left = operand(lhs, transposes_left), right = operand(rhs, transposes_right);
+    multiply_block({rows.size(), columns.size(), depths.size()},
+                   left.from_row(rows.begin).from_depth(depths.begin),
+                   right.from_row(depths.begin).from_depth(columns.begin), to,
+                   {shared, width, columns.begin});
     if (thin_left && part == 0) {  // While the block is still in the cache.
       multiply({rows.size(), columns.size(), rank}, Matrix{thin_left + rows.begin * rank, rank},
                thin_panels.from_column(columns.begin), to, true);

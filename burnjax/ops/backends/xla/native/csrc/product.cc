@@ -137,6 +137,15 @@ void multiply_blocks(ProductSize size, Left left, Panels right, Product result, 
   }
 }
 
+constexpr Index kCopyStride = padded_stride(kDepthBlock);
+
+// Read across its rows, a transposed block would crowd the L1 cache.
+Matrix row_major(Matrix block, Index rows, Index depth, float* copy) {
+  if (block.depth_stride == 1) return block;
+  transpose(block.data, block.depth_stride, depth, rows, copy, kCopyStride);
+  return {copy, kCopyStride};
+}
+
 }  // namespace
 
 void prefetch_in_products(const float* data, Index size, Index rows, Index row_stride) {
@@ -176,6 +185,41 @@ Panels pack(Matrix matrix, Index depth, Index columns, float* to) {
     }
   }
   return {to, kPanel, depth * kPanel};
+}
+
+void multiply_block(ProductSize size, Matrix left, Matrix right, Product result, Packed shared) {
+  const Scratch copy(kOwnRows * kCopyStride),
+      packed(shared.data ? 0 : packed_size(kDepthBlock, kOwnColumns));
+  // Beside a thread's own packed block, a transposed left one and its copy must fit in the cache.
+  const Index max_depth = shared.data || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
+  const Index depth_blocks = ceil_div(size.depth, max_depth);
+  const Index row_blocks = ceil_div(size.rows, kOwnRows);
+  Panels panels{};
+  auto blocks_of = [&](Index step) {
+    return std::pair{block_of(size.rows, kOwnRows, step % row_blocks),
+                     part_of(size.depth, depth_blocks, step / row_blocks)};
+  };
+  for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
+    const auto [rows, depths] = blocks_of(step);
+    if (shared.data) {
+      panels = {shared.data + packed_offset(shared.width, depths, shared.first_column), kPanel,
+                depths.size() * kPanel};
+    } else if (rows.begin == 0) {
+      panels = pack(right.from_row(depths.begin), depths.size(), size.columns, packed);
+    }
+    const Matrix block = row_major(left.from_row(rows.begin).from_depth(depths.begin), rows.size(),
+                                   depths.size(), copy);
+    if (step + 1 < depth_blocks * row_blocks) {
+      const auto [next_rows, next_depths] = blocks_of(step + 1);
+      prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
+                           next_rows.size(), next_depths.size());
+      if (!shared.data && next_rows.begin == 0) {
+        prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(), size.columns);
+      }
+    }
+    multiply({rows.size(), size.columns, depths.size()}, block, panels,
+             {result.row(rows.begin), result.row_stride}, depths.begin > 0);
+  }
 }
 
 }  // namespace burnjax

@@ -1,7 +1,7 @@
 // The matrix product that the kernels are built on. It runs on the calling thread.
 #pragma once
 
-#include "simd.h"
+#include "runtime.h"
 
 namespace burnjax {
 
@@ -74,5 +74,23 @@ constexpr Index packed_size(Index depth, Index columns) {
 
 // Copies `[depth, columns]` so that each panel is one run of memory. One stride must be 1.
 Panels pack(Matrix matrix, Index depth, Index columns, float* to);
+
+// A packed block of the right operand stays in a thread's L2 cache, beside a block of the left one.
+constexpr Index kOwnRows = 96, kOwnColumns = 256;
+
+// A whole right operand of `width` columns, packed in equal blocks of up to `kDepthBlock` rows.
+struct Packed {
+  const float* data;
+  Index width, first_column;
+};
+
+inline Index packed_offset(Index width, Range depths, Index first_column) {
+  return packed_size(depths.begin, width) + first_column * depths.size();
+}
+
+// The product of operands where they lie, of which either may be transposed. Unless the right one
+// is `shared`, it has at most `kOwnColumns` columns, and each block is packed as it is needed.
+void multiply_block(ProductSize size, Matrix left, Matrix right, Product result,
+                    Packed shared = {});
 
 }  // namespace burnjax
