@@ -13,7 +13,7 @@ from benchmarks.contenders.repeated import Repeated
 
 def train(folder: Path, batch: Any) -> Jitted:
     model = bj.models.from_pretrained(folder).train()
-    return learner_step(model, bj.train.language_modelling, batch)
+    return learner_step(model, bj.train.language_modelling, {"input_ids": batch})
 
 
 def forward(folder: Path, batch: Any) -> Repeated:

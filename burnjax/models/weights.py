@@ -164,7 +164,7 @@ def _with_drawn(model: Module, config: Any, ids: list[str], key: Any) -> Module:
 
 
 def file_specs(family: Family, config: Any, model: Module, prefix: str) -> list[TensorSpec]:
-    """List the model's tensors under the file's names. See `tensor_parts` for shared names and `*`."""
+    """List the model's tensors under the file's names, which may be shared or hold a `*`."""
     specs = []
     for spec in tensor_specs(model, "pytorch"):
         if (name := _name_in_file(family, config, spec.name, prefix)) is None:

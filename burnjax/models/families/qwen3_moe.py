@@ -42,7 +42,7 @@ class Qwen3MoeConfig(SparseConfig, Qwen3Config):
     dense_layers: tuple[NonNegativeInt, ...] = ()
 
     def block_config(self, number: int) -> nn.TransformerBlockConfig:
-        """Return the config of that layer: Qwen3's, with a mixture of experts unless it is dense."""
+        """Return the config of that layer: Qwen3's, with experts unless it is dense."""
         block = super().block_config(number)
         if number in self.dense_layers or (number + 1) % self.sparse_every:
             return block
