@@ -21,11 +21,14 @@ from burnjax.models.families.llama import (
     LlamaConfig as LlamaConfig,
     LlamaFamily as LlamaFamily,
 )
+from burnjax.models.families.mixtral import Mixtral as Mixtral, MixtralConfig as MixtralConfig
 from burnjax.models.families.mobilenet import (
     MobileNet as MobileNet,
     MobileNetConfig as MobileNetConfig,
 )
+from burnjax.models.families.phi3 import Phi3 as Phi3, Phi3Config as Phi3Config
 from burnjax.models.families.qwen3 import Qwen3 as Qwen3, Qwen3Config as Qwen3Config
+from burnjax.models.families.qwen3_moe import Qwen3Moe as Qwen3Moe, Qwen3MoeConfig as Qwen3MoeConfig
 from burnjax.models.families.resnet import (
     ResNet as ResNet,
     ResNetConfig as ResNetConfig,

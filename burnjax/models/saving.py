@@ -31,6 +31,7 @@ from burnjax.models.family import FAMILIES, Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config, written_generation_config
 from burnjax.models.hub import ADAPTER_CONFIG, holds_run
 from burnjax.models.origin import Origin, origin_of
+from burnjax.models.tensor_parts import as_in_file, by_name
 from burnjax.models.weights import file_specs, is_transposed
 from burnjax.store._internal import LazyTensor, lazy_tensor, write_tensors
 
@@ -210,10 +211,12 @@ def _tensors(
     prefix = "" if head == "none" else family.prefix
     if origin.prefix is not None and stated_head(family, origin.fields) == head:
         prefix, tensors = origin.prefix, dict(origin.tensors)
-    for spec in file_specs(family, config, model, prefix):
-        if all(id in arrays for id in spec.ids):  # A tie is written once.
-            tensor = lazy_tensor(spec, arrays, "full")
-            tensors[spec.name] = _transposed(tensor) if is_transposed(family, spec.name) else tensor
+    for name, specs in by_name(file_specs(family, config, model, prefix)).items():
+        if all(id in arrays for spec in specs for id in spec.ids):  # A tie is written once.
+            parts = as_in_file(name, [lazy_tensor(spec, arrays, "full") for spec in specs])
+            tensors |= {
+                k: _transposed(x) if is_transposed(family, k) else x for k, x in parts.items()
+            }
     return tensors | {copy: tensors[name] for copy, name in family._copies(config).items()}
 
 

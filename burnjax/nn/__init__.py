@@ -89,6 +89,14 @@ from burnjax.nn.encoder_decoder import (
     TransformerEncoderConfig as TransformerEncoderConfig,
     TransformerEncoderLayer as TransformerEncoderLayer,
 )
+from burnjax.nn.experts import (
+    Experts as Experts,
+    GroupedLinear as GroupedLinear,
+    GroupedLinearConfig as GroupedLinearConfig,
+    MixtureOfExperts as MixtureOfExperts,
+    MixtureOfExpertsConfig as MixtureOfExpertsConfig,
+    Router as Router,
+)
 from burnjax.nn.feed_forward import (
     GatedMlp as GatedMlp,
     GatedMlpConfig as GatedMlpConfig,
@@ -127,6 +135,11 @@ from burnjax.nn.interpolate import (
 )
 from burnjax.nn.kv_cache import KVCache as KVCache
 from burnjax.nn.linear import Linear as Linear, LinearConfig as LinearConfig
+from burnjax.nn.load_balancing import (
+    Routing as Routing,
+    auxiliary_loss as auxiliary_loss,
+    load_balancing_loss as load_balancing_loss,
+)
 from burnjax.nn.lora import (
     apply_lora as apply_lora,
     merge_lora as merge_lora,

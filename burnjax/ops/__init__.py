@@ -141,6 +141,7 @@ from burnjax.ops.tensor.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from burnjax.ops.tensor.grouped_matmul import grouped_matmul as grouped_matmul
 from burnjax.ops.tensor.indexing import (
     embedding as embedding,
     gather as gather,

@@ -13,7 +13,7 @@ from burnjax._utils.padding import padding_of
 from burnjax.core.dtypes import describe, kind_of
 from burnjax.core.param import autocast, value_of
 from burnjax.train.losses import _on_real_steps, _pair, _warn_of_lost_padding
-from burnjax.train.output import Output
+from burnjax.train.output import AUXILIARY_LOSS, Output
 
 _IGNORED = -(2**31)  # No token, nor a label that someone could have meant.
 
@@ -211,6 +211,8 @@ def language_modelling(
 ) -> Output:
     """Cross-entropy of each next token, through `ops.linear_cross_entropy` to save memory.
 
+    Any `nn.auxiliary_loss` of the model is added, and is also logged under that name.
+
     Args:
         model: It has `features(tokens)`, and the `nn.Linear` `head` that makes logits of them.
         batch: `[batch, steps + 1]` tokens, or `(inputs, targets)` that are already shifted, both
@@ -220,10 +222,15 @@ def language_modelling(
     """
     check_language_model("language_modelling", model)
     found = TokenBatch.of("language_modelling", batch, pad_tokens)
+    is_pad = jnp.isin(found.tokens, jnp.array(pad_tokens, int))
     if any(not 0 <= token < model.head.d_output for token in pad_tokens):  # They have no embedding.
-        is_pad = jnp.isin(found.tokens, jnp.array(pad_tokens, int))
         found = found._replace(tokens=jnp.where(is_pad, 0, found.tokens))
-    return found.mean_by_token(found.cross_entropy(model, found.features(model), will_reduce=True))
+    is_pad |= False if found.mask_pad is None else found.mask_pad
+    hidden, auxiliary = nn.auxiliary_loss(lambda: found.features(model), is_pad)
+    output = found.mean_by_token(found.cross_entropy(model, hidden, will_reduce=True))
+    if auxiliary is None:
+        return output
+    return output._replace(loss=output.loss + auxiliary, extras={AUXILIARY_LOSS: auxiliary})
 
 
 def token_log_probs(model: LanguageModel, batch: Any) -> Array:

@@ -15,6 +15,7 @@ from burnjax.train.history import LABELS
 
 LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
 RESERVED_NAMES = (LOSS.name, GRADIENT_NORM.name, "learning_rate", *LABELS)
+AUXILIARY_LOSS = "auxiliary_loss"
 
 
 class Output(NamedTuple):
@@ -26,7 +27,8 @@ class Output(NamedTuple):
         targets: The right answers.
         weight: `[batch]`: how much each row counts in the mean, such as its number of tokens.
         extras: Named terms, each `[batch]` or a scalar, which are averaged and logged as the loss
-            is. They are not added to it.
+            is. They are not added to it. One named `"auxiliary_loss"` is known to be a part of the
+            loss, which a metric such as perplexity leaves out.
     """
 
     loss: Array
@@ -75,14 +77,13 @@ def measure(
     def by_row(term: Array) -> Array:
         return jnp.broadcast_to(jax.lax.stop_gradient(term), loss.shape).astype(loss.dtype)
 
-    sums = {
-        x.name: sums_of(x, *((loss, weights) if x.reads_loss else _predicted(x, output)))
-        for x in (LOSS, *metrics)
+    terms = {name: by_row(x) for name, x in _checked_extras(output, metrics).items()}
+    own = loss - terms[AUXILIARY_LOSS] if AUXILIARY_LOSS in terms else loss
+    sums = {LOSS.name: sums_of(LOSS, loss, weights)} | {
+        x.name: sums_of(x, *((own, weights) if x.reads_loss else _predicted(x, output)))
+        for x in metrics
     }
-    extras = {
-        name: mean(sums_of(LOSS, by_row(x), weights))
-        for name, x in _checked_extras(output, metrics).items()
-    }
+    extras = {name: mean(sums_of(LOSS, x, weights)) for name, x in terms.items()}
     return Measured(mean(sums[LOSS.name]), extras, sums[LOSS.name][1], sums)
 
 

@@ -177,6 +177,11 @@ def cross_entropy(logits, targets, *, weights, smoothing, pad_tokens, reduction)
     return loss.reshape(targets.shape) if reduction == "none" else loss
 
 
+def grouped_matmul(x, weight, group_sizes):
+    *groups, rest = x.split([*group_sizes.tolist(), len(x) - int(group_sizes.sum())])
+    return torch.cat([*map(torch.matmul, groups, weight), rest @ (0 * weight.sum(0))])
+
+
 def linear(x, weight, bias):
     return nnf.linear(x, weight.T, bias)
 
@@ -288,6 +293,7 @@ TWINS = {
     "l2_norm": lambda x, dim: x.norm(2, dim, True),
     "layer_norm": with_epsilon(lambda x, *args: nnf.layer_norm(x, x.shape[-1:], *args)),
     "leaky_relu": lambda x, slope: nnf.prelu(x, slope[None]),
+    "grouped_matmul": grouped_matmul,
     "linear": linear,
     "linear_cross_entropy": lambda x, weight, targets, bias, **options: cross_entropy(
         linear(x, weight, bias), targets, **options

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from burnjax._utils.checks import ANY_KIND, NUMBERS, Shape
 from burnjax.ops._internal import resized
 from burnjax.testing.cases.strategies import Call, Draws, case
@@ -164,6 +166,15 @@ def _matmul(draws: Draws) -> Call:
     left = draws.pick((*draws.thinned(batch), m, k), (*batch, m, k), (k,))
     right = draws.pick((*draws.thinned(batch, 1), k, n), (k, n), (k,))
     return draws.call(draws.values(*left), draws.values(*right))
+
+
+@case("grouped_matmul")
+def _grouped_matmul(draws: Draws) -> Call:
+    (groups, k, n), rows = draws.shape(3), 3 * draws.side()
+    # Some rows may be in no group.
+    owners = draws.indices(groups + draws.pick(1, 0) or 1, rows)
+    sizes = np.bincount(owners, minlength=groups)[:groups].astype(np.int32)
+    return draws.call(draws.values(rows, k), draws.values(groups, k, n), sizes)
 
 
 @case("reshape", ANY_KIND)

@@ -48,7 +48,7 @@ def over_rows(
     is `zero_of(batched[0])`, which also starts the results.
     """
     mesh = mesh_of((batched, shared))
-    axes = _axes_for_batch(mesh, len(batched[0]))
+    axes = axes_for_batch(mesh, len(batched[0]))
     max_rows = block_size(backend, max(max_rows, 1))
 
     def run(batched: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, Any]:
@@ -67,7 +67,7 @@ def over_rows(
     return sharded
 
 
-def _axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ...]:
+def axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ...]:
     """Choose mesh axes to split the rows over. Any choice is correct; a mismatch only reshards."""
     axes: list[str] = []
     for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):

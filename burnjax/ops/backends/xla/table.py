@@ -4,7 +4,7 @@ A CPU's `is_faster` rules come from timing each algorithm over many shapes, as `
 does. An accelerator's come from the memory and the launches that `benchmarks.compiled` counts.
 """
 
-from burnjax.ops.backends.xla import portable, precomputed_grads
+from burnjax.ops.backends.xla import group_tiles, portable, precomputed_grads
 from burnjax.ops.backends.xla.accelerator import (
     attention as large_attention,
     batch_norm,
@@ -36,6 +36,7 @@ from burnjax.ops.backends.xla.native import (
     convolution as conv,
     cross_entropy as loss,
     decoding,
+    grouped_matmul as grouped,
     matmul,
     normalization as norm,
     pooling as pool,
@@ -59,6 +60,10 @@ ALGORITHMS = (
             decoding.is_matmul_faster),
     Foreign(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",
             decoding.supports_quantized, decoding.is_quantized_faster),
+    Foreign(k.grouped_matmul, "native", grouped.matmul, "cpu", grouped.supports),
+    Foreign(k.grouped_matmul_tn, "native", grouped.matmul_tn, "cpu", grouped.supports),
+    Foreign(k.grouped_quantized_matmul, "decoding_native", grouped.quantized_matmul, "cpu",
+            grouped.supports_quantized, grouped.is_quantized_faster),
     *conv.rows("depthwise_native", "depthwise", conv.is_depthwise),
     *conv.rows("winograd_native", "winograd", conv.is_3x3, conv.is_winograd_faster),
     *conv.rows("direct_native", "conv", conv.is_direct),
@@ -133,6 +138,11 @@ ALGORITHMS = (
         large_loss.is_faster),
     Row(k.linear_logsumexp_bwd, "large_blocks", large_loss.bwd, ACCELERATOR,
         large_loss.supports_bwd, large_loss.is_faster_bwd),
+
+    Row(k.grouped_matmul, "tiles", group_tiles.matmul, None, group_tiles.supports),
+    Row(k.grouped_matmul_tn, "tiles", group_tiles.matmul_tn, None, group_tiles.supports),
+    Row(k.grouped_quantized_matmul, "tiles", group_tiles.quantized_matmul, None,
+        group_tiles.supports, group_tiles.is_quantized_faster),
 
     Row(k.matmul_nt, "dot_general", portable.matmul_nt),
     Row(k.image_layout, "channels_last", portable.image_layout),

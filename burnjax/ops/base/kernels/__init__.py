@@ -32,6 +32,11 @@ from burnjax.ops.base.kernels.general import (
     reshape as reshape,
     run_formula as run_formula,
 )
+from burnjax.ops.base.kernels.grouped import (
+    grouped_matmul as grouped_matmul,
+    grouped_matmul_tn as grouped_matmul_tn,
+    grouped_quantized_matmul as grouped_quantized_matmul,
+)
 from burnjax.ops.base.kernels.normalization import (
     batch_norm_bwd as batch_norm_bwd,
     batch_norm_fwd as batch_norm_fwd,
