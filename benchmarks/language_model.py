@@ -22,13 +22,13 @@ def _tokens(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).integers(100, 10_000, shape, np.int32)
 
 
-def _report(results: dict, peer: str, unit: str, per_step: int) -> None:
-    print(f"{'':16}{unit:>12}{'peak MB':>10}  speed against {peer} (quartiles)")
+def report(results: dict, peer: str, unit: str, per_step: int) -> None:
+    print(f"{'':24}{unit:>12}{'peak MB':>10}  speed against {peer} (quartiles)")
     for name, result in results.items():
         ratios = np.divide(results[peer]["seconds"], result["seconds"])
         lead = "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.quantile(ratios, [0.25, 0.5, 0.75]))
         rate = per_step / statistics.median(result["seconds"])
-        print(f"{name:16}{rate:12.1f}{(result['peak_bytes'] or 0) / 1e6:10.0f}  {lead}")
+        print(f"{name:24}{rate:12.1f}{(result['peak_bytes'] or 0) / 1e6:10.0f}  {lead}")
 
 
 def lora(args: argparse.Namespace) -> None:
@@ -37,7 +37,7 @@ def lora(args: argparse.Namespace) -> None:
     starts = {"burnjax": start(_BURNJAX, "lora"), "torch-peft": start(_TORCH, "lora")}
     results = measuring.take_turns(starts, args.rounds, round_seconds=12)  # Several steps.
     measuring.check_same_losses(results, "float32")
-    _report(results, "torch-peft", "tokens/s", batch[:, 1:].size)
+    report(results, "torch-peft", "tokens/s", batch[:, 1:].size)
     print(f"burnjax's step compiles in {results['burnjax']['compile_seconds']:.0f} s.")
 
 
@@ -56,7 +56,7 @@ def decode(args: argparse.Namespace) -> None:
     results = measuring.take_turns(starts, args.rounds)
     for name in {"burnjax", "llama.cpp"} & {*results}:
         assert results[name]["losses"] == results["torch"]["losses"], f"{name} wrote other tokens."
-    _report(results, "torch", "tokens/s", _NEW_TOKENS)
+    report(results, "torch", "tokens/s", _NEW_TOKENS)
 
 
 def perplexity(args: argparse.Namespace) -> None:

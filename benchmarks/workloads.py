@@ -199,3 +199,11 @@ GPU_WORKLOADS = {
         images("MobileNet v2, 224", models.MobileNetConfig, 128, 224, dropout=0)
     ),
 }
+
+
+POST_TRAINING_RANK, GROUP_SIZE, NEW_TOKENS, KL_WEIGHT = 16, 8, 64, 0.04
+
+
+def brevity(prompts, completions, **_):
+    """A reward for GRPO, which gets texts from burnjax and messages from TRL."""
+    return [-len(str(completion)) / 100 for completion in completions]

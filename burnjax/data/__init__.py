@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from burnjax.data.chat.packing import packing_loader
-from burnjax.data.chat.template import tokenize_chat
+from burnjax.data.chat.template import tokenize_chat, tokenize_prompt
 from burnjax.data.collate import PaddingBatcher
 from burnjax.data.datasets import (
     ArrayDataset,
@@ -74,6 +74,7 @@ __all__ = [
     "packing_loader",
     "stratified_split",
     "tokenize_chat",
+    "tokenize_prompt",
 ]
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from burnjax._utils.packing import IGNORED_LABEL
 from burnjax.core import InputError
-from burnjax.data.chat.messages import Chat, Message, chat_of
+from burnjax.data.chat.messages import Chat, Message, chat_of, prompt_of
 from burnjax.data.text.tokenizers import PretrainedTokenizer, Tokenizer
 
 Scored = dict[str, NDArray[np.int32]]  # `input_ids` and `labels`.
@@ -41,6 +41,14 @@ def tokenize_chat(tokenizer: Tokenizer, row: Mapping[str, Any]) -> list[Scored]:
         return _template_of(tokenizer).scored(chat_of(row))
     except InputError as error:
         raise InputError(f"Cannot tokenize the conversation: {error}.") from None
+
+
+def tokenize_prompt(tokenizer: Tokenizer, row: Mapping[str, Any]) -> NDArray[np.int32]:
+    """Return the tokens after which the assistant answers a row's `prompt`, a text or messages."""
+    try:
+        return _template_of(tokenizer).prompt(prompt_of(row))
+    except InputError as error:
+        raise InputError(f"Cannot tokenize the prompt: {error}.") from None
 
 
 @functools.lru_cache(maxsize=1)
