@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from burnjax import store
+from tests.cli.methods import METHODS, write_method
 from tests.helpers import assert_trees_close, write_idx_folder
 from tests.train.helpers import lines_of, saved_steps
 
@@ -67,8 +68,14 @@ def model_of(run):
 
 
 @pytest.mark.slow
-def test_a_run_killed_at_random_ends_bit_for_bit_the_same(run, start):
+@pytest.mark.parametrize(
+    "method", [None, *(pytest.param(x, marks=pytest.mark.release) for x in METHODS)]
+)
+def test_a_run_killed_at_random_ends_bit_for_bit_the_same(run, start, method):
     options, rng = ["--set", f"train.epochs={10 * KILLS + 10}"], random.Random(0)
+    if method is not None:
+        write_method(method)
+        options += ["--set=train.checkpoint_every=1", "--set=train.log_every=1"]
     run("train run.toml --out whole", options)
     for kill in range(KILLS):
         process, step = start("--out", "run", *options), last_saved() + rng.randint(2, 9)

@@ -84,6 +84,30 @@ def test_a_batch_that_does_not_fit_is_refused(loss, batch, message):
         jax.eval_shape(loss, tiny("llama"), batch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+def test_neither_dropout_nor_checkpointing_changes_the_comparison_with_the_reference(method):
+    base = models.GptConfig(max_length=8, dropout=0.5, **SIZES).init(key := jax.random.key(0))
+    model = nn.apply_lora(base, 2, key=key, pattern="encoder.*")
+    model = model.with_params({id: x + 0.3 for id, x in model.params().items()})
+    batch = {"chosen": BATCH, "rejected": BATCH | {"labels": TOKENS}}
+    batch = batch if method == "dpo" else BATCH | {"advantages": np.ones(3, np.float32)}
+    expected = mean(getattr(train, method)(model.valid(), batch, reference=base))
+    step = train.Step(getattr(train, method), optax.sgd(0.1), activation_checkpointing=True)
+    assert_allclose(jax.jit(step)(step.init(model), batch)[1].loss, expected, rtol=1e-5)
+
+
+def test_a_loss_of_ones_own_gets_the_base_under_activation_checkpointing():
+    def loss(model, batch):
+        return train.language_modelling(nn.without_adapters(model), batch)
+
+    model = nn.apply_lora(base := tiny("llama"), 2, key=jax.random.key(0), pattern="blocks.*")
+    model = model.with_params({id: x + 0.3 for id, x in model.params().items()})
+    step = train.Step(loss, optax.sgd(0.1), activation_checkpointing=True)
+    expected = mean(jax.jit(train.language_modelling)(base, BATCH))
+    assert_allclose(jax.jit(step)(step.init(model), BATCH)[1].loss, expected, rtol=1e-5)
+
+
 def test_a_group_is_what_its_prompts_would_give_one_by_one():
     options = {"key": jax.random.key(0), "temperature": 1.0}
     group = tiny("llama").generate(TOKENS, 5, mask_pad=MASK_PAD, num_return_sequences=2, **options)

@@ -19,7 +19,7 @@ from burnjax.metrics._internal import Totals
 from burnjax.ops._internal import autocasting, first_bad_index, watching_indices
 from burnjax.optim._internal import global_norm
 from burnjax.train.batches.fields import common_rows, fields_of
-from burnjax.train.losses import check_rows
+from burnjax.train.losses import check_rows, ready_loss_name
 from burnjax.train.mixed_precision import LossScale, with_compute_dtype
 from burnjax.train.options import ComputePrecision, StepOptions
 from burnjax.train.output import (
@@ -52,6 +52,9 @@ LossFn = Callable[[ArraysById], tuple[Array, Forward]]  # From some params to th
 
 # Sets a step's keys apart from those that a user splits off the same seed for the weights.
 _TRAINING_STREAM, EVALUATION_STREAM, ROLLOUT_STREAM = 2**31 - 1, 2**31 - 2, 2**31 - 3
+# These compare the model with a reference, from which dropout alone would set it apart. They cannot
+# call `valid()` themselves, which would undo activation checkpointing.
+_WITHOUT_DROPOUT = ("dpo", "grpo")
 
 
 class Step:
@@ -232,6 +235,8 @@ class PureSteps:
         self, loss: Loss, model: Module, batch: Any, rows: Array | None, key: Array
     ) -> Forward:
         def configured(model: Module) -> Output:
+            if ready_loss_name(loss) in _WITHOUT_DROPOUT:
+                model = model.valid()
             with autocasting(self._options.precision != "float32"), knowing_padding(batch) as plain:
                 check_rows(loss, plain)
                 return with_padded_targets(loss(self._as_configured(model), plain))
