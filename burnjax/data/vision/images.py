@@ -1,10 +1,11 @@
 """Decoding image files, through Pillow."""
 
 import contextlib
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class ImageDataset:
         labels: `[len(paths)]` class indices, `[len(paths), ...]` other targets, or None.
         depth: With 8, pixels are uint8. With 16, they are float32 from 0 to 255, which keeps all
             16 bits. With 32, they are float32 as stored. By default, the least that loses nothing.
+        decode: `decode(path)` gives an image of that shape and depth, in place of the resizing.
     """
 
     def __init__(
@@ -58,9 +60,11 @@ class ImageDataset:
         shape: Shape,
         labels: NDArray[Any] | None = None,
         depth: Depth | None = None,
+        decode: Callable[[Path], NDArray[Any]] | None = None,
     ) -> None:
         self.paths, self.shape, self.labels = tuple(paths), shape, labels
         self.depth = depth or common_depth(inspect_images(paths))
+        self._decode = decode or functools.partial(_decode, shape=shape, depth=self.depth)
         dtype = np.dtype(np.uint8 if self.depth == 8 else np.float32)
         fits = len(paths) * math.prod(shape) * dtype.itemsize <= MAX_CACHED_BYTES
         self._cache = np.empty(((capacity := len(paths) * fits), *shape), dtype)
@@ -81,10 +85,10 @@ class ImageDataset:
 
     def _images(self, indices: Indices) -> NDArray[Any]:
         if not len(self._cache):
-            decoded = [_decode(self.paths[index], self.shape, self.depth) for index in indices]
+            decoded = [self._decode(self.paths[index]) for index in indices]
             return np.array(decoded, self._cache.dtype)
         for index in indices[~self._is_cached[indices]]:
-            self._cache[index] = _decode(self.paths[index], self.shape, self.depth)
+            self._cache[index] = self._decode(self.paths[index])
             self._is_cached[index] = True
         return self._cache[indices]
 
@@ -155,6 +159,14 @@ def _decode(path: Path, shape: Shape, depth: Depth) -> NDArray[Any]:
     pixels = pixels.resize((width, height), Image.Resampling.BILINEAR)
     values = np.asarray(pixels.convert("L" if channels == 1 else "RGB"))
     return values.reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def read_rgb(path: Path) -> Image.Image:
+    """Return the whole image upright. As in transformers, its alpha channel is dropped."""
+    with _opened(path) as image:
+        if image.mode.startswith(("I", "F")):
+            return _in_8_bits(image, at_least=max(image.size)).convert("RGB")
+        return ImageOps.exif_transpose(image).convert("RGB")
 
 
 @contextlib.contextmanager

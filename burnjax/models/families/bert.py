@@ -5,34 +5,30 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 from jax import Array
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from burnjax import nn, ops
 from burnjax._utils.checks import check_shape, operand
 from burnjax.core import Module
 from burnjax.core.config import FractionBelowOne
 from burnjax.core.records import Record
-from burnjax.core.scope import split_key
+from burnjax.models.embedder import Embedder, EmbedderConfig
+from burnjax.models.encoder import ENCODER_FIELDS, EncoderConfig, activation_of
 from burnjax.models.family import Family, Fields, register_family
 from burnjax.models.heads import (
-    ACTIVATIONS,
-    ActivationName,
     HeadConfig,
     check_not_packed,
     embedded,
     normal_embedding,
     normal_linear,
-    normal_mlp,
 )
 from burnjax.models.layers import (
-    SMALL_NORMAL,
     check_token,
     checked_tokens,
     keys_from,
     positions_of,
 )
-from burnjax.models.origin import PretrainedModel
-from burnjax.nn._internal import check_divides, check_room
+from burnjax.nn._internal import check_room
 
 _ROBERTAS = ("roberta", "xlm-roberta")
 
@@ -102,7 +98,7 @@ class BertTransform(Module):
         return self.norm(self.activation(self.dense(x)))
 
 
-class Bert(PretrainedModel):
+class Bert(Embedder):
     """A BERT, RoBERTa, XLM-R or DistilBERT encoder over `[batch, steps]` tokens.
 
     It returns its head's logits: `[batch, d_output]` for sequence classification,
@@ -148,6 +144,9 @@ class Bert(PretrainedModel):
         x = self.embedding(tokens, mask_pad, token_types, segment_ids)
         for block in self.blocks:
             x = block(x, mask_pad=mask_pad, segment_ids=segment_ids)
+        return self._after_blocks(x)
+
+    def _after_blocks(self, x: Array) -> Array:
         return x
 
     def forward(
@@ -185,7 +184,7 @@ class Bert(PretrainedModel):
         return tokens, mask_pad
 
 
-class BertConfig(HeadConfig):
+class BertConfig(EmbedderConfig, EncoderConfig, HeadConfig):
     """A BERT-like encoder. The defaults are those of BERT base.
 
     Attributes:
@@ -195,14 +194,7 @@ class BertConfig(HeadConfig):
         max_positions: The number of position embeddings. RoBERTa's lengths end `pad_token + 1`
             before it.
         n_token_types: The number of segment embeddings. DistilBERT has none.
-        d_model: The size of the embeddings and of the hidden states.
-        d_ff: The hidden size of each MLP.
-        n_heads: The number of attention heads. It must divide `d_model`.
-        n_layers: The number of Transformer layers.
-        activation: The MLP's, by its name in transformers.
-        epsilon: That of the layer norms.
         dropout: The dropout probability on the embeddings and before each residual sum.
-        attention_dropout: That on the attention weights.
         classifier_dropout: That before a classifier. By default, `dropout`.
         pad_token: The token that pads a sequence. Its embedding is not trained.
         masks_pad_token: Whether a call without `mask_pad` hides that token.
@@ -214,12 +206,6 @@ class BertConfig(HeadConfig):
     head: Literal["none", "masked_lm", "sequence_classification", "token_classification"] = "none"
     max_positions: PositiveInt = 512
     n_token_types: PositiveInt = 2
-    d_model: PositiveInt = 768
-    d_ff: PositiveInt = 3072
-    n_heads: PositiveInt = 12
-    n_layers: PositiveInt = 12
-    activation: ActivationName = "gelu"
-    epsilon: PositiveFloat = 1e-12
     dropout: FractionBelowOne = 0.1
     attention_dropout: FractionBelowOne = 0.1
     classifier_dropout: FractionBelowOne | None = None
@@ -229,7 +215,6 @@ class BertConfig(HeadConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_divides("n_heads", self.n_heads, "d_model", self.d_model)
         check_token("pad_token", self.pad_token, self.vocab_size)
         if self.pad_token is None and (self.masks_pad_token or self.model_type in _ROBERTAS):
             raise ValueError("pad_token is required, for RoBERTa and for masks_pad_token.")
@@ -253,11 +238,11 @@ class BertConfig(HeadConfig):
             is_roberta,
             self._max_length,
         )
-        blocks = [self._block(next(keys)) for _ in range(self.n_layers)]
+        blocks = self._blocks(keys)
         dense, pooler, transform, head = normal_linear(dense_key, width, width), None, None, None
         dropout = self.dropout if self.classifier_dropout is None else self.classifier_dropout
         if self.head == "masked_lm":
-            activation = ACTIVATIONS["gelu" if is_roberta else self.activation].init()
+            activation = activation_of("gelu" if is_roberta else self.activation)
             transform, dropout = BertTransform(dense, activation, self._norm()), 0.0
             head = normal_linear(head_key, width, self.vocab_size)
             head = head.replace(weight=embedding.token.weight) if self.tie_embeddings else head
@@ -267,28 +252,22 @@ class BertConfig(HeadConfig):
             activation = nn.Relu() if is_distilled else nn.Tanh()
             pooler = BertPooler(nn.Dropout(dropout * is_roberta), dense, activation)
         parts = pooler, transform, nn.Dropout(dropout), head
-        return Bert(embedding, blocks, *parts, self.masks_pad_token, self)
+        pooling = self._pooling(next(keys), width)
+        return Bert(embedding, blocks, *parts, self.masks_pad_token, self, pooling=pooling)
 
-    def _norm(self) -> nn.LayerNorm:
-        return nn.LayerNormConfig(self.d_model, epsilon=self.epsilon).init()
-
-    def _block(self, key: Array) -> nn.TransformerBlock:
-        attention_key, mlp_key = split_key(key, 2)
-        attention = nn.AttentionConfig(
-            self.d_model, self.n_heads, dropout=self.attention_dropout, initializer=SMALL_NORMAL
-        )
-        return nn.TransformerBlock(
-            self._norm(),
-            attention.init(attention_key),
-            self._norm(),
-            normal_mlp(mlp_key, self.d_model, self.d_ff, self.activation),
-            norm_first=False,
-            dropout=nn.Dropout(0.0 if self.model_type == "distilbert" else self.dropout),
-            mlp_dropout=nn.Dropout(self.dropout),
+    def _block(self, key: Array, number: int) -> nn.TransformerBlock:
+        return (
+            super()
+            ._block(key, number)
+            .replace(
+                norm_first=False,
+                dropout=nn.Dropout(0.0 if self.model_type == "distilbert" else self.dropout),
+                mlp_dropout=nn.Dropout(self.dropout),
+            )
         )
 
 
-def _architectures(name: str) -> dict[str, str]:
+def architectures_of(name: str) -> dict[str, str]:
     return {
         f"{name}Model": "none",
         f"{name}ForMaskedLM": "masked_lm",
@@ -310,17 +289,12 @@ class BertFamily(Family):
     """BERT, RoBERTa, XLM-R or DistilBERT, for a column of text."""
 
     model_type, config_class, prefix = "bert", BertConfig, "bert."
-    architectures = _architectures("Bert") | {"BertForPreTraining": "masked_lm"}
+    architectures = architectures_of("Bert") | {"BertForPreTraining": "masked_lm"}
     fields: ClassVar[Mapping[str, str]] = {
         "vocab_size": "vocab_size",
         "max_position_embeddings": "max_positions",
         "type_vocab_size": "n_token_types",
-        "hidden_size": "d_model",
-        "intermediate_size": "d_ff",
-        "num_attention_heads": "n_heads",
-        "num_hidden_layers": "n_layers",
-        "hidden_act": "activation",
-        "layer_norm_eps": "epsilon",
+        **ENCODER_FIELDS,
         "hidden_dropout_prob": "dropout",
         "attention_probs_dropout_prob": "attention_dropout",
         "classifier_dropout": "classifier_dropout",
@@ -372,7 +346,7 @@ class BertFamily(Family):
         "n_layers": 2,
     }
     free_options = (*Family.free_options, "masks_pad_token")
-    head_layers = ("head", "pooler")
+    head_layers = (*Family.head_layers, "pooler")
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         is_tied = head != "masked_lm" or fields.get("tie_word_embeddings") is not False
@@ -404,7 +378,7 @@ class BertFamily(Family):
 
 @register_family
 class RobertaFamily(BertFamily):
-    model_type, prefix, architectures = "roberta", "roberta.", _architectures("Roberta")
+    model_type, prefix, architectures = "roberta", "roberta.", architectures_of("Roberta")
     kind = "bert"
     defaults = {**BertFamily.defaults, "pad_token_id": 1}
     _has_fixed_pad_token = True  # Its positions count from it.
@@ -425,12 +399,12 @@ class RobertaFamily(BertFamily):
 
 @register_family
 class XlmRobertaFamily(RobertaFamily):
-    model_type, kind, architectures = "xlm-roberta", "bert", _architectures("XLMRoberta")
+    model_type, kind, architectures = "xlm-roberta", "bert", architectures_of("XLMRoberta")
 
 
 @register_family
 class DistilBertFamily(BertFamily):
-    model_type, prefix, architectures = "distilbert", "distilbert.", _architectures("DistilBert")
+    model_type, prefix, architectures = "distilbert", "distilbert.", architectures_of("DistilBert")
     kind = "bert"
     fields = {
         "vocab_size": "vocab_size",
