@@ -70,6 +70,12 @@ class Files:
         with parse_errors(path, "a model's settings"):
             return dict(json.loads(path.read_bytes()))
 
+    def image_processor(self) -> dict[str, Any]:
+        """Return its settings. transformers 5 nests them in the whole processor's, which wins."""
+        whole = self.optional("processor_config.json") and self.settings("processor_config.json")
+        nested = (whole or {}).get("image_processor")
+        return nested if isinstance(nested, dict) else self.settings("preprocessor_config.json")
+
     def weights(self) -> Path:
         path = self.first_of(*_WEIGHT_FILES)
         if path.suffix == ".json":

@@ -48,6 +48,7 @@ __all__ = [
     "DataLoader",
     "Dataset",
     "ImageDataset",
+    "ImageProcessor",
     "LabelledImages",
     "MapperDataset",
     "PaddingBatcher",
@@ -65,6 +66,7 @@ __all__ = [
     "load_fashion_mnist",
     "load_idx",
     "load_image_folder",
+    "load_image_processor",
     "load_images",
     "load_mnist",
     "load_npz",
@@ -81,12 +83,15 @@ if TYPE_CHECKING:
     from burnjax.data.tabular.loading import TableSplits, load_table
     from burnjax.data.vision.image_folder import load_image_folder, load_images
     from burnjax.data.vision.images import ImageDataset
+    from burnjax.data.vision.processors import ImageProcessor, load_image_processor
 else:
     # These load on first use, so that a program without tables or images needs no Arrow or Pillow.
     _LAZY = {
         "ImageDataset": "vision.images",
+        "ImageProcessor": "vision.processors",
         "TableSplits": "tabular.loading",
         "load_image_folder": "vision.image_folder",
+        "load_image_processor": "vision.processors",
         "load_images": "vision.image_folder",
         "load_table": "tabular.loading",
     }

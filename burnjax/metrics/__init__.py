@@ -19,6 +19,10 @@ from burnjax.metrics.image import MsSsim as MsSsim, Psnr as Psnr, Ssim as Ssim
 from burnjax.metrics.loss import Perplexity as Perplexity
 from burnjax.metrics.ranking import AucPr as AucPr, Auroc as Auroc
 from burnjax.metrics.regression import R2 as R2, Mae as Mae, Rmse as Rmse
+from burnjax.metrics.retrieval import (
+    MeanReciprocalRank as MeanReciprocalRank,
+    RecallAtK as RecallAtK,
+)
 from burnjax.metrics.segmentation import Dice as Dice
 from burnjax.metrics.text import (
     BleuScore as BleuScore,

@@ -1,6 +1,7 @@
 """What the other packages may use of `metrics`, besides its public names."""
 
 from burnjax.metrics.accumulator import Totals, plain_value
+from burnjax.metrics.base import RowMetric, joined_rows
 from burnjax.metrics.labels import batch_sums
 from burnjax.metrics.loss import Mean
-from burnjax.metrics.ranking import RankingMetric, Scores
+from burnjax.metrics.retrieval import are_paired

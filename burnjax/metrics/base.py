@@ -2,9 +2,11 @@
 
 import abc
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -63,6 +65,22 @@ class Metric(abc.ABC):
     def _running(self) -> "Metric":
         """What a training step sums in its place. Those sums must have a fixed size."""
         return self
+
+
+class RowMetric(Metric):
+    """It compares rows across batches. So it measures rows, which an evaluation joins on the host.
+
+    They are a named tuple of arrays, whose `on_host()` copies the rows that count.
+    """
+
+    def merge(self, total: Any, new: Any) -> Any:
+        """Join the rows of two results of `measure`, on the host."""
+        return joined_rows([total, new])
+
+
+def joined_rows(batches: Sequence[Any]) -> Any:
+    filled = [each for each in batches if len(each[0])] or batches[:1]
+    return batches[0]._make(map(np.concatenate, zip(*filled, strict=True)))
 
 
 class Ratio(Metric):

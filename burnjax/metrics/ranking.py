@@ -5,7 +5,7 @@ They rank every row's score. Only a training step, whose state has a fixed size,
 
 import abc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from scipy.special import digamma
 
 from burnjax._utils.logging import logger
 from burnjax.metrics.accumulator import SparseCounts
-from burnjax.metrics.base import Metric
+from burnjax.metrics.base import Metric, RowMetric
 from burnjax.metrics.labels import Average, ClassificationMetric, Histogram
 
 _MAX_BINS, _MIN_BINS, _TOTAL_BINS = 2**16, 2**11, 2**18
@@ -39,12 +39,8 @@ class Scores(NamedTuple):
         is_counted = np.any(np.asarray(self.counts), 1)
         return Scores(*(np.asarray(x)[is_counted] for x in self))
 
-    @classmethod
-    def joined(cls, batches: Sequence["Scores"]) -> "Scores":
-        return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
-
-class RankingMetric(ClassificationMetric):
+class RankingMetric(ClassificationMetric, RowMetric):
     """It measures `Scores` instead of sums, and merges them by joining their rows."""
 
     classes: int
@@ -72,10 +68,6 @@ class RankingMetric(ClassificationMetric):
         if not self.multilabel:
             labels, counted = labels[:, None] == jnp.arange(self.classes)[None], counted[:, None]
         return Scores(logits, labels, jnp.broadcast_to(counted, logits.shape).astype(jnp.uint8))
-
-    def merge(self, total: Scores, new: Scores) -> Scores:
-        """Join the rows of two results of `measure`, on the host."""
-        return Scores.joined([total, new])
 
     def value(self, sums: Any) -> float:
         logits, is_positive, counts = map(np.asarray, sums)

@@ -11,6 +11,8 @@ from burnjax.models.families.bert import (
     BertConfig as BertConfig,
     BertFamily as BertFamily,
 )
+from burnjax.models.families.clip import Clip as Clip, ClipConfig as ClipConfig
+from burnjax.models.families.dinov2 import Dinov2 as Dinov2, Dinov2Config as Dinov2Config
 from burnjax.models.families.gpt2 import (
     Gpt as Gpt,
     Gpt2Family as Gpt2Family,
@@ -26,6 +28,10 @@ from burnjax.models.families.mobilenet import (
     MobileNet as MobileNet,
     MobileNetConfig as MobileNetConfig,
 )
+from burnjax.models.families.modernbert import (
+    ModernBert as ModernBert,
+    ModernBertConfig as ModernBertConfig,
+)
 from burnjax.models.families.phi3 import Phi3 as Phi3, Phi3Config as Phi3Config
 from burnjax.models.families.qwen3 import Qwen3 as Qwen3, Qwen3Config as Qwen3Config
 from burnjax.models.families.qwen3_moe import Qwen3Moe as Qwen3Moe, Qwen3MoeConfig as Qwen3MoeConfig
@@ -34,6 +40,7 @@ from burnjax.models.families.resnet import (
     ResNetConfig as ResNetConfig,
     ResNetFamily as ResNetFamily,
 )
+from burnjax.models.families.siglip import Siglip as Siglip, SiglipConfig as SiglipConfig
 from burnjax.models.families.t5 import T5 as T5, T5Config as T5Config
 from burnjax.models.families.vit import Vit as Vit, VitConfig as VitConfig, VitFamily as VitFamily
 from burnjax.models.family import Family as Family, register_family as register_family
@@ -42,6 +49,7 @@ from burnjax.models.generation_config import GenerationConfig as GenerationConfi
 from burnjax.models.hub import from_pretrained as from_pretrained
 from burnjax.models.lstm import LstmNet as LstmNet, LstmNetConfig as LstmNetConfig
 from burnjax.models.mlp import Mlp as Mlp, MlpConfig as MlpConfig
+from burnjax.models.pooling import PoolingConfig as PoolingConfig
 from burnjax.models.saving import save_pretrained as save_pretrained
 from burnjax.models.transformer_classifier import (
     TransformerClassifier as TransformerClassifier,

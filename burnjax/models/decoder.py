@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from burnjax import nn
 from burnjax.core import Module
 from burnjax.core.config import FractionBelowOne
+from burnjax.models.embedder import Embedder, EmbedderConfig
 from burnjax.models.generation import TextGenerator
 from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.heads import (
@@ -95,7 +96,7 @@ class BaseDecoder(TextGenerator, PretrainedModel):
         return self.norm(x) if self.head is None else self.head(self.norm(x)), cache
 
 
-class Decoder(BaseDecoder):
+class Decoder(BaseDecoder, Embedder):
     """A decoder-only Transformer over `[batch, steps]` tokens.
 
     It returns its head's logits: `[batch, steps, vocab_size]` for the next tokens, `[batch,
@@ -132,7 +133,7 @@ class Decoder(BaseDecoder):
         return self.blocks
 
 
-class BaseDecoderConfig(HeadConfig):
+class BaseDecoderConfig(EmbedderConfig, HeadConfig):
     """What the configs of a `Decoder` share.
 
     Attributes:
@@ -182,7 +183,8 @@ class BaseDecoderConfig(HeadConfig):
             head = nn.Linear(embedding.weight, layout="col")
         elif self.head == "causal_lm":
             head = normal_linear(head_key, norm.d_model, self.vocab_size, bias=False)
-        return self.model_class(embedding, blocks, norm.init(), pooler, head, self)
+        parts = embedding, blocks, norm.init(), pooler, head, self
+        return self.model_class(*parts, pooling=self._pooling(next(keys), norm.d_model))
 
 
 class DecoderConfig(BaseDecoderConfig):

@@ -73,12 +73,13 @@ class Family:
         *("dropout", "attention_dropout", "classifier_dropout"),
         *("pad_token", "stop_tokens", "generation"),
     )
-    reset_options: ClassVar[Sequence[str]] = ("head", "d_output", "labels")
-    head_layers: ClassVar[Sequence[str]] = ("head",)
+    reset_options: ClassVar[Sequence[str]] = ("head", "d_output", "labels", "pooling")
+    head_layers: ClassVar[Sequence[str]] = ("head", "pooling")
     learning_rate: ClassVar[float] = 5e-5
     batch_size: ClassVar[int] = 16
 
     _has_fixed_pad_token: ClassVar[bool] = False
+    _uses_image_processor: ClassVar[bool] = False  # Or else a run resizes each whole image.
     _aliases: ClassVar[Mapping[str, str]] = {}  # Names in config.json that outrank those given.
     _buffers: ClassVar[Sequence[str]] = ()  # Of `ignored`, what transformers too only computes.
     _float32_weights: ClassVar[Sequence[str]] = ()  # The ids that float16 leaves in float32.
@@ -179,7 +180,7 @@ class Family:
 
     def _pixel_scaling(self, files: Files, fields: Fields) -> tuple[Any, Any]:
         """Return the mean and standard deviation of each channel, for pixels from 0 to 1."""
-        given = files.settings("preprocessor_config.json")
+        given = files.image_processor()
         mean, std = (
             given.get("image_mean", self._pixel_mean),
             given.get("image_std", self._pixel_std),

@@ -31,9 +31,12 @@ from burnjax.models.config_json import (
     without_labels,
     written_fields,
 )
+from burnjax.models.embedder import EmbedderConfig
 from burnjax.models.family import Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config
 from burnjax.models.origin import Origin, with_origin
+from burnjax.models.pooling import PoolingConfig, PoolingMode
+from burnjax.models.sentence_transformers import reader_of, supported_pooling, with_pooling
 from burnjax.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -50,6 +53,7 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     key: Array | None = None,
     head: str | None = None,
+    pooling: PoolingMode | PoolingConfig | None = None,
     trust_code: bool = False,
 ) -> Any:
     """Return a pretrained model in inference mode, with the head that its `config.json` names.
@@ -67,6 +71,8 @@ def from_pretrained(
         key: Draws the new classifier. By default, `jax.random.key(0)`.
         head: Another head: `"none"`, `"masked_lm"`, `"causal_lm"`, `"sequence_classification"` or
             `"token_classification"`. Without `num_labels`, the file must hold its weights.
+        pooling: How `embed` pools a text model's hidden states, such as `"mean"`. By default, as
+            a folder of sentence-transformers says.
         trust_code: Whether to run the Python code that a run names as its model or its family.
             No code from the Hub ever runs.
 
@@ -87,9 +93,10 @@ def from_pretrained(
         from burnjax.run.pretrained import model_of_run
 
         changes = {"num_labels": num_labels, "dtype": dtype, "key": key, "head": head}
-        return model_of_run(Path(name_or_folder), trust_code, changes)
+        return model_of_run(Path(name_or_folder), trust_code, changes | {"pooling": pooling})
     source = find_pretrained(name_or_folder, revision)
     config = source.config(head, num_labels)
+    config = config if pooling is None else config.replace(pooling=pooling)
     if num_labels is None:
         return source.load(config, dtype).valid()
     if source.has_trained_head(config):
@@ -158,6 +165,8 @@ class Pretrained:
         new = self._new_classifier(num_labels) if num_labels else {}
         with _explained(self.files):
             config = read_config(self.family, self.fields, head, new)
+        if isinstance(config, EmbedderConfig) and getattr(config, "d_output", None) is None:
+            config = config.replace(pooling=supported_pooling(reader_of(self.files)))
         return with_generation_config(config, self.files, self.fields)
 
     def _new_classifier(self, num_labels: int) -> Fields:
@@ -207,6 +216,9 @@ class Pretrained:
         key: Array | None = None,
     ) -> Module:
         """With a `key`, the head is new. So is a pooler that the file lacks."""
+        if isinstance(config, EmbedderConfig) and config.pooling is not None:
+            model = self.load(config.replace(pooling=None), dtype, key)
+            return with_pooling(model, config.pooling, self.files, key)
         weights = self._weights
         del vars(self)["_weights"]  # The model takes them.
         config, own_dtype = weights.fitted(config), weights.dtype

@@ -31,6 +31,7 @@ from burnjax.models.family import FAMILIES, Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config, written_generation_config
 from burnjax.models.hub import ADAPTER_CONFIG, holds_run
 from burnjax.models.origin import Origin, origin_of
+from burnjax.models.sentence_transformers import with_pooling_as_files
 from burnjax.models.tensor_parts import as_in_file, by_name
 from burnjax.models.weights import file_specs, is_transposed
 from burnjax.store._internal import LazyTensor, lazy_tensor, write_tensors
@@ -58,7 +59,8 @@ def save_pretrained(model: Module, folder: str | PathLike[str]) -> None:
             f"save_pretrained got a {type(model).__name__} first, but expected (model, folder)."
         )
     _check_folder(folder := Path(folder))
-    model, origin = nn.remove_parametrizations(model), origin_of(model) or Origin()
+    model = with_pooling_as_files(nn.remove_parametrizations(model))
+    origin = origin_of(model) or Origin()
     family, config = family_and_config(model)
     loaded = None
     if _family_of(origin, config) is family:

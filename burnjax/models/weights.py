@@ -89,7 +89,8 @@ class Weights:
             id
             for spec in (specs if key is not None else ())
             for id in spec.ids
-            if id.startswith("head.") or (id.startswith("pooler.") and spec.name not in tensors)
+            if id.startswith("head.")
+            or (id.startswith(("pooler.", "transform.")) and spec.name not in tensors)
         ]
         shapes = {name: x.shape for name, x in tensors.items()}
         plan = plan_with(model, specs, shapes, "pytorch", new)

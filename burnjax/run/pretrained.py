@@ -134,7 +134,7 @@ def _for_colours(model: Any, trained: Trained) -> Any:
     model = replace_at(model, f"{path}.weight", weight)
     shape = (3, *trained.preprocessing.input_shape[1:])
     if isinstance(model, models.Vit):
-        embedding = model.embedding.replace(input_shape=shape)
+        embedding = model.embedding.replace(input_shape=(3, *model.embedding.input_shape[1:]))
         model = model.replace(embedding=embedding, config=model.config.replace(input_shape=shape))
     preprocessing = trained.preprocessing.replace(input_shape=shape)
     return with_run_origin(model, origin_of(model), preprocessing, trained.config)

@@ -2,6 +2,11 @@
 
 from burnjax._utils.exports import list_exports as _list_exports
 from burnjax.train.callbacks import Callback as Callback, Progress as Progress
+from burnjax.train.contrastive_losses import (
+    clip as clip,
+    contrastive as contrastive,
+    siglip as siglip,
+)
 from burnjax.train.display.tensorboard import TensorBoard as TensorBoard
 from burnjax.train.divergence import DivergenceError as DivergenceError
 from burnjax.train.learner import Learner as Learner, Result as Result

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from burnjax.core import Module
-from burnjax.metrics._internal import Scores, plain_value
+from burnjax.metrics._internal import joined_rows, plain_value
 from burnjax.train.batches.prefetch import Batch, Prefetcher
 from burnjax.train.divergence import check_indices, check_reported_index
 from burnjax.train.output import Measured, Sums, added, means_of
@@ -27,7 +27,7 @@ def evaluate(
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
     totals, count, extras = steps.zero_totals(steps.summed_metrics), 0, Sums()
-    scores = {metric.name: list[Scores]() for metric in steps.ranking_metrics}
+    scores = {metric.name: list[Any]() for metric in steps.ranking_metrics}
     unread: deque[tuple[int, Measured, Batch]] = deque()
     has_looked = False
 
@@ -57,5 +57,5 @@ def evaluate(
         raise ValueError("The loader to evaluate on gave no batch, but expected at least one.")
     values = totals.compute(steps.summed_metrics)
     for metric in steps.ranking_metrics:
-        values[metric.name] = plain_value(metric, Scores.joined(scores.pop(metric.name)))
+        values[metric.name] = plain_value(metric, joined_rows(scores.pop(metric.name)))
     return {x.name: values[x.name] for x in steps.pure.batch_metrics} | means_of(extras)

@@ -10,7 +10,7 @@ from jax import Array
 from burnjax._utils.padding import knowing_padding, with_padding
 from burnjax.core.dtypes import describe, upcast
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import Mean, RankingMetric, batch_sums
+from burnjax.metrics._internal import Mean, RowMetric, batch_sums
 from burnjax.train.history import LABELS
 
 LOSS, GRADIENT_NORM = Mean("loss"), Mean("gradient_norm")
@@ -66,7 +66,7 @@ def measure(
     def sums_of(metric: Metric, values: Any, others: Any) -> Any:
         counted = jnp.ones(len(jax.tree.leaves(values)[0]), bool) if rows is None else rows
         with knowing_padding(others) as targets:
-            if exact and isinstance(metric, RankingMetric):
+            if exact and isinstance(metric, RowMetric):
                 return metric.measure(values, targets, counted)
             return batch_sums(metric, values, targets, counted)
 

@@ -9,12 +9,13 @@ from tests.helpers import assert_trees_close, drawn, normal
 
 
 @pytest.mark.parametrize(
-    "kind", [kind for kind, cls in KINDS["model"].items() if "input_shape" in cls.model_fields]
+    "kind",
+    [x for x, cls in KINDS["model"].items() if {"input_shape", "d_output"} <= {*cls.model_fields}],
 )
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 67, 65)])
 def test_any_image_size_gives_one_score_a_class(key, kind, shape):
     def logits(x):
-        options = {"patch_size": (1, 1)} if kind == "vit" else {}
+        options = {"patch_size": (1, 1)} if kind in ("vit", "dinov2") else {}
         config = KINDS["model"][kind](input_shape=shape, d_output=5, **options)
         return config.init(key).apply(x, key=key)[0]
 

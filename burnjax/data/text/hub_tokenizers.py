@@ -70,6 +70,9 @@ def read_tokenizer(files: Files) -> PretrainedTokenizer:
 
 def _auto_tokenizer(transformers: Any, files: Files) -> Any:
     fields = files.settings("config.json")
+    named = files.settings("tokenizer_config.json").get("tokenizer_class")
+    if named == "SiglipTokenizer" and files.optional("tokenizer.json"):  # It needs sentencepiece.
+        return _loaded(transformers.PreTrainedTokenizerFast, files)
     if fields.get("model_type") in transformers.CONFIG_MAPPING:
         return _loaded(transformers.AutoTokenizer, files)
     # transformers may fail on the config.json of a family that it lacks, and has no use for it.

@@ -12,7 +12,7 @@ from jax import Array
 from burnjax.core import Module, State
 from burnjax.core.flatten import FlatModule
 from burnjax.metrics import Metric
-from burnjax.metrics._internal import RankingMetric, Totals
+from burnjax.metrics._internal import RowMetric, Totals
 from burnjax.ops._internal import autocasting
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.mixed_precision import with_compute_dtype
@@ -45,10 +45,8 @@ class CompiledSteps:
         steps = PureSteps if objective.train_step is None else CustomSteps
         self.pure = steps(objective, options, gather)
         # In an evaluation, the host gathers the former's scores, and the devices sum the latter.
-        self.ranking_metrics = [x for x in objective.metrics if isinstance(x, RankingMetric)]
-        self.summed_metrics = [
-            x for x in self.pure.batch_metrics if not isinstance(x, RankingMetric)
-        ]
+        self.ranking_metrics = [x for x in objective.metrics if isinstance(x, RowMetric)]
+        self.summed_metrics = [x for x in self.pure.batch_metrics if not isinstance(x, RowMetric)]
         flags = _deterministic_options(directory) if options.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=flags)
         # A teacher or a reference is an argument. As a constant, it would be compiled in.
