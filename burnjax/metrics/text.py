@@ -5,9 +5,13 @@ Tokens equal to `pad_token` are dropped from both, wherever they stand.
 """
 
 import abc
+import collections
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +22,8 @@ from burnjax.core.dtypes import describe, kind_of
 from burnjax.metrics.base import Metric, Ratio
 
 Smoothing = Literal["none", "add_epsilon", "exponential"]
+
+_ROWS_SCORED = 64
 
 
 class _Tokens(NamedTuple):
@@ -203,3 +209,21 @@ class BleuScore(_TextMetric):
         precisions = np.where(matches, matches, smoothed[self.smoothing]) / totals
         brevity_penalty = min(1, math.exp(1 - target_length / int(totals[0])))
         return brevity_penalty * float(np.prod(precisions ** (1 / self.max_n)))
+
+
+def score_sequences(
+    metric: Metric, predictions: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+) -> float:
+    """Score lists of words, or strings by character, with a metric whose `pad_token` is 0."""
+    ids = collections.defaultdict[str, int](itertools.count(1).__next__)
+    pairs = sorted(zip(predictions, targets, strict=True), key=lambda x: max(map(len, x)))
+    measure, sums = jax.jit(metric.measure), np.zeros(metric.zeros().shape)
+    for start in range(0, len(pairs), _ROWS_SCORED):
+        some = pairs[start : start + _ROWS_SCORED]
+        width = max(1 << max(map(len, some[-1])).bit_length(), 64)  # Few widths compile.
+        batch = np.zeros((_ROWS_SCORED, 2, width), np.int32)
+        for row, pair in zip(batch, some, strict=False):
+            for place, words in zip(row, pair, strict=True):
+                place[: len(words)] = [ids[word] for word in words]
+        sums += np.asarray(measure(batch[:, 0], batch[:, 1], np.arange(_ROWS_SCORED) < len(some)))
+    return float(metric.value(sums))

@@ -12,7 +12,13 @@ from jax.typing import ArrayLike
 from burnjax._utils.checks import integer, scalar
 from burnjax.core.dtypes import upcast
 from burnjax.core.scope import check_key
-from burnjax.models.generation_config import SAMPLING_FIELDS, SEARCH_FIELDS, GenerationConfig
+from burnjax.models.beam_search import BeamSearch
+from burnjax.models.generation_config import (
+    BEAM_FIELDS,
+    SAMPLING_FIELDS,
+    SEARCH_FIELDS,
+    GenerationConfig,
+)
 
 _TOP_K_OF_TRANSFORMERS = 50
 
@@ -26,6 +32,7 @@ class Sampler(struct.PyTreeNode):
     top_k: int | None = struct.field(pytree_node=False)
     repetition_penalty: ArrayLike | None
     min_p: ArrayLike | None
+    beam_search: BeamSearch | None = None
 
     @classmethod
     def checked(
@@ -37,11 +44,19 @@ class Sampler(struct.PyTreeNode):
         min_p: float | None = None,
         repetition_penalty: float | None = None,
         defaults: GenerationConfig | None = None,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
     ) -> Self:
-        """Take the options that are None from `defaults`. Any option of sampling turns it on."""
+        """Take the options that are None from `defaults`.
+
+        Any option of sampling turns that on and the config's beam search off, and the reverse.
+        """
         own = defaults or GenerationConfig(do_sample=True, top_k=0)
         is_chosen = any(x is not None for x in (temperature, top_k, top_p, min_p))
-        usual = own.temperature if is_chosen or own.do_sample else 0
+        beams = _or(num_beams, 1 if is_chosen else own.num_beams)
+        search = BeamSearch.checked(beams, length_penalty, own)
+        samples = is_chosen or (own.do_sample and not (search and num_beams))
+        usual = own.temperature if samples else 0
         scale = scalar("generate", "temperature", _or(temperature, usual), 0)
         mass = scalar("generate", "top_p", _or(top_p, own.top_p), 0, 1)
         share = scalar("generate", "min_p", _or(min_p, own.min_p), 0, 1)
@@ -52,9 +67,9 @@ class Sampler(struct.PyTreeNode):
         else:
             top_k = integer("generate", "top_k", top_k, minimum=1)
         is_greedy = isinstance(scale, float) and scale == 0
-        _check_supported(own, is_chosen, is_greedy)
+        _check_supported(own, is_chosen or num_beams is not None, is_greedy, search is not None)
         if is_greedy:
-            return cls(None, scale, None, None, _unless(1, penalty), None)
+            return cls(None, scale, None, None, _unless(1, penalty), None, search)
         check_key(key, "generate with a temperature above 0")
         return cls(key, scale, _unless(1, mass), top_k, _unless(1, penalty), _unless(0, share))
 
@@ -86,9 +101,17 @@ class Sampler(struct.PyTreeNode):
         return jnp.put_along_axis(jnp.full_like(scores, -jnp.inf), tokens, best, 1, inplace=False)
 
 
-def _check_supported(defaults: GenerationConfig, is_chosen: bool, is_greedy: bool) -> None:
-    """A call that chooses greedy decoding or sampling has no use for the config's beam search."""
+def _check_supported(
+    defaults: GenerationConfig, is_chosen: bool, is_greedy: bool, has_beams: bool
+) -> None:
+    """A call that chooses how to decode has no use for the config's own kind of search."""
+    if has_beams and not is_greedy:
+        raise ValueError(
+            "generate got num_beams above 1 together with do_sample or a temperature, but its beam "
+            "search does not sample. Pass either num_beams or a temperature."
+        )
     unused = [*(SEARCH_FIELDS if is_chosen else ()), *(SAMPLING_FIELDS if is_greedy else ())]
+    unused += () if has_beams else BEAM_FIELDS
     if names := [name for name in defaults.unsupported if name not in unused]:
         raise ValueError(
             f"The model's generation config sets {', '.join(names)}, which generate lacks. To do "

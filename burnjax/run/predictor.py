@@ -18,8 +18,10 @@ from burnjax.core.dtypes import describe
 from burnjax.run import plugins, texts
 from burnjax.run.config.data.base import Unlabelled
 from burnjax.run.config.data.npz import fitted
+from burnjax.run.config.data.sequence_table import SequenceTable
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.tasks import task_of
+from burnjax.run.tasks.sequences import SequenceTask
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
@@ -44,9 +46,9 @@ class Predictor:
 
         Args:
             rows: For a run on a table: a DataFrame, a list of dicts, or a dict of columns. For one
-                on texts, also a list of strings. For others, an array in the units of the training
-                data. For any run, the paths of files or folders, which one on texts takes only as
-                `pathlib.Path`.
+                on texts, also a list of strings, or for tagged tokens of lists of words. For
+                others, an array in the units of the training data. For any run, the paths of files
+                or folders, which one on texts takes only as `pathlib.Path`.
 
         Returns:
             `prediction`, a classifier's `probabilities` by class, and `input` or `row` for where
@@ -62,6 +64,11 @@ class Predictor:
         arrays.
         """
         preprocessing, datasets = self._trained.preprocessing, []
+        if isinstance(task_of(preprocessing), SequenceTask):
+            raise InputError(
+                f"encode is not for a run of {preprocessing.task}. Use the tokenizer or the "
+                "processor that `burnjax export --format hub` writes."
+            )
         for each in self._inputs(rows):
             texts.truncated(each.dataset, preprocessing)
             datasets.append(each.dataset)
@@ -84,7 +91,8 @@ class Predictor:
         return _with_notes_logged(self._read(paths) if paths else [self._in_memory(rows)])
 
     def _paths(self, rows: Any) -> list[Path]:
-        kinds = os.PathLike if self._trained.preprocessing.tokenizer else (os.PathLike, str)
+        own = self._trained.preprocessing
+        kinds = os.PathLike if own.tokenizer and not own.speech else (os.PathLike, str)
         items = rows if isinstance(rows, list | tuple) else [rows]
         return list(map(Path, items)) if all(isinstance(x, kinds) for x in items) else []
 
@@ -95,7 +103,7 @@ class Predictor:
 
     def _in_memory(self, rows: Any) -> Unlabelled:
         preprocessing = self._trained.preprocessing
-        if isinstance(section := self._trained.config.data, TableSection):
+        if isinstance(section := self._trained.config.data, TableSection | SequenceTable):
             return section.read_rows(rows, preprocessing)
         x = np.asarray(None if isinstance(rows, Mapping) else rows)
         if x.dtype.kind not in "biuf":
@@ -140,8 +148,12 @@ class Predictor:
     def _answers(self, inputs: Unlabelled) -> Iterator[dict[str, Any]]:
         preprocessing = self._trained.preprocessing
         origins = zip(*inputs.origins.values(), strict=True)
+        if isinstance(task := task_of(preprocessing), SequenceTask):
+            for answer in task.predictions(self.model, inputs.dataset, self._batch_size):
+                yield dict(zip(inputs.origins, next(origins), strict=True)) | {"prediction": answer}
+            return
         for outputs in self._output_blocks(inputs.dataset):
-            answers = task_of(preprocessing).answers(outputs)
+            answers = task.answers(outputs)
             for row, answer in zip(outputs, answers, strict=True):
                 origin = dict(zip(inputs.origins, next(origins), strict=True))
                 if not (row < np.inf).all() or row.max() == -np.inf:
@@ -169,7 +181,7 @@ def load(
     trust_code: bool = False,
     allow_code: bool = True,
 ) -> Predictor:
-    """Read a finished classifier or regression from its run folder.
+    """Read a finished run that predicts, such as a classifier or a regression, from its folder.
 
     Args:
         folder: As `burnjax train` wrote it. The training data need not exist any more.
@@ -187,7 +199,9 @@ def load(
 
 def load_supervised(folder: Path, overrides: Sequence[str] = ()) -> Trained:
     trained = load_run(folder, overrides)
-    if not task_of(trained.preprocessing).has_targets:
+    if not (task := task_of(trained.preprocessing)).has_targets and not isinstance(
+        task, SequenceTask
+    ):
         advice = "burnjax generate" if trained.preprocessing.tokenizer else "store.load, in Python"
         raise InputError(f"{folder} is neither a classifier nor a regression. Use {advice}.")
     return trained

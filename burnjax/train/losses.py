@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from burnjax._utils.logging import logger
 from burnjax._utils.padding import has_lost_padding, padding_of
 from burnjax.core import Module
 from burnjax.core.dtypes import describe, kind_of, upcast
+from burnjax.train.dict_batches import IGNORE_INDEX, labels_of, model_inputs
 from burnjax.train.output import Loss, Output
 
 
@@ -63,12 +64,38 @@ def classification(model: Module, batch: Any) -> Output:
     """Cross-entropy of `model(inputs)`, for a batch of `(inputs, targets)`.
 
     The logits are `[batch, ..., classes]`, and the targets are `[batch, ...]` class numbers.
+
+    A batch may also be transformers' dict: `pixel_values`, or `input_ids` with any
+    `attention_mask` and `token_type_ids`. Its `labels` are those of the rows or of the tokens, and
+    are -100 where the loss and the metrics ignore them.
     """
+    if isinstance(batch, Mapping):
+        return _classification_of_dict(model, batch)
     inputs, targets = _pair("classification", batch)
     _warn_of_lost_padding("classification", targets, inputs)
     logits = _on_real_steps(model, inputs, padding_of(inputs))
     losses = ops.cross_entropy(upcast(logits), targets, reduction="none")
     return _mean_by_row(losses, logits, targets)
+
+
+def _classification_of_dict(model: Module, batch: Mapping[str, Any]) -> Output:
+    is_seq2seq = hasattr(getattr(model, "config", None), "decoder_start_token")
+    if is_seq2seq or getattr(model, "_predicts_next_token", False):
+        raise TypeError(
+            f"classification got a {type(model).__name__} that predicts each next token. Use "
+            f"train.{'seq2seq' if is_seq2seq else 'language_modelling'}."
+        )
+    inputs, options = model_inputs("classification", model, model, batch)
+    labels, is_scored = labels_of("classification", batch)
+    logits = model(inputs, **options)
+    if logits.shape[-1] == 1:
+        raise ValueError(
+            "classification got a model with one output, but expected one for each of two or more "
+            "classes. For a regression, use train.regression."
+        )
+    losses = ops.cross_entropy(upcast(logits), labels, pad_tokens=[IGNORE_INDEX], reduction="none")
+    total, count = (x.sum(range(1, losses.ndim)) for x in (losses, is_scored))
+    return Output(total / jnp.maximum(count, 1).astype(total.dtype), logits, labels, count)
 
 
 def regression(model: Module, batch: Any) -> Output:

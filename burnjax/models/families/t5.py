@@ -115,12 +115,25 @@ class T5(TextGenerator, PretrainedModel):
             segment_ids: For packed pairs of texts: each run of equal ids in `tokens` is one input.
             decoder_segment_ids: Likewise for `decoder_tokens`. A run has the id of its input.
         """
+        masks = {"segment_ids": segment_ids, "decoder_segment_ids": decoder_segment_ids}
+        return self.head(self.features(tokens, decoder_tokens, mask_pad=mask_pad, **masks))
+
+    def features(
+        self,
+        tokens: Array,
+        decoder_tokens: Array,
+        *,
+        mask_pad: Array | None = None,
+        segment_ids: Array | None = None,
+        decoder_segment_ids: Array | None = None,
+    ) -> Array:
+        """Return the decoder's final hidden states, as the head reads them."""
         memory = self.encode(tokens, mask_pad=mask_pad, segment_ids=segment_ids)
         x = checked_tokens(decoder_tokens, None)[0]
         masks = {"segment_ids": decoder_segment_ids, "memory_mask_pad": mask_pad}
         if segment_ids is not None or decoder_segment_ids is not None:
             masks["memory_mask_attn"] = _other_inputs(x.shape, decoder_segment_ids, segment_ids)
-        return self._logits(self.decoder(self.embedding(x), memory, **masks))
+        return self._scaled(self.decoder(self.embedding(x), memory, **masks))
 
     def init_cache(
         self, memory: Array, length: int, *, mask_pad: Array | None = None
@@ -137,10 +150,10 @@ class T5(TextGenerator, PretrainedModel):
         """Return the logits of `[batch, steps]` new tokens, and the KV cache with them added."""
         stack, x = self.decoder, self.embedding(checked_tokens(decoder_tokens, None)[0])
         x, cache = decode_blocks(stack.blocks, stack.dropout(x), cache)
-        return self._logits(stack.dropout(stack.norm(x))), cache
+        return self.head(self._scaled(stack.dropout(stack.norm(x)))), cache
 
-    def _logits(self, x: Array) -> Array:
-        return self.head(ops.mul_scalar(x, x.shape[2] ** -0.5) if self.config.scale_outputs else x)
+    def _scaled(self, x: Array) -> Array:
+        return ops.mul_scalar(x, x.shape[2] ** -0.5) if self.config.scale_outputs else x
 
     def _prefill(self, prompt: Prompt, steps: int) -> tuple[Any, Any]:
         batch, length = prompt.tokens.shape
@@ -309,6 +322,8 @@ def _stack_weights(stack: str, mlp_number: int) -> dict[str, str]:
 
 @register_family
 class T5Family(Family):
+    """T5 or Flan-T5, for a table of text pairs."""
+
     model_type, config_class = "t5", T5Config
     architectures = {"T5ForConditionalGeneration": "seq2seq_lm", "T5WithLMHeadModel": "seq2seq_lm"}
     fields = {
@@ -342,6 +357,7 @@ class T5Family(Family):
         **_stack_weights("decoder", 2),
     }
     ignored = ("*.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight")
+    learning_rate = 3e-4
     _float32_weights = ("*.mlp.linear_outer.*", "*.mlp.down.*")
     _layer_counts = {"n_layers": "encoder.", "n_decoder_layers": "decoder."}
 

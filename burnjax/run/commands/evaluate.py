@@ -13,6 +13,7 @@ from burnjax.core import InputError
 from burnjax.run import plugins, report, run_dir, texts
 from burnjax.run.config.objective import method_and_metrics, pads_batches
 from burnjax.run.config.types import Toml
+from burnjax.run.tasks import task_of
 from burnjax.run.tasks.base import Setup
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import for_json
@@ -55,6 +56,7 @@ def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
         pad_batches=pads_batches(options, trained.model),
     )
     scores = learner.evaluate(trained.model, method.with_facts({"": loader})[""])
+    scores |= task_of(preprocessing).generated_scores(trained.model, dataset, options.batch_size)
     facts: Toml = {**({"split": split} if path is None else {}), "rows": len(dataset)}
     if count := texts.truncated(dataset, preprocessing).sum():
         facts["truncated"] = int(count)

@@ -34,6 +34,8 @@ def _as_rows(records: Iterable[Toml], separator: str) -> Iterator[Iterable[Any]]
                 cells |= {f"{prefix}_{key}": each for key, each in value.items()}
             elif name == "prediction" and isinstance(value, list) and "probabilities" in record:
                 cells[name] = separator.join(value)
+            elif name == "prediction" and isinstance(value, list) and isinstance(value[0], str):
+                cells[name] = " ".join(value)  # A tag for each word.
             elif name == "prediction" and isinstance(value, list):
                 cells[name], *rest = np.ravel(value).tolist()
                 cells |= {f"prediction_{at}": each for at, each in enumerate(rest, start=2)}
