@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORE_INDEX = -100
-
 _MIN_WIDTH = 16
 
 

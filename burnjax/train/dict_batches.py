@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from burnjax._utils.checks import operand
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax._utils.padding import marked_as_padded, padding_of
 from burnjax.core.dtypes import describe, kind_of
 from burnjax.core.errors import suggest
-
-IGNORE_INDEX = -100
 
 _INPUTS = ("input_ids", "pixel_values", "input_features")
 _UNSUPPORTED = ("position_ids", "inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
@@ -60,7 +59,7 @@ def labels_of(loss: str, batch: Mapping[str, Any]) -> tuple[Array, Array]:
             "or several labels a row, write a loss that returns a train.Output."
         )
     labels = labels.astype(jnp.int32)
-    is_ignored = labels == IGNORE_INDEX
+    is_ignored = labels == IGNORED_LABEL
     if (is_padding := padding_of(batch[name])) is not None:
         is_ignored |= is_padding
-    return marked_as_padded(jnp.where(is_ignored, IGNORE_INDEX, labels), is_ignored), ~is_ignored
+    return marked_as_padded(jnp.where(is_ignored, IGNORED_LABEL, labels), is_ignored), ~is_ignored

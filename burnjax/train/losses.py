@@ -10,10 +10,11 @@ from jax import Array
 
 from burnjax import nn, ops
 from burnjax._utils.logging import logger
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax._utils.padding import has_lost_padding, padding_of
 from burnjax.core import Module
 from burnjax.core.dtypes import describe, kind_of, upcast
-from burnjax.train.dict_batches import IGNORE_INDEX, labels_of, model_inputs
+from burnjax.train.dict_batches import labels_of, model_inputs
 from burnjax.train.output import Loss, Output
 
 
@@ -93,7 +94,7 @@ def _classification_of_dict(model: Module, batch: Mapping[str, Any]) -> Output:
             "classification got a model with one output, but expected one for each of two or more "
             "classes. For a regression, use train.regression."
         )
-    losses = ops.cross_entropy(upcast(logits), labels, pad_tokens=[IGNORE_INDEX], reduction="none")
+    losses = ops.cross_entropy(upcast(logits), labels, pad_tokens=[IGNORED_LABEL], reduction="none")
     total, count = (x.sum(range(1, losses.ndim)) for x in (losses, is_scored))
     return Output(total / jnp.maximum(count, 1).astype(total.dtype), logits, labels, count)
 

@@ -56,7 +56,7 @@ def _evaluate(run: Path, path: Path | None, overrides: Sequence[str]) -> Toml:
         pad_batches=pads_batches(options, trained.model),
     )
     scores = learner.evaluate(trained.model, method.with_facts({"": loader})[""])
-    scores |= task_of(preprocessing).generated_scores(trained.model, dataset, options.batch_size)
+    scores |= task_of(preprocessing).generated_scores(trained.model, dataset, options)
     facts: Toml = {**({"split": split} if path is None else {}), "rows": len(dataset)}
     if count := texts.truncated(dataset, preprocessing).sum():
         facts["truncated"] = int(count)

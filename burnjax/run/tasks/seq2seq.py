@@ -8,9 +8,10 @@ import numpy as np
 
 from burnjax import metrics, models
 from burnjax._utils.logging import logger
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax.data._internal import UNSPACED
 from burnjax.metrics._internal import score_sequences
-from burnjax.run.examples import IGNORE_INDEX, Example, full_batches, padded, token_batch, width_for
+from burnjax.run.examples import Example, full_batches, padded, token_batch, width_for
 from burnjax.run.tasks.sequences import Generating
 
 _WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+"
@@ -27,13 +28,13 @@ class Seq2Seq(Generating):
         # One width for all but the rare held-out target, since each pair of widths compiles.
         width = width_for(max(*own.target_shape, *map(np.size, labels)))
         inputs = token_batch(examples, own.pad_token, own.input_shape[0])
-        return inputs | {"labels": padded(labels, IGNORE_INDEX, width)}
+        return inputs | {"labels": padded(labels, IGNORED_LABEL, width)}
 
-    def for_inference(self, model: Any) -> Any:
+    def for_inference(self, model: Any, options: Any) -> Any:
         """transformers would stop at 20 tokens, where the model's files set no length."""
         own = model.config.generation or models.GenerationConfig()
         steps = max(2 * self.preprocessing.target_shape[0], own.max_new_tokens or 0)
-        beams = self.preprocessing.num_beams or own.num_beams
+        beams = options.num_beams or own.num_beams
         own = own.replace(max_new_tokens=steps, num_beams=beams, do_sample=False)
         return model.replace(config=model.config.replace(generation=own))
 

@@ -1,8 +1,8 @@
 """What the tasks share whose answer is a sequence: a text, or a tag for each word."""
 
 import abc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from burnjax import metrics, train
 from burnjax.run.examples import Example
@@ -27,14 +27,17 @@ class SequenceTask(Task):
 class Generating(SequenceTask):
     """It trains by teacher forcing, and is scored at the end by the texts that it generates."""
 
+    options: ClassVar[Mapping[str, Any]] = {"num_beams": None}
+
     def default_loss(self) -> Loss:
         return train.seq2seq
 
     def _metrics(self) -> list[NamedMetric]:
         return [NamedMetric("perplexity", metrics.Perplexity)]
 
-    def generated_scores(self, model: Any, dataset: Any, batch_size: int) -> dict[str, float]:
-        texts = list(self.predictions(self.for_inference(model), dataset, batch_size))
+    def generated_scores(self, model: Any, dataset: Any, options: Any) -> dict[str, float]:
+        model = self.for_inference(model, options)
+        texts = list(self.predictions(model, dataset, options.batch_size))
         return self._scores(texts, [example.target for example in dataset])
 
     @abc.abstractmethod

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from burnjax import data, metrics
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax.data._internal import feature_extractor, log_mel
 from burnjax.metrics._internal import score_sequences
 from burnjax.models._internal import transcripts
-from burnjax.run.examples import IGNORE_INDEX, Example, padded, width_for
+from burnjax.run.examples import Example, padded, width_for
 from burnjax.run.tasks.sequences import Generating
 
 
@@ -33,14 +34,14 @@ class SpeechRecognition(Generating):
             "input_features": np.stack(
                 [log_mel(extractor, x[: extractor.n_samples]) for x in audio]
             ),
-            "labels": padded(labels, IGNORE_INDEX, width_for(longest, self._speech.max_length)),
+            "labels": padded(labels, IGNORED_LABEL, width_for(longest, self._speech.max_length)),
         }
 
-    def for_inference(self, model: Any) -> Any:
+    def for_inference(self, model: Any, options: Any) -> Any:
         """It goes on with the prompt that it was tuned with."""
-        options = {"language": self._speech.language, "task": self._speech.task}
-        options |= {"num_beams": self.preprocessing.num_beams, "return_timestamps": False}
-        return model.replace(config=model.config._generating(**options))
+        own = {"language": self._speech.language, "task": self._speech.task}
+        own |= {"num_beams": options.num_beams, "return_timestamps": False}
+        return model.replace(config=model.config._generating(**own))
 
     def predictions(
         self, model: Any, examples: Sequence[Example], batch_size: int

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax import metrics, train
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax.core import InputError
 from burnjax.core.devices import to_numpy
 from burnjax.metrics._internal import are_entity_tags
-from burnjax.run.examples import IGNORE_INDEX, Example, full_batches, padded, token_batch
+from burnjax.run.examples import Example, full_batches, padded, token_batch
 from burnjax.run.tasks.base import NamedMetric
 from burnjax.run.tasks.classes import metrics_by_class
 from burnjax.run.tasks.sequences import SequenceTask
@@ -56,7 +57,7 @@ class TokenClassification(SequenceTask):
         own = self.preprocessing
         batch = token_batch(examples, own.pad_token, own.input_shape[0])
         width = batch["input_ids"].shape[1]
-        return batch | {"labels": padded([x.labels for x in examples], IGNORE_INDEX, width)}
+        return batch | {"labels": padded([x.labels for x in examples], IGNORED_LABEL, width)}
 
     def predictions(
         self, model: Any, examples: Sequence[Example], batch_size: int

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from burnjax._utils.logging import logger
-from burnjax.data._internal import Column, Table, text_groups
+from burnjax.data._internal import Column, Table
 from burnjax.run import texts
 from burnjax.run.config.data.base import DataRequirements
 from burnjax.run.config.data.sequence_table import SequenceTable, texts_in, tokenizer_facts
@@ -71,9 +71,6 @@ class Seq2Seq(SequenceTable):
             Example(tokens, labels=own, target=text, is_truncated=cut)
             for (tokens, cut), own, text in zip(rows, labels, written, strict=True)
         ]
-
-    def _duplicates(self, examples: Sequence[Example]) -> Any:
-        return text_groups(np.asarray(x.input_ids).tobytes().hex() for x in examples)
 
 
 def _with_end(tokenizer: Any, tokens: Any) -> Any:

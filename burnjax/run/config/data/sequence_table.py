@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from burnjax import data
+from burnjax._utils.encoding import Encoding
 from burnjax.core import InputError
 from burnjax.data._internal import (
     VERSION,
@@ -17,6 +18,7 @@ from burnjax.data._internal import (
     FileOptions,
     Table,
     duplicates_note,
+    equal_groups,
     from_rows,
     grouped_split,
     listed,
@@ -29,11 +31,12 @@ from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import digest
 from burnjax.run.tasks import task_of
 
+_FILE_KEYS = FileOptions.model_fields
 # How the names in a prediction start.
 _RESERVED = ("input", "row", "prediction", "truncated")
 
 
-class SequenceTable(FileOptions, DataSection):
+class SequenceTable(DataSection):
     # The keys that name the columns of inputs and of targets, each with its usual names.
     _usual_names: ClassVar[Mapping[str, Sequence[str]]]
     _example_model: ClassVar[str]
@@ -46,6 +49,13 @@ class SequenceTable(FileOptions, DataSection):
         default=None, description="A file of test rows."
     )
     keep: tuple[str, ...] = Field(default=(), description="Columns that `predict` prints too.")
+    encoding: Encoding | None = _FILE_KEYS["encoding"]  # type: ignore[assignment]
+    delimiter: str | None = _FILE_KEYS["delimiter"]  # type: ignore[assignment]
+    quotes: bool = _FILE_KEYS["quotes"]  # type: ignore[assignment]
+    header_row: NonNegativeInt | None = _FILE_KEYS["header_row"]  # type: ignore[assignment]
+    last_row: PositiveInt | None = _FILE_KEYS["last_row"]  # type: ignore[assignment]
+    table: str | None = _FILE_KEYS["table"]  # type: ignore[assignment]
+    sheet: str | None = _FILE_KEYS["sheet"]  # type: ignore[assignment]
 
     @abc.abstractmethod
     def _preprocessing(self, tables: Sequence[Table], needs: DataRequirements) -> Preprocessing:
@@ -56,9 +66,9 @@ class SequenceTable(FileOptions, DataSection):
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
     ) -> list[Example]: ...
 
-    @abc.abstractmethod
     def _duplicates(self, examples: Sequence[Example]) -> Any:
         """Number the examples, with one number for equal inputs, or return None."""
+        return equal_groups(np.asarray(x.input_ids).tobytes() for x in examples)
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         if requirements.pretrained is None or requirements.tokenizer is None:
@@ -117,7 +127,7 @@ class SequenceTable(FileOptions, DataSection):
         name = self._names(next(iter(self._usual_names)))[0]
         if isinstance(rows, list) and not any(isinstance(row, Mapping) for row in rows):
             rows = {name: rows}
-        return self._unlabelled(from_rows(rows, [name], self, VERSION), preprocessing, {})
+        return self._unlabelled(from_rows(rows, [name], FileOptions(), VERSION), preprocessing, {})
 
     def _unlabelled(
         self, table: Table, preprocessing: Preprocessing, origins: dict[str, Any]
@@ -136,8 +146,8 @@ class SequenceTable(FileOptions, DataSection):
 
     def _table(self, path: Path, given: Collection[str] | None = None) -> Table:
         """A new file takes from the training file only its encoding, and the keys `given`."""
-        keys = [x for x in FileOptions.model_fields if given is None or x in (*given, "encoding")]
-        options = FileOptions.from_dict({key: getattr(self, key) for key in keys})
+        keys = _FILE_KEYS if given is None else _FILE_KEYS.keys() & {*given, "encoding"}
+        options = FileOptions.from_dict({key: x for key, x in self if key in keys})
         return read_table(path, options, [x for key in self._usual_names for x in self._names(key)])
 
     def _names(self, key: str) -> Sequence[str]:
@@ -153,7 +163,7 @@ class SequenceTable(FileOptions, DataSection):
                 f"{table.path} has the columns {listed(table.columns)}, but expected exactly one "
                 f"of {', '.join(self._usual_names[key])}. Name the right one in data.{key}."
             )
-        return found[0].with_missing(self.missing or ())  # "NA" and "null" are text here.
+        return found[0].with_missing(())  # "NA" and "null" are text here.
 
 
 def texts_in(column: Column) -> list[str]:

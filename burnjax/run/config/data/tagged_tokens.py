@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from burnjax._utils.packing import IGNORED_LABEL
 from burnjax.core import InputError
 from burnjax.core.errors import suggest
-from burnjax.data._internal import Column, Table, text_groups
+from burnjax.data._internal import Column, Table
 from burnjax.run.config.data.base import DataRequirements, PreparedData
 from burnjax.run.config.data.sequence_table import SequenceTable, texts_in, tokenizer_facts
-from burnjax.run.examples import IGNORE_INDEX, Example
+from burnjax.run.examples import Example
 from burnjax.run.preprocessing import Preprocessing
 
 _DEFAULT_LENGTH, _MAX_TAGS = 512, 10_000
@@ -47,7 +48,7 @@ class TaggedTokens(SequenceTable):
         labels = {
             k: np.concatenate([x.labels for x in rows]) for k, rows in prepared.splits.items()
         }
-        targets = {split: x[x != IGNORE_INDEX] for split, x in labels.items()}
+        targets = {split: x[x != IGNORED_LABEL] for split, x in labels.items()}
         return dataclasses.replace(prepared, targets=targets)
 
     def _preprocessing(self, tables: Sequence[Table], needs: DataRequirements) -> Preprocessing:
@@ -98,13 +99,10 @@ class TaggedTokens(SequenceTable):
                     f"{place} has the tag {unknown[0]!r:.60}, which the run lacks. "
                     + suggest(unknown[0], classes)
                 )
-            labels = np.full(np.size(example.input_ids), IGNORE_INDEX, np.int32)
+            labels = np.full(np.size(example.input_ids), IGNORED_LABEL, np.int32)
             labels[starts[starts >= 0]] = np.array([numbers[tag] for tag in tags])[starts >= 0]
             tagged.append(dataclasses.replace(example, labels=labels))
         return tagged
-
-    def _duplicates(self, examples: Sequence[Example]) -> Any:
-        return text_groups(np.asarray(x.input_ids).tobytes().hex() for x in examples)
 
 
 def _outside_first(tag: str) -> tuple[bool, str, str]:
