@@ -53,11 +53,19 @@ class PaddedArray(np.ndarray[Any, Any]):
 # Both are keyed by `id`. A JAX array can hold no mask, so the second has its source on the host.
 _alive = weakref.WeakValueDictionary[int, PaddedArray]()
 _sources: dict[int, PaddedArray] = {}
+_marks: dict[int, jax.Array] = {}
 
 
 def _remembered(array: jax.Array, source: PaddedArray) -> jax.Array:
     _sources[id(array)] = source
     weakref.finalize(array, _sources.pop, id(array), None)
+    return array
+
+
+def marked_as_padded(array: jax.Array, is_padding: jax.Array) -> jax.Array:
+    """Give a loss's own targets a mask for the metrics. The two must be of one trace."""
+    _marks[id(array)] = is_padding
+    weakref.finalize(array, _marks.pop, id(array), None)
     return array
 
 
@@ -81,6 +89,8 @@ _in_step: ContextVar[tuple[WithPadding, ...]] = ContextVar("burnjax_padding", de
 
 def padding_of(array: Any) -> Any:
     """Return a mask that broadcasts to an array from a `PaddingBatcher`, and None for any other."""
+    if id(array) in _marks:
+        return _marks[id(array)]
     source = _sources.get(id(array), array)
     if isinstance(source, PaddedArray) and (mask := source.is_padding) is not None:
         return mask[:, :, *(slice(None if stride else 1) for stride in mask.strides[2:])]

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:  # A program that calls this keeps its own settings.
             from burnjax.cli.process import configure_process
 
-            runs_no_code = args.command == "generate" and not args.trust_code
+            runs_no_code = args.command in ("generate", "transcribe") and not args.trust_code
             configure_process(runs_no_code or getattr(args, "no_code", False))
         return _run_and_explain(args)
     except KeyboardInterrupt as stop:
@@ -83,6 +83,7 @@ def _run(args: argparse.Namespace) -> int:
         predict,
         sweep,
         train,
+        transcribe,
     )
 
     _write_utf8()
@@ -108,6 +109,12 @@ def _run(args: argparse.Namespace) -> int:
                 _Escaping().write(text)
                 sys.stdout.flush()
             print()
+        case "transcribe":
+            names = ["language", "task", "num_beams", "timestamps", "quantize", "revision"]
+            options = {name: getattr(args, name) for name in names}
+            for line in transcribe.transcribe(args.run, args.inputs, args.format, **options):
+                _print(line)
+                sys.stdout.flush()
         case "sweep":
             runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)
             if runs:

@@ -145,6 +145,25 @@ def _generate(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _transcribe(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "run", type=Path, metavar="MODEL", help="a Whisper's folder or name, or a run's folder"
+    )
+    command.add_argument("inputs", type=Path, nargs="+", metavar="FILE", help="audio, or a folder")
+    _trust_code(command)
+    command.add_argument("--language", help="a code such as en, or a name (default: detected)")
+    command.add_argument(
+        "--task", choices=["transcribe", "translate"], help="the second is into English"
+    )
+    command.add_argument("--num-beams", type=int, metavar="N", help="the width of a beam search")
+    command.add_argument("--timestamps", action="store_true", help="give each segment's times")
+    command.add_argument("--format", choices=["text", "jsonl", "srt"], default="text")
+    command.add_argument("--revision", help="a branch, tag or commit of a model on the Hub")
+    command.add_argument(
+        "--quantize", type=int, choices=[8, 4], help="keep the weights in so many bits"
+    )
+
+
 def _sweep(command: argparse.ArgumentParser) -> None:
     _config_and_folder(command, "sweep")
     for flag, key, metavar, does in (
@@ -202,6 +221,7 @@ _COMMANDS = {
         _generate,
         "continue a text with a finished run's language model, or a pretrained one",
     ),
+    "transcribe": (_transcribe, "write down what is said in audio files, with Whisper"),
     "sweep": (_sweep, "train variants of a config, and compare them"),
     "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
     "inspect": (_inspect, "list the tensors in a file of weights"),

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from burnjax.data.audio import load_audio
 from burnjax.data.chat.packing import packing_loader
 from burnjax.data.chat.template import tokenize_chat, tokenize_prompt
 from burnjax.data.collate import PaddingBatcher
@@ -62,6 +63,7 @@ __all__ = [
     "Tokenizer",
     "WindowsDataset",
     "WordTokenizer",
+    "load_audio",
     "load_digits",
     "load_fashion_mnist",
     "load_idx",

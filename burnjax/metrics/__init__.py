@@ -15,6 +15,7 @@ from burnjax.metrics.classification import (
     Recall as Recall,
     TopKAccuracy as TopKAccuracy,
 )
+from burnjax.metrics.entities import EntityScore as EntityScore
 from burnjax.metrics.image import MsSsim as MsSsim, Psnr as Psnr, Ssim as Ssim
 from burnjax.metrics.loss import Perplexity as Perplexity
 from burnjax.metrics.ranking import AucPr as AucPr, Auroc as Auroc

@@ -43,6 +43,7 @@ from burnjax.models.families.resnet import (
 from burnjax.models.families.siglip import Siglip as Siglip, SiglipConfig as SiglipConfig
 from burnjax.models.families.t5 import T5 as T5, T5Config as T5Config
 from burnjax.models.families.vit import Vit as Vit, VitConfig as VitConfig, VitFamily as VitFamily
+from burnjax.models.families.whisper import Whisper as Whisper, WhisperConfig as WhisperConfig
 from burnjax.models.family import Family as Family, register_family as register_family
 from burnjax.models.generation import TextGenerator as TextGenerator
 from burnjax.models.generation_config import GenerationConfig as GenerationConfig
@@ -51,9 +52,12 @@ from burnjax.models.lstm import LstmNet as LstmNet, LstmNetConfig as LstmNetConf
 from burnjax.models.mlp import Mlp as Mlp, MlpConfig as MlpConfig
 from burnjax.models.pooling import PoolingConfig as PoolingConfig
 from burnjax.models.saving import save_pretrained as save_pretrained
+from burnjax.models.spec_augment import SpecAugmentConfig as SpecAugmentConfig
+from burnjax.models.transcription import Transcript as Transcript, transcribe as transcribe
 from burnjax.models.transformer_classifier import (
     TransformerClassifier as TransformerClassifier,
     TransformerClassifierConfig as TransformerClassifierConfig,
 )
+from burnjax.models.whisper_generation import WhisperGenerationConfig as WhisperGenerationConfig
 
 _list_exports(globals())

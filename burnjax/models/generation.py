@@ -20,6 +20,7 @@ from burnjax._utils.checks import integer
 from burnjax.core import Module, named_modules
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe, upcast
+from burnjax.models.beam_search import search_beams
 from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.layers import check_mask_pad
 from burnjax.models.sampling import Sampler
@@ -67,6 +68,8 @@ class TextGenerator(Module):
         mask_pad: ArrayLike | None = None,
         stop_tokens: int | Sequence[int] | None = None,
         repetition_penalty: float | None = None,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
         generation_config: GenerationConfig | None = None,
         num_return_sequences: int = 1,
     ) -> Array:
@@ -90,6 +93,9 @@ class TextGenerator(Module):
                 transformers' `eos_token_id`. With `()`, no row stops.
             repetition_penalty: Divides the positive logits of the tokens so far, and multiplies
                 their negative ones.
+            num_beams: Above 1, the width of a beam search, which returns each row's best text.
+            length_penalty: That search divides a text's log-probability by its length to this
+                power.
             generation_config: Takes the place of the model's.
             num_return_sequences: The result has so many rows in a run for each prompt, which is
                 read only once.
@@ -99,8 +105,9 @@ class TextGenerator(Module):
             model returns the `[batch, steps]` new ones alone.
         """
         defaults = generation_config or self._config_field("generation", None)
+        search = num_beams, length_penalty
         sampler = Sampler.checked(
-            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults
+            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults, *search
         )
         given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
         start = given.tokens if self._continues_prompt else given.tokens[:, :0]
@@ -129,12 +136,15 @@ class TextGenerator(Module):
         mask_pad: ArrayLike | None = None,
         stop_tokens: int | Sequence[int] | None = None,
         repetition_penalty: float | None = None,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
         generation_config: GenerationConfig | None = None,
     ) -> Iterator[Array]:
         """Yield each step's `[batch]` tokens of `generate`, until all rows have stopped."""
         defaults = generation_config or self._config_field("generation", None)
+        search = num_beams, length_penalty
         sampler = Sampler.checked(
-            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults
+            key, temperature, top_k, top_p, min_p, repetition_penalty, defaults, *search
         )
         given, stops = self._checked(prompt, steps, mask_pad, stop_tokens)
         runs = _runs(self.valid(), given, steps, sampler, stops, 1, _FIRST_ROOM)
@@ -271,6 +281,11 @@ def _runs(
     order = xp.argsort(~prompt.is_padding, axis=1, stable=True)  # Moves the padding to the left.
     tokens = xp.where(prompt.is_padding, 0, prompt.tokens)
     text = Prompt(*(xp.take_along_axis(x, order, 1) for x in (tokens, prompt.is_padding)))
+    if sampler.beam_search and copies > 1:
+        raise ValueError("A beam search returns one text. Leave out num_return_sequences.")
+    if sampler.beam_search and steps:
+        yield from _best_beams(model, text, steps, sampler, stops, run)
+        return
     first, context, state = text.tokens.shape[1], model._max_context, None
     while (length := text.tokens.shape[1]) < first + steps:
         lacking = first + steps - length
@@ -307,6 +322,29 @@ def _runs(
                 parts.append(Prompt(new.copy(), np.zeros(new.shape, bool)))
         xp = _namespace(new, *text)
         text = Prompt(*(xp.concatenate(each, 1) for each in zip(*parts, strict=True)))
+
+
+def _best_beams(
+    model: Any, text: Prompt, steps: int, sampler: Sampler, stops: Any, run: int
+) -> Iterator[Any]:
+    """Like `_runs`, but no token is known before the search has ended."""
+    if (context := model._max_context) and text.tokens.shape[1] + steps > context + 1:
+        raise ValueError(
+            f"generate got {text.tokens.shape[1]} tokens and {steps} steps, but a beam search "
+            f"must fit the model's context of {context}. Take fewer steps."
+        )
+    token, cache = model._prefill(text, steps)
+    history = text.tokens if model._continues_prompt else token[:, None]
+    is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)
+    room = rounded_up(steps, _STEPS_PER_CALL)
+    tokens = _on_host(search_beams(model, token, cache, is_seen, sampler, stops, steps, room))
+    for start in range(0, steps, run):
+        new = tokens[:, start : min(start + run, steps)]
+        if not isinstance(new, Tracer) and (new < 0).any():
+            raise ValueError("generate got NaN logits from the model. Check its weights.")
+        yield new
+        if _namespace(new, stops) is np and np.isin(new[:, -1], stops).all():
+            return
 
 
 def _is_on_an_accelerator(model: Module) -> bool:

@@ -12,6 +12,15 @@ from burnjax.data import Tokenizer
 from burnjax.data._internal import Encoder, Statistic
 
 
+class SpeechPreprocessing(Config):
+    feature_extractor: dict[str, Any]  # The settings of the model's processor.
+    prompt: tuple[int, ...]  # The labels' first tokens.
+    stop_token: int
+    max_length: int
+    language: str | None = None
+    task: str | None = None
+
+
 class Preprocessing(Config):
     """A model sees `(inputs - mean) / std`, and a regression's targets likewise.
 
@@ -41,6 +50,7 @@ class Preprocessing(Config):
     positive_class: str | None = None
     class_weights: tuple[float, ...] = ()
     threshold: float | None = None
+    speech: SpeechPreprocessing | None = None
     plain_split: bool = False  # Whether the split takes no account of duplicates or time order.
     quantizes_head_alike: bool = False  # Whether 4 bits apply to the head and the embeddings too.
     quantizes_by_division: bool = False  # Or else by the scale's inverse, with other ties.

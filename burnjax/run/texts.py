@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from burnjax import data
 from burnjax._utils.logging import logger
+from burnjax.run.examples import Example
 from burnjax.run.preprocessing import Preprocessing
 
 # Of a model whose limit is the run's to choose. Attention's cost grows as the square of it.
@@ -49,6 +50,8 @@ def warn_of_truncation(counts: NDArray[np.intp], preprocessing: Preprocessing) -
 
 def truncated(dataset: Any, preprocessing: Preprocessing) -> NDArray[np.bool]:
     """Warn of the items that are cut, and return which they are. Only a text ever is."""
+    if isinstance(dataset, list) and all(isinstance(x, Example) for x in dataset):
+        return np.array([x.is_truncated for x in dataset], bool)  # Reading them has warned.
     if not reads_texts(preprocessing):
         return np.zeros(len(dataset), bool)
     return warn_of_truncation(token_counts(texts_of(dataset), preprocessing), preprocessing)

@@ -16,6 +16,7 @@ from burnjax.run.config.loader import read_tables
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.origin import stored_origin, with_run_origin
 from burnjax.run.preprocessing import Preprocessing
+from burnjax.run.tasks import task_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
         preprocessing = with_class_options(preprocessing, config.train)
         blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
     model = store.load(blank, run / run_dir.MODEL).valid()
+    model = task_of(preprocessing).for_inference(model, config.train)
     if config.model.kind is None or config.model.kind.family is not None:
         origin = stored_origin(run) or origin_of(model)
         model = with_run_origin(model, origin, preprocessing, config)

@@ -9,6 +9,7 @@ from burnjax.train.contrastive_losses import (
 )
 from burnjax.train.display.tensorboard import TensorBoard as TensorBoard
 from burnjax.train.divergence import DivergenceError as DivergenceError
+from burnjax.train.encoder_decoder import seq2seq as seq2seq
 from burnjax.train.learner import Learner as Learner, Result as Result
 from burnjax.train.losses import (
     classification as classification,

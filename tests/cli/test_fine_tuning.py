@@ -67,7 +67,7 @@ def test_the_kind_the_rate_and_the_tokenizer_follow_from_the_model(has_only_a_vo
         ('pretrained = "bert", max_length = 600', "has positions for 512"),
         ('pretrained = "bert", lora = {pattern = "q_proj"}', "matches the weight of no Linear"),
         ('pretrained = "bert", quantize = 5', "model.quantize"),
-        ('pretrained = "t5"', "a t5 model, which a config cannot train"),
+        ('pretrained = "t5"', "the data is tokens with a target, which needs"),
     ],
 )
 def test_a_config_that_does_not_fit_its_model_is_explained(run, model, message):

@@ -67,7 +67,7 @@ def test_sampling_follows_the_config_unless_the_call_says_otherwise(tmp_path, ke
         ({"do_sample": True, "top_k": 0}, {}, True, None),
         ({"do_sample": True}, {"temperature": 0}, False, None),
         ({"unsupported": ["typical_p"]}, {}, False, None),
-        ({"unsupported": ["num_beams"]}, {"temperature": 0}, False, None),
+        ({"unsupported": ["penalty_alpha"]}, {"temperature": 0}, False, None),
     ],
 )
 def test_when_it_samples(key, config, given, samples, top_k):
@@ -85,7 +85,7 @@ def test_min_p_keeps_the_tokens_near_the_likeliest(key):
 @pytest.mark.parametrize(
     ("name", "field", "value"),
     [
-        ("llama", "num_beams", 4),
+        ("llama", "penalty_alpha", 0.5),
         ("llama", "suppress_tokens", [5]),
         ("t5", "decoder_start_token_id", 5),
     ],

@@ -14,6 +14,7 @@ from burnjax.data import Tokenizer
 from burnjax.data._internal import PretrainedTokenizer
 from burnjax.models._internal import find_pretrained
 from burnjax.run.tasks import task_of
+from burnjax.run.tasks.sequences import Generating
 from burnjax.run.trained import load_run
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -152,6 +153,8 @@ def _from_hub(name: Path, revision: str | None) -> _Writer:
 def _from_run(run: Path, chat: bool) -> _Writer:
     trained = load_run(run)
     model, preprocessing = trained.model, trained.preprocessing
+    if isinstance(task_of(preprocessing), Generating):
+        raise InputError(f"{run} answers a table's rows. Use burnjax predict.")
     if preprocessing.tokenizer is None or task_of(preprocessing).has_targets:
         raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")
     if not hasattr(model, "stream"):

@@ -27,12 +27,14 @@ from burnjax.run.config.types import Toml
 from burnjax.run.origin import refuse_linked_assets
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
+from burnjax.run.tasks import task_of
 from burnjax.run.tasks.base import Setup
 from burnjax.train._internal import (
     HistoryEntry,
     Objective,
     PureSteps,
     chosen_devices,
+    for_json,
     host,
     learner_from_options,
     locked,
@@ -214,6 +216,10 @@ class _Run:
                 write_atomically(writer.held() / name, picture)
             store.save(result.model, writer.held() / run_dir.MODEL)  # Right before its summary.
         by_split = {entry["split"]: metrics_of(entry) for entry in entries}
+        if split != "train":
+            task, rows = task_of(self.preprocessing), self.loaders[split].dataset
+            generated = task.generated_scores(result.model, rows, self.config.train)
+            by_split |= {split: by_split.get(split, {}) | for_json(generated)} if generated else {}
         return {
             "status": "finished",
             "steps": result.history[-1]["step"],

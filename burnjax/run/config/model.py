@@ -56,6 +56,7 @@ class ModelSection:
             tokenizer=tokenizer,
             image_shape=self._pretrained_options()[1].get("input_shape"),
             stored=stored,
+            pretrained=source,
         )
 
     def normalized(self, prepared: PreparedData) -> PreparedData:
@@ -101,9 +102,10 @@ class ModelSection:
         """Complete the options with what the data and the pretrained weights decide."""
         free, fixed = self._pretrained_options()
         needed, suggested = self._data_options(kind, preprocessing)
-        if fixed.get("tie_embeddings") and suggested.get("head") == "causal_lm":
+        head = self._head_option(kind, preprocessing).get("head", "")
+        if fixed.get("tie_embeddings") and head.endswith("_lm"):
             source: Any = self._pretrained
-            fixed["tie_embeddings"] = source.fitted(source.config("causal_lm")).tie_embeddings
+            fixed["tie_embeddings"] = source.fitted(source.config(head)).tie_embeddings
         if "max_length" in fixed and issubclass(kind.config_class, models.GptConfig):
             is_lower = 0 < self.options.get("max_length", 0) < fixed["max_length"]
             if is_lower or "max_positions" in self.options:  # It keeps all its positions.

@@ -9,7 +9,17 @@ from burnjax.core import Config
 from burnjax.core.backend_registry import DEFAULT_BACKEND, check_backend_name
 from burnjax.core.config import Fraction
 from burnjax.run.config import optimizer
-from burnjax.run.config.data import chat, image_table, images, npz, tabular, text
+from burnjax.run.config.data import (
+    chat,
+    image_table,
+    images,
+    npz,
+    seq2seq,
+    speech,
+    tabular,
+    tagged_tokens,
+    text,
+)
 from burnjax.run.config.kinds import ModelSchemas
 from burnjax.run.plugins import is_plugin
 from burnjax.train._internal import LearnerOptions
@@ -56,6 +66,11 @@ class TaskOptions(Config):
     )
     alpha: Fraction | None = Field(
         default=None, description="The teacher's share in distillation's loss. By default, 1."
+    )
+    num_beams: PositiveInt | None = Field(
+        default=None,
+        description="For text pairs and speech: the width of the beam search that writes the texts "
+        "to score and to predict. By default, the model's own, which is usually 1.",
     )
 
     @field_validator("reward")
@@ -120,6 +135,9 @@ KINDS: dict[str, Mapping[str, type[Config]]] = {
         "chat": chat.Chats,
         "preferences": chat.Preferences,
         "prompts": chat.Prompts,
+        "seq2seq": seq2seq.Seq2Seq,
+        "tagged_tokens": tagged_tokens.TaggedTokens,
+        "speech": speech.Speech,
         "npz": npz.Npz,
         "digits": images.Digits,
         "idx": images.Idx,

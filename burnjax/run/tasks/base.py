@@ -92,6 +92,14 @@ class Task(abc.ABC):
         """Return the default metrics of a model that knows only the `training` targets."""
         return {}
 
+    def generated_scores(self, model: Any, dataset: Any, options: Any) -> dict[str, float]:
+        """Return the scores that need the model to generate, which a run takes only at its end."""
+        return {}
+
+    def for_inference(self, model: Any, options: Any) -> Any:
+        """Return the trained model, with the defaults for generating that `[train]` asks for."""
+        return model
+
     def fitting_heads(self, are_tokens: bool) -> tuple[str, list[str]] | None:
         """Return what the data is, and the heads of the models that take it. None allows all."""
         return None

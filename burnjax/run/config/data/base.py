@@ -13,6 +13,7 @@ from burnjax import data
 from burnjax.core import Config, InputError
 from burnjax.core.config import FractionBelowOne
 from burnjax.data._internal import array_groups, duplicates_note, file_groups, grouped_split
+from burnjax.models._internal import Pretrained
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.provenance import DataFingerprint, digest
 from burnjax.run.tasks import task_of
@@ -33,6 +34,7 @@ class DataRequirements:
     context: int | None = None  # The most tokens that a pretrained model was made for.
     new_tokens: int = 0  # The room that a prompt must leave for its completion.
     devices: int = 1
+    pretrained: Pretrained | None = None
 
     @property
     def plain_split(self) -> bool:
