@@ -15,9 +15,9 @@ from burnjax._utils.hub_files import TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES,
 GENERATION_CONFIG, IMAGE_PROCESSOR = "generation_config.json", "preprocessor_config.json"
 PROCESSOR_FILES = (IMAGE_PROCESSOR, "processor_config.json")
 _TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKENIZER_SETTINGS_FILES)
-_TEMPLATES, _MODULES = "additional_chat_templates", "modules.json"
+_TEMPLATES, MODULES = "additional_chat_templates", "modules.json"
 _SENTENCE_TRANSFORMERS = (
-    _MODULES,
+    MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
@@ -29,6 +29,13 @@ def read_assets(files: Files) -> dict[str, bytes]:
         with parse_errors(path, "a model's file"):
             assets[name] = path.read_bytes()
     return assets
+
+
+def overlaid(assets: Mapping[str, bytes], newer: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A tokenizer's files belong together, so they all come from one of the two."""
+    if any(name in newer for name in VOCABULARY_FILES):
+        return {name: x for name, x in assets.items() if not _is_tokenizers(name)} | dict(newer)
+    return dict(assets) | {name: x for name, x in newer.items() if not _is_tokenizers(name)}
 
 
 def write_assets(folder: Path, assets: Mapping[str, bytes]) -> None:
@@ -79,7 +86,7 @@ def _paths(files: Files) -> dict[str, Path]:
 
 def _module_files(files: Files) -> Iterator[str]:
     """sentence-transformers keeps its pooling, and any dense layer after it, in subfolders."""
-    if (path := files.optional(_MODULES)) is None:
+    if (path := files.optional(MODULES)) is None:
         return
     with parse_errors(path, "a list of sentence-transformers' modules"):
         folders = [str(module["path"]) for module in json.loads(path.read_bytes())]

@@ -22,7 +22,7 @@ from burnjax._utils.hub_files import VOCABULARY_FILES, Files, files_of
 from burnjax.core import InputError, Module
 from burnjax.core.records import Record
 from burnjax.core.scope import check_key
-from burnjax.models.assets import read_assets
+from burnjax.models.assets import GENERATION_CONFIG, MODULES, overlaid, read_assets
 from burnjax.models.config_json import (
     LABEL_FIELDS,
     labels_of,
@@ -34,15 +34,15 @@ from burnjax.models.config_json import (
 from burnjax.models.embedder import EmbedderConfig
 from burnjax.models.family import Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config
-from burnjax.models.origin import Origin, with_origin
+from burnjax.models.origin import Base, Origin, origin_of, with_origin
+from burnjax.models.peft.config import ADAPTER_CONFIG, AdapterConfig
+from burnjax.models.peft.reading import Adapter
 from burnjax.models.pooling import PoolingConfig, PoolingMode
 from burnjax.models.sentence_transformers import reader_of, supported_pooling, with_pooling
 from burnjax.models.weights import Weights
 
 if TYPE_CHECKING:
     from burnjax.data._internal import PretrainedTokenizer
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def from_pretrained(
@@ -55,6 +55,7 @@ def from_pretrained(
     head: str | None = None,
     pooling: PoolingMode | PoolingConfig | None = None,
     trust_code: bool = False,
+    base: str | PathLike[str] | None = None,
 ) -> Any:
     """Return a pretrained model in inference mode, with the head that its `config.json` names.
 
@@ -63,7 +64,8 @@ def from_pretrained(
     Args:
         name_or_folder: A name such as `"google-bert/bert-base-uncased"` is downloaded into Hugging
             Face's cache, and needs the extra `burnjax[hub]`. A folder holds `config.json` and the
-            weights, or is that of a finished run.
+            weights, or is that of a finished run. A PEFT adapter gives its base model, frozen, with
+            the adapter on it.
         revision: A branch, tag or commit on the Hub.
         num_labels: Gives the model a new classifier with so many outputs, unless it has a trained
             one of that size.
@@ -75,6 +77,7 @@ def from_pretrained(
             a folder of sentence-transformers says.
         trust_code: Whether to run the Python code that a run names as its model or its family.
             No code from the Hub ever runs.
+        base: For an adapter, the name or folder of its base model, in place of the one it names.
 
     Raises:
         InputError: The family is unknown, the config has an option that would change the model
@@ -88,13 +91,17 @@ def from_pretrained(
             f"from_pretrained got dtype={jnp.dtype(dtype)}, but expected a float dtype. For 8 or "
             "4 bits, pass the model to nn.quantize."
         )
-    if holds_run(Path(name_or_folder)):
+    if holds_run(Path(name_or_folder)) and base is None:
         # The one import against the layers: only `run` can build a run's model from its config.
         from burnjax.run.pretrained import model_of_run
 
         changes = {"num_labels": num_labels, "dtype": dtype, "key": key, "head": head}
         return model_of_run(Path(name_or_folder), trust_code, changes | {"pooling": pooling})
-    source = find_pretrained(name_or_folder, revision)
+    source = find_pretrained(name_or_folder, revision, base)
+    if source.adapter is not None:
+        head = head or source.adapter.head
+        if own := source.adapter.num_labels(head or stated_head(source.family, source.fields)):
+            return source.with_trained_classifier(head, num_labels or own, dtype).valid()
     config = source.config(head, num_labels)
     config = config if pooling is None else config.replace(pooling=pooling)
     if num_labels is None:
@@ -114,7 +121,9 @@ def _with_labels(config: Any, labels: list[str]) -> Any:
 
 
 def find_pretrained(
-    name_or_folder: str | PathLike[str], revision: str | None = None
+    name_or_folder: str | PathLike[str],
+    revision: str | None = None,
+    base: str | PathLike[str] | None = None,
 ) -> "Pretrained":
     """Read the config, and fetch nothing else yet."""
     if holds_run(Path(name_or_folder)):
@@ -124,10 +133,29 @@ def find_pretrained(
         )
     files = files_of(name_or_folder, revision)
     if files.optional(ADAPTER_CONFIG):
-        raise InputError(
-            f"{files.folder} has a PEFT adapter ({ADAPTER_CONFIG}), which burnjax cannot apply. "
-            "Merge it with PEFT's merge_and_unload, and save that model to a new folder."
-        )
+        return _under_adapter(files, base)
+    if base is not None:
+        raise InputError(f"Got a base model, but {files.folder} has no PEFT adapter to put on it.")
+    return _described_by(files)
+
+
+def _under_adapter(files: Files, base: str | PathLike[str] | None) -> "Pretrained":
+    config, has = AdapterConfig.read(files), f"{files.folder} has a PEFT adapter"
+    advice = "Give the base model's name or folder as base, or as --base."
+    if base is None and not config.base_model_name_or_path:
+        raise InputError(f"{has} that names no base model. {advice}")
+    name = base or str(config.base_model_name_or_path)
+    try:
+        base_files = files_of(name, config.revision if base is None else None)
+        if base is None and base_files.optional(ADAPTER_CONFIG):  # It may be merged already.
+            raise InputError(f"{name} has an adapter too.")
+        source = _described_by(base_files)
+    except InputError as error:
+        raise InputError(f"{has}, whose base model cannot be used. {error} {advice}") from None
+    return dataclasses.replace(source, adapter=Adapter(files, config, source.family))
+
+
+def _described_by(files: Files) -> "Pretrained":
     path = files.first_of("config.json")
     with parse_errors(path, "the config of a model"):
         fields = dict(json.loads(path.read_bytes()))
@@ -149,6 +177,18 @@ class Pretrained:
     files: Files
     family: Family
     fields: Fields  # Its config.json.
+    adapter: Adapter | None = None  # Then the others are those of its base model.
+
+    @property
+    def commit(self) -> str | None:
+        """That of the repository which was asked for."""
+        return (self.adapter or self).files.commit
+
+    def _files_with(self, *names: str) -> Files:
+        """An adapter's tokenizer, generation config and pooling outrank its base model's."""
+        if self.adapter is not None and any(map(self.adapter.files.optional, names)):
+            return self.adapter.files
+        return self.files
 
     def config(self, head: str | None = None, num_labels: int | None = None) -> Any:
         heads = list(dict.fromkeys(self.family.architectures.values()))
@@ -166,8 +206,8 @@ class Pretrained:
         with _explained(self.files):
             config = read_config(self.family, self.fields, head, new)
         if isinstance(config, EmbedderConfig) and getattr(config, "d_output", None) is None:
-            config = config.replace(pooling=supported_pooling(reader_of(self.files)))
-        return with_generation_config(config, self.files, self.fields)
+            config = config.replace(pooling=supported_pooling(reader_of(self._files_with(MODULES))))
+        return with_generation_config(config, self._files_with(GENERATION_CONFIG), self.fields)
 
     def _new_classifier(self, num_labels: int) -> Fields:
         """The options with which it needs no mask for a padded batch."""
@@ -183,7 +223,23 @@ class Pretrained:
 
     def fitted(self, config: Any) -> Any:
         """Return the config with what only the weights can tell."""
-        return self._weights.fitted(config)
+        config = self._weights.fitted(config)
+        is_untied = self.adapter is not None and self.adapter.unties(config)
+        return config.replace(tie_embeddings=False) if is_untied else config
+
+    def with_trained_classifier(
+        self, head: str | None, num_labels: int, dtype: DTypeLike | None
+    ) -> Module:
+        """Load the model with its adapter's classifier, and the labels that go with that."""
+        assert self.adapter is not None
+        config, labelled = self.config(head, num_labels), self.adapter.label_fields
+        if self.has_trained_head(config):
+            config, key = _with_labels(config, labels_of(labelled) or labels_of(self.fields)), None
+        else:
+            config, key = _with_labels(config, labels_of(labelled)), jax.random.key(0)
+        model = self.load(config, dtype, key)
+        origin = origin_of(model) or Origin()
+        return with_origin(model, origin.replace(fields={**origin.fields, **labelled}))
 
     def has_trained_head(self, config: Any) -> bool:
         """Whether the file holds a classifier of the config's kind and size."""
@@ -218,18 +274,24 @@ class Pretrained:
         """With a `key`, the head is new. So is a pooler that the file lacks."""
         if isinstance(config, EmbedderConfig) and config.pooling is not None:
             model = self.load(config.replace(pooling=None), dtype, key)
-            return with_pooling(model, config.pooling, self.files, key)
-        weights = self._weights
+            return with_pooling(model, config.pooling, self._files_with(MODULES), key)
+        config, weights, assets = self.fitted(config), self._weights, read_assets(self.files)
         del vars(self)["_weights"]  # The model takes them.
-        config, own_dtype = weights.fitted(config), weights.dtype
+        base, own_dtype = Base.of(self.files, weights.tensors), weights.dtype
+        if self.adapter is not None:
+            self.adapter.untie(config, weights.tensors)
+            assets = overlaid(assets, read_assets(self.adapter.files))
         model, unused, new = weights.into_model(config, dtype, key)
+        if self.adapter is not None:
+            model = self.adapter.applied(model, config, new)
         origin = Origin(
             self.fields,
-            read_assets(self.files),
+            assets,
             unused,
             self.family.prefix if weights.prefixed else "",
             own_dtype if dtype is None or jnp.dtype(dtype).name == own_dtype else None,
             tuple(new),
+            base,
         )
         if stated_head(self.family, self.fields) != head_of(self.family, config):
             origin = self._for_another_head(origin, config)
@@ -252,7 +314,7 @@ class Pretrained:
 
     def _adds_nothing(self, origin: Origin, config: Any) -> bool:
         """A model that was built here and saved then comes back as the same pytree."""
-        if origin.assets or origin.tensors or origin.new_ids:
+        if origin.assets or origin.tensors or origin.new_ids or self.adapter:
             return False
         return self.fields == written_fields(self.family, config) | {"dtype": "float32"}
 
@@ -293,7 +355,7 @@ class Pretrained:
     def _own_tokenizer(self) -> "PretrainedTokenizer":
         from burnjax.data._internal import read_tokenizer  # That module also loads Arrow.
 
-        return read_tokenizer(self.files)
+        return read_tokenizer(self._files_with(*VOCABULARY_FILES))
 
     def _pad_token_given(self, tokenizer: "PretrainedTokenizer | None") -> int | None:
         fields = dict(self.family.defaults) | self.fields

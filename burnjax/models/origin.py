@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from burnjax._utils.files import write_atomically
 from burnjax._utils.hub_files import Files
 from burnjax.core import Config, Module, field
@@ -19,6 +22,36 @@ from burnjax.store._internal import checksum, read_tensors, write_tensors
 M = TypeVar("M", bound=Module)
 
 _UNUSED = "unused.safetensors"
+_SAMPLE_SIZE = 32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Base:
+    """Where a model's weights came from, which an adapter for them must name.
+
+    Attributes:
+        name: The name on the Hub, or the folder.
+        revision: The commit on the Hub.
+        samples: A few values of each tensor, which show if it has since been trained or merged.
+    """
+
+    name: str
+    revision: str | None = None
+    samples: Record = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, files: Files, tensors: Record) -> Self:
+        name = files.folder.as_posix() if files.commit else str(files.folder.absolute())
+        return cls(name, files.commit, {name: _sample(x) for name, x in tensors.items()})
+
+    def has(self, name: str, tensor: NDArray[Any]) -> bool:
+        if name not in self.samples:
+            return True
+        return np.array_equal(self.samples[name].astype(tensor.dtype), _sample(tensor))
+
+
+def _sample(tensor: NDArray[Any]) -> NDArray[Any]:
+    return tensor.flat[np.linspace(0, tensor.size - 1, min(tensor.size, _SAMPLE_SIZE), dtype=int)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +68,7 @@ class Origin:
         prefix: That of the base model's tensors in the file, if it is to stay.
         dtype: That of the file's weights, unless the caller chose another.
         new_ids: The weights that were drawn at random, which therefore must be trained.
+        base: Not in the digest, since it differs with the weights.
     """
 
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -43,6 +77,7 @@ class Origin:
     prefix: str | None = None
     dtype: str | None = None
     new_ids: tuple[str, ...] = ()
+    base: Base | None = None
 
     @functools.cached_property
     def _digest(self) -> str:

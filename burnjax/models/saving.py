@@ -1,11 +1,13 @@
 """Saving pretrained models: to a folder that transformers loads."""
 
 import contextlib
+import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import numpy as np
 
 from burnjax import nn
 from burnjax._utils.files import write_atomically
+from burnjax._utils.logging import logger
 from burnjax._utils.hub_files import Files
 from burnjax.core import InputError, Module, named_modules
 from burnjax.core.devices import to_numpy
@@ -29,8 +32,11 @@ from burnjax.models.config_json import (
 )
 from burnjax.models.family import FAMILIES, Family, Fields, family_for, head_of
 from burnjax.models.generation_config import with_generation_config, written_generation_config
-from burnjax.models.hub import ADAPTER_CONFIG, holds_run
-from burnjax.models.origin import Origin, origin_of
+from burnjax.models.hub import holds_run
+from burnjax.models.origin import Base, Origin, origin_of
+from burnjax.models.peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from burnjax.models.peft.reading import LABELS
+from burnjax.models.peft.writing import adapter_of
 from burnjax.models.sentence_transformers import with_pooling_as_files
 from burnjax.models.tensor_parts import as_in_file, by_name
 from burnjax.models.weights import file_specs, is_transposed
@@ -42,56 +48,119 @@ _OLDER_WEIGHTS = (
 )
 
 
-def save_pretrained(model: Module, folder: str | PathLike[str]) -> None:
+def save_pretrained(
+    model: Module,
+    folder: str | PathLike[str],
+    merge: bool = True,
+    *,
+    base: str | PathLike[str] | None = None,
+) -> None:
     """Write a folder for transformers and for `from_pretrained`, with all that the model came with.
 
     That is its tokenizer, chat template, generation config and processor, the files of
     sentence-transformers, and the tensors and the fields of `config.json` that burnjax does not
-    use. LoRA adapters are merged, and quantized weights become floats. An older save in the folder
-    is replaced.
+    use. Quantized weights become floats. An older save in the folder is replaced.
+
+    Args:
+        model: A model of a registered family.
+        folder: It is made if need be.
+        merge: Whether to add any LoRA adapters into the weights. Otherwise this writes a PEFT
+            adapter: those adapters, the modules that train in full, and the tokenizer.
+        base: The name or folder that the adapter gives as its base model. By default, that which
+            the model was loaded from.
 
     Raises:
         ValueError: The model is of no known family, or has been changed in a way that its
-            `config.json` could not say. Or the folder holds a run or a PEFT adapter.
+            `config.json` could not say. Or the folder holds a run, or would hold both a model and
+            an adapter. Or the weights under the adapters are no longer those of the base.
     """
     if not isinstance(model, Module):
         raise TypeError(
             f"save_pretrained got a {type(model).__name__} first, but expected (model, folder)."
         )
-    _check_folder(folder := Path(folder))
-    model = with_pooling_as_files(nn.remove_parametrizations(model))
-    origin = origin_of(model) or Origin()
-    family, config = family_and_config(model)
-    loaded = None
-    if _family_of(origin, config) is family:
-        loaded = read_config(family, origin.fields, head_of(family, config), {})
-        loaded = with_generation_config(loaded, _HeldFiles(origin), dict(origin.fields))
+    if merge and base is not None:
+        raise ValueError("save_pretrained got base, which is for an adapter. Pass merge=False.")
+    _check_folder(folder := Path(folder), merge)
+    if merge:
+        _save_whole(with_pooling_as_files(nn.remove_parametrizations(model)), folder)
     else:
-        origin = Origin(origin.fields, origin.assets)
-    fields = _fields(model, family, config, origin, loaded)
-    arrays = _arrays(model, origin)
-    if (dtype := next(x.dtype.name for x in arrays.values() if is_float(x))) != origin.dtype:
+        _save_adapter(model, folder, base)
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    """A model of plain weights, as the files of a pretrained one describe it."""
+
+    family: Family
+    config: Any
+    origin: Origin
+    fields: Fields  # The config.json.
+    assets: dict[str, bytes]
+
+    @classmethod
+    def of(cls, model: Module) -> Self:
+        origin, (family, config) = origin_of(model) or Origin(), family_and_config(model)
+        loaded = None
+        if _family_of(origin, config) is family:
+            loaded = read_config(family, origin.fields, head_of(family, config), {})
+            loaded = with_generation_config(loaded, _HeldFiles(origin), dict(origin.fields))
+        else:
+            origin = Origin(origin.fields, origin.assets, base=origin.base)
+        fields = _fields(model, family, config, origin, loaded)
+        assets = {**origin.assets, **_generation_config(config, origin, loaded, fields)}
+        return cls(family, config, origin, fields, assets)
+
+
+def _save_adapter(model: Module, folder: Path, given: str | PathLike[str] | None) -> None:
+    if isinstance(pooling := getattr(model, "pooling", None), Module):
+        model = with_pooling_as_files(model.replace(pooling=nn.remove_parametrizations(pooling)))
+    plain = jax.eval_shape(nn.remove_parametrizations, model)
+    own = Described.of(plain)
+    origin = origin_of(model) or own.origin  # JAX may have cached an equal one, of another base.
+    base = origin.base if given is None else Base(os.fspath(given))
+    tensors, fields = adapter_of(model, plain, own.family, own.config, origin, base)
+    metadata = {"format": "pt"}
+    if head_of(own.family, own.config).endswith("classification"):
+        metadata[LABELS] = json.dumps({k: x for k, x in own.fields.items() if k in LABEL_FIELDS})
+    if base is None:
+        logger.warning("The adapter in %s names no base model. To name one, pass base.", folder)
+
+    holds_adapter = (folder / ADAPTER_CONFIG).exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_tensors(unlinked(folder, ADAPTER_WEIGHTS), tensors, metadata)
+    replace_assets(folder, own.assets, holds_adapter)
+    write_atomically(unlinked(folder, ADAPTER_CONFIG), _json(fields))
+
+
+def _save_whole(model: Module, folder: Path) -> None:
+    own = Described.of(model)
+    arrays, fields = _arrays(model, own.origin), dict(own.fields)
+    if (dtype := next(x.dtype.name for x in arrays.values() if is_float(x))) != own.origin.dtype:
         fields |= dict.fromkeys({"dtype", *fields.keys() & {"torch_dtype"}}, dtype)
-    assets = {**origin.assets, **_generation_config(config, origin, loaded, fields)}
 
     holds_model = (folder / "config.json").exists()
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = _tensors(model, family, config, origin, arrays)
+    tensors = _tensors(model, own.family, own.config, own.origin, arrays)
     write_tensors(unlinked(folder, "model.safetensors"), tensors, {"format": "pt"})
-    replace_assets(folder, assets, holds_model)
+    replace_assets(folder, own.assets, holds_model)
     write_atomically(unlinked(folder, "config.json"), _json(fields))
     for pattern in _OLDER_WEIGHTS if holds_model else ():
         for path in list(folder.glob(pattern)):
             path.unlink()
 
 
-def _check_folder(folder: Path) -> None:
+def _check_folder(folder: Path, merge: bool) -> None:
     if holds_run(folder):
         raise ValueError(
             f"{folder} holds a run, whose own model.safetensors would be lost. Save to another "
             f"folder, such as {folder / 'hub'}."
         )
-    if (folder / ADAPTER_CONFIG).exists():
+    if not merge and (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds a model, to which transformers would apply the adapter. Save to "
+            "another folder."
+        )
+    if merge and (folder / ADAPTER_CONFIG).exists():
         raise ValueError(
             f"{folder} holds a PEFT adapter, which transformers would apply to the saved model. "
             "Save to another folder."

@@ -166,7 +166,9 @@ def apply_lora(
         a, b = _drawn_factors(each, own_rank, own_key)
         layout: WeightLayout = "row" if each.output_dim else "col"
         lora = Lora(each.weight, a, b, scale, layout, float(dropout), bool(use_rslora))
-        changes[identity(each.weight)] = lora if model.training else lora.valid()
+        changes[identity(each.weight)] = lora
+    if not model.training:
+        changes = {number: x.valid() for number, x in changes.items()}
     return _with_trainable(with_replaced(model, changes), new)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from burnjax import models
+from burnjax import models, nn
 from burnjax.core import Config, InputError, Module
 from burnjax.models._internal import Origin, Pretrained, find_pretrained, origin_of, with_origin
 from burnjax.run import memory, plugins
@@ -94,8 +94,8 @@ class ModelSection:
         unset = [name for name, x in table if x is None and fields[name].default is not None]
         if self._family is not None and unset:
             start["unset"] = unset
-        if (source := self._pretrained) and source.files.commit:
-            start["revision"] = source.files.commit
+        if (source := self._pretrained) and source.commit:
+            start["revision"] = source.commit
         return dump(table) | start
 
     def _table(self, kind: ModelKind, preprocessing: Preprocessing) -> Config:
@@ -262,9 +262,13 @@ def _initial_model(
     preprocessing: Preprocessing,
     key: jax.Array,
 ) -> Module:
-    """A trained classifier stays if it has the data's classes, in whatever order."""
+    """A trained classifier stays if it has the data's classes, in whatever order.
+
+    An adapter is merged, so that it is a part of the reference which DPO and GRPO stay close to.
+    """
     head = source.head_for(config, preprocessing.classes, task_of(preprocessing).problem_type)
     model: Any = family.initial_model(source.load, _config_of(source), config, key)
+    model = nn.merge_lora(model) if source.adapter else model
     origin = origin_of(model) or Origin()
     model = with_origin(model, origin.replace(new_ids=()))  # The config says what trains.
     if head and model.head.layout == "row":
