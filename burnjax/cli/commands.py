@@ -104,11 +104,8 @@ def _run(args: argparse.Namespace) -> int:
         case "generate":
             names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
             names += ["chat", "system", "quantize", "revision", "ignore_generation_config"]
-            options = {name: getattr(args, name) for name in names}
-            for text in generate.generate(args.run, args.prompt, args.tokens, args.seed, **options):
-                _Escaping().write(text)
-                sys.stdout.flush()
-            print()
+            names += ["prompt", "prompts", "batch_size", "tokens", "seed", "base"]
+            generate.generate(args.run, _write_now, **{name: getattr(args, name) for name in names})
         case "transcribe":
             names = ["language", "task", "num_beams", "timestamps", "quantize", "revision"]
             options = {name: getattr(args, name) for name in names}
@@ -128,7 +125,7 @@ def _run(args: argparse.Namespace) -> int:
         case "convert":
             convert.convert(args.source, args.target, args.precision, args.top_level_key)
         case "export":
-            for path in export.export(args.run, args.format or EXPORTS, args.out):
+            for path in export.export(args.run, args.format or EXPORTS, args.out, args.dtype):
                 _print(str(path))
         case "info":
             _print(info.info())
@@ -158,6 +155,11 @@ class _Escaping(io.StringIO):
 
     def write(self, text: str) -> int:
         return sys.stdout.write(escaped_for(sys.stdout, text))
+
+
+def _write_now(text: str) -> None:
+    _Escaping().write(text)
+    sys.stdout.flush()
 
 
 def _print(text: str) -> None:

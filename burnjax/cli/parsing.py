@@ -103,10 +103,20 @@ def _generate(command: argparse.ArgumentParser) -> None:
         "run",
         type=Path,
         metavar="DIR",
-        help="a run's folder, or a pretrained model's folder or name",
+        help="a run's folder, or the folder or name of a pretrained model or a PEFT adapter",
     )
     _trust_code(command)
-    command.add_argument("--prompt", default="", metavar="TEXT", help="default: a new line")
+    prompts = command.add_mutually_exclusive_group()
+    prompts.add_argument(
+        "--prompt", metavar="TEXT", help="default: a new line, or with --chat a conversation"
+    )
+    prompts.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="answer each line of a .txt file, or each row of a table, and print JSON Lines",
+    )
+    command.add_argument("--batch-size", type=int, metavar="N", help="for --prompts (default: 16)")
     command.add_argument(
         "--tokens", type=int, metavar="N", help="default: the generation config's, or 200"
     )
@@ -135,9 +145,12 @@ def _generate(command: argparse.ArgumentParser) -> None:
         help="take only the stop tokens from it, and decode greedily by default",
     )
     command.add_argument("--revision", help="a branch, tag or commit of a model on the Hub")
+    command.add_argument(
+        "--base", metavar="MODEL", help="an adapter's base model (default: the one that it names)"
+    )
     command.add_argument("--seed", type=int, default=0)
     command.add_argument(
-        "--chat", action="store_true", help="answer the prompt, through the model's chat template"
+        "--chat", action="store_true", help="answer, through the model's chat template"
     )
     command.add_argument("--system", metavar="TEXT", help="the system message, for --chat")
     command.add_argument(
@@ -201,7 +214,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     _trained_run(command)
     command.add_argument(
         "--format",
-        choices=[*EXPORTS, "onnx", "hub"],
+        choices=[*EXPORTS, "onnx", "hub", "peft", "gguf"],
         action="append",
         help="default: bpk and stablehlo",
     )
@@ -209,7 +222,12 @@ def _export(command: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="DIR",
-        help="default: the run's folder, or for hub its subfolder hub",
+        help="default: the run's folder, or for hub and peft a subfolder of that name",
+    )
+    command.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16", "q8_0", "q4_0"],
+        help="that of the matrices, for gguf (default: float32)",
     )
 
 
@@ -219,7 +237,7 @@ _COMMANDS = {
     "predict": (_predict, "print a finished run's predictions for tables, images or arrays"),
     "generate": (
         _generate,
-        "continue a text with a finished run's language model, or a pretrained one",
+        "continue a text, or chat, with a finished run's language model or a pretrained one",
     ),
     "transcribe": (_transcribe, "write down what is said in audio files, with Whisper"),
     "sweep": (_sweep, "train variants of a config, and compare them"),
@@ -228,7 +246,7 @@ _COMMANDS = {
     "convert": (_convert, "write a file of weights in another format, keeping its layout"),
     "export": (
         _export,
-        "write a finished run's model for Burn or transformers, or as StableHLO or ONNX",
+        "write a run's model for Burn, transformers, PEFT or llama.cpp, or as StableHLO or ONNX",
     ),
     "info": (lambda command: None, "print the versions, the devices and the CPU kernels in use"),
 }

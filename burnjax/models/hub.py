@@ -292,6 +292,7 @@ class Pretrained:
             own_dtype if dtype is None or jnp.dtype(dtype).name == own_dtype else None,
             tuple(new),
             base,
+            had_adapter=self.adapter is not None,
         )
         if stated_head(self.family, self.fields) != head_of(self.family, config):
             origin = self._for_another_head(origin, config)

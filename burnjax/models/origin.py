@@ -69,6 +69,7 @@ class Origin:
         dtype: That of the file's weights, unless the caller chose another.
         new_ids: The weights that were drawn at random, which therefore must be trained.
         base: Not in the digest, since it differs with the weights.
+        had_adapter: Whether it came as an adapter on that base. Not in the digest either.
     """
 
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -78,6 +79,7 @@ class Origin:
     dtype: str | None = None
     new_ids: tuple[str, ...] = ()
     base: Base | None = None
+    had_adapter: bool = False
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -101,7 +103,11 @@ class Origin:
         """Write a model's folder without the model's weights, as a run keeps it."""
         folder.mkdir(exist_ok=True)
         write_assets(folder, self.assets)
-        marks = {"prefix": self.prefix, "dtype": self.dtype}
+        marks = {
+            "prefix": self.prefix,
+            "dtype": self.dtype,
+            "adapter": "true" if self.had_adapter else None,
+        }
         known = {name: x for name, x in marks.items() if x is not None}
         write_tensors(unlinked(folder, _UNUSED), self.tensors, known)
         write_atomically(unlinked(folder, "config.json"), json.dumps(self.fields, indent=2) + "\n")
@@ -114,7 +120,8 @@ class Origin:
             return None
         tensors, marks = read_tensors(folder / _UNUSED)
         fields, assets = files.settings("config.json"), read_assets(files)
-        return cls(fields, assets, tensors, marks.get("prefix"), marks.get("dtype"))
+        prefix, dtype = marks.get("prefix"), marks.get("dtype")
+        return cls(fields, assets, tensors, prefix, dtype, had_adapter="adapter" in marks)
 
 
 class PretrainedModel(Module):

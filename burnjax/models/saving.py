@@ -15,8 +15,8 @@ import numpy as np
 
 from burnjax import nn
 from burnjax._utils.files import write_atomically
-from burnjax._utils.logging import logger
 from burnjax._utils.hub_files import Files
+from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module, named_modules
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import is_float

@@ -1,7 +1,10 @@
 """A finished run as a pretrained model, which gives the run's answers in transformers too."""
 
+import contextlib
+import dataclasses
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,13 @@ from burnjax._utils.logging import logger
 from burnjax.core import InputError, Param, replace_at
 from burnjax.core.param import value_of
 from burnjax.models._internal import (
+    Base,
     Origin,
     family_and_config,
     find_pretrained,
     origin_of,
     token_fields,
+    with_origin,
 )
 from burnjax.run import plugins, run_dir
 from burnjax.run.origin import output_names, refuse_linked_assets, stored_origin, with_run_origin
@@ -31,7 +36,7 @@ _LUMA = (0.299, 0.587, 0.114)  # The shares of red, green and blue in the grey t
 def model_of_run(run: Path, trust_code: bool, options: dict[str, Any]) -> Any:
     """Return what `models.from_pretrained` does for a run, with those options."""
     with plugins.command_scope(trust_code=trust_code):
-        model = _as_pretrained(run, load_run(run))
+        model = _as_pretrained(run, _merged(load_run(run)))
     if all(value is None for value in options.values()):
         return model
     with tempfile.TemporaryDirectory() as folder:
@@ -40,25 +45,62 @@ def model_of_run(run: Path, trust_code: bool, options: dict[str, Any]) -> Any:
 
 
 def export_folder(run: Path, trained: Trained, folder: Path) -> None:
+    with _exporting(run, "hub"):
+        models.save_pretrained(_for_transformers(run, _merged(trained)), folder)
+
+
+def export_adapter(run: Path, trained: Trained, folder: Path) -> None:
+    start = trained.config.model.start
+    with _exporting(run, "peft"):
+        if start.lora is None or start.pretrained is None:
+            raise ValueError("It needs model.pretrained and model.lora. Export with --format hub.")
+        model = _for_transformers(run, trained)
+        if (origin := origin_of(model) or Origin()).had_adapter:
+            raise ValueError(
+                "Its base is a model with another adapter merged in, which PEFT cannot name. "
+                "Export with --format hub."
+            )
+        origin = origin.replace(base=Base(start.pretrained, start.revision))
+        models.save_pretrained(with_origin(model, origin), folder, merge=False)
+
+
+def export_gguf(run: Path, trained: Trained, path: Path, dtype: str) -> None:
+    with _exporting(run, "gguf"):
+        models.save_gguf(_as_pretrained(run, _merged(trained)), path, dtype=dtype)
+
+
+@contextlib.contextmanager
+def _exporting(run: Path, format: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"Cannot export {run} with --format {format}. {error}") from None
+
+
+def _merged(trained: Trained) -> Trained:
+    model = nn.remove_parametrizations(trained.model).require_grad()
+    return dataclasses.replace(trained, model=model)
+
+
+def _for_transformers(run: Path, trained: Trained) -> Any:
     model, preprocessing = _as_pretrained(run, trained), trained.preprocessing
     if preprocessing.task == "regression" and isinstance(model, models.Decoder):
         model = _without_head_bias(run, model)
     if isinstance(model, models.ResNet | models.Vit) and preprocessing.input_shape[0] == 1:
         model = _for_colours(model, trained)
-    try:
-        models.save_pretrained(model, folder)
-    except ValueError as error:
-        raise InputError(f"Cannot export {run} with --format hub. {error}") from None
     if preprocessing.threshold is not None:
         logger.warning(
             "transformers applies no threshold. Apply the run's, %g, to its probabilities. It is "
             "decision_threshold in config.json.",
             preprocessing.threshold,
         )
+    return model
 
 
 def _as_pretrained(run: Path, trained: Trained) -> Any:
-    model: Any = nn.remove_parametrizations(trained.model).require_grad()
+    model: Any = trained.model
     try:
         family_and_config(model)
     except ValueError:

@@ -11,8 +11,8 @@ import pytest
 import tokenizers
 
 from burnjax import data
-from burnjax.run.commands.generate import _pieces
 from burnjax.run.trained import load_run
+from burnjax.run.writer import pieces
 from tests.models.hub import NEW, OLD, TEMPLATE, WORDS, serving, update, write_pretrained
 from tests.models.tiny import tiny
 
@@ -109,14 +109,15 @@ def test_a_table_run_keeps_the_path_of_its_own_tokenizer(run):
 def test_the_command_neither_imports_pytorch_nor_mentions_it(tmp_path):
     write_pretrained(tmp_path, config={"bos_token_id": 2}, chat_template=TEMPLATE)
     program = "import sys; from burnjax.cli import main; sys.exit(main() or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", program, "generate", tmp_path, "--chat", "--tokens=0"]
+    command = [sys.executable, "-c", program, "generate", tmp_path, "--chat", "--prompt="]
+    command.append("--tokens=0")
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not re.search("PyTorch|transformers|RoPE", done.stderr)
 
 
 def test_a_character_is_printed_only_when_it_is_whole():
-    assert list(_pieces(data.ByteTokenizer(), [97], "é€".encode())) == ["", "é", "", "", "€", ""]
+    assert list(pieces(data.ByteTokenizer(), [97], "é€".encode())) == ["", "é", "", "", "€", ""]
 
 
 def test_the_pieces_make_the_whole_text_with_spaces_and_byte_fallback(tmp_path):
@@ -129,7 +130,7 @@ def test_the_pieces_make_the_whole_text_with_spaces_and_byte_fallback(tmp_path):
     library.enable_padding(pad_id=0)
     (tmp_path / "tokenizer.json").write_text(library.to_str(), "utf-8")
     tokens = [2, 0, 2, 1, 1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 2]
-    assert "".join(_pieces(data.load_tokenizer(tmp_path), [], tokens)) == "a a   abé€é a"
+    assert "".join(pieces(data.load_tokenizer(tmp_path), [], tokens)) == "a a   abé€é a"
 
 
 @pytest.mark.parametrize("token", [97, 255, 256], ids=["text", "invalid", "spare"])
@@ -141,6 +142,6 @@ def test_printing_takes_linear_time(token):
             self.longest = max(self.longest, len(tokens))
             return super().decode(tokens)
 
-    printed = "".join(_pieces(tokenizer := Counting(), [97], [token] * 1000))
+    printed = "".join(pieces(tokenizer := Counting(), [97], [token] * 1000))
     assert len(printed) == 1000 * (token < 256)
     assert tokenizer.longest <= 128

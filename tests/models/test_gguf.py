@@ -110,7 +110,9 @@ def llama_server(path):
         with opener.open(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode()) as reply:
             return json.load(reply)
 
-    flags = f"--host 127.0.0.1 --port {port} -t 1 -c 256 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup"
+    flags = (
+        f"--host 127.0.0.1 --port {port} -t 1 -c 256 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup"
+    )
     with (log := path.with_suffix(".log")).open("w") as file:
         server = subprocess.Popen(["llama-server", "-m", path, *flags.split()], stderr=file)
     try:
@@ -153,7 +155,9 @@ def assert_same_tokens(post, tokenizer):
         assert found == tokenizer.encode(text).tolist()
     messages = [{"role": "user", "content": TEXTS[0]}]
     found = post("tokenize", content=post("apply-template", messages=messages)["prompt"])["tokens"]
-    assert found == tokenizer.encode_chat(messages, "it").tolist()
+    assert found == tokenizer.to_transformers().apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
     return found
 
 

@@ -34,7 +34,9 @@ def peft():
 
 
 def base_of(name="llama", **options):
-    write_pretrained("base", name, config={"pad_token_id": 0} if name == "qwen2" else {}, chat_template=TEMPLATE)
+    write_pretrained(
+        "base", name, config={"pad_token_id": 0} if name == "qwen2" else {}, chat_template=TEMPLATE
+    )
     return models.from_pretrained("base", **options)
 
 
@@ -198,7 +200,11 @@ def test_an_adapter_comes_back_with_its_options_and_tokenizer_and_names_its_base
         "target_modules": ["model.layers.0.mlp.up_proj", "q_proj"],
         "modules_to_save": ["model.norm"],
         "task_type": "CAUSAL_LM",
-        **{"r": 2, "lora_alpha": 6, "alpha_pattern": {}, "use_rslora": True, "lora_dropout": 0.1},
+        "r": 2,
+        "lora_alpha": 6,
+        "alpha_pattern": {},
+        "use_rslora": True,
+        "lora_dropout": 0.1,
     }.items() <= config_in("adapter").items()
     assert_trees_equal(models.from_pretrained("adapter"), model)
 

@@ -31,9 +31,7 @@ class Architecture(abc.ABC):
         return {}
 
     def _refusal(self, option: str, value: Any) -> ValueError:
-        return ValueError(
-            f"The model has {option}={value!r}, which llama.cpp's {self.name} lacks."
-        )
+        return ValueError(f"The model has {option}={value!r}, which llama.cpp's {self.name} lacks.")
 
 
 class Gpt2Architecture(Architecture):

@@ -40,7 +40,7 @@ def describe_tokenizer(writer: Any, tokenizer: Any, vocab_size: int, stops: Sequ
     if any(step["type"] == "ByteLevel" for step in steps):
         _describe_byte_level(writer, model, steps)
     elif not steps and list(model["vocab"]) == [f"<0x{byte:02X}>" for byte in range(256)]:
-        _describe_bytes(writer)
+        _describe_bpe(writer, "gpt-2", [])  # A run's byte tokenizer.
         tokens[:256], kinds[:256] = _byte_level_alphabet(), [_NORMAL] * 256
         stops = stops or [0xFF]  # It needs one, and no UTF-8 text has this byte.
     else:
@@ -97,16 +97,14 @@ def _describe_byte_level(writer: Any, model: dict[str, Any], steps: list[dict[st
                 raise _lacks(f"has the step {step}")
     if (name := _PRE_TOKENIZERS.get((tuple(splits), model["ignore_merges"]))) is None:
         raise _lacks(f"splits by {splits}, with ignore_merges={model['ignore_merges']}")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(name)
-    writer.add_token_merges([" ".join(pair) for pair in _merges(model)])
+    _describe_bpe(writer, name, _merges(model))
 
 
-def _describe_bytes(writer: Any) -> None:
-    """A run's byte tokenizer is a byte-level BPE whose only merge never applies."""
+def _describe_bpe(writer: Any, pre_tokenizer: str, merges: list[list[str]]) -> None:
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_merges([f"{_SPACE} {_SPACE}"])
+    writer.add_tokenizer_pre(pre_tokenizer)
+    # It needs a merge. This one never applies, since no byte is spelled so.
+    writer.add_token_merges([" ".join(pair) for pair in merges or [[_SPACE, _SPACE]]])
 
 
 def _byte_level_alphabet() -> list[str]:

@@ -32,7 +32,8 @@ from burnjax.store._internal import TensorSpec
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 _SAMPLING = {
     **{name: name for name in ("top_k", "top_p", "min_p")},
-    **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
 }
 
 
@@ -50,7 +51,9 @@ def save_gguf(model: Module, path: str | PathLike[str], *, dtype: str = "float32
         ValueError: llama.cpp lacks the model's family, one of its options, or its tokenizer.
     """
     if not isinstance(model, Module):
-        raise TypeError(f"save_gguf got a {type(model).__name__} first, but expected (model, path).")
+        raise TypeError(
+            f"save_gguf got a {type(model).__name__} first, but expected (model, path)."
+        )
     check_choice("save_gguf", "dtype", dtype, list(_TYPES))
     architecture, gguf = _architecture(*family_and_config(model)), _import_gguf()
     own = Described.of(model := nn.remove_parametrizations(model))
@@ -59,7 +62,9 @@ def save_gguf(model: Module, path: str | PathLike[str], *, dtype: str = "float32
     writer = gguf.GGUFWriter(None, architecture.name)
     architecture.describe(writer, config)
     describe_tokenizer(writer, _tokenizer(own), config.vocab_size, config.stop_tokens)
-    writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if dtype == 'float32' else 'MOSTLY'}_{kind.name}"])
+    writer.add_file_type(
+        gguf.LlamaFileType[f"{'ALL' if dtype == 'float32' else 'MOSTLY'}_{kind.name}"]
+    )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     given = config.generation.model_dump(exclude_defaults=True) if config.generation else {}
     for name in filter(given.__contains__, _SAMPLING):
@@ -73,7 +78,9 @@ def _architecture(family: Family, config: Any) -> Architecture:
     architecture: Architecture | None = known.get(family.model_type)
     if architecture is None:
         names = ", ".join(name for name, x in known.items() if x)
-        raise ValueError(f"It is a {family.model_type} model, but GGUF is written only for {names}.")
+        raise ValueError(
+            f"It is a {family.model_type} model, but GGUF is written only for {names}."
+        )
     if (head := head_of(family, config)) != "causal_lm":
         raise ValueError(f"The model has the head {head!r}, but GGUF needs 'causal_lm'.")
     return architecture
@@ -83,7 +90,9 @@ def _import_gguf() -> Any:
     try:
         return importlib.import_module("gguf")
     except ImportError:
-        raise InputError("GGUF needs the gguf package. Run `pip install 'burnjax[gguf]'`.") from None
+        raise InputError(
+            "GGUF needs the gguf package. Run `pip install 'burnjax[gguf]'`."
+        ) from None
 
 
 def _tokenizer(own: Described) -> Any:

@@ -40,7 +40,7 @@ _FACTOR = re.compile(r"(.+)\.(?:lora_([AB])\.weight|lora_embedding_([AB]))")
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """An adapter's files, for a base model of this family. Tensors go by their names in the base."""
+    """An adapter for a model of this family. Its tensors go by their names in that model."""
 
     files: Files
     config: AdapterConfig
@@ -117,7 +117,7 @@ class Adapter:
             return dict(json.loads(self._file[1].get(LABELS, "{}")))
 
     def unties(self, config: Any) -> list[str]:
-        """Return the names of a tied head and embedding, if the adapter changes them differently."""
+        """Return the names of a tied head and embedding, unless the adapter treats them alike."""
         if not hasattr(config, "tie_embeddings") or head_of(self.family, config)[-3:] != "_lm":
             return []
         blank = jax.eval_shape(config.replace(tie_embeddings=True).init, jax.random.key(0))
@@ -165,7 +165,7 @@ class Adapter:
         return with_replaced(model, changes)
 
     def _loras(self, name: str, update: LowRank, layers: list[Any]) -> dict[int, Lora]:
-        """The parts of a fused layer share `lora_a`, so they go on training as they would in PEFT."""
+        """The parts of a fused layer share `lora_a`, so they go on training as in PEFT."""
         if not all(isinstance(x, nn.Linear | nn.Embedding) for x in layers):
             raise self._misfit(f"it adapts {name}, which is of no Linear layer or embedding.")
         dtype, loras, start = layers[0].weight.array.dtype, {}, 0

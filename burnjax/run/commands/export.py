@@ -19,26 +19,34 @@ from burnjax.core import InputError, Module, backend
 from burnjax.core.devices import to_numpy
 from burnjax.run import run_dir
 from burnjax.run.preprocessing import Preprocessing
-from burnjax.run.pretrained import export_folder
+from burnjax.run.pretrained import export_adapter, export_folder, export_gguf
 from burnjax.run.tasks import task_of
 from burnjax.run.tasks.sequences import Generating
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
 
+_FOLDERS = {"hub": export_folder, "peft": export_adapter}
 _TOLERANCE = 1e-3  # Of the largest output.
 _EXAMPLE_LENGTH = 64  # A model's limit may be too long to run.
 
 
-def export(run: Path, formats: Sequence[str], out: Path | None) -> list[Path]:
+def export(
+    run: Path, formats: Sequence[str], out: Path | None, dtype: str | None = None
+) -> list[Path]:
     """Write a finished run's model in each format, and return the files."""
+    if dtype is not None and "gguf" not in formats:
+        raise InputError("--dtype needs --format gguf.")
     trained = load_run(run)
     for name in formats if out is None or out.resolve() == run.resolve() else ():
         run_dir.refuse_links([*run.glob(f"model.{name}*"), run / name, *run.glob(f"{name}/*")])
     out, written = run_dir.create(out or run, ""), []
     for name in dict.fromkeys(formats):
         path = out / f"model.{name}"
-        if name == "hub":
-            export_folder(run, trained, path := out / "hub" if run_dir.holds_run(out) else out)
+        if name in _FOLDERS:  # No folder may hold two of a run, a model and an adapter.
+            is_shared = run_dir.holds_run(out) or _FOLDERS.keys() <= set(formats)
+            _FOLDERS[name](run, trained, path := out / name if is_shared else out)
+        elif name == "gguf":
+            export_gguf(run, trained, path, dtype or "float32")
         elif name == "bpk":
             store.save(nn.remove_parametrizations(trained.model), path)
         elif name == "onnx":
