@@ -1,5 +1,6 @@
 """PEFT loads our adapters, and we load PEFT's."""
 
+import functools
 import json
 import random
 
@@ -9,12 +10,20 @@ import pytest
 
 import burnjax as bj
 from burnjax import models, nn, store
-from tests.helpers import assert_trees_close, assert_trees_equal, normal
+from tests.helpers import assert_trees_close, assert_trees_equal, drawn, normal
 from tests.models.hub import NEW, OLD, TEMPLATE, serving, update, write_pretrained
-from tests.models.tiny import inputs_for, tiny
+from tests.models.tiny import CONFIGS, SIZES, inputs_for, tiny as usual
 
 KEY = jax.random.key(0)
+OTHERS = {
+    "phi3": models.Phi3Config(n_heads_kv=1, **SIZES),
+    "modernbert": models.ModernBertConfig(head="masked_lm", pad_token=0, **SIZES),
+    "dinov2": models.Dinov2Config(**{**dict(CONFIGS["vit"]), "input_shape": (2, 8, 8), "d_ff": 16}),
+    "mixtral": models.MixtralConfig(n_experts=3, **SIZES),
+    "qwen3_moe": models.Qwen3MoeConfig(n_experts=3, d_expert=4, **SIZES),
+}
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "xlm-roberta", "distilbert", "t5"]
+FAMILIES += ["vit", "phi3", "modernbert", "dinov2"]
 TASKS = {
     "causal_lm": "CAUSAL_LM",
     "seq2seq_lm": "SEQ_2_SEQ_LM",
@@ -33,11 +42,19 @@ def peft():
     return pytest.importorskip("peft")
 
 
+@functools.cache
+def tiny(name):
+    return drawn(lambda: OTHERS[name].init(KEY)).valid() if name in OTHERS else usual(name)
+
+
+def inputs_of(name):
+    return (inputs_for("vit")[0][..., :8],) if name == "dinov2" else inputs_for(name)
+
+
 def base_of(name="llama", **options):
-    write_pretrained(
-        "base", name, config={"pad_token_id": 0} if name == "qwen2" else {}, chat_template=TEMPLATE
-    )
-    return models.from_pretrained("base", **options)
+    models.save_pretrained(tiny(name), folder := write_pretrained("base", chat_template=TEMPLATE))
+    update(folder / "config.json", **{"pad_token_id": 0} if name == "qwen2" else {})
+    return models.from_pretrained(folder, **options)
 
 
 def trained(model, **options):
@@ -51,16 +68,17 @@ def trained(model, **options):
 
 
 def ours(model, name="llama"):
-    return np.asarray(jax.jit(lambda model, *x: model(*x))(model, *inputs_for(name)))
+    return np.asarray(jax.jit(lambda model, *x: model(*x))(model, *inputs_of(name)))
 
 
 def theirs(model, name="llama"):
     import torch
 
-    names = ["pixel_values"] if name == "vit" else ["input_ids", "decoder_input_ids"]
-    inputs = {k: torch.tensor(x) for k, x in zip(names, inputs_for(name), strict=False)}
+    names = ["pixel_values"] if name in ("vit", "dinov2") else ["input_ids", "decoder_input_ids"]
+    inputs = {k: torch.tensor(x) for k, x in zip(names, inputs_of(name), strict=False)}
     with torch.no_grad():
-        return model.eval()(**inputs)[0].numpy()
+        output = model.eval()(**inputs)
+    return output.get("logits", output[0]).numpy()
 
 
 def in_transformers(folder="base", architecture=None, **options):
@@ -97,7 +115,7 @@ def config_in(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "name"), list(enumerate([*FAMILIES, "vit"])))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES)))
 def test_peft_loads_ours_over_generated_options(peft, recwarn, seed, name):
     rng, base = random.Random(seed), base_of(name)
     linears = [f"{k}.weight" for k, x in bj.named_modules(base).items() if isinstance(x, nn.Linear)]
@@ -120,7 +138,7 @@ def test_peft_loads_ours_over_generated_options(peft, recwarn, seed, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "name"), list(enumerate([*FAMILIES, "vit"])))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES)))
 def test_we_load_pefts_over_generated_options_and_give_it_back(peft, recwarn, seed, name):
     rng, plain, base = random.Random(seed), base_of(name), in_transformers()
     kinds = {k: type(x).__name__ for k, x in base.named_modules()}
@@ -188,6 +206,14 @@ def test_a_new_classifier_goes_both_ways(peft, recwarn, name):
     assert_peft_agrees(peft, recwarn, model, name, in_transformers(**options))
     expected = trained_in_peft(peft, in_transformers(**options), task_type="SEQ_CLS")
     assert_trees_close(ours(models.from_pretrained("adapter"), name), theirs(expected, name), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_each_expert_has_its_own_adapter(peft, recwarn, name):
+    model = trained(base_of(name), pattern="blocks.*", alpha=3)
+    assert_peft_agrees(peft, recwarn, model, name)
+    assert_trees_equal(models.from_pretrained("ours").params(), model.params())
 
 
 def test_an_adapter_comes_back_with_its_options_and_tokenizer_and_names_its_base(tmp_path):

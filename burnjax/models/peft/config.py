@@ -9,7 +9,6 @@ from pydantic import Field, PositiveInt
 from burnjax._utils.hub_files import Files
 from burnjax.core import InputError
 from burnjax.core.config import FractionBelowOne
-from burnjax.models.family import Family
 from burnjax.nn._internal import lora_scale
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -33,13 +32,6 @@ _WITHOUT_EFFECT = (
     *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "inference_mode"),
     *("eva_config", "megatron_core", "qalora_group_size", "runtime_config", "peft_version"),
 )
-
-
-def module_name(family: Family, name: str) -> str:
-    """PEFT names a tensor as the model in memory does, which may differ from the model's file."""
-    for in_file, in_memory in family._renamed_modules.items():
-        name = name.replace(in_file, in_memory)
-    return name
 
 
 class AdapterConfig(pydantic.BaseModel):

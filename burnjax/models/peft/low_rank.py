@@ -14,7 +14,7 @@ from burnjax.nn._internal import Lora
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LowRank:
-    """`scale * up @ down`, which adds to a weight in PyTorch's layout."""
+    """`scale * up @ down`, which adds to a weight in PyTorch's layout, or to a stack of experts."""
 
     down: NDArray[Any]  # [rank, d_input]
     up: NDArray[Any]  # [d_output, rank]
@@ -22,7 +22,7 @@ class LowRank:
 
     @classmethod
     def of(cls, lora: Lora) -> Self:
-        return cls(to_numpy(lora.lora_a.array).T, to_numpy(lora.lora_b.array).T, lora.scale)
+        return cls(to_numpy(lora.lora_a.array).mT, to_numpy(lora.lora_b.array).mT, lora.scale)
 
     @classmethod
     def joined(cls, parts: Sequence[Self | None], d_outputs: Sequence[int]) -> Self:
@@ -32,6 +32,8 @@ class LowRank:
         """
         given = [x for x in parts if x is not None]
         first = given[0]
+        if len(parts) == 1:
+            return first
         distinct: list[Self] = []
         for part in given:
             if not any(np.array_equal(part.down, x.down) for x in distinct):
@@ -47,8 +49,15 @@ class LowRank:
         return cls(np.concatenate([x.down for x in distinct]), up, first.scale)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.up), self.down.shape[1]
+    def shape(self) -> tuple[int, ...]:
+        return *self.up.shape[:-1], self.down.shape[-1]
+
+    def by_expert(self, name: str) -> dict[str, Self]:
+        """Part a stack, whose name has a `*` for each expert's number."""
+        if self.down.ndim == 2:
+            return {name: self}
+        parts = (type(self)(*pair, self.scale) for pair in zip(self.down, self.up, strict=True))
+        return {name.replace("*", str(number)): x for number, x in enumerate(parts)}
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from burnjax import nn, store
+from burnjax import store
 from burnjax._utils.files import parse_errors
 from burnjax._utils.hub_files import Files
-from burnjax.core import InputError, Module, Param, named_modules
+from burnjax.core import InputError, Module, Param
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
@@ -25,12 +25,13 @@ from burnjax.models.peft.config import (
     TASKS,
     TENSOR_PREFIX,
     AdapterConfig,
-    module_name,
 )
+from burnjax.models.peft.layout import Tensor, tensors_of
 from burnjax.models.peft.low_rank import LowRank
-from burnjax.models.weights import file_specs, is_transposed
+from burnjax.models.tensor_parts import is_per_expert
+from burnjax.models.weights import is_transposed
 from burnjax.nn._internal import Lora, TrainedCopy, identity, with_replaced
-from burnjax.store._internal import TensorSpec, read_tensors
+from burnjax.store._internal import read_tensors
 
 M = TypeVar("M", bound=Module)
 
@@ -121,9 +122,9 @@ class Adapter:
         if not hasattr(config, "tie_embeddings") or head_of(self.family, config)[-3:] != "_lm":
             return []
         blank = jax.eval_shape(config.replace(tie_embeddings=True).init, jax.random.key(0))
-        names = {x.ids: x.name for x in file_specs(self.family, config, blank, "")}
+        names = {id: x.name for x in tensors_of(self.family, config, blank, "") for id in x.ids}
         for leaf in (x for x in FlatModule(blank).variables() if len(x.ids) > 1):
-            first, *others = tied = [names[id,] for id in leaf.ids]
+            first, *others = tied = [names[id] for id in leaf.ids]
             for name in others:
                 is_same = np.array_equal(self._whole.get(first), self._whole.get(name))  # type: ignore[arg-type]
                 if self._updates.get(first) != self._updates.get(name) or not (
@@ -143,59 +144,69 @@ class Adapter:
     def applied(self, model: M, config: Any, new_ids: Collection[str]) -> M:
         """Freeze the model and add the adapter. The weights of `new_ids` are not the base's."""
         model = model.no_grad()
-        specs = {x.name: x for x in file_specs(self.family, config, model, "")}
-        specs |= {module_name(self.family, name): x for name, x in specs.items()}
+        listed = tensors_of(self.family, config, model, "")
+        tensors = {name: x for x in listed for name in (x.name, x.module_name)}
         whole = {k: x for k, x in self._whole.items() if k not in self.family._copies(config)}
-        self._check_fits(specs, whole, new_ids)
+        updates = self._with_experts_stacked(tensors)
+        self._check_fits(tensors, [*whole.items(), *updates.items()])
+        self._check_has(listed, set(new_ids).difference(*(tensors[name].ids for name in whole)))
         variables = {id: x.content for x in FlatModule(model).variables() for id in x.ids}
         changes: dict[int, Any] = {}
-        for name, tensor in whole.items():
-            for id, values in zip(specs[name].ids, specs[name].split(tensor), strict=True):
+        for name, given in whole.items():
+            for id, values in zip(tensors[name].ids, tensors[name].split(given), strict=True):
                 old = variables[id]
-                if name in self._updates:
+                if name in updates:
                     self._check_is_base(name, values, old)
                     continue
                 new = old.replace(array=jnp.array(values, old.array.dtype), frozen=False)
                 is_copied = id not in new_ids and isinstance(old, Param) and is_float(old.array)
                 changes[identity(old)] = TrainedCopy(old, new) if is_copied else new
-        layers = named_modules(model)
-        for name, update in self._updates.items():
-            parts = [layers[id.rpartition(".")[0]] for id in specs[name].ids]
-            changes |= self._loras(name, update, parts)
+        for name, update in updates.items():
+            changes |= self._loras(tensors[name], update)
         return with_replaced(model, changes)
 
-    def _loras(self, name: str, update: LowRank, layers: list[Any]) -> dict[int, Lora]:
+    def _with_experts_stacked(self, tensors: dict[str, Tensor]) -> dict[str, LowRank]:
+        updates = dict(self._updates)
+        for name in filter(is_per_expert, tensors):
+            names = (name.replace("*", str(number)) for number in range(tensors[name].shape[0]))
+            if not (parts := [updates.pop(x) for x in names if x in updates]):
+                continue
+            if len({(x.down.shape, x.up.shape, x.scale) for x in parts}) > 1:
+                raise self._misfit(f"the experts of {name} differ in rank or alpha.")
+            factors = np.stack([x.down for x in parts]), np.stack([x.up for x in parts])
+            updates[name] = LowRank(*factors, parts[0].scale)
+        return updates
+
+    def _loras(self, tensor: Tensor, update: LowRank) -> dict[int, Lora]:
         """The parts of a fused layer share `lora_a`, so they go on training as in PEFT."""
-        if not all(isinstance(x, nn.Linear | nn.Embedding) for x in layers):
-            raise self._misfit(f"it adapts {name}, which is of no Linear layer or embedding.")
-        dtype, loras, start = layers[0].weight.array.dtype, {}, 0
-        a = Param(jnp.array(update.down.T, dtype))
+        if not tensor.takes_lora:
+            raise self._misfit(f"it adapts {tensor.name}, of no Linear layer or embedding.")
+        dtype, loras = tensor.layers[0].weight.array.dtype, {}
+        a = Param(jnp.array(update.down.mT, dtype))
+        ups = np.split(update.up, np.cumsum(tensor.d_outputs)[:-1], -2)
         options = self.config.lora_dropout, self.config.use_rslora
-        for layer in layers:
-            layout = getattr(layer, "layout", "col")
-            end = start + layer.weight.array.shape[layout == "row"]
-            b, start = Param(jnp.array(update.up[start:end].T, dtype)), end
+        for layer, up in zip(tensor.layers, ups, strict=True):
+            b, layout = Param(jnp.array(up.mT, dtype)), getattr(layer, "layout", "col")
             loras[identity(layer.weight)] = Lora(layer.weight, a, b, update.scale, layout, *options)
         return loras
 
-    def _check_fits(
-        self, specs: dict[str, TensorSpec], whole: Record, new_ids: Collection[str]
-    ) -> None:
-        for name, given in (*whole.items(), *self._updates.items()):
-            if name not in specs:
+    def _check_fits(self, tensors: dict[str, Tensor], given: list[tuple[str, Any]]) -> None:
+        for name, values in given:
+            if name not in tensors:
                 raise self._misfit(f"it changes {name}, which the model lacks.")
-            if given.shape != specs[name].shape:
+            if values.shape != (shape := tensors[name].shape):
+                advice = " If it was trained with added tokens, merge it with PEFT."
                 raise self._misfit(
-                    f"its {name} has the shape {given.shape}, but the model's has "
-                    f"{specs[name].shape}. If it was trained with added tokens, merge it with PEFT."
+                    f"its {name} has the shape {values.shape}, but the model's has {shape}."
+                    + advice * (values.shape[1:] == shape[1:] and len(shape) == 2)
                 )
-        lacking = set(new_ids).difference(*(specs[name].ids for name in whole))
-        for name, spec in specs.items():
-            if not lacking.isdisjoint(spec.ids):
-                raise self._misfit(
-                    f"neither has {name}, which would be random. In training, it belongs in "
-                    "modules_to_save."
-                )
+
+    def _check_has(self, tensors: list[Tensor], lacking: set[str]) -> None:
+        for tensor in (x for x in tensors if not lacking.isdisjoint(x.ids)):
+            raise self._misfit(
+                f"neither has {tensor.name}, which would be random. In training, it belongs in "
+                "modules_to_save."
+            )
 
     def _check_is_base(self, name: str, values: Any, base: Param) -> None:
         """Either may have been rounded to 16 bits."""

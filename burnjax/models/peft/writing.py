@@ -1,23 +1,23 @@
 """A model's LoRA adapters, as PEFT's tensors and config."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from burnjax import nn
-from burnjax.core import Module, Param, named_modules
+from burnjax.core import Module, Param
 from burnjax.core.devices import to_numpy
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
 from burnjax.models.family import Family, Fields, head_of
 from burnjax.models.origin import Base, Origin
-from burnjax.models.peft.config import TASKS, TENSOR_PREFIX, module_name
+from burnjax.models.peft.config import TASKS, TENSOR_PREFIX
+from burnjax.models.peft.layout import Tensor, tensors_of
 from burnjax.models.peft.low_rank import LowRank
-from burnjax.models.weights import file_specs, is_transposed
+from burnjax.models.tensor_parts import is_per_expert
+from burnjax.models.weights import is_transposed, matches
 from burnjax.nn._internal import Lora, Quantized, identity, lora_scale, weights_by_id
-from burnjax.store._internal import TensorSpec
 
 _CLASSIFIERS = ("classifier", "score")  # For its classification tasks, PEFT expects these whole.
 
@@ -27,35 +27,32 @@ def adapter_of(
 ) -> tuple[Record, Fields]:
     """Return the tensors and the config. `plain` has the shapes of the model once it is merged."""
     head, weights = head_of(family, config), _weights(model)
-    prefix = "" if head == "none" else family.prefix
-    in_file = {module_name(family, x.name): x for x in file_specs(family, config, plain, prefix)}
-    specs = [dataclasses.replace(x, name=name) for name, x in in_file.items()]
-    saved = _saved_modules(specs, weights, origin.new_ids, head)
-    layers, tensors, updates = named_modules(plain), {}, {}
-    for spec in specs:
-        parts = [weights[id] for id in spec.ids]
-        owners = [layers.get(id.rpartition(".")[0]) for id in spec.ids]
-        is_saved = spec.name.startswith(tuple(f"{module}." for module in saved))
-        is_adapted = any(isinstance(x, Lora) for x in parts)
-        if is_saved or is_adapted:
-            _check_has_place(spec.name, owners, is_saved, head)
-        if is_saved:
-            tensor = spec.join([_values(x) for x in parts])
-            tensors[spec.name] = tensor.T if is_transposed(family, spec.name) else tensor
+    listed = tensors_of(family, config, plain, "" if head == "none" else family.prefix)
+    saved = _saved_modules(listed, weights, origin.new_ids, head)
+    tensors, updates = {}, {}
+    for tensor in listed:
+        name, parts = tensor.module_name, [weights[id] for id in tensor.ids]
+        if name.startswith(tuple(f"{module}." for module in saved)):
+            _check_has_place(family, tensor, not is_per_expert(name), head)
+            values = tensor.join([_values(x) for x in parts])
+            tensors[name] = values.T if is_transposed(family, name) else values
             continue
         if base is not None:
-            _check_is_base(base, family, in_file[spec.name], parts)
-        if is_adapted:
-            module = spec.name.removesuffix(".weight")
-            updates[module] = _update(parts, owners)
-            tensors |= updates[module].tensors(module, isinstance(owners[0], nn.Embedding))
+            _check_is_base(base, tensor.name.removeprefix(family.prefix), tensor, parts)
+        if any(isinstance(x, Lora) for x in parts):
+            _check_has_place(family, tensor, tensor.takes_lora, head)
+            own = [LowRank.of(x) if isinstance(x, Lora) else None for x in parts]
+            joined = LowRank.joined(own, tensor.d_outputs)
+            for module, update in joined.by_expert(name.removesuffix(".weight")).items():
+                updates[module] = update
+                tensors |= update.tensors(module, tensor.is_embedding)
     if not updates:
         raise ValueError(
             "save_pretrained got merge=False, but the model has no LoRA adapters on frozen "
             "weights. Save it whole, with merge=True."
         )
     tensors |= {copy: tensors[x] for copy, x in family._copies(config).items() if x in tensors}
-    modules = {x.name.rpartition(".")[0] for x in specs}
+    modules = {x.module_name.rpartition(".")[0].replace("*", "0") for x in listed}
     fields = {
         "peft_type": "LORA",
         "base_model_name_or_path": base and base.name,
@@ -81,7 +78,7 @@ def _values(weight: Any) -> Any:
 
 
 def _saved_modules(
-    specs: Sequence[TensorSpec], weights: dict[str, Any], new_ids: Sequence[str], head: str
+    tensors: Sequence[Tensor], weights: dict[str, Any], new_ids: Sequence[str], head: str
 ) -> list[str]:
     """Return the outermost modules with a weight that no low-rank update of the base's gives.
 
@@ -97,40 +94,35 @@ def _saved_modules(
         return isinstance(weight, Param) and weight.trainable
 
     found = set()
-    for spec in specs:
-        if head.endswith("classification") and (top := spec.name.partition(".")[0]) in _CLASSIFIERS:
+    for tensor in tensors:
+        if head.endswith("classification") and (top := tensor.name.split(".")[0]) in _CLASSIFIERS:
             found.add(top)
-        elif any(id in new_ids or is_trained(weights[id]) for id in spec.ids):
-            found.add(spec.name.rpartition(".")[0])
+        elif any(id in new_ids or is_trained(weights[id]) for id in tensor.ids):
+            found.add(tensor.module_name.rpartition(".")[0])
     return sorted(x for x in found if not any(x.startswith(f"{other}.") for other in found))
 
 
-def _check_is_base(base: Base, family: Family, spec: TensorSpec, parts: list[Any]) -> None:
+def _check_is_base(base: Base, name: str, tensor: Tensor, parts: list[Any]) -> None:
     frozen = [x.base if isinstance(x, Lora) else x for x in parts]
     if not frozen or any(isinstance(x, nn.Parametrization) for x in frozen):  # Quantized.
         return
-    if not base.has(spec.name.removeprefix(family.prefix), spec.join([_values(x) for x in frozen])):
+    if not base.has(name, tensor.join([_values(x) for x in frozen])):
         raise ValueError(
-            f"save_pretrained got merge=False, but the frozen {spec.name} is no longer that of "
+            f"save_pretrained got merge=False, but the frozen {name} is no longer that of "
             f"{base.name}, so the adapter would not fit it. Save nn.without_adapters(model) to a "
             "folder, and pass that as base."
         )
 
 
-def _check_has_place(name: str, layers: list[Any], is_saved: bool, head: str) -> None:
+def _check_has_place(family: Family, tensor: Tensor, fits: bool, head: str) -> None:
     # transformers gives an encoder and a decoder their own modules for a shared embedding.
-    is_shared = head == "seq2seq_lm" and any(isinstance(x, nn.Embedding) for x in layers)
-    if is_shared or not (is_saved or all(isinstance(x, nn.Linear | nn.Embedding) for x in layers)):
+    is_shared = head == "seq2seq_lm" and tensor.is_embedding
+    is_in_a_module = "." in tensor.name and not matches(tensor.name, family._split_modules)
+    if is_shared or not (fits and is_in_a_module):
         raise ValueError(
-            f"A PEFT adapter has no place for the change to {name}. Save the model with "
+            f"A PEFT adapter has no place for the change to {tensor.name}. Save the model with "
             "merge=True, or leave that weight, and any that is tied to it, frozen."
         )
-
-
-def _update(weights: list[Any], layers: list[Any]) -> LowRank:
-    parts = [LowRank.of(x) if isinstance(x, Lora) else None for x in weights]
-    sizes = [x.weight.array.shape[getattr(x, "layout", "col") == "row"] for x in layers]
-    return LowRank.joined(parts, sizes)
 
 
 def _task_fields(family: Family, head: str) -> Fields:
@@ -171,7 +163,8 @@ def _shortened(targets: Iterable[str], modules: set[str]) -> list[str]:
 
     def shortest(name: str) -> str:
         last = name.rpartition(".")[2]
-        is_enough = last.endswith("_proj") and not any(x.endswith(f".{last}") for x in others)
+        is_specific = last.endswith("_proj") or ".experts." in name  # As `output` would not be.
+        is_enough = is_specific and not any(x.endswith(f".{last}") for x in others)
         return last if is_enough else name
 
     return sorted(set(map(shortest, targets)))
