@@ -129,7 +129,7 @@ class _Hub(Files):
         return super().settings(name)
 
     def names_in(self, subfolder: str) -> list[str]:
-        snapshot = Files(self.first_of("config.json").parent)
+        snapshot = Files(self.first_of("config.json", "adapter_config.json").parent)
         if not self._unreachable:
             with contextlib.suppress(Exception):  # A mirror may serve files, but list none.
                 names = self._hub.list_repo_files(self._name, revision=self.commit)

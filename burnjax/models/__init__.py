@@ -47,6 +47,7 @@ from burnjax.models.families.whisper import Whisper as Whisper, WhisperConfig as
 from burnjax.models.family import Family as Family, register_family as register_family
 from burnjax.models.generation import TextGenerator as TextGenerator
 from burnjax.models.generation_config import GenerationConfig as GenerationConfig
+from burnjax.models.gguf.writing import save_gguf as save_gguf
 from burnjax.models.hub import from_pretrained as from_pretrained
 from burnjax.models.lstm import LstmNet as LstmNet, LstmNetConfig as LstmNetConfig
 from burnjax.models.mlp import Mlp as Mlp, MlpConfig as MlpConfig

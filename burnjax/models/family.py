@@ -82,6 +82,10 @@ class Family:
     _uses_image_processor: ClassVar[bool] = False  # Or else a run resizes each whole image.
     _aliases: ClassVar[Mapping[str, str]] = {}  # Names in config.json that outrank those given.
     _buffers: ClassVar[Sequence[str]] = ()  # Of `ignored`, what transformers too only computes.
+    # Parts of names in the file, each with what transformers renames it to on loading.
+    _renamed_modules: ClassVar[Mapping[str, str]] = {}
+    _split_modules: ClassVar[Sequence[str]] = ()  # Globs over the tensors that it takes apart.
+    _gguf: ClassVar[Any] = None  # A `gguf.Architecture`. A subclass does not inherit it.
     _float32_weights: ClassVar[Sequence[str]] = ()  # The ids that float16 leaves in float32.
     # The options that count layers, each with how those layers' names begin in the file.
     _layer_counts: ClassVar[Mapping[str, str]] = {"n_layers": ""}

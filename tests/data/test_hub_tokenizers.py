@@ -1,5 +1,6 @@
 """Tokenizers and chat templates of pretrained models, against transformers' `AutoTokenizer`."""
 
+import datetime
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from burnjax import data, models
 from burnjax._utils.hub_library import import_transformers
 from burnjax.core import InputError
+from burnjax.data._internal import Chat, ChatTemplate
 from tests.models.hub import TEMPLATE, WORDS, update, write_pretrained
 
 MESSAGES = [{"role": "user", "content": "good film"}]
@@ -100,6 +102,10 @@ def test_a_repositorys_code_never_runs_and_nothing_is_asked(tmp_path, monkeypatc
     assert not (tmp_path / "ran").exists()
 
 
+def prompted(tokenizer):
+    return ChatTemplate(tokenizer, datetime.date.today()).prompt(Chat(MESSAGES)).tolist()
+
+
 @pytest.mark.parametrize(
     "template",
     [
@@ -110,7 +116,7 @@ def test_a_repositorys_code_never_runs_and_nothing_is_asked(tmp_path, monkeypatc
 )
 def test_a_chat_has_transformers_tokens(tmp_path, template):
     write_pretrained(tmp_path, chat_template=template)
-    found = stored(data.load_tokenizer(tmp_path)).encode_chat(MESSAGES, "it").tolist()
+    found = prompted(stored(data.load_tokenizer(tmp_path)))
     theirs = auto(tmp_path).apply_chat_template(MESSAGES, add_generation_prompt=True)
     assert found == theirs["input_ids"]
     assert " ".join(WORDS[x] for x in found) == "<s> user : good film assistant :"
@@ -119,8 +125,8 @@ def test_a_chat_has_transformers_tokens(tmp_path, template):
 @pytest.mark.parametrize("template", ["{{ 1/0 }}", "{% if %}", "{{ raise_exception('No.') }}"])
 def test_a_template_that_fails_is_named(tmp_path, template):
     (write_pretrained(tmp_path) / "chat_template.jinja").write_text(template)
-    with pytest.raises(InputError, match="The chat template of some/model failed"):
-        data.load_tokenizer(tmp_path).encode_chat(MESSAGES, "some/model")
+    with pytest.raises(InputError, match="the chat template failed"):
+        prompted(data.load_tokenizer(tmp_path))
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import re
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -320,19 +320,6 @@ class PretrainedTokenizer(_LibraryTokenizer):
         """Return it as a tokenizer of transformers, with its special tokens and chat template."""
         cls = import_transformers("A chat template").PreTrainedTokenizerFast
         return cls(tokenizer_object=self._tokenizer, **self.options or {})
-
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], source: object) -> Tokens:
-        """Return the tokens after which the assistant answers. Errors name the model, `source`."""
-        if not (self.options or {}).get("chat_template"):
-            raise InputError(f"{source} has no chat template. Leave out --chat.")
-        render = self.to_transformers().apply_chat_template
-        try:
-            text = render(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, which may raise anything.
-            raise InputError(
-                f"The chat template of {source} failed: {type(error).__name__}: {error}"
-            ) from None
-        return self._encode_plain(text)
 
     def _arguments(self) -> dict[str, Any]:
         options = {} if self.options is None else {"options": self.options}

@@ -119,6 +119,9 @@ class Dinov2Family(VitFamily):
     reset_options, learning_rate = (*VitFamily.reset_options, "input_shape"), 1e-5
     _pixel_mean, _pixel_std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     _uses_image_processor = True
+    _renamed_modules = {k: x for k, x in VitFamily._renamed_modules.items() if "attention" in k}
+    _renamed_modules |= {".weights_out.": ".down_proj."}
+    _split_modules = ("*.weights_in.*",)
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         options, ratio = super().read_config(fields, head), fields["mlp_ratio"]

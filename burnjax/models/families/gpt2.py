@@ -23,6 +23,7 @@ from burnjax.models.family import (
     written_token_fields,
 )
 from burnjax.models.generation_config import GenerationConfig
+from burnjax.models.gguf.architectures import Gpt2Architecture
 from burnjax.models.heads import DecoderPooler, HeadConfig, decoder_classifier, normal_linear
 from burnjax.models.layers import SMALL_NORMAL, TokenEmbedding, TokenModelConfig, checked_tokens
 
@@ -223,6 +224,7 @@ class Gpt2Family(Family):
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
+    _gguf = Gpt2Architecture("gpt2")
     kind, batch_size = "gpt", 8
     scratch_options = {"d_model": 128, "n_heads": 4, "n_layers": 4, "dropout": 0.0}
     reset_options = (

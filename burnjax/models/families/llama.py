@@ -17,6 +17,7 @@ from burnjax.models.family import (
     token_fields,
     written_token_fields,
 )
+from burnjax.models.gguf.architectures import LlamaArchitecture, QwenArchitecture
 from burnjax.models.heads import ACTIVATIONS, ActivationName
 from burnjax.models.layers import SMALL_NORMAL
 from burnjax.models.rope_json import read_rope, written_rope
@@ -228,6 +229,7 @@ class LlamaFamily(_LlamaLike):
     model_type, architectures = "llama", _LlamaLike.architectures_of("Llama")
     fields = {**_LlamaLike.fields, "attention_bias": "qkv_bias", "mlp_bias": "mlp_bias"}
     defaults = {**_LlamaLike.defaults, "attention_bias": False, "mlp_bias": False}
+    _gguf = LlamaArchitecture("llama")
 
     def read_config(self, fields: Fields, head: str) -> Fields:
         return super().read_config(fields, head) | {"output_bias": fields["attention_bias"]}
@@ -244,11 +246,13 @@ class MistralFamily(_LlamaLike):
         "sliding_window": 4096,
     }
     fixed = {**_LlamaLike.fixed, "layer_types": None}
+    _gguf = LlamaArchitecture("llama")
 
 
 @register_family
 class Qwen2Family(_LlamaLike):
     model_type, kind, architectures = "qwen2", "llama", _LlamaLike.architectures_of("Qwen2")
+    _gguf = QwenArchitecture("qwen2", has_own_head_size=False)
     defaults = {
         **_LlamaLike.defaults,
         "max_position_embeddings": 32768,

@@ -8,6 +8,7 @@ from burnjax import nn
 from burnjax.models.decoder import Decoder
 from burnjax.models.families.llama import LlamaConfig, Qwen2Family
 from burnjax.models.family import Fields, register_family
+from burnjax.models.gguf.architectures import QwenArchitecture
 
 
 class Qwen3(Decoder):
@@ -42,6 +43,7 @@ class Qwen3Family(Qwen2Family):
 
     model_type, config_class = "qwen3", Qwen3Config
     architectures = Qwen2Family.architectures_of("Qwen3")
+    _gguf = QwenArchitecture("qwen3", has_own_head_size=True)
     fields = {**Qwen2Family.fields, "attention_bias": "qkv_bias"}
     defaults = {**Qwen2Family.defaults, "head_dim": 128, "attention_bias": False}
     weights = {

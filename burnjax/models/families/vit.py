@@ -140,6 +140,13 @@ class VitFamily(Family):
     head_weights = {"image_classification": {"head": "classifier"}}
     ignored = ("pooler.*", "classifier.*", "decoder.*", "embeddings.mask_token")
     scratch_options = {"d_output": 1000, "d_model": 128, "d_ff": 512, "n_heads": 4, "n_layers": 4}
+    _renamed_modules = {
+        "encoder.layer.": "layers.",
+        **{f".attention.{name}.": f".{name[0]}_proj." for name in ("query", "key", "value")},
+        ".attention.output.dense.": ".attention.o_proj.",
+        ".intermediate.dense.": ".mlp.fc1.",
+        ".output.dense.": ".mlp.fc2.",
+    }
     _pixel_mean = _pixel_std = (0.5, 0.5, 0.5)
 
     def read_config(self, fields: Fields, head: str) -> Fields:
