@@ -84,6 +84,10 @@ class BaseAttention(Module):
         y = y.reshape(*y.shape[:2], y.shape[2] // d_head, d_head)
         return ops.swap_dims(y, 1, 2) if name == "value" else self._positioned(name, y, positions)
 
+    def _queries(self, x: Array, positions: Positions | None = None) -> tuple[Array, Array | None]:
+        """Also return the gate of the output, `[batch, steps, heads, d_head]`, if there is one."""
+        return self._heads("query", x, positions), None
+
     def _project_kv(
         self, key: Array, value: Array, mask_pad: Array | None, positions: Positions | None = None
     ) -> KeyValue:
@@ -131,11 +135,11 @@ class BaseAttention(Module):
                 "takes them only for self-attention. Pass mask_attn instead."
             )
         kv = self._project_kv(key, key if value is None else value, mask_pad, positions)
-        queries = self._heads("query", query, positions)
+        queries, gate = self._queries(query, positions)
         mask = self._combined_mask(queries, kv, mask_attn)
         options |= self._options(queries, kv)
         y = ops.attention(queries, kv.key, kv.value, mask, segment_ids=segment_ids, **options)
-        return self._joined(y)
+        return self._joined(y, gate)
 
     def _memory(self, context: Array, mask_pad: Array | None) -> KeyValue:
         """Project what is attended to and zero its padding, once for all steps of decoding."""
@@ -145,11 +149,11 @@ class BaseAttention(Module):
         return KeyValue(key, value, mask_pad)
 
     def _attend_to_memory(self, query: Array, memory: KeyValue) -> Array:
-        queries = self._heads("query", query)
+        queries, gate = self._queries(query)
         check_cached_rows(query, memory.key)
         mask, options = self._combined_mask(queries, memory, None), self._options(queries, memory)
         return self._joined(
-            attention_in_ranges(queries, memory.key, memory.value, None, mask, **options)
+            attention_in_ranges(queries, memory.key, memory.value, None, mask, **options), gate
         )
 
     def _options(self, queries: Array, kv: KeyValue, at: Array | None = None) -> dict[str, Any]:
@@ -161,8 +165,10 @@ class BaseAttention(Module):
             **self._score_options(jnp.arange(keys - steps, keys)[None] if at is None else at, keys),
         }
 
-    def _joined(self, heads: Array) -> Array:
-        return self.output(ops.flatten(ops.swap_dims(heads, 1, 2), 2))
+    def _joined(self, heads: Array, gate: Array | None = None) -> Array:
+        heads = ops.swap_dims(heads, 1, 2)
+        heads = heads if gate is None else ops.mul(heads, ops.sigmoid(gate))
+        return self.output(ops.flatten(heads, 2))
 
 
 class DecodingAttention(BaseAttention):
@@ -197,7 +203,8 @@ class DecodingAttention(BaseAttention):
         end = at[:, -1] + 1 if steps else cache.position
         advice = f"at most the cache's length, {length}. Make a longer one with init_cache"
         require("decode", "a row's count of steps", end, end <= length, advice)
-        queries, keys = (self._heads(name, x, Positions(at)) for name in ("query", "key"))
+        queries, gate = self._queries(x, Positions(at))
+        keys = self._heads("key", x, Positions(at))
         places = at if mask_pad is None else jnp.where(mask_pad, length, at)
 
         def written(old: Array, new: Array) -> Array:
@@ -209,7 +216,7 @@ class DecodingAttention(BaseAttention):
         if not options.pop("is_causal", True):
             raise ValueError("decode got a layer with is_causal=False, but expected a causal one.")
         ranges = key_ranges.around(at, length, True, options.pop("window", None))
-        y = self._joined(attention_in_ranges(queries, kv.key, kv.value, ranges, **options))
+        y = self._joined(attention_in_ranges(queries, kv.key, kv.value, ranges, **options), gate)
         filled = cache._replace(key=kv.key, value=kv.value, position=end)
         return nan_unless((end <= length)[:, None, None], y), filled
 
@@ -233,6 +240,8 @@ class Attention(DecodingAttention):
         softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`.
         query_norm: QK norm: normalizes each head of a query, before RoPE.
         key_norm: Likewise for a key.
+        output_gate: For gated attention. `query` is then twice as wide: each head's query is
+            followed by a gate, whose sigmoid multiplies the head's output.
 
     >>> config = nn.AttentionConfig(8, 4, n_heads_kv=2, is_causal=True, rope=nn.RopeConfig(2))
     >>> layer, x = config.init(key), jnp.ones((1, 3, 8))
@@ -249,6 +258,7 @@ class Attention(DecodingAttention):
     softcap: float | None = None
     query_norm: Module | None = None
     key_norm: Module | None = None
+    output_gate: bool = False
 
     def forward(
         self,
@@ -271,6 +281,13 @@ class Attention(DecodingAttention):
                 ids that it lies in, and positions start again in each run.
         """
         return self._attend(x, context, None, mask_pad, mask_attn, segment_ids)
+
+    def _queries(self, x: Array, positions: Positions | None = None) -> tuple[Array, Array | None]:
+        if not self.output_gate:
+            return super()._queries(x, positions)
+        y = self.query(sequences(type(self).__name__, "query", x, self.query.d_input))
+        queries, gate = jnp.split(y.reshape(*y.shape[:2], self.n_heads, 2 * self._d_head), 2, 3)
+        return self._positioned("query", queries, positions), gate
 
     def _positioned(self, name: str, heads: Array, positions: Positions | None) -> Array:
         if (norm := getattr(self, f"{name}_norm")) is not None:
@@ -311,6 +328,7 @@ class AttentionConfig(Config):
         softcap: Caps each scaled score `s` as `softcap * tanh(s / softcap)`.
         qk_norm: The norm of each head of the queries, and another of the keys, before RoPE.
         rope: Rotary position embedding for the queries and the keys.
+        output_gate: Whether a sigmoid gate multiplies each head's output, as in Qwen3.5.
         dropout: The probability of dropping an attention weight in training.
         qkv_bias: Whether the query, key and value projections have a bias.
         output_bias: Whether the output projection has one.
@@ -327,6 +345,7 @@ class AttentionConfig(Config):
     softcap: PositiveFloat | None = None
     qk_norm: RmsNormConfig | None = None
     rope: RopeConfig | None = None
+    output_gate: bool = False
     dropout: Fraction = 0.0
     qkv_bias: bool = True
     output_bias: bool = True
@@ -353,7 +372,8 @@ class AttentionConfig(Config):
     def init(self, key: Array, position_bias: RelativePositionBias | None = None) -> Attention:
         """Return the layer, with weights drawn from `key`. Layers may share a `position_bias`."""
         inner, shared = (self._d_head * x for x in (self.n_heads, self.n_heads_kv or self.n_heads))
-        projections = [(self.d_model, size, self.qkv_bias) for size in (inner, shared, shared)]
+        sizes = (2 * inner if self.output_gate else inner, shared, shared)
+        projections = [(self.d_model, size, self.qkv_bias) for size in sizes]
         query, keys, value, output = (
             LinearConfig(
                 d_input, d_output, bias=bias, initializer=self.initializer, layout="col"
@@ -380,4 +400,5 @@ class AttentionConfig(Config):
             softcap=self.softcap,
             query_norm=self.qk_norm.init() if self.qk_norm else None,
             key_norm=self.qk_norm.init() if self.qk_norm else None,
+            output_gate=self.output_gate,
         )

@@ -176,13 +176,20 @@ class RmsNorm(Module):
 
     Attributes:
         gamma: The `[d_model]` scale. PyTorch's `weight`.
+        zero_centered: Whether the scale is `1 + gamma`, as in Gemma and Qwen3.5.
     """
 
     gamma: Param
     epsilon: float = 1e-5
+    zero_centered: bool = False
 
     def forward(self, x: Array) -> Array:
-        return ops.rms_norm(_features(self, x, self.gamma), uncast(self.gamma), self.epsilon)
+        x, gamma = _features(self, x, self.gamma), uncast(self.gamma)
+        if not self.zero_centered:
+            return ops.rms_norm(x, gamma, self.epsilon)
+        # In 16 bits, the sum would round away most of gamma.
+        y = ops.rms_norm(x, ops.add_scalar(upcast_op(gamma), 1), self.epsilon)
+        return autocast_float32(ops.cast(y, jnp.promote_types(x.dtype, gamma.dtype)))
 
 
 class RmsNormConfig(Config):
@@ -191,14 +198,17 @@ class RmsNormConfig(Config):
     Attributes:
         d_model: The size of the last dim.
         epsilon: Added to the mean square before its root is taken.
+        zero_centered: Whether the scale is `1 + gamma`, so that weight decay draws it to 1.
     """
 
     d_model: PositiveInt
     epsilon: PositiveFloat = 1e-5
+    zero_centered: bool = False
 
     def init(self) -> RmsNorm:
         """Return the layer, with a scale of 1."""
-        return RmsNorm(Param(_full(self.d_model, 1)), self.epsilon)
+        gamma = Param(_full(self.d_model, 0 if self.zero_centered else 1))
+        return RmsNorm(gamma, self.epsilon, self.zero_centered)
 
 
 class GroupNorm(Module):

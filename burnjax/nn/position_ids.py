@@ -34,7 +34,7 @@ def without_padding(mask_pad: Array) -> Positions:
 
 def after(cache: KVCache, x: Array, mask_pad: Array | None) -> Array:
     """Count the steps of `x` on from those in a KV cache. Padding before any of them gets -1."""
-    check_cached_rows(x, cache.key)
+    check_cached_rows(x, cache.position)
     return cache.position[:, None] + _real_so_far(x.shape[:2], mask_pad) - 1
 
 

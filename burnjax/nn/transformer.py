@@ -21,6 +21,7 @@ from burnjax.nn.checks import sequences
 from burnjax.nn.dropout import Dropout
 from burnjax.nn.feed_forward import GatedMlpConfig, PositionWiseFeedForwardConfig
 from burnjax.nn.kv_cache import KeyValue, KVCache
+from burnjax.nn.linear_attention import GatedDeltaNetConfig
 from burnjax.nn.normalization import LayerNormConfig, RmsNormConfig
 
 
@@ -226,7 +227,7 @@ class TransformerBlockConfig(Config):
     (1, 3, 8)
     """
 
-    attention: Annotated[SerializeAsAny[AttentionConfig], _OR_ANOTHER]
+    attention: Annotated[SerializeAsAny[AttentionConfig | GatedDeltaNetConfig], _OR_ANOTHER]
     # The second of each pair has one more field, by which its JSON is told from the first's.
     mlp: Annotated[SerializeAsAny[PositionWiseFeedForwardConfig | GatedMlpConfig], _OR_ANOTHER]
     norm: RmsNormConfig | LayerNormConfig
