@@ -197,6 +197,11 @@ class GatedDeltaNetConfig(Config):
         check_divides("n_heads_qk", self.n_heads_qk or 1, "n_heads", self.n_heads)
         return self
 
+    @property
+    def _head_sizes(self) -> tuple[int, int, int]:
+        d_key = self.d_key or self.d_model // self.n_heads
+        return self.n_heads_qk or self.n_heads, d_key, self.d_value or d_key
+
     def init(self, key: Array) -> GatedDeltaNet:
         """Return the layer, with weights drawn from `key`.
 
@@ -204,8 +209,7 @@ class GatedDeltaNetConfig(Config):
         from 0.001 to 0.1. So the heads begin with memories of about 1 to 1,000 steps.
         """
         keys, heads, size = iter(split_key(key, 8)), self.n_heads, self.kernel_size
-        key_heads, d_key = self.n_heads_qk or heads, self.d_key or self.d_model // heads
-        d_value = self.d_value or d_key
+        key_heads, d_key, d_value = self._head_sizes
         channels = 2 * key_heads * d_key + heads * d_value
 
         def linear(d_input: int, d_output: int) -> Linear:

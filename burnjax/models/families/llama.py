@@ -110,6 +110,9 @@ class LlamaConfig(BaseDecoderConfig):
             self._d_head, theta=self.rope_theta, scaling=self.rope_scaling, d_rotary=d_rotary
         )
 
+    def _is_full(self, number: int) -> bool:
+        return number in self.full_attention_layers
+
     def _block_configs(self) -> Sequence[nn.TransformerBlockConfig]:
         return [self.block_config(number) for number in range(self.n_layers)]
 
@@ -121,7 +124,7 @@ class LlamaConfig(BaseDecoderConfig):
             n_heads_kv=self.n_heads_kv,
             d_head=self._d_head,
             is_causal=True,
-            window=None if number in self.full_attention_layers else self.sliding_window,
+            window=None if self._is_full(number) else self.sliding_window,
             rope=self._rope,
             dropout=self.attention_dropout,
             qkv_bias=self.qkv_bias,
