@@ -11,8 +11,9 @@ from burnjax.models.decoder import Decoder
 from burnjax.models.families.hybrid import HybridConfig, HybridFamily
 from burnjax.models.family import Fields, register_family
 from burnjax.models.heads import ActivationName
-from burnjax.models.rope_json import read_rope
 from burnjax.models.vision_tower import BesideVisionTower
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class Gemma3(Decoder):
@@ -100,19 +101,20 @@ class Gemma3Family(HybridFamily):
     _other_layer_type = "sliding_attention"
 
     def read_config(self, fields: Fields, head: str) -> Fields:
-        tables = dict(fields.get("rope_parameters") or {})
-        full, local = (tables.pop(f"{kind}_attention", None) or {} for kind in ("full", "sliding"))
-        theta = fields["rope_local_base_freq"]
-        own = read_rope(
-            fields | {"rope_scaling": local, "rope_parameters": {}, "rope_theta": theta}
-        )
-        if tables or "rope_scaling" in own:
+        tables = fields.get("rope_parameters") or {}
+        full, local = (tables.get(kind) or {} for kind in _LAYER_TYPES)
+        if (
+            tables.keys() - _LAYER_TYPES
+            or not (isinstance(full, dict) and isinstance(local, dict))
+            or (local.get("rope_type") or local.get("type")) not in (None, "default")
+        ):
             raise InputError(
-                f"its rope_parameters are {fields['rope_parameters']}, but expected a table for "
-                "full_attention, and one without scaling for sliding_attention."
+                f"its rope_parameters are {tables}, but expected a table for full_attention, and "
+                "one without scaling for sliding_attention."
             )
+        theta = local.get("rope_theta", fields["rope_local_base_freq"])
         rope = {"rope_scaling": full | (fields.get("rope_scaling") or {}), "rope_parameters": {}}
-        return super().read_config(fields | rope, head) | {"local_rope_theta": own["rope_theta"]}
+        return super().read_config(fields | rope, head) | {"local_rope_theta": theta}
 
     def write_config(self, config: Any) -> Fields:
         scalar = config.query_pre_attn_scalar or config._d_head
