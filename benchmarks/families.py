@@ -37,8 +37,11 @@ class Workload:
 _EXPERTS = {x: {"experts_implementation": x} for x in ("eager", "grouped_mm")}
 _MOE = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 _MOE |= {"norm_topk_prob": True, "output_router_logits": True}
+# The heads are of Qwen3.5's own size. On a CPU, transformers has only its PyTorch delta rule.
+_DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "intermediate_size": 896}
 
 WORKLOADS = {
+    "qwen3.5": Workload("qwen3_5_text", _SIZES | _ATTENTION | _DELTA),
     "qwen3-moe": Workload("qwen3_moe", _SIZES | _ATTENTION | _MOE, _EXPERTS),
 }
 

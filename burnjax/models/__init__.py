@@ -13,6 +13,7 @@ from burnjax.models.families.bert import (
 )
 from burnjax.models.families.clip import Clip as Clip, ClipConfig as ClipConfig
 from burnjax.models.families.dinov2 import Dinov2 as Dinov2, Dinov2Config as Dinov2Config
+from burnjax.models.families.gemma3 import Gemma3 as Gemma3, Gemma3Config as Gemma3Config
 from burnjax.models.families.gpt2 import (
     Gpt as Gpt,
     Gpt2Family as Gpt2Family,
@@ -34,6 +35,7 @@ from burnjax.models.families.modernbert import (
 )
 from burnjax.models.families.phi3 import Phi3 as Phi3, Phi3Config as Phi3Config
 from burnjax.models.families.qwen3 import Qwen3 as Qwen3, Qwen3Config as Qwen3Config
+from burnjax.models.families.qwen3_5 import Qwen35 as Qwen35, Qwen35Config as Qwen35Config
 from burnjax.models.families.qwen3_moe import Qwen3Moe as Qwen3Moe, Qwen3MoeConfig as Qwen3MoeConfig
 from burnjax.models.families.resnet import (
     ResNet as ResNet,

@@ -132,6 +132,9 @@ def updated_fields(family: Family, given: Mapping[str, Any], loaded: Any, config
     changed = {k: x for k, x in now.items() if k not in before or before[k] != x}
     if not changed and before.keys() == now.keys():
         return fields
+    if isinstance(text := changed.get("text_config"), dict):  # Its other fields stay, too.
+        news = {k: x for k, x in text.items() if before["text_config"].get(k) != x}
+        changed["text_config"] = fields["text_config"] | news
     whole = {
         k: x for k, x in now.items() if k not in ("model_type", "architectures", *LABEL_FIELDS)
     }

@@ -86,6 +86,9 @@ class Family:
     _renamed_modules: ClassVar[Mapping[str, str]] = {}
     _split_modules: ClassVar[Sequence[str]] = ()  # Globs over the tensors that it takes apart.
     _gguf: ClassVar[Any] = None  # A `gguf.Architecture`. A subclass does not inherit it.
+    _towers: ClassVar[Sequence[str]] = ()  # Like `ignored`, but they also stay under another head.
+    _other_prefixes: ClassVar[Sequence[str]] = ()  # What files have instead of `prefix`.
+    _renames: ClassVar[Mapping[str, str]] = {}  # Parts of names in older files, with today's.
     _float32_weights: ClassVar[Sequence[str]] = ()  # The ids that float16 leaves in float32.
     # The options that count layers, each with how those layers' names begin in the file.
     _layer_counts: ClassVar[Mapping[str, str]] = {"n_layers": ""}

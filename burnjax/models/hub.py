@@ -39,7 +39,7 @@ from burnjax.models.peft.config import ADAPTER_CONFIG, AdapterConfig
 from burnjax.models.peft.reading import Adapter
 from burnjax.models.pooling import PoolingConfig, PoolingMode
 from burnjax.models.sentence_transformers import reader_of, supported_pooling, with_pooling
-from burnjax.models.weights import Weights
+from burnjax.models.weights import Weights, matches
 
 if TYPE_CHECKING:
     from burnjax.data._internal import PretrainedTokenizer
@@ -288,7 +288,7 @@ class Pretrained:
             self.fields,
             assets,
             unused,
-            self.family.prefix if weights.prefixed else "",
+            weights.prefix,
             own_dtype if dtype is None or jnp.dtype(dtype).name == own_dtype else None,
             tuple(new),
             base,
@@ -307,6 +307,8 @@ class Pretrained:
 
     def _for_another_head(self, origin: Origin, config: Any) -> Origin:
         """The old head's tensors go. A pooler is a part of transformers' models without a head."""
+        if towers := {k: x for k, x in origin.tensors.items() if matches(k, self.family._towers)}:
+            return origin.replace(fields=self._relabelled(config), tensors=towers)
         is_bare, prefix = head_of(self.family, config) == "none", self.family.prefix
         tensors = {name.removeprefix(prefix): x for name, x in origin.tensors.items()}
         pooler = {name: x for name, x in tensors.items() if is_bare and name.startswith("pooler.")}
@@ -359,7 +361,7 @@ class Pretrained:
         return read_tokenizer(self._files_with(*VOCABULARY_FILES))
 
     def _pad_token_given(self, tokenizer: "PretrainedTokenizer | None") -> int | None:
-        fields = dict(self.family.defaults) | self.fields
+        fields = dict(self.family.defaults) | self.fields | (self.fields.get("text_config") or {})
         # transformers may add a pad token for which the model has no embedding.
         known = min(tokenizer.vocab_size, fields.get("vocab_size", math.inf)) if tokenizer else 0
         if tokenizer and tokenizer.pad_token < known and not self.family._has_fixed_pad_token:

@@ -34,17 +34,20 @@ class Weights:
     path: Path
     tensors: Record
     prefixed: frozenset[str]
+    prefix: str  # That of those tensors in the file.
 
     @classmethod
     def read(cls, family: Family, fields: Fields, path: Path) -> Self:
-        tensors, prefixed = {}, set()
-        for name, tensor in store.read(path).items():
-            for old, new in _OLD_NORM_NAMES.items():
+        tensors, prefixed, stored = {}, set(), store.read(path)
+        prefixes = sorted((family.prefix, *family._other_prefixes), key=len, reverse=True)
+        prefix = next((x for x in prefixes if any(name.startswith(x) for name in stored)), "")
+        for name, tensor in stored.items():
+            for old, new in {**_OLD_NORM_NAMES, **family._renames}.items():
                 name = name.replace(old, new)
-            short = name.removeprefix(family.prefix)
+            short = name.removeprefix(prefix)
             tensors[short] = tensor.T if is_transposed(family, name) else tensor
             prefixed |= {short} - {name}
-        return cls(family, fields, path, tensors, frozenset(prefixed))
+        return cls(family, fields, path, tensors, frozenset(prefixed), prefix)
 
     @property
     def dtype(self) -> str | None:
@@ -108,15 +111,17 @@ class Weights:
     def _pop_unused(self, used: set[str]) -> Record:
         """A tied weight's copy is dropped, since training would leave it behind."""
         family, tensors = self.family, self.tensors
-        names = [x for x in tensors if x not in used and matches(x, family.ignored)]
+        ignored = (*family.ignored, *family._towers)
+        names = [x for x in tensors if x not in used and matches(x, ignored)]
         unused = {name: tensors.pop(name) for name in names}
         return {
-            family.prefix * (name in self.prefixed) + name: x.T
-            if is_transposed(family, name)
-            else x
+            self.prefix * (name in self.prefixed) + name: x.T if is_transposed(family, name) else x
             for name, x in unused.items()
-            if not matches(name, family._buffers)
-            and not (x.ndim == 2 and any(np.array_equal(x, y) for y in tensors.values()))
+            if matches(name, family._towers)
+            or not (
+                matches(name, family._buffers)
+                or (x.ndim == 2 and any(np.array_equal(x, y) for y in tensors.values()))
+            )
         }
 
     def _blank(self, config: Any, dtype: DTypeLike | None) -> Module:

@@ -135,6 +135,11 @@ from burnjax.nn.interpolate import (
 )
 from burnjax.nn.kv_cache import KVCache as KVCache
 from burnjax.nn.linear import Linear as Linear, LinearConfig as LinearConfig
+from burnjax.nn.linear_attention import (
+    DeltaNetCache as DeltaNetCache,
+    GatedDeltaNet as GatedDeltaNet,
+    GatedDeltaNetConfig as GatedDeltaNetConfig,
+)
 from burnjax.nn.load_balancing import (
     Routing as Routing,
     auxiliary_loss as auxiliary_loss,

@@ -44,6 +44,7 @@ from burnjax.ops.nn.cross_entropy import (
     cross_entropy_with_logits as cross_entropy_with_logits,
 )
 from burnjax.ops.nn.deform_conv import deform_conv2d as deform_conv2d
+from burnjax.ops.nn.delta_rule import gated_delta_rule as gated_delta_rule
 from burnjax.ops.nn.dropout import dropout as dropout
 from burnjax.ops.nn.grid_sample import (
     affine_grid_2d as affine_grid_2d,

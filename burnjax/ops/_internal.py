@@ -23,6 +23,7 @@ from burnjax.ops.base.shapes import unbroadcast
 from burnjax.ops.base.windows import Padding, PerDim, Windows, parse_windows
 from burnjax.ops.nn.attention import attention_in_ranges
 from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
+from burnjax.ops.nn.delta_rule import short_conv
 from burnjax.ops.nn.expert_dispatch import combine, dispatch, sort_by_expert
 from burnjax.ops.nn.interpolate import cubic
 from burnjax.ops.nn.normalization import batch_norm_inference

@@ -67,6 +67,7 @@ CATALOGUE = [
     (nn.TransformerDecoderConfig(4, 6, 2, 1), SEQUENCES * 2),
     (nn.AttentionConfig(4, 2, n_heads_kv=1, window=2, rope=nn.RopeConfig(2)), SEQUENCES),
     (nn.GatedMlpConfig(4, 6), SEQUENCES),
+    (nn.GatedDeltaNetConfig(4, 2, n_heads_qk=1, d_key=3), SEQUENCES),
     (nn.TransformerBlockConfig(QK_NORM, nn.GatedMlpConfig(4, 6), nn.RmsNormConfig(4)), SEQUENCES),
     (nn.RopeConfig(4, scaling=nn.RopeScaling("dynamic", 2, original_max_positions=2)), SEQUENCES),
     (nn.RelativePositionBiasConfig(2), [np.arange(2), np.arange(3)]),

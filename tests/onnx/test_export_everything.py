@@ -63,7 +63,8 @@ READY = {
 
 
 def test_no_ready_model_is_left_out():
-    assert {*READY, "gpt", "bert", "llama", "qwen3", "vit"} == KINDS["model"].keys()
+    families = {"gpt", "bert", "llama", "qwen3", "vit", "qwen3_5", "gemma3"}
+    assert {*READY, *families} == KINDS["model"].keys()
 
 
 @pytest.mark.parametrize("kind", READY)

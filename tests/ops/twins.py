@@ -166,6 +166,27 @@ def attention(q, k, v, mask, bias, *, scale, softcap, is_causal, quiet_softmax, 
     return nnf.scaled_dot_product_attention(q, k, v, added, scale=1.0, enable_gqa=True)
 
 
+def gated_delta_rule(q, k, v, g, beta, state, *, scale, normalize_qk, mask_pad, segment_ids):
+    """A step at a time, for each row."""
+    if normalize_qk:
+        q, k = (x * (x.square().sum(3, True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // k.shape[2], 2) for x in (q, k))
+    y, last = torch.zeros_like(v), []
+    for row in range(len(v)):
+        s = v.new_zeros(*k.shape[2:], v.shape[3]) if state is None else state[row]
+        seen = None  # The last real step.
+        for t in range(v.shape[1]):
+            if mask_pad is not None and mask_pad[row, t]:
+                continue
+            if segment_ids is not None and seen is not None:
+                s = s * (segment_ids[row, seen : t + 1] == segment_ids[row, t]).all()
+            s, key, seen = s * g[row, t, :, None, None].exp(), k[row, t, :, :, None], t
+            s = s + beta[row, t, :, None, None] * key * (v[row, t, :, None] - key.mT @ s)
+            y[row, t] = (q[row, t, :, None] @ s)[:, 0]
+        last.append(s)
+    return y * (q.shape[3] ** -0.5 if scale is None else scale), torch.stack(last)
+
+
 def cross_entropy(logits, targets, *, weights, smoothing, pad_tokens, reduction):
     ignored = torch.isin(targets, torch.tensor(pad_tokens))
     options = {"weight": None if weights is None else weights.detach(), "reduction": reduction}
@@ -238,6 +259,7 @@ def keeping_dim(function, **options):
 
 TWINS = {
     **{name: getattr(nnf, name) for name in ("gelu", "silu", "mish", "glu", "tanhshrink")},
+    "gated_delta_rule": gated_delta_rule,
     "gelu_approximate": lambda x: nnf.gelu(x, approximate="tanh"),
     **{f"conv{dims}d": conv for dims in (1, 2, 3)},
     **{f"conv_transpose{dims}d": conv_transpose for dims in (1, 2, 3)},

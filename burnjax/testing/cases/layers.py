@@ -190,6 +190,27 @@ def _attention(draws: Draws) -> Call:
     )
 
 
+@case("gated_delta_rule")
+def _gated_delta_rule(draws: Draws) -> Call:
+    rows, key_heads = (draws.side(turn=1), draws.side(turn=4)), draws.pick(2, 1)
+    heads, d_key, d_value = (
+        key_heads * draws.pick(2, 1, 3),
+        draws.pick(3, 2, 4),
+        draws.pick(2, 1, 5),
+    )
+    return draws.call(
+        *(draws.values(*rows, key_heads, d_key, low=-0.8, high=0.8) for _ in range(2)),
+        draws.values(*rows, heads, d_value),
+        draws.values(*rows, heads, low=-1, high=0),
+        draws.values(*rows, heads, low=0, high=1),
+        draws.maybe(draws.values(rows[0], heads, d_key, d_value)),
+        scale=draws.maybe(draws.positive()),
+        normalize_qk=draws.pick(True, False),
+        mask_pad=draws.pick(None, draws.mask(*rows)),
+        segment_ids=draws.maybe(draws.mask(*rows).cumsum(1, np.int32) % 2),
+    )
+
+
 @case("cross_entropy linear_cross_entropy")
 def _cross_entropy(draws: Draws) -> Call:
     rows, classes = draws.shape(2, 1, 0), draws.side(least=1, turn=2)

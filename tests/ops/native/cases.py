@@ -14,6 +14,7 @@ from burnjax.ops._internal import (
     lora_linear,
     lstm_steps,
     quantized_linear,
+    short_conv,
 )
 
 
@@ -188,6 +189,35 @@ def _drawn_recurrent(op, rng):
     return recurrent(rng, op, steps, batch, _size(rng, 150), is_real, bool(rng.random() < 0.5))
 
 
+def delta_rule(rng, batch, steps, key_heads, heads, d_key, d_value, has_state=False, **options):
+    keys, values = (batch, steps, key_heads, d_key), (batch, steps, heads, d_value)
+    q, k, v, state = _normal(rng, keys, keys, values, (batch, heads, d_key, d_value))
+    g, beta = rng.random((2, batch, steps, heads), np.float32)
+    inputs = [q, k / (2 * d_key**0.5), v, -(g**8), beta, state][: 5 + has_state]
+    return Case(functools.partial(ops.gated_delta_rule, **options), inputs)
+
+
+def _drawn_delta_rule(rng):
+    batch, key_heads, group = rng.integers(1, 4, 3).tolist()
+    steps, options = 2 + _size(rng, 200), {"normalize_qk": rng.random() < 0.5}
+    if rng.random() < 0.5:
+        options["segment_ids"] = (rng.random((batch, steps)) < 0.05).cumsum(1)
+    sizes = batch, steps, key_heads, key_heads * group, 1 + _size(rng, 140), _size(rng, 140)
+    return delta_rule(rng, *sizes, rng.random() < 0.5, **options)
+
+
+def causal_conv(rng, batch, steps, channels, size, is_packed):
+    positions = rng.integers(0, 2 * size, (batch, steps), np.int32) if is_packed else None
+    inputs = _normal(rng, (batch, steps, channels), (size, channels))
+    return Case(lambda x, weight: short_conv(x, weight, positions), inputs)
+
+
+def _drawn_causal_conv(rng):
+    # With several channels, since a lone gradient may be a sum that cancels.
+    sizes = _size(rng, 4), _size(rng, 200), 2 + _size(rng, 1200), _size(rng, 6)
+    return causal_conv(rng, *sizes, rng.random() < 0.5)
+
+
 DRAWN = {
     **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
     "matmul": _drawn_matmul,
@@ -200,6 +230,8 @@ DRAWN = {
     "layer_norm": _drawn_layer_norm,
     "attention": _drawn_attention,
     "linear_loss": _drawn_linear_loss,
+    "delta_rule": _drawn_delta_rule,
+    "short_conv": _drawn_causal_conv,
     **{name: functools.partial(_drawn_recurrent, name) for name in ("lstm", "gru")},
 }
 
@@ -236,6 +268,8 @@ FULL_SIZE = {
     "packed attention": lambda r: attention(r, 2, 4, 2, 2000, 2000, 64, 64, **_PACKED),
     "padded keys": lambda r: attention(r, 8, 4, 2, 128, 128, 64, 64, mask=_PADDED, dropout=0.25),
     "linear_loss": lambda r: linear_loss(r, 1031, 256, 16384, offset=30),
+    "delta_rule": lambda r: delta_rule(r, 1, 1000, 2, 4, 128, 128, normalize_qk=True),
+    "short_conv": lambda r: causal_conv(r, 2, 1000, 1536, 4, True),
     "lstm": lambda r: recurrent(r, "lstm", 128, 32, 256),
     "gru": lambda r: recurrent(r, "gru", 128, 32, 256),
 }

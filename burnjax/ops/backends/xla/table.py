@@ -36,6 +36,7 @@ from burnjax.ops.backends.xla.native import (
     convolution as conv,
     cross_entropy as loss,
     decoding,
+    delta_rule as delta,
     grouped_matmul as grouped,
     matmul,
     normalization as norm,
@@ -88,6 +89,10 @@ ALGORITHMS = (
     Foreign(k.lstm_bwd, "native", recurrent.lstm_bwd, "cpu", recurrent.supports),
     Foreign(k.gru_fwd, "native", recurrent.gru_fwd, "cpu", recurrent.supports, takes_used=True),
     Foreign(k.gru_bwd, "native", recurrent.gru_bwd, "cpu", recurrent.supports),
+    Foreign(k.delta_rule_fwd, "native", delta.fwd, "cpu", delta.supports, takes_used=True),
+    Foreign(k.delta_rule_bwd, "native", delta.bwd, "cpu", delta.supports),
+    Foreign(k.short_conv_fwd, "native", delta.conv_fwd, "cpu", delta.supports_conv),
+    Foreign(k.short_conv_bwd, "native", delta.conv_bwd, "cpu", delta.supports_conv),
 
     *CUDA_ALGORITHMS,
 

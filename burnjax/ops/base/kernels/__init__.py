@@ -21,6 +21,10 @@ from burnjax.ops.base.kernels.cross_entropy import (
     linear_logsumexp_with_grads as linear_logsumexp_with_grads,
     softmax_weights as softmax_weights,
 )
+from burnjax.ops.base.kernels.delta_rule import (
+    delta_rule_bwd as delta_rule_bwd,
+    delta_rule_fwd as delta_rule_fwd,
+)
 from burnjax.ops.base.kernels.general import (
     channel_sum as channel_sum,
     delay as delay,
@@ -55,6 +59,10 @@ from burnjax.ops.base.kernels.recurrent import (
     gru_fwd as gru_fwd,
     lstm_bwd as lstm_bwd,
     lstm_fwd as lstm_fwd,
+)
+from burnjax.ops.base.kernels.short_conv import (
+    short_conv_bwd as short_conv_bwd,
+    short_conv_fwd as short_conv_fwd,
 )
 
 _list_exports(globals())
