@@ -101,13 +101,19 @@ class Router(Module):
             upcast(operand("Router", x, FLOATS)), upcast(uncast(self.weight))
         )
         probabilities = ops.softmax(logits, -1)
-        experts = lax.top_k(lax.stop_gradient(probabilities), self.top_k)[1]
+        experts = _most_probable(probabilities, self.top_k)
         weights = ops.gather(probabilities, -1, experts)
         if self.normalize:
             weights = ops.div(weights, ops.sum_dim(weights, -1))
         routing = Routing(probabilities, experts, weights)
         report_routing(routing, self.load_balancing)
         return routing
+
+
+def _most_probable(probabilities: Array, count: int) -> Array:
+    rows = lax.stop_gradient(probabilities).reshape(-1, probabilities.shape[-1])
+    experts = on_each_shard(lambda _, rows: lax.top_k(rows, count)[1], None, rows)
+    return experts.reshape(*probabilities.shape[:-1], count)
 
 
 class Experts(Module):

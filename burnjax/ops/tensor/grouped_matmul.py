@@ -64,7 +64,8 @@ _Saved = tuple[Array, ...]
 def _forward(
     backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool
 ) -> tuple[Array, _Saved]:
-    return kernels.grouped_matmul(backend, x, weight, sizes, is_transposed), (x, weight, sizes)
+    product = kernels.grouped_matmul_nt if is_transposed else kernels.grouped_matmul
+    return product(backend, x, weight, sizes), (x, weight, sizes)
 
 
 def _backward(
@@ -72,7 +73,7 @@ def _backward(
 ) -> tuple[Array, Array, None]:
     x, weight, sizes = saved
     left, right = (dy, x) if is_transposed else (x, dy)
-    dx = kernels.grouped_matmul(backend, dy, weight, sizes, not is_transposed)
+    dx, _ = _forward(backend, dy, weight, sizes, not is_transposed)
     return dx, kernels.grouped_matmul_tn(backend, left, right, sizes), None
 
 

@@ -4,7 +4,7 @@
 mean group, so this takes at most twice the arithmetic that is needed.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,14 +59,20 @@ class _Tiling:
         return jnp.where(has_group[:, None], y[tile, row - self.tiles.start[tile]], 0)
 
 
-def supports(*args: Any) -> bool:
-    return is_static(*(x for x in args if not isinstance(x, bool)))
+def supports(*arrays: Array) -> bool:
+    return is_static(*arrays)
 
 
-def matmul(backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool) -> Array:
+def matmul(
+    backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool = False
+) -> Array:
     tiling, matrix = _Tiling(backend, sizes, len(x)), "nk" if is_transposed else "kn"
     y = jnp.einsum(f"tmk,t{matrix}->tmn", tiling.tiled(x), tiling.of_each(weight))
     return tiling.untiled(y)
+
+
+def matmul_nt(backend: Backend, x: Array, weight: Array, sizes: Array) -> Array:
+    return matmul(backend, x, weight, sizes, is_transposed=True)
 
 
 def matmul_tn(backend: Backend, x: Array, y: Array, sizes: Array) -> Array:

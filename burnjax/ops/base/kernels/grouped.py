@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core import Backend
-from burnjax.ops.base.kernels.general import delay, matmul, matmul_nt, matmul_tn
+from burnjax.ops.base.kernels.general import delay, matmul, matmul_tn
 from burnjax.ops.base.kernels.kernel import Kernel, shortcut_for
 from burnjax.ops.base.kernels.quantized import dequantized
 
@@ -25,27 +25,28 @@ def group_bounds(sizes: Array, rows: int) -> tuple[Array, Array]:
 def _memberships(sizes: Array, rows: int) -> Array:
     """`[groups, rows, 1]`"""
     starts, ends = (x[:-1, None, None] for x in group_bounds(sizes, rows))
-    row = jnp.arange(rows)[:, None]
+    row = jnp.arange(rows)[None, :, None]
     return (starts <= row) & (row < ends)
 
 
-@shortcut_for(matmul, matmul_nt)
+@shortcut_for(matmul)
 @Kernel
-def grouped_matmul(
-    backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool
-) -> Array:
-    """`[m, k]` and `[groups, k, n]` give `[m, n]`. A row of no group gives zeros.
-
-    With `is_transposed`, the weight is `[groups, n, k]`.
-    """
-    product = matmul_nt if is_transposed else matmul
+def grouped_matmul(backend: Backend, x: Array, weight: Array, sizes: Array) -> Array:
+    """`[m, k]` and `[groups, k, n]` give `[m, n]`. A row of no group gives zeros."""
 
     def step(y: Array, group: Any) -> tuple[Array, None]:
         matrix, is_member = group
-        return jnp.where(is_member, product(backend, jnp.where(is_member, x, 0), matrix), y), None
+        return jnp.where(is_member, matmul(backend, jnp.where(is_member, x, 0), matrix), y), None
 
-    zeros = jnp.zeros_like(x, shape=(x.shape[0], weight.shape[1 if is_transposed else 2]))
+    zeros = jnp.zeros_like(x, shape=(x.shape[0], weight.shape[2]))
     return lax.scan(step, zeros, (weight, _memberships(sizes, x.shape[0])))[0]
+
+
+@shortcut_for(matmul, grouped_matmul)
+@Kernel
+def grouped_matmul_nt(backend: Backend, x: Array, weight: Array, sizes: Array) -> Array:
+    """Likewise for a weight of `[groups, n, k]`."""
+    return grouped_matmul(backend, x, weight.mT, sizes)
 
 
 @shortcut_for(matmul, matmul_tn)
@@ -60,10 +61,10 @@ def grouped_matmul_tn(backend: Backend, x: Array, y: Array, sizes: Array) -> Arr
     return products
 
 
-@shortcut_for(matmul, matmul_nt, grouped_matmul)
+@shortcut_for(matmul, grouped_matmul, grouped_matmul_nt)
 @Kernel
 def grouped_quantized_matmul(
     backend: Backend, x: Array, data: Array, scale: Array, sizes: Array
 ) -> Array:
     """As `quantized_matmul`, with a leading dim of groups on `data` and `scale`."""
-    return grouped_matmul(backend, x, dequantized(data, delay(backend, scale, x)), sizes, True)
+    return grouped_matmul_nt(backend, x, dequantized(data, delay(backend, scale, x)), sizes)

@@ -8,6 +8,7 @@ from burnjax.ops.backends.xla.cuda import (
     cross_entropy as loss,
     cudnn_attention as cudnn,
     flash_attention as flash,
+    grouped_matmul as grouped,
     matmul,
     quantized,
 )
@@ -16,6 +17,7 @@ from burnjax.ops.backends.xla.dispatch import Algorithm as Row, ForeignAlgorithm
 from burnjax.ops.base import kernels as k
 
 _FWD = Check(attention_examples.fwd, attention_examples.comparable)
+_GROUPED: dict[str, Any] = {"supports": grouped.supports, "passes_check": Check(grouped.example)}
 _BWD = Check(attention_examples.bwd)
 
 
@@ -42,6 +44,9 @@ ALGORITHMS = (
             takes_used=True, split=loss.SPLIT, passes_check=Check(loss.example)),
     Foreign(k.quantized_matmul, "decoding_triton", quantized.matmul, "cuda", quantized.supports,
             quantized.is_faster, split=quantized.SPLIT, passes_check=Check(quantized.example)),
+    Foreign(k.grouped_matmul, "triton", grouped.matmul, "cuda", **_GROUPED),
+    Foreign(k.grouped_matmul_nt, "triton", grouped.matmul_nt, "cuda", **_GROUPED),
+    Foreign(k.grouped_matmul_tn, "triton", grouped.matmul_tn, "cuda", **_GROUPED),
     Row(k.matmul, "unmerged", matmul.matmul, "cuda", is_faster=matmul.is_faster),
     Row(k.matmul_nt, "unmerged", matmul.matmul_nt, "cuda", is_faster=matmul.is_faster),
 )

@@ -11,13 +11,19 @@ _MAX_QUANTIZED_ROWS = 512  # In the mean group. More repay writing all the weigh
 _WIDEST_VECTOR = 16
 
 
-def supports(x: Array, other: Array, sizes: Array, is_transposed: bool = False) -> bool:
+def supports(x: Array, other: Array, sizes: Array) -> bool:
     return is_static(sizes) and can_run(x, other)
 
 
-def matmul(backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool) -> Array:
+def matmul(
+    backend: Backend, x: Array, weight: Array, sizes: Array, is_transposed: bool = False
+) -> Array:
     shape = len(x), weight.shape[1 if is_transposed else 2]
     return call("grouped_matmul", [x, weight, sizes], [shape], [is_transposed])[0]
+
+
+def matmul_nt(backend: Backend, x: Array, weight: Array, sizes: Array) -> Array:
+    return matmul(backend, x, weight, sizes, is_transposed=True)
 
 
 def matmul_tn(backend: Backend, x: Array, y: Array, sizes: Array) -> Array:
