@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 TEXT = """
 data = {kind = "text", path = "t.txt", length = 8}
 optimizer.lr = 0.02
-train.epochs = 3
+train = {epochs = 6, batch_size = 8}
 """
 SIZES = "d_model = 16, d_ff = 16, n_heads = 2, n_layers = 1"
 

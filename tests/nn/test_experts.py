@@ -130,7 +130,8 @@ def test_on_a_mesh_each_device_sorts_only_its_own_tokens():
     layer = jax.device_put(mixture(), NamedSharding(mesh, PartitionSpec()))
     x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("data")))
     program = jax.jit(lambda *x: with_gradients(nn.MixtureOfExperts.__call__, *x)).lower(layer, x)
-    assert "all-gather" not in (program := program.compile()).as_text()
+    program = program.compile()
+    assert "all-gather" not in program.as_text()
     assert_trees_close(program(layer, x), compiled(lambda: with_gradients(dense, mixture(), X))())
 
 

@@ -1,4 +1,7 @@
-"""Grouped matrix products. `C` is a `grouped_matmul.Constants`."""
+"""Grouped matrix products. `C` is a `grouped_matmul.Constants`.
+
+The matrices' sides come in units of `C.unit`, from which Triton knows that it may load vectors.
+"""
 
 import triton
 import triton.language as tl
@@ -20,6 +23,7 @@ def matmul(
 
     Neighbouring programs share their rows, and those of the next tile mostly share the matrix.
     """
+    depth, width = depth * C.unit, width * C.unit
     column_blocks = tl.cdiv(width, C.columns)
     tiles += 3 * (tl.program_id(0) // column_blocks)
     group, start, end = tl.load(tiles), tl.load(tiles + 1), tl.load(tiles + 2)
@@ -55,6 +59,7 @@ def matmul_tn(
     C: constexpr,
 ) -> None:
     """A program sums one block of a group's matrix over all its rows, so none needs an atomic."""
+    height, width = height * C.unit, width * C.unit
     column_blocks = tl.cdiv(width, C.columns)
     blocks = tl.cdiv(height, C.rows) * column_blocks
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks

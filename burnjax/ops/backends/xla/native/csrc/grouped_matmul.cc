@@ -67,22 +67,20 @@ template <class WeightRows>
 void multiply_few_rows(const Block& block, const Array<float>& x, WeightRows weight_rows,
                        const Array<float>& y) {
   const Index rows = block.rows.size(), depth = x.dim(1), width = y.dim(1);
-  const Index stride = round_up(rows, kLanes), runs = ceil_div(block.columns.size(), kStreamedRows);
-  const Scratch packed(packed_size(depth, rows)), sums(kStreamedRows * stride);
-  const float* own = x + block.rows.begin * depth;
-  Panels panels{packed, stride};
-  if (stride < kPanel) {  // A whole panel would spread them over the cache.
-    std::fill_n(static_cast<float*>(packed), depth * stride, 0.0f);
-    transpose(own, depth, rows, depth, packed, stride);
-  } else {
-    panels = pack(Matrix{own, depth}.transposed(), depth, rows, packed);
+  const Index filled = round_up(rows, kLanes), stride = padded_stride(rows);
+  const Scratch packed(depth * stride), sums(kOwnColumns * stride);
+  for (Index k = 0; k < depth && rows < filled; ++k) {
+    store(packed + k * stride + filled - kLanes, Vec{});
   }
-  for (Index run = 0; run < runs; ++run) {
-    const Range some = block_of(block.columns.size(), kStreamedRows, run);
-    const Index first = block.columns.begin + some.begin;
-    const Matrix left{weight_rows(Range{first, first + some.size()}), depth};
-    multiply({some.size(), stride, depth}, left, panels, {sums, stride});
-    transpose(sums, stride, some.size(), rows, y + block.rows.begin * width + first, width);
+  transpose_matrix(x + block.rows.begin * depth, depth, rows, depth, packed, stride);
+  for (Index first = block.columns.begin; first < block.columns.end; first += kOwnColumns) {
+    const Index columns = std::min(kOwnColumns, block.columns.end - first);
+    for (Index j = 0; j < columns; j += kStreamedRows) {
+      const Index count = std::min(kStreamedRows, columns - j);
+      multiply({count, filled, depth}, weight_rows(Range{first + j, first + j + count}),
+               {packed, stride}, {sums + j * stride, stride});
+    }
+    transpose_matrix(sums, stride, columns, rows, y + block.rows.begin * width + first, width);
   }
 }
 
@@ -106,7 +104,11 @@ struct GroupedMatmul : Call {
       const float* matrix = weight + block.group * depth * width;
       if (streams(block.rows.size())) {
         return multiply_few_rows(
-            block, x, [&](Range rows) { return matrix + rows.begin * depth; }, y);
+            block, x,
+            [&](Range rows) {
+              return Streamed{{matrix + rows.begin * depth, depth}, kStreamedRows * depth};
+            },
+            y);
       }
       const Matrix right = is_transposed ? Matrix{matrix, 1, depth} : Matrix{matrix, width};
       multiply_block({block.rows.size(), block.columns.size(), depth},
@@ -149,10 +151,10 @@ struct GroupedQuantizedMatmul : Call {
     auto limits = [&](Index) { return std::pair{kFewRows, width}; };
     for_blocks(threads, sizes, y, limits, [&](const Block& block) {
       const Scratch floats(kStreamedRows * depth);
-      auto weight_rows = [&](Range rows) -> const float* {
+      auto weight_rows = [&](Range rows) {
         const Index first = (block.group * width + rows.begin) * blocks;
         dequantize({first, first + rows.size() * blocks}, floats);
-        return floats;
+        return Matrix{floats, depth};
       };
       multiply_few_rows(block, x, weight_rows, y);
     });

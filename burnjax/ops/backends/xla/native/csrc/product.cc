@@ -1,5 +1,7 @@
 #include "product.h"
 
+#include <utility>
+
 namespace burnjax {
 namespace {
 
@@ -70,6 +72,11 @@ INLINE void tile(const Strip<Left>& strip, Index first_row) {
 #pragma GCC unroll 4
   for (Index k = 0; k < strip.depth; ++k, right += strip.right_stride) {
     const Index offset = strip.left.offset(k);
+    if constexpr (std::is_same_v<Left, Streamed>) {
+      if (k % kCacheLine == 0) {
+        UNROLL for (int i = 0; i < Rows; ++i) __builtin_prefetch(rows[i] + k + strip.left.ahead);
+      }
+    }
     Vec factors[Vectors];
     UNROLL for (int j = 0; j < Vectors; ++j) factors[j] = load(right + j * kLanes);
     UNROLL for (int i = 0; i < Rows; ++i) {
@@ -137,6 +144,34 @@ void multiply_blocks(ProductSize size, Left left, Panels right, Product result, 
   }
 }
 
+// The lanes of `a` and `b` in turn, from lane `First` of each.
+template <int First, int... Lane>
+INLINE Vec interleaved(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return SHUFFLE(a, b, (First + Lane / 2 + Lane % 2 * int(kLanes))...);
+}
+
+// A square of up to `kLanes` rows, each of `inputs`. The result's rows are each of `outputs`.
+template <class Inputs, class Outputs>
+INLINE void transpose_square(const float* from, Index stride, Inputs inputs, float* to,
+                             Index to_stride, Outputs outputs) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
+  constexpr int kHalf = kLanes / 2;
+  Vec x[kLanes], mixed[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    x[i] = i < outputs.count ? inputs.load(from + i * stride) : Vec{};
+  }
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    UNROLL for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = interleaved<0>(x[i], x[i + kHalf], kEach);
+      mixed[2 * i + 1] = interleaved<kHalf>(x[i], x[i + kHalf], kEach);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) x[i] = mixed[i];
+  }
+  UNROLL for (int j = 0; j < kLanes; ++j) {
+    if (j < inputs.count) outputs.store(to + j * to_stride, x[j]);
+  }
+}
+
 constexpr Index kCopyStride = padded_stride(kDepthBlock);
 
 // Read across its rows, a transposed block would crowd the L1 cache.
@@ -164,8 +199,22 @@ void multiply(ProductSize size, Matrix left, Panels right, Product result, bool 
   multiply_blocks(size, left, right, result, adds);
 }
 
+void multiply(ProductSize size, Streamed left, Panels right, Product result, bool adds) {
+  multiply_blocks(size, left, right, result, adds);
+}
+
 void multiply(ProductSize size, Gathered left, Panels right, Product result, bool adds) {
   multiply_blocks(size, left, right, result, adds);
+}
+
+void transpose_matrix(const float* from, Index stride, Index rows, Index columns, float* to,
+                      Index to_stride) {
+  for_vectors(rows, [&](Index i, auto outputs) {
+    for_vectors(columns, [&](Index j, auto inputs) {
+      transpose_square(from + i * stride + j, stride, inputs, to + j * to_stride + i, to_stride,
+                       outputs);
+    });
+  });
 }
 
 Panels pack(Matrix matrix, Index depth, Index columns, float* to) {

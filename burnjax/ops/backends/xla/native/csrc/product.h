@@ -27,6 +27,14 @@ struct Matrix {
   Matrix transposed() const { return {data, depth_stride, row_stride}; }
 };
 
+// A row-major left operand that is read once. Its tiles fetch the memory `ahead` of what they read.
+struct Streamed : Matrix {
+  Index ahead;
+
+  Index offset(Index k) const { return k; }
+  Streamed from_depth(Index k) const { return {Matrix::from_depth(k), ahead}; }
+};
+
 // A left operand with `data[rows[i] + offsets[k]]` at (i, k), such as the patches of an image.
 struct Gathered {
   const float* data;
@@ -66,7 +74,12 @@ void prefetch_in_products(Matrix matrix, Index rows, Index depth);
 
 // With `adds`, the product is added to what is there.
 void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds = false);
+void multiply(ProductSize size, Streamed left, Panels right, Product result, bool adds = false);
 void multiply(ProductSize size, Gathered left, Panels right, Product result, bool adds = false);
+
+// As `transpose`, but in squares of whole vectors, and a row of those at a time.
+void transpose_matrix(const float* from, Index stride, Index rows, Index columns, float* to,
+                      Index to_stride);
 
 constexpr Index packed_size(Index depth, Index columns) {
   return depth * round_up(columns, kPanel);
