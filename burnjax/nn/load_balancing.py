@@ -119,14 +119,15 @@ def auxiliary_loss(
         else:
             outer.add(name, output)
     losses = [
-        coefficient * load_balancing_loss(routings, _with_filler(mask_pad, shape[:-1]))
+        coefficient * load_balancing_loss(routings, _left_out(mask_pad, shape[:-1]))
         for (coefficient, shape), routings in alike.items()
     ]
     return result, jnp.stack(losses).sum() if losses else None
 
 
-def _with_filler(mask_pad: Array | None, tokens: tuple[int, ...]) -> Array | None:
-    if (rows := current_rows()) is None or rows.shape != tokens[:1]:
-        return mask_pad
-    is_filler = jnp.broadcast_to(~rows.reshape(-1, *[1] * (len(tokens) - 1)), tokens)
-    return is_filler if mask_pad is None else is_filler | mask_pad
+def _left_out(mask_pad: Array | None, tokens: tuple[int, ...]) -> Array:
+    """Return the padding and the filler rows, for tokens that a model may have flattened."""
+    mask = jnp.zeros(tokens, bool) if mask_pad is None else jnp.asarray(mask_pad)
+    if (rows := current_rows()) is not None and rows.shape == mask.shape[:1]:
+        mask |= ~rows.reshape(-1, *[1] * (mask.ndim - 1))
+    return mask.ravel() if len(tokens) == 1 else mask

@@ -223,3 +223,17 @@ def test_adapters_on_quantized_weights_merge_into_a_model_for_transformers(famil
     models.save_pretrained(tuned, tmp_path / "tuned")
     expected = type(theirs).from_pretrained(tmp_path / "tuned")(torch.tensor(TOKENS)).logits
     assert_near(compiled(tuned)(TOKENS), expected.detach().numpy())
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_runs_in_onnx_runtime_at_other_sizes(family, tmp_path):
+    from tests.onnx.support import check_export
+
+    random_model(family, 0, original_max_position_embeddings=5).save_pretrained(tmp_path)
+    model, inputs = models.from_pretrained(tmp_path), [TOKENS, MASK_PAD]
+    examples, dynamic = [x[:2, :4] for x in inputs], {0: "batch", 1: "length"}
+    check_export(tmp_path / "model.onnx", model, examples, inputs, ["mask_pad"], dynamic=dynamic)
+    if family != "Phi3":
+        with pytest.raises(bj.InputError, match="Split"):
+            bj.onnx.load(tmp_path / "model.onnx")(*inputs)

@@ -105,7 +105,8 @@ def test_the_auxiliary_loss_leaves_a_lifted_transform_and_skips_filler_rows():
     layer, rows = mixture(load_balancing=0.5), np.array([True, True, False, True])
 
     def lifted(layer):
-        return nn.auxiliary_loss(lambda: bj.lift(jax.checkpoint, layer, X))[1]
+        flat, mask_pad = X.reshape(20, 32), np.zeros((4, 5), bool)
+        return nn.auxiliary_loss(lambda: bj.lift(jax.checkpoint, layer, flat), mask_pad)[1]
 
     found = compiled(lambda layer: bj.apply(lifted, layer, rows=rows)[0])(layer)
     expected = compiled(lambda layer: nn.load_balancing_loss([layer.router(X[rows])]))(layer)

@@ -1,11 +1,11 @@
-"""What the op suite does not ask of the grouped product."""
+"""The grouped product: its algorithm in jnp, and what the op suite does not ask."""
 
 import jax
 import numpy as np
 import pytest
 
 import burnjax as bj
-from burnjax import extend, ops
+from burnjax import extend, ops, testing
 from burnjax.testing.assertions import compiled
 from tests.helpers import normal
 
@@ -14,6 +14,15 @@ BACKENDS = {
     "tiles": bj.Autodiff(extend.XlaBackend(forbid="*native")),
     "reference": "reference",
 }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["matches_the_reference", "empty_and_size_one_dims"])
+@pytest.mark.parametrize("tile", [2, None])
+def test_the_tiles_pass_the_op_suite(tile, check):
+    backend = bj.Autodiff(extend.XlaBackend(forbid="*native", max_block_size=tile))
+    with bj.backend(backend):
+        getattr(testing.test_all(backend, examples=4)(), f"test_{check}")("grouped_matmul")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

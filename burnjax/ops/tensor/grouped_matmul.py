@@ -9,6 +9,7 @@ from burnjax.core.backend_registry import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.quantized import dequantized, unpacked
 from burnjax.ops.base.primitive import Primitive
+from burnjax.ops.tensor.indexing import mask_fill
 
 
 def grouped_matmul(x: ArrayLike, weight: ArrayLike, group_sizes: ArrayLike) -> Array:
@@ -29,7 +30,7 @@ def grouped_matmul(x: ArrayLike, weight: ArrayLike, group_sizes: ArrayLike) -> A
     rows, matrices = floats("grouped_matmul", x=x, weight=weight)
     check_rank("grouped_matmul", "weight", matrices, "groups", "in", "out")
     sizes, fit = checked_group_sizes(rows, group_sizes, *matrices.shape[:2])
-    return jnp.where(fit, grouped_linear(rows, matrices, sizes, is_transposed=False), jnp.nan)
+    return mask_fill(grouped_linear(rows, matrices, sizes, is_transposed=False), ~fit, jnp.nan)
 
 
 def grouped_linear(x: Array, weight: Array, sizes: Array, is_transposed: bool) -> Array:
