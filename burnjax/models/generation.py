@@ -228,6 +228,22 @@ def _is_dynamic(part: Module) -> bool:
     return isinstance(part, nn.Rope) and part._depends_on_length
 
 
+def _rope_switches(model: Module, prompt: Prompt, steps: int) -> set[int]:
+    """Return the text's lengths at which LongRoPE changes a row's frequencies, and so its cache."""
+    ropes = (x.scaling for x in named_modules(model).values() if isinstance(x, nn.Rope))
+    contexts = {x.original_max_positions or 0 for x in ropes if x and x.kind == "longrope"}
+    first = prompt.tokens.shape[1]
+    if not (contexts := {context for context in contexts if context + 1 < first + steps}):
+        return set()
+    if isinstance(prompt.is_padding, Tracer):
+        raise ValueError(
+            f"generate got a traced mask_pad for a text that may outgrow LongRoPE's first "
+            f"{min(contexts)} positions, where each row is read again. Call it outside jit."
+        )
+    lengths = {x + 1 + int(padding) for x in contexts for padding in prompt.is_padding.sum(1)}
+    return {length for length in lengths if first < length < first + steps}
+
+
 def rounded_up(length: int, minimum: int) -> int:
     """Round to one of four lengths for each power of two."""
     unit = max(minimum, 1 << max(length.bit_length() - 3, 0))
@@ -287,15 +303,17 @@ def _runs(
         yield from _best_beams(model, text, steps, sampler, stops, run)
         return
     first, context, state = text.tokens.shape[1], model._max_context, None
+    switches = _rope_switches(model, prompt, steps)
     while (length := text.tokens.shape[1]) < first + steps:
         lacking = first + steps - length
         room = length + first_room if state else first_room
         room = min(lacking, room + -room % run)  # A cache that goes on must not be overshot.
+        room = min([room, *(at - length for at in switches if at > length)])
         if context:  # When it is full, the model goes on from its latest half.
             window = text.part(-((context + 1) // 2 if state else context))
             room = min(lacking, context + 1 - window.tokens.shape[1])
             token, cache = model._prefill(window, room)
-        elif state and _are_kv_caches(state.cache):
+        elif state and length not in switches and _are_kv_caches(state.cache):
             token, cache = state.token, _grown(state.cache, rounded_up(length + room, _MIN_CACHE))
         else:
             token, cache = model._prefill(text, room)

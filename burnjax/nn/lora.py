@@ -23,7 +23,7 @@ from burnjax.nn.config import M
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import LayerWeight, Parametrization, WeightLayout, identity
 from burnjax.nn.quantization import Quantized
-from burnjax.ops._internal import lora_linear
+from burnjax.ops._internal import grouped_linear, lora_linear
 
 
 class Lora(Parametrization):
@@ -55,6 +55,12 @@ class Lora(Parametrization):
             return lora_linear(x, self.base.value, down, up, layout == "col")
         frozen = parametrization.linear(x, self.base, None, layout)
         return ops.add(frozen, ops.linear(ops.linear(dropped, down), up))
+
+    def _grouped(self, x: Array, sizes: Array, layout: WeightLayout) -> Array:
+        down, up = self._factors(self.lora_a.value, self.lora_b.value, layout)
+        hidden = grouped_linear(self._dropped(x), down, sizes, is_transposed=False)
+        update = grouped_linear(hidden, up, sizes, is_transposed=False)
+        return ops.add(parametrization.grouped(x, self.base, sizes, layout), update)
 
     def _dropped(self, x: Array) -> Array:
         return ops.dropout(next_key(), x, self.dropout) if self.training and self.dropout else x

@@ -16,6 +16,7 @@ from burnjax.ops.base.index_checks import (
     first_bad_index,
     watching_indices,
 )
+from burnjax.ops.base.kernels.grouped import group_bounds
 from burnjax.ops.base.kernels.quantized import dequantized
 from burnjax.ops.base.primitive import Primitive, allow_promotion
 from burnjax.ops.base.recorder import Recorder, one_op

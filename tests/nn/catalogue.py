@@ -68,6 +68,8 @@ CATALOGUE = [
     (nn.AttentionConfig(4, 2, n_heads_kv=1, window=2, rope=nn.RopeConfig(2)), SEQUENCES),
     (nn.GatedMlpConfig(4, 6), SEQUENCES),
     (nn.GatedDeltaNetConfig(4, 2, n_heads_qk=1, d_key=3), SEQUENCES),
+    (nn.GroupedLinearConfig(3, 4, 2), [*VECTORS, np.array([1, 0, 2])]),
+    (nn.MixtureOfExpertsConfig(4, 6, n_experts=3, jitter=0.1), SEQUENCES),
     (nn.TransformerBlockConfig(QK_NORM, nn.GatedMlpConfig(4, 6), nn.RmsNormConfig(4)), SEQUENCES),
     (nn.RopeConfig(4, scaling=nn.RopeScaling("dynamic", 2, original_max_positions=2)), SEQUENCES),
     (nn.RelativePositionBiasConfig(2), [np.arange(2), np.arange(3)]),

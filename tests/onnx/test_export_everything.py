@@ -45,6 +45,8 @@ def test_a_layer(path, key, config, inputs):
     dynamic = [{0: "batch"} for _ in inputs]
     if isinstance(layer, nn.RelativePositionBias):
         dynamic = [{0: "queries"}, {0: "keys"}]
+    elif isinstance(layer, nn.GroupedLinear):
+        others[1], dynamic[1] = inputs[1][::-1], {}
     elif inputs[0].shape == (2, 3, 4):
         others[0] = np.concatenate([others[0], others[0][:, :2]], 1)
         dynamic[0] = BATCH_AND_LENGTH

@@ -9,6 +9,8 @@ import numpy as np
 
 from burnjax import ops
 from burnjax.ops._internal import (
+    grouped_linear,
+    grouped_quantized_linear,
     gru_steps,
     linear_transposed,
     lora_linear,
@@ -91,6 +93,34 @@ def quantized(rng, bits, rows, blocks, size, columns):
 
 def _drawn_quantized(bits, rng):
     return quantized(rng, bits, _size(rng, 9), _size(rng, 9), 16 * _size(rng, 9), _size(rng, 300))
+
+
+def _group_sizes(rng, rows, groups):
+    """Uneven, often with empty groups and with rows of none."""
+    sizes = np.int32(rng.multinomial(rows - 1, rng.dirichlet([0.7] * groups + [0.1]))[:-1])
+    sizes[groups // 2] += 1
+    return sizes
+
+
+def grouped(rng, rows, groups, depth, columns, is_transposed):
+    weight = (groups, columns, depth) if is_transposed else (groups, depth, columns)
+    options = {"sizes": _group_sizes(rng, rows, groups), "is_transposed": is_transposed}
+    return Case(functools.partial(grouped_linear, **options), _normal(rng, (rows, depth), weight))
+
+
+def _drawn_grouped(rng):
+    sizes = [1 + _size(rng, most) for most in (2000, 12, 600, 600)]
+    return grouped(rng, *sizes, bool(rng.random() < 0.5))
+
+
+def _drawn_grouped_quantized(bits, rng):
+    rows, *shape = (_size(rng, most) for most in (400, 6, 150, 5, 4))
+    data = rng.integers(0, 256, (*shape[:3], 16 * shape[3]), np.uint8)
+    data, sizes = data.view("i1" if bits == 8 else "u1"), _group_sizes(rng, rows, shape[0])
+    inputs = _normal(rng, (rows, data[0, 0].size * 8 // bits), shape[:3])
+    return Case(
+        lambda x, scale: grouped_quantized_linear(x, data, scale, sizes), inputs, ("*native",)
+    )
 
 
 def _drawn_max_pool(rng):
@@ -224,6 +254,8 @@ DRAWN = {
     "lora": _drawn_lora,
     "gemv": lambda rng: gemv(rng, _size(rng, 9), _size(rng, 700), 1 + _size(rng, 700)),
     **{f"{bits} bits": functools.partial(_drawn_quantized, bits) for bits in (8, 4)},
+    "grouped": _drawn_grouped,
+    **{f"grouped, {x} bits": functools.partial(_drawn_grouped_quantized, x) for x in (8, 4)},
     "decoding_attention": _drawn_decoding_attention,
     "max_pool": _drawn_max_pool,
     "batch_norm": _drawn_batch_norm,
@@ -249,6 +281,7 @@ FULL_SIZE = {
     "deep matmul": lambda r: matmul(r, 64, 11616, 32),
     "lora": lambda r: lora(r, 1031, 577, 1543, 8, True),
     "lora, few rows": lambda r: lora(r, 200, 1543, 577, 19, False),
+    "grouped": lambda r: grouped(r, 3001, 9, 577, 301, True),
     "gemv": lambda r: gemv(r, 1, 576, 49152),
     "8 bits": lambda r: quantized(r, 8, 3, 1, 1536, 576),
     "4 bits": lambda r: quantized(r, 4, 1, 18, 16, 1536),

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from burnjax.onnx.exporter.builder import UnsupportedError, Value
-from burnjax.onnx.exporter.converter import PRIMITIVE_RULES, Converter, rule
+from burnjax.onnx.exporter.converter import OP_RULES, PRIMITIVE_RULES, Converter, rule
 from burnjax.onnx.exporter.rules.shape import pad
+from burnjax.ops._internal import group_bounds
 
 
 @rule(PRIMITIVE_RULES, "dot_general")
@@ -25,6 +26,27 @@ def dot_general(g: Converter, a: Value, b: Value, *, dimension_numbers: Any, **_
 
     y = g("MatMul", matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free))
     return y if len(a_free) == len(b_free) == 1 else g.reshape(y, result.shape)
+
+
+@rule(OP_RULES, "grouped_matmul")
+def grouped_matmul(
+    g: Converter, x: Value, weight: Value, sizes: Value, *, is_transposed: bool
+) -> Value:
+    """A product for each group's own rows. The plain definition would give each all of them."""
+
+    def with_rest(x: Any, sizes: Any) -> Any:
+        starts, ends = group_bounds(sizes, x.shape[0])
+        return ends - starts
+
+    (counts,), groups = g.inline(with_rest, x, sizes), weight.shape[0]
+    *parts, _ = g.nodes("Split", groups + 1, x, counts := g.cast(counts, np.int64), axis=0)
+    matrices = (g("Gather", weight, g.scalar(group), axis=0) for group in range(groups))
+    products = [
+        g("Gemm", rows, matrix, transB=int(is_transposed))
+        for rows, matrix in zip(parts, matrices, strict=True)
+    ]
+    shape = g("Concat", g("Gather", counts, g.ints([groups])), g.ints(g.result.shape[1:]), axis=0)
+    return g("Concat", *products, g("Expand", g.constant(0, x.dtype), shape), axis=0)
 
 
 def _padded(g: Converter, x: Value, fill: float, padding: Any, spacing: Any) -> Value:

@@ -62,6 +62,7 @@ ALGORITHMS = (
     Foreign(k.quantized_matmul, "decoding_native", decoding.quantized_matmul, "cpu",
             decoding.supports_quantized, decoding.is_quantized_faster),
     Foreign(k.grouped_matmul, "native", grouped.matmul, "cpu", grouped.supports),
+    Foreign(k.grouped_matmul_nt, "native", grouped.matmul_nt, "cpu", grouped.supports),
     Foreign(k.grouped_matmul_tn, "native", grouped.matmul_tn, "cpu", grouped.supports),
     Foreign(k.grouped_quantized_matmul, "decoding_native", grouped.quantized_matmul, "cpu",
             grouped.supports_quantized, grouped.is_quantized_faster),
@@ -145,6 +146,7 @@ ALGORITHMS = (
         large_loss.supports_bwd, large_loss.is_faster_bwd),
 
     Row(k.grouped_matmul, "tiles", group_tiles.matmul, None, group_tiles.supports),
+    Row(k.grouped_matmul_nt, "tiles", group_tiles.matmul_nt, None, group_tiles.supports),
     Row(k.grouped_matmul_tn, "tiles", group_tiles.matmul_tn, None, group_tiles.supports),
     Row(k.grouped_quantized_matmul, "tiles", group_tiles.quantized_matmul, None,
         group_tiles.supports, group_tiles.is_quantized_faster),

@@ -38,6 +38,7 @@ from burnjax.ops.base.kernels.general import (
 )
 from burnjax.ops.base.kernels.grouped import (
     grouped_matmul as grouped_matmul,
+    grouped_matmul_nt as grouped_matmul_nt,
     grouped_matmul_tn as grouped_matmul_tn,
     grouped_quantized_matmul as grouped_quantized_matmul,
 )
