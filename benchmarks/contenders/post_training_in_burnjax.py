@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,7 @@ def grpo(name: str, rows: list[dict], batch_size: int) -> Repeated:
     rollout, seeds = train.Rollout(tokenizer, workloads.brevity, **sizes), itertools.count()
     prompts = [{"input_ids": data.tokenize_prompt(tokenizer, row)} for row in rows]
     accumulate, update = (jax.jit(x, donate_argnums=0) for x in (step.accumulate, step.update))
+    warnings.filterwarnings("ignore", "Some donated buffers")  # The gradient's, after an update.
 
     def one_step() -> float:
         nonlocal state

@@ -17,7 +17,7 @@ def _passes(cls: Any, config: Any, name: str, rows: list[dict], options: dict, *
     """Return the trainer, and a function that takes the steps that its `train` would."""
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    usual = {"use_cpu": True, "gradient_checkpointing": False, "report_to": "none"}
+    usual = {"use_cpu": True, "activation_checkpointing": False, "report_to": "none"}
     rank = workloads.POST_TRAINING_RANK
     trainer = cls(
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),

@@ -54,18 +54,21 @@ def positive_note(preprocessing: Preprocessing) -> list[str]:
 
 
 def against_baseline(
-    preprocessing: Preprocessing, targets: Mapping[str, Any], split: str, scores: Toml
+    preprocessing: Preprocessing,
+    targets: Mapping[str, Any],
+    split: str,
+    scores: Toml,
+    initial: Toml | None = None,
 ) -> Toml:
     """Log the baseline's scores on a split beside the model's, and return the summary's keys."""
     task, summary = task_of(preprocessing), dict[str, Any]()
     if preprocessing.positive_class is not None:
         summary["positive_class"] = preprocessing.positive_class
+    baseline = initial or {}
     if targets["train"] is not None and targets[split] is not None:
         baseline = task.baseline(targets["train"], targets[split])
-        if baseline := {name: x for name, x in baseline.items() if scores.get(name) is not None}:
-            both = (f"{name} {scores[name]:.4g} against {x:.4g}" for name, x in baseline.items())
-            logger.info(
-                f"On {split}, beside a baseline of {task.baseline_name}: {', '.join(both)}."
-            )
-            summary["baseline"] = {"split": split, **baseline}
+    if baseline := {name: x for name, x in baseline.items() if scores.get(name) is not None}:
+        both = (f"{name} {scores[name]:.4g} against {x:.4g}" for name, x in baseline.items())
+        logger.info(f"On {split}, beside a baseline of {task.baseline_name}: {', '.join(both)}.")
+        summary["baseline"] = {"split": split, **baseline}
     return summary

@@ -24,7 +24,8 @@ def test_a_chat_run_shows_its_mask_learns_and_ends_its_turns(run):
     assert "<|im_start|>assistant\n⟦aaa" in said
     assert "a<|im_end|>⟧" in said
     first, *_, last = history("out", "valid")
-    assert last["perplexity"] < first["perplexity"]
+    initial = json.loads(Path("out/summary.json").read_text())["baseline"]
+    assert last["perplexity"] < first["perplexity"] < initial["perplexity"]
     assert json.loads(run("evaluate out").out)["loss"] == pytest.approx(last["loss"], rel=1e-5)
     run("export out --format hub --out hub")
     assert models.from_pretrained("hub").config.stop_tokens == (256, END)

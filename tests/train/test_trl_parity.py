@@ -27,7 +27,7 @@ PAIRS = [
 
 def trainer_of(cls, config, folder, rows, lora, options, **more):
     """Its weights have moved from the reference's. Ours are the same."""
-    usual = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    usual = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
     trainer = cls(
         str(folder),
         args=config(str(folder / "out"), **usual | {"per_device_train_batch_size": 3} | options),

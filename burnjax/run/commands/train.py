@@ -196,9 +196,12 @@ class _Run:
 
     def fit_and_test(self, writer: RunWriter) -> Toml:
         self.loaders = self._method.with_facts(self.loaders)
-        result = self._learner(self._objective, writer).fit(
-            self.model, self.loaders["train"], self.loaders.get("valid"), resume=True
-        )
+        learner, valid = self._learner(self._objective, writer), self.loaders.get("valid")
+        initial = None
+        if valid is not None and (names := task_of(self.preprocessing).initial_metrics):
+            logger.info("Validating the initial model, which is the baseline.")
+            initial = {k: x for k, x in learner.evaluate(self.model, valid).items() if k in names}
+        result = learner.fit(self.model, self.loaders["train"], valid, resume=True)
         history, split = list(result.history), list(self.loaders)[-1]
         entries = self._entries_of(result)
         scores = self._score(result.model, split, writer)
@@ -226,7 +229,7 @@ class _Run:
             "model_step": result.step,
             **by_split,
             **report.against_baseline(
-                self.preprocessing, self.targets, split, by_split.get(split, {})
+                self.preprocessing, self.targets, split, by_split.get(split, {}), initial
             ),
         }
 

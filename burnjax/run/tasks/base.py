@@ -46,6 +46,7 @@ class Task(abc.ABC):
     default_metrics: ClassVar[Sequence[str]] = ()
     has_targets: ClassVar[bool] = False  # Whether a batch is a pair `(inputs, targets)`.
     baseline_name: ClassVar[str] = ""
+    initial_metrics: ClassVar[Sequence[str]] = ()  # Those whose baseline is the initial model's.
     problem_type: ClassVar[str] = ""  # As transformers calls it.
     options: ClassVar[Mapping[str, Any]] = {}  # Keys of `[train]` that it takes, with defaults.
 

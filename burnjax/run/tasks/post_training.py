@@ -24,7 +24,8 @@ def _defaults(function: Any, *names: str) -> dict[str, Any]:
 
 
 class Chat(LanguageModelling):
-    name = "chat"
+    name, baseline_name = "chat", "the initial model"
+    initial_metrics = ("perplexity", "kl")
 
     def fitting_heads(self, are_tokens: bool) -> tuple[str, list[str]]:
         return "conversations", ["causal_lm"]
@@ -72,7 +73,8 @@ def _with_reference(setup: Setup, loaders: dict[str, Any]) -> dict[str, Any]:
 
 
 class Grpo(_Alignment):
-    name = "grpo"
+    name, baseline_name = "grpo", "the initial model"
+    initial_metrics = ("reward", "length")
     options: ClassVar = {
         "reward": None,
         "monitor": "reward",
