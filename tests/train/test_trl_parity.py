@@ -57,7 +57,7 @@ def assert_same(trainer, their_batch, model, loss, batch, folder):
         return (output.loss * output.weight).sum() / output.weight.sum()
 
     value, grads = jax.jit(jax.value_and_grad(mean))(model.params())
-    assert value == pytest.approx(expected.item(), abs=1e-5)
+    assert value == pytest.approx(expected.item(), rel=1e-5, abs=1e-6)
     with torch.no_grad():  # The files turn their gradients into ours, whatever the layouts.
         for weight in trainer.model.parameters():
             if weight.requires_grad:
