@@ -19,6 +19,8 @@ from burnjax.models.generation_config import GenerationConfig
 # Changes `[rows, vocab_size]` scores, given `[rows, room]` tokens of which a count is written.
 LogitsProcessor = Callable[[Array, Array, Array], Array]
 
+_BLOCK = 128
+
 
 class _Beams(NamedTuple):
     tokens: Array  # [batch, beams, room]
@@ -78,7 +80,7 @@ class BeamSearch(struct.PyTreeNode):
             totals = log_probs.reshape(batch, beams, -1) + state.running.scores[..., None]
             # So many that `beams` go on even if each beam's best tokens all stop it.
             wanted = min(max(2, 1 + stops.size) * beams, totals[0].size)
-            scores, places = lax.top_k(totals.reshape(batch, -1), wanted)
+            scores, places = _top_k(totals.reshape(batch, -1), wanted)
             parents, new = jnp.divmod(places, logits.shape[1])
             tokens = jnp.take_along_axis(written, parents[..., None], 1)
             tokens = jnp.where(columns >= state.count, new[..., None], tokens)
@@ -100,7 +102,7 @@ class BeamSearch(struct.PyTreeNode):
         empty = _Beams(jnp.zeros((batch, beams, room), jnp.int32), jnp.zeros((batch, beams)))
         empty = empty._replace(scores=jnp.full_like(empty.scores, -jnp.inf))
         first = empty._replace(scores=empty.scores.at[:, 0].set(0))  # All beams begin alike.
-        last, cache = jax.tree.map(lambda x: x.repeat(beams, 0), (token.astype(jnp.int32), cache))
+        last, cache = _taken((token.astype(jnp.int32), cache), jnp.arange(batch).repeat(beams))
         no = jnp.zeros(batch, bool)
         start = _Search(jnp.int32(0), last, cache, first, empty, no, no)
         end = lax.while_loop(lambda x: (x.count < steps) & ~x.is_done.all(), step, start)
@@ -118,12 +120,23 @@ class BeamSearch(struct.PyTreeNode):
         return is_beaten | ((worst > -jnp.inf) & (self.early_stopping is True))
 
 
+def _top_k(x: Array, count: int) -> tuple[Array, Array]:
+    """Look only in the blocks with the highest maxima, since a CPU would sort the whole row."""
+    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(len(x), -1, _BLOCK)
+    chosen = lax.top_k(blocks.max(2), min(count, blocks.shape[1]))[1]
+    candidates = jnp.take_along_axis(blocks, chosen[..., None], 1).reshape(len(x), -1)
+    values, places = lax.top_k(candidates, count)
+    places = jnp.take_along_axis(chosen, places // _BLOCK, 1) * _BLOCK + places % _BLOCK
+    return values, jnp.minimum(places, x.shape[1] - 1)
+
+
 def _taken(cache: Any, rows: Array) -> Any:
-    """The encoder's keys and values are the same in all of a row's beams, and need no copy."""
+    """A row's beams share its one copy of the encoder's keys and values."""
 
     def take(part: Any) -> Any:
         if not isinstance(part, nn.KVCache):
-            return part[rows]
+            return part[rows] if part.ndim else part
         key, value, position = (x[rows] for x in (part.key, part.value, part.position))
         return part._replace(key=key, value=value, position=position)
 

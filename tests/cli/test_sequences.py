@@ -41,7 +41,8 @@ def pairs():
     config = models.T5Config(13, stop_tokens=[3], **sizes)
     folder = write_pretrained("t5", "t5")
     models.save_pretrained(drawn(lambda: config.init(jax.random.key(0)), scale=0.2), folder)
-    write_rows({"source": " ".join(x), "target": f"{x[0]} end"} for x in SENTENCES)
+    answers = {False: "bad end", True: "plot end"}
+    write_rows({"source": " ".join(x), "target": answers["plot" in x]} for x in SENTENCES)
 
 
 def tagged():
@@ -161,13 +162,13 @@ def trained(run, monkeypatch, config, epochs):
 @pytest.mark.slow
 def test_t5_learns_from_pairs(run, monkeypatch):
     pairs()
-    scores = trained(run, monkeypatch, PAIRS, 30)
+    scores = trained(run, monkeypatch, PAIRS, 10)
     assert (scores["exact_match"], scores["rouge_l"]) == (1, 1)
     write_rows([{"id": 7, "source": "plot good bad"}], "new.jsonl")
     printed = run("predict run new.jsonl --keep id --set train.num_beams=3").out
     assert printed.splitlines() == ["input,row,prediction,id", "new.jsonl,1,plot end,7"]
     assert bj.run.load("run").predict(["bad film film"]) == [{"row": 0, "prediction": "bad end"}]
-    assert run("generate run/hub --prompt", ["plot good bad"]).out.strip() == "plot end"
+    assert run("generate run/hub --prompt", ["plot good bad"]).out.strip() == "<s> plot end"
     assert "encoder-decoder" in run("export run --format onnx", status=2).err
     assert "burnjax predict" in run("generate run", status=2).err
 

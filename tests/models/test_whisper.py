@@ -5,6 +5,7 @@ import pytest
 import burnjax as bj
 from burnjax import data, models
 from burnjax.cli import main
+from burnjax.models.beam_search import _top_k
 from burnjax.models.spec_augment import SpecAugment
 from burnjax.models.transcription import _Recording
 from burnjax.testing.assertions import compiled
@@ -95,6 +96,14 @@ def test_spec_augment_masks_whole_spans_in_training_only(key):
     assert (masked == ((np.arange(20) >= starts) & (np.arange(20) < starts + 5))).all()
     assert set(starts.ravel()) == set(range(16))
     assert layer.valid()(x) is x
+
+
+def test_the_best_candidates_are_found_across_blocks():
+    scores = normal(3, 2000)
+    scores[0, 128:133] += 5
+    values, places = jax.jit(_top_k, static_argnums=1)(scores, 6)
+    assert places.tolist() == np.argsort(-scores)[:, :6].tolist()
+    assert values.tolist() == (-np.sort(-scores)[:, :6]).tolist()
 
 
 @pytest.mark.slow
