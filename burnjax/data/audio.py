@@ -20,6 +20,8 @@ from burnjax.core import InputError
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf")
 
 _BLOCK = 2**20  # In frames. Only the resampled mono audio is held whole.
+_WINDOWS_PER_BLOCK = 10
+_DYNAMIC_RANGE = 2  # The 80 dB below the loudest bin that the processor keeps, in its own units.
 _SETTINGS = "feature_size sampling_rate hop_length chunk_length n_fft padding_value padding_side"
 
 
@@ -102,7 +104,13 @@ def _feature_extractor(settings: str) -> Any:
 def log_mel(extractor: Any, samples: NDArray[np.float32]) -> NDArray[np.float32]:
     """Return `[bins, frames]` features. Audio shorter than the model's window is padded to it."""
     padding = "max_length" if len(samples) <= extractor.n_samples else "longest"
-    found = extractor(
-        samples, sampling_rate=extractor.sampling_rate, padding=padding, truncation=False
-    )
-    return np.asarray(found["input_features"][0], np.float32)
+    options = {"sampling_rate": extractor.sampling_rate, "padding": padding, "truncation": False}
+    # The processor would take 2 GB for each hour, so it gets blocks that overlap by a window.
+    hop, parts = extractor.hop_length, []
+    size, margin = _WINDOWS_PER_BLOCK * extractor.nb_max_frames, -(-extractor.n_fft // hop)
+    for start in range(0, max(len(samples) // hop, 1), size):
+        before = min(start, margin)
+        block = samples[(start - before) * hop : (start + size + margin) * hop]
+        parts.append(extractor(block, **options)["input_features"][0][:, before : before + size])
+    features = np.concatenate(parts, 1, dtype=np.float32)
+    return np.maximum(features, features.max() - _DYNAMIC_RANGE)

@@ -87,14 +87,18 @@ def transcripts(
 
     if not isinstance(model, Whisper):
         raise TypeError(f"transcribe got a {type(model).__name__} first, but expected a Whisper.")
-    batch_size, items = integer("transcribe", "batch_size", batch_size, minimum=1), iter(items)
+    batch_size = integer("transcribe", "batch_size", batch_size, minimum=1)
     model = model.replace(config=model.config._generating(**options))
     extractor, tokenizer = _processor(model.origin or Origin())
     rate, window = extractor.sampling_rate, model.config.n_frames
-    while some := [_samples(x, rate) for x in itertools.islice(items, batch_size)]:
-        recordings = [_Recording(log_mel(extractor, x), len(x) / rate) for x in some]
+    samples = (_samples(item, rate) for item in items)
+    every = (_Recording(log_mel(extractor, x), len(x) / rate) for x in samples)
+    while recordings := list(itertools.islice(every, batch_size)):
         while unread := [x for x in recordings if x.seek < x.features.shape[1]]:
             long = [x for x in unread if x.features.shape[1] > window]  # These need timestamps.
+            long = long[
+                : 1 << len(long).bit_length() >> 1
+            ]  # They end one by one. Few sizes compile.
             config = model.config._generating(return_timestamps=bool(long) or None)
             _read_windows(model.replace(config=config), long or unread, num_beams)
         yield from (x.transcript(tokenizer, extractor.hop_length / rate) for x in recordings)

@@ -59,6 +59,7 @@ class WhisperGenerationConfig(GenerationConfig):
     @classmethod
     def _read(cls, fields: Mapping[str, Any], model_fields: Mapping[str, Any]) -> dict[str, Any]:
         options = super()._read(fields, model_fields)
+        options.pop("do_sample", None)  # In transformers too, only a call's temperature samples.
         for name in ("lang_to_id", "task_to_id"):
             if isinstance(options.get(name), dict):
                 options[name] = sorted(options[name].items())

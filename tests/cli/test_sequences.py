@@ -8,9 +8,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 import burnjax as bj
 from burnjax import models
+from burnjax.data._internal import PretrainedTokenizer
+from burnjax.run.config.data.tagged_tokens import _tokenized
 from burnjax.run.config.run_config import RunConfig
 from burnjax.run.tasks import task_of
 from tests.cli.test_fine_tuning import write_model
@@ -57,7 +60,7 @@ def speech():
     for number in range(24):
         hertz = (300, 3000)[number % 2] + 3 * number
         whisper.write_audio(f"{number}.wav", whisper.tone(hertz, rate=22_050), 22_050)
-    write_rows({"path": f"{x}.wav", "text": f"{('low', 'high')[x % 2]} tone"} for x in range(24))
+    write_rows({"path": f"{x}.wav", "text": f"{('low', 'high')[x % 2]}\xa0tone"} for x in range(24))
 
 
 def prepared(text):
@@ -78,6 +81,20 @@ def test_only_a_words_first_token_has_a_label(run):
     assert own.classes == ("O", "B-A", "I-A")
     assert batch["input_ids"][:8] == [2, 5, 7, 11, 8, 6, 3, 0]
     assert batch["labels"] == [-100, 1, 2, -100, -100, 0, *[-100] * 6]
+
+
+def test_a_byte_level_tokenizer_keeps_each_words_place():
+    pieces = ["a", "b", ",", "\u0120", "\u0120,", "\u0120b"]
+    merges = [("\u0120", ","), ("\u0120", "b")]
+    own = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: at for at, x in enumerate(pieces)}, merges)
+    )
+    own.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    own.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 7), ("<s>", 6))
+    tokens, starts = _tokenized(
+        PretrainedTokenizer(json.loads(own.to_str())), ["ab", ",", "ba", "a"]
+    )
+    assert (tokens.tolist(), starts.tolist()) == ([6, 0, 1, 4, 5, 0, 3, 0, 7], [1, 3, 4, 7])
 
 
 def test_a_pairs_texts_stay_text_and_its_target_gets_an_end(run):

@@ -5,6 +5,7 @@ import pytest
 import burnjax as bj
 from burnjax import data, models
 from burnjax.cli import main
+from burnjax.data._internal import feature_extractor, log_mel
 from burnjax.models.beam_search import _top_k
 from burnjax.models.spec_augment import SpecAugment
 from burnjax.models.transcription import _Recording
@@ -29,6 +30,15 @@ def test_audio_of_any_rate_becomes_one_channel(tmp_path, monkeypatch, name, rate
     assert (found.shape, found.dtype) == ((8000,), np.float32)
     limit = 0.03 if name == "a.ogg" else 1e-3  # Vorbis is lossy.
     np.testing.assert_allclose(found[400:-400], whisper.tone(440)[400:-400], atol=limit)
+
+
+@pytest.mark.parametrize("length", [100, 16_001, 160_000, 160_170, 350_077])
+def test_the_spectrogram_in_blocks_is_the_processors(length):
+    extractor = feature_extractor({"feature_size": 8, "chunk_length": 1})
+    samples = normal(length) * np.geomspace(1e-6, 1, length, dtype=np.float32)
+    whole = {"padding": "longest", "truncation": False} if length > 16_000 else {}
+    expected = extractor(samples, sampling_rate=16_000, **whole)["input_features"][0]
+    np.testing.assert_allclose(log_mel(extractor, samples), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("samples", "message"), [([], "no samples"), ([np.nan], "not finite")])

@@ -24,6 +24,7 @@ class Seq2Seq(SequenceTable):
         "source": ("source", "input", "text", "prompt"),
         "target": ("target", "output", "summary", "completion"),
     }
+    _task: ClassVar[str] = "seq2seq"
     _example_model: ClassVar[str] = "google/flan-t5-small"
 
     source: str | None = Field(
@@ -40,7 +41,7 @@ class Seq2Seq(SequenceTable):
 
     def _preprocessing(self, tables: Sequence[Table], needs: DataRequirements) -> Preprocessing:
         shape = (needs.max_length or _DEFAULT_LENGTH,)
-        return Preprocessing("seq2seq", input_shape=shape, **tokenizer_facts(needs.tokenizer))
+        return Preprocessing(self._task, input_shape=shape, **tokenizer_facts(needs.tokenizer))
 
     def _examples(
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
@@ -54,6 +55,7 @@ class Seq2Seq(SequenceTable):
             (tokenizer._row(x, limit), cut)
             for x, cut in zip(sources, are_cut.tolist(), strict=True)
         ]
+        _warn_of_unknown(inputs, [tokens for tokens, _ in rows], tokenizer, "read")
         if targets is None:
             return [Example(tokens, is_truncated=cut) for tokens, cut in rows]
         written = texts_in(targets)
@@ -62,15 +64,19 @@ class Seq2Seq(SequenceTable):
             np.array([len(x) > _MAX_TARGET_LENGTH for x in labels]),
             f"which has more than {_MAX_TARGET_LENGTH:,} tokens. Split the row, or delete it.",
         )
-        if (is_lost := np.array([tokenizer.count_unknown(x) > 0 for x in labels])).any():
-            logger.warning(
-                f"{is_lost.sum():,} of {len(labels):,} targets have characters that the model's "
-                f"tokenizer lacks, so it can never write them: {targets.first(is_lost)}."
-            )
+        _warn_of_unknown(targets, labels, tokenizer, "write")
         return [
             Example(tokens, labels=own, target=text, is_truncated=cut)
             for (tokens, cut), own, text in zip(rows, labels, written, strict=True)
         ]
+
+
+def _warn_of_unknown(column: Column, rows: list[Any], tokenizer: Any, verb: str) -> None:
+    if (is_lost := np.array([tokenizer.count_unknown(x) > 0 for x in rows])).any():
+        logger.warning(
+            f"{is_lost.sum():,} of {len(rows):,} texts have characters that the tokenizer lacks, "
+            f"so the model cannot {verb} them: {column.first(is_lost)}."
+        )
 
 
 def _with_end(tokenizer: Any, tokens: Any) -> Any:

@@ -39,6 +39,7 @@ _RESERVED = ("input", "row", "prediction", "truncated")
 class SequenceTable(DataSection):
     # The keys that name the columns of inputs and of targets, each with its usual names.
     _usual_names: ClassVar[Mapping[str, Sequence[str]]]
+    _task: ClassVar[str]
     _example_model: ClassVar[str]
 
     path: str = Field(kw_only=True, description="The file.")
@@ -80,7 +81,8 @@ class SequenceTable(DataSection):
         tables = {split: self._table(Path(x)) for split, x in paths.items() if x is not None}
         for name in self.keep:
             tables["train"].column(name, "data.keep names")
-        preprocessing = requirements.stored or self._preprocessing([*tables.values()], requirements)
+        if (preprocessing := requirements.stored) is None or preprocessing.task != self._task:
+            preprocessing = self._preprocessing([*tables.values()], requirements)
         splits = {split: self._labelled(x, preprocessing) for split, x in tables.items()}
         notes = [note for table in tables.values() for note in table.notes]
         contents = [*_contents(x for examples in splits.values() for x in examples)]

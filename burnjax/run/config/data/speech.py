@@ -34,6 +34,7 @@ class Speech(SequenceTable):
         "audio": ("audio", "path", "file", "file_name"),
         "text": ("text", "sentence", "transcription", "transcript"),
     }
+    _task: ClassVar[str] = "speech_recognition"
     _example_model: ClassVar[str] = "openai/whisper-tiny"
 
     audio: str | None = Field(
@@ -84,7 +85,7 @@ class Speech(SequenceTable):
             task=self.task,
         )
         stored = json.loads(tokenizer.to_json())
-        return Preprocessing("speech_recognition", tokenizer=stored, speech=speech)
+        return Preprocessing(self._task, tokenizer=stored, speech=speech)
 
     def _examples(
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
@@ -106,7 +107,8 @@ class Speech(SequenceTable):
             f"which is longer than the {window} seconds that the model hears at once. Split the "
             "audio and its text, or delete the row.",
         )
-        texts, encode = texts_in(targets), preprocessing.text_tokenizer._encode_plain
+        texts = [" ".join(text.split()) for text in texts_in(targets)]
+        encode = preprocessing.text_tokenizer._encode_plain
         # Whisper begins its text with a space.
         labels = [
             np.array([*own.prompt, *encode(f" {x}"), own.stop_token], np.int32) for x in texts

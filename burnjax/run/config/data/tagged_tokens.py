@@ -27,6 +27,7 @@ class TaggedTokens(SequenceTable):
         "words": ("tokens", "words"),
         "tags": ("tags", "ner_tags", "labels"),
     }
+    _task: ClassVar[str] = "token_classification"
     _example_model: ClassVar[str] = "google-bert/bert-base-cased"
 
     words: str | None = Field(
@@ -64,7 +65,7 @@ class TaggedTokens(SequenceTable):
         own = source.config(next(iter(source.family.architectures.values())))
         limit = needs.max_length or source.family.max_length(own) or _DEFAULT_LENGTH
         facts = tokenizer_facts(needs.tokenizer) | {"variable_length": True}
-        return Preprocessing("token_classification", input_shape=(limit,), classes=tags, **facts)
+        return Preprocessing(self._task, input_shape=(limit,), classes=tags, **facts)
 
     def _examples(
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
@@ -132,7 +133,7 @@ def _tokenized(tokenizer: Any, words: list[str]) -> tuple[NDArray[np.int32], NDA
 
     The words are joined by spaces, so that the tokens are those of running text.
     """
-    encoding = tokenizer._tokenizer.post_process(tokenizer._encoding(" ".join(words)))
+    encoding = tokenizer._tokenizer.encode(" ".join(words))
     lengths = np.array([len(word) for word in words])
     word_ends = np.cumsum(lengths + 1) - 1
     places = np.flatnonzero([x is not None for x in encoding.sequence_ids])
