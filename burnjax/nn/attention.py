@@ -149,12 +149,17 @@ class BaseAttention(Module):
         return KeyValue(key, value, mask_pad)
 
     def _attend_to_memory(self, query: Array, memory: KeyValue) -> Array:
-        queries, gate = self._queries(query)
-        check_cached_rows(query, memory.key)
+        """A run of rows may share a row of memory, as beams do. They attend as grouped heads."""
+        (queries, gate), batch = self._queries(query), len(memory.key)
+        rows, heads, *rest = queries.shape
+        if rows % batch:
+            check_cached_rows(query, memory.key)
         mask, options = self._combined_mask(queries, memory, None), self._options(queries, memory)
-        return self._joined(
-            attention_in_ranges(queries, memory.key, memory.value, None, mask, **options), gate
+        grouped = ops.swap_dims(queries.reshape(batch, rows // batch, heads, *rest), 1, 2)
+        y = attention_in_ranges(
+            ops.flatten(grouped, 1, 2), memory.key, memory.value, None, mask, **options
         )
+        return self._joined(ops.flatten(ops.swap_dims(y.reshape(grouped.shape), 1, 2), 0, 1), gate)
 
     def _options(self, queries: Array, kv: KeyValue, at: Array | None = None) -> dict[str, Any]:
         steps, keys, drops = queries.shape[2], kv.key.shape[2], self.dropout.is_active
