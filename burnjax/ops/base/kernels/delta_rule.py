@@ -13,11 +13,13 @@ A row of U is what its step writes to the state. Only U and S need a loop over t
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
+from burnjax.core.static import Static
 from burnjax.ops.base.kernels.general import delay, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel, block_size
 from burnjax.ops.base.namespace import Namespace, XpArray
@@ -49,6 +51,7 @@ class _Chunks(NamedTuple):
     overlap: XpArray  # A, without beta.
     inverse: XpArray
     scores: XpArray  # D * (Q @ K.T)
+    w: XpArray  # U is a constant less W @ S.
 
 
 def _chunked(backend: Backend, x: Array, key_heads: int) -> Array:
@@ -65,10 +68,6 @@ def _unchunked(x: Array, like: Array) -> Array:
     count, batch, _, _, size, _ = x.shape
     x = x.transpose(1, 0, 4, 2, 3, 5).reshape(batch, count * size, *like.shape[2:])
     return x[:, : like.shape[1]].astype(like.dtype)
-
-
-def _by_key_head(state: Array, key_heads: int) -> Array:
-    return state.reshape(state.shape[0], key_heads, state.shape[1] // key_heads, *state.shape[2:])
 
 
 def _row_sums(xp: Namespace, x: XpArray) -> XpArray:
@@ -105,28 +104,66 @@ def _within_chunks(xp: Namespace, *arrays: XpArray, scale: float, normalize: boo
     a, e = xp.exp(xp.cumulative_sum(g, axis=-2)), decay[..., -1:, :].mT
     overlap, scores = xp.where(i > j, decay * (k @ k.mT), 0), xp.where(i >= j, q @ k.mT, 0) * decay
     inverse = _unit_lower_inverse(xp, beta * overlap)
-    return _Chunks(q, k, v, beta, a, e, decay, overlap, inverse, scores)
+    return _Chunks(q, k, v, beta, a, e, decay, overlap, inverse, scores, inverse @ (beta * a * k))
 
 
-def _advance(xp: Namespace, state: XpArray, c: _Chunks) -> tuple[XpArray, tuple[XpArray, ...]]:
-    error = c.v - c.a * (c.k @ state)
-    u = c.inverse @ (c.beta * error)
-    return c.a[..., -1:, :] * state + c.k.mT @ (c.e * u), (error, u)
+class Recurrence(NamedTuple):
+    """Each chunk has `u = offset - read @ S`, and then `S = decay * S + write.T @ u + inflow`."""
+
+    first: Array  # S, `[batch, heads, d_key, d_value]`
+    offset: Array  # `[chunks, batch, heads, steps, d_value]`
+    read: Array  # `[chunks, batch, heads, steps, d_key]`, like `write`.
+    write: Array
+    decay: Array  # `[chunks, batch, heads, 1, 1]`
+    inflow: Array | None  # `[chunks, batch, heads, d_key, d_value]`
+    reverse: Static  # Whether it goes from the last chunk to the first.
+
+
+def _advance(xp: Namespace, state: XpArray, *chunk: XpArray) -> tuple[XpArray, XpArray]:
+    offset, read, write, decay, inflow = chunk
+    u = offset - read @ state
+    state = decay * state + write.mT @ u
+    return state if inflow is None else state + inflow, u
+
+
+@Kernel
+def chunk_recurrence(backend: Backend, recurrence: Recurrence) -> tuple[Array, Array, Array]:
+    """Return the state that each chunk begins with, each chunk's `u`, and the last state."""
+
+    def step(state: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+        new, u = run_formula(backend, _advance, state, *chunk)
+        return new, (state, u)
+
+    first, *chunks, reverse = recurrence
+    last, (states, u) = lax.scan(step, first, chunks, reverse=reverse.value)
+    return states, u, last
+
+
+def _looped(backend: Backend, first: Array, terms: Any, reverse: bool) -> tuple[Array, ...]:
+    """`chunk_recurrence`, for arrays whose heads are split as in `_Chunks`."""
+    joined = jax.tree.map(lambda x: lax.collapse(x, 2, 4), terms)
+    *each, last = chunk_recurrence(backend, Recurrence._make([first, *joined, Static(reverse)]))
+    return *(x.reshape(*terms[0].shape[:4], *x.shape[3:]) for x in each), last
+
+
+def _forward_terms(xp: Namespace, c: _Chunks) -> tuple[XpArray, ...]:
+    return c.inverse @ (c.beta * c.v), c.w, c.e * c.k, c.a[..., -1:, :], None
+
+
+def _forward(backend: Backend, inputs: DeltaRuleInputs, **options: Any) -> tuple[Any, ...]:
+    q, k, v, g, beta, first = inputs
+    arrays = [_chunked(backend, x, k.shape[2]) for x in (q, k, v, g[..., None], beta[..., None])]
+    if first is None:
+        # Made from an input, so that it is sharded and varies as the inputs do.
+        zeros = jnp.zeros_like(beta.sum(1))[..., None, None]
+        first = jnp.broadcast_to(zeros, (*zeros.shape[:2], k.shape[3], v.shape[3]))
+    chunks = run_formula(backend, _within_chunks, *arrays, **options)
+    terms = run_formula(backend, _forward_terms, chunks)
+    return arrays, chunks, *_looped(backend, first, terms, reverse=False)
 
 
 def _outputs(xp: Namespace, c: _Chunks, state: XpArray, u: XpArray) -> XpArray:
     return c.a * (c.q @ state) + c.scores @ u
-
-
-def _start(backend: Backend, inputs: DeltaRuleInputs, **options: Any) -> tuple[Any, _Chunks, Array]:
-    q, k, v, g, beta, state = inputs
-    arrays = [_chunked(backend, x, k.shape[2]) for x in (q, k, v, g[..., None], beta[..., None])]
-    if state is None:
-        # Made from an input, so that it is sharded and varies as the inputs do.
-        zeros = jnp.zeros_like(beta.sum(1))[..., None, None]
-        state = jnp.broadcast_to(zeros, (*zeros.shape[:2], k.shape[3], v.shape[3]))
-    chunks = run_formula(backend, _within_chunks, *arrays, **options)
-    return arrays, chunks, _by_key_head(state, k.shape[2])
 
 
 @Kernel
@@ -134,35 +171,28 @@ def delta_rule_fwd(
     backend: Backend, inputs: DeltaRuleInputs, scale: float, normalize: bool
 ) -> tuple[Array, Array]:
     """Return the output, in the value's shape and dtype, and the last state."""
-    _, chunks, first = _start(backend, inputs, scale=scale, normalize=normalize)
-
-    def step(state: Array, chunk: Any) -> tuple[Array, Array]:
-        new, (_, u) = run_formula(backend, _advance, state, chunk)
-        return new, run_formula(backend, _outputs, chunk, state, u)
-
-    last, y = lax.scan(step, first, chunks)
-    return _unchunked(y, inputs.value), lax.collapse(last, 1, 3)
+    _, chunks, states, u, last = _forward(backend, inputs, scale=scale, normalize=normalize)
+    return _unchunked(run_formula(backend, _outputs, chunks, states, u), inputs.value), last
 
 
-def _advance_rule(xp: Namespace, dnew: XpArray, c: _Chunks, dy: XpArray) -> tuple[XpArray, XpArray]:
-    """Return the cotangents of the old state, and of `beta * error`."""
-    z = c.inverse.mT @ (c.scores.mT @ dy + c.e * (c.k @ dnew))
-    return c.a[..., -1:, :] * dnew + c.q.mT @ (c.a * dy) - c.k.mT @ (c.a * c.beta * z), z
+def _backward_terms(xp: Namespace, c: _Chunks, dy: XpArray) -> tuple[XpArray, ...]:
+    """The cotangents of U and S follow a recurrence of the same form, from the last chunk on."""
+    return c.scores.mT @ dy, -c.e * c.k, -c.w, c.a[..., -1:, :], c.q.mT @ (c.a * dy)
 
 
 def _within_chunks_rule(
     xp: Namespace, c: _Chunks, *arrays: XpArray, scale: float, normalize: bool
 ) -> tuple[XpArray, ...]:
-    given_q, given_k, state, error, u, dy, dnew, z = arrays
-    (i, j), dv = _places(xp, u), c.beta * z
+    given_q, given_k, state, u, dy, dnew, du = arrays
+    (i, j), z = _places(xp, u), c.inverse.mT @ du  # The cotangent of what the inverse multiplies.
     dscores, dlower = xp.where(i >= j, dy @ u.mT, 0), xp.where(i > j, -(z @ u.mT), 0)
-    dq_by_state, dk_by_state = c.a * (dy @ state.mT), -c.a * (dv @ state.mT)
-    dk_by_new = c.e * (u @ dnew.mT)
+    dq_by_state, z_by_state = c.a * (dy @ state.mT), -c.a * (z @ state.mT)
+    dk_by_state, dk_by_new = c.beta * z_by_state, c.e * (u @ dnew.mT)
     dqk, dkk = dscores * c.decay, dlower * c.beta * c.decay
     dq = xp.sum(dq_by_state + dqk @ c.k, axis=3, keepdims=True)
     dk = dk_by_state + dk_by_new + dqk.mT @ c.q + (dkk + dkk.mT) @ c.k
     dk = xp.sum(dk, axis=3, keepdims=True)
-    dbeta = _row_sums(xp, z * error) + _row_sums(xp, dlower * c.overlap)
+    dbeta = sum(_row_sums(xp, x) for x in (z * c.v, z_by_state * c.k, dlower * c.overlap))
 
     # The cotangents of log(D) and log(a). The decay of step m is in D[i, j] for i >= m > j.
     is_last = i == u.shape[-2] - 1
@@ -178,7 +208,7 @@ def _within_chunks_rule(
 
     if normalize:
         dq, dk = _normalize_rule(xp, given_q, dq), _normalize_rule(xp, given_k, dk)
-    return scale * dq, dk, dv, dg, dbeta
+    return scale * dq, dk, c.beta * z, dg, dbeta
 
 
 def _normalize_rule(xp: Namespace, x: XpArray, dy: XpArray) -> XpArray:
@@ -199,21 +229,11 @@ def delta_rule_bwd(
     options, key_heads = {"scale": scale, "normalize": normalize}, inputs.key.shape[2]
     # Or XLA would share all of this with the forward pass, and hold it in between.
     inputs = DeltaRuleInputs._make([*(delay(backend, x, dy) for x in inputs[:5]), inputs.state])
-    (q, k, *_), chunks, first = _start(backend, inputs, **options)
+    (q, k, *_), chunks, states, u, _ = _forward(backend, inputs, **options)
     dy = _chunked(backend, dy, key_heads)
-
-    def step(state: Array, chunk: Any) -> tuple[Array, Any]:
-        new, written = run_formula(backend, _advance, state, chunk)
-        return new, (state, *written)
-
-    def step_back(dnew: Array, each: Any) -> tuple[Array, Any]:
-        dstate, z = run_formula(backend, _advance_rule, dnew, *each)
-        return dstate, (dnew, z)
-
-    _, forwards = lax.scan(step, first, chunks)
-    dlast = _by_key_head(dlast, key_heads)
-    dfirst, backwards = lax.scan(step_back, dlast, (chunks, dy), reverse=True)
-    arrays = chunks, q, k, *forwards, dy, *backwards
+    terms = run_formula(backend, _backward_terms, chunks, dy)
+    dnew, du, dfirst = _looped(backend, dlast, terms, reverse=True)
+    arrays = chunks, q, k, states, u, dy, dnew, du
     grads = run_formula(backend, _within_chunks_rule, *arrays, **options)
-    dfirst = None if inputs.state is None else lax.collapse(dfirst, 1, 3)
+    dfirst = None if inputs.state is None else dfirst
     return DeltaRuleInputs._make([*map(_unchunked, grads, inputs[:5]), dfirst])

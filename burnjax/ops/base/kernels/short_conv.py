@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
-from burnjax.ops.base.kernels.general import channel_sum, run_formula
+from burnjax.ops.base.kernels.general import channel_sum, delay, run_formula
 from burnjax.ops.base.kernels.kernel import Kernel
 from burnjax.ops.base.namespace import Namespace, XpArray
 
@@ -52,7 +52,7 @@ def short_conv_bwd(
     backend: Backend, x: Array, weight: Array, positions: Array | None, dy: Array
 ) -> tuple[Array, Array]:
     """The gradients of `short_conv_fwd`, for `x` and the weight."""
-    wide, taps = upcast(weight), _taps(x, len(weight), positions)
+    wide, taps = upcast(weight), _taps(delay(backend, x, dy), len(weight), positions)
     z = run_formula(backend, _weighted_sum, wide, *taps)
     dz = run_formula(backend, _silu_rule, z, upcast(dy))
     later = [_shifted(_within(dz, positions, lag), -lag) for lag in reversed(range(len(weight)))]
