@@ -22,6 +22,7 @@ from burnjax.ops.base.kernels.cross_entropy import (
     softmax_weights as softmax_weights,
 )
 from burnjax.ops.base.kernels.delta_rule import (
+    chunk_recurrence as chunk_recurrence,
     delta_rule_bwd as delta_rule_bwd,
     delta_rule_fwd as delta_rule_fwd,
 )

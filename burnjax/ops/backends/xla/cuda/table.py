@@ -7,6 +7,7 @@ from burnjax.ops.backends.xla.cuda import (
     attention_examples,
     cross_entropy as loss,
     cudnn_attention as cudnn,
+    delta_rule as delta,
     flash_attention as flash,
     grouped_matmul as grouped,
     matmul,
@@ -47,6 +48,8 @@ ALGORITHMS = (
     Foreign(k.grouped_matmul, "triton", grouped.matmul, "cuda", **_GROUPED),
     Foreign(k.grouped_matmul_nt, "triton", grouped.matmul_nt, "cuda", **_GROUPED),
     Foreign(k.grouped_matmul_tn, "triton", grouped.matmul_tn, "cuda", **_GROUPED),
+    Foreign(k.chunk_recurrence, "triton", delta.run, "cuda", delta.supports, delta.is_faster,
+            split=delta.SPLIT, passes_check=Check(delta.example)),
     Row(k.matmul, "unmerged", matmul.matmul, "cuda", is_faster=matmul.is_faster),
     Row(k.matmul_nt, "unmerged", matmul.matmul_nt, "cuda", is_faster=matmul.is_faster),
 )
