@@ -65,6 +65,7 @@ def test_links_lead_somewhere(page):
 def test_a_ready_config_is_valid(path):
     tables = read_tables(path)
     kinds = {"csv": "bert", "image_folder": "vit", "text": "llama"}
+    kinds |= dict.fromkeys(["chat", "preferences", "prompts"], "llama")
     tables["model"].setdefault("kind", kinds.get(tables["data"]["kind"]))  # Spares a download.
     assert RunConfig.from_tables(tables, str(path)).kinds["model"] == tables["model"]["kind"]
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec as P
 from jax.typing import ArrayLike
 
 from burnjax import nn
@@ -385,9 +386,26 @@ def _grown(cache: tuple[nn.KVCache, ...], length: int) -> tuple[nn.KVCache, ...]
     return tuple(x._replace(key=longer(x.key), value=longer(x.value)) for x in cache)
 
 
-@functools.partial(jax.jit, static_argnames="copies")
 def _repeated(cache: Any, copies: int) -> Any:
-    return jax.tree.map(lambda x: x.repeat(copies, 0) if x.ndim else x, cache)
+    """On a mesh, each device then decodes its own share of the rows."""
+    first = next(x for x in jax.tree.leaves(cache) if x.ndim)
+    sharding = None if isinstance(first, Tracer) else first.sharding
+    if not isinstance(sharding, NamedSharding) or not first.is_fully_addressable:
+        return _repeated_rows(cache, copies, None)
+    mesh = sharding.mesh
+    splits = mesh.are_all_axes_auto and len(first) * copies % mesh.size == 0
+    return _repeated_rows(
+        cache, copies, sharding.update(spec=P(mesh.axis_names)) if splits else None
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _repeated_rows(cache: Any, copies: int, sharding: NamedSharding | None) -> Any:
+    def repeated(x: Array) -> Any:
+        rows = x.repeat(copies, 0)
+        return rows if sharding is None else lax.with_sharding_constraint(rows, sharding)
+
+    return jax.tree.map(lambda x: repeated(x) if x.ndim else x, cache)
 
 
 def _seen(model: Any, history: Any, text: Prompt) -> Any:

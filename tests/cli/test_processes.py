@@ -111,6 +111,18 @@ def assert_same_runs(actual, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize("method", ["full dpo", "full grpo"])
+def test_two_processes_post_train_as_one(run, start, method):
+    write_method(method)
+    options = ["--set=train.epochs=1", "--set=optimizer.kind=sgd"]
+    processes = start_two(start, *options)
+    run("train run.toml --out one", options)
+    finish(processes)
+    assert_trees_close(model_of("run"), model_of("one"), 2e-6)
+
+
+@pytest.mark.slow
 def test_two_processes_match_one(run, start):
     options = ["--set=train.epochs=3", '--set=train.metrics=["auroc", "auc_pr"]']
     processes = start_two(start, *options)

@@ -124,6 +124,9 @@ def test_a_template_sees_the_runs_date(tokenizer):
             ]
         },
         {"instruction": "A", "input": "B", "output": "7"},
+        {"instruction": "A", "input": "B", "output": "7", "prompt": "A B 7"},
+        {"question": "A", "context": "B", "answer": "7"},
+        {"input": "A\n\nB", "output": "7"},
         {"instruction": "A", "context": "B", "response": "7"},
         {"prompt": "A\n\nB", "completion": 7, "messages": None},
         {"messages": json.dumps(talk("A\n\nB", "7"))},
@@ -220,6 +223,8 @@ def test_packing_keeps_each_example_whole_in_batches_of_one_shape(count, size, d
     assert np.bincount(tokens.ravel())[1:].tolist() == [len(x["input_ids"]) for x in examples]
     assert (tokens > 0).mean() > 0.93
     padded = data.packing_loader(examples, size, packing=False)
+    heights = {len(x): x.shape[1] for x in (batch["labels"] for batch in padded)}
+    assert len(heights) == len(set(heights.values())) <= 3  # A resume sees the same shapes.
     for one, other in zip(batches, padded, strict=True):
         assert {*one["input_ids"].ravel()} - {0} == {*other["input_ids"].ravel()} - {0}
 

@@ -10,9 +10,9 @@ Message = dict[str, Any]
 Row = Mapping[str, Any]
 
 _TURNS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "question")
+_PROMPTS = ("prompt", "instruction", "question", "input")
 _COMPLETIONS = ("completion", "output", "response", "answer")
-COLUMNS = (*_TURNS, *_PROMPTS, *_COMPLETIONS, "chosen", "rejected", "input", "system")
+COLUMNS = (*_TURNS, *_PROMPTS, *_COMPLETIONS, "chosen", "rejected", "context", "system")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
@@ -35,19 +35,21 @@ def chat_of(row: Row) -> Chat:
         return Chat(_with_system(row, messages_of(row[name], name)), 0, _options(row))
     if not (_first_of(row, _PROMPTS) and (name := _first_of(row, _COMPLETIONS))):
         raise InputError(f"{_keys(row)}, but expected messages, or a prompt and a completion")
+    if name != "completion" and _first_of(row, ["instruction"]):
+        row = {**row, "prompt": None}  # Beside Alpaca's fields, that is all of them in one text.
     return _continued(prompt_of(row), _turns(row[name], name, "assistant"))
 
 
 def prompt_of(row: Row) -> Chat:
-    """Read a text or messages. Alpaca's `input` follows its `instruction`."""
+    """Read a text or messages. An `input` or a `context` follows its instruction or question."""
     if not (name := _first_of(row, (*_PROMPTS, *_TURNS))):
         raise InputError(f"{_keys(row)}, but expected a prompt")
     prompt = row[name]
-    if name == "instruction":
+    if name in ("instruction", "question"):
         parts = (_text(row.get(x), x) for x in (name, "input", "context"))
         prompt = "\n\n".join(part for part in parts if part.strip())
     history = _structured(row.get("history"), "history") or []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or any(type(x) is not list or len(x) != 2 for x in history):
         raise InputError(f"history is {history!r:.60}, but expected pairs of texts")
     earlier = [
         {"role": role, "content": _text(text, "history")}

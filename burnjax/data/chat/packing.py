@@ -76,13 +76,14 @@ class PackedBatches:
             count = devices * math.ceil(tokens.sum() / len(bins) / devices / longest_row)
             self._rows = [[x[row] for row in balanced_bins(costs[x], count)] for x in batches]
         loads = [np.max([costs[row].sum(0) for row in rows], 0) for rows in self._rows]
-        self._widths = _shared_widths(np.array(loads))
+        self._widths, self._heights = _shared_shapes(np.array(loads), [*map(len, self._rows)])
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         rows = [[self._examples[at] for at in row.tolist()] for row in self._rows[index]]
+        rows += [[]] * (self._heights[index] - len(rows))
         names = _sides(self._examples[0])
         batch = {}
         for name, width, scored in zip(names, *np.split(self._widths[index], 2), strict=True):
@@ -116,10 +117,11 @@ def _costs(example: Any, at: int) -> list[int]:
     return tokens + [np.count_nonzero(x[1:] != IGNORED_LABEL) for x in labels]
 
 
-def _shared_widths(loads: NDArray[Any]) -> NDArray[Any]:
+def _shared_shapes(loads: NDArray[Any], rows: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each shape compiles the step anew. So batches share one, unless they differ by over half."""
     levels = np.ceil(np.log2((loads / np.maximum(np.median(loads, 0), 1)).max(1) / 1.5).clip(0))
-    widths = np.empty_like(loads)
+    widths, heights = np.empty_like(loads), np.array(rows)
     for level in np.unique(levels):
         widths[levels == level] = loads[levels == level].max(0)
-    return np.maximum(widths + -widths % _WIDTH_MULTIPLE, _WIDTH_MULTIPLE)
+        heights[levels == level] = heights[levels == level].max()
+    return np.maximum(widths + -widths % _WIDTH_MULTIPLE, _WIDTH_MULTIPLE), heights

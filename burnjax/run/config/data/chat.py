@@ -38,7 +38,7 @@ from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
 
 _DEFAULT_LENGTH = 2048
-_ERRORS_SHOWN = 5
+_ERRORS_SHOWN, _MANY_ROWS = 5, 10_000
 _FILE_KEYS = FileOptions.model_fields
 
 
@@ -160,6 +160,8 @@ class Conversations(DataSection):
         if path != Path(self.path) and str(path) == self.valid_path:
             options["last_row"] = None
         records, notes = read_records(path, options, CHAT_COLUMNS)
+        if len(records) >= _MANY_ROWS:
+            logger.info(f"Tokenizing the {len(records):,} rows of {path}.")
         date = datetime.date.fromisoformat(preprocessing.template_date or "")
         template, rows, errors = ChatTemplate(preprocessing.text_tokenizer, date), [], {}
         for line, record in records.items():
