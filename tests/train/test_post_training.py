@@ -151,7 +151,7 @@ def test_a_learner_with_a_rollout_resumes_within_an_epoch(tmp_path):
         )
         return learner.fit(model, [[row] for row in prompts], [prompts], resume=True)
 
-    fit("broken", 2)
+    fit("broken", 4)
     with pytest.raises(InputError, match="data is not what the run began with"):
         fit("broken", 5, PROMPTS[::-1])
     resumed, whole = fit("broken", 5), fit("whole", 5)
