@@ -99,9 +99,10 @@ def from_pretrained(
         return model_of_run(Path(name_or_folder), trust_code, changes | {"pooling": pooling})
     source = find_pretrained(name_or_folder, revision, base)
     if source.adapter is not None:
-        head = head or source.adapter.head
-        if own := source.adapter.num_labels(head or stated_head(source.family, source.fields)):
-            return source.with_trained_classifier(head, num_labels or own, dtype).valid()
+        own = head or source.adapter.head
+        if size := source.adapter.num_labels(own or stated_head(source.family, source.fields)):
+            return source.with_trained_classifier(own, num_labels or size, dtype).valid()
+        head = head if num_labels else own
     config = source.config(head, num_labels)
     config = config if pooling is None else config.replace(pooling=pooling)
     if num_labels is None:

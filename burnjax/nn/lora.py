@@ -143,7 +143,7 @@ def apply_lora(
     }
     if alpha is not None:
         scalar("apply_lora", "alpha", alpha, math.ulp(0))
-    if not 0 <= scalar("apply_lora", "dropout", dropout) < 1:
+    if not 0 <= dropout < 1:
         raise ValueError(f"apply_lora got dropout={dropout}, but expected 0 <= dropout < 1.")
     if has_lora(model):
         raise ValueError("apply_lora got a model that has adapters already. Call merge_lora first.")

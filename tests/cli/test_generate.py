@@ -109,7 +109,7 @@ def test_a_table_run_keeps_the_path_of_its_own_tokenizer(run):
 def test_the_command_neither_imports_pytorch_nor_mentions_it(tmp_path):
     write_pretrained(tmp_path, config={"bos_token_id": 2}, chat_template=TEMPLATE)
     program = "import sys; from burnjax.cli import main; sys.exit(main() or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", program, "generate", tmp_path, "--chat", "--prompt="]
+    command = [sys.executable, "-c", program, "generate", tmp_path, "--chat", "--prompt=good"]
     command.append("--tokens=0")
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -252,6 +252,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, name, changes, kind
     assert not list(tmp_path.rglob("*.gguf"))
 
 
+@pytest.mark.slow
 def test_a_family_without_its_own_facts_a_classifier_and_other_tokenizers_are_refused(
     tmp_path, monkeypatch
 ):

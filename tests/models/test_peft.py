@@ -7,6 +7,7 @@ import random
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import burnjax as bj
 from burnjax import models, nn, store
@@ -251,6 +252,17 @@ def test_a_classifier_keeps_its_labels():
     assert_trees_equal(loaded.params(), model.params())
 
 
+def test_a_language_models_adapter_takes_a_new_classifier_but_no_half_of_one(tmp_path):
+    models.save_pretrained(trained(base_of("roberta"), pattern="*.query.*"), "lm", merge=False)
+    model = models.from_pretrained("lm", num_labels=2)
+    assert {id.partition(".")[0] for id in model.params()} == {"blocks", "pooler", "head"}
+    models.save_pretrained(model, "adapter", merge=False)
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({k: x for k, x in store.read(path).items() if "classifier.dense" not in k}, path)
+    with pytest.raises(bj.InputError, match=r"neither has classifier.dense.weight"):
+        models.from_pretrained("adapter")
+
+
 def test_an_adapter_is_found_by_its_name_on_the_hub(monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path / "cache") as hub:
         hub.commits = {OLD: write_pretrained(tmp_path / "base"), NEW: tmp_path / "adapter"}
@@ -309,8 +321,6 @@ def test_what_we_lack_is_refused_by_name(tmp_path, fields):
     ids=range(6),
 )
 def test_tensors_that_do_not_fit_are_named(tmp_path, name, tensor, message):
-    from safetensors.numpy import save_file
-
     models.save_pretrained(trained(base_of(), pattern="*.query.*"), "adapter", merge=False)
     path = tmp_path / "adapter/adapter_model.safetensors"
     tensors = store.read(path) | {f"base_model.model.{name}": tensor}

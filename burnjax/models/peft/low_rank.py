@@ -42,7 +42,7 @@ class LowRank:
         def block(part: Self | None, d_output: int, down: NDArray[Any]) -> NDArray[Any]:
             if part is None or not np.array_equal(part.down, down):
                 return np.zeros((d_output, len(down)), first.up.dtype)
-            return (part.up * (part.scale / first.scale)).astype(first.up.dtype)
+            return np.asarray(part.up * (part.scale / first.scale), first.up.dtype)
 
         pairs = zip(parts, d_outputs, strict=True)
         up = np.block([[block(*pair, x.down) for x in distinct] for pair in pairs])

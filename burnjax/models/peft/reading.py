@@ -97,7 +97,7 @@ class Adapter:
     @property
     def head(self) -> str | None:
         """That of the model which it was trained on, if its config tells."""
-        architecture = (self.config.auto_mapping or {}).get("base_model_class")
+        architecture = (self.config.auto_mapping or {}).get("base_model_class", "")
         head = TASKS.get(self.config.task_type or "") or self.family.architectures.get(architecture)
         heads = self.family.architectures.values()
         if head == "sequence_classification" and "image_classification" in heads:
@@ -149,7 +149,11 @@ class Adapter:
         whole = {k: x for k, x in self._whole.items() if k not in self.family._copies(config)}
         updates = self._with_experts_stacked(tensors)
         self._check_fits(tensors, [*whole.items(), *updates.items()])
-        self._check_has(listed, set(new_ids).difference(*(tensors[name].ids for name in whole)))
+        lacking = set(new_ids).difference(*(tensors[name].ids for name in whole))
+        if lacking != set(new_ids):  # Or else the caller asked for a new classifier.
+            self._check_has(listed, lacking)
+        for id in lacking:
+            model = model.require_grad(id)
         variables = {id: x.content for x in FlatModule(model).variables() for id in x.ids}
         changes: dict[int, Any] = {}
         for name, given in whole.items():
@@ -186,7 +190,8 @@ class Adapter:
         ups = np.split(update.up, np.cumsum(tensor.d_outputs)[:-1], -2)
         options = self.config.lora_dropout, self.config.use_rslora
         for layer, up in zip(tensor.layers, ups, strict=True):
-            b, layout = Param(jnp.array(up.mT, dtype)), getattr(layer, "layout", "col")
+            b = Param(jnp.array(up.mT, dtype))
+            layout: Any = getattr(layer, "layout", "col")
             loras[identity(layer.weight)] = Lora(layer.weight, a, b, update.scale, layout, *options)
         return loras
 

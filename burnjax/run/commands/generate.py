@@ -31,7 +31,7 @@ def generate(
     source: Path,
     write: Write,
     *,
-    prompt: str | None = None,
+    prompt: str = "",
     prompts: Path | None = None,
     batch_size: int | None = None,
     tokens: int | None = None,
@@ -49,7 +49,7 @@ def generate(
         raise InputError("--system needs --chat.")
     if batch_size is not None and (prompts is None or batch_size < 1):
         raise InputError(f"Got --batch-size {batch_size}, which needs --prompts, and at least 1.")
-    _check_is_text("--prompt", prompt or "")
+    _check_is_text("--prompt", prompt)
     _check_is_text("--system", system or "")
     rows = None if prompts is None else _read_rows(prompts)
     writer = Writer.load(source, revision, base, chat)
@@ -66,8 +66,8 @@ def generate(
             answers = _in_batches(writer, starts, batch_size or _BATCH_SIZE, key)
             _write_rows(writer, [row for _, row in rows], starts, answers, chat, write)
         elif not chat:
-            _continue(writer, prompt or "", key, write)
-        elif prompt is None:
+            _continue(writer, prompt, key, write)
+        elif not prompt:
             _converse(writer, opening, key, write)
         else:
             _answer(writer, [*opening, {"role": "user", "content": prompt}], key, write)
@@ -171,7 +171,7 @@ def _in_batches(
     size = min(size, len(starts))
     for first in range(0, len(starts), window := size * _BATCHES_SORTED):
         places = range(first, min(first + window, len(starts)))
-        order, done = sorted(places, key=lambda at: len(starts[at])), {}
+        order, done = sorted(places, key=lambda at: len(starts[at])), dict[int, list[int]]()
         for at in range(0, len(order), size):
             batch = order[at : at + size]
             prompts = [starts[x] for x in batch + batch[-1:] * (size - len(batch))]

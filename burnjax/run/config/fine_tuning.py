@@ -132,7 +132,7 @@ def adapted(
         if lora is not None:
             lora = lora if isinstance(lora, Lora) else Lora(rank=lora)
             pattern, key = lora.pattern or all_but(head, nn.Linear), jax.random.fold_in(key, 1)
-            model = nn.apply_lora(model, key=key, **dict(lora) | {"pattern": pattern})
+            model = nn.apply_lora(model, key=key, **dict(lora.replace(pattern=pattern)))
             model = unfrozen(model, classifier)
     except ValueError as error:
         raise InputError(f"model.lora or model.quantize: {error}") from None
