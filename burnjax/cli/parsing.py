@@ -108,7 +108,10 @@ def _generate(command: argparse.ArgumentParser) -> None:
     _trust_code(command)
     prompts = command.add_mutually_exclusive_group()
     prompts.add_argument(
-        "--prompt", default="", metavar="TEXT", help="default: a new line, or with --chat a conversation"
+        "--prompt",
+        default="",
+        metavar="TEXT",
+        help="default: a new line, or with --chat a conversation",
     )
     prompts.add_argument(
         "--prompts",

@@ -13,7 +13,7 @@ import burnjax as bj
 from burnjax import models, nn, store
 from tests.helpers import assert_trees_close, assert_trees_equal, drawn, normal
 from tests.models.hub import NEW, OLD, TEMPLATE, serving, update, write_pretrained
-from tests.models.tiny import CONFIGS, SIZES, inputs_for, tiny as usual
+from tests.models.tiny import CONFIGS, SIZES, TOKENS, inputs_for, tiny as usual
 
 KEY = jax.random.key(0)
 OTHERS = {
@@ -215,6 +215,35 @@ def test_each_expert_has_its_own_adapter(peft, recwarn, name):
     model = trained(base_of(name), pattern="blocks.*", alpha=3)
     assert_peft_agrees(peft, recwarn, model, name)
     assert_trees_equal(models.from_pretrained("ours").params(), model.params())
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize("family", ["Gemma3", "Qwen3_5"])
+@pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+def test_a_language_model_beside_a_vision_tower_goes_both_ways(peft, family, auto):
+    import torch
+    import transformers
+
+    from tests.models.test_hybrid_parity import with_tower
+
+    def logits(model):
+        return model.eval()(input_ids=torch.tensor(TOKENS).long()).logits
+
+    with_tower(family, 0).save_pretrained("base")
+    load = functools.partial(getattr(transformers, auto).from_pretrained, "base")
+    model = peft.get_peft_model(load(), peft.LoraConfig(target_modules="all-linear"))
+    logits(model).square().mean().backward()
+    torch.optim.Adam(model.parameters(), 0.02).step()
+    model.save_pretrained("adapter")
+    loaded = models.from_pretrained("adapter")
+    assert_trees_close(ours(loaded), logits(model).detach().numpy(), 1e-4)
+    models.save_pretrained(loaded, "ours", merge=False)
+    back = peft.AutoPeftModelForCausalLM.from_pretrained("ours")
+    assert_trees_close(logits(back).detach().numpy(), ours(loaded), 1e-4)
+    if not hasattr((base := load()).model, "language_model"):
+        with pytest.raises(ValueError, match="not found in the base model"):
+            peft.PeftModel.from_pretrained(base, "ours")
 
 
 def test_an_adapter_comes_back_with_its_options_and_tokenizer_and_names_its_base(tmp_path):

@@ -92,7 +92,13 @@ class Adapter:
         return {name: x.T if is_transposed(self.family, name) else x for name, x in named.items()}
 
     def _short(self, name: str) -> str:
-        return name.removeprefix(self.family.prefix)
+        """Beside a vision tower, the prefix depends on the class that the base was loaded as."""
+        family = self.family
+        for old, new in family._renames.items():
+            name = name.replace(old, new)
+        others = (*family._other_prefixes, "model.") if family._other_prefixes else ()
+        prefixes = (x for x in (family.prefix, *others) if name.startswith(x))
+        return name.removeprefix(max(prefixes, key=len, default=""))
 
     @property
     def head(self) -> str | None:
@@ -147,7 +153,9 @@ class Adapter:
         listed = tensors_of(self.family, config, model, "")
         tensors = {name: x for x in listed for name in (x.name, x.module_name)}
         whole = {k: x for k, x in self._whole.items() if k not in self.family._copies(config)}
-        updates = self._with_experts_stacked(tensors)
+        # Training on texts leaves the adapters of a vision tower, which is not run here, at zero.
+        stacked = self._with_experts_stacked(tensors).items()
+        updates = {name: x for name, x in stacked if name in tensors or x.up.any()}
         self._check_fits(tensors, [*whole.items(), *updates.items()])
         lacking = set(new_ids).difference(*(tensors[name].ids for name in whole))
         if lacking != set(new_ids):  # Or else the caller asked for a new classifier.

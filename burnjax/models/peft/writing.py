@@ -27,7 +27,8 @@ def adapter_of(
 ) -> tuple[Record, Fields]:
     """Return the tensors and the config. `plain` has the shapes of the model once it is merged."""
     head, weights = head_of(family, config), _weights(model)
-    listed = tensors_of(family, config, plain, "" if head == "none" else family.prefix)
+    prefix = family.prefix.partition(".")[2] if head == "none" else family.prefix
+    listed = tensors_of(family, config, plain, prefix)
     saved = _saved_modules(listed, weights, origin.new_ids, head)
     tensors, updates = {}, {}
     for tensor in listed:
@@ -38,7 +39,7 @@ def adapter_of(
             tensors[name] = values.T if is_transposed(family, name) else values
             continue
         if base is not None:
-            _check_is_base(base, tensor.name.removeprefix(family.prefix), tensor, parts)
+            _check_is_base(base, tensor.name.removeprefix(prefix), tensor, parts)
         if any(isinstance(x, Lora) for x in parts):
             _check_has_place(family, tensor, tensor.takes_lora, head)
             own = [LowRank.of(x) if isinstance(x, Lora) else None for x in parts]
@@ -59,7 +60,7 @@ def adapter_of(
         "revision": base and base.revision,
         **_task_fields(family, head),
         **_lora_fields(updates, [x for x in weights.values() if isinstance(x, Lora)]),
-        "target_modules": _shortened(updates, modules),
+        "target_modules": sorted(updates) if _has_tower(family) else _shortened(updates, modules),
         "modules_to_save": saved or None,
         "fan_in_fan_out": any(is_transposed(family, f"{module}.weight") for module in updates),
         "inference_mode": True,
@@ -125,9 +126,15 @@ def _check_has_place(family: Family, tensor: Tensor, fits: bool, head: str) -> N
         )
 
 
+def _has_tower(family: Family) -> bool:
+    """A task may load its language model alone, under other names. Whole names then fail loudly."""
+    return bool(family._towers) and "language_model" in family.prefix
+
+
 def _task_fields(family: Family, head: str) -> Fields:
     """Without a task, PEFT's Auto classes build the base model by its class's name."""
-    if task := next((task for task, each in TASKS.items() if each == head), None):
+    task = next((task for task, each in TASKS.items() if each == head), None)
+    if task and not (head == "causal_lm" and _has_tower(family)):
         return {"task_type": task}
     name = next(name for name, each in family.architectures.items() if each == head)
     mapping = {"base_model_class": name, "parent_library": "transformers"}
@@ -163,7 +170,7 @@ def _shortened(targets: Iterable[str], modules: set[str]) -> list[str]:
 
     def shortest(name: str) -> str:
         last = name.rpartition(".")[2]
-        is_specific = last.endswith("_proj") or ".experts." in name  # As `output` would not be.
+        is_specific = "_proj" in last or ".experts." in name  # As `output` would not be.
         is_enough = is_specific and not any(x.endswith(f".{last}") for x in others)
         return last if is_enough else name
 
