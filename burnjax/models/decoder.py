@@ -26,7 +26,7 @@ from burnjax.models.layers import check_token, checked_tokens, keys_from, positi
 from burnjax.models.origin import PretrainedModel
 from burnjax.nn._internal import decode_blocks, position_ids
 
-Cache = tuple[nn.KVCache, ...]
+Cache = tuple[nn.KVCache | nn.DeltaNetCache, ...]
 
 
 class BaseDecoder(TextGenerator, PretrainedModel):
@@ -187,6 +187,19 @@ class BaseDecoderConfig(EmbedderConfig, HeadConfig):
         return self.model_class(*parts, pooling=self._pooling(next(keys), norm.d_model))
 
 
+def check_rope_beside_linear_attention(blocks: Sequence[nn.TransformerBlockConfig]) -> None:
+    """`generate` would read a prompt's last token twice, and a state cannot go back by one."""
+    mixers = [block.attention for block in blocks]
+    ropes = (x.rope.init() for x in mixers if isinstance(x, nn.AttentionConfig) and x.rope)
+    if any(isinstance(x, nn.GatedDeltaNetConfig) for x in mixers) and any(
+        rope._depends_on_length for rope in ropes
+    ):
+        raise ValueError(
+            "rope_scaling depends on the text's length, which a model with linear attention "
+            "cannot follow in decoding. Use the kind 'yarn'."
+        )
+
+
 class DecoderConfig(BaseDecoderConfig):
     """Builds a `Decoder`, in which each layer may differ from the others.
 
@@ -204,6 +217,7 @@ class DecoderConfig(BaseDecoderConfig):
                     f"the attention of block {number} would see later tokens. Give it "
                     "is_causal=True."
                 )
+        check_rope_beside_linear_attention(self.blocks)
         if len(widths := {block.norm.d_model for block in self.blocks}) > 1:
             raise ValueError(f"the blocks should have one d_model, but have {sorted(widths)}.")
         return self

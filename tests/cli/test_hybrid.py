@@ -9,7 +9,7 @@ from burnjax import models, store
 from tests.cli.test_fine_tuning import WORDS, write_model
 from tests.models.test_hybrid import CONFIGS, TOWERS, add_tower, tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -4,10 +4,12 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import burnjax as bj
-from burnjax import models, nn, store
+from burnjax import models, nn, store, train
+from burnjax.models import generation
 from burnjax.store._internal import write_tensors
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_close_by_norm, assert_trees_equal, drawn
@@ -85,6 +87,7 @@ _SCALED = {"sliding_attention": {"rope_type": "linear", "factor": 2.0}}
         ("gemma3", {"layer_types": ["linear_attention"] * 2}, "layer_types has 2 names"),
         ("qwen3_5", {"layer_types": ["full_attention"]}, "for each of 2 layers"),
         ("qwen3_5", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("qwen3_5", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling depends"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate=False"),
         ("qwen3_5", {"partial_rotary_factor": 0.4}, "it would turn 3"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, but should divide"),
@@ -116,3 +119,39 @@ def test_onnx_takes_any_batch_and_length(name, tmp_path):
     # Small weights, since ONNX Runtime's sigmoid has few digits below -10, and a norm follows it.
     path, model = tmp_path / "model.onnx", tiny(name, scale=0.2)
     support.check_export(path, model, examples, inputs, ["mask_pad"], dynamic=dynamic)
+
+
+@pytest.mark.slow
+def test_a_cache_grows_without_reading_the_text_again(key, monkeypatch):
+    model, prefills, prefill = tiny("qwen3_5"), [], generation._empty_cache
+    whole = model.generate(ROW, 300, key=key, mask_pad=MASK_PAD)[:, -300:]
+    monkeypatch.setattr(generation, "_FIRST_ROOM", 60)
+    monkeypatch.setattr(generation, "_empty_cache", lambda *x: prefills.append(x) or prefill(*x))
+    streamed = np.stack(list(model.stream(ROW, 300, key=key, mask_pad=MASK_PAD)), 1)
+    assert (streamed.tolist(), len(prefills)) == (whole.tolist(), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"devices": 2, "sharding": "fsdp", "activation_checkpointing": True}, 1e-5),
+        ({"precision": "bfloat16"}, 0.05),
+    ],
+)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_learners_options_keep_a_packed_batchs_update(name, options, tolerance, key):
+    if jax.device_count() < 2:
+        pytest.skip("Needs two devices.")
+    model = CONFIGS[name].init(key)
+    batch = {"input_ids": ROW, "attention_mask": ~MASK_PAD, "segment_ids": SEGMENT_IDS}
+    batch = {field: np.concatenate([x, x[:, ::-1]]) for field, x in batch.items()}
+
+    def update_with(**options):
+        learner = train.Learner(train.language_modelling, optax.sgd(1), **options)
+        trained = learner.fit(model, [batch]).model.params()
+        return np.concatenate([np.ravel(trained[id] - x) for id, x in model.params().items()])
+
+    found, expected = update_with(**options), update_with()
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)

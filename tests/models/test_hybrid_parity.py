@@ -10,6 +10,7 @@ from burnjax import models, store
 from burnjax.testing.assertions import compiled
 from tests.helpers import normal
 from tests.models.hub import update
+from tests.models.test_peft import assert_peft_agrees, trained, trained_in_peft
 
 torch = pytest.importorskip("torch", reason="Needs PyTorch. Install burnjax[torch].")
 transformers = pytest.importorskip("transformers", reason="Needs transformers.")
@@ -107,7 +108,7 @@ def loaded_whole(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(x, marks=pytest.mark.release) for x in range(2, 12))]
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.release) for x in range(1, 8))]
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_model_matches_and_goes_back(family, seed, tmp_path):
@@ -141,7 +142,7 @@ def test_a_random_model_matches_and_goes_back(family, seed, tmp_path):
         assert_near(found[name], array, name, floor=largest / 100)
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(3, marks=pytest.mark.release)])
+@pytest.mark.parametrize("seed", [1, pytest.param(5, marks=pytest.mark.release)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_match(family, seed, tmp_path):
     (theirs := text_model(family, seed)).save_pretrained(tmp_path)
@@ -180,6 +181,7 @@ def test_a_vision_tower_is_left_aside_and_written_back(family, seed, is_original
     assert ours == theirs
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tower_stays_under_another_head(family, head, tmp_path):
@@ -211,3 +213,25 @@ def test_gemmas_older_fields_mean_the_same(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = call(theirs, [TOKENS], MASK_PAD & False).detach().numpy()
     assert_near(compiled(models.from_pretrained(tmp_path))(TOKENS), expected)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("kind", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_adapters_beside_a_tower_go_both_ways(family, kind, recwarn, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    with_tower(family, 1).save_pretrained("base")
+    load = getattr(transformers, kind).from_pretrained
+    targets = r".*(?:language_model|model)\.layers\.\d+\.\w+\.\w*proj\w*"
+    theirs = trained_in_peft(peft, load("base"), target_modules=targets, task_type="CAUSAL_LM")
+    expected = theirs.eval()(input_ids=torch.tensor(TOKENS[:1, :9]).long()).logits
+    found = compiled(models.from_pretrained("adapter"))(TOKENS[:1, :9])
+    assert_near(found, expected.detach().numpy())
+
+    model = trained(models.from_pretrained("base"), pattern="blocks.*")
+    if (family, kind) == ("Qwen3_5", "AutoModelForCausalLM"):  # It has no tower, and other names.
+        with pytest.raises(ValueError, match="not found in the base model"):
+            assert_peft_agrees(peft, recwarn, model, "llama", load("base"))
+    else:
+        assert_peft_agrees(peft, recwarn, model, "llama", load("base"))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn
-from burnjax.models.decoder import Decoder
+from burnjax.models.decoder import Decoder, check_rope_beside_linear_attention
 from burnjax.models.families.hybrid import HybridConfig, HybridFamily
 from burnjax.models.family import register_family
 from burnjax.models.layers import SMALL_NORMAL
@@ -61,6 +61,8 @@ class Qwen35Config(HybridConfig):
         check_divides("linear_n_heads_qk", self.linear_n_heads_qk or 1, "linear_n_heads", heads)
         if self.linear_d_key is None:
             check_divides("linear_n_heads", heads, "d_model", self.d_model)
+        if self.rope_scaling is not None:
+            check_rope_beside_linear_attention(self._block_configs())
         return self
 
     def block_config(self, number: int) -> nn.TransformerBlockConfig:
