@@ -375,15 +375,18 @@ def _is_on_an_accelerator(model: Module) -> bool:
 
 def _are_kv_caches(cache: Any) -> bool:
     """Any other cache cannot be made longer, so the text is read again into a new one."""
-    return type(cache) is tuple and {type(x) for x in cache} == {nn.KVCache}
+    return type(cache) is tuple and {type(x) for x in cache} <= {nn.KVCache, nn.DeltaNetCache}
 
 
 @functools.partial(jax.jit, static_argnames="length")
-def _grown(cache: tuple[nn.KVCache, ...], length: int) -> tuple[nn.KVCache, ...]:
+def _grown(cache: tuple[Any, ...], length: int) -> tuple[Any, ...]:
     def longer(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, 0), (0, max(length - x.shape[2], 0)), (0, 0)])
 
-    return tuple(x._replace(key=longer(x.key), value=longer(x.value)) for x in cache)
+    return tuple(
+        x._replace(key=longer(x.key), value=longer(x.value)) if _is_kv_cache(x) else x
+        for x in cache
+    )
 
 
 def _repeated(cache: Any, copies: int) -> Any:
