@@ -1,6 +1,7 @@
 """What CLIP and SigLIP share: an encoder of images and one of texts, which embed into one space."""
 
 import abc
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -204,7 +205,8 @@ class DualEncoderFamily(Family):
         return int(config.max_positions)
 
     def _field_name(self, option: str, fields: Mapping[str, Any]) -> str:
-        tower = option.strip("_").removesuffix("_layers")
+        tower, _, inner = re.sub(r"^_(\w+)_layers$", r"\1.n_layers", option).partition(".")
         if tower not in ("vision", "text"):
             return super()._field_name(option, fields)
-        return f"{tower}_config" + ".num_hidden_layers" * (tower != option)
+        names = {ours: theirs for theirs, ours in _TOWER_FIELDS.items()}
+        return f"{tower}_config.{names.get(inner, inner)}".removesuffix(".")

@@ -12,7 +12,7 @@ from burnjax import data
 from burnjax.core import InputError
 from burnjax.data._internal import IMAGE_SUFFIXES, Encoded, file_groups, image_datasets
 from burnjax.run.config.data.base import DataRequirements, PreparedData, Unlabelled
-from burnjax.run.config.data.images import ImageFiles, max_pixel_of, pixel_facts
+from burnjax.run.config.data.images import ImageFiles, max_pixel_of, pixel_facts, processed
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -36,9 +36,10 @@ class ImageTable(TableSection, ImageFiles):
             for split, rows in table.splits.items()
         }
         sets, notes = image_datasets(listed, **self._shape_options(requirements))
-        prepared = self._prepared(
-            table, pixel_facts(sets["train"]) | {"bit_depth": sets["train"].depth}
-        )
+        processor = self._processor(requirements)
+        sets = {split: processed(images, processor) for split, images in sets.items()}
+        facts = {"bit_depth": sets["train"].depth, "image_processor": processor}
+        prepared = self._prepared(table, pixel_facts(sets["train"]) | facts)
         return dataclasses.replace(
             prepared,
             splits=sets,
@@ -59,29 +60,17 @@ class ImageTable(TableSection, ImageFiles):
         return found[0]
 
     def _find_duplicates(self, column: Any) -> Any:
-        return file_groups(self._files(column.as_words.text.to_pylist(), column.lines, column.path))
+        cells = column.as_words.text.to_pylist()
+        return file_groups(image_files(cells, column.lines, column.path, self.image_dir))
 
     def _paths(self, rows: data.TableDataset, table: Path) -> list[Path]:
-        return self._files(texts_of(rows), rows.lines, table)
-
-    def _files(self, cells: Any, lines: Any, table: Path) -> list[Path]:
-        folder, paths = Path(self.image_dir or table.parent), []
-        for cell, line in zip(cells, lines, strict=True):
-            path = folder / cell.replace("\\", "/")
-            alike = (f"{path}{suffix}" for suffix in ("", *IMAGE_SUFFIXES))  # Ids often lack one.
-            if (found := next(filter(os.path.isfile, alike), None)) is None:
-                raise InputError(
-                    f"{table}: row {line} lists {cell!r:.60}, but {folder} has no such file. "
-                    "Correct the row, or set data.image_dir to the folder of the images."
-                )
-            paths.append(Path(found))
-        return paths
+        return image_files(texts_of(rows), rows.lines, table, self.image_dir)
 
     def _items(self, found: Encoded, preprocessing: Preprocessing) -> tuple[Any, Sequence[str]]:
         channels, height, width = preprocessing.input_shape
         listed = {"new": (self._paths(found.dataset, found.table.path), found.dataset.targets)}
         sets, notes = image_datasets(listed, (height, width), channels, preprocessing.bit_depth)
-        return sets["new"], [*found.notes, *notes]
+        return processed(sets["new"], preprocessing.image_processor), [*found.notes, *notes]
 
     def read_unlabelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -89,3 +78,17 @@ class ImageTable(TableSection, ImageFiles):
         if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
             return ImageFiles.read_unlabelled(self, path, preprocessing, given)
         return super().read_unlabelled(path, preprocessing, given)
+
+
+def image_files(cells: Any, lines: Any, table: Path, image_dir: str | None) -> list[Path]:
+    folder, paths = Path(image_dir or table.parent), []
+    for cell, line in zip(cells, lines, strict=True):
+        path = folder / cell.replace("\\", "/")
+        alike = (f"{path}{suffix}" for suffix in ("", *IMAGE_SUFFIXES))  # Ids often lack one.
+        if (found := next(filter(os.path.isfile, alike), None)) is None:
+            raise InputError(
+                f"{table}: row {line} lists {cell!r:.60}, but {folder} has no such file. "
+                "Correct the row, or set data.image_dir to the folder of the images."
+            )
+        paths.append(Path(found))
+    return paths

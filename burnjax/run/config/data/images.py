@@ -25,7 +25,10 @@ class Images(DataSection):
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
     ) -> tuple[Any, Sequence[str]]:
         shape: Any = preprocessing.input_shape
-        return load_labelled_images(path, preprocessing.classes, shape, preprocessing.bit_depth)
+        images, notes = load_labelled_images(
+            path, preprocessing.classes, shape, preprocessing.bit_depth
+        )
+        return processed(images, preprocessing.image_processor), notes
 
     def read_unlabelled(
         self, path: Path, preprocessing: Preprocessing, given: Collection[str]
@@ -34,7 +37,16 @@ class Images(DataSection):
             return read_array(path, preprocessing)
         shape: Any = preprocessing.input_shape
         images, notes = data.load_images([path], shape, depth=preprocessing.bit_depth)
+        images = processed(images, preprocessing.image_processor)
         return Unlabelled(images, {"input": list(map(str, images.paths))}, notes)
+
+
+def processed(images: Any, processor: dict[str, Any] | None) -> Any:
+    """Let a model's own processor resize and crop a dataset's images, if there is one."""
+    if images is None or processor is None:
+        return images
+    decode = data.ImageProcessor(processor)._pixels
+    return data.ImageDataset(images.paths, images.shape, images.labels, images.depth, decode)
 
 
 def pixel_facts(images: Any) -> dict[str, Any]:
@@ -134,14 +146,26 @@ class FashionMnist(Mnist):
 class ImageFiles(Images):
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         default=None,
-        description="A side, or height and width. By default, that of a pretrained model which "
-        "takes only one, or the commonest, up to 224.",
+        description="A side, or height and width, to which each whole image is resized. By default, "
+        "that of a pretrained model which takes only one, or the commonest, up to 224. DINOv2's "
+        "own processor resizes and crops, unless this is set or `channels` is 1.",
     )
     channels: Literal[1, 3] | None = Field(
         default=None, description="By default, 1 if all are grey."
     )
 
+    def _processor(self, requirements: DataRequirements) -> dict[str, Any] | None:
+        if requirements.stored is not None:
+            return requirements.stored.image_processor
+        source, is_free = requirements.pretrained, self.size is None and self.channels != 1
+        if source is None or not (source.family._uses_image_processor and is_free):
+            return None
+        return source.files.image_processor() or None
+
     def _shape_options(self, requirements: DataRequirements) -> dict[str, Any]:
+        if processor := self._processor(requirements):
+            shape = data.ImageProcessor(processor)._shape
+            return {"size": shape[1:], "channels": shape[0], "depth": 8}
         channels, *size = requirements.image_shape or (None,)
         return {
             "size": self.size or tuple(size) or None,
@@ -159,11 +183,14 @@ class ImageFolder(ImageFiles):
         is_exact = requirements.stored is not None and requirements.stored.exact_split_names
         options = self._shape_options(requirements)
         found = read_image_folder(Path(self.path), **options, exact_split_names=is_exact)
-        sets = {name: getattr(found, name) for name in ("train", "valid", "test")}
+        processor, names = self._processor(requirements), ("train", "valid", "test")
+        sets = {name: processed(getattr(found, name), processor) for name in names}
         cut = self._validation_split(sets, found.train.labels, requirements)
         splits = cut.apply(sets)
         preprocessing = _preprocessing_of(splits["train"], found.classes)
-        preprocessing = preprocessing.replace(bit_depth=found.train.depth)
+        preprocessing = preprocessing.replace(
+            bit_depth=found.train.depth, image_processor=processor
+        )
         contents = [x for each in sets.values() if each for x in (each.labels, *each.paths)]
         note = f"The images have the shape {preprocessing.input_shape}."
         return PreparedData(
