@@ -31,11 +31,11 @@ class Embedder(PretrainedModel):
                 f"embed got a {type(self).__name__} without a pooling. Load a folder of "
                 'sentence-transformers, or pass pooling="mean" to from_pretrained or to the config.'
             )
-        tokens, mask_pad = self._checked(tokens, mask_pad)
+        tokens, mask_pad = self._checked_tokens(tokens, mask_pad)
         embeddings: Array = self.pooling(self.features(tokens, mask_pad=mask_pad), mask_pad)
         return embeddings
 
-    def _checked(self, tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
+    def _checked_tokens(self, tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
         return checked_tokens(tokens, mask_pad)
 
 

@@ -140,7 +140,7 @@ class Bert(Embedder):
         segment_ids: Array | None = None,
     ) -> Array:
         """Return the final hidden states, `[batch, steps, d_model]`."""
-        tokens, mask_pad = self._checked(tokens, mask_pad)
+        tokens, mask_pad = self._checked_tokens(tokens, mask_pad)
         x = self.embedding(tokens, mask_pad, token_types, segment_ids)
         for block in self.blocks:
             x = block(x, mask_pad=mask_pad, segment_ids=segment_ids)
@@ -166,7 +166,7 @@ class Bert(Embedder):
             segment_ids: For packed documents. Each run of equal ids gives what it would in a row
                 of its own.
         """
-        tokens, mask_pad = self._checked(tokens, mask_pad)
+        tokens, mask_pad = self._checked_tokens(tokens, mask_pad)
         x = self.features(
             tokens, mask_pad=mask_pad, token_types=token_types, segment_ids=segment_ids
         )
@@ -177,7 +177,7 @@ class Bert(Embedder):
             x = self.transform(x)
         return x if self.head is None else self.head(self.dropout(x))
 
-    def _checked(self, tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
+    def _checked_tokens(self, tokens: Array, mask_pad: Array | None) -> tuple[Array, Array | None]:
         tokens, mask_pad = checked_tokens(tokens, mask_pad)
         if mask_pad is None and self.masks_pad_token:
             mask_pad = jnp.equal(tokens, self.embedding.pad_token or 0)
