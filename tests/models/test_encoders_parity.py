@@ -172,7 +172,9 @@ def test_a_model_of_the_hub_matches(name):
         expected = processor(images, return_tensors="np").pixel_values
         np.testing.assert_allclose(batch["pixel_values"], expected, atol=1e-6)
     if isinstance(ours, models.Siglip):
-        batch["input_ids"] = data.load_tokenizer(name).encode_padded(TEXTS, 64)
+        tokenizer = data.load_tokenizer(name)
+        batch["input_ids"] = tokenizer.encode_padded(TEXTS, 64)
+        assert tokenizer.decode(tokenizer.encode("Cats, and/or <dogs>!")[:-1]) == "cats andor dogs"
     elif isinstance(ours, models.ModernBert):
         texts = [TEXTS[0], LONG_TEXT]
         batch = dict(

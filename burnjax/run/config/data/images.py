@@ -146,9 +146,9 @@ class FashionMnist(Mnist):
 class ImageFiles(Images):
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         default=None,
-        description="A side, or height and width, to which each whole image is resized. By default, "
-        "that of a pretrained model which takes only one, or the commonest, up to 224. DINOv2's "
-        "own processor resizes and crops, unless this is set or `channels` is 1.",
+        description="A side, or height and width, to which each whole image is resized. By "
+        "default, that of a pretrained model which takes only one, or the commonest, up to 224. "
+        "DINOv2's own processor resizes and crops, unless this is set or `channels` is 1.",
     )
     channels: Literal[1, 3] | None = Field(
         default=None, description="By default, 1 if all are grey."
