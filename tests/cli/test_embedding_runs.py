@@ -91,7 +91,7 @@ def test_text_pairs_tune_an_embedder_that_predicts_and_is_exported(run, name, mo
     dense = ("Dense", {"in_features": 8, "out_features": 6})
     if name == "bert":
         write_modules(Path(name), ("Pooling", {"pooling_mode": "max"}), dense)
-    configure(PAIRS, f'pretrained = "{name}"{more}', epochs=3)
+    configure(PAIRS, f'pretrained = "{name}", dropout = 0, attention_dropout = 0{more}')
     run("train run.toml --out run")
     assert_learns()
     summary = json.loads(Path("run/summary.json").read_text())["valid"]

@@ -51,20 +51,14 @@ class _Pairs(SequenceTable):
     def _unlabelled(
         self, table: Table, preprocessing: Preprocessing, origins: dict[str, Any]
     ) -> Unlabelled:
-        """Without a column of the first side, read the second side's, or else the only one."""
+        """Without a column of the first side, read the second side's, or else one of texts."""
         first, second = self._usual_names
-        name, prefix = next(iter(table.columns)), getattr(self, "query_prefix", None)
-        if not any(map(table.find, self._names(first))):
-            if any(map(table.find, self._names(second))):
-                name, prefix = (
-                    self._column(table, second).name,
-                    getattr(self, "document_prefix", None),
-                )
-            elif len(table.columns) > 1:
-                self._column(table, first)  # Raises.
-            options = {"keep": self.keep, "missing": self.missing, "query_prefix": prefix}
-            section = TextPairs.from_dict({"path": self.path, "query": name, **options})
-            return section._unlabelled(table, preprocessing, origins)
+        fallbacks = [(self._names(second), "document_prefix"), (["text"], "query_prefix")]
+        for names, prefix in () if any(map(table.find, self._names(first))) else fallbacks:
+            if column := next(filter(None, map(table.find, names)), None):
+                options = {"query": column.name, "query_prefix": getattr(self, prefix, None)}
+                section = TextPairs.from_dict({"path": self.path, "keep": self.keep, **options})
+                return section._unlabelled(table, preprocessing, origins)
         return super()._unlabelled(table, preprocessing, origins)
 
     def _limit(self, source: Pretrained, needs: DataRequirements, *others: int | None) -> int:
@@ -80,6 +74,7 @@ class TextPairs(_Pairs):
         "query": ("query", "anchor", "question"),
         "document": ("document", "positive", "passage", "answer"),
     }
+    _task: ClassVar[str] = "text_embedding"
     _example_model: ClassVar[str] = "sentence-transformers/all-MiniLM-L6-v2"
 
     query: str | None = Field(
@@ -113,7 +108,7 @@ class TextPairs(_Pairs):
             steps = [{"type": "Lowercase"}, *filter(None, [own.get("normalizer")])]
             own["normalizer"] = {"type": "Sequence", "normalizers": steps}
         shape = (self._limit(source, needs, settings.max_length),)
-        return Preprocessing("text_embedding", input_shape=shape, prompt=settings.prompt, **facts)
+        return Preprocessing(self._task, input_shape=shape, prompt=settings.prompt, **facts)
 
     def _examples(
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
@@ -163,6 +158,7 @@ class ImageTextPairs(_Pairs):
         "image": ("image", "path", "file", "file_name", "image_path"),
         "text": ("text", "caption"),
     }
+    _task: ClassVar[str] = "clip"  # Or "siglip", as the model decides.
     _example_model: ClassVar[str] = "google/siglip-base-patch16-224"
 
     image: str | None = Field(
