@@ -35,4 +35,4 @@ from burnjax.data.text.corpus import read_corpus
 from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer, read_tokenizer
 from burnjax.data.text.tokenizers import UNSPACED, PretrainedTokenizer
 from burnjax.data.vision.image_folder import image_datasets, load_labelled_images, read_image_folder
-from burnjax.data.vision.images import SUFFIXES as IMAGE_SUFFIXES
+from burnjax.data.vision.images import SUFFIXES as IMAGE_SUFFIXES, inspect_images

@@ -70,7 +70,9 @@ def read_config(family: Family, given: Mapping[str, Any], head: str | None, chan
         return family.config_class.from_dict(options | family.read_config(fields, head) | changes)
     except InputError as error:  # Name each field as the file does.
         name = functools.partial(family._field_name, fields=given)
-        raise InputError(re.sub(r"(?m)(?<=^  )\w+", lambda m: name(m[0]), str(error))) from None
+        raise InputError(
+            re.sub(r"(?m)(?<=^  )\w+(\.\w+)*", lambda m: name(m[0]), str(error))
+        ) from None
 
 
 def labels_of(fields: Mapping[str, Any]) -> list[str]:

@@ -172,8 +172,10 @@ class Family:
 
     def _field_name(self, option: str, fields: Mapping[str, Any]) -> str:
         """Return what a config.json with these fields calls an option of the config."""
+        option, dot, inner = option.partition(".")
         name = next((theirs for theirs, ours in self.fields.items() if ours == option), option)
-        return next((x for x, same in self._aliases.items() if same == name and x in fields), name)
+        aliases = (x for x, same in self._aliases.items() if same == name and x in fields)
+        return next(aliases, name) + dot + inner
 
     def _label_fields(self, labels: Sequence[str]) -> Fields:
         return label_fields(labels)

@@ -38,7 +38,12 @@ from burnjax.models.origin import Base, Origin, origin_of, with_origin
 from burnjax.models.peft.config import ADAPTER_CONFIG, AdapterConfig
 from burnjax.models.peft.reading import Adapter
 from burnjax.models.pooling import PoolingConfig, PoolingMode
-from burnjax.models.sentence_transformers import reader_of, supported_pooling, with_pooling
+from burnjax.models.sentence_transformers import (
+    read_pooling,
+    reader_of,
+    supported_pooling,
+    with_pooling,
+)
 from burnjax.models.weights import Weights, matches
 
 if TYPE_CHECKING:
@@ -209,6 +214,12 @@ class Pretrained:
         if isinstance(config, EmbedderConfig) and getattr(config, "d_output", None) is None:
             config = config.replace(pooling=supported_pooling(reader_of(self._files_with(MODULES))))
         return with_generation_config(config, self._files_with(GENERATION_CONFIG), self.fields)
+
+    def pooling(self) -> PoolingConfig:
+        """Return the folder's, or else that with which sentence-transformers would start."""
+        is_causal = "causal_lm" in self.family.architectures.values()
+        usual = PoolingConfig(modes=("lasttoken" if is_causal else "mean",))
+        return read_pooling(reader_of(self._files_with(MODULES))) or usual
 
     def _new_classifier(self, num_labels: int) -> Fields:
         """The options with which it needs no mask for a padded batch."""

@@ -70,7 +70,7 @@ def with_run_origin(
     elif getattr(config.data, "chat_template", None) and preprocessing.tokenizer:
         template = preprocessing.tokenizer["options"]["chat_template"]
         assets["chat_template.jinja"] = template.encode()  # It outranks the tokenizer's config.
-    if len(preprocessing.input_shape) == 3:
+    if len(preprocessing.input_shape) == 3 and not (preprocessing.image_processor and assets):
         assets = {name: x for name, x in assets.items() if name not in PROCESSOR_FILES}
         assets[IMAGE_PROCESSOR] = json.dumps(_processor(preprocessing, config), indent=2).encode()
     return with_origin(model, origin.replace(fields=fields, assets=assets, new_ids=()))

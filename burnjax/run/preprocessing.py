@@ -51,6 +51,8 @@ class Preprocessing(Config):
     class_weights: tuple[float, ...] = ()
     threshold: float | None = None
     speech: SpeechPreprocessing | None = None
+    image_processor: dict[str, Any] | None = None  # The settings of a model's own, if it is used.
+    prompt: str = ""  # An embedding model's default, which goes before each text.
     plain_split: bool = False  # Whether the split takes no account of duplicates or time order.
     quantizes_head_alike: bool = False  # Whether 4 bits apply to the head and the embeddings too.
     quantizes_by_division: bool = False  # Or else by the scale's inverse, with other ties.

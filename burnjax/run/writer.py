@@ -17,7 +17,7 @@ from burnjax.data import Tokenizer
 from burnjax.data._internal import Chat, ChatTemplate, PretrainedTokenizer
 from burnjax.models._internal import find_pretrained
 from burnjax.run.tasks import task_of
-from burnjax.run.tasks.sequences import Generating
+from burnjax.run.tasks.sequences import SequenceTask
 from burnjax.run.trained import load_run
 
 Tokens = NDArray[np.int32]
@@ -73,7 +73,7 @@ class Writer:
     def _from_run(cls, run: Path, chat: bool) -> Self:
         trained = load_run(run)
         model, preprocessing = trained.model, trained.preprocessing
-        if isinstance(task_of(preprocessing), Generating):
+        if isinstance(task_of(preprocessing), SequenceTask):
             raise InputError(f"{run} answers a table's rows. Use burnjax predict.")
         if preprocessing.tokenizer is None or task_of(preprocessing).has_targets:
             raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")

@@ -72,13 +72,23 @@ def _auto_tokenizer(transformers: Any, files: Files) -> Any:
     fields = files.settings("config.json")
     named = files.settings("tokenizer_config.json").get("tokenizer_class")
     if named == "SiglipTokenizer" and files.optional("tokenizer.json"):  # It needs sentencepiece.
-        return _loaded(transformers.PreTrainedTokenizerFast, files)
+        return _siglip_tokenizer(transformers, files)
     if fields.get("model_type") in transformers.CONFIG_MAPPING:
         return _loaded(transformers.AutoTokenizer, files)
     # transformers may fail on the config.json of a family that it lacks, and has no use for it.
     usual = fields.get("tokenizer_class") or "PreTrainedTokenizerFast"
     config = transformers.PreTrainedConfig(tokenizer_class=usual)
     return _loaded(transformers.AutoTokenizer, files, config=config)
+
+
+def _siglip_tokenizer(transformers: Any, files: Files) -> Any:
+    """Its tokenizer.json keeps three marks of the punctuation that SiglipTokenizer removes."""
+    from tokenizers import Regex, normalizers
+
+    loaded = _loaded(transformers.PreTrainedTokenizerFast, files)
+    steps = normalizers.Replace(Regex("[/<>]"), ""), loaded.backend_tokenizer.normalizer
+    loaded.backend_tokenizer.normalizer = normalizers.Sequence([*filter(None, steps)])
+    return loaded
 
 
 def _loaded(cls: Any, files: Files, **options: Any) -> Any:

@@ -21,6 +21,7 @@ from burnjax.run import run_dir
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.pretrained import export_adapter, export_folder, export_gguf
 from burnjax.run.tasks import task_of
+from burnjax.run.tasks.embedding import Embedding
 from burnjax.run.tasks.sequences import Generating
 from burnjax.run.trained import Trained, load_run
 from burnjax.train._internal import is_ready_model
@@ -72,6 +73,8 @@ def _deployed(trained: Trained) -> Module:
     preprocessing = trained.preprocessing
     if isinstance(task_of(preprocessing), Generating):
         raise InputError("This run's model is an encoder-decoder. Export it with --format hub.")
+    if isinstance(task_of(preprocessing), Embedding):
+        raise InputError("This run's model gives embeddings. Export it with --format hub.")
     if not preprocessing.input_shape:
         raise InputError("The shape of this run's inputs is not known. Export with --format bpk.")
     return _InDataUnits(

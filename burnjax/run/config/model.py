@@ -147,6 +147,8 @@ class ModelSection:
         if kind.family and (pad_token := needed.pop("pad_token", None)) is not None:
             needed["pad_token"] = pad_token
             suggested |= kind.family.padding_options(pad_token)
+        if suggested.get("head") == "none" and self._pretrained and "pooling" not in self.options:
+            suggested["pooling"] = self._pretrained.pooling()
         fields = kind.schema.model_fields
         return _among(needed, fields), _among(suggested, fields)
 
