@@ -25,6 +25,10 @@ OTHERS = {
 }
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "xlm-roberta", "distilbert", "t5"]
 FAMILIES += ["vit", "phi3", "modernbert", "dinov2"]
+SEEDED = [
+    pytest.param(seed, name, marks=() if name in ("llama", "gpt2", "bert") else pytest.mark.release)
+    for seed, name in enumerate(FAMILIES)
+]
 TASKS = {
     "causal_lm": "CAUSAL_LM",
     "seq2seq_lm": "SEQ_2_SEQ_LM",
@@ -116,7 +120,7 @@ def config_in(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES)))
+@pytest.mark.parametrize(("seed", "name"), SEEDED)
 def test_peft_loads_ours_over_generated_options(peft, recwarn, seed, name):
     rng, base = random.Random(seed), base_of(name)
     linears = [f"{k}.weight" for k, x in bj.named_modules(base).items() if isinstance(x, nn.Linear)]
@@ -139,7 +143,7 @@ def test_peft_loads_ours_over_generated_options(peft, recwarn, seed, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES)))
+@pytest.mark.parametrize(("seed", "name"), SEEDED)
 def test_we_load_pefts_over_generated_options_and_give_it_back(peft, recwarn, seed, name):
     rng, plain, base = random.Random(seed), base_of(name), in_transformers()
     kinds = {k: type(x).__name__ for k, x in base.named_modules()}

@@ -63,7 +63,10 @@ def test_saved_modules_train_as_copies_which_are_stored_and_merged(tmp_path):
     "options",
     [
         {"precision": "bfloat16"},
-        {"activation_checkpointing": True, "devices": 2, "sharding": "fsdp"},
+        pytest.param(
+            {"activation_checkpointing": True, "devices": 2, "sharding": "fsdp"},
+            marks=pytest.mark.release,
+        ),
     ],
 )
 def test_the_reference_stays_the_base_while_a_learner_trains(options):
