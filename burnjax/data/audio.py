@@ -113,4 +113,4 @@ def log_mel(extractor: Any, samples: NDArray[np.float32]) -> NDArray[np.float32]
         block = samples[(start - before) * hop : (start + size + margin) * hop]
         parts.append(extractor(block, **options)["input_features"][0][:, before : before + size])
     features = np.concatenate(parts, 1, dtype=np.float32)
-    return np.maximum(features, features.max() - _DYNAMIC_RANGE)
+    return np.asarray(np.maximum(features, features.max() - _DYNAMIC_RANGE))

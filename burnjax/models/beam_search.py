@@ -32,7 +32,7 @@ class _Beams(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Array  # Of the tokens in each running beam.
+    length: Array  # Of each running beam.
     last: Array  # [batch * beams]
     cache: Any
     running: _Beams  # Scored by their log-probability.
@@ -73,17 +73,17 @@ class BeamSearch(struct.PyTreeNode):
         batch, beams, columns = len(token), self.num_beams, jnp.arange(room)[None, None]
 
         def step(state: _Search) -> _Search:
-            count = state.count + 1
+            count = state.length + 1
             logits, cache = model.decode(state.last[:, None], state.cache)
             logits, written = upcast(logits[:, 0]), state.running.tokens
-            log_probs = process(jax.nn.log_softmax(logits), written.reshape(-1, room), state.count)
+            log_probs = process(jax.nn.log_softmax(logits), written.reshape(-1, room), state.length)
             totals = log_probs.reshape(batch, beams, -1) + state.running.scores[..., None]
             # So many that `beams` go on even if each beam's best tokens all stop it.
             wanted = min(max(2, 1 + stops.size) * beams, totals[0].size)
             scores, places = _top_k(totals.reshape(batch, -1), wanted)
             parents, new = jnp.divmod(places, logits.shape[1])
             tokens = jnp.take_along_axis(written, parents[..., None], 1)
-            tokens = jnp.where(columns >= state.count, new[..., None], tokens)
+            tokens = jnp.where(columns >= state.length, new[..., None], tokens)
             ends = jnp.isin(new, stops) | (count >= steps)
 
             running, kept = _Beams(tokens, jnp.where(ends, -jnp.inf, scores)).best(beams)
@@ -105,7 +105,7 @@ class BeamSearch(struct.PyTreeNode):
         last, cache = _taken((token.astype(jnp.int32), cache), jnp.arange(batch).repeat(beams))
         no = jnp.zeros(batch, bool)
         start = _Search(jnp.int32(0), last, cache, first, empty, no, no)
-        end = lax.while_loop(lambda x: (x.count < steps) & ~x.is_done.all(), step, start)
+        end = lax.while_loop(lambda x: (x.length < steps) & ~x.is_done.all(), step, start)
         return jnp.where(end.has_nan[:, None], -1, end.finished.tokens[:, 0])
 
     def _normalized(self, log_probs: Array, length: ArrayLike) -> Array:

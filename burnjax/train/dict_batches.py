@@ -28,7 +28,7 @@ def model_inputs(
         )
     if name := next((name for name in _UNSUPPORTED if batch.get(name) is not None), None):
         raise ValueError(f"{loss} got {name}, which no model here takes. Leave it out.")
-    inputs, options = operand(loss, batch[found[0]], name=found[0]), {}
+    inputs, options = operand(loss, batch[found[0]], name=found[0]), dict[str, Array]()
     if found != ["input_ids"]:
         return inputs, options
     if (mask := batch.get("attention_mask")) is not None:

@@ -59,6 +59,7 @@ def test_a_learners_metrics_leave_ignored_labels_out():
         (train.classification, "t5", {}, "Use train.seq2seq"),
         (train.classification, "bert", {"labels": np.ones((3, 3))}, "expected class numbers"),
         (train.classification, "bert", {"position_ids": TOKENS}, "position_ids"),
+        (train.language_modelling, "t5", {}, "Use train.seq2seq"),
         (train.seq2seq, "llama", {}, "expected an encoder-decoder"),
         (train.seq2seq, "t5", {"pixel_values": TOKENS}, "expected one of"),
     ],

@@ -252,14 +252,15 @@ class WhisperConfig(Config):
         """Return a `Whisper`, with weights drawn from `key`."""
         keys, width, dropout = keys_from(key), self.d_model, nn.Dropout(self.dropout)
         embedding = normal_embedding(next(keys), self.vocab_size, width)
-        convolutions = (
+        conv1, conv2 = (
             nn.Conv1dConfig(inputs, width, 3, stride=stride, padding=1).init(next(keys))
             for inputs, stride in ((self.n_mels, 1), (width, 2))
         )
         sizes = self.n_heads, self.d_ff
         encoder = WhisperEncoder(
-            self.spec_augment and SpecAugment(self.spec_augment),
-            *convolutions,
+            SpecAugment(self.spec_augment) if self.spec_augment else None,
+            conv1,
+            conv2,
             nn.Embedding(Param(_sinusoids(self.n_frames // 2, width))).no_grad(),
             dropout,
             [self._block(next(keys), *sizes, False) for _ in range(self.n_layers)],

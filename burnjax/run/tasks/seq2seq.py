@@ -26,7 +26,7 @@ class Seq2Seq(Generating):
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         own, labels = self.preprocessing, [x.labels for x in examples]
         # One width for all but the rare held-out target, since each pair of widths compiles.
-        width = width_for(max(*own.target_shape, *map(np.size, labels)))
+        width = width_for(max(*own.target_shape, *map(len, labels)))
         inputs = token_batch(examples, own.pad_token, own.input_shape[0])
         return inputs | {"labels": padded(labels, IGNORED_LABEL, width)}
 
@@ -41,7 +41,11 @@ class Seq2Seq(Generating):
     def predictions(
         self, model: Any, examples: Sequence[Example], batch_size: int
     ) -> Iterator[str]:
-        own, limit, texts = model.config.generation, self.preprocessing.input_shape[0], {}
+        own, limit, texts = (
+            model.config.generation,
+            self.preprocessing.input_shape[0],
+            dict[int, Any](),
+        )
         if own.unsupported:
             names = ", ".join(own.unsupported)
             logger.warning(f"Generating without the model's {names}, which burnjax lacks.")

@@ -29,7 +29,7 @@ class SpeechRecognition(Generating):
         extractor = feature_extractor(self._speech.feature_extractor)
         audio = (data.load_audio(str(x.audio), extractor.sampling_rate) for x in examples)
         labels = [x.labels for x in examples]
-        longest = max(*self.preprocessing.target_shape, *map(np.size, labels))
+        longest = max(*self.preprocessing.target_shape, *map(len, labels))
         return {
             "input_features": np.stack(
                 [log_mel(extractor, x[: extractor.n_samples]) for x in audio]

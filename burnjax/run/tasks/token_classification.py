@@ -62,7 +62,7 @@ class TokenClassification(SequenceTask):
     def predictions(
         self, model: Any, examples: Sequence[Example], batch_size: int
     ) -> Iterator[list[str]]:
-        own, found = self.preprocessing, {}
+        own, found = self.preprocessing, dict[int, Any]()
         for places, some in full_batches(examples, batch_size, own.input_shape[0]):
             tokens, mask = token_batch(some, own.pad_token, own.input_shape[0]).values()
             if np.isnan(logits := to_numpy(_logits(model, tokens, mask == 0))).any():
@@ -70,7 +70,7 @@ class TokenClassification(SequenceTask):
             found |= dict(zip(places, logits.argmax(2), strict=False))
         commonest = own.classes[np.argmax(own.class_counts)]  # For a word without any token.
         for place, example in enumerate(examples):
-            starts: Any = example.word_starts
+            starts = example.word_starts
             yield [commonest if at < 0 else own.classes[found[place][at]] for at in starts]
 
 

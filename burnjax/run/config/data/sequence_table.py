@@ -69,7 +69,7 @@ class SequenceTable(DataSection):
 
     def _duplicates(self, examples: Sequence[Example]) -> Any:
         """Number the examples, with one number for equal inputs, or return None."""
-        return equal_groups(np.asarray(x.input_ids).tobytes() for x in examples)
+        return equal_groups(x.input_ids.tobytes() for x in examples)
 
     def prepare(self, requirements: DataRequirements) -> PreparedData:
         if requirements.pretrained is None or requirements.tokenizer is None:
@@ -93,7 +93,7 @@ class SequenceTable(DataSection):
             splits["train"], splits["valid"] = ([whole[at] for at in rows] for rows in parts)
             notes += duplicates_note(groups)
         splits = {split: splits[split] for split in paths if splits.get(split)}
-        longest = max(np.size(example.labels) for example in splits["train"])
+        longest = max(len(example.labels) for example in splits["train"])
         preprocessing, files = preprocessing.replace(target_shape=(longest,)), tables.values()
         return PreparedData(splits, preprocessing, [x.path for x in files], notes, digest(contents))
 
@@ -102,7 +102,7 @@ class SequenceTable(DataSection):
     ) -> data.DataLoader:
         """Batch by width and not by length, so that the rows of one width stay shuffled."""
         task: Any = task_of(preprocessing)
-        widths = [width_for(np.size(example.input_ids)) for example in dataset]
+        widths = [width_for(len(example.input_ids)) for example in dataset]
         return data.DataLoader(
             dataset,
             batch_size,

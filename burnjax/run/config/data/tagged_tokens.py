@@ -64,8 +64,8 @@ class TaggedTokens(SequenceTable):
         source: Any = needs.pretrained
         own = source.config(next(iter(source.family.architectures.values())))
         limit = needs.max_length or source.family.max_length(own) or _DEFAULT_LENGTH
-        facts = tokenizer_facts(needs.tokenizer) | {"variable_length": True}
-        return Preprocessing(self._task, input_shape=(limit,), classes=tags, **facts)
+        facts: dict[str, Any] = tokenizer_facts(needs.tokenizer) | {"classes": tags}
+        return Preprocessing(self._task, input_shape=(limit,), variable_length=True, **facts)
 
     def _examples(
         self, inputs: Column, targets: Column | None, preprocessing: Preprocessing
@@ -89,7 +89,7 @@ class TaggedTokens(SequenceTable):
         numbers = {str(number): number for number in range(len(self.tag_names))}
         numbers |= {tag: number for number, tag in enumerate(classes)}
         for example, line, tags in zip(examples, column.lines, _lists(column), strict=True):
-            place, starts = f"{column.path}: row {line}", np.asarray(example.word_starts)
+            place, starts = f"{column.path}: row {line}", example.word_starts
             if len(tags) != len(starts):
                 raise InputError(
                     f"{place} has {len(starts):,} words and {len(tags):,} tags, but expected a "
@@ -100,7 +100,7 @@ class TaggedTokens(SequenceTable):
                     f"{place} has the tag {unknown[0]!r:.60}, which the run lacks. "
                     + suggest(unknown[0], classes)
                 )
-            labels = np.full(np.size(example.input_ids), IGNORED_LABEL, np.int32)
+            labels = np.full(len(example.input_ids), IGNORED_LABEL, np.int32)
             labels[starts[starts >= 0]] = np.array([numbers[tag] for tag in tags])[starts >= 0]
             tagged.append(dataclasses.replace(example, labels=labels))
         return tagged
