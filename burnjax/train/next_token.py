@@ -194,6 +194,10 @@ def takes_segments(model: Any) -> bool:
 
 
 def check_language_model(loss: str, model: Any) -> None:
+    if hasattr(getattr(model, "config", None), "decoder_start_token"):
+        raise TypeError(
+            f"{loss} got an encoder-decoder, {type(model).__name__}. Use train.seq2seq."
+        )
     if not hasattr(model, "features") or not isinstance(getattr(model, "head", None), nn.Linear):
         raise TypeError(
             f"{loss} got a {type(model).__name__}, but expected a model with a method "
