@@ -161,6 +161,12 @@ def test_a_random_model_gives_the_greedy_tokens(family, seed, tmp_path):
     assert found[:, -14:].tolist() == expected
 
 
+def test_a_beam_search_is_refused_where_longrope_would_change_its_cache(tmp_path):
+    random_model("Phi3", 0).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="LongRoPE changes its frequencies after 4"):
+        models.from_pretrained(tmp_path).generate(TOKENS, 5, temperature=0, num_beams=2)
+
+
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_a_file_with_all_experts_in_one_tensor_loads(family, tmp_path):
     (theirs := random_model(family, 0)).save_pretrained(tmp_path / "apart")
@@ -236,4 +242,4 @@ def test_it_runs_in_onnx_runtime_at_other_sizes(family, tmp_path):
     check_export(tmp_path / "model.onnx", model, examples, inputs, ["mask_pad"], dynamic=dynamic)
     if family != "Phi3":
         with pytest.raises(bj.InputError, match="Split"):
-            bj.onnx.load(tmp_path / "model.onnx")(*inputs)
+            jax.eval_shape(bj.onnx.load(tmp_path / "model.onnx"), *inputs)

@@ -1,12 +1,13 @@
 // Grouped matrix products: each group of consecutive rows has a matrix of its own.
+#include "gemv.h"
 #include "kernel.h"
 #include "product.h"
 
 namespace burnjax {
 namespace {
 
-// Up to so many rows do not repay packing their matrix.
-constexpr Index kFewRows = 128;
+// Up to so many rows of a group would waste most lanes of a tile, or not repay packing its matrix.
+constexpr Index kGemvRows = 6, kFewRows = 128;
 constexpr Index kMaxRows = 768;      // In one block of the result.
 constexpr Index kStreamedRows = 24;  // Of a matrix that is read where it lies.
 
@@ -62,17 +63,20 @@ void for_blocks(const Threads& threads, const Array<std::int32_t>& sizes, const 
 }
 
 // x @ weight.T as (weight @ x.T).T, so that only the few rows of `x` are packed, and the weight is
-// read once, in order. `weight_rows(range)` gives those rows of it.
-template <class WeightRows>
-void multiply_few_rows(const Block& block, const Array<float>& x, WeightRows weight_rows,
-                       const Array<float>& y) {
+// read once, in order. `weight_rows(range)` gives those rows of `weights` as a left operand.
+template <class Weights, class WeightRows>
+void multiply_few_rows(const Block& block, const Array<float>& x, Weights weights,
+                       WeightRows weight_rows, const Array<float>& y) {
   const Index rows = block.rows.size(), depth = x.dim(1), width = y.dim(1);
+  const float* inputs = x + block.rows.begin * depth;
+  float* outputs = y + block.rows.begin * width;
+  if (rows <= kGemvRows) return gemv(inputs, rows, depth, weights, block.columns, outputs, width);
   const Index filled = round_up(rows, kLanes), stride = padded_stride(rows);
   const Scratch packed(depth * stride), sums(kOwnColumns * stride);
   for (Index k = 0; k < depth && rows < filled; ++k) {
     store(packed + k * stride + filled - kLanes, Vec{});
   }
-  transpose_matrix(x + block.rows.begin * depth, depth, rows, depth, packed, stride);
+  transpose_matrix(inputs, depth, rows, depth, packed, stride);
   for (Index first = block.columns.begin; first < block.columns.end; first += kOwnColumns) {
     const Index columns = std::min(kOwnColumns, block.columns.end - first);
     for (Index j = 0; j < columns; j += kStreamedRows) {
@@ -80,7 +84,7 @@ void multiply_few_rows(const Block& block, const Array<float>& x, WeightRows wei
       multiply({count, filled, depth}, weight_rows(Range{first + j, first + j + count}),
                {packed, stride}, {sums + j * stride, stride});
     }
-    transpose_matrix(sums, stride, columns, rows, y + block.rows.begin * width + first, width);
+    transpose_matrix(sums, stride, columns, rows, outputs + first, width);
   }
 }
 
@@ -103,12 +107,10 @@ struct GroupedMatmul : Call {
     for_blocks(threads, sizes, y, limits, [&](const Block& block) {
       const float* matrix = weight + block.group * depth * width;
       if (streams(block.rows.size())) {
-        return multiply_few_rows(
-            block, x,
-            [&](Range rows) {
-              return Streamed{{matrix + rows.begin * depth, depth}, kStreamedRows * depth};
-            },
-            y);
+        auto weight_rows = [&](Range rows) {
+          return Streamed{{matrix + rows.begin * depth, depth}, kStreamedRows * depth};
+        };
+        return multiply_few_rows(block, x, Floats{matrix, depth}, weight_rows, y);
       }
       const Matrix right = is_transposed ? Matrix{matrix, 1, depth} : Matrix{matrix, width};
       multiply_block({block.rows.size(), block.columns.size(), depth},
@@ -128,9 +130,9 @@ struct GroupedQuantizedMatmul : Call {
   Array<float> scales = input("scales").shaped({weight.dim(0), width, blocks});
   Array<std::int32_t> sizes = input("sizes").shaped({weight.dim(0)});
   Array<float> y = result("y").shaped({x.dim(0), width});
+  const std::int8_t* data = static_cast<const std::int8_t*>(weight.data);
 
   void dequantize(Range range, float* to) const {
-    const auto* data = static_cast<const std::int8_t*>(weight.data);
     const Index size = bytes;  // A store could change the member.
     for (Index block = range.begin; block < range.end; ++block, to += size * 8 / kBits) {
       const Vec scale = splat(scales[block]);
@@ -150,13 +152,14 @@ struct GroupedQuantizedMatmul : Call {
     require(bytes % kLanes == 0, "the blocks of `weight` to be whole vectors");
     auto limits = [&](Index) { return std::pair{kFewRows, width}; };
     for_blocks(threads, sizes, y, limits, [&](const Block& block) {
+      const Index first = block.group * width * blocks;
       const Scratch floats(kStreamedRows * depth);
       auto weight_rows = [&](Range rows) {
-        const Index first = (block.group * width + rows.begin) * blocks;
-        dequantize({first, first + rows.size() * blocks}, floats);
+        dequantize({first + rows.begin * blocks, first + rows.end * blocks}, floats);
         return Matrix{floats, depth};
       };
-      multiply_few_rows(block, x, weight_rows, y);
+      const Quantized<kBits> weights{data + first * bytes, scales + first, blocks, bytes};
+      multiply_few_rows(block, x, weights, weight_rows, y);
     });
   }
 };
