@@ -352,6 +352,12 @@ def _best_beams(
             f"generate got {text.tokens.shape[1]} tokens and {steps} steps, but a beam search "
             f"must fit the model's context of {context}. Take fewer steps."
         )
+    if switches := _rope_switches(model, text, steps):
+        raise ValueError(
+            f"generate got {steps} steps, but LongRoPE changes its frequencies after "
+            f"{min(switches) - text.tokens.shape[1]}, which a beam search cannot follow. Take at "
+            "most so many, or num_beams=1."
+        )
     token, cache = model._prefill(text, steps)
     history = text.tokens if model._continues_prompt else token[:, None]
     is_seen = None if sampler.repetition_penalty is None else _seen(model, history, text)

@@ -35,6 +35,9 @@ SETUPS = {
         (TOKENS, LABELS),
     ),
     "llama": (models.LlamaConfig(2000, n_layers=1, n_heads_kv=3, sliding_window=64), TOKENS),
+    "mixtral": (models.MixtralConfig(2000, n_layers=1), TOKENS),
+    "phi3": (models.Phi3Config(2000, n_layers=1, partial_rotary_factor=0.75), TOKENS),
+    "qwen3_moe": (models.Qwen3MoeConfig(2000, n_layers=1, n_experts=32), TOKENS),
     "qwen3": (models.Qwen3Config(2000, n_layers=1), TOKENS),
     "vit": (models.VitConfig(input_shape=(3, 64, 64), d_output=5, n_layers=1), (IMAGES, LABELS)),
 }

@@ -66,6 +66,7 @@ READY = {
 
 def test_no_ready_model_is_left_out():
     families = {"gpt", "bert", "llama", "qwen3", "vit", "qwen3_5", "gemma3"}
+    families |= {"mixtral", "phi3", "qwen3_moe"}
     assert {*READY, *families} == KINDS["model"].keys()
 
 
