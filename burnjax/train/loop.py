@@ -7,7 +7,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -146,8 +146,8 @@ class Loop:
             self._best.before_last_update(self.state)
         if self.options.accumulate == 1 and not self.train_batches.is_raw:
             self._on_host.append(batch.on_host)
-            self.state, report = steps.train_step(self.state, *batch.for_step)
-            return report
+            self.state, whole = steps.train_step(self.state, *batch.for_step)
+            return cast(StepReport, whole)
         for each in self._rolled_out(batch) if self.train_batches.is_raw else [batch]:
             pending = self.state.pending or self._zero_grads or steps.zero_grads(self.state)
             state = self.state.replace(pending=pending)

@@ -94,7 +94,7 @@ class TokenBatch(NamedTuple):
             ]
 
         pairs = zip(parts(self, 0), parts(other, self.tokens.shape[1]), strict=True)
-        joined = self._make(jnp.concatenate(pair, 1) for pair in pairs)
+        joined = type(self)(*(jnp.concatenate(pair, 1) for pair in pairs))
         unused = ("mask_pad", "scored_steps")
         unset: Any = {x: None for x in unused if getattr(self, x) is getattr(other, x) is None}
         return joined._replace(**unset)
@@ -173,7 +173,8 @@ def _next(x: Array, last: int) -> Array:
 
 
 def _check_dict(loss: str, batch: Mapping[str, Any]) -> None:
-    if getattr(tokens := batch.get("input_ids"), "ndim", None) != 2:
+    tokens: Any = batch.get("input_ids")
+    if getattr(tokens, "ndim", None) != 2:
         found = f"the keys {', '.join(map(str, batch))}" if tokens is None else describe(tokens)
         raise ValueError(
             f"{loss} got a batch with {found}, but expected input_ids of shape (batch, steps)."

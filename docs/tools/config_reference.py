@@ -4,14 +4,19 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from burnjax.run.config.data.sequence_table import SequenceTable
+
 from burnjax import data, models, nn, optim
 from burnjax.core import Config
 from burnjax.core.config_help import prose
+from burnjax.models.families.clip import ClipTextConfig, ClipVisionConfig
+from burnjax.models.families.siglip import SiglipEncoderConfig
+from burnjax.models.pooling import DenseConfig
 from burnjax.run.commands.sweep import Sweep
 from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
+from burnjax.run.config.data.chat import Conversations
 from burnjax.run.config.data.custom import Custom
-from burnjax.run.config.data.image_table import ImageTable
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.fine_tuning import Lora, PretrainedOptions, Quantize
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, TopLevel, Train
@@ -32,12 +37,24 @@ _ABOUT = {
     "schedule": "Each climbs to `optimizer.lr` over `warmup_fraction` of the steps.",
 }
 _COMMON: dict[str, type[Config]] = {"data": DataSection, "model": PretrainedOptions}
+_SHARED_KEYS: dict[type[Config], str] = {
+    TableSection: "csv",
+    Conversations: "chat",
+    SequenceTable: "seq2seq",
+}
 _INNER_TABLES: dict[type[Config], str] = {
     data.Augmentation: "augment",
     Lora: "lora",
     Quantize: "quantize",
     models.GenerationConfig: "generation",
     nn.RopeScaling: "rope scaling",
+    models.WhisperGenerationConfig: "whisper generation",
+    models.SpecAugmentConfig: "spec_augment",
+    models.PoolingConfig: "pooling",
+    DenseConfig: "dense",
+    ClipTextConfig: "clip text",
+    ClipVisionConfig: "clip vision",
+    SiglipEncoderConfig: "siglip encoder",
     optimizer.Group: "group",
     optim.ClipByValue: "value clipping",
     optim.ClipByNorm: "norm clipping",
@@ -61,9 +78,13 @@ def _parts() -> Iterator[str]:
         own = {"package.module:function": Custom} if name == "data" else {}
         for kind, cls in {**kinds, **own}.items():
             yield from (f'### {name}.kind = "{kind}"', _docstring(cls))
-            yield _table(
-                cls, leaving_out=(TableSection if cls is ImageTable else common).model_fields
-            )
+            base = next((x for x in _SHARED_KEYS if issubclass(cls, x)), common)
+            if (first := _SHARED_KEYS.get(base, kind)) != kind:
+                shared = ", ".join(
+                    f"`{x}`" for x in base.model_fields if x not in common.model_fields
+                )
+                yield f"It has these keys as `{first}` has them: {shared}."
+            yield _table(cls, leaving_out=(common if first == kind else base).model_fields)
     yield from ("## [train]", _table(Train), "## [sweep]", _docstring(Sweep), _table(Sweep))
     yield "## Inner tables"
     for cls, title in _INNER_TABLES.items():

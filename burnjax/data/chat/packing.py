@@ -72,7 +72,7 @@ class PackedBatches:
             self._rows = [list(each[:, None]) for each in batches]
         else:
             tokens = costs[:, : costs.shape[1] // 2].sum(1)
-            longest_row = max(_LONG_ROW, 4 * tokens.max())
+            longest_row = max(_LONG_ROW, 4 * int(tokens.max()))
             count = devices * math.ceil(tokens.sum() / len(bins) / devices / longest_row)
             self._rows = [[x[row] for row in balanced_bins(costs[x], count)] for x in batches]
         loads = [np.max([costs[row].sum(0) for row in rows], 0) for rows in self._rows]
@@ -114,7 +114,7 @@ def _costs(example: Any, at: int) -> list[int]:
             f"packing_loader got {example!r:.80} as example {at}, but expected a dict with a row "
             "of input_ids and as many labels, or such a dict under 'chosen' and 'rejected'."
         ) from None
-    return tokens + [np.count_nonzero(x[1:] != IGNORED_LABEL) for x in labels]
+    return tokens + [int(np.sum(x[1:] != IGNORED_LABEL)) for x in labels]
 
 
 def _shared_shapes(loads: NDArray[Any], rows: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:

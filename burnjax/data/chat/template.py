@@ -70,8 +70,8 @@ class ChatTemplate:
             raise InputError("conversations need the tokenizer of a pretrained model")
         self._tokenizer = tokenizer
         self.is_plain = not (tokenizer.options or {}).get("chat_template")
-        self._library: Any = None if self.is_plain else tokenizer.to_transformers()
         if not self.is_plain:
+            self._library = tokenizer.to_transformers()
             self._library.chat_template = _on_date(self._library.chat_template, date)
         self._seen_roles = {"assistant"}
 

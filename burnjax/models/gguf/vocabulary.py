@@ -134,9 +134,9 @@ def _describe_sentencepiece(
         ranks.setdefault("".join(pair), rank)
     pairs, known = set(map(tuple, merges)), model["vocab"].keys()
     for token in ranks:
-        for pair in ((token[:at], token[at:]) for at in range(1, len(token))):
-            if pair not in pairs and set(pair) <= known:
-                raise _lacks(f"does not merge {pair} into {token!r}, as SentencePiece would")
+        for halves in ((token[:at], token[at:]) for at in range(1, len(token))):
+            if halves not in pairs and set(halves) <= known:
+                raise _lacks(f"does not merge {halves} into {token!r}, as SentencePiece would")
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])

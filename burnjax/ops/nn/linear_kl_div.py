@@ -100,7 +100,7 @@ def _backward(backend: Backend, saved: Any, dy: Array) -> tuple[Array | None, ..
         gaps = jnp.where(p == 0, 0, logits[1] - logits[0] - mean_gap[:, None])
         dlogits = dy[:, None] * (q - p), dy[:, None] * p * gaps
         return [
-            x.with_grads(*own, start) for x, *own in zip(blocks, grads, dlogits, strict=True)
+            x.with_grads(g, d, start) for x, g, d in zip(blocks, grads, dlogits, strict=True)
         ], None
 
     grads = lax.scan(step, [each.zero_grads() for each in blocks], blocks[0].starts)[0]

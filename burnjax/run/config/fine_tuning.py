@@ -12,6 +12,7 @@ from burnjax.core.flatten import FlatModule
 from burnjax.models._internal import FAMILIES, find_pretrained
 from burnjax.nn._internal import quantize_weights
 from burnjax.run.config.kinds import kind_of, model_kinds
+from burnjax.run.config.schema import KINDS
 from burnjax.run.config.types import Toml
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import task_of
@@ -99,7 +100,9 @@ def with_fine_tuning_defaults(tables: Toml) -> Toml:
     name = model.get("kind") or kind_of(find_pretrained(model["pretrained"], revision).family)
     if (kind := model_kinds().get(str(name))) is None or (family := kind.family) is None:
         return tables
-    rate = _LORA_RATE if "lora" in model else family.learning_rate
+    data = tables["data"] if isinstance(tables.get("data"), dict) else {}
+    own = getattr(KINDS["data"].get(str(data.get("kind"))), "learning_rates", None)
+    rate = (own or (family.learning_rate, _LORA_RATE))["lora" in model]
     if optimizer.get("kind", "adamw") in ("adamw", "adam"):
         optimizer = {"lr": _HEAD_RATE if model.get("freeze") is True else rate} | optimizer
     train = {"epochs": _EPOCHS, "batch_size": family.batch_size} | train

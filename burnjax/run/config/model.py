@@ -44,7 +44,7 @@ class ModelSection:
         )
         names = getattr(maker, "model_fields", None) or inspect.signature(maker).parameters
         source, head = self._pretrained, self.options.get("head", "causal_lm")
-        tokenizer = None
+        tokenizer, fixed = None, self._pretrained_options()[1]
         if source and "vocab_size" in names:
             tokenizer = stored.text_tokenizer if stored and stored.tokenizer else source.tokenizer()
         return DataRequirements(
@@ -54,7 +54,8 @@ class ModelSection:
             predicts_tokens=self._has_head("causal_lm") and head == "causal_lm",
             max_length=self.options.get("max_length"),
             tokenizer=tokenizer,
-            image_shape=self._pretrained_options()[1].get("input_shape"),
+            image_shape=fixed.get("input_shape"),
+            context=fixed.get("max_positions") or fixed.get("max_length"),
             stored=stored,
             pretrained=source,
         )

@@ -72,10 +72,8 @@ class RunConfig:
 
     def requirements(self, stored: Preprocessing | None) -> DataRequirements:
         samples = self.kinds["data"] == "prompts"
-        own = self.model._pretrained_options()[1]
         return dataclasses.replace(
             self.model.requirements(self.top.seed, stored),
-            context=own.get("max_positions") or own.get("max_length"),
             new_tokens=(self.train.max_new_tokens or Rollout.max_new_tokens) if samples else 0,
         )
 

@@ -102,7 +102,7 @@ class Rollout:
             stop_tokens=stops,
             num_return_sequences=self.num_generations,
         )
-        new = to_numpy(written)[:, tokens.shape[1] :]
+        new = to_numpy(written)[:, -self.max_new_tokens :]
         has_ended = np.isin(new, stops)
         ends = np.where(has_ended.any(1), has_ended.argmax(1) + 1, new.shape[1])
         return [row[:end] for row, end in zip(new, ends, strict=True)]

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
@@ -77,6 +77,9 @@ class ValidationSplit(NamedTuple):
 
 
 class DataSection(Config):
+    # For fine-tuning all the weights, and for LoRA, in place of the family's.
+    learning_rates: ClassVar[tuple[float, float] | None] = None
+
     valid_fraction: FractionBelowOne = Field(
         default=0.1, description="The share held out for validation, if the data has no such split."
     )

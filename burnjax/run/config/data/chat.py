@@ -39,6 +39,7 @@ from burnjax.run.preprocessing import Preprocessing
 
 _DEFAULT_LENGTH = 2048
 _ERRORS_SHOWN, _MANY_ROWS = 5, 10_000
+_ALIGNMENT_RATES = 1e-6, 2e-5  # At the rate of chat tuning, the model soon leaves its reference.
 _FILE_KEYS = FileOptions.model_fields
 
 
@@ -230,7 +231,7 @@ class Chats(_Packed):
 class Preferences(_Packed):
     """A `prompt` with a `chosen` and a `rejected` answer, for [DPO](post-training.md#dpo)."""
 
-    task = "dpo"
+    task, learning_rates = "dpo", _ALIGNMENT_RATES
 
     def _row(self, record: dict[str, Any], template: ChatTemplate) -> _Row:
         chats = pair_of(record)
@@ -243,7 +244,7 @@ class Preferences(_Packed):
 class Prompts(Conversations):
     """A `prompt`, and any columns for the reward of [GRPO](post-training.md#grpo)."""
 
-    task = "grpo"
+    task, learning_rates = "grpo", _ALIGNMENT_RATES
 
     def _row(self, record: dict[str, Any], template: ChatTemplate) -> _Row:
         chat = prompt_of(record)
