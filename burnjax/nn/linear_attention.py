@@ -147,7 +147,7 @@ class GatedDeltaNet(Module):
         a_log, dt_bias = (upcast_op(uncast(each)) for each in (self.a_log, self.dt_bias))
         log_decay = ops.mul(-ops.exp(a_log), ops.softplus(ops.add(self.decay(x), dt_bias)))
         beta = ops.sigmoid(upcast_op(self.beta(x)))
-        y, state = ops.gated_delta_rule(q, k, v, log_decay, beta, normalize_qk=True, **options)  # type: ignore[arg-type]
+        y, state = ops.gated_delta_rule(q, k, v, log_decay, beta, normalize_qk=True, **options)
         y = ops.mul(self.norm(y), ops.silu(gate))
         return self.output(ops.flatten(y, 2)), state
 

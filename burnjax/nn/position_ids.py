@@ -1,12 +1,12 @@
 """The positions of a row's steps, where it holds packed documents or follows a KV cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from burnjax._utils.checks import check_shape, operand
-from burnjax.nn.kv_cache import KVCache, check_cached_rows
+from burnjax.nn.kv_cache import check_cached_rows
 from burnjax.ops._internal import key_ranges
 
 
@@ -32,10 +32,11 @@ def without_padding(mask_pad: Array) -> Positions:
     return Positions((counts - 1).clip(0))
 
 
-def after(cache: KVCache, x: Array, mask_pad: Array | None) -> Array:
-    """Count the steps of `x` on from those in a KV cache. Padding before any of them gets -1."""
-    check_cached_rows(x, cache.position)
-    return cache.position[:, None] + _real_so_far(x.shape[:2], mask_pad) - 1
+def after(cache: Any, x: Array, mask_pad: Array | None) -> Array:
+    """Count the steps of `x` on from the cache's `position`. Padding before any of them gets -1."""
+    position: Array = cache.position
+    check_cached_rows(x, position)
+    return position[:, None] + _real_so_far(x.shape[:2], mask_pad) - 1
 
 
 def _real_so_far(shape: tuple[int, ...], mask_pad: Array | None) -> Array:

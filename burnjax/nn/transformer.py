@@ -118,8 +118,8 @@ class BaseBlock(Module):
 
 
 def decode_blocks(
-    blocks: Sequence[Any], x: Array, cache: Sequence[KVCache], *args: Any, **masks: Array | None
-) -> tuple[Array, tuple[KVCache, ...]]:
+    blocks: Sequence[Any], x: Array, cache: Sequence[Any], *args: Any, **masks: Array | None
+) -> tuple[Array, tuple[Any, ...]]:
     """Pass new steps through the `decode` of each block, with its own cache."""
     caches = []
     for block, own in zip(blocks, cache, strict=True):

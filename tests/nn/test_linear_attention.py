@@ -8,7 +8,7 @@ import pytest
 import burnjax as bj
 from burnjax import extend, nn, ops
 from burnjax.testing.assertions import compiled, value_and_gradients
-from tests.helpers import BACKENDS, assert_close_by_norm, assert_trees_close, drawn, normal
+from tests.helpers import assert_close_by_norm, assert_trees_close, drawn, needs_torch, normal
 
 IN_JNP = bj.Autodiff(extend.XlaBackend(forbid="*native"))
 CONFIG = nn.GatedDeltaNetConfig(6, 4, n_heads_qk=2, d_key=3, d_value=5, kernel_size=3)
@@ -37,7 +37,15 @@ def operands(steps, kind="usual"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param(IN_JNP, id="jnp")])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "xla",
+        pytest.param(IN_JNP, id="jnp"),
+        pytest.param("ndarray", marks=pytest.mark.release),
+        pytest.param("tch", marks=[pytest.mark.release, needs_torch]),
+    ],
+)
 def test_many_chunks_give_the_recurrence(backend):
     with bj.backend(backend):
         ours = compiled(lambda *x: value_and_gradients(ops.gated_delta_rule, *x))

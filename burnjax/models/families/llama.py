@@ -190,7 +190,12 @@ class _LlamaLike(Family):
         "sequence_classification": {"head": "score"},
         "token_classification": {"head": "score"},
     }
-    ignored = ("*rotary_emb.inv_freq", "lm_head.*", "score.*", "qa_outputs.*")
+    ignored: ClassVar[Sequence[str]] = (
+        "*rotary_emb.inv_freq",
+        "lm_head.*",
+        "score.*",
+        "qa_outputs.*",
+    )
     _buffers = ("*rotary_emb.inv_freq",)
     _aliases = {"rope_parameters": "rope_scaling"}
     scratch_options = {"d_model": 128, "d_ff": 352, "n_heads": 4, "n_layers": 4}

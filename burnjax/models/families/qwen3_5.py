@@ -1,6 +1,6 @@
 """Qwen3.5: most layers are Gated DeltaNet, and the others have gated attention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -52,8 +52,9 @@ class Qwen35Config(HybridConfig):
     @property
     def _linear(self) -> nn.GatedDeltaNetConfig:
         own = {k.removeprefix("linear_"): x for k, x in self if k.startswith("linear_")}
-        shared = {"epsilon": self.epsilon, "initializer": SMALL_NORMAL}
-        return nn.GatedDeltaNetConfig(self.d_model, **own, **shared)
+        return nn.GatedDeltaNetConfig(
+            self.d_model, epsilon=self.epsilon, initializer=SMALL_NORMAL, **own
+        )
 
     @model_validator(mode="after")
     def _check_linear(self) -> Self:
@@ -113,7 +114,8 @@ class Qwen35Family(HybridFamily):
     }
     ignored = (*HybridFamily.ignored, "mtp.*")  # A head for multi-token prediction.
     _towers = ("model.visual.*", "visual.*")
-    _other_prefixes, _other_layer_type = ("model.language_model.",), "linear_attention"
+    _other_prefixes: ClassVar[Sequence[str]] = ("model.language_model.",)
+    _other_layer_type = "linear_attention"
 
     def write_config(self, config: Any) -> dict[str, Any]:
         key_heads, d_key, d_value = config._linear._head_sizes

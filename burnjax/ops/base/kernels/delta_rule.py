@@ -116,7 +116,7 @@ class Recurrence(NamedTuple):
     write: Array
     decay: Array  # `[chunks, batch, heads, 1, 1]`
     inflow: Array | None  # `[chunks, batch, heads, d_key, d_value]`
-    reverse: Static  # Whether it goes from the last chunk to the first.
+    reverse: Static[bool]  # Whether it goes from the last chunk to the first.
 
 
 def _advance(xp: Namespace, state: XpArray, *chunk: XpArray) -> tuple[XpArray, XpArray]:
@@ -130,13 +130,13 @@ def _advance(xp: Namespace, state: XpArray, *chunk: XpArray) -> tuple[XpArray, X
 def chunk_recurrence(backend: Backend, recurrence: Recurrence) -> tuple[Array, Array, Array]:
     """Return the state that each chunk begins with, each chunk's `u`, and the last state."""
 
-    def step(state: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, chunk: Any) -> tuple[Array, Any]:
         new, u = run_formula(backend, _advance, state, *chunk)
         return new, (state, u)
 
     first, *chunks, reverse = recurrence
-    last, (states, u) = lax.scan(step, first, chunks, reverse=reverse.value)
-    return states, u, last
+    last, each = lax.scan(step, first, chunks, reverse=reverse.value)
+    return each[0], each[1], last
 
 
 def _looped(backend: Backend, first: Array, terms: Any, reverse: bool) -> tuple[Array, ...]:
@@ -235,5 +235,5 @@ def delta_rule_bwd(
     dnew, du, dfirst = _looped(backend, dlast, terms, reverse=True)
     arrays = chunks, q, k, states, u, dy, dnew, du
     grads = run_formula(backend, _within_chunks_rule, *arrays, **options)
-    dfirst = None if inputs.state is None else dfirst
-    return DeltaRuleInputs._make([*map(_unchunked, grads, inputs[:5]), dfirst])
+    dstate = None if inputs.state is None else dfirst
+    return DeltaRuleInputs._make([*map(_unchunked, grads, inputs[:5]), dstate])

@@ -1,6 +1,7 @@
 """The gated delta rule's loop over chunks. In XLA, each chunk would take several launches."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax import Array, ShapeDtypeStruct
@@ -67,7 +68,7 @@ def example(key: Array, recurrence: Recurrence) -> tuple[Recurrence]:
     """Three chunks, for one row of two heads."""
     keys, d_key = iter(jax.random.split(key, 6)), recurrence.first.shape[2]
 
-    def draw(x: Array) -> Array:
+    def draw(x: Array) -> Any:
         shape = (3, 1, 2)[5 - x.ndim :] + x.shape[-2:]
         return jax.random.normal(next(keys), shape, x.dtype) * d_key**-0.5
 
