@@ -18,12 +18,7 @@ class BesideVisionTower(Family):
     """
 
     prefix = "model.language_model."
-    # The last is in the adapters of transformers' class for the language model alone.
-    _other_prefixes: ClassVar[Sequence[str]] = (
-        "language_model.model.",
-        "language_model.",
-        "model.",
-    )
+    _other_prefixes: ClassVar[Sequence[str]] = ("language_model.model.", "language_model.")
     _renames: ClassVar[Mapping[str, str]] = {"language_model.lm_head.": "lm_head."}
 
     @property
