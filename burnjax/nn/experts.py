@@ -47,6 +47,7 @@ class GroupedLinear(Linear):
             raise ValueError("GroupedLinear got a bias, but has none.")
 
     def forward(self, x: Array, group_sizes: Array) -> Array:  # type: ignore[override]
+        """Run on `[rows, d_input]`, sorted by group. `group_sizes` counts each group's rows."""
         x = operand("GroupedLinear", x, FLOATS)
         sizes, fit = checked_group_sizes(x, group_sizes, shape_of(self.weight)[0], self.d_input)
         return nan_unless(fit, self._product(x, sizes))

@@ -53,7 +53,8 @@ class Qwen3MoeConfig(SparseConfig, Qwen3Config):
 class Qwen3MoeFamily(SparseFamily, Qwen3Family):
     """Qwen3-MoE: a language model, or for data with targets a classifier."""
 
-    model_type, config_class = "qwen3_moe", Qwen3MoeConfig
+    model_type = "qwen3_moe"
+    config_class = Qwen3MoeConfig  # type: ignore[assignment]
     architectures = Qwen3Family.architectures_of("Qwen3Moe")
     fields = {
         **Qwen3Family.fields,
