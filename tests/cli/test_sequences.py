@@ -207,7 +207,13 @@ def test_an_encoder_learns_from_tagged_tokens(run, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", ["model.spec_augment.mask_time_length = 2\n", "model.lora = 8\n"])
+@pytest.mark.parametrize(
+    "more",
+    [
+        pytest.param("model.spec_augment.mask_time_length = 2\n", marks=pytest.mark.release),
+        "model.lora = 8\n",
+    ],
+)
 def test_whisper_learns_from_speech(run, monkeypatch, more):
     speech()
     assert trained(run, monkeypatch, SPEECH + more, 40)["wer"] == 0

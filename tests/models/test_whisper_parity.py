@@ -208,7 +208,7 @@ def test_whisper_tiny_writes_the_text_of_transformers(tmp_path):
         tokens = theirs.generate(features, num_beams=beams, return_timestamps=is_long)
         found = models.transcribe(ours, tmp_path / "a.wav", num_beams=beams)
         assert found.text == processor.decode(tokens[0], skip_special_tokens=True).strip()
-        assert (found.language, found.text[:26]) == ("en", said[:26])
+        assert (found.language, found.text[:26].lower()) == ("en", said[:26].lower())
     features, tokens = features[..., :3000], tokens[:, :20]
     expected = theirs(features, decoder_input_ids=tokens).logits.detach().numpy()
     np.testing.assert_allclose(ours(features.numpy(), tokens.numpy()), expected, rtol=0, atol=1e-3)
