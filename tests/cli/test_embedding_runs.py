@@ -237,3 +237,27 @@ def test_data_that_does_not_fit_is_refused(run, table, name, message):
     configure(table, f'pretrained = "{name}"')
     assert message in run("train run.toml --out run", status=2).err
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("name", "table", "more"),
+    [
+        ("modernbert", 'data = {kind = "csv", path = "labelled.csv", target = "label"}\n', ""),
+        ("qwen3", PAIRS, '--set train.precision="bfloat16" --set train.devices=2'),
+        ("dinov2", 'data = {kind = "image_folder", path = "images", channels = 1}\n', ""),
+    ],
+    ids=["a classifier", "a decoder on two devices", "grey images"],
+)
+def test_other_runs_with_lora_learn_and_are_exported(run, name, table, more):
+    write(name)
+    write_images()
+    write_table("labelled.csv", ["text", "label"], [[x, str("good" in x)] for x in PHRASES * 2])
+    configure(table, f'pretrained = "{name}", lora = 2')
+    run("train run.toml --out run", more)
+    assert_learns()
+    run("export run --format hub")
+    exported, own = models.from_pretrained("run/hub"), models.from_pretrained("run")
+    assert exported.params().keys() == own.params().keys()
+    assert name != "qwen3" or exported.config.pooling.modes == ("lasttoken",)
