@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +32,8 @@ class Pairs(NamedTuple):
     ids: Any  # [rows, 2, ...]
     rows: Any
 
-    def on_host(self) -> Self:
-        return self._make(np.asarray(x)[np.asarray(self.rows)] for x in self)
+    def on_host(self) -> "Pairs":
+        return Pairs(*(np.asarray(x)[np.asarray(self.rows)] for x in self))
 
 
 class _Retrieval(RowMetric):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from jax import Array
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn, ops
 from burnjax.core import Config, Module
@@ -52,13 +52,13 @@ class EncoderConfig(Config):
         attention_dropout: The dropout probability on the attention weights.
     """
 
-    d_model: PositiveInt = 768
-    d_ff: PositiveInt = 3072
-    n_heads: PositiveInt = 12
-    n_layers: PositiveInt = 12
-    activation: EncoderActivation = "gelu"
-    epsilon: PositiveFloat = 1e-12
-    attention_dropout: FractionBelowOne = 0.0
+    d_model: PositiveInt = Field(default=768, kw_only=True)
+    d_ff: PositiveInt = Field(default=3072, kw_only=True)
+    n_heads: PositiveInt = Field(default=12, kw_only=True)
+    n_layers: PositiveInt = Field(default=12, kw_only=True)
+    activation: EncoderActivation = Field(default="gelu", kw_only=True)
+    epsilon: PositiveFloat = Field(default=1e-12, kw_only=True)
+    attention_dropout: FractionBelowOne = Field(default=0.0, kw_only=True)
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

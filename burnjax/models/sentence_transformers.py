@@ -68,7 +68,7 @@ def text_settings(files: Files) -> TextSettings:
 
 
 def reader_of(files: Files) -> Read:
-    return lambda name: (path := files.optional(name)) and path.read_bytes()
+    return lambda name: path.read_bytes() if (path := files.optional(name)) else None
 
 
 def read_pooling(read: Read) -> PoolingConfig | None:

@@ -83,7 +83,7 @@ def _images_and_texts(loss: str, model: Any, batch: Mapping[str, Any]) -> tuple[
 
 def _picking_diagonal(logits: Array, are_negatives: Array) -> Array:
     counts = are_negatives | jnp.eye(len(logits), dtype=bool)
-    return -jnp.diagonal(ops.log_softmax(jnp.where(counts, logits, -jnp.inf), 1))
+    return jnp.negative(jnp.diagonal(ops.log_softmax(jnp.where(counts, logits, -jnp.inf), 1)))
 
 
 def _fingerprints(values: Array, mask_pad: Array | None) -> Array:

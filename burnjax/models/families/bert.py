@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 from jax import Array
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from burnjax import nn, ops
 from burnjax._utils.checks import check_shape, operand
@@ -207,7 +207,7 @@ class BertConfig(EmbedderConfig, EncoderConfig, HeadConfig):
     max_positions: PositiveInt = 512
     n_token_types: PositiveInt = 2
     dropout: FractionBelowOne = 0.1
-    attention_dropout: FractionBelowOne = 0.1
+    attention_dropout: FractionBelowOne = Field(default=0.1, kw_only=True)
     classifier_dropout: FractionBelowOne | None = None
     pad_token: NonNegativeInt | None = None
     masks_pad_token: bool = False

@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 from jax import Array
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnjax import nn
 from burnjax.core import InputError, Module, field
@@ -82,9 +82,9 @@ class ModernBertConfig(EmbedderConfig, EncoderConfig, HeadConfig):
     vocab_size: PositiveInt
     head: Literal["none", "masked_lm", "sequence_classification", "token_classification"] = "none"
     max_positions: PositiveInt = 8192
-    d_ff: PositiveInt = 1152
-    n_layers: PositiveInt = 22
-    epsilon: PositiveFloat = 1e-5
+    d_ff: PositiveInt = Field(default=1152, kw_only=True)
+    n_layers: PositiveInt = Field(default=22, kw_only=True)
+    epsilon: PositiveFloat = Field(default=1e-5, kw_only=True)
     local_attention: PositiveInt = 128
     global_layers: tuple[NonNegativeInt, ...] | None = None
     global_rope_theta: PositiveFloat = 160_000.0

@@ -1,11 +1,12 @@
 """The Vision Transformer (ViT)."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from jax import Array
 from pydantic import PositiveInt, model_validator
 
 from burnjax import nn
+from burnjax.core import Config
 from burnjax.core.config import FractionBelowOne
 from burnjax.models.encoder import ENCODER_FIELDS, EncoderConfig
 from burnjax.models.family import Family, Fields, register_family
@@ -105,7 +106,8 @@ class VitConfig(EncoderConfig, HeadConfig):
 class VitFamily(Family):
     """A Vision Transformer."""
 
-    model_type, config_class, prefix = "vit", VitConfig, "vit."
+    config_class: ClassVar[type[Config]] = VitConfig
+    model_type, prefix = "vit", "vit."
     architectures = {"ViTModel": "none", "ViTForImageClassification": "image_classification"}
     fields = {
         **ENCODER_FIELDS,
