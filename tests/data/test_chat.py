@@ -158,6 +158,7 @@ def test_a_tool_call_is_scored_and_its_result_is_not(tokenizer, turn):
     ("row", "template", "message"),
     [
         ({"messages": talk("A", " ")}, CHATML, "nothing to score"),
+        ({"messages": talk(None, "B")}, CHATML, "message 1 of messages is the user's and is blank"),
         ({"messages": "[{"}, CHATML, "expected JSON"),
         (
             {"messages": [{"role": "user"}]},

@@ -135,7 +135,7 @@ def _message(turn: Any, where: str) -> Message:
         raise InputError(f"{where} is {turn!r:.60}, but expected a role and content")
     message = {key: x for key, x in turn.items() if x is not None}
     given = str(message.pop("role" if "role" in message else "from", None))
-    if (role := _ROLES.get(given.lower())) is None:
+    if (role := _ROLES.get(given.strip().lower())) is None:
         raise InputError(
             f"{where} has the role {given!r:.40}, but expected system, user, assistant or tool"
         )
@@ -150,7 +150,9 @@ def _message(turn: Any, where: str) -> Message:
     if calls := _structured(calls, f"the tool call in {where}"):
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
-    return message | {"role": role, "content": _text(content, where)}
+    if not (text := _text(content, where)).strip() and role == "user":
+        raise InputError(f"{where} is the user's and is blank, but expected text")
+    return message | {"role": role, "content": text}
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
