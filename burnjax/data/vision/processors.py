@@ -75,11 +75,13 @@ def load_image_processor(
 @functools.cache
 def _loaded(settings: str) -> Any:
     transformers = import_transformers("A model's image processor")
+    has_backends = hasattr(transformers, "PilBackend")  # 5.3 calls that the slow processor.
+    pillow = {"backend": "pil"} if has_backends else {"use_fast": False}
     with tempfile.TemporaryDirectory() as folder, muted("transformers"):
         Path(folder, _SETTINGS).write_text(settings)
         try:
             return transformers.AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False
+                folder, trust_remote_code=False, **pillow
             )
         except Exception as error:  # The library raises no narrower type.
             reason = " ".join(str(error).replace(folder, "the model").split())
