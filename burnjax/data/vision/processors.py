@@ -75,10 +75,10 @@ def load_image_processor(
 @functools.cache
 def _loaded(settings: str) -> Any:
     transformers = import_transformers("A model's image processor")
-    has_backends = hasattr(transformers, "PilBackend")  # 5.3 calls that the slow processor.
-    pillow = {"backend": "pil"} if has_backends else {"use_fast": False}
     with tempfile.TemporaryDirectory() as folder, muted("transformers"):
         Path(folder, _SETTINGS).write_text(settings)
+        has_backends = hasattr(transformers, "PilBackend")  # 5.3 calls that the slow processor.
+        pillow = {"backend": "pil"} if has_backends else {"use_fast": False}
         try:
             return transformers.AutoImageProcessor.from_pretrained(
                 folder, trust_remote_code=False, **pillow
