@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("downloads") and "BURNJAX_DOWNLOADS" not in os.environ:
-        pytest.skip("Downloads 4 GB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.")
+        pytest.skip("Downloads 6 GB, and needs timm and transformers. Set BURNJAX_DOWNLOADS=1.")
 
 
 @pytest.fixture

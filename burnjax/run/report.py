@@ -64,11 +64,11 @@ def against_baseline(
     task, summary = task_of(preprocessing), dict[str, Any]()
     if preprocessing.positive_class is not None:
         summary["positive_class"] = preprocessing.positive_class
-    baseline = initial or {}
-    if targets["train"] is not None and targets[split] is not None:
-        baseline = task.baseline(targets["train"], targets[split])
+    baseline, what = initial or {}, "the initial model"
+    if not initial and targets["train"] is not None and targets[split] is not None:
+        baseline, what = task.baseline(targets["train"], targets[split]), task.baseline_name
     if baseline := {name: x for name, x in baseline.items() if scores.get(name) is not None}:
         both = (f"{name} {scores[name]:.4g} against {x:.4g}" for name, x in baseline.items())
-        logger.info(f"On {split}, beside a baseline of {task.baseline_name}: {', '.join(both)}.")
+        logger.info(f"On {split}, beside a baseline of {what}: {', '.join(both)}.")
         summary["baseline"] = {"split": split, **baseline}
     return summary

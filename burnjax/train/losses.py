@@ -111,8 +111,9 @@ def regression(model: Module, batch: Any) -> Output:
 
 def ready_loss_name(loss: Loss) -> str | None:
     function = loss.func if isinstance(loss, functools.partial) else loss
-    is_ready = getattr(function, "__module__", "").startswith("burnjax.train.")
-    return function.__name__ if is_ready else None
+    # By its code, since a user's wrapper may have copied the name and the module.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return function.__name__ if home.startswith("burnjax.train.") else None
 
 
 def check_rows(loss: Loss, batch: Any) -> None:

@@ -244,7 +244,7 @@ def token_log_probs(model: LanguageModel, batch: Any) -> Array:
     The arguments are those of `language_modelling`. The result is `[batch, steps - 1]`, and 0
     where a token is ignored, is padding, or begins a document.
 
-    >>> model = models.GptConfig(8, d_model=4, n_heads=2, n_layers=1).init(key).valid()
+    >>> model = models.LlamaConfig(8, d_model=4, d_ff=8, n_heads=2, n_layers=1).init(key)
     >>> batch = {"input_ids": jnp.array([[1, 2, 3]]), "labels": jnp.array([[-100, -100, 3]])}
     >>> (train.token_log_probs(model, batch) < 0).tolist()
     [[False, True]]

@@ -19,6 +19,8 @@ PADDED_CLASSIFIER = {
     "pad_token": 0,
     "masks_pad_token": True,
 }
+TOWERS = {"input_shape": (3, 64, 64), "vision": {"n_layers": 1}, "text": {"n_layers": 1}}
+PAIRS = {"pixel_values": IMAGES, "input_ids": TOKENS[:, :64]}
 SETUPS = {
     "mlp": (models.MlpConfig((3, 64, 64), 5), (IMAGES, LABELS)),
     "convnet": (models.ConvNetConfig((3, 64, 64), 5), (IMAGES, LABELS)),
@@ -40,13 +42,28 @@ SETUPS = {
     "qwen3_moe": (models.Qwen3MoeConfig(2000, n_layers=1, n_experts=32), TOKENS),
     "qwen3": (models.Qwen3Config(2000, n_layers=1), TOKENS),
     "vit": (models.VitConfig(input_shape=(3, 64, 64), d_output=5, n_layers=1), (IMAGES, LABELS)),
+    "gemma3": (models.Gemma3Config(2000, n_layers=1), TOKENS),
+    "qwen3_5": (models.Qwen35Config(2000, n_layers=2, full_attention_interval=2), TOKENS),
+    "modernbert": (
+        models.ModernBertConfig(2000, n_layers=2, head="sequence_classification", d_output=5),
+        (TOKENS, LABELS),
+    ),
+    "dinov2": (models.Dinov2Config(d_output=5, n_layers=1), (IMAGES[..., :56, :56], LABELS)),
+    "clip": (models.ClipConfig(2000, **TOWERS), PAIRS),
+    "siglip": (models.SiglipConfig(2000, **TOWERS), PAIRS),
+    "t5": (models.T5Config(2000, n_layers=1), {"input_ids": TOKENS, "labels": TOKENS}),
+    "whisper": (
+        models.WhisperConfig(2000, n_mels=64, n_frames=64, n_layers=1),
+        {"input_features": IMAGES[:, 0], "labels": TOKENS[:, :64]},
+    ),
 }
+LOSSES = {"clip": train.clip, "siglip": train.siglip, "t5": train.seq2seq, "whisper": train.seq2seq}
 
 
 def traced_step(key, kind, **options):
     config, batch = SETUPS[kind]
     loss = train.language_modelling if batch is TOKENS else train.classification
-    step = train.Step(loss, optax.adamw(1e-3), **options)
+    step = train.Step(LOSSES.get(kind, loss), optax.adamw(1e-3), **options)
     return jax.jit(step).trace(jax.eval_shape(lambda: step.init(config.init(key))), batch)
 
 

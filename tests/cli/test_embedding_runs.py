@@ -136,7 +136,9 @@ def test_a_stopped_run_on_pairs_resumes_to_the_same_bits(run, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.release
-@pytest.mark.parametrize(("name", "more"), [("clip", ", lora = 2"), ("siglip", "")])
+@pytest.mark.parametrize(
+    ("name", "more"), [("clip", ", lora = 2"), ("siglip", ""), ("siglip", ", lora = 2")]
+)
 def test_images_and_texts_tune_a_dual_encoder(run, name, more):
     write(name)
     paths = write_images()

@@ -71,7 +71,7 @@ def test_the_kind_the_rate_and_the_tokenizer_follow_from_the_model(has_only_a_vo
     ],
 )
 def test_a_config_that_does_not_fit_its_model_is_explained(run, model, message):
-    write_model("bert"), write_model("t5")
+    write_model("bert"), write_model("t5", tokenizer_class="PreTrainedTokenizerFast")
     Path("run.toml").write_text(f"{TEXTS}model = {{{model}}}")
     assert re.search(message, run("train run.toml", status=2).err)
     assert not Path("runs").exists()

@@ -232,7 +232,7 @@ def test_data_model_loss_and_metric_may_be_the_users_own(run, monkeypatch):
         ("data.target=yy", "Did you mean 'y'"),
         ("train.monitor=acuracy", "Did you mean 'accuracy'"),
         ("train.devices=9", "has only 4"),
-        ("data={kind='text',path='t.csv',length=8}", "which needs gpt"),
+        ("data={kind='text',path='t.csv',length=8}", "which needs gemma3 or gpt or llama"),
     ],
 )
 def test_parts_that_do_not_fit_are_explained_and_write_nothing(run, override, message):

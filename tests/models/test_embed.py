@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import burnjax as bj
-from burnjax import data, models, nn
+from burnjax import data, models, nn, store
 from burnjax.models.pooling import pooled
 from burnjax.testing.assertions import compiled
 from tests.helpers import assert_trees_equal, downloads, normal
@@ -69,6 +69,14 @@ def test_a_folder_is_embedded_as_it_says_and_goes_back_tuned(name, pooling, mode
     assert_trees_equal(back.params(), tuned.params())
     for file in ("modules.json", "1_Pooling/config.json", "2_Dense/config.json"):
         assert (tmp_path / "tuned" / file).read_bytes() == (source / file).read_bytes()
+
+
+def test_a_record_from_before_embed_loads_once_the_pooling_is_left_out(tmp_path):
+    models.save_pretrained(old := tiny("bert"), tmp_path)
+    write_modules(tmp_path, MEAN, ("Dense", DENSE))
+    store.save(old, tmp_path / "old.safetensors")
+    model = models.from_pretrained(tmp_path).replace(pooling=None)
+    assert_trees_equal(store.load(model, tmp_path / "old.safetensors").params(), old.params())
 
 
 def test_another_pooling_replaces_the_folders_modules(tmp_path):

@@ -134,18 +134,21 @@ def test_every_kernel_is_called_by_some_op(key):
 
         return method
 
-    def network(lstm, gru, x):
+    def network(lstm, gru, experts, delta, x):
         y = ops.batch_norm(ops.conv2d(x, x[..., :1, :1]), x[0, :, 0, 0], x[1, :, 0, 0])[0]
         y = ops.avg_pool2d(ops.max_pool2d(ops.attention(y, y, y), 1), 1)
         y = ops.layer_norm(gru(lstm(ops.flatten(y, 1, 2))[0])[0], x[0, 0, 0])
         y = nn.quantize(nn.Linear(bj.Param(x[0, 0])))(y)
         y = nn.apply_lora(nn.Linear(bj.Param(x[0, 0])), 1, key=key)(y)
+        y = delta(experts(y) + nn.quantize(experts)(y))
         return ops.linear_cross_entropy(y, x[0, 0], np.zeros((2, 8), int))
 
     backend = type("Noting", (bj.Backend,), {name: noting(name) for name in kernels.__all__})()
     with bj.backend(bj.Autodiff(backend)):
         layers = drawn(lambda: [x(4, 4, True).init(key) for x in (nn.LstmConfig, nn.GruConfig)])
-        jax.eval_shape(jax.grad(network, 2), *layers, TINY)
+        configs = nn.MixtureOfExpertsConfig(4, 4, n_experts=2), nn.GatedDeltaNetConfig(4, 1)
+        layers += drawn(lambda: [config.init(key) for config in configs])
+        jax.eval_shape(jax.grad(network, 4), *layers, TINY)
     # Only a tuned algorithm calls that one.
     assert called == set(kernels.__all__) - {"linear_logsumexp_with_grads", "softmax_weights"}
 

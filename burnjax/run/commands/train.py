@@ -198,7 +198,7 @@ class _Run:
         self.loaders = self._method.with_facts(self.loaders)
         learner, valid = self._learner(self._objective, writer), self.loaders.get("valid")
         initial = None
-        if valid is not None and (names := task_of(self.preprocessing).initial_metrics):
+        if valid is not None and (names := self._method.initial_metrics):
             logger.info("Validating the initial model, which is the baseline.")
             initial = {k: x for k, x in learner.evaluate(self.model, valid).items() if k in names}
         result = learner.fit(self.model, self.loaders["train"], valid, resume=True)

@@ -164,7 +164,7 @@ class ModelSection:
         fitting = [name for name, other in model_kinds().items() if {*heads} & {*other.heads}]
         raise InputError(
             f"model.kind is {self.name!r}, but the data is {what}, which needs "
-            f"{' or '.join(fitting)}."
+            f"{' or '.join(sorted(fitting))}."
         )
 
     def _pretrained_options(self) -> tuple[Toml, Toml]:

@@ -13,7 +13,7 @@ def with_task_options(config: RunConfig, preprocessing: Preprocessing) -> RunCon
     task, given = task_of(preprocessing), config.train.model_fields_set
     own = task.options_for(config.train)
     for key in TaskOptions.model_fields:
-        if key in given and key not in own:
+        if getattr(config.train, key) is not None and key not in own:
             takers = [name for name, each in TASKS.items() if key in each.options]
             needs = "train.teacher" if key in task.options else f"the task {' or '.join(takers)}"
             raise InputError(f"train.{key} needs {needs}, but this is {task.name}. Leave it out.")

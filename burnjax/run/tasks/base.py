@@ -33,6 +33,7 @@ class Method(NamedTuple):
     rollout: RolloutFn | None = None
     with_facts: Callable[[dict[str, Any]], dict[str, Any]] = dict
     default_metrics: Sequence[str] | None = None  # In place of the task's.
+    initial_metrics: Sequence[str] = ()  # Those whose baseline is the initial model's score.
 
 
 TASKS: dict[str, type["Task"]] = {}
@@ -46,7 +47,6 @@ class Task(abc.ABC):
     default_metrics: ClassVar[Sequence[str]] = ()
     has_targets: ClassVar[bool] = False  # Whether a batch is a pair `(inputs, targets)`.
     baseline_name: ClassVar[str] = ""
-    initial_metrics: ClassVar[Sequence[str]] = ()  # Those whose baseline is the initial model's.
     problem_type: ClassVar[str] = ""  # As transformers calls it.
     options: ClassVar[Mapping[str, Any]] = {}  # Keys of `[train]` that it takes, with defaults.
 

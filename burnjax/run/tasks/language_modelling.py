@@ -31,7 +31,8 @@ class LanguageModelling(Task):
             return Method(self.default_loss())
         teacher = load_teacher(options.teacher, self.preprocessing.text_tokenizer)
         keywords = {"teacher": teacher, "temperature": options.temperature, "alpha": options.alpha}
-        return Method(functools.partial(train.distillation, **keywords), default_metrics=())
+        loss = functools.partial(train.distillation, **keywords)
+        return Method(loss, default_metrics=(), initial_metrics=["kl"])
 
     def _metrics(self) -> list[NamedMetric]:
         return [NamedMetric("perplexity", metrics.Perplexity)]

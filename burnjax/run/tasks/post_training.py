@@ -24,8 +24,11 @@ def _defaults(function: Any, *names: str) -> dict[str, Any]:
 
 
 class Chat(LanguageModelling):
-    name, baseline_name = "chat", "the initial model"
-    initial_metrics = ("perplexity", "kl")
+    name = "chat"
+
+    def method(self, setup: Setup) -> Method:
+        method = super().method(setup)
+        return method._replace(initial_metrics=method.initial_metrics or ["perplexity"])
 
     def fitting_heads(self, are_tokens: bool) -> tuple[str, list[str]]:
         return "conversations", ["causal_lm"]
@@ -73,8 +76,7 @@ def _with_reference(setup: Setup, loaders: dict[str, Any]) -> dict[str, Any]:
 
 
 class Grpo(_Alignment):
-    name, baseline_name = "grpo", "the initial model"
-    initial_metrics = ("reward", "length")
+    name = "grpo"
     options: ClassVar = {
         "reward": None,
         "monitor": "reward",
@@ -103,4 +105,5 @@ class Grpo(_Alignment):
         keywords = {"beta": options.beta, "temperature": options.temperature}
         if options.beta and not has_lora(setup.model):
             keywords["reference"] = setup.initial_model().map(lambda _, x: jnp.copy(x))
-        return Method(functools.partial(train.grpo, **keywords), rollout)
+        loss = functools.partial(train.grpo, **keywords)
+        return Method(loss, rollout, initial_metrics=["reward", "length"])
