@@ -4,8 +4,6 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from burnjax.run.config.data.sequence_table import SequenceTable
-
 from burnjax import data, models, nn, optim
 from burnjax.core import Config
 from burnjax.core.config_help import prose
@@ -17,6 +15,7 @@ from burnjax.run.config import optimizer
 from burnjax.run.config.data.base import DataSection
 from burnjax.run.config.data.chat import Conversations
 from burnjax.run.config.data.custom import Custom
+from burnjax.run.config.data.sequence_table import SequenceTable
 from burnjax.run.config.data.tabular import TableSection
 from burnjax.run.config.fine_tuning import Lora, PretrainedOptions, Quantize
 from burnjax.run.config.schema import DECIDED_BY_DATA, DEFAULT_KINDS, KINDS, TopLevel, Train
