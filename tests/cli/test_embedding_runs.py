@@ -230,7 +230,7 @@ def test_a_column_of_scores_is_not_passed_over_in_silence(caplog):
         (CAPTIONS, "bert", "need a CLIP or a SigLIP"),
         (CAPTIONS, "clip", "row 2 lists 'images/good/0.png', but"),
         (PAIRS.replace("pairs.csv", "captions.csv"), "bert", "Name the right one in data.query"),
-        ('data = {kind = "image_folder", path = "images"}\n', "siglip", "vit or dinov2"),
+        ('data = {kind = "image_folder", path = "images"}\n', "siglip", "needs convnet or dinov2"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(run, table, name, message):

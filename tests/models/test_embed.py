@@ -73,7 +73,7 @@ def test_a_folder_is_embedded_as_it_says_and_goes_back_tuned(name, pooling, mode
 
 def test_a_record_from_before_embed_loads_once_the_pooling_is_left_out(tmp_path):
     models.save_pretrained(old := tiny("bert"), tmp_path)
-    write_modules(tmp_path, MEAN, ("Dense", DENSE))
+    write_modules(tmp_path, MEAN, ("Dense", DENSE | {"in_features": 8}))
     store.save(old, tmp_path / "old.safetensors")
     model = models.from_pretrained(tmp_path).replace(pooling=None)
     assert_trees_equal(store.load(model, tmp_path / "old.safetensors").params(), old.params())
