@@ -12,14 +12,21 @@ from jax.core import Tracer
 from burnjax import ops
 from burnjax._utils.checks import FLOATS, integer, operand
 from burnjax.core import Module, Param, named_modules
-from burnjax.core.dtypes import is_float, upcast
+from burnjax.core.dtypes import as_array, is_float, upcast
 from burnjax.core.param import shape_of, uncast
 from burnjax.nn import parametrization
+from burnjax.nn.calibration import base_of, calibrated
 from burnjax.nn.config import M
 from burnjax.nn.embedding import Embedding
+from burnjax.nn.gptq import Moments, gptq
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import Parametrization, WeightLayout, for_each_layer, identity
-from burnjax.ops._internal import dequantized, grouped_quantized_linear, quantized_linear
+from burnjax.ops._internal import (
+    dequantized,
+    grouped_quantized_linear,
+    quantized_linear,
+    quantized_width,
+)
 
 _BLOCK_FOR_4_BITS = 32
 # The level that a block's largest weight may get in 4 bits. Past -8 it is clipped, for finer steps.
@@ -56,22 +63,29 @@ class Quantized(Parametrization):
         matrix = dequantized(self.data.array, uncast(self.scale))[..., : self.d_input]
         return matrix if self.layout == "col" else matrix.mT
 
+    def _multiplies_as_stored(self, x: Array, layout: WeightLayout) -> bool:
+        return layout == self.layout and jnp.shape(x)[-1:] == (self.d_input,)
+
     def _linear(self, x: Array, layout: WeightLayout) -> Array:
-        x, data = operand("linear", x, FLOATS), self.data.array
-        if layout != self.layout or x.shape[-1:] != (self.d_input,):
+        x = operand("linear", x, FLOATS)
+        if not self._multiplies_as_stored(x, layout):
             return super()._linear(x, layout)
-        return quantized_linear(self._filled_up(x), data, self.scale.value)
+        return quantized_linear(self._filled_up(x), self.data.array, self.scale.value)
+
+    def _linear_with_adapter(self, x: Array, down: Array, up: Array) -> Array:
+        x, down = self._filled_up(operand("linear", x, FLOATS)), self._filled_up(down, 0)
+        return quantized_linear(x, self.data.array, self.scale.value, down, up)
 
     def _grouped(self, x: Array, sizes: Array, layout: WeightLayout) -> Array:
         return grouped_quantized_linear(
             self._filled_up(x), self.data.array, self.scale.value, sizes
         )
 
-    def _filled_up(self, x: Array) -> Array:
+    def _filled_up(self, x: Array, dim: int = -1) -> Array:
         """Give an input zeros for the rest of the last block."""
-        data = self.data.array
-        filled = data.shape[-2] * data.shape[-1] * (1 if data.dtype == jnp.int8 else 2)
-        return ops.pad(x, [(0, filled - self.d_input)]) if filled > self.d_input else x
+        lacking = quantized_width(self.data.array) - self.d_input
+        later = [(0, 0)] * (x.ndim - 1 - dim % x.ndim)
+        return ops.pad(x, [(0, lacking), *later]) if lacking else x
 
     def _rows(self, indices: Array) -> Array:
         if self.layout == "row":
@@ -87,8 +101,9 @@ def quantize(
     *,
     block: int | None = None,
     pattern: str | tuple[str, ...] | None = None,
+    calibration: Any = None,
 ) -> M:
-    """Return `model` with Linear and embedding weights in 8 or 4 bits, rounded to the nearest.
+    """Return `model` with Linear and embedding weights in 8 or 4 bits.
 
     This is symmetric, weight-only quantization: activations stay floats. The quantized weights are
     frozen, and `apply_lora` trains on top of them.
@@ -102,14 +117,18 @@ def quantize(
             are quantized, but the embeddings and the head keep 8 bits, since 4 bits cost the most
             accuracy there. The head is the model's field `head`, or a last Linear that has an
             output for each token.
+        calibration: A batch of typical inputs, such as `[32, 512]` tokens without padding, or a
+            tuple of the model's arguments. With it, each Linear is rounded by GPTQ, which keeps
+            its outputs close to the float model's. Without it, weights go to the nearest level.
+            So do embeddings, experts, and layers under `scan` or inside a recurrent cell.
 
     >>> layer = nn.quantize(nn.LinearConfig(64, 4).init(key))
     >>> layer.into_record()["weight.data"].dtype, layer(jnp.ones(64)).shape
     (dtype('int8'), (4,))
     """
-    if pattern is not None:
-        return quantize_weights(model, bits, block, pattern, head_bits=bits)
-    return quantize_weights(model, bits, block, "*", head_bits=8)
+    head_bits, pattern = (8, "*") if pattern is None else (bits, pattern)
+    rounded = quantize_weights(model, bits, block, pattern, head_bits)
+    return rounded if calibration is None else _calibrated(model, rounded, bits, calibration)
 
 
 def quantize_weights(
@@ -150,6 +169,32 @@ def quantize_weights(
         own_bits = head_bits if identity(each.weight) in ends else bits
         new.append(quantized(each.weight, each.id, "row" if each.output_dim else "col", own_bits))
     return parametrization.with_weights(model, found, new)
+
+
+def _calibrated(model: M, rounded: M, bits: int, calibration: Any) -> M:
+    before, after = (
+        parametrization.matching_weights("quantize", x, (Linear, Embedding), "*")
+        for x in (model, rounded)
+    )
+    # A head that is tied to an embedding must serve the lookup too.
+    tables = {identity(x.weight) for x in named_modules(model).values() if isinstance(x, Embedding)}
+    pairs = [
+        (old, new)
+        for old, new in zip(before, after, strict=True)
+        if isinstance(base_of(old.weight), Param) and identity(old.weight) not in tables
+        if isinstance(base := base_of(new.weight), Quantized)
+        if base.data.array.dtype == (jnp.int8 if bits == 8 else jnp.uint8)
+    ]
+
+    def by_gptq(weight: Param, like: Quantized, moments: Moments) -> Quantized:
+        matrix = uncast(weight) if like.layout == "col" else uncast(weight).T
+        levels, scale = gptq(matrix, moments, bits, like.data.array.shape[-1] * 8 // bits)
+        data = _packed(levels, bits)
+        return like.replace(data=Param(data, frozen=True), scale=Param(scale, frozen=True))
+
+    is_batch = not isinstance(calibration, tuple)
+    inputs = (as_array(calibration, "calibration"),) if is_batch else calibration
+    return calibrated(model, rounded, pairs, inputs, by_gptq)
 
 
 def _head_and_embeddings(model: Module) -> set[int]:
@@ -201,8 +246,14 @@ def _rounded(
     scales = jnp.stack([peak / level for level in _PEAK_LEVELS]).astype(weight.dtype)
     errors = lax.map(lambda x: jnp.square(levels(x) * x - blocks).sum(2, keepdims=True), scales)
     scale = jnp.take_along_axis(scales, errors.argmin(0)[None], 0)[0]
-    first, second = jnp.split(levels(scale).astype(jnp.int8), 2, 2)
-    return lax.bitcast_convert_type((first & 15) | (second << 4), jnp.uint8), scale[..., 0]
+    return _packed(levels(scale), bits), scale[..., 0]
+
+
+def _packed(levels: Array, bits: int) -> Array:
+    if bits == 8:
+        return levels.astype(jnp.int8)
+    first, second = jnp.split(levels.astype(jnp.int8), 2, 2)
+    return lax.bitcast_convert_type((first & 15) | (second << 4), jnp.uint8)
 
 
 def dequantize(model: M) -> M:

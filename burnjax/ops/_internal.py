@@ -17,7 +17,7 @@ from burnjax.ops.base.index_checks import (
     watching_indices,
 )
 from burnjax.ops.base.kernels.grouped import group_bounds
-from burnjax.ops.base.kernels.quantized import dequantized
+from burnjax.ops.base.kernels.quantized import dequantized, quantized_width
 from burnjax.ops.base.primitive import Primitive, allow_promotion
 from burnjax.ops.base.recorder import Recorder, one_op
 from burnjax.ops.base.shapes import unbroadcast

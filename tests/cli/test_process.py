@@ -62,26 +62,29 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_does_no_harm(tmp_path
 
 
 _STEPS = """
-import resource, sys, burnjax as bj, jax, jax.numpy as jnp, numpy as np, psutil
-if sys.argv[1] == "retain":
-    bj.retain_memory()
-step = jax.jit(lambda x: (jnp.abs(x @ x.T) @ x).sum())  # With a temporary buffer of 100 MB.
-x, faults, sizes, kept = jnp.ones((5000, 2)), [], [], []
-for _ in range(int(sys.argv[2])):
+import resource, time, jax, jax.numpy as jnp, numpy as np, psutil
+from burnjax import ops
+def step(x):  # With a temporary buffer of 100 MB.
+    return ops.matmul(jnp.abs(ops.matmul(x, x.T)), x).sum()
+step, x, faults, sizes = jax.jit(step), jnp.ones((5000, 2)), [], []
+for _ in range(30):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    kept.append(step(x).block_until_ready())
+    step(x).block_until_ready()
     faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     sizes.append(psutil.Process().memory_info().rss)
-print(int(np.median(faults)), int(np.median(sizes[-30:])) - max(sizes[:5]))
+time.sleep(2)
+print(int(np.median(faults)), max(sizes) - sizes[0], sizes[-1] - psutil.Process().memory_info().rss)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Needs glibc.")
-def test_retained_memory_is_not_paged_in_again_and_does_not_grow():
-    faults, growth = map(int, python("-c", _STEPS, "retain", 80, XLA_FLAGS="").stdout.split())
-    assert faults < 20 < int(python("-c", _STEPS, "free", 5, XLA_FLAGS="").stdout.split()[0])
-    assert growth < 350e6  # A spare buffer, and two more that await a trim.
+def test_a_steps_buffer_is_not_paged_in_again_and_is_released_in_the_end(native):
+    faults, growth, released = map(int, python("-c", _STEPS, XLA_FLAGS="").stdout.split())
+    unpooled = python("-c", _STEPS.replace("30", "3"), XLA_FLAGS="", BURNJAX_NATIVE="0")
+    assert faults < 20 < int(unpooled.stdout.split()[0])
+    assert growth < 120e6  # The next step may begin before the last buffer is back.
+    assert released > 90e6
 
 
 _FAILS_LATE = """

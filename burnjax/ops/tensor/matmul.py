@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,7 +10,7 @@ from burnjax._utils.checks import NUMBERS, check_rank, check_shape, check_vector
 from burnjax.core.backend_registry import Backend
 from burnjax.ops.base import kernels
 from burnjax.ops.base.kernels.general import add_bias
-from burnjax.ops.base.kernels.quantized import dequantized, unpacked
+from burnjax.ops.base.kernels.quantized import unpacked
 from burnjax.ops.base.primitive import Primitive
 from burnjax.ops.base.shapes import as_matrix, unbroadcast
 from burnjax.ops.tensor.shape import squeeze_dim, unsqueeze_dim
@@ -154,27 +156,40 @@ def _lora_backward(
 _lora_linear = Primitive("lora_linear", _lora_forward, _lora_backward)
 
 
-def quantized_linear(x: Array, data: Array, scale: Array) -> Array:
-    """Return `x @ dequantized(data, scale).T`. Neither pass keeps the weight in floats."""
-    inputs, scale = floats("linear", x=x, weight=scale)
-    return _quantized_linear(inputs, data, scale)
+def quantized_linear(
+    x: Array, data: Array, scale: Array, down: Array | None = None, up: Array | None = None
+) -> Array:
+    """Return `x @ dequantized(data, scale).T`, and with an adapter `+ x @ down @ up`.
+
+    Neither pass keeps the weight in floats.
+    """
+    inputs, scale, down, up = floats("linear", x=x, weight=scale, down=down, up=up)
+    return _quantized_linear(inputs, data, scale, down, up)
 
 
 def _quantized_forward(
-    backend: Backend, x: Array, data: Array, scale: Array
-) -> tuple[Array, tuple[Array, ...]]:
-    y = kernels.quantized_matmul(backend, as_matrix(x), data, scale)
-    return jnp.reshape(y, (*x.shape[:-1], len(data))), (x, data, scale)
+    backend: Backend, x: Array, data: Array, scale: Array, down: Any, up: Any
+) -> tuple[Array, tuple[Any, ...]]:
+    rows = as_matrix(x)
+    if down is None:
+        hidden, y = None, kernels.quantized_matmul(backend, rows, data, scale)
+    else:
+        hidden = kernels.matmul(backend, rows, down)
+        y = kernels.quantized_matmul_plus_low_rank(backend, rows, data, scale, hidden, up, True)
+    return jnp.reshape(y, (*x.shape[:-1], len(data))), (x, data, scale, down, up, hidden)
 
 
-def _quantized_backward(
-    backend: Backend, saved: tuple[Array, ...], dy: Array
-) -> tuple[Array, None, Array]:
-    (x, data, scale), dy = saved, as_matrix(dy)
-    dx = kernels.matmul(backend, dy, dequantized(data, kernels.delay(backend, scale, dy)))
+def _quantized_backward(backend: Backend, saved: tuple[Any, ...], dy: Array) -> tuple[Any, ...]:
+    x, data, scale, down, up, hidden = saved
+    rows, dy = as_matrix(x), as_matrix(dy)
+    dhidden = ddown = dup = None
+    if down is not None:
+        dhidden, dup = _matmul_backward(backend, (hidden, up), dy)
+        ddown, down = kernels.matmul_tn(backend, rows, dhidden), down.T
+    dx = kernels.quantized_matmul_plus_low_rank(backend, dy, data, scale, dhidden, down, False)
     levels = unpacked(data).astype(scale.dtype)
-    dweight = kernels.matmul_tn(backend, dy, as_matrix(x)).reshape(levels.shape)
-    return dx.reshape(x.shape), None, (dweight * levels).sum(2)
+    dweight = kernels.matmul_tn(backend, dy, rows).reshape(levels.shape)
+    return dx.reshape(x.shape), None, (dweight * levels).sum(2), ddown, dup
 
 
 _quantized_linear = Primitive("quantized_linear", _quantized_forward, _quantized_backward)

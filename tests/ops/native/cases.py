@@ -85,14 +85,23 @@ def gemv(rng, rows, depth, columns):
     return Case(linear_transposed, inputs, ("decoding_native",))
 
 
-def quantized(rng, bits, rows, blocks, size, columns):
+def quantized(rng, bits, rows, blocks, size, columns, rank=None):
+    """With a rank, even 0, it is for the product of many rows."""
     data = rng.integers(0, 256, (columns, blocks, size), np.uint8).view("i1" if bits == 8 else "u1")
     inputs = _normal(rng, (rows, blocks * size * 8 // bits), (columns, blocks))
-    return Case(lambda x, scale: quantized_linear(x, data, scale), inputs, ("decoding_native",))
+    if rank:
+        inputs += _normal(rng, (inputs[0].shape[1], rank), (rank, columns))
+    force = ("native",) if rank is not None else ("decoding_native",)
+    return Case(lambda x, *floats: quantized_linear(x, data, *floats), inputs, force)
 
 
 def _drawn_quantized(bits, rng):
-    return quantized(rng, bits, _size(rng, 9), _size(rng, 9), 16 * _size(rng, 9), _size(rng, 300))
+    return quantized(rng, bits, _size(rng, 40), _size(rng, 9), 16 * _size(rng, 9), _size(rng, 300))
+
+
+def _drawn_qlora(rng):
+    sizes = _size(rng, 700), _size(rng, 20), 16 * _size(rng, 9), 1 + _size(rng, 700)
+    return quantized(rng, int(rng.choice([4, 8])), *sizes, _size(rng, 20) - 1)
 
 
 def _group_sizes(rng, rows, groups):
@@ -252,7 +261,8 @@ DRAWN = {
     **{name: functools.partial(_drawn_conv, name) for name in ("direct", "winograd", "depthwise")},
     "matmul": _drawn_matmul,
     "lora": _drawn_lora,
-    "gemv": lambda rng: gemv(rng, _size(rng, 9), _size(rng, 700), 1 + _size(rng, 700)),
+    "qlora": _drawn_qlora,
+    "gemv": lambda rng: gemv(rng, _size(rng, 128), _size(rng, 700), 1 + _size(rng, 700)),
     **{f"{bits} bits": functools.partial(_drawn_quantized, bits) for bits in (8, 4)},
     "grouped": _drawn_grouped,
     **{f"grouped, {x} bits": functools.partial(_drawn_grouped_quantized, x) for x in (8, 4)},
@@ -285,11 +295,18 @@ FULL_SIZE = {
     "gemv": lambda r: gemv(r, 1, 576, 49152),
     "8 bits": lambda r: quantized(r, 8, 3, 1, 1536, 576),
     "4 bits": lambda r: quantized(r, 4, 1, 18, 16, 1536),
+    "prefill": lambda r: gemv(r, 37, 1543, 577),
+    "qlora": lambda r: quantized(r, 4, 1031, 18, 16, 1543, 8),
     "many tiles": lambda r: conv(r, "winograd", (32, 64, 32, 32), (64, 64, 3, 3), **_SAME),
     "few tiles": lambda r: conv(r, "winograd", (32, 512, 4, 4), (512, 512, 3, 3), **_SAME),
     "winograd, offset": lambda r: conv(r, "winograd", (13, 88, 19, 19), (88, 88, 3, 3), **_LARGE),
     "strided": lambda r: conv(r, "direct", (8, 256, 8, 8), (512, 256, 3, 3), stride=2, **_SAME),
     "1x1": lambda r: conv(r, "direct", (16, 16, 48, 48), (96, 16, 1, 1), **_LARGE),
+    "few pixels": lambda r: conv(
+        r, "direct", (1, 130, 14, 14), (515, 130, 3, 3), stride=2, **_SAME
+    ),
+    "one image": lambda r: conv(r, "winograd", (1, 40, 28, 28), (60, 40, 3, 3), **_SAME),
+    "max_pool": lambda r: Case(lambda x: ops.max_pool2d(x, 3, 2), _normal(r, (1, 67, 57, 57))),
     "few channels": lambda r: conv(r, "direct", (1, 3, 224, 224), (64, 3, 7, 7), stride=2),
     "depthwise": lambda r: conv(
         r, "depthwise", (16, 96, 48, 48), (96, 1, 3, 3), groups=96, **_SAME, **_LARGE

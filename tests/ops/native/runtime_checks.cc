@@ -32,10 +32,10 @@ long page_faults() {
   return usage.ru_minflt;
 }
 
-long mapped_mebibytes() {
-  long pages;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * getpagesize() >> 20;
+long resident_mebibytes() {
+  long mapped, resident;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * getpagesize() >> 20;
 }
 
 int main() {
@@ -49,12 +49,18 @@ int main() {
   on_helper([] { std::this_thread::sleep_for(std::chrono::milliseconds(300)); });
   std::printf("busy_milliseconds %ld\n", (std::clock() - start) * 1000 / CLOCKS_PER_SEC);
 
-  const long mapped = mapped_mebibytes();
+  const long resident = resident_mebibytes();
   {
-    std::vector<Buffer> buffers;
-    for (int i = 0; i < 24; ++i) buffers.emplace_back(64 * kMebibyte);
+    std::vector<Zeros> buffers;
+    for (int i = 0; i < 6; ++i) buffers.emplace_back(64 * kMebibyte);
   }
-  std::printf("kept_mebibytes %ld\n", mapped_mebibytes() - mapped);
+  std::printf("kept_mebibytes %ld\n", resident_mebibytes() - resident);
+  Buffer{kMebibyte};
+  std::printf("beside_another_size %ld\n", resident_mebibytes() - resident);
+  for (int i = 0; i < 100 && resident_mebibytes() > resident + 8; ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  std::printf("after_a_pause %ld\n", resident_mebibytes() - resident);
 
   auto step = [] { const Zeros small(kMebibyte), large(4 * kMebibyte); };
   step();

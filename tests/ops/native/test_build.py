@@ -31,7 +31,8 @@ def source(native, tmp_path, monkeypatch):
     """A source that compiles at once, and an empty cache."""
     (tmp_path / "csrc").mkdir()
     file = tmp_path / "csrc" / "entry.cc"
-    file.write_text('extern "C" __attribute__((visibility("default"))) void burnjax_run() {}')
+    start = 'extern "C" __attribute__((visibility("default"))) void burnjax_'
+    file.write_text(f"{start}run() {{}}\n{start}pool_xla_buffers() {{}}")
     monkeypatch.setattr(build, "SOURCE", file.parent)
     monkeypatch.setenv("BURNJAX_CACHE", str(tmp_path / "cache"))
     return file

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -31,6 +32,21 @@ OPS = [
 def test_drawn_shapes(family, seed):
     case = DRAWN[family](np.random.default_rng(seed))
     assert_close_by_norm(natively(case), in_float64(case))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("family", DRAWN)
+def test_bfloat16_is_summed_in_float32(family, seed):
+    """So a result has only the roundings of its op's few steps, however many terms it has."""
+    case = DRAWN[family](np.random.default_rng(seed))
+    case = case._replace(inputs=[x.astype(jnp.bfloat16) for x in case.inputs])
+    in_float32 = case._replace(inputs=[x.astype(np.float32) for x in case.inputs])
+    actual, expected = natively(case), natively(in_float32)
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.dtype == jnp.bfloat16 or number < len(actual) - len(case.inputs)
+        error, size = np.linalg.norm(ours.astype(np.float32) - theirs), np.linalg.norm(theirs)
+        assert error <= 4 * 2**-8 * size, f"Result {number} is off by {error / size:.2g}."
 
 
 @pytest.mark.slow

@@ -80,10 +80,10 @@ def test_an_export_and_a_gpu_get_no_foreign_call():
     assert "burnjax_" not in function.trace(X, WEIGHT).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_other_dtypes_take_jnp(x64):
-    for dtype in (jnp.float64, jnp.bfloat16):
-        assert not kernels_in(ops.conv2d, X.astype(dtype), WEIGHT.astype(dtype))
-    assert kernels_in(ops.conv2d, X, WEIGHT)
+def test_only_float64_takes_jnp(x64):
+    for dtype in (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16):
+        found = kernels_in(ops.conv2d, X.astype(dtype), WEIGHT.astype(dtype))
+        assert bool(found) == (dtype != jnp.float64)
 
 
 def test_several_devices_take_jnp_unless_each_has_its_own_program(cpus):

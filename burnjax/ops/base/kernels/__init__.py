@@ -55,7 +55,10 @@ from burnjax.ops.base.kernels.pooling import (
     window_max_fwd as window_max_fwd,
     window_sum as window_sum,
 )
-from burnjax.ops.base.kernels.quantized import quantized_matmul as quantized_matmul
+from burnjax.ops.base.kernels.quantized import (
+    quantized_matmul as quantized_matmul,
+    quantized_matmul_plus_low_rank as quantized_matmul_plus_low_rank,
+)
 from burnjax.ops.base.kernels.recurrent import (
     gru_bwd as gru_bwd,
     gru_fwd as gru_fwd,

@@ -20,6 +20,11 @@ def unpacked(data: Array) -> Array:
     return jnp.concatenate([(signed << 4) >> 4, signed >> 4], -1)
 
 
+def quantized_width(data: Array) -> int:
+    """Return `blocks * block`."""
+    return data.shape[-2] * data.shape[-1] * (1 if data.dtype == jnp.int8 else 2)
+
+
 def dequantized(data: Array, scale: Array) -> Array:
     """Return `[..., blocks * block]` in the dtype of `scale`."""
     return lax.collapse(unpacked(data).astype(scale.dtype) * scale[..., None], scale.ndim - 1)
@@ -31,3 +36,22 @@ def quantized_matmul(backend: Backend, x: Array, data: Array, scale: Array) -> A
     """`[m, k]` times the transpose of the quantized `[n, k]` gives `[m, n]`."""
     # Or else XLA may dequantize every layer at the start, and hold them all.
     return matmul_nt(backend, x, dequantized(data, delay(backend, scale, x)))
+
+
+@shortcut_for(matmul, quantized_matmul)
+@Kernel
+def quantized_matmul_plus_low_rank(
+    backend: Backend,
+    x: Array,
+    data: Array,
+    scale: Array,
+    u: Array | None,
+    v: Array | None,
+    is_transposed: bool,
+) -> Array:
+    """`x` times the quantized matrix or its transpose, plus `u @ v` unless those are None."""
+    if is_transposed:
+        y = quantized_matmul(backend, x, data, scale)
+    else:
+        y = matmul(backend, x, dequantized(data, delay(backend, scale, x)))
+    return y if u is None or v is None else y + matmul(backend, u, v)

@@ -59,11 +59,12 @@ def is_decoding_faster(inputs: AttentionInputs, *_: Any) -> bool:
     return inputs.query.shape[2] <= _MAX_DECODING_QUERIES
 
 
-@in_float32
 def decode(backend: Backend, inputs: AttentionInputs) -> AttentionOutputs:
-    rows = inputs.query.shape[:3]
+    rows, query = inputs.query.shape[:3], upcast(inputs.query) * inputs.options.scale
     shapes = [(*rows, inputs.value.shape[3]), *[(*rows, 1)] * 2]
-    return AttentionOutputs(*call("attention_decode", _masked(inputs), shapes))
+    arrays = _masked(inputs._replace(query=query))
+    y, *stats = call("attention_decode", arrays, shapes, as_stored=[1, 2])
+    return AttentionOutputs(y.astype(inputs.query.dtype), *stats)
 
 
 def _masked(inputs: AttentionInputs) -> list[Array | None]:

@@ -23,11 +23,15 @@ SOURCE = Path(__file__).parent / "csrc"
 
 # From best to worst: the flag that targets each, and the macros that show that a CPU has it.
 # Fixed targets give the same bits on all CPUs of a kind, which -march=native would not.
+# Only AMD has SSE4A. Intel's dot product of bfloat16 is slower than two products of float32.
 INSTRUCTION_SETS = {
+    "avx512_bf16": ("-march=cooperlake", ["__AVX512BF16__", "__AVX512VNNI__", "__SSE4A__"]),
     "avx512": ("-march=skylake-avx512", ["__AVX512F__", "__AVX512BW__", "__AVX512VL__"]),
     "avx2": ("-march=haswell", ["__AVX2__", "__FMA__", "__BMI2__"]),
+    "neon_bf16": ("-march=armv8.2-a+bf16", ["__ARM_FEATURE_BF16_VECTOR_ARITHMETIC"]),
     "neon": ("-march=armv8-a", ["__aarch64__"]),
 }
+_HOST_FLAGS = {"x86_64": ["-march=native"], "amd64": ["-march=native"], "aarch64": ["-mcpu=native"]}
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
 
 
@@ -47,7 +51,7 @@ def find_compiler() -> list[str]:
 
 
 def host_instruction_sets(compiler: Sequence[str]) -> list[str]:
-    target = ["-march=native"] if platform.machine().lower() in ("x86_64", "amd64") else []
+    target = _HOST_FLAGS.get(platform.machine().lower(), [])
     macros = _run([*compiler, *target, "-dM", "-E", "-x", "c++", os.devnull]).split()
     return [name for name, (_, needs) in INSTRUCTION_SETS.items() if set(needs) <= set(macros)]
 
@@ -69,7 +73,7 @@ def cached_library(compiler: Sequence[str], instruction_set: str) -> Path:
             raise BuildError(f"{error}. Name a folder for them in BURNJAX_CACHE") from None
         with filelock.FileLock(path.with_suffix(".lock")):  # The system frees it after a kill.
             if not _is_whole(path):
-                logger.info("Compiling the native CPU kernels. It takes about 20 seconds, once.")
+                logger.info("Compiling the native CPU kernels. It takes about 30 seconds, once.")
                 remove_unfinished(path.parent)
                 write_atomically(path, library := _compile(command))
                 write_atomically(path.with_suffix(".sha256"), hashlib.sha256(library).hexdigest())

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from burnjax.core import Backend
+from burnjax.core.dtypes import upcast
 from burnjax.ops.backends.xla.cpu.cross_entropy import ROWS_PER_BLOCK
 from burnjax.ops.backends.xla.native.library import call, can_run
 from burnjax.ops.base.kernels.cross_entropy import Head, HeadGrads, LogSumExpStats
@@ -29,7 +30,7 @@ def run(
     workspace = (len(table), 16 * math.ceil(block / 16)) if any(wanted) else None
     *stats, drows, dtable, dbias, _ = call(
         "linear_logsumexp",
-        [rows, table, bias, labels.astype(jnp.int32), cotangent],
+        [upcast(rows), table, bias, labels.astype(jnp.int32), cotangent],
         [*[labels.shape] * 3, *grads, workspace],
         [block],
     )

@@ -1,32 +1,26 @@
-"""Decoding: a few rows meet each weight once, so memory sets the pace."""
+"""Products of a few rows, as in decoding. They read each weight once, where it lies."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from burnjax.core import Backend
-from burnjax.ops.backends.xla.blocks import is_static
-from burnjax.ops.backends.xla.native.library import call, can_run
+from burnjax.ops.backends.xla.native.weights import can_run_quantized, product
 
-_MAX_ROWS, _MAX_QUANTIZED_ROWS, _MIN_WEIGHTS = 15, 64, 2**14
-_WIDEST_VECTOR = 16
+MAX_ROWS, _MIN_WEIGHTS = 128, 2**14
 
 
 def is_matmul_faster(x: Array, weight: Array) -> bool:
-    return len(x) <= _MAX_ROWS and weight.size >= _MIN_WEIGHTS and x.shape[1] >= 64
+    """The rows are packed and the weight is not, so there should be more of the weight."""
+    is_large = weight.size >= _MIN_WEIGHTS and x.shape[1] >= 64
+    return is_large and (len(x) < 16 or len(x) <= min(MAX_ROWS, len(weight) // 2))
 
 
-def matmul_nt(backend: Backend, x: Array, weight: Array) -> Array:
-    return call("gemv", [x, weight], [(len(x), len(weight))])[0]
+def matmul_nt(backend: Backend, x: Array, weight: Array, scale: Array | None = None) -> Array:
+    return product("gemv", x, weight, scale, len(weight))
 
 
 def supports_quantized(x: Array, data: Array, scale: Array) -> bool:
-    return is_static(data) and data.shape[2] % _WIDEST_VECTOR == 0 and can_run(x, scale)
+    return can_run_quantized(data, x, scale)
 
 
 def is_quantized_faster(x: Array, data: Array, scale: Array) -> bool:
-    return len(x) <= _MAX_QUANTIZED_ROWS
-
-
-def quantized_matmul(backend: Backend, x: Array, data: Array, scale: Array) -> Array:
-    bits = 8 if data.dtype == jnp.int8 else 4
-    return call(f"gemv_{bits}bit", [x, data, scale], [(len(x), len(data))])[0]
+    return len(x) <= MAX_ROWS

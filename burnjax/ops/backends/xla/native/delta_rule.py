@@ -21,7 +21,7 @@ def fwd(
     state = (batch, heads, inputs.key.shape[3], d_value) if not used or used[1] else None
     arrays = *inputs, jnp.float32(scale)
     y, last = call("delta_rule_fwd", arrays, [inputs.value.shape, state], [normalize])
-    return y, last
+    return y.astype(inputs.value.dtype), last
 
 
 def bwd(
@@ -34,8 +34,8 @@ def bwd(
 ) -> DeltaRuleInputs:
     arrays = *inputs, jnp.float32(scale), dy, dlast
     shapes = [None if x is None else x.shape for x in inputs]
-    *grads, dstate = call("delta_rule_bwd", arrays, shapes, [normalize])
-    return DeltaRuleInputs._make([*grads, None if inputs.state is None else dstate])
+    grads = zip(inputs, call("delta_rule_bwd", arrays, shapes, [normalize]), strict=True)
+    return DeltaRuleInputs._make(None if x is None else dx.astype(x.dtype) for x, dx in grads)
 
 
 def supports_conv(x: Array, weight: Array, positions: Array | None, *_: Any) -> bool:

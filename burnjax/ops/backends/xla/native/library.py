@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.primitive import vary_alike, varying_axes
 
 VARIABLE = "BURNJAX_NATIVE"
+
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 class Library(NamedTuple):
@@ -46,16 +48,18 @@ def load() -> Library | str:
             lacking = "AVX2, AVX-512 or NEON" if setting == "1" else setting
             raise build.BuildError(f"this CPU has no {lacking}")
         path = build.cached_library(compiler, usable[0])
-        return Library(usable[0], path, jax.ffi.pycapsule(ctypes.CDLL(str(path)).burnjax_run))
+        loaded = ctypes.CDLL(str(path))
+        loaded.burnjax_pool_xla_buffers()
+        return Library(usable[0], path, jax.ffi.pycapsule(loaded.burnjax_run))
     except (build.BuildError, OSError) as error:
         logger.warning("Running without the native CPU kernels, which is slower: %s.", error)
         return str(error)
 
 
 def can_run(*arrays: Shaped | None) -> bool:
-    """Whether the arrays are float32, of a known size that is not 0, and whole on one device."""
+    """Whether the arrays fit float32, have a known size that is not 0, and are on one device."""
     present = [x for x in arrays if x is not None]
-    if not all(x.dtype == jnp.float32 and is_static(x) and not _is_split(x) for x in present):
+    if not all(x.dtype in _FLOATS and is_static(x) and not _is_split(x) for x in present):
         return False
     return isinstance(load(), Library)
 
@@ -74,12 +78,20 @@ def call(
     results: Sequence[Sequence[int] | jax.ShapeDtypeStruct | None],
     options: Sequence[int] = (),
     in_place: Mapping[int, int] | None = None,
+    as_stored: Collection[int] = (),
 ) -> list[Array]:
-    """Call a kernel of `csrc/`, for results of these types, or of these shapes in float32.
+    """Call a kernel of `csrc/`, for results of these types, or of these shapes.
 
+    A kernel computes in float32. It gets floats in that, but bfloat16 inputs `as_stored`. A result
+    of which only the shape is given is rounded to the dtype that the float inputs have in common.
     None is an empty array. `in_place` maps inputs to results that may take their memory.
     """
-    arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in inputs))
+    floats = {at: x for at, x in enumerate(inputs) if x is not None and x.dtype in _FLOATS}
+    dtype = functools.reduce(jnp.promote_types, {x.dtype for x in floats.values()} or {"float32"})
+    kept = {at for at in as_stored if at in floats and floats[at].dtype == jnp.bfloat16}
+    wide = {at: x.astype(jnp.float32) for at, x in floats.items() if at not in kept}
+    given = (wide.get(at, x) for at, x in enumerate(inputs))
+    arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in given))
     types = [
         x
         if isinstance(x, jax.ShapeDtypeStruct)
@@ -88,6 +100,10 @@ def call(
     ]
     function = jax.ffi.ffi_call(_target(kernel), types, input_output_aliases=dict(in_place or {}))
     outputs = function(*arrays, kernel=kernel, options=np.array(options, np.int64))
+    outputs = [
+        x if isinstance(wanted, jax.ShapeDtypeStruct) else x.astype(dtype)
+        for x, wanted in zip(outputs, results, strict=True)
+    ]
     axes = tuple(sorted(varying_axes(arrays[0])))
     return [lax.pcast(x, axes, to="varying") if axes else x for x in outputs]
 

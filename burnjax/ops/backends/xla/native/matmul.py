@@ -1,11 +1,15 @@
 """Products of two matrices. A foreign call fuses no transpose, so it takes them as options."""
 
 import dataclasses
+from typing import Any
 
 from jax import Array
 
 from burnjax.core import Backend
-from burnjax.ops.backends.xla.native.library import call, can_run
+from burnjax.ops.backends.xla.native.decoding import MAX_ROWS
+from burnjax.ops.backends.xla.native.library import can_run
+from burnjax.ops.backends.xla.native.weights import can_run_quantized, product
+from burnjax.ops.base.kernels.quantized import quantized_width
 
 _SMALL_MATRIX, _MIN_PRODUCTS = 2**20, 2**21
 
@@ -28,7 +32,8 @@ class Matmul:
     def run(
         self, backend: Backend, x: Array, y: Array, u: Array | None = None, v: Array | None = None
     ) -> Array:
-        return call("matmul", [x, y, u, v], [self._shape(x, y)], dataclasses.astuple(self))[0]
+        rows, columns = self._shape(x, y)
+        return product("matmul", x, y, None, columns, [u, v], dataclasses.astuple(self), rows)
 
     def _shape(self, x: Array, y: Array) -> tuple[int, int]:
         return x.shape[self.transposes_x], y.shape[not self.transposes_y]
@@ -47,3 +52,25 @@ def is_low_rank_faster(x: Array, y: Array, u: Array, v: Array, transposes_y: boo
 
 def low_rank(backend: Backend, x: Array, y: Array, u: Array, v: Array, transposes_y: bool) -> Array:
     return Matmul(False, transposes_y).run(backend, x, y, u, v)
+
+
+def supports_quantized(x: Array, data: Array, scale: Array, *rest: Any) -> bool:
+    return can_run_quantized(data, x, scale, *rest[:2])
+
+
+def is_quantized_low_rank_faster(x: Array, data: Array, scale: Array, *rest: Any) -> bool:
+    """A few rows are faster apart from the adapter, against a weight that is not packed."""
+    return len(x) > MAX_ROWS or not rest[-1]
+
+
+def quantized(
+    backend: Backend,
+    x: Array,
+    data: Array,
+    scale: Array,
+    u: Array | None = None,
+    v: Array | None = None,
+    is_transposed: bool = True,
+) -> Array:
+    columns = len(data) if is_transposed else quantized_width(data)
+    return product("matmul", x, data, scale, columns, [u, v], [False, is_transposed])

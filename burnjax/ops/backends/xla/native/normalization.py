@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from burnjax.core import Backend
+from burnjax.core.dtypes import upcast
 from burnjax.ops.backends.xla.native.library import call, can_run
 
 
@@ -24,9 +26,10 @@ def batch_norm_fwd(
     rows: Array | None,
     axis: int,
 ) -> tuple[Array, Array, Array]:
-    mean, rounding, variance = call("batch_norm_stats", [x, rows], [gamma.shape] * 3)
+    stats = [jax.ShapeDtypeStruct(gamma.shape, jnp.float32)] * 3
+    mean, rounding, variance = call("batch_norm_stats", [x, rows], stats, as_stored=[0])
     scale = gamma / jnp.sqrt(variance + epsilon)
-    return (x - mean - rounding) * scale + beta, mean, variance
+    return ((upcast(x) - mean - rounding) * scale + beta).astype(x.dtype), mean, variance
 
 
 def supports_batch_norm_bwd(x: Array, gamma: Array, *rest: Any) -> bool:
@@ -47,7 +50,9 @@ def batch_norm_bwd(
 ) -> tuple[Array, ...]:
     inputs = [x, rows, gamma, mean, inverse_std, *cotangents]
     shapes = [x.shape if used[0] else None, gamma.shape, gamma.shape, ()]
-    return tuple(call("batch_norm_bwd", inputs, shapes, in_place={5: 0} if used[0] else None))
+    in_place = {5: 0} if used[0] else None
+    *grads, depsilon = call("batch_norm_bwd", inputs, shapes, in_place=in_place, as_stored=[0])
+    return *(each.astype(x.dtype) for each in grads), depsilon
 
 
 def is_channel_sum_faster(x: Array) -> bool:
@@ -75,8 +80,8 @@ def layer_norm_fwd(
     used: Any = None,
 ) -> tuple[Array, tuple[Array, ...]]:
     shapes = [x.shape, x.shape if not used or used[1][0] else None, (*x.shape[:-1], 1)]
-    y, *saved = call("layer_norm_fwd", [x, gamma, beta, epsilon], shapes, [center])
-    return y, tuple(saved)
+    y, *saved = call("layer_norm_fwd", [upcast(x), gamma, beta, epsilon], shapes, [center])
+    return y.astype(x.dtype), tuple(saved)
 
 
 def supports_layer_norm_bwd(
@@ -95,4 +100,5 @@ def layer_norm_bwd(
 ) -> tuple[Array, ...]:
     vector = dy.shape[-1:] if used[1] or used[2] else None
     shapes = [dy.shape, vector, vector, ()]
-    return tuple(call("layer_norm_bwd", [*saved, gamma, dy], shapes, [center]))
+    *grads, depsilon = call("layer_norm_bwd", [*saved, gamma, dy], shapes, [center])
+    return *(each.astype(dy.dtype) for each in grads), depsilon

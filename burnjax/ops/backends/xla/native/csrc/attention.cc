@@ -301,7 +301,7 @@ void attend_backward(const Backward& all, const QueryBlock& block, Index key_hea
 }
 
 void Forward::run() const {
-  check_groups();
+  check();
   const auto& all = *this;
   const std::vector<char> is_finite = all.finite_heads();
   const Index blocks = all.query_blocks();
@@ -317,8 +317,8 @@ void Forward::run() const {
 }
 
 void Backward::run() const {
-  constexpr Index kMinItems = 8;
-  check_groups();
+  constexpr Index kMinItems = 16;
+  check();
   const auto& all = *this;
   const std::vector<char> is_finite = all.finite_heads();
   const Index key_heads = all.batch * all.key_heads, blocks = all.group_size() * all.query_blocks();

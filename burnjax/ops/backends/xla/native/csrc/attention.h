@@ -16,21 +16,30 @@ inline Range hull(Range a, Range b) {
 struct AttentionInputs : Call {
   Array<float> query = input("query").of_rank(4);
   Index batch = query.dim(0), heads = query.dim(1), queries = query.dim(2), width = query.dim(3);
-  Array<float> all_keys = input("key").shaped({batch, kAny, kAny, width});
+  FloatArray all_keys = input("key").shaped({batch, kAny, kAny, width});
   Index key_heads = all_keys.dim(1), keys = all_keys.dim(2);
-  Array<float> all_values = input("value").shaped({batch, key_heads, keys, kAny});
+  FloatArray all_values = input("value").shaped({batch, key_heads, keys, kAny});
   Index value_width = all_values.dim(3), rows = batch * heads * queries;
   Array<bool> mask = input("mask", kOptional).broadcasts_to({batch, heads, queries, keys});
   Array<std::int32_t> start = input("start", kOptional).broadcasts_to({batch, 1, queries, 1});
   Array<std::int32_t> end = input("end", only_if(start)).like(start);
 
-  void check_groups() const {
+  // `Float` is what the kernel reads the keys and the values as.
+  template <class Float = float>
+  void check() const {
+    all_keys.of_dtype(kDtype<Float>), all_values.of_dtype(kDtype<Float>);
     require(heads % key_heads == 0, "the heads of `key` to divide those of `query`");
   }
 
   Index group_size() const { return heads / key_heads; }
-  const float* key(Index key_head) const { return all_keys + key_head * keys * width; }
-  const float* value(Index key_head) const { return all_values + key_head * keys * value_width; }
+  template <class Float = float>
+  const Float* key(Index key_head) const {
+    return static_cast<const Float*>(all_keys.data) + key_head * keys * width;
+  }
+  template <class Float = float>
+  const Float* value(Index key_head) const {
+    return static_cast<const Float*>(all_values.data) + key_head * keys * value_width;
+  }
 
   // It lies within the keys, whatever the arrays hold.
   Range keys_of(Index head, Index query) const {

@@ -13,7 +13,7 @@ struct Rows {
   Index count, channels, per_item;
   const bool* is_real_item;
 
-  Rows(const Array<float>& x, const bool* is_real)
+  Rows(const Argument& x, const bool* is_real)
       : count(x.size / x.dim(-1)),
         channels(x.dim(-1)),
         per_item(is_real ? count / x.dim(0) : count),
@@ -114,26 +114,32 @@ void ChannelSum::run() const {
 
 // It reads `x` once. Each run is measured from its own first row, so a large mean costs no digits.
 struct Stats : Call {
-  Array<float> x = input("x");
+  FloatArray x = input("x");
   Array<bool> is_real_item = input("is_real", kOptional).sized(x.dim(0));
   Index channels = x.dim(-1);
   Array<float> means = result("mean").sized(channels);
   Array<float> roundings = result("rounding").sized(channels);  // What float32 took from the mean.
   Array<float> variances = result("variance").sized(channels);
-  void run() const;
+
+  void run() const {
+    x.visit([&](auto* values) { run(values); });
+  }
+  template <class Float>
+  void run(const Float* values) const;
 };
 
-void Stats::run() const {
+template <class Float>
+void Stats::run(const Float* values) const {
   const Rows rows(x, is_real_item);
   const Buffer origin(round_up(channels, kLanes));
   for_vectors(channels, [&](Index c, auto lanes) {
-    store(origin + c, finite_or_zero(lanes.load(x + rows.first_real() * channels + c)));
+    store(origin + c, finite_or_zero(lanes.load(values + rows.first_real() * channels + c)));
   });
 
   const Totals<2> totals(threads, rows, [&](Range run, bool is_real, auto& to) {
     if (!is_real) return;
     for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
-      const float* row = x + run.begin * channels + c;
+      const Float* row = values + run.begin * channels + c;
       Vec first[count], sums[count] = {}, squares[count] = {};
       for (Index v = 0; v < count; ++v) {
         first[v] = finite_or_zero(lanes.load(row + v * kLanes));
@@ -170,7 +176,7 @@ void Stats::run() const {
 }
 
 struct Backward : Call {
-  Array<float> x = input("x");
+  FloatArray x = input("x");
   Array<bool> is_real_item = input("is_real", kOptional).sized(x.dim(0));
   Index channels = x.dim(-1);
   Array<float> gamma = input("gamma").sized(channels), mean = input("mean").sized(channels);
@@ -179,17 +185,23 @@ struct Backward : Call {
                dvariance = input("dvariance").sized(channels);
   Array<float> dx = result("dx", kOptional).like(x), dgamma = result("dgamma").sized(channels);
   Array<float> dbeta = result("dbeta").sized(channels), depsilon = result("depsilon").sized(1);
-  void run() const;
+
+  void run() const {
+    x.visit([&](auto* values) { run(values); });
+  }
+  template <class Float>
+  void run(const Float* values) const;
 };
 
-void Backward::run() const {
+template <class Float>
+void Backward::run(const Float* values) const {
   const Rows rows(x, is_real_item);
   auto add_run = [=](Range run, bool is_real, auto& to) {
     for_vectors(channels, [&](Index c, auto lanes) {
       const Vec center = lanes.load(mean + c);
       Vec cotangents{}, products{}, distances{};
       for (Index at = run.begin * channels + c; at < run.end * channels; at += channels) {
-        const Vec cotangent = lanes.load(dy + at), distance = lanes.load(x + at) - center;
+        const Vec cotangent = lanes.load(dy + at), distance = lanes.load(values + at) - center;
         cotangents += cotangent;
         products += cotangent * distance;
         distances += distance;
@@ -225,7 +237,7 @@ void Backward::run() const {
     rows.for_runs(own, [=](Range run, bool is_real) {
       for (Index at = run.begin * channels; at < run.end * channels; at += channels) {
         for_vectors(channels, [&](Index c, auto lanes) {
-          const Vec distance = lanes.load(x + at + c) - lanes.load(mean + c);
+          const Vec distance = lanes.load(values + at + c) - lanes.load(mean + c);
           const Vec indirect = distance * lanes.load(slopes + c) + lanes.load(constants + c);
           const Vec direct = lanes.load(dy + at + c) * lanes.load(scales + c);
           lanes.store(dx + at + c, is_real ? direct + indirect : direct);

@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "few_rows.h"
+
 namespace burnjax {
 namespace {
 
@@ -213,7 +215,34 @@ Pass forward_pass(const Conv& conv) {
   return {forward_walk(conv.axes[0]), forward_walk(conv.axes[1]), forward_walk(conv.axes[2])};
 }
 
-void output(const Conv& conv) { convolve(conv, {forward_pass(conv)}, false); }
+// So few pixels would not repay packing the weight. Their patches are stored, in its order.
+void convolve_few_pixels(const Conv& conv, Index pixels) {
+  const Pass pass = forward_pass(conv);
+  const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
+  const Indices taps = images.patch(pass, 1);
+  const Weight weight(conv.weight, conv.out_channels);
+  const Buffer patches(pixels * weight.width);
+  Index starts[kFewRows];
+  images.windows(pass).list({0, pixels}, starts);
+  conv.threads.for_ranges(pixels, weight.width, [&](Range own) {
+    for (Index pixel = own.begin; pixel < own.end; ++pixel) {
+      const float* from = images.origin + starts[pixel];
+      float* to = patches + pixel * weight.width;
+      for (Index tap = 0, count = taps.size(); tap < count; ++tap) {
+        for (Index c = 0; c < conv.in_channels; ++c) to[c * count + tap] = from[taps[tap] + c];
+      }
+    }
+  });
+  multiply_few_rows(conv.threads, patches, pixels, weight, conv.y);
+}
+
+void output(const Conv& conv) {
+  const Index pixels = conv.y.size / conv.y.dim(-1);
+  if (conv.groups == 1 && pixels <= std::min(kFewRows, conv.out_channels / 4)) {
+    return convolve_few_pixels(conv, pixels);
+  }
+  convolve(conv, {forward_pass(conv)}, false);
+}
 
 void input_grad(const Conv& conv) {
   std::vector<Pass> passes;
@@ -231,7 +260,7 @@ void input_grad(const Conv& conv) {
 
 // The same product, in which a patch's offsets and the pixels swap roles.
 void weight_grad(const Conv& conv) {
-  constexpr Index kRowBlock = 384, kColumnBlock = 128, kMinItems = 8;
+  constexpr Index kRowBlock = 384, kColumnBlock = 128, kMinItems = 16;
   const Pass pass = forward_pass(conv);
   const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
   const Pixels sources = images.windows(pass);

@@ -7,8 +7,8 @@
 namespace burnjax {
 namespace {
 
-constexpr Index kClasses = 72;  // In a chunk.
-constexpr Index kMaxParts = 8;  // Of the classes, each with its own sum for `drows`.
+constexpr Index kClasses = 72;   // In a chunk.
+constexpr Index kMaxParts = 16;  // Of the classes, each with its own sum for `drows`.
 
 // Not -inf, which a chunk of -inf would make NaN.
 constexpr float kLowest = std::numeric_limits<float>::lowest();

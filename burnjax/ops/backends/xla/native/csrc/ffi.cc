@@ -48,9 +48,10 @@ auto& kernels() {
 
 std::string_view name_of(ffi::DataType dtype) {
   constexpr std::pair<ffi::DataType, std::string_view> kNames[] = {
-      {ffi::F32, kDtype<float>},        {ffi::PRED, kDtype<bool>},
-      {ffi::S8, kDtype<std::int8_t>},   {ffi::U8, kDtype<std::uint8_t>},
-      {ffi::S32, kDtype<std::int32_t>}, {ffi::U32, kDtype<std::uint32_t>}};
+      {ffi::F32, kDtype<float>},        {ffi::BF16, kDtype<Bfloat16>},
+      {ffi::PRED, kDtype<bool>},        {ffi::S8, kDtype<std::int8_t>},
+      {ffi::U8, kDtype<std::uint8_t>},  {ffi::S32, kDtype<std::int32_t>},
+      {ffi::U32, kDtype<std::uint32_t>}};
   for (const auto& [known, name] : kNames) {
     if (known == dtype) return name;
   }

@@ -47,6 +47,7 @@ struct Argument {
 
 template <class T>
 constexpr std::string_view kDtype = std::is_same_v<T, float>           ? "float32"
+                                    : std::is_same_v<T, Bfloat16>      ? "bfloat16"
                                     : std::is_same_v<T, bool>          ? "bool"
                                     : std::is_same_v<T, std::int8_t>   ? "int8"
                                     : std::is_same_v<T, std::uint8_t>  ? "uint8"
@@ -59,6 +60,20 @@ template <class T>
 struct Array : Argument {
   Array(const Argument& argument) : Argument(argument.of_dtype(kDtype<T>)) {}
   operator T*() const { return static_cast<T*>(data); }
+};
+
+// An input that is read as it is stored: in float32 or in bfloat16.
+struct FloatArray : Argument {
+  FloatArray(const Argument& argument)
+      : Argument(argument.dtype == kDtype<Bfloat16> ? argument : argument.of_dtype(kDtype<float>)) {
+  }
+
+  // Calls `use` with a pointer to the elements.
+  template <class Use>
+  void visit(Use use) const {
+    if (dtype == kDtype<Bfloat16>) return use(static_cast<const Bfloat16*>(data));
+    use(static_cast<const float*>(data));
+  }
 };
 
 // For what the other checks cannot say. `expected` completes "expected ...".

@@ -1,6 +1,5 @@
 // The product of two matrices, on all threads.
-#include "kernel.h"
-#include "product.h"
+#include "weight.h"
 
 namespace burnjax {
 namespace {
@@ -8,25 +7,20 @@ namespace {
 // With a shared right operand, blocks are small, so that no thread waits long at the end.
 constexpr Index kSharedRows = 48, kSharedColumns = 768;
 
-Matrix operand(const Array<float>& array, bool is_transposed) {
-  const Matrix matrix{array, array.dim(1)};
-  return is_transposed ? matrix.transposed() : matrix;
-}
-
 // How the work is split: into parts of the depth, each with its own sum, and blocks of the result.
 struct Grid {
   bool shares_right;  // Whether the right operand is packed once, for all threads.
   Index parts, rows, columns;
 };
 
-// left @ right + thin_left @ thin_right
+// left @ weight + thin_left @ thin_right
 struct Matmul : Call {
   bool transposes_left = option("transposes_left", 0, 1);
   bool transposes_right = option("transposes_right", 0, 1);
   Array<float> lhs = input("left").of_rank(2);
   Index height = lhs.dim(transposes_left), depth = lhs.dim(!transposes_left);
-  Array<float> rhs = input("right").of_rank(2).with_dim(transposes_right, depth);
-  Index width = rhs.dim(!transposes_right);
+  Weight weight{*this, 2};
+  Index width = transposes_right ? weight.height : weight.width;
   Array<float> thin_left = input("thin_left", kOptional).shaped({height, kAny});
   Index rank = thin_left.dim(-1);
   Array<float> thin_right = input("thin_right", only_if(thin_left)).shaped({rank, width});
@@ -67,18 +61,20 @@ Grid Matmul::grid() const {
 Buffer Matmul::pack_right() const {
   const Index depth_blocks = ceil_div(depth, kDepthBlock);
   const Index pieces = ceil_div(width, kSharedColumns / 2);
-  const Matrix right = operand(rhs, transposes_right);
   Buffer packed(packed_size(depth, width));
   threads.for_each(depth_blocks * pieces, [&](Index item) {
     const Range depths = part_of(depth, depth_blocks, item / pieces);
     const Range columns = own_columns(pieces, item % pieces);
-    pack(right.from_row(depths.begin).from_depth(columns.begin), depths.size(), columns.size(),
-         packed + packed_offset(width, depths, columns.begin));
+    const WeightPanels own(weight, transposes_right, 0, columns.begin);
+    own.panels(depths, columns.size(),
+               Packed(packed, width, columns.begin, own.has_pairs).at(depths));
   });
   return packed;
 }
 
 void Matmul::run() const {
+  lhs.with_dim(!transposes_left, transposes_right ? weight.width : weight.height);
+  const Matrix stored{lhs, lhs.dim(1)}, left = transposes_left ? stored.transposed() : stored;
   const Grid blocks = grid();
   const Index size = height * width;
   const Buffer shared = blocks.shares_right ? pack_right() : Buffer();
@@ -93,11 +89,11 @@ void Matmul::run() const {
     float* whole = part ? sums + (part - 1) * size : y;
     const Product to{whole + rows.begin * width + columns.begin, width};
     const Range depths = part_of(depth, blocks.parts, part);
-    const Matrix left = operand(lhs, transposes_left), right = operand(rhs, transposes_right);
+    const WeightPanels own(weight, transposes_right, depths.begin, columns.begin);
+    const Packed packed(shared, width, columns.begin, own.has_pairs);
     multiply_block({rows.size(), columns.size(), depths.size()},
                    left.from_row(rows.begin).from_depth(depths.begin),
-                   right.from_row(depths.begin).from_depth(columns.begin), to,
-                   {shared, width, columns.begin});
+                   shared ? packed : static_cast<const PanelSource&>(own), to);
     if (thin_left && part == 0) {  // While the block is still in the cache.
       multiply({rows.size(), columns.size(), rank}, Matrix{thin_left + rows.begin * rank, rank},
                thin_panels.from_column(columns.begin), to, true);

@@ -28,6 +28,19 @@ struct Pool {
     inner = x.size / outer / length;
   }
 
+  // Calls `work(i, columns)` for each outer index, and for parts of the inner ones if those are
+  // few.
+  template <class Work>
+  void for_slices(const Threads& threads, Work work) const {
+    const Index lines = ceil_div(inner, kCacheLine);
+    const Index parts = std::min(lines, ceil_div(threads.count, outer));
+    threads.for_ranges(outer * parts, length * inner / parts, [&](Range own) {
+      for (Index item = own.begin; item < own.end; ++item) {
+        work(item / parts, part_of(lines, parts, item % parts).times(kCacheLine, inner));
+      }
+    });
+  }
+
   // Calls `body(tap, offset)` for the taps of a window that are not on padding.
   template <class Body>
   INLINE void for_taps(Index window, Body body) const {
@@ -45,28 +58,26 @@ struct Forward : Call {
 };
 
 void Forward::run() const {
-  threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
+  shared.for_slices(threads, [&](Index i, Range columns) {
     const Pool pool = shared;
-    const float* x = xs + own.begin * pool.length * pool.inner;
-    float* y = ys + own.begin * pool.windows * pool.inner;
-    auto* winners = all_winners + own.begin * pool.windows * pool.inner;
-    for (Index i = 0; i < own.size(); ++i, x += pool.length * pool.inner) {
-      for (Index window = 0; window < pool.windows; ++window) {
-        for_vectors(pool.inner, [&](Index at, auto lanes) {
-          Vec best = splat(-kInfinity);
-          Ints winner{};
-          pool.for_taps(window, [&](std::int32_t tap, Index offset) {
-            const Vec value = lanes.load(x + offset + at);
-            const Ints stays = (best >= value) | (best != best);
-            best = stays ? best : value;
-            winner = stays ? winner : tap;
-          });
-          lanes.store(y + at, best);
-          const Bytes bytes = __builtin_convertvector(winner, Bytes);
-          std::memcpy(winners + at, &bytes, lanes.count);
+    const float* x = xs + i * pool.length * pool.inner + columns.begin;
+    float* y = ys + i * pool.windows * pool.inner + columns.begin;
+    auto* winners = all_winners + i * pool.windows * pool.inner + columns.begin;
+    for (Index window = 0; window < pool.windows; ++window) {
+      for_vectors(columns.size(), [&](Index at, auto lanes) {
+        Vec best = splat(-kInfinity);
+        Ints winner{};
+        pool.for_taps(window, [&](std::int32_t tap, Index offset) {
+          const Vec value = lanes.load(x + offset + at);
+          const Ints stays = (best >= value) | (best != best);
+          best = stays ? best : value;
+          winner = stays ? winner : tap;
         });
-        y += pool.inner, winners += pool.inner;
-      }
+        lanes.store(y + at, best);
+        const Bytes bytes = __builtin_convertvector(winner, Bytes);
+        std::memcpy(winners + at, &bytes, lanes.count);
+      });
+      y += pool.inner, winners += pool.inner;
     }
   });
 }
@@ -79,25 +90,25 @@ struct Backward : Call {
 };
 
 void Backward::run() const {
-  threads.for_ranges(shared.outer, shared.length * shared.inner, [&](Range own) {
+  shared.for_slices(threads, [&](Index i, Range columns) {
     const Pool pool = shared;
-    const float* dy = dys + own.begin * pool.windows * pool.inner;
-    auto* winners = all_winners + own.begin * pool.windows * pool.inner;
-    float* dx = dxs + own.begin * pool.length * pool.inner;
-    for (Index i = 0; i < own.size(); ++i, dx += pool.length * pool.inner) {
-      std::fill_n(dx, pool.length * pool.inner, 0.0f);
-      for (Index window = 0; window < pool.windows; ++window) {
-        for_vectors(pool.inner, [&](Index at, auto lanes) {
-          Ints winner{};
-          for (Index lane = 0; lane < lanes.count; ++lane) winner[lane] = winners[at + lane];
-          const Vec cotangent = lanes.load(dy + at);
-          pool.for_taps(window, [&](std::int32_t tap, Index offset) {
-            float* to = dx + offset + at;
-            lanes.store(to, lanes.load(to) + (winner == tap ? cotangent : Vec{}));
-          });
+    const float* dy = dys + i * pool.windows * pool.inner + columns.begin;
+    auto* winners = all_winners + i * pool.windows * pool.inner + columns.begin;
+    float* dx = dxs + i * pool.length * pool.inner + columns.begin;
+    for (Index cell = 0; cell < pool.length; ++cell) {
+      std::fill_n(dx + cell * pool.inner, columns.size(), 0.0f);
+    }
+    for (Index window = 0; window < pool.windows; ++window) {
+      for_vectors(columns.size(), [&](Index at, auto lanes) {
+        Ints winner{};
+        for (Index lane = 0; lane < lanes.count; ++lane) winner[lane] = winners[at + lane];
+        const Vec cotangent = lanes.load(dy + at);
+        pool.for_taps(window, [&](std::int32_t tap, Index offset) {
+          float* to = dx + offset + at;
+          lanes.store(to, lanes.load(to) + (winner == tap ? cotangent : Vec{}));
         });
-        dy += pool.inner, winners += pool.inner;
-      }
+      });
+      dy += pool.inner, winners += pool.inner;
     }
   });
 }

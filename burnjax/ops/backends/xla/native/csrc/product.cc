@@ -43,6 +43,22 @@ __attribute__((noinline)) Prefetcher& own_prefetcher() {
   return prefetcher;
 }
 
+// A left operand of which each float is two bfloat16, as those of the panels are.
+struct Pairs : Matrix {
+  Pairs from_depth(Index k) const { return {Matrix::from_depth(k)}; }
+};
+
+template <class Left>
+INLINE Vec add_products(Vec sums, const float* left, Vec right) {
+  if constexpr (std::is_same_v<Left, Pairs>) {
+    std::uint32_t pair;
+    std::memcpy(&pair, left, sizeof pair);
+    return add_dot_products(sums, Bits{} + pair, Bits(right));
+  } else {
+    return sums + *left * right;
+  }
+}
+
 // The product of all rows with one panel.
 template <class Left>
 struct Strip {
@@ -80,7 +96,9 @@ INLINE void tile(const Strip<Left>& strip, Index first_row) {
     Vec factors[Vectors];
     UNROLL for (int j = 0; j < Vectors; ++j) factors[j] = load(right + j * kLanes);
     UNROLL for (int i = 0; i < Rows; ++i) {
-      UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += rows[i][offset] * factors[j];
+      UNROLL for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] = add_products<Left>(sums[i][j], rows[i] + offset, factors[j]);
+      }
     }
   }
   const Index last_lanes = strip.columns - (Vectors - 1) * kLanes;
@@ -181,7 +199,32 @@ Matrix row_major(Matrix block, Index rows, Index depth, float* copy) {
   return {copy, kCopyStride};
 }
 
+// Pairs the columns of a row-major block as `pair_rows` does a panel's rows. It may be in `copy`.
+void multiply_pairs(ProductSize size, Matrix block, float* copy, Panels right, Product result,
+                    bool adds) {
+  if constexpr (kHasDotProducts) {
+    const Index half = ceil_div(size.depth, 2);
+    for (Index i = 0; i < size.rows; ++i) {
+      for_vectors(half, [&](Index k, auto lanes) {
+        const FirstLanes later{std::min<Index>(+lanes.count, size.depth - half - k)};
+        const Vec pairs = paired(lanes.load(block.row(i) + k), later.load(block.row(i) + half + k));
+        lanes.store(copy + i * kCopyStride + k, pairs);
+      });
+    }
+    multiply_blocks({size.rows, size.columns, half}, Pairs{{copy, kCopyStride}}, right, result,
+                    adds);
+  }
+}
+
 }  // namespace
+
+void pair_rows(float* panel, Index depth) {
+  const Index half = ceil_div(depth, 2) * kPanel;
+  for (Index at = 0; at < half; at += kLanes) {
+    const Vec later = at + half < depth * kPanel ? load(panel + at + half) : Vec{};
+    store(panel + at, paired(load(panel + at), later));
+  }
+}
 
 void prefetch_in_products(const float* data, Index size, Index rows, Index row_stride) {
   own_prefetcher().add(data, size, rows, row_stride);
@@ -236,11 +279,12 @@ Panels pack(Matrix matrix, Index depth, Index columns, float* to) {
   return {to, kPanel, depth * kPanel};
 }
 
-void multiply_block(ProductSize size, Matrix left, Matrix right, Product result, Packed shared) {
+void multiply_block(ProductSize size, Matrix left, const PanelSource& right, Product result) {
   const Scratch copy(kOwnRows * kCopyStride),
-      packed(shared.data ? 0 : packed_size(kDepthBlock, kOwnColumns));
+      packed(right.is_packed() ? 0 : packed_size(kDepthBlock, kOwnColumns));
   // Beside a thread's own packed block, a transposed left one and its copy must fit in the cache.
-  const Index max_depth = shared.data || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
+  const Index max_depth =
+      right.is_packed() || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
   const Index depth_blocks = ceil_div(size.depth, max_depth);
   const Index row_blocks = ceil_div(size.rows, kOwnRows);
   Panels panels{};
@@ -250,24 +294,22 @@ void multiply_block(ProductSize size, Matrix left, Matrix right, Product result,
   };
   for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
     const auto [rows, depths] = blocks_of(step);
-    if (shared.data) {
-      panels = {shared.data + packed_offset(shared.width, depths, shared.first_column), kPanel,
-                depths.size() * kPanel};
-    } else if (rows.begin == 0) {
-      panels = pack(right.from_row(depths.begin), depths.size(), size.columns, packed);
-    }
+    if (rows.begin == 0) panels = right.panels(depths, size.columns, packed);
     const Matrix block = row_major(left.from_row(rows.begin).from_depth(depths.begin), rows.size(),
                                    depths.size(), copy);
     if (step + 1 < depth_blocks * row_blocks) {
       const auto [next_rows, next_depths] = blocks_of(step + 1);
       prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
                            next_rows.size(), next_depths.size());
-      if (!shared.data && next_rows.begin == 0) {
-        prefetch_in_products(right.from_row(next_depths.begin), next_depths.size(), size.columns);
-      }
+      if (next_rows.begin == 0) right.prefetch(next_depths, size.columns);
     }
-    multiply({rows.size(), size.columns, depths.size()}, block, panels,
-             {result.row(rows.begin), result.row_stride}, depths.begin > 0);
+    const ProductSize own{rows.size(), size.columns, depths.size()};
+    const Product to{result.row(rows.begin), result.row_stride};
+    if (right.has_pairs) {
+      multiply_pairs(own, block, copy, panels, to, depths.begin > 0);
+    } else {
+      multiply(own, block, panels, to, depths.begin > 0);
+    }
   }
 }
 

@@ -91,19 +91,43 @@ Panels pack(Matrix matrix, Index depth, Index columns, float* to);
 // A packed block of the right operand stays in a thread's L2 cache, beside a block of the left one.
 constexpr Index kOwnRows = 96, kOwnColumns = 256;
 
-// A whole right operand of `width` columns, packed in equal blocks of up to `kDepthBlock` rows.
-struct Packed {
-  const float* data;
-  Index width, first_column;
+// For the CPU's dot product of bfloat16: puts a panel's second half of rows into its first.
+void pair_rows(float* panel, Index depth);
+
+// A right operand that is packed a block at a time, or has been.
+class PanelSource {
+ public:
+  // The first `columns` of some rows. If they need packing, that is into `to`.
+  virtual Panels panels(Range depths, Index columns, float* to) const = 0;
+  virtual void prefetch(Range, Index) const {}
+  virtual bool is_packed() const { return false; }
+
+  // Whether the panels have been through `pair_rows`. The left operand then holds bfloat16 too.
+  bool has_pairs = false;
 };
 
-inline Index packed_offset(Index width, Range depths, Index first_column) {
-  return packed_size(depths.begin, width) + first_column * depths.size();
-}
+// Some columns of a whole operand of `width`, packed in equal blocks of up to `kDepthBlock` rows.
+class Packed final : public PanelSource {
+ public:
+  Packed(float* data, Index width, Index column, bool pairs)
+      : data_(data), width_(width), column_(column) {
+    has_pairs = pairs;
+  }
 
-// The product of operands where they lie, of which either may be transposed. Unless the right one
-// is `shared`, it has at most `kOwnColumns` columns, and each block is packed as it is needed.
-void multiply_block(ProductSize size, Matrix left, Matrix right, Product result,
-                    Packed shared = {});
+  float* at(Range depths) const {
+    return data_ + packed_size(depths.begin, width_) + column_ * depths.size();
+  }
+  Panels panels(Range depths, Index, float*) const override {
+    return {at(depths), kPanel, depths.size() * kPanel};
+  }
+  bool is_packed() const override { return true; }
+
+ private:
+  float* data_;
+  Index width_, column_;
+};
+
+// The left operand may be transposed. Unless it is packed, the right one has at most `kOwnColumns`.
+void multiply_block(ProductSize size, Matrix left, const PanelSource& right, Product result);
 
 }  // namespace burnjax

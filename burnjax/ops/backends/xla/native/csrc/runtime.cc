@@ -1,7 +1,5 @@
 #include "runtime.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -10,67 +8,10 @@
 #include <new>
 #include <thread>
 
+#include "pool.h"
+
 namespace burnjax {
 namespace {
-
-#if defined(__SANITIZE_ADDRESS__)
-constexpr bool kReusesMemory = false;  // A larger buffer would hide an overflow.
-#else
-constexpr bool kReusesMemory = true;
-#endif
-
-constexpr std::align_val_t kAlignment{kCacheLine * sizeof(float)};
-
-// Buffers are mapped apart from malloc's heap, where they would fence in XLA's large one. Those
-// that are released wait here, so that no step pages them in again. When the pool is full, the
-// blocks that have waited longest go back to the system.
-class FreeBlocks {
- public:
-  using Block = std::pair<std::size_t, void*>;
-
-  FreeBlocks() { blocks_.reserve(kMaxPoolBytes / kMinBytes); }  // So that `give` cannot throw.
-
-  Block take(std::size_t wanted) {
-    std::size_t bytes = kMinBytes;
-    while (bytes < wanted) bytes *= 2;  // Pages that are never touched cost nothing.
-    for (const std::size_t size : {bytes, 2 * bytes, 4 * bytes}) {
-      const std::lock_guard lock(mutex_);
-      for (auto at = blocks_.end(); at != blocks_.begin();) {
-        if ((--at)->first == size) return remove(at);
-      }
-    }
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (data == MAP_FAILED) throw std::bad_alloc();
-    return {bytes, data};
-  }
-
-  void give(std::size_t bytes, void* data) {
-    if (bytes > kMaxBlockBytes) return void(munmap(data, bytes));
-    const std::lock_guard lock(mutex_);
-    while (total_bytes_ + bytes > kMaxPoolBytes) {
-      const Block oldest = remove(blocks_.begin());
-      munmap(oldest.second, oldest.first);
-    }
-    blocks_.emplace_back(bytes, data);
-    total_bytes_ += bytes;
-  }
-
- private:
-  Block remove(std::vector<Block>::iterator at) {
-    const Block block = *at;
-    blocks_.erase(at);
-    total_bytes_ -= block.first;
-    return block;
-  }
-
-  // Sizes are powers of two, so the pool has room for two blocks of every size at once.
-  static constexpr std::size_t kMinBytes = 1 << 16, kMaxBlockBytes = 1 << 27;
-  static constexpr std::size_t kMaxPoolBytes = 4 * kMaxBlockBytes;
-  std::mutex mutex_;
-  std::vector<Block> blocks_;  // Oldest first.
-  std::size_t total_bytes_ = 0;
-};
-FreeBlocks& free_blocks = *new FreeBlocks;  // Never destroyed, since threads may outlive `main`.
 
 struct ScratchStack {
   std::vector<std::pair<Buffer, Index>> buffers;
@@ -145,14 +86,14 @@ void Threads::for_ranges(Index rows, Index floats, const std::function<void(Rang
 Buffer::Buffer(Index size) : data_(nullptr, {}) {
   if (size == 0) return;
   const std::size_t wanted = size * sizeof(float);
-  const auto [bytes, data] = kReusesMemory ? free_blocks.take(wanted)
-                                           : std::pair{wanted, operator new(wanted, kAlignment)};
-  data_ = {static_cast<float*>(data), {bytes}};
+  std::size_t bytes = kReusesMemory ? 1 << 16 : wanted;
+  while (bytes < wanted) bytes *= 2;  // Pages that are never touched cost nothing.
+  const Block block = take_block(bytes, 4 * bytes);
+  if (!block.data) throw std::bad_alloc();
+  data_ = {static_cast<float*>(block.data), {block.bytes}};
 }
 
-void Buffer::Release::operator()(float* data) const {
-  kReusesMemory ? free_blocks.give(bytes, data) : operator delete(data, kAlignment);
-}
+void Buffer::Release::operator()(float* data) const { give_block({data, bytes}); }
 
 Scratch::Scratch(Index size) {
   auto& [buffers, in_use] = scratch_stack;

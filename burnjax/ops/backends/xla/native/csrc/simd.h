@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -71,6 +73,42 @@ INLINE Ints load_bytes(const std::int8_t* from) {
 #endif
 }
 
+// The upper half of a float.
+struct Bfloat16 {
+  std::uint16_t bits;
+};
+
+INLINE Vec widen(const Bfloat16* from) {
+#if defined(__AVX512F__)
+  const auto halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, halves)) << 16);
+#elif defined(__AVX2__)
+  const auto halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return Vec(Bits(_mm256_cvtepu16_epi32(halves)) << 16);
+#else
+  return Vec(vshll_n_u16(vld1_u16(&from->bits), 16));
+#endif
+}
+
+// Two bfloat16 in each lane, from floats that hold no more bits.
+INLINE Vec paired(Vec a, Vec b) { return Vec(Bits(a) >> 16 | (Bits(b) & 0xffff0000u)); }
+
+// `add_dot_products` adds to each lane of `sums` the products of its two pairs.
+#if defined(__AVX512BF16__)
+constexpr bool kHasDotProducts = true;
+INLINE Vec add_dot_products(Vec sums, Bits a, Bits b) {
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+}
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+constexpr bool kHasDotProducts = true;
+INLINE Vec add_dot_products(Vec sums, Bits a, Bits b) {
+  return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+}
+#else
+constexpr bool kHasDotProducts = false;
+Vec add_dot_products(Vec sums, Bits a, Bits b);
+#endif
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
@@ -105,6 +143,7 @@ INLINE float max_lanes(Vec x) {
 struct AllLanes {
   static constexpr Index count = kLanes;
   INLINE Vec load(const float* from) const { return burnjax::load(from); }
+  INLINE Vec load(const Bfloat16* from) const { return widen(from); }
   INLINE void store(float* to, Vec x) const { burnjax::store(to, x); }
   INLINE Vec keep(Vec x) const { return x; }
 };
@@ -119,6 +158,12 @@ struct FirstLanes {
     return burnjax::load<Ints>(numbers) < std::int32_t(count);
   }
   INLINE Vec keep(Vec x) const { return mask() ? x : Vec{}; }
+
+  INLINE Vec load(const Bfloat16* from) const {
+    Bfloat16 all[kLanes] = {};
+    std::memcpy(all, from, count * sizeof(Bfloat16));
+    return widen(all);
+  }
 
   // AddressSanitizer does not see masked instructions.
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)

@@ -285,17 +285,19 @@ class Tiles {
   Zeros zeros_;
 };
 
+constexpr Index kMappedRows = 16;
+
 // Maps some rows of one panel of the filter to the points.
 void map_panel(const Filter& filter, Range rows, Index column, float* to, Index plane_stride) {
-  constexpr Index kRows = 16;
-  alignas(64) float taps[9][kRows * kPanel];
+  alignas(64) float taps[9][kMappedRows * kPanel];
   Index starts[9];
   for (Index tap = 0; tap < 9; ++tap) {
-    starts[tap] = (filter.is_transposed ? 8 - tap : tap) * kRows * kPanel;
+    starts[tap] = (filter.is_transposed ? 8 - tap : tap) * kMappedRows * kPanel;
   }
   const Index width = std::min(kPanel, filter.columns - column);
-  for (Index first = rows.begin; first < rows.end; first += kRows, to += kRows * kPanel) {
-    const Index count = std::min(kRows, rows.end - first);
+  for (Index first = rows.begin; first < rows.end;
+       first += kMappedRows, to += kMappedRows * kPanel) {
+    const Index count = std::min(kMappedRows, rows.end - first);
     filter.pack_panel({first, first + count}, column, starts, taps[0]);
     for (Index row = 0; row < count; ++row) {
       for (Index at = row * kPanel; at < row * kPanel + width; at += kLanes) {
@@ -334,25 +336,33 @@ void for_outliers(const Conv& conv, bool is_backward, const std::vector<Flaws>& 
 // With many tiles, the filter is mapped once, and each thread takes a few tiles at a time.
 bool convolve_by_tiles(const Threads& threads, const Tiles& x, const Filter& filter, const Tiles& y,
                        Flaws* flaws) {
-  constexpr Index kTileBlock = 4 * kTileRows;
+  const Index tile_block =
+      std::min<Index>(4, ceil_div(x.count, threads.count * kTileRows)) * kTileRows;
   const Index depth = filter.depth, columns = filter.columns;
   const Index plane_stride = padded_stride(packed_size(depth, columns));
   const Buffer weights(kPoints * plane_stride);
-  threads.for_each(ceil_div(columns, kPanel), [&](Index panel) {
-    map_panel(filter, {0, depth}, panel * kPanel, weights + panel * kPanel * depth, plane_stride);
-  });
+  const Index runs = ceil_div(depth, kMappedRows);
+  threads.for_ranges(ceil_div(columns, kPanel) * runs, kPoints * kMappedRows * kPanel,
+                     [&](Range own) {
+                       for (Index item = own.begin; item < own.end; ++item) {
+                         const Index column = item / runs * kPanel;
+                         const Range rows = block_of(depth, kMappedRows, item % runs);
+                         map_panel(filter, rows, column,
+                                   weights + column * depth + rows.begin * kPanel, plane_stride);
+                       }
+                     });
   std::atomic<bool> is_finite{true};
-  const Index cost = kTileBlock * kPoints * (depth + columns);
-  threads.for_ranges(ceil_div(x.count, kTileBlock), cost, [&](Range blocks) {
-    const Scratch input_memory(Planes::size(kTileBlock, depth));
-    const Scratch output_memory(Planes::size(kTileBlock, columns));
-    const Planes inputs(input_memory, kTileBlock, depth);
-    const Planes outputs(output_memory, kTileBlock, columns);
+  const Index cost = tile_block * kPoints * (depth + columns);
+  threads.for_ranges(ceil_div(x.count, tile_block), cost, [&](Range blocks) {
+    const Scratch input_memory(Planes::size(tile_block, depth));
+    const Scratch output_memory(Planes::size(tile_block, columns));
+    const Planes inputs(input_memory, tile_block, depth);
+    const Planes outputs(output_memory, tile_block, columns);
     for (Index block = blocks.begin; block < blocks.end; ++block) {
-      const Range tiles = block_of(x.count, kTileBlock, block);
+      const Range tiles = block_of(x.count, tile_block, block);
       x.read<6, input_to_points>(tiles, inputs, flaws);
       y.prefetch(tiles);
-      x.prefetch({tiles.end, tiles.end + kTileBlock});
+      x.prefetch({tiles.end, tiles.end + tile_block});
       for (Index point = 0; point < kPoints; ++point) {
         multiply({tiles.size(), columns, depth}, Matrix{inputs.at(point), inputs.row_stride},
                  {weights + point * plane_stride, kPanel, depth * kPanel},
@@ -374,23 +384,28 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
     x.read<6, input_to_points>(tiles, inputs.from(tiles.begin, 0), flaws);
   });
   std::atomic<bool> is_finite{true};
-  threads.for_each(ceil_div(filter.columns, kPanel), [&](Index panel) {
-    const Range columns = block_of(filter.columns, kPanel, panel);
-    const Scratch weights(kPoints * kPlaneStride), output_memory(Planes::size(x.count, kPanel));
-    const Planes outputs(output_memory, x.count, kPanel);
+  // With more threads than panels, several map the same one, each for some of the tiles.
+  const Index panels = ceil_div(filter.columns, kPanel);
+  const Index parts = std::min(ceil_div(threads.count, panels), ceil_div(x.count, kTileRows));
+  threads.for_each(panels * parts, [&](Index item) {
+    const Range columns = block_of(filter.columns, kPanel, item / parts);
+    const Range tiles = part_of(x.count, parts, item % parts);
+    const Index count = tiles.size();
+    const Scratch weights(kPoints * kPlaneStride), output_memory(Planes::size(count, kPanel));
+    const Planes outputs(output_memory, count, kPanel);
     for (Index block = 0; block < ceil_div(filter.depth, kPanelDepth); ++block) {
       const Range depth = block_of(filter.depth, kPanelDepth, block);
       map_panel(filter, depth, columns.begin, weights, kPlaneStride);
       for (Index point = 0; point < kPoints; ++point) {
-        prefetch_in_products(inputs.at((point + 1) % kPoints) + depth.begin, depth.size(), x.count,
-                             inputs.row_stride);
-        multiply({x.count, columns.size(), depth.size()},
-                 Matrix{inputs.at(point) + depth.begin, inputs.row_stride},
+        prefetch_in_products(inputs.at((point + 1) % kPoints, tiles.begin) + depth.begin,
+                             depth.size(), count, inputs.row_stride);
+        multiply({count, columns.size(), depth.size()},
+                 Matrix{inputs.at(point, tiles.begin) + depth.begin, inputs.row_stride},
                  {weights + point * kPlaneStride, kPanel}, {outputs.at(point), outputs.row_stride},
                  block > 0);
       }
     }
-    if (!y.write({0, x.count}, columns, outputs)) is_finite = false;
+    if (!y.write(tiles, columns, outputs)) is_finite = false;
   });
   return is_finite;
 }
@@ -463,32 +478,48 @@ class WeightGrad {
     if (!check.passed()) is_finite_ = false;
   }
 
+  void sum_tiles(const Threads& threads, Range own, const Planes& sums) {
+    const Index rows = x_.channels, columns = dy_.channels;
+    const Index block_size = rows + columns > 128 ? 64 : 32;
+    const Scratch input_memory(Planes::size(block_size, rows));
+    const Scratch cotangent_memory(Planes::size(block_size, columns));
+    const Planes inputs(input_memory, block_size, rows);
+    const Planes cotangents(cotangent_memory, block_size, columns);
+    for (Index first = own.begin; first < own.end; first += block_size) {
+      const Index count = std::min(block_size, own.end - first), next = first + count;
+      threads.for_ranges(count, kPoints * (rows + columns), [&](Range some) {
+        read({first + some.begin, first + some.end}, inputs.from(some.begin, 0),
+             cotangents.from(some.begin, 0));
+      });
+      x_.prefetch({next, next + block_size});
+      dy_.prefetch({next, next + block_size});
+      threads.for_ranges(kPoints, rows * columns * count / 16, [&](Range points) {
+        multiply_points(points, {rows, columns, count}, inputs, cotangents, sums,
+                        first > own.begin);
+      });
+    }
+  }
+
   // With many tiles, each of a few parts maps its own, and has its own sum.
   void by_tiles() {
     const Index rows = x_.channels, columns = dy_.channels, size = Planes::size(rows, columns);
-    const Index block_size = rows + columns > 128 ? 64 : 32;
     Index parts = 2;
     while (parts < 16 && parts * (rows + columns) < x_.count / 2) parts *= 2;
     parts = std::min(parts, x_.count);
     const Buffer memory(parts * size);
-    threads_.for_each(parts, [&](Index part) {
-      const Scratch input_memory(Planes::size(block_size, rows));
-      const Scratch cotangent_memory(Planes::size(block_size, columns));
-      const Planes inputs(input_memory, block_size, rows);
-      const Planes cotangents(cotangent_memory, block_size, columns);
-      const Planes sums(memory + part * size, rows, columns);
-      const Range own = part_of(x_.count, parts, part);
-      for (Index first = own.begin; first < own.end; first += block_size) {
-        const Range tiles{first, std::min(first + block_size, own.end)};
-        read(tiles, inputs, cotangents);
-        x_.prefetch({tiles.end, tiles.end + block_size});
-        dy_.prefetch({tiles.end, tiles.end + block_size});
-        multiply_points({rows, columns, tiles.size()}, inputs, cotangents, sums, first > own.begin);
+    auto sums_of = [&](Index part) { return Planes(memory + part * size, rows, columns); };
+    if (threads_.count > parts) {
+      for (Index part = 0; part < parts; ++part) {
+        sum_tiles(threads_, part_of(x_.count, parts, part), sums_of(part));
       }
-    });
+    } else {
+      threads_.for_each(parts, [&](Index part) {
+        sum_tiles({1, {}}, part_of(x_.count, parts, part), sums_of(part));
+      });
+    }
     const Planes sums(memory, rows, columns);
-    threads_.for_each(ceil_div(rows, 16), [&](Index block) {
-      const Range own = block_of(rows, 16, block);
+    threads_.for_each(ceil_div(rows, 8), [&](Index block) {
+      const Range own = block_of(rows, 8, block);
       for (Index part = 1; part < parts; ++part) {
         for (Index point = 0; point < kPoints; ++point) {
           for (Index row = own.begin; row < own.end; ++row) {
@@ -515,15 +546,15 @@ class WeightGrad {
       const Range columns = block_of(dy_.channels, kColumnBlock, block / row_blocks);
       const Scratch memory(Planes::size(kRowBlock, kColumnBlock));
       const Planes sums(memory, kRowBlock, kColumnBlock);
-      multiply_points({rows.size(), columns.size(), x_.count}, inputs.from(0, rows.begin),
-                      cotangents.from(0, columns.begin), sums, false);
+      multiply_points({0, kPoints}, {rows.size(), columns.size(), x_.count},
+                      inputs.from(0, rows.begin), cotangents.from(0, columns.begin), sums, false);
       write(rows, columns, sums);
     });
   }
 
-  static void multiply_points(ProductSize size, Planes inputs, Planes cotangents, Planes sums,
-                              bool adds) {
-    for (Index point = 0; point < kPoints; ++point) {
+  static void multiply_points(Range points, ProductSize size, Planes inputs, Planes cotangents,
+                              Planes sums, bool adds) {
+    for (Index point = points.begin; point < points.end; ++point) {
       multiply(size, Matrix{inputs.at(point), 1, inputs.row_stride},
                {cotangents.at(point), cotangents.row_stride}, {sums.at(point), sums.row_stride},
                adds);
