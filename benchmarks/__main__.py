@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import measuring
 from benchmarks.contenders import in_burn
 from benchmarks.measuring import CONTENDERS
-from benchmarks.workloads import GPU_WORKLOADS, ODD_WORKLOADS, WORKLOADS, Workload
+from benchmarks.workloads import GPU_WORKLOADS, ODD_WORKLOADS, WORKLOADS, Workload, in_bfloat16
 
 ALL_WORKLOADS = WORKLOADS | ODD_WORKLOADS | GPU_WORKLOADS
 
@@ -33,6 +33,8 @@ def is_installed(framework: str) -> bool:
 
 def measure(workload: Workload, peers: list[str], rounds: int, gpu: bool) -> dict:
     batch, key = workload.batch(), jax.random.key(0)
+    if workload.precision == "float32":
+        peers = [peer for peer in peers if peer != "burnjax-float32"]
     if batch[0].ndim != 4:
         peers = [peer for peer in peers if peer != "torch-channels-last"]
     model = workload.init(key)
@@ -79,6 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--bfloat16", action="store_true", help="train in mixed precision")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     args = parser.parse_args()
@@ -92,7 +95,7 @@ def main() -> None:
         print(f"Left out, because they are not installed: {', '.join(absent)}")
     present = [peer for peer in args.peers if peer in installed]
     for name in args.workloads or (GPU_WORKLOADS if gpu else WORKLOADS):
-        workload = ALL_WORKLOADS[name]
+        workload = in_bfloat16(ALL_WORKLOADS[name]) if args.bfloat16 else ALL_WORKLOADS[name]
         measured = measure(workload, present, args.rounds, gpu)
         everything[workload.title] = measured | {"machine": machine}
         report(workload.title, measured, rate)

@@ -62,12 +62,7 @@ def _start(module: str, function: str, folder: Path, **options: Any) -> Any:
 
 
 def _report(results: dict[str, dict], baseline: str) -> None:
-    print(f"{'':20}{'ms':>8}{'tokens/s':>10}{'peak MB':>9}  speed against {baseline} (quartiles)")
-    for name, result in results.items():
-        ratios = np.divide(results[baseline]["seconds"], result["seconds"])
-        lead = "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.quantile(ratios, [0.25, 0.5, 0.75]))
-        seconds, peak = statistics.median(result["seconds"]), (result["peak_bytes"] or 0) / 1e6
-        print(f"{name:20}{seconds * 1e3:8.0f}{_BATCH * _STEPS / seconds:10.0f}{peak:9.0f}  {lead}")
+    measuring.report(results, baseline, "tokens/s", _BATCH * _STEPS)
 
 
 def train(name: str, folder: Path, rounds: int) -> None:

@@ -9,12 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-# What `bj.retain_memory` sets, for a process that does not call it.
-_RETAINING = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-}
+from benchmarks.measuring import RETAINING
 
 
 def report(title: str, arguments: list[str], variables: dict[str, str]) -> None:
@@ -34,7 +29,7 @@ def main() -> None:
             train.append(f"--out={scratch}/{cache}")
             report(f"burnjax, cache {cache}", train, {"BURNJAX_CACHE": scratch})
             script = ["benchmarks.contenders.fashion_mnist_in_torch", str(data), layout]
-            report(f"PyTorch, {layout}", script, _RETAINING)
+            report(f"PyTorch, {layout}", script, RETAINING)
 
 
 if __name__ == "__main__":

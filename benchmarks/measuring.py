@@ -14,17 +14,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 import burnjax as bj
-from burnjax.core.allocator import keep_freed_memory
+from burnjax.ops._internal import native_library
 from burnjax.run.provenance import environment
 
 CONTENDERS = {
     "burnjax": ("in_burnjax", {}),
+    "burnjax-float32": ("in_burnjax", {}),
     "flax": ("in_flax", {}),
     "equinox": ("in_equinox", {}),
     "torch-eager": ("in_torch", {}),
@@ -33,6 +35,12 @@ CONTENDERS = {
     "burn-flex": ("in_burn", {"backend": "flex"}),
     "burn-ndarray": ("in_burn", {"backend": "ndarray"}),
 }
+
+# With these, glibc keeps all freed memory, in huge pages, so that a peer takes no page faults.
+_TUNABLES = ["arena_max=1", "mmap_max=0", f"trim_threshold={2**62}", "hugetlb=1"]
+RETAINING = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{x}" for x in _TUNABLES)}
+
+_IN_JAX = ("burnjax", "flax", "equinox")
 
 _PAUSE_SECONDS = 0.2  # Lets one contender's threads go idle before the next starts.
 _ROUND_SECONDS = 0.5
@@ -47,18 +55,20 @@ _steps_per_round = 1
 
 
 def _set_up(contender: str) -> None:
-    """All get the same allocator parameters. Trimming is for XLA's buffer, and slows PyTorch."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share a GPU.
     if contender.startswith("torch"):
         jax.config.update("jax_platforms", "cpu")  # It only holds the weights to copy.
-        keep_freed_memory()
-    else:
-        bj.retain_memory()
+    elif contender in _IN_JAX[1:]:
+        native_library()  # Its pool keeps XLA's buffers for these too.
 
 
 def process_for(contender: str) -> concurrent.futures.Executor:
+    """A contender in JAX starts as a user's program would. The others get `RETAINING`."""
     spawn = multiprocessing.get_context("spawn")
-    return concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
+    process = concurrent.futures.ProcessPoolExecutor(1, spawn, _set_up, [contender])
+    with mock.patch.dict(os.environ, {} if contender.startswith(_IN_JAX) else RETAINING):
+        process.submit(os.getpid)  # This starts it.
+    return process
 
 
 def start_in(module: str, function: str, *args: Any, **options: Any) -> Any:
@@ -75,11 +85,12 @@ def _start(start: Callable[[], Any]) -> dict[str, Any]:
 
 def _warm_up(round_seconds: float) -> dict[str, Any]:
     global _steps_per_round
-    losses = [float(_runner.step()) for _ in range(2)]
+    losses, start = [float(_runner.step())], time.perf_counter()
+    losses.append(float(_runner.step()))
+    times = [time.perf_counter() - start]
     with contextlib.suppress(OSError, AttributeError):  # The peak should not be the compiler's.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    times = [_seconds_per_step(pause=0)]
     while round_seconds and len(times) < _WARM_UP_STEPS and sum(times) < _WARM_UP_SECONDS:
         times.append(_seconds_per_step(pause=0))
     _steps_per_round = math.ceil(round_seconds / times[-1])
@@ -108,6 +119,15 @@ def _peaks() -> dict[str, int | None]:
     return {"peak_bytes": _peak_bytes(), "peak_device_bytes": _runner.peak_device_bytes()}
 
 
+def report(results: dict[str, dict], peer: str, unit: str, per_step: float) -> None:
+    print(f"{'':24}{'ms':>9}{unit:>12}{'peak MB':>10}  speed against {peer} (quartiles)")
+    for name, result in results.items():
+        ratios = np.divide(results[peer]["seconds"], result["seconds"])
+        lead = "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.quantile(ratios, [0.25, 0.5, 0.75]))
+        seconds, peak = np.median(result["seconds"]), (result["peak_bytes"] or 0) / 1e6
+        print(f"{name:24}{seconds * 1e3:9.1f}{per_step / seconds:12.1f}{peak:10.0f}  {lead}")
+
+
 def race(
     contenders: list[str], model: bj.Module, batch: Any, rounds: int, precision: str, gpu: bool
 ) -> dict[str, dict]:
@@ -116,9 +136,8 @@ def race(
     for name in contenders:
         module, options = CONTENDERS[name]
         options = options | ({"gpu": gpu} if module == "in_torch" else {})
-        starts[name] = functools.partial(
-            start_in, module, "start", model, batch, precision, **options
-        )
+        own = "float32" if name.endswith("float32") else precision
+        starts[name] = functools.partial(start_in, module, "start", model, batch, own, **options)
     return take_turns(starts, rounds)
 
 

@@ -6,7 +6,6 @@ import functools
 import numpy as np
 
 from benchmarks import measuring
-from benchmarks.language_model import report
 from burnjax import data
 
 _WORDS = "the of and to in is that it for as with was on be by at this from or have an they".split()  # noqa: SIM905
@@ -58,13 +57,13 @@ def main() -> None:
     results = measuring.take_turns(starts, args.rounds, round_seconds=0.1)
     fastest = min(list(results)[1:] or results, key=lambda x: np.median(results[x]["seconds"]))
     if task == "grpo":
-        report(results, fastest, "steps/min", 60)
+        measuring.report(results, fastest, "steps/min", 60)
         print("Mean lengths:", {name: np.mean(each["losses"]) for name, each in results.items()})
         return
     tokenizer = data.load_tokenizer(args.model)
     answers = [(row["prompt"], row[name]) for row in rows for name in row if name != "prompt"]
     chats = (data.tokenize_chat(tokenizer, {"messages": x + y})[0] for x, y in answers)
-    report(results, fastest, "tokens/s", sum(len(each["input_ids"]) for each in chats))
+    measuring.report(results, fastest, "tokens/s", sum(len(each["input_ids"]) for each in chats))
 
 
 if __name__ == "__main__":

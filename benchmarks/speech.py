@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -49,13 +48,7 @@ def main() -> None:
     }
     results = measuring.take_turns(starts, args.rounds)
     assert results["burnjax"]["losses"] == results["torch"]["losses"], "They wrote other texts."
-    print(f"{len(samples) / _RATE:.0f} s of audio")
-    print(f"{'':10}{'seconds':>8}{'peak MB':>10}  speed against transformers (quartiles)")
-    for name, result in results.items():
-        ratios = np.divide(results["torch"]["seconds"], result["seconds"])
-        lead = "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.quantile(ratios, [0.25, 0.5, 0.75]))
-        seconds, peak = statistics.median(result["seconds"]), (result["peak_bytes"] or 0) / 1e6
-        print(f"{name:10}{seconds:8.2f}{peak:10.0f}  {lead}")
+    measuring.report(results, "torch", "s of audio/s", len(samples) / _RATE)
 
 
 if __name__ == "__main__":

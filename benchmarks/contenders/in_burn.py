@@ -11,8 +11,6 @@ from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY
 from burnjax import store
 
 _MANIFEST = Path(__file__).with_name("burn") / "Cargo.toml"
-# What `bj.retain_memory` sets for the others.
-_ALLOCATOR = ["arena_max=1", "mmap_max=0", f"trim_threshold={2**62}", "hugetlb=1"]
 
 
 def has_copy(model, precision):
@@ -31,7 +29,6 @@ class Runner:
         settings = map(str, (source.dropout.prob, LEARNING_RATE, WEIGHT_DECAY))
         environment = os.environ | {
             "RUSTFLAGS": "-C target-cpu=native",
-            "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{x}" for x in _ALLOCATOR),
         }
         cargo = ["cargo", "run", "--quiet", "--release", "--manifest-path", _MANIFEST]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.contenders.in_burnjax import learner_step
 from benchmarks.contenders.repeated import Repeated
@@ -17,9 +18,11 @@ def lora(name: str, batch: Any) -> Repeated:
     return Repeated(lambda: jitted.step().item(), jitted.compile_seconds)
 
 
-def decode(name: str, prompt: Any, steps: int, bits: int | None) -> Repeated:
-    model = models.from_pretrained(name)
+def decode(
+    name: str, prompt: Any, steps: int, bits: int | None = None, dtype: str = "float32"
+) -> Repeated:
+    model = models.from_pretrained(name, dtype=dtype)
     model = nn.quantize(model, bits, pattern="*") if bits else model  # As in llama.cpp's file.
     return Repeated(
-        lambda: sum(model.generate(prompt, steps, temperature=0, stop_tokens=())[0].tolist())
+        lambda: np.asarray(model.generate(prompt, steps, temperature=0, stop_tokens=())).sum()
     )

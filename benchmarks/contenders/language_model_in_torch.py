@@ -9,9 +9,9 @@ from benchmarks.contenders.repeated import Repeated
 from benchmarks.workloads import LEARNING_RATE, LORA_RANK, WEIGHT_DECAY
 
 
-def _load(name: str) -> Any:
+def _load(name: str, dtype: str = "float32") -> Any:
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def lora(name: str, batch: Any) -> Repeated:
@@ -34,8 +34,8 @@ def lora(name: str, batch: Any) -> Repeated:
     return Repeated(step)
 
 
-def decode(name: str, prompt: Any, steps: int) -> Repeated:
-    model, tokens = _load(name), torch.tensor(prompt).long()
+def decode(name: str, prompt: Any, steps: int, dtype: str = "float32") -> Repeated:
+    model, tokens = _load(name, dtype), torch.tensor(prompt).long()
     options = {"max_new_tokens": steps, "do_sample": False, "eos_token_id": None}
 
     @torch.inference_mode()
