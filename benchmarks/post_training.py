@@ -18,7 +18,7 @@ _SETTINGS = {
         "padding-free": {"padding_free": True},
         "packed": {"packing": True, "max_length": 512, "per_device_train_batch_size": 2},
     },
-    "dpo": {"padded": {}, "by-length": {"train_sampling_strategy": "group_by_length"}},
+    "dpo": {"padded": {}},
     "grpo": {"padded": {}},
 }
 

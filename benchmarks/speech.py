@@ -48,7 +48,7 @@ def main() -> None:
     }
     results = measuring.take_turns(starts, args.rounds)
     assert results["burnjax"]["losses"] == results["torch"]["losses"], "They wrote other texts."
-    measuring.report(results, "torch", "s of audio/s", len(samples) / _RATE)
+    measuring.report(results, "torch", "x real time", len(samples) / _RATE)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def _passes(cls: Any, config: Any, name: str, rows: list[dict], options: dict, *
 
     def one_pass() -> float:
         for batch in loader:
-            loss = trainer.training_step(model, batch)
+            loss = trainer.training_step(model, batch, None)
             trainer.optimizer.step()
             model.zero_grad()
         return loss.item()

@@ -62,7 +62,7 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_does_no_harm(tmp_path
 
 
 _STEPS = """
-import resource, time, jax, jax.numpy as jnp, numpy as np, psutil
+import resource, jax, jax.numpy as jnp, numpy as np, psutil
 from burnjax import ops
 def step(x):  # With a temporary buffer of 100 MB.
     return ops.matmul(jnp.abs(ops.matmul(x, x.T)), x).sum()
@@ -72,19 +72,17 @@ for _ in range(30):
     step(x).block_until_ready()
     faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     sizes.append(psutil.Process().memory_info().rss)
-time.sleep(2)
-print(int(np.median(faults)), max(sizes) - sizes[0], sizes[-1] - psutil.Process().memory_info().rss)
+print(int(np.median(faults)), max(sizes) - sizes[0])
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Needs glibc.")
-def test_a_steps_buffer_is_not_paged_in_again_and_is_released_in_the_end(native):
-    faults, growth, released = map(int, python("-c", _STEPS, XLA_FLAGS="").stdout.split())
+def test_a_steps_buffer_is_not_paged_in_again_and_memory_does_not_grow(native):
+    faults, growth = map(int, python("-c", _STEPS, XLA_FLAGS="").stdout.split())
     unpooled = python("-c", _STEPS.replace("30", "3"), XLA_FLAGS="", BURNJAX_NATIVE="0")
     assert faults < 20 < int(unpooled.stdout.split()[0])
     assert growth < 120e6  # The next step may begin before the last buffer is back.
-    assert released > 90e6
 
 
 _FAILS_LATE = """

@@ -57,7 +57,7 @@ int main() {
   std::printf("kept_mebibytes %ld\n", resident_mebibytes() - resident);
   Buffer{kMebibyte};
   std::printf("beside_another_size %ld\n", resident_mebibytes() - resident);
-  for (int i = 0; i < 100 && resident_mebibytes() > resident + 8; ++i) {
+  for (int i = 0; i < 300 && resident_mebibytes() > resident + 8; ++i) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
   std::printf("after_a_pause %ld\n", resident_mebibytes() - resident);

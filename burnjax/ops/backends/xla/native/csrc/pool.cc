@@ -18,7 +18,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kMaxWait = std::chrono::seconds(1);
+constexpr auto kMaxWait = std::chrono::seconds(10);
 // Before the pool takes new memory, it frees all but so much. That bounds what it adds to a peak.
 constexpr std::size_t kMaxSpareBytes = 1 << 28;
 constexpr std::size_t kMaxBlocks = 1024;
