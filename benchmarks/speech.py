@@ -31,7 +31,7 @@ def _spoken() -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai/whisper-tiny")
-    parser.add_argument("--audio", type=Path, help="default: 43 seconds that espeak-ng speaks")
+    parser.add_argument("--audio", type=Path, help="default: 44 seconds that espeak-ng speaks")
     parser.add_argument("--seconds", type=float, help="take only the first so many")
     parser.add_argument("--language", help="default: detected")
     parser.add_argument("--num-beams", type=int, default=1)
