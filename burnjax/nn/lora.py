@@ -53,9 +53,9 @@ class Lora(Parametrization):
         dropped = self._dropped(x)
         if isinstance(self.base, Param) and dropped is x:
             return lora_linear(x, self.base.value, down, up, layout == "col")
-        is_stored = isinstance(self.base, Quantized) and self.base._multiplies_as_stored(x, layout)
-        if is_stored and dropped is x:
-            return self.base._linear_with_adapter(x, down, up)
+        base = self.base
+        if isinstance(base, Quantized) and base._multiplies_as_stored(x, layout) and dropped is x:
+            return base._linear_with_adapter(x, down, up)
         frozen = parametrization.linear(x, self.base, None, layout)
         return ops.add(frozen, ops.linear(ops.linear(dropped, down), up))
 

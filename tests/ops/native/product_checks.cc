@@ -62,11 +62,17 @@ double error_of(Index bits, int kind) {
   std::vector<float> x(rows * depth), y(rows * columns);
   std::generate(x.begin(), x.end(), drawn_value);
   const Matrix left = transposes_left ? Matrix{x.data(), 1, rows} : Matrix{x.data(), depth};
+  std::vector<Bfloat16> halves(x.size());
+  convert(x.data(), x.size(), halves.data());
+  const FloatPointer inputs = bits == 16 ? FloatPointer{halves.data(), true} : x.data();
   if (has_few_rows) {
-    FewRows(x.data(), rows, weight).multiply({0, columns}, {y.data(), columns});
+    FewRows(inputs, rows, weight).multiply({0, columns}, y.data(), columns);
   } else {
-    multiply_block({rows, columns, depth}, left, WeightPanels(weight, is_transposed, 0, 0),
-                   {y.data(), columns});
+    const auto dtype = inputs.is_bfloat16 ? kDtype<Bfloat16> : kDtype<float>;
+    const Argument array{"x", dtype, inputs.data, nullptr, 2, rows * depth};
+    Operand a({array, transposes_left ? depth : rows}, !transposes_left), b(weight, is_transposed);
+    Operand::pair_if_possible(a, b);
+    multiply_block(rows, columns, a, b, {y.data(), columns});
   }
   double errors = 0, sizes = 0;
   for (Index at = 0; at < rows * columns; ++at) {

@@ -18,9 +18,8 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 )
 @pytest.mark.parametrize("name", ["neon", "neon_bf16"])
 def test_each_format_of_weight_gives_the_product(name, tmp_path):
-    sources = [
-        build.SOURCE / f"{x}.cc" for x in ("few_rows", "pool", "product", "runtime", "weight")
-    ]
+    names = "block_product", "few_rows", "pool", "product", "runtime", "weight"
+    sources = [build.SOURCE / f"{x}.cc" for x in names]
     sources.append(Path(__file__).with_name("product_checks.cc"))
     flags = "-std=c++17", "-O1", "-static", "-pthread", build.INSTRUCTION_SETS[name][0]
     subprocess.check_call([COMPILER, *flags, "-I", build.SOURCE, *sources, "-o", tmp_path / name])

@@ -21,7 +21,8 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
 
     def conv(backend: Backend, x: Array, weight: Array, windows: Windows, groups: int) -> Array:
         shape = (len(x), *_output_size(x, windows), len(weight))
-        return call(prefix, [x, weight], [shape], _options(windows, groups))[0]
+        options = _options(windows, groups)
+        return call(prefix, [x, weight], [shape], options, as_stored=[0, 1], stored_results=[0])[0]
 
     def grads(
         backend: Backend,
@@ -34,7 +35,8 @@ def rows(name: str, prefix: str, takes: _Rule, wins: _Rule = lambda *_: True) ->
     ) -> tuple[Array, ...]:
         inputs = [x if used[1] else None, weight if used[0] else None, dy]
         shapes = [x.shape if used[0] else None, weight.shape if used[1] else None]
-        return tuple(call(f"{prefix}_grads", inputs, shapes, _options(windows, groups)))
+        stored: Any = {"as_stored": [0, 1, 2], "stored_results": [0, 1]}
+        return tuple(call(f"{prefix}_grads", inputs, shapes, _options(windows, groups), **stored))
 
     def input_grad(*args: Any) -> Array:
         return grads(*args, used=(True, False))[0]  # type: ignore[misc]

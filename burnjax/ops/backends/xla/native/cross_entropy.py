@@ -30,8 +30,9 @@ def run(
     workspace = (len(table), 16 * math.ceil(block / 16)) if any(wanted) else None
     *stats, drows, dtable, dbias, _ = call(
         "linear_logsumexp",
-        [upcast(rows), table, bias, labels.astype(jnp.int32), cotangent],
+        [rows, table, bias, labels.astype(jnp.int32), upcast(cotangent)],
         [*[labels.shape] * 3, *grads, workspace],
         [block],
+        as_stored=[0, 1],
     )
     return LogSumExpStats(*stats), (drows, dtable, None if bias is None else dbias)

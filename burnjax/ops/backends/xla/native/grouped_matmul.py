@@ -24,7 +24,8 @@ def matmul_nt(backend: Backend, x: Array, weight: Array, sizes: Array) -> Array:
 
 
 def matmul_tn(backend: Backend, x: Array, y: Array, sizes: Array) -> Array:
-    return call("grouped_matmul_tn", [x, y, sizes], [(len(sizes), x.shape[1], y.shape[1])])[0]
+    shapes = [(len(sizes), x.shape[1], y.shape[1])]
+    return call("grouped_matmul_tn", [x, y, sizes], shapes, as_stored=[0, 1], stored_results=[0])[0]
 
 
 def supports_quantized(x: Array, data: Array, scale: Array, sizes: Array) -> bool:

@@ -79,24 +79,30 @@ def call(
     options: Sequence[int] = (),
     in_place: Mapping[int, int] | None = None,
     as_stored: Collection[int] = (),
+    stored_results: Collection[int] = (),
 ) -> list[Array]:
     """Call a kernel of `csrc/`, for results of these types, or of these shapes.
 
-    A kernel computes in float32. It gets floats in that, but bfloat16 inputs `as_stored`. A result
-    of which only the shape is given is rounded to the dtype that the float inputs have in common.
+    A kernel computes in float32, and a result of which only the shape is given is rounded to the
+    dtype that the float inputs have in common. If the floats `as_stored` are all bfloat16, the
+    kernel reads them so, and can itself round the `stored_results`. Other floats go in float32.
     None is an empty array. `in_place` maps inputs to results that may take their memory.
     """
     floats = {at: x for at, x in enumerate(inputs) if x is not None and x.dtype in _FLOATS}
-    dtype = functools.reduce(jnp.promote_types, {x.dtype for x in floats.values()} or {"float32"})
-    kept = {at for at in as_stored if at in floats and floats[at].dtype == jnp.bfloat16}
+    dtype = functools.reduce(jnp.promote_types, [x.dtype for x in floats.values()] or [jnp.float32])
+    is_narrow = {floats[at].dtype for at in as_stored if at in floats} == {jnp.dtype(jnp.bfloat16)}
+    kept = as_stored if is_narrow else ()
+    rounded = stored_results if is_narrow and dtype == jnp.bfloat16 else ()
     wide = {at: x.astype(jnp.float32) for at, x in floats.items() if at not in kept}
     given = (wide.get(at, x) for at, x in enumerate(inputs))
     arrays = vary_alike(tuple(jnp.zeros(0, jnp.float32) if x is None else x for x in given))
     types = [
         x
         if isinstance(x, jax.ShapeDtypeStruct)
-        else jax.ShapeDtypeStruct((0,) if x is None else x, jnp.float32)
-        for x in results
+        else jax.ShapeDtypeStruct(
+            (0,) if x is None else x, jnp.bfloat16 if at in rounded else jnp.float32
+        )
+        for at, x in enumerate(results)
     ]
     function = jax.ffi.ffi_call(_target(kernel), types, input_output_aliases=dict(in_place or {}))
     outputs = function(*arrays, kernel=kernel, options=np.array(options, np.int64))

@@ -49,9 +49,11 @@ def batch_norm_bwd(
     used: Any = (True,),
 ) -> tuple[Array, ...]:
     inputs = [x, rows, gamma, mean, inverse_std, *cotangents]
-    shapes = [x.shape if used[0] else None, gamma.shape, gamma.shape, ()]
+    is_narrow = x.dtype == cotangents[0].dtype == jnp.bfloat16
+    dx = jax.ShapeDtypeStruct(x.shape, jnp.bfloat16 if is_narrow else jnp.float32)
+    shapes: list[Any] = [dx if used[0] else None, gamma.shape, gamma.shape, ()]
     in_place = {5: 0} if used[0] else None
-    *grads, depsilon = call("batch_norm_bwd", inputs, shapes, in_place=in_place, as_stored=[0])
+    *grads, depsilon = call("batch_norm_bwd", inputs, shapes, in_place=in_place, as_stored=[0, 5])
     return *(each.astype(x.dtype) for each in grads), depsilon
 
 
@@ -61,7 +63,7 @@ def is_channel_sum_faster(x: Array) -> bool:
 
 
 def channel_sum(backend: Backend, x: Array) -> Array:
-    return call("channel_sum", [x], [x.shape[-1:]])[0]
+    return call("channel_sum", [x], [x.shape[-1:]], as_stored=[0])[0]
 
 
 def supports_layer_norm_fwd(

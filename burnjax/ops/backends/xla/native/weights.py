@@ -27,8 +27,9 @@ def product(
     rows: int | None = None,
 ) -> Array:
     """Call a kernel that takes `x`, a `Weight` of `csrc/weight.h`, and then `more`."""
-    if weight.dtype == jnp.bfloat16 and x.dtype != weight.dtype:  # The kernel may round `x`.
+    if x.dtype != weight.dtype == jnp.bfloat16:
         weight = weight.astype(jnp.float32)
     stored = weight if scale is None else lax.collapse(weight, weight.ndim - 2)
     bits, shape = _BITS.get(weight.dtype.name, 32), (rows or len(x), columns)
-    return call(kernel, [x, stored, scale, *more], [shape], [*options, bits], as_stored=[1])[0]
+    inputs = [x, stored, scale, *more]
+    return call(kernel, inputs, [shape], [*options, bits], as_stored=[0, 1], stored_results=[0])[0]

@@ -92,19 +92,25 @@ INLINE void accumulate(double* total, Vec x) {
 INLINE Vec finite_or_zero(Vec x) { return abs(x) < kInfinity ? x : Vec{}; }
 
 struct ChannelSum : Call {
-  Array<float> x = input("x");
+  FloatArray x = input("x");
   Index channels = x.dim(-1);
   Array<float> sum = result("sum").sized(channels);
-  void run() const;
+
+  void run() const {
+    x.at().visit([&](auto* values) { run(values); });
+  }
+  template <class Float>
+  void run(const Float* values) const;
 };
 
-void ChannelSum::run() const {
+template <class Float>
+void ChannelSum::run(const Float* values) const {
   const Rows rows(x, nullptr);
   const Totals<1> totals(threads, rows, [=](Range run, bool, auto& to) {
     for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
       Vec sums[count] = {};
       for (Index at = run.begin * channels + c; at < run.end * channels; at += channels) {
-        for (Index v = 0; v < count; ++v) sums[v] += lanes.load(x + at + v * kLanes);
+        for (Index v = 0; v < count; ++v) sums[v] += lanes.load(values + at + v * kLanes);
       }
       for (Index v = 0; v < count; ++v) accumulate(to[0] + c + v * kLanes, sums[v]);
     });
@@ -122,7 +128,7 @@ struct Stats : Call {
   Array<float> variances = result("variance").sized(channels);
 
   void run() const {
-    x.visit([&](auto* values) { run(values); });
+    x.at().visit([&](auto* values) { run(values); });
   }
   template <class Float>
   void run(const Float* values) const;
@@ -180,14 +186,16 @@ struct Backward : Call {
   Array<bool> is_real_item = input("is_real", kOptional).sized(x.dim(0));
   Index channels = x.dim(-1);
   Array<float> gamma = input("gamma").sized(channels), mean = input("mean").sized(channels);
-  Array<float> inverse_std = input("inverse_std").sized(channels), dy = input("dy").like(x);
+  Array<float> inverse_std = input("inverse_std").sized(channels);
+  FloatArray dys = input("dy").like(x).of_dtype(x.dtype);
   Array<float> dmean = input("dmean").sized(channels),
                dvariance = input("dvariance").sized(channels);
-  Array<float> dx = result("dx", kOptional).like(x), dgamma = result("dgamma").sized(channels);
+  FloatArray dxs = result("dx", kOptional).like(x).of_dtype(x.dtype);
+  Array<float> dgamma = result("dgamma").sized(channels);
   Array<float> dbeta = result("dbeta").sized(channels), depsilon = result("depsilon").sized(1);
 
   void run() const {
-    x.visit([&](auto* values) { run(values); });
+    x.at().visit([&](auto* values) { run(values); });
   }
   template <class Float>
   void run(const Float* values) const;
@@ -196,6 +204,8 @@ struct Backward : Call {
 template <class Float>
 void Backward::run(const Float* values) const {
   const Rows rows(x, is_real_item);
+  const Float* dy = dys.at().as<Float>();
+  Float* dx = dxs.at().as<Float>();
   auto add_run = [=](Range run, bool is_real, auto& to) {
     for_vectors(channels, [&](Index c, auto lanes) {
       const Vec center = lanes.load(mean + c);

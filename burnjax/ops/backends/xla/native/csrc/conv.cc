@@ -84,11 +84,18 @@ struct Pixels {
   }
 };
 
-// Images with the zeros around them that the passes read. They are copied only if there are any.
+// How images in bfloat16 become the floats of a left operand.
+enum class Pairing {
+  kNone,      // They are widened.
+  kChannels,  // Neighbouring channels pair up, as they are stored.
+  kImages,    // The first half of the batch pairs up with the second.
+};
+
+// Images with the zeros around them that the passes read. They are copied only if need be.
 class PaddedImages {
  public:
-  PaddedImages(const Threads& threads, const Array<float>& images, PerAxis size,
-               const std::vector<Pass>& passes) {
+  PaddedImages(const Threads& threads, const FloatArray& images, PerAxis size,
+               const std::vector<Pass>& passes, Pairing pairing = Pairing::kNone) {
     PerAxis before{}, end = size, padded;
     for (int axis = 0; axis < 3; ++axis) {
       for (const Pass& pass : passes) {
@@ -100,22 +107,33 @@ class PaddedImages {
       }
       padded[axis] = before[axis] + end[axis];
     }
-    const Index channels = images.dim(-1), row_size = size[2] * channels;
-    const float* x = origin = images;
+    const bool pairs_channels = pairing == Pairing::kChannels;
+    const Index channels = images.dim(-1) >> pairs_channels, row_size = size[2] * channels;
+    const Index batch = images.dim(0) >> (pairing == Pairing::kImages);
+    const FloatPointer x{images.data, images.is_bfloat16() && !pairs_channels};
+    origin = x.as<float>();
     strides_ = strides_of(padded, channels);
     image_stride_ = padded[0] * strides_[0];
-    if (padded == size) return;
+    if (padded == size && !x.is_bfloat16) return;
 
-    copy_ = Buffer(images.dim(0) * image_stride_);
+    copy_ = Buffer(batch * image_stride_);
     origin = copy_ + before[0] * strides_[0] + before[1] * strides_[1] + before[2] * channels;
-    threads.for_ranges(images.dim(0) * padded[0] * padded[1], strides_[1], [&](Range rows) {
+    threads.for_ranges(batch * padded[0] * padded[1], strides_[1], [&](Range rows) {
       for (Index row = rows.begin; row < rows.end; ++row) {
         const Index image = row / padded[1] / padded[0];
         const Index i = row / padded[1] % padded[0] - before[0], j = row % padded[1] - before[1];
         float *to = copy_ + row * strides_[1], *row_end = to + strides_[1];
         if (0 <= i && i < size[0] && 0 <= j && j < size[1]) {
           to = std::fill_n(to, before[2] * channels, 0.0f);
-          to = std::copy_n(x + ((image * size[0] + i) * size[1] + j) * row_size, row_size, to);
+          const FloatPointer from = x + ((image * size[0] + i) * size[1] + j) * row_size;
+          if (pairing == Pairing::kImages) {
+            pair(from.as<Bfloat16>(), from.as<Bfloat16>() + images.size / 2, row_size, to);
+          } else if (x.is_bfloat16) {
+            convert(from, row_size, to);
+          } else {
+            std::memcpy(to, from.data, row_size * sizeof(float));
+          }
+          to += row_size;
         }
         std::fill(to, row_end, 0.0f);
       }
@@ -146,8 +164,8 @@ class PaddedImages {
 
 // `right` holds the panels of one group after those of another.
 void multiply_patches(const Conv& conv, const Filter& filter, const float* images,
-                      const Pixels& sources, const Indices& patch, Panels right, float* result,
-                      const Pixels& targets) {
+                      const Pixels& sources, const Indices& patch, Panels right,
+                      FloatPointer result, const Pixels& targets) {
   const Index pixels = conv.batch * targets.in_image.size(), depth = patch.size();
   const Index panels = ceil_div(filter.columns, kPanel), tiles = ceil_div(pixels, kTileRows);
   // With few pixels, the columns are split too.
@@ -164,19 +182,22 @@ void multiply_patches(const Conv& conv, const Filter& filter, const float* image
           part_of(panels, column_parts, part % column_parts).times(kPanel, filter.columns);
       sources.list(rows, from);
       targets.list(rows, to);
-      multiply({rows.size(), columns.size(), depth},
-               Gathered{images + group * filter.depth, from, patch.data()},
-               right.from_column(group * panels * kPanel + columns.begin),
-               {result + group * filter.columns + columns.begin, 0, to});
+      const Gathered left{images + group * (filter.depth >> right.has_pairs), from, patch.data()};
+      const FloatPointer corner = result + (group * filter.columns + columns.begin);
+      write_rows(rows.size(), columns.size(), corner, 0, to, [&](Product sums) {
+        multiply({rows.size(), columns.size(), depth}, left,
+                 right.from_column(group * panels * kPanel + columns.begin), sums);
+      });
     }
   });
 }
 
 void convolve(const Conv& conv, const std::vector<Pass>& passes, bool is_backward) {
   const PerAxis in = lengths(conv, &Axis::in), out = lengths(conv, &Axis::out);
-  const PaddedImages images(conv.threads, is_backward ? conv.y : conv.x, is_backward ? out : in,
-                            passes);
   const Filter filter(conv, 0, is_backward);
+  const bool has_pairs = kHasDotProducts && conv.x.is_bfloat16() && filter.depth % 2 == 0;
+  const PaddedImages images(conv.threads, is_backward ? conv.y : conv.x, is_backward ? out : in,
+                            passes, has_pairs ? Pairing::kChannels : Pairing::kNone);
 
   // The taps of each pass are packed together.
   Indices tap_starts(filter.taps);
@@ -194,19 +215,21 @@ void convolve(const Conv& conv, const std::vector<Pass>& passes, bool is_backwar
       Filter(conv, i / panels, is_backward)
           .pack_panel({0, filter.depth}, i % panels * kPanel, tap_starts.data(),
                       packed + i * panel_size);
+      if (has_pairs) pair_rows({packed + i * panel_size, kPanel}, packed_depth, kPanel);
     }
   });
 
-  const Array<float>& result = is_backward ? conv.x : conv.y;
+  const FloatArray& result = is_backward ? conv.x : conv.y;
   const PerAxis result_strides = strides_of(is_backward ? in : out, result.dim(-1));
   Index first_depth = 0;
   for (const Pass& pass : passes) {
     const Pixels sources = images.windows(pass);
     const Pixels targets{offsets(pass, &Walk::targets, result_strides), result.size / conv.batch};
-    const Indices patch = images.patch(pass, filter.depth);
-    if (!targets.in_image.empty())
-      multiply_patches(conv, filter, images.origin, sources, patch,
-                       Panels{packed, kPanel, panel_size}.from_depth(first_depth), result, targets);
+    const Indices patch = images.patch(pass, filter.depth >> has_pairs);
+    const Panels right = Panels{packed, kPanel, panel_size, has_pairs}.from_depth(first_depth);
+    if (!targets.in_image.empty()) {
+      multiply_patches(conv, filter, images.origin, sources, patch, right, result.at(), targets);
+    }
     first_depth += patch.size();
   }
 }
@@ -233,7 +256,7 @@ void convolve_few_pixels(const Conv& conv, Index pixels) {
       }
     }
   });
-  multiply_few_rows(conv.threads, patches, pixels, weight, conv.y);
+  multiply_few_rows(conv.threads, patches.get(), pixels, weight, conv.y.at());
 }
 
 void output(const Conv& conv) {
@@ -258,22 +281,39 @@ void input_grad(const Conv& conv) {
   convolve(conv, passes, true);
 }
 
+// As `pack`. Unless `partner` is 0, each cotangent pairs up with the one that far after it.
+Panels pack_cotangents(FloatPointer dy, Index stride, Index partner, Index depth, Index columns,
+                       float* to) {
+  if (!dy.is_bfloat16) return pack({dy.as<float>(), stride}, depth, columns, to);
+  for (Index k = 0; k < depth; ++k) {
+    const Bfloat16* row = dy.as<Bfloat16>() + k * stride;
+    for_vectors(columns, [&](Index j, auto lanes) {
+      const Vec own = lanes.load(row + j);
+      store(to + j / kPanel * kPanel * depth + k * kPanel + j % kPanel,
+            partner ? paired(own, lanes.load(row + partner + j)) : own);
+    });
+  }
+  return {to, kPanel, depth * kPanel, partner > 0};
+}
+
 // The same product, in which a patch's offsets and the pixels swap roles.
 void weight_grad(const Conv& conv) {
   constexpr Index kRowBlock = 384, kColumnBlock = 128, kMinItems = 16;
   const Pass pass = forward_pass(conv);
-  const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass});
+  const bool has_pairs = kHasDotProducts && conv.x.is_bfloat16() && conv.batch % 2 == 0;
+  const PaddedImages images(conv.threads, conv.x, lengths(conv, &Axis::in), {pass},
+                            has_pairs ? Pairing::kImages : Pairing::kNone);
   const Pixels sources = images.windows(pass);
   const Indices patch = images.patch(pass, conv.in_channels);
-  const float* dy = conv.y;
   const Index rows = patch.size(), columns = conv.out_channels, dy_stride = conv.y.dim(-1);
-  const Index pixels = conv.batch * sources.in_image.size();
+  const Index pixels = (conv.batch >> has_pairs) * sources.in_image.size();
 
   // A small gradient is summed in parts, each over some of the pixels.
   const Index row_blocks = ceil_div(rows, kRowBlock),
               column_blocks = ceil_div(columns, kColumnBlock);
   const Index blocks = conv.groups * row_blocks * column_blocks;
-  const Index parts = std::clamp<Index>(pixels / (2 * kPixelBlock), 1, ceil_div(kMinItems, blocks));
+  const Index parts =
+      std::clamp<Index>((pixels << has_pairs) / (2 * kPixelBlock), 1, ceil_div(kMinItems, blocks));
   const Index stride = padded_stride(columns), part_size = conv.groups * rows * stride;
   const Buffer sums(parts * part_size);
   Indices weight_order(rows);
@@ -293,12 +333,12 @@ void weight_grad(const Conv& conv) {
     for (Index first = own_pixels.begin; first < own_pixels.end; first += kPixelBlock) {
       const Index depth = std::min(kPixelBlock, own_pixels.end - first);
       sources.list({first, first + depth}, from);
-      const Matrix cotangents{dy + first * dy_stride + group * columns + own_columns.begin,
-                              dy_stride};
+      const FloatPointer dy = conv.y.at(first * dy_stride + group * columns + own_columns.begin);
+      const Panels cotangents = pack_cotangents(dy, dy_stride, has_pairs * conv.y.size / 2, depth,
+                                                own_columns.size(), packed);
       multiply({own_rows.size(), own_columns.size(), depth},
                Gathered{images.origin + group * conv.in_channels, &patch[own_rows.begin], from},
-               pack(cotangents, depth, own_columns.size(), packed), total,
-               first > own_pixels.begin);
+               cotangents, total, first > own_pixels.begin);
     }
   });
 
@@ -313,8 +353,10 @@ void weight_grad(const Conv& conv) {
           add_to(total + row * stride, total + part * part_size + row * stride, columns);
         }
       }
-      transpose(total, stride, run.size(), columns,
-                conv.weight + group * columns * rows + run.begin, rows);
+      const FloatPointer corner = conv.weight.at(group * columns * rows + run.begin);
+      write_rows(columns, run.size(), corner, rows, nullptr, [&](Product to) {
+        transpose(total, stride, run.size(), columns, to.data, to.row_stride);
+      });
     }
   });
 }
@@ -324,8 +366,8 @@ void weight_grad(const Conv& conv) {
 Conv::Conv(const Call& call, const Argument& x, const Argument& weight, const Argument& y)
     : threads(call.threads),
       x(x),
-      weight(weight.of_rank(x.rank)),
-      y(y.of_rank(x.rank)),
+      weight(weight.of_rank(x.rank).of_dtype(x.dtype)),
+      y(y.of_rank(x.rank).of_dtype(x.dtype)),
       batch(x.dim(0)),
       groups(call.option("groups", 1, weight.dim(0))),
       in_channels(weight.dim(1)),
@@ -351,24 +393,26 @@ void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to
   if (width % kLanes) {
     for (Index tap = 0; tap < taps; ++tap) std::fill_n(to + starts[tap], rows.size() * kPanel, 0.f);
   }
-  if (is_transposed) {
-    for (Index k = rows.begin; k < rows.end; ++k, to += kPanel) {
-      const float* from = weight + (k * columns + column) * taps;
-      if (taps == 1) {
-        copy(from, width, to + starts[0]);
-      } else {
-        transpose(from, taps, width, taps, [&](Index tap) { return to + starts[tap]; });
+  weight.visit([&](auto* all) {
+    if (is_transposed) {
+      for (Index k = rows.begin; k < rows.end; ++k, to += kPanel) {
+        const auto* from = all + (k * columns + column) * taps;
+        if (taps == 1) {
+          convert(from, width, to + starts[0]);
+        } else {
+          transpose(from, taps, width, taps, [&](Index tap) { return to + starts[tap]; });
+        }
       }
+    } else {
+      // `transpose` asks for the rows in order, which spares a division for each.
+      Index tap = -1;
+      transpose(all + (column * depth + rows.begin) * taps, depth * taps, width, rows.size() * taps,
+                [&](Index) {
+                  if (++tap == taps) tap = 0, to += kPanel;
+                  return to + starts[tap];
+                });
     }
-  } else {
-    // `transpose` asks for the rows in order, which spares a division for each.
-    Index tap = -1;
-    transpose(weight + (column * depth + rows.begin) * taps, depth * taps, width,
-              rows.size() * taps, [&](Index) {
-                if (++tap == taps) tap = 0, to += kPanel;
-                return to + starts[tap];
-              });
-  }
+  });
 }
 
 const ConvAlgorithm kDirect{[](const Conv&) {}, output, input_grad, weight_grad};

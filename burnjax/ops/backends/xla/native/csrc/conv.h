@@ -16,7 +16,7 @@ struct Axis {
 // A convolution. In its gradients, `y` stands for the cotangent.
 struct Conv {
   const Threads& threads;
-  Array<float> x, weight, y;
+  FloatArray x, weight, y;  // Of one dtype.
   Index batch, groups;
   Index in_channels, out_channels;  // Of one group.
   std::array<Axis, 3> axes;         // Depth, height and width.
@@ -37,7 +37,7 @@ struct ConvAlgorithm {
 
 template <const ConvAlgorithm& kAlgorithm>
 struct ConvForward : Call {
-  Array<float> x = input("x"), weight = input("weight"), y = result("y");
+  FloatArray x = input("x"), weight = input("weight"), y = result("y");
   Conv conv{*this, x, weight, y};
 
   void run() const {
@@ -48,10 +48,10 @@ struct ConvForward : Call {
 
 template <const ConvAlgorithm& kAlgorithm>
 struct ConvBackward : Call {
-  Array<float> dx = result("dx", kOptional);
-  Array<float> dweight = result("dweight", dx ? kOptional : kRequired);
-  Array<float> x = input("x", only_if(dweight)), weight = input("weight", only_if(dx));
-  Array<float> dy = input("dy");
+  FloatArray dx = result("dx", kOptional);
+  FloatArray dweight = result("dweight", dx ? kOptional : kRequired);
+  FloatArray x = input("x", only_if(dweight.data)), weight = input("weight", only_if(dx.data));
+  FloatArray dy = input("dy");
   Conv shapes{*this, dx ? dx : x, dx ? weight : dweight, dy};
 
   void run() const {
@@ -62,7 +62,8 @@ struct ConvBackward : Call {
 
   Conv with(const Argument& images, const Argument& filters) const {
     Conv conv = shapes;
-    conv.x = images.like(shapes.x), conv.weight = filters.like(shapes.weight);
+    conv.x = images.like(shapes.x).of_dtype(dy.dtype);
+    conv.weight = filters.like(shapes.weight).of_dtype(dy.dtype);
     return conv;
   }
 };
@@ -71,12 +72,12 @@ extern const ConvAlgorithm kDirect;
 
 // One group's weight, as a matrix for each tap. For the input's gradient, those are transposed.
 struct Filter {
-  const float* weight;
+  FloatPointer weight;
   Index taps, depth, columns;
   bool is_transposed;
 
   Filter(const Conv& conv, Index group, bool transposed)
-      : weight(conv.weight + group * conv.out_channels * conv.in_channels * conv.taps()),
+      : weight(conv.weight.at(group * conv.out_channels * conv.in_channels * conv.taps())),
         taps(conv.taps()),
         depth(transposed ? conv.out_channels : conv.in_channels),
         columns(transposed ? conv.in_channels : conv.out_channels),

@@ -1,8 +1,11 @@
 // The log-sum-exp of a linear layer's logits, with its gradients, a block of rows at a time.
 //
 // As in attention, the logits are `[classes, rows]`, so that the table is read where it lies.
-#include "kernel.h"
-#include "product.h"
+// For the dot product of bfloat16, the softmax is rounded, but never a label's share of it: the
+// caller subtracts 1 from that, which may leave less than the rounding took.
+#include <cmath>
+
+#include "block_product.h"
 
 namespace burnjax {
 namespace {
@@ -14,9 +17,9 @@ constexpr Index kMaxParts = 16;  // Of the classes, each with its own sum for `d
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 struct LinearLogSumExp : Call {
-  Array<float> rows = input("rows").of_rank(2);
+  FloatArray rows = input("rows").of_rank(2);
   Index count = rows.dim(0), features = rows.dim(1), block_size = option("block_size", 1);
-  Array<float> table = input("table").shaped({kAny, features});
+  FloatArray table = input("table").shaped({kAny, features}).of_dtype(rows.dtype);
   Index classes = table.dim(0);
   Array<float> bias = input("bias", kOptional).shaped({classes});
   Array<std::int32_t> labels = input("labels").sized(count);
@@ -40,18 +43,27 @@ class RowBlock {
         features_(call.features),
         chunks_(ceil_div(classes_, kClasses)),
         width_(round_up(rows.size(), kLanes)),
-        table_(call.table),
+        has_pairs_(kHasDotProducts && call.table.is_bfloat16() && features_ % 2 == 0),
+        table_(call.table, classes_),
+        hidden_(rows.size() * features_),
+        labels_(width_, -1),
         exponentials_(call.workspace),
         chunk_max_(chunks_ * width_),
-        chunk_sum_(chunks_ * width_) {}
+        chunk_sum_(chunks_ * width_) {
+    convert(call.rows.at(rows.begin * features_), rows.size() * features_, hidden_.get());
+    for (Index i = 0; i < rows.size(); ++i) {
+      labels_[i] = std::clamp<Index>(call.labels[rows.begin + i], 0, classes_ - 1);
+    }
+  }
 
   // Each chunk's exponentials are relative to its own maximum, so one pass is enough.
   void find_stats() {
     const Buffer memory(packed_size(features_, width_));
-    const Panels transposed = pack(hidden().transposed(), features_, rows_.size(), memory);
+    const Panels transposed =
+        right(pack(hidden().transposed(), features_, rows_.size(), memory), features_, width_);
     call_.threads.for_ranges(chunks_, kClasses * width_, [&](Range own) {
       for (Index chunk = own.begin; chunk < own.end; ++chunk) {
-        prefetch(table_, features_, chunk + 1);
+        prefetch_table(chunk + 1);
         prefetch(exponentials_, width_, chunk);
         exponentiate(chunk, transposed);
       }
@@ -71,50 +83,77 @@ class RowBlock {
     float *drows = call_.drows, *dtable = call_.dtable;
     const Index size = rows_.size(), parts = std::min(kMaxParts, chunks_);
     const Index stride = padded_stride(width_), sums_size = drows ? features_ * stride : 0;
-    const float* cotangents = call_.cotangent + rows_.begin;
-    const Buffer weighted(size * features_), memory(packed_size(size, features_));
-    for (Index row = 0; row < size; ++row) {
-      for_vectors(features_, [&](Index at, auto lanes) {
-        lanes.store(weighted + row * features_ + at,
-                    lanes.load(hidden().row(row) + at) * cotangents[row]);
-      });
-    }
-    const Panels packed = pack({weighted, features_}, size, features_, memory);
+    const Buffer memory(packed_size(size, features_));
+    const Panels packed = right(pack(hidden(), size, features_, memory), size, features_);
 
     const Buffer sums(parts * sums_size);
     call_.threads.for_each(parts, [&](Index part) {
-      const Scratch softmax(kClasses * stride);
+      const Scratch softmax(kClasses * stride), weighted(kClasses * stride);
       const Range own = part_of(chunks_, parts, part);
       for (Index chunk = own.begin; chunk < own.end; ++chunk) {
         const Range classes = block_of(classes_, kClasses, chunk);
-        normalize(chunk, softmax, stride);
+        normalize(chunk, softmax, weighted, stride);
         if (rows_.begin > 0) prefetch(dtable, features_, chunk);
-        prefetch(table_, features_, chunk + 1);
+        prefetch_table(chunk + 1);
         prefetch(exponentials_, width_, chunk + 1);
         if (drows) {
-          multiply({features_, width_, classes.size()},
-                   Matrix{table_ + classes.begin * features_, 1, features_}, {softmax, stride},
+          const Operand transposed = Operand(table_, false).at_depths(classes).paired(has_pairs_);
+          const Scratch copy(transposed.copy_size(features_, kClasses));
+          multiply({features_, width_, transposed.depth()},
+                   transposed.read({0, features_}, {0, transposed.depth()}, copy),
+                   right({softmax, stride}, classes.size(), width_),
                    {sums + part * sums_size, stride}, chunk > own.begin);
         }
         if (dtable) {
-          multiply({classes.size(), features_, size}, Matrix{softmax, stride}, packed,
+          multiply({classes.size(), features_, ceil_div(size, 1 + has_pairs_)},
+                   Matrix{weighted, stride}, packed,
                    {dtable + classes.begin * features_, features_}, rows_.begin > 0);
         }
       }
     });
-    if (!drows) return;
+    if (drows) write_drows(sums, parts, stride);
+    if (has_pairs_) add_labels_shares();
+  }
+
+ private:
+  Matrix hidden() const { return {hidden_, features_}; }
+  Index label(Index row) const { return labels_[row - rows_.begin]; }
+
+  Panels right(Panels panels, Index depth, Index columns) const {
+    return has_pairs_ ? pair_rows(panels, depth, columns) : panels;
+  }
+
+  void write_drows(float* sums, Index parts, Index stride) const {
+    const Index size = rows_.size(), sums_size = features_ * stride;
     call_.threads.for_ranges(features_, parts * width_, [&](Range own) {
       for (Index i = own.begin * stride; i < own.end * stride; i += stride) {
         for (Index part = 1; part < parts; ++part)
           add_to(sums + i, sums + part * sums_size + i, size);
       }
       transpose(sums + own.begin * stride, stride, own.size(), size,
-                drows + rows_.begin * features_ + own.begin, features_);
+                call_.drows + rows_.begin * features_ + own.begin, features_);
     });
   }
 
- private:
-  Matrix hidden() const { return {call_.rows + rows_.begin * features_, features_}; }
+  void add_labels_shares() const {
+    for (Index row = rows_.begin; row < rows_.end; ++row) {
+      const float share = std::exp(call_.picked[row] - call_.row_max[row]) / call_.row_sum[row];
+      auto add = [&](float* total, Index to, const FloatArray& values, Index from, float factor) {
+        if (!total) return;
+        for_vectors(features_, [&](Index at, auto lanes) {
+          const Vec value = lanes.load(values.at(from * features_).as<Bfloat16>() + at);
+          float* sum = total + to * features_ + at;
+          lanes.store(sum, lanes.load(sum) + factor * value);
+        });
+      };
+      add(call_.drows, row, call_.table, label(row), share);
+      add(call_.dtable, label(row), call_.rows, row, share * call_.cotangent[row]);
+    }
+  }
+
+  void prefetch_table(Index chunk) const {
+    if (chunk < chunks_) table_.prefetch(block_of(classes_, kClasses, chunk), {0, features_});
+  }
 
   void prefetch(const float* by_class, Index size, Index chunk) const {
     if (!by_class || chunk == chunks_) return;
@@ -127,8 +166,10 @@ class RowBlock {
     const Index stride = padded_stride(width_);
     const Scratch memory(kClasses * stride);
     float* const logits = memory;
-    multiply({classes.size(), width_, features_},
-             Matrix{table_ + classes.begin * features_, features_}, transposed, {logits, stride});
+    const Operand table = Operand(table_, true).paired(has_pairs_);
+    const Scratch copy(table.copy_size(kClasses, features_));
+    multiply({classes.size(), width_, table.depth()}, table.read(classes, {0, table.depth()}, copy),
+             transposed, {logits, stride});
 
     float* top = chunk_max_ + chunk * width_;
     float* sum = chunk_sum_ + chunk * width_;
@@ -143,9 +184,8 @@ class RowBlock {
       }
     }
     for (Index row = rows_.begin; row < rows_.end; ++row) {
-      const Index label = std::clamp<Index>(call_.labels[row], 0, classes_ - 1);
-      if (classes.begin <= label && label < classes.end) {
-        call_.picked[row] = logits[(label - classes.begin) * stride + row - rows_.begin];
+      if (const Index i = label(row) - classes.begin; 0 <= i && i < classes.size()) {
+        call_.picked[row] = logits[i * stride + row - rows_.begin];
       }
     }
     for (Index i = 0; i < classes.size(); ++i) {
@@ -158,8 +198,8 @@ class RowBlock {
     }
   }
 
-  // Writes a chunk's softmax, and adds it to the bias's gradient.
-  void normalize(Index chunk, float* softmax, Index stride) {
+  // Writes a chunk's softmax, and that times the cotangents, which it adds to the bias's gradient.
+  void normalize(Index chunk, float* softmax, float* weighted, Index stride) {
     const Range classes = block_of(classes_, kClasses, chunk);
     const Scratch memory(2 * width_);
     float *const factors = memory, *const cotangents = factors + width_;
@@ -170,12 +210,19 @@ class RowBlock {
       store(cotangents + at, lanes.load(call_.cotangent + row));
     });
     float* dbias = call_.dbias;
-    for (Index i = classes.begin; i < classes.end; ++i, softmax += stride) {
+    for (Index i = classes.begin; i < classes.end; ++i, softmax += stride, weighted += stride) {
       Vec sum{};
       for (Index at = 0; at < width_; at += kLanes) {
         const Vec share = load(exponentials_ + i * width_ + at) * load(factors + at);
-        store(softmax + at, share);
-        sum += share * load(cotangents + at);
+        const Vec product = share * load(cotangents + at);
+        sum += product;
+        if (has_pairs_) {
+          const Ints is_label = load<Ints>(&labels_[at]) == std::int32_t(i);
+          store(softmax + at, is_label ? Vec{} : share);
+          store(reinterpret_cast<Bfloat16*>(weighted) + at, narrow(is_label ? Vec{} : product));
+        } else {
+          store(softmax + at, share), store(weighted + at, product);
+        }
       }
       if (dbias) dbias[i] = (rows_.begin > 0 ? dbias[i] : 0) + sum_lanes(sum);
     }
@@ -184,7 +231,10 @@ class RowBlock {
   const LinearLogSumExp& call_;
   const Range rows_;
   const Index classes_, features_, chunks_, width_;
-  const float* table_;
+  const bool has_pairs_;
+  const Weight table_;
+  const Buffer hidden_;
+  std::vector<std::int32_t> labels_;
   float* exponentials_;
   const Buffer chunk_max_, chunk_sum_;
 };

@@ -9,12 +9,12 @@ namespace {
 
 // x @ weight.T
 struct Gemv : Call {
-  Array<float> x = input("x");
+  FloatArray x = input("x");
   Weight weight{*this, 2};
   Index rows = x.shaped({kAny, weight.width}).dim(0);
-  Array<float> y = result("y").shaped({rows, weight.height});
+  FloatArray y = result("y").shaped({rows, weight.height});
 
-  void run() const { multiply_few_rows(threads, x, rows, weight, y); }
+  void run() const { multiply_few_rows(threads, x.at(), rows, weight, y.at()); }
 };
 
 // The unused end of a KV cache is never read.
@@ -23,7 +23,7 @@ struct AttentionDecode : AttentionInputs {
   Array<float> row_max = result("row_max").sized(rows), row_sum = result("row_sum").sized(rows);
 
   void run() const {
-    all_keys.visit([&](auto* stored) { run(stored); });
+    all_keys.at().visit([&](auto* stored) { run(stored); });
   }
   template <class Float>
   void run(const Float*) const;

@@ -47,34 +47,36 @@ class Links {
   std::vector<Link> links_;
 };
 
+template <class Float>
 void convolve(const Conv& conv, bool is_backward) {
-  const Array<float>&source = is_backward ? conv.y : conv.x,
-        &result = is_backward ? conv.x : conv.y;
+  const FloatArray &source = is_backward ? conv.y : conv.x, &result = is_backward ? conv.x : conv.y;
   const Links down(conv.axes[1], is_backward), across(conv.axes[2], is_backward);
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index height = down.size(), width = across.size(), kernel_width = conv.axes[2].kernel;
   const Index image_size = source.size / conv.batch, source_width = source.dim(-2);
-  const float* x = source;
-  const Zeros zeros(channels);
+  const Float* x = source.at().as<Float>();
+  const std::vector<Float> zeros(channels);
   const Buffer weights(taps * stride);
-  transpose(conv.weight, taps, channels, taps, weights, stride);
+  transpose(conv.weight.at().as<Float>(), taps, channels, taps, weights, stride);
 
   conv.threads.for_ranges(conv.batch * height, 2 * width * channels, [&](Range rows) {
     struct Term {
-      const float *x, *weight;
+      const Float* x;
+      const float* weight;
     };
     std::vector<Term> terms(taps);
-    float* y = result + rows.begin * width * channels;
+    Float* y = result.at().as<Float>() + rows.begin * width * channels;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* image = x + row / height * image_size;
+      const Float* image = x + row / height * image_size;
       const Links::Span row_links = down[row % height];
       for (Index column = 0; column < width; ++column, y += channels) {
         Term* end = terms.data();
         for (Link i : row_links) {
           for (Link j : across[column]) {
             const bool is_padding = i.source == kPadding || j.source == kPadding;
-            *end++ = {is_padding ? zeros : image + (i.source * source_width + j.source) * channels,
-                      weights + (i.tap * kernel_width + j.tap) * stride};
+            *end++ = {
+                is_padding ? zeros.data() : image + (i.source * source_width + j.source) * channels,
+                weights + (i.tap * kernel_width + j.tap) * stride};
           }
         }
         for_vector_runs(channels, [&](Index c, auto lanes, auto count) {
@@ -92,9 +94,7 @@ void convolve(const Conv& conv, bool is_backward) {
   });
 }
 
-void output(const Conv& conv) { convolve(conv, false); }
-void input_grad(const Conv& conv) { convolve(conv, true); }
-
+template <class Float>
 void weight_grad(const Conv& conv) {
   constexpr Index kPixelBlock = 16;  // Their cotangents stay in the cache for all taps.
   const Axis &height = conv.axes[1], &width = conv.axes[2];
@@ -102,15 +102,15 @@ void weight_grad(const Conv& conv) {
   const Index channels = conv.groups, stride = padded_stride(channels), taps = conv.taps();
   const Index pixels = conv.batch * height.out * width.out;
   const Index parts = parts_for(pixels * channels, std::clamp<Index>(pixels / 64, 1, 16));
-  const float *x = conv.x, *dy = conv.y;
-  const Zeros zeros(channels);
+  const Float *x = conv.x.at().as<Float>(), *dy = conv.y.at().as<Float>();
+  const std::vector<Float> zeros(channels);
   const Buffer totals(parts * taps * stride);
 
   conv.threads.for_each(parts, [&](Index part) {
     float* total = totals + part * taps * stride;
     std::fill_n(total, taps * stride, 0.0f);
     const Scratch memory(2 * taps * kPixelBlock);
-    const float** sources = memory.as<const float*>();
+    const Float** sources = memory.as<const Float*>();
     const Range own = part_of(pixels, parts, part);
     Index column = own.begin % width.out, row = own.begin / width.out % height.out;
     Index top =
@@ -122,7 +122,7 @@ void weight_grad(const Conv& conv) {
           for (Link j : across[column]) {
             const bool is_padding = i.source == kPadding || j.source == kPadding;
             sources[(i.tap * width.kernel + j.tap) * kPixelBlock + pixel] =
-                is_padding ? zeros : x + ((top + i.source) * width.in + j.source) * channels;
+                is_padding ? zeros.data() : x + ((top + i.source) * width.in + j.source) * channels;
           }
         }
         if (++column == width.out) column = 0, ++row;
@@ -132,8 +132,8 @@ void weight_grad(const Conv& conv) {
         for (Index tap = 0; tap < taps; ++tap) {
           Vec sums[count] = {};
           for (Index pixel = 0; pixel < size; ++pixel) {
-            const float* from = sources[tap * kPixelBlock + pixel] + c;
-            const float* cotangent = dy + (first + pixel) * channels + c;
+            const Float* from = sources[tap * kPixelBlock + pixel] + c;
+            const Float* cotangent = dy + (first + pixel) * channels + c;
             for (Index v = 0; v < count; ++v) {
               sums[v] += lanes.load(from + v * kLanes) * lanes.load(cotangent + v * kLanes);
             }
@@ -149,7 +149,21 @@ void weight_grad(const Conv& conv) {
   for (Index part = 1; part < parts; ++part) {
     add_to(totals, totals + part * taps * stride, taps * stride);
   }
-  transpose(totals, stride, taps, channels, conv.weight, taps);
+  write_rows(channels, taps, conv.weight.at(), taps, nullptr, [&](Product to) {
+    transpose(totals.get(), stride, taps, channels, to.data, to.row_stride);
+  });
+}
+
+void output(const Conv& conv) {
+  (conv.x.is_bfloat16() ? convolve<Bfloat16> : convolve<float>)(conv, false);
+}
+
+void input_grad(const Conv& conv) {
+  (conv.x.is_bfloat16() ? convolve<Bfloat16> : convolve<float>)(conv, true);
+}
+
+void weight_grad(const Conv& conv) {
+  (conv.x.is_bfloat16() ? weight_grad<Bfloat16> : weight_grad<float>)(conv);
 }
 
 void check(const Conv& conv) {

@@ -13,13 +13,11 @@ constexpr Index kStreamedRows = 24;  // Of the weight, in one product.
 // Calls `body(outputs)` until it has had all. Those that it gets together lie far apart, which
 // makes long runs of memory that the CPU fetches ahead.
 template <class Body>
-INLINE void for_outputs(Range all, Body body) {
-  const Index run = ceil_div(all.size(), kOutputs);
+INLINE void for_outputs(Index count, Body body) {
+  const Index run = ceil_div(count, kOutputs);
   for (Index step = 0; step < run; ++step) {
     Outputs outputs;
-    for (int j = 0; j < kOutputs; ++j) {
-      outputs[j] = std::min(all.begin + j * run + step, all.end - 1);
-    }
+    for (int j = 0; j < kOutputs; ++j) outputs[j] = std::min(j * run + step, count - 1);
     body(outputs);
   }
 }
@@ -106,20 +104,22 @@ class Nibbles {
 
 }  // namespace
 
-FewRows::FewRows(const float* x, Index rows, const Weight& weight)
-    : x_(x),
+FewRows::FewRows(FloatPointer x, Index rows, const Weight& weight)
+    : widened_(x.is_bfloat16 ? rows * weight.width : 0),
+      x_(x.is_bfloat16 ? widened_ : x.as<float>()),
       rows_(rows),
       depth_(weight.width),
       weight_(weight),
       method_(choose()),
       layout_(layout_size()) {
+  if (x.is_bfloat16) convert(x, rows * depth_, x_);
   for (Index i = 0; method_ == kNibbles && i < rows; ++i) {
-    Nibbles::lay_out(x + i * depth_, weight, layout_ + i * Nibbles::size(weight));
+    Nibbles::lay_out(x_ + i * depth_, weight, layout_ + i * Nibbles::size(weight));
   }
   for (Index i = 0; method_ == kTiles && i < rows; i += kPanel) {
     const Index count = std::min(kPanel, rows - i);
     if (count % kLanes) std::fill_n(layout_ + i * depth_, depth_ * kPanel, 0.0f);
-    transpose_matrix(x + i * depth_, depth_, count, depth_, layout_ + i * depth_, kPanel);
+    transpose_matrix(x_ + i * depth_, depth_, count, depth_, layout_ + i * depth_, kPanel);
   }
 }
 
@@ -133,10 +133,17 @@ Index FewRows::layout_size() const {
   return method_ == kTiles ? packed_size(depth_, rows_) : rows_ * Nibbles::size(weight_);
 }
 
-void FewRows::multiply(Range columns, Product result) const {
-  if (method_ == kTiles) return multiply_tiles(columns, result);
-  if (method_ == kNibbles) return multiply_nibbles(columns, result);
-  weight_.with_format([&](auto format) {
+void FewRows::multiply(Range columns, FloatPointer result, Index row_stride) const {
+  write_rows(rows_, columns.size(), result + columns.begin, row_stride, nullptr, [&](Product to) {
+    const Weight own = weight_.from_row(columns.begin);
+    if (method_ == kTiles) return multiply_tiles(own, columns.size(), to);
+    if (method_ == kNibbles) return multiply_nibbles(own, columns.size(), to);
+    multiply_by_dot_products(own, columns.size(), to);
+  });
+}
+
+void FewRows::multiply_by_dot_products(const Weight& weight, Index columns, Product result) const {
+  weight.with_format([&](auto format) {
     using Format = decltype(format);
     for_outputs(columns, [&](const Outputs& outputs) {
       constexpr std::array kTiles{dot_products<1, Format>, dot_products<2, Format>,
@@ -149,36 +156,36 @@ void FewRows::multiply(Range columns, Product result) const {
   });
 }
 
-void FewRows::multiply_nibbles(Range columns, Product result) const {
+void FewRows::multiply_nibbles(const Weight& weight, Index columns, Product result) const {
   for_outputs(columns, [&](const Outputs& outputs) {
     for (Index i = 0; i < rows_; ++i) {
-      Nibbles::multiply(layout_ + i * Nibbles::size(weight_), weight_, outputs, result.row(i));
+      Nibbles::multiply(layout_ + i * Nibbles::size(weight), weight, outputs, result.row(i));
     }
   });
   // The offset turns an infinity into a NaN.
   for (Index i = 0; i < rows_; ++i) {
     FiniteCheck check;
-    check.see(result.row(i) + columns.begin, columns.size());
+    check.see(result.row(i), columns);
     if (check.passed()) continue;
-    for (Index j = columns.begin; j < columns.end; ++j) {
+    for (Index j = 0; j < columns; ++j) {
       if (std::isfinite(result.row(i)[j])) continue;
-      dot_products<1>(x_ + i * depth_, depth_, weight_.quantized<4>(), {j, j, j, j},
+      dot_products<1>(x_ + i * depth_, depth_, weight.quantized<4>(), {j, j, j, j},
                       {result.row(i), 0});
     }
   }
 }
 
 // As (weight @ x.T).T, so that only the rows of `x` are packed.
-void FewRows::multiply_tiles(Range columns, Product result) const {
+void FewRows::multiply_tiles(const Weight& weight, Index columns, Product result) const {
   const Index filled = round_up(rows_, kLanes), stride = padded_stride(rows_);
-  const Scratch sums(kOwnColumns * stride), copy(weight_.copy_size(kStreamedRows, depth_));
+  const Scratch sums(kOwnColumns * stride), copy(weight.copy_size(kStreamedRows, depth_));
   const Panels inputs{layout_, kPanel, depth_ * kPanel};
-  for (Index first = columns.begin; first < columns.end; first += kOwnColumns) {
-    const Index count = std::min(kOwnColumns, columns.end - first);
+  for (Index first = 0; first < columns; first += kOwnColumns) {
+    const Index count = std::min(kOwnColumns, columns - first);
     for (Index j = 0; j < count; j += kStreamedRows) {
       const Range own{first + j, first + std::min(j + kStreamedRows, count)};
-      const Matrix floats = weight_.read(own, {0, depth_}, copy);
-      const auto* next = reinterpret_cast<const float*>(weight_.row(own.end));
+      const Matrix floats = weight.read(own, {0, depth_}, copy);
+      const auto* next = reinterpret_cast<const float*>(weight.row(own.end));
       burnjax::multiply({own.size(), filled, depth_}, Streamed{floats, next - floats.data}, inputs,
                         {sums + j * stride, stride});
     }
@@ -187,8 +194,8 @@ void FewRows::multiply_tiles(Range columns, Product result) const {
 }
 
 // Each thread lays the rows out for itself, which is sooner done than reading another's cache.
-void multiply_few_rows(const Threads& threads, const float* x, Index rows, const Weight& weight,
-                       float* y) {
+void multiply_few_rows(const Threads& threads, FloatPointer x, Index rows, const Weight& weight,
+                       FloatPointer y) {
   const Index columns = weight.height, units = ceil_div(columns, kStreamedRows);
   const Index parts =
       parts_for(rows * weight.width * columns / 2, std::min(units, 4 * threads.count));
@@ -197,7 +204,7 @@ void multiply_few_rows(const Threads& threads, const float* x, Index rows, const
     if (next >= parts) return;
     const FewRows product(x, rows, weight);
     for (Index part; (part = next++) < parts;) {
-      product.multiply(part_of(units, parts, part).times(kStreamedRows, columns), {y, columns});
+      product.multiply(part_of(units, parts, part).times(kStreamedRows, columns), y, columns);
     }
   });
 }

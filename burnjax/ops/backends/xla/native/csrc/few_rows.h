@@ -1,7 +1,7 @@
 // The product of a few rows with the transpose of a weight, which is read once, where it lies.
 #pragma once
 
-#include "weight.h"
+#include "block_product.h"
 
 namespace burnjax {
 
@@ -10,19 +10,21 @@ constexpr Index kFewRows = 128;  // More would repay packing the weight.
 // On the calling thread, in whose scratch memory it lays the rows out.
 class FewRows {
  public:
-  FewRows(const float* x, Index rows, const Weight& weight);
+  FewRows(FloatPointer x, Index rows, const Weight& weight);
 
   // Writes some columns of the result. A column's bits do not depend on the others in the range.
-  void multiply(Range columns, Product result) const;
+  void multiply(Range columns, FloatPointer result, Index row_stride) const;
 
  private:
   enum Method { kDotProducts, kNibbles, kTiles };
 
   Method choose() const;
   Index layout_size() const;
-  void multiply_nibbles(Range columns, Product result) const;
-  void multiply_tiles(Range columns, Product result) const;
+  void multiply_by_dot_products(const Weight& weight, Index columns, Product result) const;
+  void multiply_nibbles(const Weight& weight, Index columns, Product result) const;
+  void multiply_tiles(const Weight& weight, Index columns, Product result) const;
 
+  const Scratch widened_;
   const float* x_;
   const Index rows_, depth_;
   const Weight weight_;
@@ -31,7 +33,7 @@ class FewRows {
 };
 
 // On all threads.
-void multiply_few_rows(const Threads& threads, const float* x, Index rows, const Weight& weight,
-                       float* y);
+void multiply_few_rows(const Threads& threads, FloatPointer x, Index rows, const Weight& weight,
+                       FloatPointer y);
 
 }  // namespace burnjax

@@ -42,7 +42,7 @@ void add_blocks(std::vector<Block>& blocks, Index group, Range rows, Index width
 // Calls `work` for blocks that cover the groups' rows of `y`, and zeroes the other rows.
 // `limits(rows)` gives the most rows and columns in a block of such a group.
 template <class Limits, class Work>
-void for_blocks(const Threads& threads, const Array<std::int32_t>& sizes, const Array<float>& y,
+void for_blocks(const Threads& threads, const Array<std::int32_t>& sizes, const FloatArray& y,
                 Limits limits, Work work) {
   const Index rows = y.dim(0), width = y.dim(1);
   const std::vector<Range> groups = groups_of(sizes, rows);
@@ -53,19 +53,19 @@ void for_blocks(const Threads& threads, const Array<std::int32_t>& sizes, const 
     add_blocks(blocks, group, groups[group], width, max_rows, max_columns,
                2 * threads.count * size / rows);
   }
-  std::fill(y + groups.back().begin * width, y + rows * width, 0.0f);
+  clear(y.at(groups.back().begin * width), groups.back().size() * width);
   threads.for_each(blocks.size(), [&](Index item) { work(blocks[item]); });
 }
 
 // x @ weight[group], or its transpose
 struct GroupedMatmul : Call {
   bool is_transposed = option("is_transposed", 0, 1);
-  Array<float> x = input("x");
+  FloatArray x = input("x");
   Weight weight{*this, 3};
   Index depth = is_transposed ? weight.width : weight.height;
   Index width = is_transposed ? weight.height : weight.width;
   Array<std::int32_t> sizes = input("sizes").shaped({weight.array.dim(0)});
-  Array<float> y = result("y").shaped({x.shaped({kAny, depth}).dim(0), width});
+  FloatArray y = result("y").shaped({x.shaped({kAny, depth}).dim(0), width});
 
   bool streams(Index rows) const { return is_transposed && rows <= kFewRows; }
 
@@ -75,25 +75,28 @@ struct GroupedMatmul : Call {
     };
     for_blocks(threads, sizes, y, limits, [&](const Block& block) {
       const Weight matrix = weight.from_row(block.group * weight.height);
-      const Index rows = block.rows.size();
-      const float* inputs = x + block.rows.begin * depth;
-      float* outputs = y + block.rows.begin * width;
+      const Index rows = block.rows.size(), columns = block.columns.size();
+      const FloatPointer outputs = y.at(block.rows.begin * width);
       if (streams(rows)) {
-        return FewRows(inputs, rows, matrix).multiply(block.columns, {outputs, width});
+        const FewRows product(x.at(block.rows.begin * depth), rows, matrix);
+        return product.multiply(block.columns, outputs, width);
       }
-      multiply_block({rows, block.columns.size(), depth}, {inputs, depth},
-                     WeightPanels(matrix, is_transposed, 0, block.columns.begin),
-                     {outputs + block.columns.begin, width});
+      Operand left({x, x.dim(0)}, true), right(matrix, is_transposed);
+      Operand::pair_if_possible(left, right);
+      write_rows(rows, columns, outputs + block.columns.begin, width, nullptr, [&](Product to) {
+        multiply_block(rows, columns, left.from_line(block.rows.begin),
+                       right.from_line(block.columns.begin), to);
+      });
     });
   }
 };
 
 // left.T @ right, over each group's rows
 struct GroupedMatmulTn : Call {
-  Array<float> left = input("left").of_rank(2), right = input("right").shaped({left.dim(0), kAny});
+  FloatArray left = input("left").of_rank(2), right = input("right").shaped({left.dim(0), kAny});
   Index rows = left.dim(0), height = left.dim(1), width = right.dim(1);
   Array<std::int32_t> sizes = input("sizes").of_rank(1);
-  Array<float> y = result("y").shaped({sizes.size, height, width});
+  FloatArray y = result("y").shaped({sizes.size, height, width});
 
   void run() const {
     const std::vector<Range> groups = groups_of(sizes, rows);
@@ -105,16 +108,18 @@ struct GroupedMatmulTn : Call {
     threads.for_each(blocks.size(), [&](Index item) {
       const Block& block = blocks[item];
       const Range own = groups[block.group];
-      const ProductSize size{block.rows.size(), block.columns.size(), own.size()};
-      const Product to{y + (block.group * height + block.rows.begin) * width + block.columns.begin,
-                       width};
-      if (size.depth == 0) {
-        for (Index i = 0; i < size.rows; ++i) std::fill_n(to.row(i), size.columns, 0.0f);
+      const Index count = block.rows.size(), columns = block.columns.size();
+      const FloatPointer corner =
+          y.at((block.group * height + block.rows.begin) * width + block.columns.begin);
+      if (own.size() == 0) {
+        for (Index i = 0; i < count; ++i) clear(corner + i * width, columns);
         return;
       }
-      multiply_block(size,
-                     Matrix{left + own.begin * height + block.rows.begin, height}.transposed(),
-                     WeightPanels({right, rows}, false, own.begin, block.columns.begin), to);
+      Operand a = Operand({left, rows}, false).from_line(block.rows.begin).at_depths(own);
+      Operand b = Operand({right, rows}, false).from_line(block.columns.begin).at_depths(own);
+      Operand::pair_if_possible(a, b);
+      write_rows(count, columns, corner, width, nullptr,
+                 [&](Product to) { multiply_block(count, columns, a, b, to); });
     });
   }
 };

@@ -16,7 +16,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "runtime.h"
+#include "stored.h"
 
 namespace burnjax {
 
@@ -62,18 +62,15 @@ struct Array : Argument {
   operator T*() const { return static_cast<T*>(data); }
 };
 
-// An input that is read as it is stored: in float32 or in bfloat16.
+// An array in float32 or in bfloat16.
 struct FloatArray : Argument {
   FloatArray(const Argument& argument)
       : Argument(argument.dtype == kDtype<Bfloat16> ? argument : argument.of_dtype(kDtype<float>)) {
   }
 
-  // Calls `use` with a pointer to the elements.
-  template <class Use>
-  void visit(Use use) const {
-    if (dtype == kDtype<Bfloat16>) return use(static_cast<const Bfloat16*>(data));
-    use(static_cast<const float*>(data));
-  }
+  explicit operator bool() const { return data; }
+  bool is_bfloat16() const { return dtype == kDtype<Bfloat16>; }
+  FloatPointer at(Index offset = 0) const { return FloatPointer{data, is_bfloat16()} + offset; }
 };
 
 // For what the other checks cannot say. `expected` completes "expected ...".

@@ -1,5 +1,5 @@
 // The product of two matrices, on all threads.
-#include "weight.h"
+#include "block_product.h"
 
 namespace burnjax {
 namespace {
@@ -17,18 +17,18 @@ struct Grid {
 struct Matmul : Call {
   bool transposes_left = option("transposes_left", 0, 1);
   bool transposes_right = option("transposes_right", 0, 1);
-  Array<float> lhs = input("left").of_rank(2);
+  FloatArray lhs = input("left").of_rank(2);
   Index height = lhs.dim(transposes_left), depth = lhs.dim(!transposes_left);
   Weight weight{*this, 2};
   Index width = transposes_right ? weight.height : weight.width;
   Array<float> thin_left = input("thin_left", kOptional).shaped({height, kAny});
   Index rank = thin_left.dim(-1);
   Array<float> thin_right = input("thin_right", only_if(thin_left)).shaped({rank, width});
-  Array<float> y = result("y").shaped({height, width});
+  FloatArray y = result("y").shaped({height, width});
 
   void run() const;
   Grid grid() const;
-  Buffer pack_right() const;
+  Buffer pack(const Operand& right) const;
 
   Range own_columns(Index blocks, Index block) const {
     return part_of(ceil_div(width, kPanel), blocks, block).times(kPanel, width);
@@ -58,53 +58,60 @@ Grid Matmul::grid() const {
   return {false, parts, rows, columns};
 }
 
-Buffer Matmul::pack_right() const {
-  const Index depth_blocks = ceil_div(depth, kDepthBlock);
+Buffer Matmul::pack(const Operand& right) const {
+  const Index depth_blocks = ceil_div(right.depth(), kDepthBlock);
   const Index pieces = ceil_div(width, kSharedColumns / 2);
-  Buffer packed(packed_size(depth, width));
+  Buffer packed(packed_size(right.depth(), width));
   threads.for_each(depth_blocks * pieces, [&](Index item) {
-    const Range depths = part_of(depth, depth_blocks, item / pieces);
+    const Range depths = part_of(right.depth(), depth_blocks, item / pieces);
     const Range columns = own_columns(pieces, item % pieces);
-    const WeightPanels own(weight, transposes_right, 0, columns.begin);
-    own.panels(depths, columns.size(),
-               Packed(packed, width, columns.begin, own.has_pairs).at(depths));
+    right.from_line(columns.begin)
+        .panels(depths, columns.size(), Packed(packed, width, columns.begin, false).at(depths));
   });
   return packed;
 }
 
 void Matmul::run() const {
   lhs.with_dim(!transposes_left, transposes_right ? weight.width : weight.height);
-  const Matrix stored{lhs, lhs.dim(1)}, left = transposes_left ? stored.transposed() : stored;
+  Operand left({lhs, lhs.dim(0)}, !transposes_left), right(weight, transposes_right);
+  Operand::pair_if_possible(left, right);
   const Grid blocks = grid();
   const Index size = height * width;
-  const Buffer shared = blocks.shares_right ? pack_right() : Buffer();
-  const Buffer sums((blocks.parts - 1) * size), thin_memory(packed_size(rank, width));
-  const Panels thin_panels = pack({thin_right, width}, rank, width, thin_memory);
+  const Buffer shared = blocks.shares_right ? pack(right) : Buffer();
+  const Buffer sums(blocks.parts > 1 ? blocks.parts * size : 0);
+  const Buffer thin_memory(packed_size(rank, width));
+  const Panels thin_panels = burnjax::pack({thin_right, width}, rank, width, thin_memory);
 
   threads.for_each(blocks.parts * blocks.rows * blocks.columns, [&](Index item) {
     const Index part = item / blocks.rows / blocks.columns;
     const Range rows = part_of(ceil_div(height, kTileRows), blocks.rows, item % blocks.rows)
                            .times(kTileRows, height);
     const Range columns = own_columns(blocks.columns, item / blocks.rows % blocks.columns);
-    float* whole = part ? sums + (part - 1) * size : y;
-    const Product to{whole + rows.begin * width + columns.begin, width};
-    const Range depths = part_of(depth, blocks.parts, part);
-    const WeightPanels own(weight, transposes_right, depths.begin, columns.begin);
-    const Packed packed(shared, width, columns.begin, own.has_pairs);
-    multiply_block({rows.size(), columns.size(), depths.size()},
-                   left.from_row(rows.begin).from_depth(depths.begin),
-                   shared ? packed : static_cast<const PanelSource&>(own), to);
-    if (thin_left && part == 0) {  // While the block is still in the cache.
-      multiply({rows.size(), columns.size(), rank}, Matrix{thin_left + rows.begin * rank, rank},
-               thin_panels.from_column(columns.begin), to, true);
-    }
+    const Range depths = part_of(left.depth(), blocks.parts, part);
+    const Operand own = right.from_line(columns.begin).at_depths(depths);
+    const Packed packed(shared, width, columns.begin, right.has_pairs());
+    const FloatPointer whole = sums ? FloatPointer(sums + part * size) : y.at();
+    const FloatPointer corner = whole + (rows.begin * width + columns.begin);
+    write_rows(rows.size(), columns.size(), corner, width, nullptr, [&](Product to) {
+      multiply_block(rows.size(), columns.size(), left.from_line(rows.begin).at_depths(depths),
+                     shared ? packed : static_cast<const PanelSource&>(own), to);
+      if (thin_left && part == 0) {  // While the block is still in the cache.
+        multiply({rows.size(), columns.size(), rank}, Matrix{thin_left + rows.begin * rank, rank},
+                 thin_panels.from_column(columns.begin), to, true);
+      }
+    });
   });
   if (blocks.parts == 1) return;
   threads.for_ranges(height, blocks.parts * width, [&](Range own) {
-    const Index at = own.begin * width;
-    for (Index part = 1; part < blocks.parts; ++part) {
-      add_to(y + at, sums + (part - 1) * size + at, own.size() * width);
-    }
+    y.at().visit([&](auto* to) {
+      for_vectors(own.size() * width, [&](Index offset, auto lanes) {
+        const Index at = own.begin * width + offset;
+        Vec sum = lanes.load(sums + at);
+        for (Index part = 1; part < blocks.parts; ++part)
+          sum += lanes.load(sums + part * size + at);
+        lanes.store(to + at, sum);
+      });
+    });
   });
 }
 

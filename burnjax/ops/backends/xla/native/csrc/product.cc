@@ -43,20 +43,21 @@ __attribute__((noinline)) Prefetcher& own_prefetcher() {
   return prefetcher;
 }
 
-// A left operand of which each float is two bfloat16, as those of the panels are.
-struct Pairs : Matrix {
-  Pairs from_depth(Index k) const { return {Matrix::from_depth(k)}; }
+template <class Left>
+struct Pairs : Left {
+  Pairs from_depth(Index k) const { return {Left::from_depth(k)}; }
 };
 
 template <class Left>
-INLINE Vec add_products(Vec sums, const float* left, Vec right) {
-  if constexpr (std::is_same_v<Left, Pairs>) {
-    std::uint32_t pair;
-    std::memcpy(&pair, left, sizeof pair);
-    return add_dot_products(sums, Bits{} + pair, Bits(right));
-  } else {
-    return sums + *left * right;
-  }
+INLINE Vec add_products(const Left&, Vec sums, const float* left, Vec right) {
+  return sums + *left * right;
+}
+
+template <class Left>
+INLINE Vec add_products(const Pairs<Left>&, Vec sums, const float* left, Vec right) {
+  std::uint32_t pair;
+  std::memcpy(&pair, left, sizeof pair);
+  return add_dot_products(sums, Bits{} + pair, Bits(right));
 }
 
 // The product of all rows with one panel.
@@ -97,7 +98,7 @@ INLINE void tile(const Strip<Left>& strip, Index first_row) {
     UNROLL for (int j = 0; j < Vectors; ++j) factors[j] = load(right + j * kLanes);
     UNROLL for (int i = 0; i < Rows; ++i) {
       UNROLL for (int j = 0; j < Vectors; ++j) {
-        sums[i][j] = add_products<Left>(sums[i][j], rows[i] + offset, factors[j]);
+        sums[i][j] = add_products(strip.left, sums[i][j], rows[i] + offset, factors[j]);
       }
     }
   }
@@ -162,6 +163,15 @@ void multiply_blocks(ProductSize size, Left left, Panels right, Product result, 
   }
 }
 
+template <class Left>
+void multiply_floats_or_pairs(ProductSize size, Left left, Panels right, Product result,
+                              bool adds) {
+  if constexpr (kHasDotProducts) {
+    if (right.has_pairs) return multiply_blocks(size, Pairs<Left>{left}, right, result, adds);
+  }
+  multiply_blocks(size, left, right, result, adds);
+}
+
 // The lanes of `a` and `b` in turn, from lane `First` of each.
 template <int First, int... Lane>
 INLINE Vec interleaved(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
@@ -190,56 +200,14 @@ INLINE void transpose_square(const float* from, Index stride, Inputs inputs, flo
   }
 }
 
-constexpr Index kCopyStride = padded_stride(kDepthBlock);
-
-// Read across its rows, a transposed block would crowd the L1 cache.
-Matrix row_major(Matrix block, Index rows, Index depth, float* copy) {
-  if (block.depth_stride == 1) return block;
-  transpose(block.data, block.depth_stride, depth, rows, copy, kCopyStride);
-  return {copy, kCopyStride};
-}
-
-// Pairs the columns of a row-major block as `pair_rows` does a panel's rows. It may be in `copy`.
-void multiply_pairs(ProductSize size, Matrix block, float* copy, Panels right, Product result,
-                    bool adds) {
-  if constexpr (kHasDotProducts) {
-    const Index half = ceil_div(size.depth, 2);
-    for (Index i = 0; i < size.rows; ++i) {
-      for_vectors(half, [&](Index k, auto lanes) {
-        const FirstLanes later{std::min<Index>(+lanes.count, size.depth - half - k)};
-        const Vec pairs = paired(lanes.load(block.row(i) + k), later.load(block.row(i) + half + k));
-        lanes.store(copy + i * kCopyStride + k, pairs);
-      });
-    }
-    multiply_blocks({size.rows, size.columns, half}, Pairs{{copy, kCopyStride}}, right, result,
-                    adds);
-  }
-}
-
 }  // namespace
-
-void pair_rows(float* panel, Index depth) {
-  const Index half = ceil_div(depth, 2) * kPanel;
-  for (Index at = 0; at < half; at += kLanes) {
-    const Vec later = at + half < depth * kPanel ? load(panel + at + half) : Vec{};
-    store(panel + at, paired(load(panel + at), later));
-  }
-}
 
 void prefetch_in_products(const float* data, Index size, Index rows, Index row_stride) {
   own_prefetcher().add(data, size, rows, row_stride);
 }
 
-void prefetch_in_products(Matrix matrix, Index rows, Index depth) {
-  if (matrix.depth_stride == 1) {
-    own_prefetcher().add(matrix.data, depth, rows, matrix.row_stride);
-  } else {
-    own_prefetcher().add(matrix.data, rows, depth, matrix.depth_stride);
-  }
-}
-
 void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds) {
-  multiply_blocks(size, left, right, result, adds);
+  multiply_floats_or_pairs(size, left, right, result, adds);
 }
 
 void multiply(ProductSize size, Streamed left, Panels right, Product result, bool adds) {
@@ -247,7 +215,7 @@ void multiply(ProductSize size, Streamed left, Panels right, Product result, boo
 }
 
 void multiply(ProductSize size, Gathered left, Panels right, Product result, bool adds) {
-  multiply_blocks(size, left, right, result, adds);
+  multiply_floats_or_pairs(size, left, right, result, adds);
 }
 
 void transpose_matrix(const float* from, Index stride, Index rows, Index columns, float* to,
@@ -279,38 +247,17 @@ Panels pack(Matrix matrix, Index depth, Index columns, float* to) {
   return {to, kPanel, depth * kPanel};
 }
 
-void multiply_block(ProductSize size, Matrix left, const PanelSource& right, Product result) {
-  const Scratch copy(kOwnRows * kCopyStride),
-      packed(right.is_packed() ? 0 : packed_size(kDepthBlock, kOwnColumns));
-  // Beside a thread's own packed block, a transposed left one and its copy must fit in the cache.
-  const Index max_depth =
-      right.is_packed() || left.depth_stride == 1 ? kDepthBlock : kDepthBlock / 2;
-  const Index depth_blocks = ceil_div(size.depth, max_depth);
-  const Index row_blocks = ceil_div(size.rows, kOwnRows);
-  Panels panels{};
-  auto blocks_of = [&](Index step) {
-    return std::pair{block_of(size.rows, kOwnRows, step % row_blocks),
-                     part_of(size.depth, depth_blocks, step / row_blocks)};
-  };
-  for (Index step = 0; step < depth_blocks * row_blocks; ++step) {
-    const auto [rows, depths] = blocks_of(step);
-    if (rows.begin == 0) panels = right.panels(depths, size.columns, packed);
-    const Matrix block = row_major(left.from_row(rows.begin).from_depth(depths.begin), rows.size(),
-                                   depths.size(), copy);
-    if (step + 1 < depth_blocks * row_blocks) {
-      const auto [next_rows, next_depths] = blocks_of(step + 1);
-      prefetch_in_products(left.from_row(next_rows.begin).from_depth(next_depths.begin),
-                           next_rows.size(), next_depths.size());
-      if (next_rows.begin == 0) right.prefetch(next_depths, size.columns);
-    }
-    const ProductSize own{rows.size(), size.columns, depths.size()};
-    const Product to{result.row(rows.begin), result.row_stride};
-    if (right.has_pairs) {
-      multiply_pairs(own, block, copy, panels, to, depths.begin > 0);
-    } else {
-      multiply(own, block, panels, to, depths.begin > 0);
+Panels pair_rows(Panels panels, Index depth, Index columns) {
+  const Index stride = panels.depth_stride;
+  for (Index j = 0; j < columns; j += kPanel) {
+    float* rows = const_cast<float*>(panels.from_column(j).data);
+    for (Index k = 0; k < depth; k += 2) {
+      pair<float>(rows + k * stride, k + 1 < depth ? rows + (k + 1) * stride : nullptr,
+                  std::min(kPanel, round_up(columns - j, kLanes)), rows + k / 2 * stride);
     }
   }
+  panels.has_pairs = true;
+  return panels;
 }
 
 }  // namespace burnjax

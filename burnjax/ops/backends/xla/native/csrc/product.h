@@ -1,7 +1,7 @@
 // The matrix product that the kernels are built on. It runs on the calling thread.
 #pragma once
 
-#include "runtime.h"
+#include "stored.h"
 
 namespace burnjax {
 
@@ -50,11 +50,12 @@ struct Gathered {
 struct Panels {
   const float* data;
   Index depth_stride, panel_stride = kPanel;
+  // Whether each float, as of the left operand, is two bfloat16 along the depth, and counts as one.
+  bool has_pairs = false;
 
-  Panels from_depth(Index k) const { return {data + k * depth_stride, depth_stride, panel_stride}; }
-  Panels from_column(Index j) const {
-    return {data + j / kPanel * panel_stride, depth_stride, panel_stride};
-  }
+  Panels from_depth(Index k) const { return from(k * depth_stride); }
+  Panels from_column(Index j) const { return from(j / kPanel * panel_stride); }
+  Panels from(Index offset) const { return {data + offset, depth_stride, panel_stride, has_pairs}; }
 };
 
 // Where a product goes: to rows a stride apart, or else to `data + rows[i]`.
@@ -66,11 +67,21 @@ struct Product {
   float* row(Index i) const { return data + (rows ? rows[i] : i * row_stride); }
 };
 
+// Has `compute(product)` write some rows, which are then rounded if they go to bfloat16.
+template <class Compute>
+void write_rows(Index count, Index columns, FloatPointer to, Index row_stride, const Index* rows,
+                Compute compute) {
+  const Index stride = round_up(columns, kCacheLine);
+  const Scratch sums(to.is_bfloat16 ? count * stride : 0);
+  compute(to.is_bfloat16 ? Product{sums, stride} : Product{to.as<float>(), row_stride, rows});
+  for (Index i = 0; to.is_bfloat16 && i < count; ++i) {
+    convert(sums + i * stride, columns, to.as<Bfloat16>() + (rows ? rows[i] : i * row_stride));
+  }
+}
+
 // Names memory that this thread will need after its next products. Those fetch it a little at a
 // time while they compute, which hides the wait. Only the last few such hints are kept.
 void prefetch_in_products(const float* data, Index size, Index rows = 1, Index row_stride = 0);
-// Likewise for a block of a matrix, which may be transposed.
-void prefetch_in_products(Matrix matrix, Index rows, Index depth);
 
 // With `adds`, the product is added to what is there.
 void multiply(ProductSize size, Matrix left, Panels right, Product result, bool adds = false);
@@ -88,46 +99,7 @@ constexpr Index packed_size(Index depth, Index columns) {
 // Copies `[depth, columns]` so that each panel is one run of memory. One stride must be 1.
 Panels pack(Matrix matrix, Index depth, Index columns, float* to);
 
-// A packed block of the right operand stays in a thread's L2 cache, beside a block of the left one.
-constexpr Index kOwnRows = 96, kOwnColumns = 256;
-
-// For the CPU's dot product of bfloat16: puts a panel's second half of rows into its first.
-void pair_rows(float* panel, Index depth);
-
-// A right operand that is packed a block at a time, or has been.
-class PanelSource {
- public:
-  // The first `columns` of some rows. If they need packing, that is into `to`.
-  virtual Panels panels(Range depths, Index columns, float* to) const = 0;
-  virtual void prefetch(Range, Index) const {}
-  virtual bool is_packed() const { return false; }
-
-  // Whether the panels have been through `pair_rows`. The left operand then holds bfloat16 too.
-  bool has_pairs = false;
-};
-
-// Some columns of a whole operand of `width`, packed in equal blocks of up to `kDepthBlock` rows.
-class Packed final : public PanelSource {
- public:
-  Packed(float* data, Index width, Index column, bool pairs)
-      : data_(data), width_(width), column_(column) {
-    has_pairs = pairs;
-  }
-
-  float* at(Range depths) const {
-    return data_ + packed_size(depths.begin, width_) + column_ * depths.size();
-  }
-  Panels panels(Range depths, Index, float*) const override {
-    return {at(depths), kPanel, depths.size() * kPanel};
-  }
-  bool is_packed() const override { return true; }
-
- private:
-  float* data_;
-  Index width_, column_;
-};
-
-// The left operand may be transposed. Unless it is packed, the right one has at most `kOwnColumns`.
-void multiply_block(ProductSize size, Matrix left, const PanelSource& right, Product result);
+// Pairs the neighbouring rows of such panels, or of a matrix, where they lie.
+Panels pair_rows(Panels panels, Index depth, Index columns);
 
 }  // namespace burnjax

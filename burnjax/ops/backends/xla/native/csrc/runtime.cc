@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "pool.h"
+#include "stored.h"
 
 namespace burnjax {
 namespace {
@@ -106,6 +107,10 @@ Scratch::~Scratch() {
   constexpr Index kMaxKept = 1 << 21;  // A larger one is in no cache, and goes back to the pool.
   auto& released = scratch_stack.buffers[--scratch_stack.in_use];
   if (released.second > kMaxKept) released = {Buffer(), 0};
+}
+
+void convert(FloatPointer from, Index size, FloatPointer to) {
+  from.visit([&](auto* source) { to.visit([&](auto* target) { convert(source, size, target); }); });
 }
 
 }  // namespace burnjax

@@ -53,6 +53,7 @@ class Buffer {
  public:
   explicit Buffer(Index size = 0);
   operator float*() const { return data_.get(); }
+  float* get() const { return data_.get(); }
 
  private:
   struct Release {
@@ -73,6 +74,7 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch();
   operator float*() const { return data_; }
+  float* get() const { return data_; }
   template <class T>
   T* as() const {
     return reinterpret_cast<T*>(data_);

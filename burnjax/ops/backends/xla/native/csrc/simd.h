@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -40,6 +41,7 @@ constexpr Index kCacheLine = 16;  // In floats, like every size.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -76,17 +78,38 @@ INLINE Ints load_bytes(const std::int8_t* from) {
 // The upper half of a float.
 struct Bfloat16 {
   std::uint16_t bits;
+
+  operator float() const {
+    const std::uint32_t all = std::uint32_t{bits} << 16;
+    float x;
+    std::memcpy(&x, &all, sizeof x);
+    return x;
+  }
 };
 
-INLINE Vec widen(const Bfloat16* from) {
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+INLINE Vec widen(Halves x) {
 #if defined(__AVX512F__)
-  const auto halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, halves)) << 16);
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))) << 16);
 #elif defined(__AVX2__)
-  const auto halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return Vec(Bits(_mm256_cvtepu16_epi32(halves)) << 16);
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
 #else
-  return Vec(vshll_n_u16(vld1_u16(&from->bits), 16));
+  return Vec(vshll_n_u16(x, 16));
+#endif
+}
+
+// Rounds to the nearest, and ties to even.
+INLINE Vec to_bfloat16(Vec x) {
+  const Bits bits = Bits(x), nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return Vec((x == x ? nearest : bits | 0x400000) & 0xffff0000u);
+}
+
+INLINE Halves narrow(Vec x) {
+#if defined(__AVX512BF16__)
+  return Halves(_mm512_cvtneps_pbh(x));
+#else
+  return __builtin_convertvector(Bits(to_bfloat16(x)) >> 16, Halves);
 #endif
 }
 
@@ -124,7 +147,6 @@ INLINE Vec rounded(Vec x) {
 }
 
 INLINE float sum_lanes(Vec x) {
-  using Quad = float __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &x, sizeof x);
   for (Index i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
@@ -132,7 +154,6 @@ INLINE float sum_lanes(Vec x) {
 }
 
 INLINE float max_lanes(Vec x) {
-  using Quad = float __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &x, sizeof x);
   for (Index i = 1; i < kLanes / 4; ++i) quads[0] = quads[0] > quads[i] ? quads[0] : quads[i];
@@ -143,8 +164,9 @@ INLINE float max_lanes(Vec x) {
 struct AllLanes {
   static constexpr Index count = kLanes;
   INLINE Vec load(const float* from) const { return burnjax::load(from); }
-  INLINE Vec load(const Bfloat16* from) const { return widen(from); }
+  INLINE Vec load(const Bfloat16* from) const { return widen(burnjax::load<Halves>(from)); }
   INLINE void store(float* to, Vec x) const { burnjax::store(to, x); }
+  INLINE void store(Bfloat16* to, Vec x) const { burnjax::store(to, narrow(x)); }
   INLINE Vec keep(Vec x) const { return x; }
 };
 
@@ -159,13 +181,26 @@ struct FirstLanes {
   }
   INLINE Vec keep(Vec x) const { return mask() ? x : Vec{}; }
 
-  INLINE Vec load(const Bfloat16* from) const {
-    Bfloat16 all[kLanes] = {};
-    std::memcpy(all, from, count * sizeof(Bfloat16));
-    return widen(all);
-  }
-
   // AddressSanitizer does not see masked instructions.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  INLINE Vec load(const Bfloat16* from) const {
+    return widen(Halves(_mm256_maskz_loadu_epi16((1 << count) - 1, from)));
+  }
+  INLINE void store(Bfloat16* to, Vec x) const {
+    _mm256_mask_storeu_epi16(to, (1 << count) - 1, __m256i(narrow(x)));
+  }
+#else
+  Vec load(const Bfloat16* from) const {
+    Halves x{};
+    std::memcpy(&x, from, count * sizeof(Bfloat16));
+    return widen(x);
+  }
+  void store(Bfloat16* to, Vec x) const {
+    const Halves halves = narrow(x);
+    std::memcpy(to, &halves, count * sizeof(Bfloat16));
+  }
+#endif
+
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps((1 << count) - 1, from); }
   INLINE void store(float* to, Vec x) const { _mm512_mask_storeu_ps(to, (1 << count) - 1, x); }
@@ -202,9 +237,12 @@ INLINE void for_vector_runs(Index size, Body body) {
   });
 }
 
-INLINE void copy(const float* from, Index size, float* to) {
+template <class From, class To>
+INLINE void convert(const From* from, Index size, To* to) {
   for_vectors(size, [&](Index at, auto lanes) { lanes.store(to + at, lanes.load(from + at)); });
 }
+
+INLINE void copy(const float* from, Index size, float* to) { convert(from, size, to); }
 
 INLINE void add_to(float* total, const float* x, Index size) {
   for_vectors(size, [&](Index at, auto lanes) {
@@ -222,16 +260,25 @@ struct FiniteCheck {
   bool passed() const { return sum_lanes(zeros) == 0; }
 };
 
+INLINE Quad load_quad(const float* from) { return load<Quad>(from); }
+INLINE Quad load_quad(const Bfloat16* from) {
+  using Words = std::uint64_t __attribute__((vector_size(16)));
+  using Eight = std::uint16_t __attribute__((vector_size(16)));
+  std::uint64_t word;
+  std::memcpy(&word, from, sizeof word);
+  const Eight zeros{}, halves = Eight(Words{word, 0});
+  return Quad(SHUFFLE(zeros, halves, 0, 8, 1, 9, 2, 10, 3, 11));
+}
+
 // Writes column `j` of a matrix to the row that starts at `row_of(j)`.
-template <class RowOf>
-INLINE void transpose(const float* from, Index stride, Index rows, Index columns, RowOf row_of) {
-  using Quad = float __attribute__((vector_size(16)));
+template <class Float, class RowOf>
+INLINE void transpose(const Float* from, Index stride, Index rows, Index columns, RowOf row_of) {
   const Index quad_rows = rows & ~3, quad_columns = columns & ~3;
   for (Index j = 0; j < quad_columns; j += 4) {
     float* to[4] = {row_of(j), row_of(j + 1), row_of(j + 2), row_of(j + 3)};
     for (Index i = 0; i < quad_rows; i += 4) {
       Quad x[4];
-      UNROLL for (int k = 0; k < 4; ++k) x[k] = load<Quad>(from + (i + k) * stride + j);
+      UNROLL for (int k = 0; k < 4; ++k) x[k] = load_quad(from + (i + k) * stride + j);
       Quad low01 = SHUFFLE(x[0], x[1], 0, 4, 1, 5), high01 = SHUFFLE(x[0], x[1], 2, 6, 3, 7);
       Quad low23 = SHUFFLE(x[2], x[3], 0, 4, 1, 5), high23 = SHUFFLE(x[2], x[3], 2, 6, 3, 7);
       store(to[0] + i, SHUFFLE(low01, low23, 0, 1, 4, 5));
@@ -249,7 +296,8 @@ INLINE void transpose(const float* from, Index stride, Index rows, Index columns
   }
 }
 
-INLINE void transpose(const float* from, Index stride, Index rows, Index columns, float* to,
+template <class Float>
+INLINE void transpose(const Float* from, Index stride, Index rows, Index columns, float* to,
                       Index to_stride) {
   transpose(from, stride, rows, columns, [=](Index j) { return to + j * to_stride; });
 }

@@ -54,32 +54,4 @@ void Weight::prefetch(Range rows, Range columns) const {
   prefetch_in_products(first, columns.size() * bits / 32, rows.size(), row_bytes() / 4);
 }
 
-std::pair<Range, Range> WeightPanels::block(Range depths, Range columns) const {
-  depths = {depth_ + depths.begin, depth_ + depths.end};
-  columns = {column_ + columns.begin, column_ + columns.end};
-  return is_transposed_ ? std::pair{columns, depths} : std::pair{depths, columns};
-}
-
-Panels WeightPanels::panels(Range depths, Index columns, float* to) const {
-  // A transposed one is widened a panel at a time, which stays in the L1 cache.
-  const Index step = is_transposed_ ? kPanel : columns;
-  for (Index j = 0; j < columns; j += step) {
-    const Index count = std::min(step, columns - j);
-    const auto [down, across] = block(depths, {j, j + count});
-    const Scratch copy(weight_.copy_size(down.size(), across.size()));
-    const Matrix floats = weight_.read(down, across, copy);
-    pack(is_transposed_ ? floats.transposed() : floats, depths.size(), count,
-         to + j * depths.size());
-  }
-  for (Index j = 0; has_pairs && j < columns; j += kPanel) {
-    pair_rows(to + j * depths.size(), depths.size());
-  }
-  return {to, kPanel, depths.size() * kPanel};
-}
-
-void WeightPanels::prefetch(Range depths, Index columns) const {
-  const auto [down, across] = block(depths, {0, columns});
-  weight_.prefetch(down, across);
-}
-
 }  // namespace burnjax

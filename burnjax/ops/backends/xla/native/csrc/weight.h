@@ -64,8 +64,13 @@ struct Weight {
   Index blocks;  // Of a row, if it is quantized.
   Index height, width;
 
-  Weight(const Array<float>& floats, Index rows)
-      : bits(32), array(floats), scales(), blocks(), height(rows), width(floats.size / rows) {}
+  Weight(const FloatArray& floats, Index rows)
+      : bits(floats.is_bfloat16() ? 16 : 32),
+        array(floats),
+        scales(),
+        blocks(),
+        height(rows),
+        width(floats.size / rows) {}
   // Takes the call's option "bits", and its inputs "weight" and "scales".
   Weight(const Call& call, Index rank);
 
@@ -93,25 +98,6 @@ struct Weight {
   }
   // Has this thread's next products fetch a block.
   void prefetch(Range rows, Range columns) const;
-};
-
-// A weight or its transpose as a right operand, from some depth and column on.
-class WeightPanels final : public PanelSource {
- public:
-  WeightPanels(const Weight& weight, bool is_transposed, Index depth, Index column)
-      : weight_(weight), is_transposed_(is_transposed), depth_(depth), column_(column) {
-    has_pairs = kHasDotProducts && weight.bits == 16;
-  }
-
-  Panels panels(Range depths, Index columns, float* to) const override;
-  void prefetch(Range depths, Index columns) const override;
-
- private:
-  std::pair<Range, Range> block(Range depths, Range columns) const;
-
-  Weight weight_;
-  bool is_transposed_;
-  Index depth_, column_;
 };
 
 }  // namespace burnjax

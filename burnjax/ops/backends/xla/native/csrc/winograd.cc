@@ -84,6 +84,11 @@ INLINE void map_square(Read read, Write write) {
   }
 }
 
+template <class Float>
+Float* like(Float*, float* memory) {
+  return reinterpret_cast<Float*>(memory);
+}
+
 // A matrix for each point.
 struct Planes {
   float* data;
@@ -115,10 +120,10 @@ struct Flaws {
 // Images, cut into one tile for each 4x4 outputs.
 class Tiles {
  public:
-  Tiles(const Array<float>& images, const Argument& outputs, Index top = 0, Index left = 0)
+  Tiles(const FloatArray& images, const Argument& outputs, Index top = 0, Index left = 0)
       : channels(images.dim(3)),
         count(images.dim(0) * ceil_div(outputs.dim(1), 4) * ceil_div(outputs.dim(2), 4)),
-        data_(images),
+        data_(images.at()),
         height_(images.dim(1)),
         width_(images.dim(2)),
         output_height_(outputs.dim(1)),
@@ -133,46 +138,50 @@ class Tiles {
   // zero.
   template <std::size_t Side, Vecs<6> (*Map)(Vecs<Side>)>
   void read(Range tiles, const Planes& to, Flaws* flaws = nullptr) const {
-    const Index plane_stride = to.plane_stride;
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      auto cells = cells_of<Side, const float>(tile, zeros_, 0);
-      if constexpr (Side == 6) {
-        if (!flaws[tile].has_outlier) flaws[tile] = flaws_of(tile, cells);
-        if (flaws[tile].has_outlier) cells.fill(zeros_);
+    data_.visit([&](auto* all) {
+      const Index plane_stride = to.plane_stride;
+      auto* const zeros = like(all, zeros_);
+      for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+        auto cells = cells_of<Side>(tile, zeros, 0);
+        if constexpr (Side == 6) {
+          if (!flaws[tile].has_outlier) flaws[tile] = flaws_of(tile, cells);
+          if (flaws[tile].has_outlier) cells.fill(zeros);
+        }
+        float* row = to.at(0, tile - tiles.begin);
+        for_vectors(channels, [&](Index c, auto lanes) {
+          map_square<Side, 6, Map>(
+              [&](Index cell) { return lanes.load(cells[cell] + c); },
+              [&](Index point, Vec x) { store(row + point * plane_stride + c, x); });
+        });
       }
-      float* row = to.at(0, tile - tiles.begin);
-      for_vectors(channels, [&](Index c, auto lanes) {
-        map_square<Side, 6, Map>(
-            [&](Index cell) { return lanes.load(cells[cell] + c); },
-            [&](Index point, Vec x) { store(row + point * plane_stride + c, x); });
-      });
-    }
+    });
   }
 
   Flaws flaws_of(Index tile) const {
-    return flaws_of(tile, cells_of<6, const float>(tile, zeros_, 0));
+    return data_.visit(
+        [&](auto* all) { return flaws_of(tile, cells_of<6>(tile, like(all, zeros_), 0)); });
   }
 
   // Copies a tile to an image of its own.
   template <std::size_t Side>
-  void gather(Index tile, float* to) const {
-    for (const float* cell : cells_of<Side, const float>(tile, zeros_, 0)) {
-      copy(cell, channels, to);
-      to += channels;
+  void gather(Index tile, FloatPointer to) const {
+    for (Index cell : offsets_of<Side>(tile)) {
+      convert(cell == kOutside ? FloatPointer(zeros_) : data_ + cell, channels, to);
+      to = to + channels;
     }
   }
 
   // Copies an image of 4x4 cells to a tile.
-  void scatter(Index tile, const float* from) const {
-    for (float* cell : cells_of<4, float>(tile, nullptr, 0)) {
-      if (cell) copy(from, channels, cell);
-      from += channels;
+  void scatter(Index tile, FloatPointer from) const {
+    for (Index cell : offsets_of<4>(tile)) {
+      if (cell != kOutside) convert(from, channels, data_ + cell);
+      from = from + channels;
     }
   }
 
   void clear(Index tile, std::uint16_t bits) const {
-    for (float* cell : cells_of<4, float>(tile, nullptr, 0)) {
-      if (cell && bits & 1) std::fill_n(cell, channels, 0.0f);
+    for (Index cell : offsets_of<4>(tile)) {
+      if (cell != kOutside && bits & 1) burnjax::clear(data_ + cell, channels);
       bits >>= 1;
     }
   }
@@ -180,20 +189,22 @@ class Tiles {
   // Maps the points to some channels of the tiles, and says whether those are finite.
   bool write(Range tiles, Range columns, const Planes& from) const {
     const Scratch outside(columns.size());
-    const Index plane_stride = from.plane_stride;
-    FiniteCheck check;
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      const auto cells = cells_of<4, float>(tile, outside, columns.begin);
-      const float* row = from.at(0, tile - tiles.begin);
-      for_vectors(columns.size(), [&](Index c, auto lanes) {
-        Vec sum{};
-        map_square<6, 4, points_to_output>(
-            [&](Index point) { return lanes.load(row + point * plane_stride + c); },
-            [&](Index cell, Vec y) { lanes.store(cells[cell] + c, y), sum += y; });
-        check.see(sum);
-      });
-    }
-    return check.passed();
+    return data_.visit([&](auto* all) {
+      const Index plane_stride = from.plane_stride;
+      FiniteCheck check;
+      for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+        const auto cells = cells_of<4>(tile, like(all, outside), columns.begin);
+        const float* row = from.at(0, tile - tiles.begin);
+        for_vectors(columns.size(), [&](Index c, auto lanes) {
+          Vec sum{};
+          map_square<6, 4, points_to_output>(
+              [&](Index point) { return lanes.load(row + point * plane_stride + c); },
+              [&](Index cell, Vec y) { lanes.store(cells[cell] + c, y), sum += y; });
+          check.see(sum);
+        });
+      }
+      return check.passed();
+    });
   }
 
   // Asks for the rows of the images in which these tiles begin.
@@ -202,21 +213,23 @@ class Tiles {
       const Index strip = ceil_div(std::min(tile, count), across_);
       return (strip / down_ * height_ + std::min(strip % down_ * 4, height_)) * width_ * channels;
     };
-    prefetch_in_products(data_ + start(tiles.begin), start(tiles.end) - start(tiles.begin));
+    prefetch_in_products((data_ + start(tiles.begin)).as<float>(),
+                         (start(tiles.end) - start(tiles.begin)) >> data_.is_bfloat16);
   }
 
   const Index channels, count;
 
  private:
-  using Cells = std::array<const float*, 36>;
+  static constexpr Index kOutside = -1;
 
-  Flaws flaws_of(Index tile, const Cells& cells) const {
+  template <class Float>
+  Flaws flaws_of(Index tile, const std::array<Float*, 36>& cells) const {
     const Index rows = std::min<Index>(4, output_height_ - tile / across_ % down_ * 4);
     const Index columns = std::min<Index>(4, output_width_ - tile % across_ * 4);
     // Every window holds one of these cells, which settles an ordinary tile.
     const Index upper = std::min<Index>(2, rows) * 6, lower = std::min<Index>(3, rows) * 6;
     const Index left = std::min<Index>(2, columns), right = std::min<Index>(3, columns);
-    const float* middle[] = {cells[upper + left], cells[upper + right], cells[lower + left],
+    const Float* middle[] = {cells[upper + left], cells[upper + right], cells[lower + left],
                              cells[lower + right]};
     Vecs<4> of_all{}, of_middle{};
     for_vectors(channels, [&](Index c, auto lanes) {
@@ -264,23 +277,32 @@ class Tiles {
     return flaws;
   }
 
-  template <std::size_t Side, class Float>
-  std::array<Float*, Side * Side> cells_of(Index tile, Float* outside, Index channel) const {
+  template <std::size_t Side>
+  std::array<Index, Side * Side> offsets_of(Index tile) const {
     const Index image = tile / across_ / down_;
     const Index top = tile / across_ % down_ * 4 - top_, left = tile % across_ * 4 - left_;
-    std::array<Float*, Side * Side> cells;
-    Float** cell = cells.data();
+    std::array<Index, Side * Side> offsets;
+    Index* offset = offsets.data();
     for (Index i = top; i < top + Index(Side); ++i) {
       for (Index j = left; j < left + Index(Side); ++j) {
         const bool is_inside = 0 <= i && i < height_ && 0 <= j && j < width_;
-        *cell++ =
-            is_inside ? data_ + ((image * height_ + i) * width_ + j) * channels + channel : outside;
+        *offset++ = is_inside ? ((image * height_ + i) * width_ + j) * channels : kOutside;
       }
+    }
+    return offsets;
+  }
+
+  template <std::size_t Side, class Float>
+  std::array<Float*, Side * Side> cells_of(Index tile, Float* outside, Index channel) const {
+    std::array<Float*, Side * Side> cells;
+    Float** cell = cells.data();
+    for (Index at : offsets_of<Side>(tile)) {
+      *cell++ = at == kOutside ? outside : data_.as<Float>() + at + channel;
     }
     return cells;
   }
 
-  float* data_;
+  FloatPointer data_;
   Index height_, width_, output_height_, output_width_, top_, left_, down_, across_;
   Zeros zeros_;
 };
@@ -412,7 +434,7 @@ bool convolve_by_panels(const Threads& threads, const Tiles& x, const Filter& fi
 
 bool convolve(const Conv& conv, bool is_backward) {
   auto padding = [&](const Axis& axis) { return is_backward ? 2 - axis.before : axis.before; };
-  const Array<float>& result = is_backward ? conv.x : conv.y;
+  const FloatArray& result = is_backward ? conv.x : conv.y;
   const Tiles x(is_backward ? conv.y : conv.x, result, padding(conv.axes[1]),
                 padding(conv.axes[2]));
   const Filter filter(conv, 0, is_backward);
@@ -424,8 +446,8 @@ bool convolve(const Conv& conv, bool is_backward) {
     if (flaws[tile].zero_windows) y.clear(tile, flaws[tile].zero_windows);
   }
   for_outliers(conv, is_backward, flaws, [&](const Conv& patches, const Index* tiles) {
-    float* from = is_backward ? patches.y : patches.x;
-    const float* to = is_backward ? patches.x : patches.y;
+    const FloatPointer from = (is_backward ? patches.y : patches.x).at();
+    const FloatPointer to = (is_backward ? patches.x : patches.y).at();
     for (Index i = 0; i < patches.batch; ++i) x.gather<6>(tiles[i], from + i * 36 * x.channels);
     (is_backward ? kDirect.input_grad : kDirect.output)(patches);
     for (Index i = 0; i < patches.batch; ++i) y.scatter(tiles[i], to + i * 16 * y.channels);
@@ -442,7 +464,7 @@ class WeightGrad {
         x_(conv.x, conv.y, conv.axes[1].before, conv.axes[2].before),
         dy_(conv.y, conv.y),
         around_dy_(conv.y, conv.y, 1, 1),
-        dweight_(conv.weight),
+        dweight_(conv.weight.at()),
         flaws_(x_.count) {}
 
   bool compute() {
@@ -466,15 +488,19 @@ class WeightGrad {
 
   void add_directly(Conv patches, const Index* tiles) {
     for (Index i = 0; i < patches.batch; ++i) {
-      x_.gather<6>(tiles[i], patches.x + i * 36 * x_.channels);
-      dy_.gather<4>(tiles[i], patches.y + i * 16 * dy_.channels);
+      x_.gather<6>(tiles[i], patches.x.at(i * 36 * x_.channels));
+      dy_.gather<4>(tiles[i], patches.y.at(i * 16 * dy_.channels));
     }
     const Buffer share(patches.weight.size);
     patches.weight.data = share;
     kDirect.weight_grad(patches);
-    add_to(dweight_, share, patches.weight.size);
     FiniteCheck check;
-    check.see(share, patches.weight.size);
+    dweight_.visit([&](auto* total) {
+      for_vectors(patches.weight.size, [&](Index at, auto lanes) {
+        const Vec sum = lanes.load(total + at) + lanes.load(like(total, share) + at);
+        lanes.store(total + at, sum), check.see(sum);
+      });
+    });
     if (!check.passed()) is_finite_ = false;
   }
 
@@ -572,8 +598,10 @@ class WeightGrad {
             [&](Index tap, Vec w) { store(taps[row * 9 + tap], w), sum += w; });
         check.see(sum);
       }
-      transpose(taps[0], kLanes, rows.size() * 9, lanes.count,
-                dweight_ + ((columns.begin + c) * x_.channels + rows.begin) * 9, x_.channels * 9);
+      const FloatPointer corner = dweight_ + ((columns.begin + c) * x_.channels + rows.begin) * 9;
+      write_rows(lanes.count, rows.size() * 9, corner, x_.channels * 9, nullptr, [&](Product to) {
+        transpose_matrix(taps[0], kLanes, rows.size() * 9, lanes.count, to.data, to.row_stride);
+      });
     });
     if (!check.passed()) is_finite_ = false;
   }
@@ -581,7 +609,7 @@ class WeightGrad {
   const Conv& conv_;
   const Threads& threads_;
   const Tiles x_, dy_, around_dy_;
-  float* dweight_;
+  const FloatPointer dweight_;
   std::vector<Flaws> flaws_;
   std::atomic<bool> is_finite_{true};
 };
