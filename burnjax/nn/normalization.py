@@ -15,7 +15,12 @@ from burnjax.core.param import uncast
 from burnjax.core.scope import current_rows
 from burnjax.nn.checks import check_divides
 from burnjax.nn.config import WeightlessConfig
-from burnjax.ops._internal import autocast_float32, batch_norm_inference, upcast_op
+from burnjax.ops._internal import (
+    autocast_float32,
+    batch_norm_inference,
+    mixed_batch_norm,
+    upcast_op,
+)
 
 
 def _full(size: int, value: float) -> Array:
@@ -91,7 +96,8 @@ class BatchNorm(Module):
             mean, variance = self.running_mean.value, self.running_var.value
             return batch_norm_inference(x, gamma, beta, mean, variance, self.epsilon)
         rows = current_rows()
-        y, mean, variance = ops.batch_norm(x, gamma, beta, self.epsilon, rows=rows)
+        normalize = ops.batch_norm if self.gamma.compute_dtype is None else mixed_batch_norm
+        y, mean, variance = normalize(x, gamma, beta, self.epsilon, rows=rows)
         # A batch without a real row has no statistics to learn from.
         momentum = jnp.where(x.size != 0 and (rows is None or rows.any()), self.momentum, 0)
         for running, batch in ((self.running_mean, mean), (self.running_var, variance)):

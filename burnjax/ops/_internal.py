@@ -27,7 +27,7 @@ from burnjax.ops.nn.cross_entropy import Reduction, check_targets, nll_loss
 from burnjax.ops.nn.delta_rule import short_conv
 from burnjax.ops.nn.expert_dispatch import combine, dispatch, sort_by_expert
 from burnjax.ops.nn.interpolate import cubic
-from burnjax.ops.nn.normalization import batch_norm_inference
+from burnjax.ops.nn.normalization import batch_norm_inference, mixed_batch_norm
 from burnjax.ops.nn.pooling import images
 from burnjax.ops.nn.recurrent import gru_steps, lstm_steps
 from burnjax.ops.nn.rnnt import IMPOSSIBLE

@@ -161,14 +161,28 @@ def batch_norm(
     (3.0, 4.0)
     """
     inputs, scale, shift = _batch_operands(x, gamma, beta)
-    if rows is not None:
-        rows = as_array(rows, "The rows of batch_norm")
-        if rows.dtype != bool or rows.shape != inputs.shape[:1]:
-            raise ValueError(
-                f"batch_norm got rows of {describe(rows)}, but expected bool[{len(inputs)}]: one "
-                f"flag for each row of the input of shape {inputs.shape}. Keep the batch on dim 0."
-            )
-    return _batch_norm(inputs, scale, shift, _epsilon("batch_norm", epsilon, inputs), rows)
+    flags = _flags(rows, inputs)
+    return _batch_norm(inputs, scale, shift, _epsilon("batch_norm", epsilon, inputs), flags)
+
+
+def mixed_batch_norm(
+    x: Array, gamma: Array, beta: Array, epsilon: float, rows: Array | None
+) -> tuple[Array, Array, Array]:
+    """As `batch_norm`, but `x` and the result keep their dtype beside a wider scale and shift."""
+    wide, scale, shift = _batch_operands(x, gamma, beta)
+    return _batch_norm(x, scale, shift, _epsilon("batch_norm", epsilon, wide), _flags(rows, x))
+
+
+def _flags(rows: ArrayLike | None, x: Array) -> Array | None:
+    if rows is None:
+        return None
+    flags = as_array(rows, "The rows of batch_norm")
+    if flags.dtype != bool or flags.shape != x.shape[:1]:
+        raise ValueError(
+            f"batch_norm got rows of {describe(flags)}, but expected bool[{len(x)}]: one flag "
+            f"for each row of the input of shape {x.shape}. Keep the batch on dim 0."
+        )
+    return flags
 
 
 def batch_norm_inference(

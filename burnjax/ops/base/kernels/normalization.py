@@ -153,4 +153,4 @@ def batch_norm_bwd(
     by_mean, by_variance = (dmean - dbeta * scale) / count, 2 * (dvariance + dspread) / count
     indirect = along(by_mean) + centered * along(by_variance)
     dx = dy * along(scale) + _real_rows(JAX_NAMESPACE, indirect, rows)
-    return dx.astype(x.dtype), dgamma.astype(x.dtype), dbeta.astype(x.dtype), dspread.sum()
+    return dx.astype(x.dtype), dgamma.astype(gamma.dtype), dbeta.astype(gamma.dtype), dspread.sum()

@@ -80,4 +80,4 @@ def bwd(
     by_mean, by_variance = (dmean - dbeta * scale) / count, 2 * (dvariance + dspread) / count
     # Without `x - mean`, which XLA would write out for two kernels to read.
     dx = dy * scale + _real(x * by_variance + (by_mean - mean * by_variance), rows)
-    return dx.astype(x.dtype), dgamma.astype(x.dtype), dbeta.astype(x.dtype), dspread.sum()
+    return dx.astype(x.dtype), dgamma.astype(gamma.dtype), dbeta.astype(gamma.dtype), dspread.sum()

@@ -50,11 +50,11 @@ def batch_norm_bwd(
 ) -> tuple[Array, ...]:
     inputs = [x, rows, gamma, mean, inverse_std, *cotangents]
     is_narrow = x.dtype == cotangents[0].dtype == jnp.bfloat16
-    dx = jax.ShapeDtypeStruct(x.shape, jnp.bfloat16 if is_narrow else jnp.float32)
-    shapes: list[Any] = [dx if used[0] else None, gamma.shape, gamma.shape, ()]
+    like_x = jax.ShapeDtypeStruct(x.shape, jnp.bfloat16 if is_narrow else jnp.float32)
+    shapes: list[Any] = [like_x if used[0] else None, gamma.shape, gamma.shape, ()]
     in_place = {5: 0} if used[0] else None
-    *grads, depsilon = call("batch_norm_bwd", inputs, shapes, in_place=in_place, as_stored=[0, 5])
-    return *(each.astype(x.dtype) for each in grads), depsilon
+    dx, *grads, depsilon = call("batch_norm_bwd", inputs, shapes, (), in_place, as_stored=[0, 5])
+    return dx.astype(x.dtype), *(each.astype(gamma.dtype) for each in grads), depsilon
 
 
 def is_channel_sum_faster(x: Array) -> bool:
