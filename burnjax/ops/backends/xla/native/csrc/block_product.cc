@@ -92,7 +92,8 @@ void multiply_block(Index height, Index width, const Operand& left, const PanelS
     if (rows.begin == 0) panels = right.panels(depths, width, packed);
     Matrix block = left.read(rows, depths, copy);
     if (block.depth_stride != 1) {  // Read across its rows, it would crowd the L1 cache.
-      transpose(block.data, block.depth_stride, depths.size(), rows.size(), row_major, kStride);
+      transpose_matrix(block.data, block.depth_stride, depths.size(), rows.size(), row_major,
+                       kStride);
       block = {row_major, kStride};
     }
     if (step + 1 < depth_blocks * row_blocks) {

@@ -403,6 +403,9 @@ void Filter::pack_panel(Range rows, Index column, const Index* starts, float* to
           transpose(from, taps, width, taps, [&](Index tap) { return to + starts[tap]; });
         }
       }
+    } else if (taps == 1 && !weight.is_bfloat16) {
+      transpose_matrix(weight.as<float>() + column * depth + rows.begin, depth, width, rows.size(),
+                       to + starts[0], kPanel);
     } else {
       // `transpose` asks for the rows in order, which spares a division for each.
       Index tap = -1;

@@ -240,8 +240,8 @@ Panels pack(Matrix matrix, Index depth, Index columns, float* to) {
     for (Index j = 0; j < columns; j += kPanel) {
       const Index width = std::min(kPanel, columns - j);
       if (width % kLanes) std::fill_n(to + j * depth, depth * kPanel, 0.0f);
-      transpose(matrix.data + matrix.offset(j), matrix.depth_stride, width, depth, to + j * depth,
-                kPanel);
+      transpose_matrix(matrix.data + matrix.offset(j), matrix.depth_stride, width, depth,
+                       to + j * depth, kPanel);
     }
   }
   return {to, kPanel, depth * kPanel};
