@@ -99,7 +99,11 @@ void multiply_block(Index height, Index width, const Operand& left, const PanelS
     if (step + 1 < depth_blocks * row_blocks) {
       const auto [next_rows, next_depths] = blocks_of(step + 1);
       left.prefetch(next_rows, next_depths);
-      if (next_rows.begin == 0) right.prefetch({0, width}, next_depths);
+    }
+    if (const Index next = step / row_blocks + 1; next < depth_blocks) {  // A share in each step.
+      const Range all = part_of(left.depth(), depth_blocks, next);
+      const Range share = part_of(all.size(), row_blocks, step % row_blocks);
+      right.prefetch({0, width}, {all.begin + share.begin, all.begin + share.end});
     }
     multiply({rows.size(), width, depths.size()}, block, panels,
              {result.row(rows.begin), result.row_stride}, depths.begin > 0);

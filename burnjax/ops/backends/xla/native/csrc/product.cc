@@ -76,7 +76,7 @@ template <int Rows, int Vectors, class Left>
 INLINE void tile(const Strip<Left>& strip, Index first_row) {
   const float* rows[Rows];
   UNROLL for (int i = 0; i < Rows; ++i) rows[i] = strip.left.row(first_row + i);
-  strip.prefetcher.fetch(std::min<Index>(2 + strip.depth * Vectors / 16, 12));
+  strip.prefetcher.fetch(std::min<Index>(2 + strip.depth * Vectors / 16, 28));
   if (strip.adds) {
     UNROLL for (int i = 0; i < Rows; ++i) {
       for (Index j = 0; j < Vectors * kLanes; j += kCacheLine) {
