@@ -1,5 +1,6 @@
 """The native kernels give the float64 reference's results and gradients."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,9 +11,10 @@ import pytest
 from hypothesis import settings
 
 import burnjax as bj
-from burnjax import extend, testing
+from burnjax import extend, ops, testing
+from burnjax.ops._internal import linear_transposed
 from tests.helpers import assert_close_by_norm
-from tests.ops.native.cases import DRAWN, FULL_SIZE
+from tests.ops.native.cases import DRAWN, FULL_SIZE, Case
 from tests.ops.native.helpers import in_float64, natively
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -47,6 +49,24 @@ def test_bfloat16_is_summed_in_float32(family, seed):
         assert ours.dtype == jnp.bfloat16 or number < len(actual) - len(case.inputs)
         error, size = np.linalg.norm(ours.astype(np.float32) - theirs), np.linalg.norm(theirs)
         assert error <= 4 * 2**-8 * size, f"Result {number} is off by {error / size:.2g}."
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(1, 64), (5, 70), (13, 2), (36, 98), (37, 98), (7, 33)]
+)
+def test_few_rows_of_bfloat16_are_rounded_only_once(rows, depth):
+    rng = np.random.default_rng(0)
+    inputs = [rng.integers(-9, 9, x).astype(jnp.bfloat16) for x in ((rows, depth), (51, depth))]
+    case = Case(linear_transposed, inputs, ("*native",))
+    np.testing.assert_array_equal(natively(case)[0], in_float64(case)[0].astype(jnp.bfloat16))
+
+
+def test_a_confident_loss_in_bfloat16_keeps_its_small_gradient():
+    inputs = [x.astype(jnp.bfloat16) for x in (np.tile(np.eye(8), (2, 1)) * 2.75, 3 * np.eye(8))]
+    loss = functools.partial(ops.linear_cross_entropy, targets=np.arange(16) % 8, dtype="float32")
+    case = Case(loss, inputs, ("native", "precomputed_grads"))
+    for ours, theirs in zip(natively(case), in_float64(case), strict=True):
+        assert np.linalg.norm(ours.astype(float) - theirs) < 2**-7 * np.linalg.norm(theirs)
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AxisType
 
 from burnjax._utils.logging import logger
 from burnjax.core import InputError
@@ -66,10 +65,7 @@ def can_run(*arrays: Shaped | None) -> bool:
 
 def _is_split(x: Shaped) -> bool:
     mesh = jax.typeof(x).sharding.mesh if isinstance(x, Array) else jax.sharding.get_abstract_mesh()
-    return any(
-        kind == AxisType.Explicit or (kind == AxisType.Auto and size > 1)
-        for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True)
-    )
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def call(
@@ -89,7 +85,8 @@ def call(
     None is an empty array. `in_place` maps inputs to results that may take their memory.
     """
     floats = {at: x for at, x in enumerate(inputs) if x is not None and x.dtype in _FLOATS}
-    dtype = functools.reduce(jnp.promote_types, [x.dtype for x in floats.values()] or [jnp.float32])
+    dtypes: list[Any] = [x.dtype for x in floats.values()] or [jnp.float32]
+    dtype = functools.reduce(jnp.promote_types, dtypes)
     is_narrow = {floats[at].dtype for at in as_stored if at in floats} == {jnp.dtype(jnp.bfloat16)}
     kept = as_stored if is_narrow else ()
     rounded = stored_results if is_narrow and dtype == jnp.bfloat16 else ()

@@ -7,6 +7,7 @@ namespace burnjax {
 namespace {
 
 constexpr Index kMaxDotRows = 6;  // So few would waste most lanes of a tile, or not repay a copy.
+constexpr Index kMaxPairRows = 36;
 constexpr Index kMaxNibbleRows = 5;  // Each reads the weight anew.
 constexpr Index kStreamedRows = 24;  // Of the weight, in one product.
 
@@ -22,6 +23,25 @@ INLINE void for_outputs(Index count, Body body) {
   }
 }
 
+// Adjacent bfloat16 weights, for the CPU's dot product. The inputs are in such pairs too.
+struct Pairs : Floats<float> {
+  template <class Body>
+  INLINE void visit(const Outputs& rows, Range columns, Body body) const {
+    Floats::visit(rows, columns, [&](Index at, auto lanes, auto vector_of) {
+      for (const Index row : rows) __builtin_prefetch(data + (row + 1) * width + at);
+      body(at, lanes, vector_of);
+    });
+  }
+};
+
+template <class Format>
+INLINE Vec add_products(const Format&, Vec sums, Vec inputs, Vec weights) {
+  if constexpr (std::is_same_v<Format, Pairs> && kHasDotProducts) {
+    return add_dot_products(sums, Bits(inputs), Bits(weights));
+  }
+  return sums + inputs * weights;
+}
+
 template <int Rows, class Format>
 void dot_products(const float* x, Index depth, const Format format, const Outputs outputs,
                   Product result) {
@@ -31,12 +51,27 @@ void dot_products(const float* x, Index depth, const Format format, const Output
     UNROLL for (int i = 0; i < Rows; ++i) inputs[i] = lanes.load(x + i * depth + at);
     UNROLL for (int j = 0; j < kOutputs; ++j) {
       const Vec weight = vector_of(j);
-      UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] += inputs[i] * weight;
+      UNROLL for (int i = 0; i < Rows; ++i) {
+        sums[i][j] = add_products(format, sums[i][j], inputs[i], weight);
+      }
     }
   });
   UNROLL for (int i = 0; i < Rows; ++i) {
     UNROLL for (int j = 0; j < kOutputs; ++j) result.row(i)[outputs[j]] = sum_lanes(sums[i][j]);
   }
+}
+
+// Takes up to as many rows of `x` at a time as there are `Rows`, which count from 0.
+template <class Format, int... Rows>
+void all_dot_products(const float* x, Index rows, Index depth, const Format format, Index columns,
+                      Product result, std::integer_sequence<int, Rows...>) {
+  constexpr std::array kTiles{dot_products<Rows + 1, Format>...};
+  for_outputs(columns, [&](const Outputs& outputs) {
+    for (Index i = 0; i < rows; i += kTiles.size()) {
+      kTiles[std::min<Index>(kTiles.size(), rows - i) - 1](x + i * depth, depth, format, outputs,
+                                                           {result.row(i), result.row_stride});
+    }
+  });
 }
 
 // With 4 bits, each lane holds 8 weights as they are stored, and a mask picks one at a time. That
@@ -105,14 +140,14 @@ class Nibbles {
 }  // namespace
 
 FewRows::FewRows(FloatPointer x, Index rows, const Weight& weight)
-    : widened_(x.is_bfloat16 ? rows * weight.width : 0),
-      x_(x.is_bfloat16 ? widened_ : x.as<float>()),
-      rows_(rows),
+    : rows_(rows),
       depth_(weight.width),
       weight_(weight),
-      method_(choose()),
+      method_(choose(x.is_bfloat16)),
+      widened_(x.is_bfloat16 && method_ != kPairs ? rows * weight.width : 0),
+      x_(x.is_bfloat16 && method_ != kPairs ? widened_ : x.as<float>()),
       layout_(layout_size()) {
-  if (x.is_bfloat16) convert(x, rows * depth_, x_);
+  if (x.is_bfloat16 && method_ != kPairs) convert(x, rows * depth_, x_);
   for (Index i = 0; method_ == kNibbles && i < rows; ++i) {
     Nibbles::lay_out(x_ + i * depth_, weight, layout_ + i * Nibbles::size(weight));
   }
@@ -123,13 +158,15 @@ FewRows::FewRows(FloatPointer x, Index rows, const Weight& weight)
   }
 }
 
-FewRows::Method FewRows::choose() const {
+FewRows::Method FewRows::choose(bool is_bfloat16) const {
+  const bool has_pairs = kHasDotProducts && is_bfloat16 && weight_.bits == 16 && depth_ % 2 == 0;
+  if (has_pairs && rows_ <= kMaxPairRows) return kPairs;
   if (weight_.bits == 4) return rows_ <= kMaxNibbleRows ? kNibbles : kTiles;
   return rows_ <= (weight_.bits == 32 ? 1 : 2) * kMaxDotRows ? kDotProducts : kTiles;
 }
 
 Index FewRows::layout_size() const {
-  if (method_ == kDotProducts) return 0;
+  if (method_ == kDotProducts || method_ == kPairs) return 0;
   return method_ == kTiles ? packed_size(depth_, rows_) : rows_ * Nibbles::size(weight_);
 }
 
@@ -143,16 +180,16 @@ void FewRows::multiply(Range columns, FloatPointer result, Index row_stride) con
 }
 
 void FewRows::multiply_by_dot_products(const Weight& weight, Index columns, Product result) const {
+  if constexpr (kHasDotProducts) {
+    if (method_ == kPairs) {
+      const Pairs pairs{{static_cast<const float*>(weight.array.data), depth_ / 2}};
+      return all_dot_products(x_, rows_, depth_ / 2, pairs, columns, result,
+                              std::make_integer_sequence<int, 6>{});
+    }
+  }
   weight.with_format([&](auto format) {
-    using Format = decltype(format);
-    for_outputs(columns, [&](const Outputs& outputs) {
-      constexpr std::array kTiles{dot_products<1, Format>, dot_products<2, Format>,
-                                  dot_products<3, Format>};
-      for (Index i = 0; i < rows_; i += kTiles.size()) {
-        kTiles[std::min<Index>(kTiles.size(), rows_ - i) - 1](
-            x_ + i * depth_, depth_, format, outputs, {result.row(i), result.row_stride});
-      }
-    });
+    all_dot_products(x_, rows_, depth_, format, columns, result,
+                     std::make_integer_sequence<int, 3>{});
   });
 }
 

@@ -16,19 +16,19 @@ class FewRows {
   void multiply(Range columns, FloatPointer result, Index row_stride) const;
 
  private:
-  enum Method { kDotProducts, kNibbles, kTiles };
+  enum Method { kDotProducts, kPairs, kNibbles, kTiles };
 
-  Method choose() const;
+  Method choose(bool is_bfloat16) const;
   Index layout_size() const;
   void multiply_by_dot_products(const Weight& weight, Index columns, Product result) const;
   void multiply_nibbles(const Weight& weight, Index columns, Product result) const;
   void multiply_tiles(const Weight& weight, Index columns, Product result) const;
 
-  const Scratch widened_;
-  const float* x_;
   const Index rows_, depth_;
   const Weight weight_;
   const Method method_;
+  const Scratch widened_;
+  const float* x_;
   const Scratch layout_;
 };
 
