@@ -40,6 +40,7 @@ __all__ = [
     "summary",
     "testing",
     "train",
+    "vision",
 ]
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
         store,
         testing,
         train,
+        vision,
     )
     from burnjax.core import (
         Autodiff,

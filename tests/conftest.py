@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(_flags))
 # The tests count on four devices, so only `make gpu-check` sees a GPU. Its workers share that.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("BURNJAX_TEST_DEVICES", "4")))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round more by default.
 

@@ -118,3 +118,22 @@ def assert_close_by_norm(actual, expected):
         assert ours.shape == theirs.shape
         error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
         assert error <= 1e-5 * size, f"Result {number} is off by {error / size:.2g}."
+
+
+def assert_alike_on_explicit_axes(model, *inputs, **masks):
+    """Compare both passes with one device's, on `jax.make_mesh`'s default mesh."""
+    mesh = jax.make_mesh((2, 2), ("fsdp", "tensor"), devices=jax.devices()[:4])
+
+    def energy(params, model, inputs, masks):
+        output = model.with_params(params).apply(*inputs, key=jax.random.key(0), **masks)[0]
+        return sum(jax.numpy.sin(x).sum() for x in jax.tree.leaves(output)), output
+
+    def by_row(x):
+        is_even = np.ndim(x) and len(x) % 2 == 0
+        return jax.device_put(x, jax.P("fsdp") if is_even else jax.P())
+
+    run = jax.jit(lambda model, *rest: jax.grad(energy, has_aux=True)(model.params(), model, *rest))
+    expected = run(model, inputs, masks)
+    with jax.set_mesh(mesh):
+        found = run(bj.train.shard(model, mesh), *jax.tree.map(by_row, (inputs, masks)))
+    assert_trees_close(found, expected, 1e-4)

@@ -82,6 +82,7 @@ def _run(args: argparse.Namespace) -> int:
         info,
         predict,
         sweep,
+        tokenize,
         train,
         transcribe,
     )
@@ -112,6 +113,8 @@ def _run(args: argparse.Namespace) -> int:
             for line in transcribe.transcribe(args.run, args.inputs, args.format, **options):
                 _print(line)
                 sys.stdout.flush()
+        case "tokenize":
+            tokenize.tokenize(args.inputs, args.out, args.tokenizer, args.column, args.encoding)
         case "sweep":
             runs, failures = sweep.sweep(args.config, args.overrides, args.out, args.resume)
             if runs:

@@ -180,6 +180,25 @@ def _transcribe(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _tokenize(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "inputs",
+        type=Path,
+        nargs="+",
+        metavar="INPUT",
+        help="a text, a table of texts, or a folder",
+    )
+    command.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .bin file")
+    command.add_argument(
+        "--tokenizer",
+        required=True,
+        metavar="NAME",
+        help="byte, a tokenizer.json, or a model's folder or name on the Hub",
+    )
+    command.add_argument("--column", default="text", help="a table's texts (default: text)")
+    command.add_argument("--encoding", help="that of the files that are not Unicode")
+
+
 def _sweep(command: argparse.ArgumentParser) -> None:
     _config_and_folder(command, "sweep")
     for flag, key, metavar, does in (
@@ -243,6 +262,7 @@ _COMMANDS = {
         "continue a text, or chat, with a finished run's language model or a pretrained one",
     ),
     "transcribe": (_transcribe, "write down what is said in audio files, with Whisper"),
+    "tokenize": (_tokenize, "turn texts into a file of tokens, for pretraining"),
     "sweep": (_sweep, "train variants of a config, and compare them"),
     "compare": (_compare, "print how runs and their results differ, and overlay their curves"),
     "inspect": (_inspect, "list the tensors in a file of weights"),

@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from burnjax.core.backend_registry import uses_autodiff
+from burnjax.core.sharding import is_spread, replicated
 from burnjax.core.static import Static
 
 Device = Any  # jax.Device, which type checkers cannot see.
@@ -96,8 +97,11 @@ _transfer.defvjp(_transfer_forward, _transfer_backward)
 
 
 def to_numpy(x: Any) -> NDArray[Any]:
-    """Like `np.asarray`, which aborts the process if `x` is still being computed and then fails."""
-    return np.asarray(jax.block_until_ready(x))
+    """Like `np.asarray`, which aborts the process if `x` is still being computed and then fails.
+
+    If `x` is sharded over several processes, each must call this.
+    """
+    return np.asarray(jax.block_until_ready(replicated(x) if is_spread(x) else x))
 
 
 def place_like(values: Any, model: Array) -> Array:

@@ -14,6 +14,8 @@ from burnjax.core.devices import place_like, to_numpy
 from burnjax.core.dtypes import convert, describe, is_float, kind_of
 from burnjax.core.errors import InputError, suggest
 from burnjax.core.flatten import FlatModule, Leaf, children, dotted
+from burnjax.core.memory_maps import release_pages
+from burnjax.core.sharding import mesh_sharding, put_shards
 
 T = TypeVar("T")
 Precision = Literal["full", "half", "double"]
@@ -110,23 +112,26 @@ def name_problems(missing: Mapping[str, str], unexpected: Sequence[str]) -> list
     return problems + [f"{name!r} is unexpected." for name in unexpected]
 
 
-def take_arrays(leaves: Iterable[Leaf], record: Record) -> tuple[dict[str, Any], list[str]]:
+def take_arrays(
+    leaves: Iterable[Leaf], record: Record, *, places: bool = True
+) -> tuple[dict[str, Any], list[str]]:
     """Return the record's array for each leaf, in its dtype and on its devices, and any problems.
 
-    This empties `record` as it goes, so that the weights are held about once.
+    This empties `record` as it goes, so that the weights are held about once. Unless it `places`
+    them, they stay the record's NumPy arrays.
     """
     arrays, problems = {}, []
     for leaf in leaves:
         if found := {id: np.asarray(record.pop(id)) for id in leaf.ids if id in record}:
             try:
-                placed = place_like(_checked_copy(found, leaf.array), leaf.array)
-                arrays[leaf.id] = jax.block_until_ready(placed)
+                arrays[leaf.id] = _taken(found, leaf.array, places)
             except ValueError as error:
                 problems.append(str(error))
+            release_pages()
     return arrays, problems
 
 
-def _checked_copy(found: Record, target: Any) -> NDArray[Any]:
+def _taken(found: Record, target: Any, places: bool) -> Any:
     """Return the values for one Param or State, which if tied may be found under several ids."""
     (id, values), *others = found.items()
     if values.shape != target.shape:
@@ -136,5 +141,13 @@ def _checked_copy(found: Record, target: Any) -> NDArray[Any]:
     for other_id, other in others:
         if not np.array_equal(values, other, equal_nan=True):
             raise ValueError(f"{id!r} and {other_id!r} differ, but the module ties them.")
+
+    def converted(part: NDArray[Any]) -> NDArray[Any]:
+        return convert(np.asarray(part), target.dtype, repr(id), "Give the module a wider dtype.")
+
+    if not places:
+        return converted(values)
     # A copy, because JAX may share memory with a host array that its owner then changes.
-    return convert(values, target.dtype, repr(id), "Give the module a wider dtype.").copy()
+    if sharding := mesh_sharding(target):
+        return jax.block_until_ready(put_shards(values, sharding, lambda x: converted(x).copy()))
+    return jax.block_until_ready(place_like(converted(values).copy(), target))

@@ -20,6 +20,7 @@ from burnjax.data.npz import load_npz
 from burnjax.data.tabular.dataset import TableDataset
 from burnjax.data.text.corpus import Corpus, load_text
 from burnjax.data.text.hub_tokenizers import load_tokenizer
+from burnjax.data.text.token_files import load_tokens
 from burnjax.data.text.tokenizers import (
     ByteTokenizer,
     CharacterTokenizer,
@@ -75,6 +76,7 @@ __all__ = [
     "load_table",
     "load_text",
     "load_tokenizer",
+    "load_tokens",
     "packing_loader",
     "stratified_split",
     "tokenize_chat",

@@ -16,7 +16,8 @@ from burnjax._utils.prefetch import prefetch
 from burnjax._utils.streams import in_groups, is_stream, length_of, numbered_items
 from burnjax.data.collate import batch_reader, stack
 from burnjax.data.datasets import Indices, check_dataset, check_ints
-from burnjax.data.sampler import Batches, epoch_order
+from burnjax.data.sampler import Batches, LazyPermutation, epoch_order
+from burnjax.data.text.token_files import TokenFiles
 
 _AHEAD_PER_WORKER = 2  # In batches.
 _SHUFFLE_BUFFER = 1000
@@ -124,7 +125,11 @@ class DataLoader:
         if self._is_stream:
             raise TypeError("This DataLoader reads a stream, whose items have no indices.")
         rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
-        order = epoch_order(len(self.dataset), self.batch_size, rng, self.lengths)
+        order: Any
+        if rng is not None and self.lengths is None and isinstance(self.dataset, TokenFiles):
+            order = LazyPermutation(len(self.dataset), rng)
+        else:
+            order = epoch_order(len(self.dataset), self.batch_size, rng, self.lengths)
         return Batches(order, self.batch_size, range(len(self)))
 
     def read(self, batches: Iterable[Indices], epoch: int) -> Generator[Any]:

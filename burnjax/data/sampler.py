@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import Any, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from burnjax.data.datasets import Indices
 
 # Items are sorted by length within this many batches. More pads less, but shuffles less.
 _BATCHES_PER_BUCKET = 50
+_ROUNDS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batches(Sequence[Indices]):
     """An order cut into batches on demand, since an array for each would outweigh the order."""
 
-    order: Indices | range
+    order: "Indices | range | LazyPermutation"
     batch_size: int
     numbers: range
 
@@ -33,6 +34,32 @@ class Batches(Sequence[Indices]):
             return dataclasses.replace(self, numbers=self.numbers[index])
         start = self.numbers[index] * self.batch_size
         return np.array(self.order[start : start + self.batch_size], np.intp)
+
+
+class LazyPermutation:
+    """A shuffle of `range(count)` that takes neither time nor memory until it is sliced.
+
+    It is a Feistel network, applied again to each number until that lies below `count`.
+    """
+
+    def __init__(self, count: int, rng: np.random.Generator) -> None:
+        self._count, self._half = count, (count.bit_length() + 1) // 2
+        self._keys = rng.integers(2**64, size=_ROUNDS, dtype=np.uint64)
+
+    def __getitem__(self, span: slice) -> Indices:
+        numbers = self._shuffled(np.arange(*span.indices(self._count), dtype=np.uint64))
+        while (is_past := numbers >= self._count).any():
+            numbers[is_past] = self._shuffled(numbers[is_past])
+        return numbers.astype(np.intp)
+
+    def _shuffled(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        left, right = np.divmod(numbers, 2**self._half)
+        for key in self._keys:
+            mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)  # The factors of SplitMix64.
+            mixed = (mixed ^ mixed >> 31) * np.uint64(0x94D049BB133111EB)
+            left, right = right, left ^ mixed >> (64 - self._half)
+        joined: NDArray[np.uint64] = left << self._half | right
+        return joined
 
 
 def permutation(count: int, rng: np.random.Generator | None) -> Indices:

@@ -11,6 +11,7 @@ from burnjax.metrics.classification import (
     ConfusionMatrix as ConfusionMatrix,
     FBeta as FBeta,
     HammingScore as HammingScore,
+    MatthewsCorrelation as MatthewsCorrelation,
     Precision as Precision,
     Recall as Recall,
     TopKAccuracy as TopKAccuracy,

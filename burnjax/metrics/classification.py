@@ -117,27 +117,9 @@ class HammingScore(_FractionCorrect):
         return jnp.stack([(is_correct & counted).sum(), counted.sum()])
 
 
-class _PerClass(ClassificationMetric):
+class _ClassCounts(ClassificationMetric):
     classes: int
-
-    def __init__(
-        self,
-        classes: int,
-        *,
-        average: Average = "macro",
-        pad_token: int | None = None,
-        pos_label: int = 1,
-        multilabel: bool = False,
-        threshold: float = 0.5,
-        top_k: int = 1,
-    ) -> None:
-        super().__init__(classes, pad_token, multilabel, threshold)
-        self._set_average(average, pos_label)
-        self.top_k = integer(self.name, "top_k", top_k, minimum=1)
-        if multilabel and top_k > 1:
-            raise ValueError(f"{self.name} got top_k and multilabel=True. Set a threshold instead.")
-        if top_k > classes:
-            raise ValueError(f"{self.name} got top_k={top_k}, but expected at most {classes}.")
+    top_k: int
 
     def zeros(self) -> Array:
         return jnp.zeros((3, self.classes), jnp.int32)
@@ -156,6 +138,27 @@ class _PerClass(ClassificationMetric):
         pairs = (is_found, labels), (is_predicted, predicted), (counted, labels)
         zeros = jnp.zeros(self.classes, jnp.int32)
         return jnp.stack([SparseCounts(count, (at,)).added_to(zeros) for count, at in pairs])
+
+
+class _PerClass(_ClassCounts):
+    def __init__(
+        self,
+        classes: int,
+        *,
+        average: Average = "macro",
+        pad_token: int | None = None,
+        pos_label: int = 1,
+        multilabel: bool = False,
+        threshold: float = 0.5,
+        top_k: int = 1,
+    ) -> None:
+        super().__init__(classes, pad_token, multilabel, threshold)
+        self._set_average(average, pos_label)
+        self.top_k = integer(self.name, "top_k", top_k, minimum=1)
+        if multilabel and top_k > 1:
+            raise ValueError(f"{self.name} got top_k and multilabel=True. Set a threshold instead.")
+        if top_k > classes:
+            raise ValueError(f"{self.name} got top_k={top_k}, but expected at most {classes}.")
 
     def value(self, sums: Any) -> float:
         is_scored = np.full(self.classes, sums.any())
@@ -255,6 +258,37 @@ class FBeta(_PerClass):
 
     def _denominator(self, predicted: Any, actual: Any) -> Any:
         return (predicted + self.beta**2 * actual) / (1 + self.beta**2)
+
+
+class MatthewsCorrelation(_ClassCounts):
+    """The Matthews correlation coefficient (MCC) of predictions and targets, from -1 to 1.
+
+    It takes the inputs of `Accuracy`, and has scikit-learn's form for several classes. It is 0 if
+    all predictions, or all targets, are of one class. Its name is `matthews_correlation`.
+
+    Args:
+        classes: The number of classes.
+        pad_token: Targets equal to this are left out.
+
+    >>> metric, logits = metrics.MatthewsCorrelation(2), np.eye(2)[[0, 1, 1]]
+    >>> sums = metric.measure(logits, np.array([0, 1, 0]), rows=np.ones(3, bool))
+    >>> metric.value(np.asarray(sums))
+    0.5
+    """
+
+    name, top_k = "matthews_correlation", 1
+    _multilabel_advice = "use FBeta(multilabel=True)"
+
+    def __init__(self, classes: int, *, pad_token: int | None = None) -> None:
+        super().__init__(classes, pad_token)
+
+    def value(self, sums: Any) -> float:
+        correct, predicted, actual = np.asarray(sums, float)
+        if not (rows := actual.sum()):
+            return math.nan
+        variances = (rows**2 - predicted @ predicted) * (rows**2 - actual @ actual)
+        covariance = correct.sum() * rows - predicted @ actual
+        return float(covariance / math.sqrt(variances)) if variances else 0.0
 
 
 class ConfusionMatrix(ClassificationMetric, Histogram):

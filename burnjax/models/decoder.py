@@ -1,7 +1,7 @@
 """Decoder: a decoder-only Transformer, built from a config for each block."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from jax import Array
@@ -124,6 +124,8 @@ class Decoder(BaseDecoder, Embedder):
     pooler: DecoderPooler | None
     head: nn.Linear | None
     config: "BaseDecoderConfig"
+
+    tp_plan: ClassVar[Mapping[str, str]] = {"embedding": "rowwise", "head": "colwise"}
 
     def input_embeddings(self, tokens: Array, positions: Array) -> Array:
         return embedded(self.embedding, tokens, self.config.pad_token)

@@ -21,6 +21,7 @@ from burnjax._utils.checks import integer
 from burnjax.core import Module, named_modules
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import describe, upcast
+from burnjax.core.sharding import yielding_on_auto_axes
 from burnjax.models.beam_search import search_beams
 from burnjax.models.generation_config import GenerationConfig
 from burnjax.models.layers import check_mask_pad
@@ -275,6 +276,7 @@ class _Decoding(NamedTuple):
     is_seen: Array | None  # [batch, vocab_size], for the repetition penalty.
 
 
+@yielding_on_auto_axes
 def _runs(
     model: Any,
     prompt: Prompt,

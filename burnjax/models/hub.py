@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from burnjax import train
 from burnjax._utils.checks import check_choice, integer
 from burnjax._utils.files import parse_errors
 from burnjax._utils.hub_files import VOCABULARY_FILES, Files, files_of
@@ -45,6 +47,7 @@ from burnjax.models.sentence_transformers import (
     with_pooling,
 )
 from burnjax.models.weights import Weights, matches
+from burnjax.train._internal import MeshLike, make_mesh
 
 if TYPE_CHECKING:
     from burnjax.data._internal import PretrainedTokenizer
@@ -61,6 +64,7 @@ def from_pretrained(
     pooling: PoolingMode | PoolingConfig | None = None,
     trust_code: bool = False,
     base: str | PathLike[str] | None = None,
+    mesh: MeshLike | None = None,
 ) -> Any:
     """Return a pretrained model in inference mode, with the head that its `config.json` names.
 
@@ -83,11 +87,14 @@ def from_pretrained(
         trust_code: Whether to run the Python code that a run names as its model or its family.
             No code from the Hub ever runs.
         base: For an adapter, the name or folder of its base model, in place of the one it names.
+        mesh: Loads the model as `train.shard` would split it. Each process reads only its own
+            shards of a safetensors file.
 
     Raises:
         InputError: The family is unknown, the config has an option that would change the model
             and is not supported, or the weights do not fit the config.
     """
+    mesh = None if mesh is None else make_mesh(mesh)  # Before a key makes JAX count its devices.
     if num_labels is not None:
         num_labels = integer("from_pretrained", "num_labels", num_labels, minimum=1)
         check_key(key := jax.random.key(0) if key is None else key, "from_pretrained")
@@ -100,21 +107,39 @@ def from_pretrained(
         # The one import against the layers: only `run` can build a run's model from its config.
         from burnjax.run.pretrained import model_of_run
 
-        changes = {"num_labels": num_labels, "dtype": dtype, "key": key, "head": head}
-        return model_of_run(Path(name_or_folder), trust_code, changes | {"pooling": pooling})
-    source = find_pretrained(name_or_folder, revision, base)
+        changes: dict[str, Any] = {
+            "num_labels": num_labels,
+            "dtype": dtype,
+            "key": key,
+            "head": head,
+        }
+        changes |= {"pooling": pooling, "mesh": mesh}
+        return model_of_run(Path(name_or_folder), trust_code, changes)
+    source = find_pretrained(name_or_folder, revision, base).on(mesh)
+    model = _loaded(source, num_labels, dtype, key, head, pooling).valid()
+    return model if mesh is None else train.shard(model, mesh)  # Adapters and a new head too.
+
+
+def _loaded(
+    source: "Pretrained",
+    num_labels: int | None,
+    dtype: DTypeLike | None,
+    key: Array | None,
+    head: str | None,
+    pooling: PoolingMode | PoolingConfig | None,
+) -> Module:
     if source.adapter is not None:
         own = head or source.adapter.head
         if size := source.adapter.num_labels(own or stated_head(source.family, source.fields)):
-            return source.with_trained_classifier(own, num_labels or size, dtype).valid()
+            return source.with_trained_classifier(own, num_labels or size, dtype)
         head = head if num_labels else own
     config = source.config(head, num_labels)
     config = config if pooling is None else config.replace(pooling=pooling)
     if num_labels is None:
-        return source.load(config, dtype).valid()
+        return source.load(config, dtype)
     if source.has_trained_head(config):
-        return source.load(_with_labels(config, labels_of(source.fields)), dtype).valid()
-    return source.load(config, dtype, key).valid()
+        return source.load(_with_labels(config, labels_of(source.fields)), dtype)
+    return source.load(config, dtype, key)
 
 
 def holds_run(folder: Path) -> bool:
@@ -184,11 +209,19 @@ class Pretrained:
     family: Family
     fields: Fields  # Its config.json.
     adapter: Adapter | None = None  # Then the others are those of its base model.
+    mesh: Mesh | None = None  # To load onto.
 
     @property
     def commit(self) -> str | None:
         """That of the repository which was asked for."""
         return (self.adapter or self).files.commit
+
+    def on(self, mesh: Mesh | None) -> "Pretrained":
+        """Hand over any weights that have been read, so that they are held once."""
+        moved = dataclasses.replace(self, mesh=mesh)
+        if weights := vars(self).pop("_weights", None):
+            vars(moved)["_weights"] = weights
+        return moved
 
     def _files_with(self, *names: str) -> Files:
         """An adapter's tokenizer, generation config and pooling outrank its base model's."""
@@ -293,7 +326,7 @@ class Pretrained:
         if self.adapter is not None:
             self.adapter.untie(config, weights.tensors)
             assets = overlaid(assets, read_assets(self.adapter.files))
-        model, unused, new = weights.into_model(config, dtype, key)
+        model, unused, new = weights.into_model(config, dtype, key, self.mesh)
         if self.adapter is not None:
             model = self.adapter.applied(model, config, new)
         origin = Origin(

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from burnjax._utils.files import write_atomically
 from burnjax._utils.hub_files import Files
 from burnjax.core import Config, Module, field
+from burnjax.core.memory_maps import release_pages
 from burnjax.core.records import Record
 from burnjax.models.assets import read_assets, unlinked, write_assets
 from burnjax.store._internal import checksum, read_tensors, write_tensors
@@ -51,6 +52,7 @@ class Base:
 
 
 def _sample(tensor: NDArray[Any]) -> NDArray[Any]:
+    release_pages()
     return tensor.flat[np.linspace(0, tensor.size - 1, min(tensor.size, _SAMPLE_SIZE), dtype=int)]
 
 

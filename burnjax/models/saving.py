@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ from burnjax.core import InputError, Module, named_modules
 from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, dotted
+from burnjax.core.memory_maps import release_pages
+from burnjax.core.sharding import writing_together
 from burnjax.models.assets import GENERATION_CONFIG, replace_assets, unlinked
 from burnjax.models.config_json import (
     LABEL_FIELDS,
@@ -59,7 +62,8 @@ def save_pretrained(
 
     That is its tokenizer, chat template, generation config and processor, the files of
     sentence-transformers, and the tensors and the fields of `config.json` that burnjax does not
-    use. Quantized weights become floats. An older save in the folder is replaced.
+    use. Quantized weights become floats. An older save in the folder is replaced. If the model is
+    sharded over several processes, each must call this, and the first writes.
 
     Args:
         model: A model of a registered family.
@@ -81,10 +85,14 @@ def save_pretrained(
     if merge and base is not None:
         raise ValueError("save_pretrained got base, which is for an adapter. Pass merge=False.")
     _check_folder(folder := Path(folder), merge)
-    if merge:
-        _save_whole(with_pooling_as_files(nn.remove_parametrizations(model)), folder)
-    else:
-        _save_adapter(model, folder, base)
+    with writing_together(model) as writes:
+        if isinstance(pooling := getattr(model, "pooling", None), Module):
+            model = model.replace(pooling=nn.remove_parametrizations(pooling))
+        if merge:
+            _save_whole(with_pooling_as_files(model), folder if writes else None)
+        else:
+            model = with_pooling_as_files(model) if isinstance(pooling, Module) else model
+            _save_adapter(model, folder if writes else None, base)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +119,7 @@ class Described:
         return cls(family, config, origin, fields, assets)
 
 
-def _save_adapter(model: Module, folder: Path, given: str | PathLike[str] | None) -> None:
-    if isinstance(pooling := getattr(model, "pooling", None), Module):
-        model = with_pooling_as_files(model.replace(pooling=nn.remove_parametrizations(pooling)))
+def _save_adapter(model: Module, folder: Path | None, given: str | PathLike[str] | None) -> None:
     plain = jax.eval_shape(nn.remove_parametrizations, model)
     own = Described.of(plain)
     origin = origin_of(model) or own.origin  # JAX may have cached an equal one, of another base.
@@ -122,6 +128,8 @@ def _save_adapter(model: Module, folder: Path, given: str | PathLike[str] | None
     metadata = {"format": "pt"}
     if head_of(own.family, own.config).endswith("classification"):
         metadata[LABELS] = json.dumps({k: x for k, x in own.fields.items() if k in LABEL_FIELDS})
+    if folder is None:
+        return
     if base is None:
         logger.warning("The adapter in %s names no base model. To name one, pass base.", folder)
 
@@ -132,15 +140,20 @@ def _save_adapter(model: Module, folder: Path, given: str | PathLike[str] | None
     write_atomically(unlinked(folder, ADAPTER_CONFIG), _json(fields))
 
 
-def _save_whole(model: Module, folder: Path) -> None:
+def _save_whole(model: Module, folder: Path | None) -> None:
+    """Without a folder, only help the process that writes."""
+    model, arrays = _merged_lazily(model)
     own = Described.of(model)
-    arrays, fields = _arrays(model, own.origin), dict(own.fields)
+    arrays, fields = _narrowed(arrays, own.origin), dict(own.fields)
     if (dtype := next(x.dtype.name for x in arrays.values() if is_float(x))) != own.origin.dtype:
         fields |= dict.fromkeys({"dtype", *fields.keys() & {"torch_dtype"}}, dtype)
+    tensors = _tensors(model, own.family, own.config, own.origin, arrays)
+    if folder is None:
+        write_tensors(None, tensors, {})
+        return
 
     holds_model = (folder / "config.json").exists()
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = _tensors(model, own.family, own.config, own.origin, arrays)
     write_tensors(unlinked(folder, "model.safetensors"), tensors, {"format": "pt"})
     replace_assets(folder, own.assets, holds_model)
     write_atomically(unlinked(folder, "config.json"), _json(fields))
@@ -260,19 +273,38 @@ def _generation_config(
     return {GENERATION_CONFIG: _json(kept | now).encode()}
 
 
-def _arrays(model: Module, origin: Origin) -> dict[str, Any]:
-    """Weights that came in 16 bits go back to them, as long as no value changes by that."""
+def _merged_lazily(model: Module) -> tuple[Module, dict[str, Any]]:
+    """Return the plain model's structure, and its arrays. Each is merged only as it is written."""
     arrays = {leaf.id: leaf.array for leaf in FlatModule(model).variables()}
+    parts = {k: x for k, x in named_modules(model).items() if isinstance(x, nn.Parametrization)}
+    if not parts:
+        return model, arrays
+
+    def merged(id: str, like: Any) -> LazyTensor:
+        return LazyTensor(like.shape, like.dtype, lambda: to_numpy(parts[id].valid().compute()))
+
+    plain = jax.eval_shape(nn.remove_parametrizations, model)
+    leaves = FlatModule(plain).variables()
+    return plain, {x.id: merged(x.id, x.array) if x.id in parts else arrays[x.id] for x in leaves}
+
+
+def _narrowed(arrays: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    """Weights that came in 16 bits go back to them, as long as no value changes by that."""
     if origin.dtype not in ("bfloat16", "float16"):
         return arrays
-    narrowed = dict(arrays)
-    for id, array in arrays.items():
-        if array.dtype == jnp.float32:
-            with np.errstate(over="ignore"):
-                narrowed[id] = (wide := to_numpy(array)).astype(jnp.dtype(origin.dtype))
-            if not np.array_equal(narrowed[id].astype(np.float32), wide):
-                return arrays
-    return narrowed
+    dtype = jnp.dtype(origin.dtype)
+
+    def narrow(array: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return to_numpy(array).astype(dtype)
+
+    wide = {id: x for id, x in arrays.items() if x.dtype == jnp.float32}
+    for values in map(to_numpy, wide.values()):
+        if not np.array_equal(narrow(values).astype(np.float32), values):
+            return arrays
+        release_pages()
+    lazy = {id: LazyTensor(x.shape, dtype, functools.partial(narrow, x)) for id, x in wide.items()}
+    return arrays | lazy
 
 
 def _tensors(

@@ -51,7 +51,10 @@ def _stack(name: str, spec: TensorSpec, tensors: Record) -> None:
                 f"{tensors[names[0]].shape}."
             )
     if names:
-        tensors[name] = np.stack([tensors.pop(each) for each in names])
+        parts = [tensors.pop(each) for each in names]
+        dtype = np.concatenate([np.empty(0, x.dtype) for x in parts]).dtype
+        stack: Any = LazyTensor((len(parts), *parts[0].shape), dtype, lambda: np.stack(parts))
+        tensors[name] = stack
 
 
 def _split(name: str, group: list[TensorSpec], tensors: Record) -> list[TensorSpec]:

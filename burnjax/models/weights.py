@@ -11,18 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from burnjax import store
+from burnjax import train
 from burnjax.core import InputError, Module, Param
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule
+from burnjax.core.memory_maps import release_pages
 from burnjax.core.records import Record
 from burnjax.models.family import Family, Fields, head_of, renamed
 from burnjax.models.tensor_parts import as_in_model
-from burnjax.store._internal import TensorSpec, filled, plan_with, tensor_specs
+from burnjax.store._internal import TensorSpec, filled, plan_with, read_file, tensor_specs
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_COMPARED_BYTES = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Weights:
 
     @classmethod
     def read(cls, family: Family, fields: Fields, path: Path) -> Self:
-        tensors, prefixed, stored = {}, set(), store.read(path)
+        tensors, prefixed, stored = {}, set(), read_file(path).tensors
         prefixes = sorted((family.prefix, *family._other_prefixes), key=len, reverse=True)
         prefix = next((x for x in prefixes if any(name.startswith(x) for name in stored)), "")
         for name, tensor in stored.items():
@@ -66,12 +69,12 @@ class Weights:
             self.family._resolve_copies(config, self.tensors)
             tables = (self.named(config, f"embedding{x}.weight") for x in ("", ".token"))
             table = next((x for x in tables if x is not None), None)
-            if head is not None and table is not None and not np.array_equal(head, table):
+            if head is not None and table is not None and not _are_equal(head, table):
                 return config.replace(tie_embeddings=False)
         return config
 
     def into_model(
-        self, config: Any, dtype: DTypeLike | None, key: Array | None
+        self, config: Any, dtype: DTypeLike | None, key: Array | None, mesh: Mesh | None
     ) -> tuple[Module, Record, list[str]]:
         """Use up the tensors. With a `key`, the head is new, and so is a pooler that they lack.
 
@@ -81,6 +84,7 @@ class Weights:
         family, tensors = self.family, self.tensors
         self._check_layers(config, is_exact=False)
         model = self._blank(config, dtype)
+        model = model if mesh is None else train.shard(model, mesh)
         specs = file_specs(family, config, model, prefix="")
         family._resolve_copies(config, tensors)
         try:
@@ -115,12 +119,14 @@ class Weights:
         names = [x for x in tensors if x not in used and matches(x, ignored)]
         unused = {name: tensors.pop(name) for name in names}
         return {
-            self.prefix * (name in self.prefixed) + name: x.T if is_transposed(family, name) else x
+            self.prefix * (name in self.prefixed) + name: np.array(
+                x.T if is_transposed(family, name) else x
+            )
             for name, x in unused.items()
             if matches(name, family._towers)
             or not (
                 matches(name, family._buffers)
-                or (x.ndim == 2 and any(np.array_equal(x, y) for y in tensors.values()))
+                or (x.ndim == 2 and any(_are_equal(x, y) for y in tensors.values()))
             )
         }
 
@@ -156,6 +162,18 @@ class Weights:
 
     def _misfit(self, reason: str) -> InputError:
         return InputError(f"{self.path} does not fit its config.json: {reason}")
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """A part at a time, since both may be views of a file."""
+    if a.shape != b.shape:
+        return False
+    count = 1 + a.nbytes // _COMPARED_BYTES
+    for parts in zip(np.array_split(a, count), np.array_split(b, count), strict=True):
+        release_pages()
+        if not np.array_equal(*parts):
+            return False
+    return True
 
 
 def _with_drawn(model: Module, config: Any, ids: list[str], key: Any) -> Module:

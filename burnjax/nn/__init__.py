@@ -233,10 +233,18 @@ from burnjax.nn.pooling import (
     AvgPool1dConfig as AvgPool1dConfig,
     AvgPool2d as AvgPool2d,
     AvgPool2dConfig as AvgPool2dConfig,
+    AvgPool3d as AvgPool3d,
+    AvgPool3dConfig as AvgPool3dConfig,
+    LpPool1d as LpPool1d,
+    LpPool1dConfig as LpPool1dConfig,
+    LpPool2d as LpPool2d,
+    LpPool2dConfig as LpPool2dConfig,
     MaxPool1d as MaxPool1d,
     MaxPool1dConfig as MaxPool1dConfig,
     MaxPool2d as MaxPool2d,
     MaxPool2dConfig as MaxPool2dConfig,
+    MaxPool3d as MaxPool3d,
+    MaxPool3dConfig as MaxPool3dConfig,
 )
 from burnjax.nn.positional import (
     PositionalEncoding as PositionalEncoding,
@@ -264,6 +272,7 @@ from burnjax.nn.rnn import (
     RnnConfig as RnnConfig,
 )
 from burnjax.nn.rope import Rope as Rope, RopeConfig as RopeConfig, RopeScaling as RopeScaling
+from burnjax.nn.sharding import partition_specs as partition_specs
 from burnjax.nn.transformer import (
     TransformerBlock as TransformerBlock,
     TransformerBlockConfig as TransformerBlockConfig,

@@ -1,6 +1,7 @@
 """Attention: with grouped keys, RoPE, a sliding window, QK norm, a soft cap and a KV cache."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -60,6 +61,13 @@ class BaseAttention(Module):
     dropout: Dropout
     n_heads: int
     quiet_softmax: bool
+
+    tp_plan: ClassVar[Mapping[str, str]] = {
+        "query": "colwise",
+        "key": "colwise",
+        "value": "colwise",
+        "output": "rowwise",
+    }
 
     def _positioned(self, name: str, heads: Array, positions: Positions | None) -> Array:
         """Turn queries or keys of `[batch, steps, heads, d_head]` to `[batch, heads, ...]`."""

@@ -1,5 +1,6 @@
 """Mixture of experts: each token goes through the few MLPs that a router chooses for it."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import jax
@@ -124,6 +125,8 @@ class Experts(Module):
     up: GroupedLinear
     down: GroupedLinear
     activation: Module
+
+    tp_plan: ClassVar[Mapping[str, str]] = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
 
     def forward(self, x: Array, experts: Array, weights: Array) -> Array:
         """Return the weighted sum of each token's experts.

@@ -1,5 +1,8 @@
 """Feed-forward layers and gated linear units."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from jax import Array
 from pydantic import PositiveInt
 
@@ -29,6 +32,8 @@ class PositionWiseFeedForward(Module):
     linear_outer: Linear
     dropout: Dropout
     activation: Module
+
+    tp_plan: ClassVar[Mapping[str, str]] = {"linear_inner": "colwise", "linear_outer": "rowwise"}
 
     def forward(self, x: Array) -> Array:
         return self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
@@ -77,6 +82,8 @@ class GatedMlp(Module):
     down: Linear
     dropout: Dropout
     activation: Module
+
+    tp_plan: ClassVar[Mapping[str, str]] = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
 
     def forward(self, x: Array) -> Array:
         return self.down(self.dropout(ops.mul(self.activation(self.gate(x)), self.up(x))))

@@ -1,7 +1,8 @@
 """Linear attention: Gated DeltaNet."""
 
 import math
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,11 @@ class GatedDeltaNet(Module):
     gate: Linear
     output: Linear
     n_heads_qk: int
+
+    tp_plan: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("qkv", "decay", "beta", "gate"), "colwise"),
+        "output": "rowwise",
+    }
 
     def forward(
         self, x: Array, *, mask_pad: Array | None = None, segment_ids: Array | None = None

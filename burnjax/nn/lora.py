@@ -73,6 +73,10 @@ class Lora(Parametrization):
         frozen = parametrization.rows(self.base, indices)
         return ops.add(frozen, ops.linear(ops.embedding(down, indices), up))
 
+    def _split_along(self, dim: int) -> list[tuple[Any, int]]:
+        is_output = (dim == -1) == (self.layout == "row")
+        return [(self.base, dim), (self.lora_b, -1) if is_output else (self.lora_a, -2)]
+
     def _factors(self, a: Array, b: Array, layout: WeightLayout) -> tuple[Array, Array]:
         """Return the two matrices for a reader in that layout."""
         b = ops.mul_scalar(b, self.scale)

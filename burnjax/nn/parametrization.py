@@ -65,6 +65,11 @@ class Parametrization(Module, Computed):
     def _rows(self, indices: Array) -> Array:
         return ops.embedding(self.compute(), indices)
 
+    def _split_along(self, dim: int) -> list[tuple[Any, int]]:
+        """Return the parts that a split of the weight's dim -1 or -2 splits, each with its dim."""
+        parts = (x for _, x in children(self) if isinstance(x, Param | Parametrization))
+        return [(x, dim) for x in parts if shape_of(x) == self._shape]
+
 
 def dense_linear(x: Array, matrix: Array, bias: Array | None, layout: WeightLayout) -> Array:
     return (ops.linear if layout == "row" else linear_transposed)(x, matrix, bias)

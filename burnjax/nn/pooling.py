@@ -1,12 +1,16 @@
 """Pooling."""
 
+import math
+from collections.abc import Sequence
+
 from jax import Array
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from burnjax import ops
 from burnjax.core import Module
 from burnjax.nn.config import M, WeightlessConfig
-from burnjax.nn.padding import Padding1d, Padding2d, Pair, Triple, resolve_padding
+from burnjax.nn.padding import Padding1d, Padding2d, Padding3d, Pair, Triple, resolve_padding
+from burnjax.ops._internal import images, upcast_op
 
 
 class _PoolConfig(WeightlessConfig[M]):
@@ -20,6 +24,7 @@ class _PoolConfig(WeightlessConfig[M]):
             int or `(before, after)` for each spatial dim.
         dilation: The distance between the values that a window reads.
         count_include_pad: Whether the padding counts in the average, as zeros.
+        p: The order of the norm.
         ceil_mode: Whether to round the output's size up, which keeps a last, partial window.
     """
 
@@ -90,6 +95,34 @@ class MaxPool2dConfig(_PoolConfig[MaxPool2d]):
     ceil_mode: bool = False
 
 
+class MaxPool3d(Module):
+    """Takes the maximum of each window of `[batch, channels, depth, height, width]`.
+
+    It is `MaxPool2d` with three spatial dims. `MaxPool3dConfig` describes the options.
+    """
+
+    kernel_size: Triple
+    stride: Triple
+    padding: Padding3d
+    dilation: Triple
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        size, stride, dilation = self.kernel_size, self.stride, self.dilation
+        padding = resolve_padding(self.padding, x.shape, size, stride, dilation)
+        return ops.max_pool3d(x, size, stride, padding, dilation, self.ceil_mode)
+
+
+class MaxPool3dConfig(_PoolConfig[MaxPool3d]):
+    """Builds a `MaxPool3d`. A size is one int, or `(depth, height, width)`."""
+
+    kernel_size: Triple
+    strides: Triple | None = None
+    padding: Padding3d = "valid"
+    dilation: Triple = (1, 1, 1)
+    ceil_mode: bool = False
+
+
 class AvgPool1d(Module):
     """Averages each window of `[batch, channels, length]`.
 
@@ -146,6 +179,104 @@ class AvgPool2dConfig(_PoolConfig[AvgPool2d]):
     padding: Padding2d = "valid"
     count_include_pad: bool = True
     ceil_mode: bool = False
+
+
+class AvgPool3d(Module):
+    """Averages each window of `[batch, channels, depth, height, width]`.
+
+    It is `AvgPool2d` with three spatial dims. `AvgPool3dConfig` describes the options.
+    """
+
+    kernel_size: Triple
+    stride: Triple
+    padding: Padding3d
+    count_include_pad: bool
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        size, stride = self.kernel_size, self.stride
+        padding = resolve_padding(self.padding, x.shape, size, stride)
+        return ops.avg_pool3d(x, size, stride, padding, self.count_include_pad, self.ceil_mode)
+
+
+class AvgPool3dConfig(_PoolConfig[AvgPool3d]):
+    """Builds an `AvgPool3d`. A size is one int, or `(depth, height, width)`."""
+
+    kernel_size: Triple
+    strides: Triple | None = None
+    padding: Padding3d = "valid"
+    count_include_pad: bool = True
+    ceil_mode: bool = False
+
+
+class LpPool1d(Module):
+    """Takes the Lp norm of each window of `[batch, channels, length]`, as `LpPool2d` does."""
+
+    kernel_size: int
+    stride: int
+    p: float
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        x = images("LpPool1d", 1, x)
+        return _lp_pool(x, (self.kernel_size,), (self.stride,), self.p, self.ceil_mode)
+
+
+class LpPool1dConfig(_PoolConfig[LpPool1d]):
+    """Builds an `LpPool1d`."""
+
+    kernel_size: PositiveInt
+    stride: PositiveInt | None = None
+    p: PositiveFloat = 2.0
+    ceil_mode: bool = False
+
+
+class LpPool2d(Module):
+    """Takes the Lp norm of each window of `[batch, channels, height, width]`.
+
+        y = sum(abs(x) ** p) ** (1 / p)
+
+    PyTorch's `LPPool2d` takes no absolute value, and scales up a partial window. A window of zeros
+    has the gradient 0.
+
+    >>> round(nn.LpPool2dConfig((1, 2)).init()(np.array([[[[3.0, -4.0]]]])).item(), 4)
+    5.0
+    """
+
+    kernel_size: Pair
+    stride: Pair
+    p: float
+    ceil_mode: bool
+
+    def forward(self, x: Array) -> Array:
+        x = images("LpPool2d", 2, x)
+        return _lp_pool(x, self.kernel_size, self.stride, self.p, self.ceil_mode)
+
+
+class LpPool2dConfig(_PoolConfig[LpPool2d]):
+    """Builds an `LpPool2d`. A size is one int, or `(height, width)`."""
+
+    kernel_size: Pair
+    strides: Pair | None = None
+    p: PositiveFloat = 2.0
+    ceil_mode: bool = False
+
+
+def _lp_pool(
+    x: Array, sizes: Sequence[int], strides: Sequence[int], p: float, ceil_mode: bool
+) -> Array:
+    # Zeros fill a partial window, unless it would start beyond the input.
+    overhangs = [
+        (0, min(x, y) - 1 if ceil_mode else 0) for x, y in zip(sizes, strides, strict=True)
+    ]
+    average = ops.avg_pool1d if len(sizes) == 1 else ops.avg_pool2d
+    means = average(_power(ops.abs(upcast_op(x)), p), sizes, strides, overhangs)
+    return ops.cast(_power(ops.mul_scalar(means, math.prod(sizes)), 1 / p), x.dtype)
+
+
+def _power(x: Array, exponent: float) -> Array:
+    """Below an exponent of 1, the slope at 0 would be infinite."""
+    return ops.mask_fill(ops.powf_scalar(ops.mask_fill(x, x == 0, 1), exponent), x == 0, 0)
 
 
 class AdaptiveAvgPool1d(Module):

@@ -81,6 +81,12 @@ class Quantized(Parametrization):
             self._filled_up(x), self.data.array, self.scale.value, sizes
         )
 
+    def _split_along(self, dim: int) -> list[tuple[Any, int]]:
+        if (dim == -1) == (self.layout == "row"):
+            return [(self.data, -3), (self.scale, -2)]
+        has_blocks = self.scale.array.shape[-1] > 1
+        return [(self.data, -2), (self.scale, -1)] if has_blocks else [(self.data, -1)]
+
     def _filled_up(self, x: Array, dim: int = -1) -> Array:
         """Give an input zeros for the rest of the last block."""
         lacking = quantized_width(self.data.array) - self.d_input

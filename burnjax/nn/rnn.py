@@ -22,7 +22,7 @@ from burnjax.nn.checks import nan_unless, sequences
 from burnjax.nn.config import LayerConfig, M
 from burnjax.nn.initializers import Initializer, XavierNormal
 from burnjax.nn.linear import Linear, LinearConfig
-from burnjax.ops._internal import autocasting, gru_steps, lstm_steps
+from burnjax.ops._internal import autocasting, gru_steps, lstm_steps, on_auto_axes
 
 S = TypeVar("S")
 Cell = Callable[[S, Array], tuple[S, Array]]
@@ -152,6 +152,7 @@ class Recurrent(Module, Generic[S]):
 
 
 @jax.jit  # Or each eager call would compile its loop again.
+@on_auto_axes
 def _unroll(layer: Recurrent[Any], x: Array, state: Any, lengths: Array | None) -> Any:
     """Run over `[steps, batch, d_input]`. The input is projected once, before the loop."""
     is_real = None

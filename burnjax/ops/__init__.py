@@ -7,6 +7,7 @@ traced. A negative `dim` counts from the end.
 
 from burnjax._utils.exports import list_exports as _list_exports
 from burnjax.ops.backends.registry import register as _register_backends
+from burnjax.ops.base.mesh_axes import take_explicit_axes as _take_explicit_axes
 from burnjax.ops.nn.activation import (
     celu as celu,
     elu as elu,
@@ -67,10 +68,12 @@ from burnjax.ops.nn.normalization import (
 from burnjax.ops.nn.pooling import (
     avg_pool1d as avg_pool1d,
     avg_pool2d as avg_pool2d,
+    avg_pool3d as avg_pool3d,
     max_pool1d as max_pool1d,
     max_pool1d_with_indices as max_pool1d_with_indices,
     max_pool2d as max_pool2d,
     max_pool2d_with_indices as max_pool2d_with_indices,
+    max_pool3d as max_pool3d,
 )
 from burnjax.ops.nn.rnnt import rnnt_loss as rnnt_loss
 from burnjax.ops.tensor.arithmetic import (
@@ -247,4 +250,5 @@ from burnjax.ops.tensor.unary import (
 )
 
 _list_exports(globals())
+_take_explicit_axes(globals(), but=("device", "to_device"))
 _register_backends()

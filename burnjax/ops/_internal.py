@@ -18,6 +18,7 @@ from burnjax.ops.base.index_checks import (
 )
 from burnjax.ops.base.kernels.grouped import group_bounds
 from burnjax.ops.base.kernels.quantized import dequantized, quantized_width
+from burnjax.ops.base.mesh_axes import on_auto_axes
 from burnjax.ops.base.primitive import Primitive, allow_promotion
 from burnjax.ops.base.recorder import Recorder, one_op
 from burnjax.ops.base.shapes import unbroadcast

@@ -30,6 +30,10 @@ class Cluster:
     def __bool__(self) -> bool:
         return self != Cluster()
 
+    @property
+    def size(self) -> int:
+        return max(self.num_processes or int(os.environ.get("SLURM_NTASKS", 1)), 1)
+
     def join(self, devices: int | str | None) -> None:
         """Call this before JAX first uses a device. `devices` is how many this process wants."""
         self._check()
@@ -62,7 +66,7 @@ class Cluster:
         if present is not None and (rank + 1) * count > present:
             raise InputError(
                 f"{rank + 1} processes on this host want {count} GPUs each, but "
-                f"CUDA_VISIBLE_DEVICES has {present}. Start fewer, or lower train.devices."
+                f"CUDA_VISIBLE_DEVICES has {present}. Start fewer, or ask for fewer devices."
             )
         return list(range(rank * count, (rank + 1) * count))
 

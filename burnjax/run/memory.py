@@ -5,24 +5,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import psutil
+from jax.sharding import Mesh
 
 from burnjax.core import InputError, Module
-from burnjax.core.devices import devices_of
+from burnjax.train._internal import DeviceMesh, bytes_on_each_device, max_bytes
 
 _TRAINING = "Training needs about five times the model's size."
 
 
-def check_fits(model: Module, state: Any = None) -> None:
+def check_fits(model: Module, state: Any = None, mesh: Mesh | None = None) -> None:
     """Both may be mere shapes. `state` is all that training keeps, the model included.
 
-    A lower bound is enough here. Whatever else runs out of memory ends the run when it does.
+    This is a lower bound. The Learner checks the whole step, once that is compiled.
     """
-    if _bytes(model if state is None else state) > (limit := _max_bytes()):
+    devices = DeviceMesh.declared(mesh, model)
+    needed = bytes_on_each_device(model if state is None else state, devices)
+    if needed > (limit := max_bytes(devices)):
         raise InputError(
-            f"{_size_of(model)}, but there is room for {limit / 1e9:,.1f} GB. {_TRAINING} "
-            "Choose a smaller model."
+            f"{_size_of(model)}, and the run needs at least {needed / 1e9:,.1f} GB on each device, "
+            f"but there is room for {limit / 1e9:,.1f} GB. {_TRAINING} Choose a smaller model, "
+            "give train.mesh more devices on its fsdp or tensor axis, or train only adapters, with "
+            "model.lora and model.quantize."
         )
 
 
@@ -45,19 +48,5 @@ def noting_size(make_model: Callable[[], Module]) -> Iterator[None]:
 
 
 def _size_of(model: Module) -> str:
-    size = _bytes(model) / 1e9
+    size = bytes_on_each_device(model, DeviceMesh()) / 1e9
     return f"The model has {model.num_params():,} parameters, which take {size:,.1f} GB"
-
-
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _max_bytes() -> int:
-    stats: Any = devices_of(jnp.zeros(()))[0].memory_stats() or {}  # Of the default device.
-    if "bytes_limit" in stats:
-        return int(stats["bytes_limit"])
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with contextlib.suppress(AttributeError):  # Only Linux and FreeBSD have `ulimit -v`.
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-    return int(min(limit for limit in limits if limit > 0))

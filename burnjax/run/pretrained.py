@@ -35,9 +35,11 @@ _LUMA = (0.299, 0.587, 0.114)  # The shares of red, green and blue in the grey t
 
 def model_of_run(run: Path, trust_code: bool, options: dict[str, Any]) -> Any:
     """Return what `models.from_pretrained` does for a run, with those options."""
+    is_changed = any(value is not None for value in options.values())
     with plugins.command_scope(trust_code=trust_code):
-        model = _as_pretrained(run, _merged(load_run(run)))
-    if all(value is None for value in options.values()):
+        trained = load_run(run, to_save=is_changed)
+        model = _as_pretrained(run, _to_save(trained) if is_changed else _merged(trained))
+    if not is_changed:
         return model
     with tempfile.TemporaryDirectory() as folder:
         models.save_pretrained(model, folder)
@@ -46,7 +48,7 @@ def model_of_run(run: Path, trust_code: bool, options: dict[str, Any]) -> Any:
 
 def export_folder(run: Path, trained: Trained, folder: Path) -> None:
     with _exporting(run, "hub"):
-        models.save_pretrained(_for_transformers(run, _merged(trained)), folder)
+        models.save_pretrained(_for_transformers(run, _to_save(trained)), folder)
 
 
 def export_adapter(run: Path, trained: Trained, folder: Path) -> None:
@@ -82,6 +84,11 @@ def _exporting(run: Path, format: str) -> Iterator[None]:
 def _merged(trained: Trained) -> Trained:
     model = nn.remove_parametrizations(trained.model).require_grad()
     return dataclasses.replace(trained, model=model)
+
+
+def _to_save(trained: Trained) -> Trained:
+    """No weight of a language model changes, so `save_pretrained` may merge them one at a time."""
+    return trained if getattr(trained.model, "_predicts_next_token", False) else _merged(trained)
 
 
 def _for_transformers(run: Path, trained: Trained) -> Any:

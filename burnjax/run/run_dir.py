@@ -107,7 +107,10 @@ def check_same_run(folder: Path, resolved: Toml, fingerprint: DataFingerprint) -
     length = "train.max_steps" if "train.max_steps" in new else "train.epochs"
     is_longer: bool = new[length] > old.get(length, math.inf)
     free = (*_MAY_CHANGE_ON_RESUME, *[length] * is_longer)
-    fixed = ({key: x for key, x in each.items() if key not in free} for each in (old, new))
+    fixed = (
+        {key: x for key, x in each.items() if not {key, key.rpartition(".")[0]} & {*free}}
+        for each in (old, new)
+    )
     changes = changed_settings(*fixed)
     if (folder / PROVENANCE).exists() and not fingerprint.matches(read_provenance(folder)):
         changes.append("The data is not what the run began with.")

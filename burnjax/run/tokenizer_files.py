@@ -27,6 +27,15 @@ def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, max_length: int) -> d
     return {name: json.dumps(content).encode() for name, content in files.items()}
 
 
+def vocabulary_of(tokenizer: Tokenizer | bytes) -> dict[int, str]:
+    """Return each id's token, of a tokenizer or of a tokenizer.json."""
+    settings = _settings(tokenizer) if isinstance(tokenizer, Tokenizer) else json.loads(tokenizer)
+    own = settings["model"]["vocab"]  # Unigram's is a list, with scores.
+    pairs = own.items() if isinstance(own, dict) else ((x[0], id) for id, x in enumerate(own))
+    added = {each["id"]: each["content"] for each in settings.get("added_tokens", ())}
+    return {id: token for token, id in pairs} | added
+
+
 def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     """Return the tokenizer.json that gives the same ids."""
     if isinstance(tokenizer, ByteTokenizer):

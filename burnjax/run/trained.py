@@ -17,6 +17,7 @@ from burnjax.run.config.run_config import RunConfig
 from burnjax.run.origin import stored_origin, with_run_origin
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import task_of
+from burnjax.store._internal import load_views
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Trained:
     data_keys_set: frozenset[str]  # By the overrides.
 
 
-def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
+def load_run(run: Path, overrides: Sequence[str] = (), *, to_save: bool = False) -> Trained:
+    """A language model that is only `to_save` stays in its file, and so may exceed memory."""
     summary = run_dir.read_summary(run)
     status, finished = summary.get("status"), run_dir.last_finished(summary)
     if finished is None:
@@ -51,7 +53,8 @@ def load_run(run: Path, overrides: Sequence[str] = ()) -> Trained:
         config = RunConfig.from_tables(tables, str(run / run_dir.CONFIG))
         preprocessing = with_class_options(preprocessing, config.train)
         blank = config.model.to_load_into(preprocessing, jax.random.key(config.top.seed))
-    model = store.load(blank, run / run_dir.MODEL).valid()
+    load = load_views if to_save and getattr(blank, "_predicts_next_token", False) else store.load
+    model = load(blank, run / run_dir.MODEL).valid()
     model = task_of(preprocessing).for_inference(model, config.train)
     if config.model.kind is None or config.model.kind.family is not None:
         origin = stored_origin(run) or origin_of(model)

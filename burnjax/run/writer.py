@@ -75,6 +75,11 @@ class Writer:
         model, preprocessing = trained.model, trained.preprocessing
         if isinstance(task_of(preprocessing), SequenceTask):
             raise InputError(f"{run} answers a table's rows. Use burnjax predict.")
+        if preprocessing.tokenizer is None and trained.config.kinds["data"] == "tokens":
+            raise InputError(
+                f"{run} was trained on tokens without data.tokenizer, so it cannot read a text. In "
+                "Python, models.from_pretrained loads it, and its generate takes tokens."
+            )
         if preprocessing.tokenizer is None or task_of(preprocessing).has_targets:
             raise InputError(f"{run} is no language model. For a classifier, use burnjax predict.")
         if not hasattr(model, "stream"):

@@ -1,6 +1,8 @@
 """Saving a module to a file, and loading one."""
 
 import dataclasses
+import functools
+import mmap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -16,6 +18,7 @@ from burnjax.core.constants import Constants, bare_arrays, constants_of, with_co
 from burnjax.core.devices import to_numpy
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
+from burnjax.core.memory_maps import release_pages
 from burnjax.core.records import (
     Precision,
     Record,
@@ -24,6 +27,7 @@ from burnjax.core.records import (
     shaped_as_stored,
     take_arrays,
 )
+from burnjax.core.sharding import is_spread, writing_together
 from burnjax.nn._internal import advice_on_base
 from burnjax.store.adapters import ADAPTERS, tensor_specs
 from burnjax.store.adapters.tensor_spec import TensorSpec
@@ -58,7 +62,8 @@ def save(
     """Write a model's Params, States and constants, and the scale of any LoRA adapters, to a file.
 
     A failed save leaves the old file intact. A file that is replaced keeps its mode, and a link
-    stays one.
+    stays one. If the model is sharded over several processes, each must call this, and the first
+    writes.
 
     Args:
         model: The module to save.
@@ -92,10 +97,14 @@ def save(
         specs = [TensorSpec(leaf.id, (leaf.id,), leaf.array.shape) for leaf in leaves]
     arrays = {id: leaf.array for leaf in leaves for id in leaf.ids}
     tensors = {spec.name: lazy_tensor(spec, arrays, precision) for spec in specs}
-    if frozen:
-        safetensors_file.write(path, tensors, layout, constants_of(model), checksum(frozen))
-    else:
+    if write is not safetensors_file.write:
+        if any(map(is_spread, arrays.values())):
+            raise ValueError("save got a model on several processes, which needs .safetensors.")
         write(path, tensors, layout, constants_of(model))
+        return
+    with writing_together(model) as writes:
+        marks = constants_of(model), checksum(frozen) if frozen else None
+        safetensors_file.write(path if writes else None, tensors, layout, *marks)
 
 
 def lazy_tensor(spec: TensorSpec, arrays: Mapping[str, Any], precision: Precision) -> LazyTensor:
@@ -145,6 +154,25 @@ def load(
         True
     """
     _check_arguments("load", model, layout or "burn")
+    return _load(model, path, layout, top_level_key, rename, skip, partial, on_report)
+
+
+def load_views(model: M, path: Path) -> M:
+    """Return a model of views of the file, which takes no memory. It serves only to be saved."""
+    return _load(model, path, None, None, (), (), partial=False, on_report=None, places=False)
+
+
+def _load(
+    model: M,
+    path: str | PathLike[str] | Mapping[str, Any],
+    layout: Layout | None,
+    top_level_key: str | None,
+    rename: Renames,
+    skip: Sequence[str],
+    partial: bool,
+    on_report: Callable[[LoadReport], object] | None,
+    places: bool = True,
+) -> M:
     source = "the tree" if isinstance(path, Mapping) else str(path)
     tensors, stated, is_certain, frozen_checksum, constants = (
         from_tree(path) if isinstance(path, Mapping) else read_file(Path(path))
@@ -170,13 +198,13 @@ def load(
                 f"in the layout {plan.layout!r}, {plan.report}\n"
                 "Pass another layout, rename, skip, or partial=True."
             )
-        loaded = filled(model, plan, tensors)
+        loaded = filled(model, plan, tensors, places)
     except ValueError as error:
         raise InputError(
             f"Cannot load {source} into this {type(model).__name__}: {error}"
         ) from None
     if plan.report.problems and on_report is None:
-        warnings.warn(f"Loaded only a part of {source}: {plan.report}", stacklevel=2)
+        warnings.warn(f"Loaded only a part of {source}: {plan.report}", stacklevel=3)
     return loaded
 
 
@@ -210,22 +238,38 @@ def _without_frozen(model: Module, plan: Plan, stated: str) -> Plan:
     return dataclasses.replace(plan, report=whole)
 
 
-def filled(model: M, plan: Plan, tensors: Record) -> M:
+def filled(model: M, plan: Plan, tensors: Record, places: bool = True) -> M:
     """Empty `tensors` as the model fills, so that the weights are held about once."""
     found: Record = {}
     for spec in plan.specs:
-        found |= dict(zip(spec.ids, spec.split(tensors[spec.name]), strict=True))
+        found |= dict(zip(spec.ids, _parts_of(spec, tensors[spec.name]), strict=True))
     tensors.clear()
     flat, wanted = FlatModule(model), set(plan.report.loaded)
-    arrays, problems = take_arrays([x for x in flat.variables() if x.id in wanted], found)
+    leaves = [x for x in flat.variables() if x.id in wanted]
+    arrays, problems = take_arrays(leaves, found, places=places)
     if problems:
         raise InputError("\n  ".join(problems))
     return flat.with_arrays(arrays)
 
 
+def _parts_of(spec: TensorSpec, tensor: Any) -> list[Any]:
+    if not isinstance(tensor, LazyTensor):
+        return spec.split(tensor)
+
+    def part(number: int) -> NDArray[Any]:
+        return spec.split(tensor.compute())[number]
+
+    numbers = range(len(spec.ids))
+    return [LazyTensor(spec.part_shape, tensor.dtype, functools.partial(part, x)) for x in numbers]
+
+
 def read(path: str | PathLike[str]) -> Record:
     """Return a file's tensors as NumPy arrays, under its own names and in its own layout."""
-    return read_file(Path(path)).tensors
+    tensors = read_file(Path(path)).tensors
+    for name, tensor in tensors.items():
+        tensors[name] = tensor.copy() if isinstance(tensor.base, mmap.mmap) else tensor
+        release_pages()
+    return tensors
 
 
 def _check_arguments(caller: str, model: object, layout: str) -> None:

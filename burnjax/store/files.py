@@ -1,5 +1,6 @@
 """Choosing a format by a file's name."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,10 +23,11 @@ def _read_bin(path: Path) -> Contents:
     return burn_record.refuse_bincode(path)
 
 
+_map_safetensors = functools.partial(safetensors_file.read, maps=True)
 _READERS: dict[str, Callable[[Path], Contents]] = {
-    ".safetensors": safetensors_file.read,
+    ".safetensors": _map_safetensors,
     ".bin.index.json": lambda index: safetensors_file.read_shards(index, pytorch_file.read),
-    ".index.json": safetensors_file.read_shards,
+    ".index.json": lambda index: safetensors_file.read_shards(index, _map_safetensors),
     ".bpk": burnpack.read,
     ".mpk": burn_record.read_msgpack,
     ".mpk.gz": burn_record.read_msgpack,
@@ -47,6 +49,7 @@ _WRITERS: dict[str, Writer] = {
 
 
 def read_file(path: Path) -> Contents:
+    """The tensors may be read-only views of the file, so copy those that are to last."""
     for suffix, read in _READERS.items():
         if path.name.lower().endswith(suffix):
             return read(path)

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from burnjax import ops
 from burnjax.core.backend_registry import Autodiff, Backend, backend, current_backend
 from burnjax.testing.assertions import (
+    QUICK_COMPILE,
     Function,
     assert_close,
     compiled,
@@ -123,6 +125,24 @@ class OpSuite:
         dtypes = ["bfloat16", "float16"] if CASES[op].kinds[0] == "float" else []
         for_calls(op, check, self.examples // 2, dtypes)
 
+    @pytest.mark.parametrize("op", [op for op, case in CASES.items() if case.reads_arrays])
+    def test_works_on_explicit_mesh_axes(self, op: str) -> None:
+        devices = [jax.local_devices()[0], _second_device()]
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=devices)
+        turns = itertools.count()
+
+        def check(call: Call) -> None:
+            function, turn = functools.partial(value_and_gradients, call.function), next(turns)
+            inputs = [_split(x, mesh, turn + at) for at, x in enumerate(call.inputs)]
+            # jit would drop an input that is read only for its shape, and with it the devices.
+            run = jax.jit(function, keep_unused=True, compiler_options=QUICK_COMPILE)
+            with jax.set_mesh(mesh if turn % 2 else None):
+                actual = run(*inputs)
+            expected = run(*call.inputs)
+            assert_close("The result", actual, expected, "one device", _FLOAT32_TOLERANCE)
+
+        for_calls(op, check, self.examples // 2, sides=(2, 4, 6))
+
     @pytest.mark.parametrize("op", [op for op, case in CASES.items() if not case.reads_arrays])
     def test_creates_on_the_device_asked_for(self, op: str) -> None:
         device = _second_device()
@@ -144,6 +164,13 @@ def _second_device() -> Any:
     if len(jax.local_devices()) < 2:
         pytest.skip("Needs two devices. JAX_NUM_CPU_DEVICES=2 simulates them on a CPU.")
     return jax.local_devices()[1]
+
+
+def _split(x: Any, mesh: Mesh, turn: int) -> Any:
+    """Shard one of the dims that the mesh divides, if there is any."""
+    dims = [dim for dim, size in enumerate(x.shape) if size % mesh.size == 0]
+    spec = [None] * dims[turn % len(dims)] + ["x"] if dims else []
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def _both(function: Function, inputs: Sequence[Any]) -> Any:

@@ -15,6 +15,7 @@ from burnjax.train.losses import (
     classification as classification,
     regression as regression,
 )
+from burnjax.train.mesh import init_sharded as init_sharded, shard as shard
 from burnjax.train.next_token import (
     language_modelling as language_modelling,
     token_log_probs as token_log_probs,

@@ -6,13 +6,7 @@ from burnjax.train.checkpoint.fingerprint import changed_settings
 from burnjax.train.checkpoint.lock import locked
 from burnjax.train.checkpoint.manager import CHECKPOINTS_FOLDER
 from burnjax.train.checkpoint.resume import refuse_changes
-from burnjax.train.distributed import (
-    DeviceMesh,
-    chosen_devices,
-    host,
-    make_cpu_devices,
-    processes_agree,
-)
+from burnjax.train.distributed import DeviceMesh, host, mesh_for, processes_agree
 from burnjax.train.history import (
     METRICS_FILE,
     HistoryEntry,
@@ -24,6 +18,8 @@ from burnjax.train.history import (
     write_history,
 )
 from burnjax.train.learner import learner_from_options, predictions
+from burnjax.train.memory import bytes_on_each_device, max_bytes
+from burnjax.train.mesh import MeshLike, make_cpu_devices, make_mesh
 from burnjax.train.options import FREE_ON_RESUME, LearnerOptions
 from burnjax.train.output import Loss
 from burnjax.train.post_training.dpo import reference_output

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -11,6 +12,16 @@ from burnjax.train.checkpoint.format import Position
 from burnjax.train.distributed import DeviceMesh, StopFlag
 from burnjax.train.history import HistoryEntry
 from burnjax.train.step.state import StepReport, TrainState
+from burnjax.train.throughput import peak_flops
+
+
+class TimedStep(NamedTuple):
+    end: float
+    rows: int
+    batches: int
+    tokens: float
+    flops: float
+    steps: int = 1
 
 
 @dataclasses.dataclass
@@ -36,7 +47,7 @@ class Progress:
     batch: int
     _position: Position
     _stop_flag: StopFlag
-    _step_times: deque[tuple[float, int, int]]  # When each ended, with its rows and its batches.
+    _step_times: deque[TimedStep]
     _mesh: DeviceMesh
     max_steps: int | None = None
     report: StepReport | None = None
@@ -66,12 +77,23 @@ class Progress:
     @property
     def rows_per_second(self) -> float | None:
         """The throughput of the latest steps, once there are two, if the batches have rows."""
-        return self._rates()[0] or None
+        return self._rate("rows")
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Likewise, for a ready language model: over all devices, and without padding."""
+        return self._rate("tokens")
+
+    @property
+    def mfu(self) -> float | None:
+        """Its model FLOPs utilization, from 0 to 1, if the devices' peak is known."""
+        rate, peak = self._rate("flops"), peak_flops(self._mesh)
+        return rate / peak if rate and peak else None
 
     @property
     def seconds_left(self) -> float | None:
         """An estimate for the rest of training, without the validations."""
-        _, rate, step_rate = self._rates()
+        rate, step_rate = self._rate("batches"), self._rate("steps")
         if self.max_steps is not None and step_rate:
             return (self.max_steps - self.step) / step_rate
         if self.batches is None or not rate:
@@ -81,17 +103,15 @@ class Progress:
     @property
     def memory_bytes(self) -> int:
         """In use on the first device, or on a CPU by the process."""
-        device = self._mesh.own_device
-        stats = (device and device.memory_stats()) or {}
+        devices = self._mesh.own_devices
+        stats = (devices[0].memory_stats() if devices else None) or {}
         return int(stats.get("bytes_in_use") or psutil.Process().memory_info().rss)
 
-    def _rates(self) -> Sequence[float | None]:
-        """Rows, batches and steps a second."""
+    def _rate(self, name: str) -> float | None:
         times = self._step_times.copy()  # The dashboard asks from another thread.
-        if len(times) < 2 or (seconds := times[-1][0] - times.popleft()[0]) <= 0:
-            return None, None, None
-        counts = *(sum(each[at] for each in times) for at in (1, 2)), len(times)
-        return [count / seconds for count in counts]
+        if len(times) < 2 or (seconds := times[-1].end - times.popleft().end) <= 0:
+            return None
+        return sum(getattr(each, name) for each in times) / seconds or None
 
 
 class Callback:

@@ -1,10 +1,11 @@
-"""Data parallelism and FSDP: the devices and processes of a run, and where its arrays lie."""
+"""The devices and processes of a run, and where its arrays lie."""
 
 import contextlib
 import functools
 import json
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -12,24 +13,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+from numpy.typing import NDArray
 
 from burnjax.core import InputError, Module
 from burnjax.core.devices import Device, to_numpy
 from burnjax.core.dtypes import as_plain
+from burnjax.core.flatten import FlatModule
+from burnjax.core.sharding import (
+    DATA_AXIS,
+    FSDP_AXIS,
+    TENSOR_AXIS,
+    axes_of,
+    is_spread,
+    mesh_sharding,
+    replicated,
+    with_auto_axes,
+)
+from burnjax.nn import partition_specs
+from burnjax.nn._internal import partition_spec
+from burnjax.train.mesh import chosen_devices, make_mesh, mesh_of_model, put
+from burnjax.train.options import LearnerOptions
 from burnjax.train.signals import Received
 
 T = TypeVar("T")
-
-_AXIS = "batch"
-
-
-def make_cpu_devices(count: int | str | None) -> None:
-    """Have the CPU appear as `count` devices, which JAX allows only before its first use."""
-    has_asked = jax.config.jax_num_cpu_devices > 0
-    if isinstance(count, int) and count > 1 and not has_asked:
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", count)
+Specs = Mapping[str, PartitionSpec]
 
 
 def host() -> Device | None:
@@ -39,98 +47,143 @@ def host() -> Device | None:
     return None
 
 
-def chosen_devices(count: int | str | None) -> list[Device]:
-    """Return the first `count` devices of each process, in the order of the processes."""
-    by_process = [jax.local_devices(process) for process in range(jax.process_count())]
-    present = min(map(len, by_process))
-    wanted = present if count == "all" else int(count or 1)
-    if wanted > present:
-        advice = "Ask for fewer"
-        if jax.default_backend() == "cpu":
-            advice += f", or set JAX_NUM_CPU_DEVICES={wanted} before Python starts"
-        raise InputError(f"devices is {wanted}, but JAX has only {present} here. {advice}.")
-    return [device for devices in by_process for device in devices[:wanted]]
+def mesh_for(options: LearnerOptions) -> Mesh:
+    """`devices` and `sharding` are short for a mesh of one axis."""
+    axis = FSDP_AXIS if options.sharding == "fsdp" else DATA_AXIS
+    sizes: Any = options.mesh or {axis: len(chosen_devices(options.devices))}
+    return make_mesh(sizes)
 
 
 class DeviceMesh:
-    """`replicated` and `by_row` are shardings. Where they are None, JAX places the arrays."""
+    """`replicated` and `by_row` are shardings. Without a mesh they are None, and JAX places arrays.
 
-    def __init__(self, devices: list[Device], splits_state: bool = False) -> None:
-        self.devices, self.splits_state = devices, splits_state and len(devices) > 1
-        self.replicated: Any = make_single_device_sharding(devices[0]) if devices else None
+    `specs` has those of one model's arrays, by id.
+    """
+
+    def __init__(self, mesh: Mesh | None = None, specs: Specs | None = None) -> None:
+        self.devices: list[Device] = [] if mesh is None else list(mesh.devices.flat)
+        self.sizes = {} if mesh is None else {k: n for k, n in mesh.shape.items() if n > 1}
+        self.mesh, self.specs = mesh, specs if specs and self.sizes else {}
+        self.replicated: Any = make_single_device_sharding(self.devices[0]) if mesh else None
         self.by_row: Any = self.replicated
-        if len(devices) > 1:
-            mesh = Mesh(devices, (_AXIS,), (AxisType.Auto,))
+        split = {name for spec in self.specs.values() for x in spec for name in axes_of(x)}
+        others = (split | {TENSOR_AXIS}) - {DATA_AXIS, FSDP_AXIS}
+        row_axes = tuple(name for name in self.sizes if name not in others)
+        if mesh is not None and self.sizes:
             self.replicated = NamedSharding(mesh, PartitionSpec())
-            self.by_row = NamedSharding(mesh, PartitionSpec(_AXIS))
-        self.processes = len({device.process_index for device in devices}) or 1
-        self.own_device = next((d for d in devices if d.process_index == jax.process_index()), None)
+            self.by_row = NamedSharding(mesh, PartitionSpec(row_axes or None))
+        self.splits_weights = bool(split)
+        self.row_shards = math.prod(self.sizes[name] for name in row_axes)
+        self.processes = len({device.process_index for device in self.devices}) or 1
+        self.own_devices = [x for x in self.devices if x.process_index == jax.process_index()]
         self.is_first = self.processes == 1 or jax.process_index() == 0
 
     @classmethod
-    def choose(cls, model: Module, devices: int | str | None, sharding: str) -> Self:
-        if devices is not None or jax.process_count() > 1:
-            return cls(chosen_devices(devices), sharding == "fsdp")
-        own = model.devices()
-        return cls(own if len(own) == 1 else [])  # A model that its user sharded stays so.
+    def declared(cls, mesh: Mesh | None, model: Module) -> Self:
+        return cls(mesh, partition_specs(model, mesh.shape) if mesh and mesh.size > 1 else {})
 
-    def _for_weights(self, array: Any) -> Any:
-        shape = array.shape if self.splits_state and array.size else ()
-        dims = [dim for dim, size in enumerate(shape) if size % len(self.devices) == 0]
-        if not dims:
+    @classmethod
+    def choose(cls, model: Module, options: LearnerOptions) -> Self:
+        """A model that its user has sharded stays so."""
+        own, asks = mesh_of_model(model), bool(options.mesh or options.devices)
+        if own is None:
+            if asks or jax.process_count() > 1:
+                return cls.declared(mesh_for(options), model)
+            devices = model.devices()
+            return cls(Mesh(devices, (DATA_AXIS,)) if len(devices) == 1 else None)
+        declared, leaves = partition_specs(model, own.shape), FlatModule(model).leaves
+        given = {x.id: _trimmed(x.array.sharding.spec) for x in leaves if mesh_sharding(x.array)}
+        kept = cls(with_auto_axes(own), declared | given)
+        if not asks:
+            return kept
+        asked = cls.declared(mesh_for(options), model)
+        if not any(spec and spec != declared[id] for id, spec in given.items()):
+            return asked
+        if kept.sizes != asked.sizes and (options.mesh or own.size != len(asked.devices)):
+            raise InputError(
+                f"The model is sharded by hand on the mesh {kept.sizes}, but the Learner was given "
+                f"{asked.sizes or 'one device'}. To keep its shardings, leave out mesh and "
+                "devices. To replace them, pass the model through train.shard."
+            )
+        return kept
+
+    def sharding_of(self, path: Any, array: Any) -> Any:
+        """What an optimizer keeps under a weight's id is split as that weight is."""
+        if not self.splits_weights:
             return self.replicated
-        dim = max(dims, key=array.shape.__getitem__)
-        return self.replicated.update(spec=PartitionSpec(*[None] * dim, _AXIS))
+        names = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        ids = (".".join(names[start:]) for start in range(len(names)))
+        spec = next((self.specs[id] for id in ids if id in self.specs), None)
+        if spec is None or not self._fits(spec, array.shape):
+            spec = partition_spec(array.shape, self.sizes)
+        return self.replicated.update(spec=spec)
+
+    def _fits(self, spec: PartitionSpec, shape: tuple[int, ...]) -> bool:
+        counts = [math.prod(self.sizes.get(name, 1) for name in axes_of(x)) for x in spec]
+        return len(counts) <= len(shape) and not np.any(np.mod(shape[: len(counts)], counts))
 
     def split(self, weights: T) -> T:
         """Under jit, do as `put_weights` does."""
-        return self._constrained(weights, self._for_weights)
+        return self._constrained(weights, self.sharding_of)
 
     def gathered(self, tree: T) -> T:
         """Under jit, do as `replicate` does."""
-        return self._constrained(tree, lambda _: self.replicated)
+        return self._constrained(tree, lambda *_: self.replicated)
 
-    def _constrained(self, tree: T, sharding_of: Callable[[Array], Any]) -> T:
-        if len(self.devices) < 2:
+    def gathered_along_fsdp(self, id: str, weight: Array) -> Array:
+        """Under jit. Its transpose sums the gradient and shards it."""
+        stored = self.specs.get(id, PartitionSpec())
+        used = (tuple(name for name in axes_of(x) if name != FSDP_AXIS) or None for x in stored)
+        for spec in (stored, PartitionSpec(*used)):
+            weight = jax.lax.with_sharding_constraint(weight, self.replicated.update(spec=spec))
+        return weight
+
+    def _constrained(self, tree: T, sharding_of: Callable[[Any, Array], Any]) -> T:
+        if not self.sizes:
             return tree
-        placed: T = jax.lax.with_sharding_constraint(tree, jax.tree.map(sharding_of, tree))
-        return placed
+        shardings = jax.tree.map_with_path(sharding_of, tree)
+        return cast(T, jax.lax.with_sharding_constraint(tree, shardings))
 
     def put_weights(self, tree: T) -> T:
-        """Place arrays that every process holds whole, split as `fsdp` asks."""
-        return cast(T, jax.tree.map(lambda x: self.put(x, self._for_weights(x)), tree))
+        """Place a model, or arrays by their ids."""
+        return cast(T, jax.tree.map_with_path(lambda at, x: put(x, self.sharding_of(at, x)), tree))
 
     def replicate(self, tree: T) -> T:
-        return cast(T, jax.tree.map(lambda x: self.put(x, self.replicated), tree))
-
-    def put(self, array: Any, sharding: Any) -> Any:
-        if self.processes == 1:
-            return jax.device_put(array, sharding)
-        values = to_numpy(array).copy()
-        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+        return cast(T, jax.tree.map(lambda x: put(x, self.replicated), tree))
 
     def padded_size(self, rows: int) -> int:
-        return rows + -rows % (len(self.devices) or 1)
+        return rows + -rows % self.row_shards
 
-    def own_rows(self, size: int) -> slice:
-        share, index = size // self.processes, 0 if self.is_first else jax.process_index()
-        return slice(index * share, (index + 1) * share)
+    @functools.cached_property
+    def _own_shards(self) -> NDArray[np.intp]:
+        """The numbers of the batch's shards that this process holds. Others may hold them too."""
+        if self.processes == 1:
+            return np.arange(self.row_shards)
+        spans = self.by_row.addressable_devices_indices_map((self.row_shards,)).values()
+        return np.unique([span.start or 0 for (span,) in spans])
+
+    def own_rows(self, size: int) -> NDArray[np.intp]:
+        return np.arange(size).reshape(self.row_shards, -1)[self._own_shards].ravel()
 
     def put_rows(self, own: T) -> T:
         """Join each process's rows into one batch."""
         if self.processes == 1:
             return cast(T, jax.device_put(own, self.by_row))
-        put = functools.partial(jax.make_array_from_process_local_data, self.by_row)
-        return cast(T, jax.tree.map(lambda x: put(np.asarray(x)), own))
+
+        def joined(x: Any) -> Any:
+            shape = len(x) // len(self._own_shards) * self.row_shards, *x.shape[1:]
+            return jax.make_array_from_process_local_data(self.by_row, np.asarray(x), shape)
+
+        return cast(T, jax.tree.map(joined, own))
 
     def put_whole(self, batch: T) -> T:
         """Place a batch whose arrays share no rows. Each is split if the devices divide it."""
 
-        def put(array: Any) -> Any:
+        def placed(array: Any) -> Any:
             splits = array.ndim and array.size and len(array) == self.padded_size(len(array))
-            return self.put(array, self.by_row if splits else self.replicated)
+            return put(array, self.by_row if splits else self.replicated)
 
-        return cast(T, jax.tree.map(put, batch))
+        return cast(T, jax.tree.map(placed, batch))
 
     def to_host(self, tree: T, *, first_only: bool = False) -> T:
         """Copy, since the next step takes the buffers. Every process must call this.
@@ -139,32 +192,34 @@ class DeviceMesh:
         """
 
         def fetch(array: Array) -> Any:
-            if not (array.is_fully_addressable or array.is_fully_replicated):
-                array = _moved(array, self.replicated)
-                array.block_until_ready()  # One at a time, so that they fit.
-            return to_numpy(as_plain(array)).copy() if self.is_first or not first_only else None
+            if is_spread(array := as_plain(array)):
+                array = replicated(array).block_until_ready()  # One at a time, so that they fit.
+            return to_numpy(array).copy() if self.is_first or not first_only else None
 
-        copied: T = jax.tree.map(fetch, tree)
-        return copied
+        return cast(T, jax.tree.map(fetch, tree))
 
     def for_user(self, model: T) -> T:
         """Give each of several processes its own whole copy, which it can use alone."""
         if self.processes == 1:
             return model
-        return cast(T, jax.device_put(self.to_host(model), host() if self.splits_state else None))
+        return cast(T, jax.device_put(self.to_host(model), host() if self.splits_weights else None))
 
     def from_first(self, tree: T) -> T:
-        """Return the first process's arrays, on each."""
+        """Return the first process's arrays, on each. Those on a mesh are one array already."""
         if self.processes == 1:
             return tree
-        share = multihost_utils.broadcast_one_to_all  # An array at a time, so that they fit.
-        return cast(T, jax.tree.map(lambda x: share(x).astype(x.dtype), tree))
+
+        def shared(x: Any) -> Any:  # An array at a time, so that they fit.
+            return (
+                x if mesh_sharding(x) else multihost_utils.broadcast_one_to_all(x).astype(x.dtype)
+            )
+
+        return cast(T, jax.tree.map(shared, tree))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _moved(array: Array, sharding: Any) -> Array:
-    moved: Array = jax.lax.with_sharding_constraint(array, sharding)
-    return moved
+def _trimmed(spec: PartitionSpec) -> PartitionSpec:
+    last = max((dim for dim, entry in enumerate(spec) if entry), default=-1)
+    return PartitionSpec(*[*spec][: last + 1])
 
 
 class Stop(NamedTuple):
@@ -184,8 +239,10 @@ class StopFlag:
         mesh, own = self._mesh, Stop(self._received.signal, self.is_requested)
         if mesh.processes == 1:
             return own
-        rows = np.tile(np.array(own, np.int32), (len(mesh.devices) // mesh.processes, 1))
-        earlier, self._under_way = self._under_way, jnp.max(mesh.put_rows(rows), 0)
+        by_device = mesh.replicated.update(spec=PartitionSpec(tuple(mesh.sizes)))
+        row = np.array([own], np.int32)
+        rows = jax.make_array_from_callback((len(mesh.devices), 2), by_device, lambda _: row)
+        earlier, self._under_way = self._under_way, jnp.max(rows, 0)
         number, is_requested = to_numpy(self._under_way if wait else earlier).tolist()
         return Stop(number, bool(is_requested))
 

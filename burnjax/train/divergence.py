@@ -12,6 +12,7 @@ from burnjax._utils.logging import logger
 from burnjax._utils.padding import knowing_padding
 from burnjax.core import Module, apply
 from burnjax.core.flatten import FlatModule
+from burnjax.core.sharding import is_spread
 from burnjax.ops._internal import BadIndexError, describe_bad_index
 from burnjax.train.distributed import DeviceMesh
 from burnjax.train.output import Loss
@@ -86,7 +87,11 @@ def weights_of(model: Module) -> dict[str, Any]:
 
 def nonfinite_weights(model: Module, mesh: DeviceMesh) -> list[str]:
     """Every process calls this. The host holds one array at a time."""
-    return [id for id, x in weights_of(model).items() if not are_finite(mesh.to_host(x))]
+
+    def is_finite(x: Any) -> bool:
+        return bool(jax.numpy.isfinite(x).all()) if is_spread(x) else are_finite(mesh.to_host(x))
+
+    return [id for id, x in weights_of(model).items() if not is_finite(x)]
 
 
 def check_weights(nonfinite: Iterable[str], nonfinite_at_start: Collection[str], step: int) -> None:

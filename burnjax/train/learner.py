@@ -3,17 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast
 
+import jax
 import numpy as np
 import optax
 
 from burnjax._utils.logging import logger
 from burnjax.core import InputError, Module
 from burnjax.core.errors import suggest
+from burnjax.core.sharding import with_auto_axes
 from burnjax.data import DataLoader
 from burnjax.metrics import Metric
 from burnjax.train import divergence
@@ -28,11 +30,12 @@ from burnjax.train.checkpoint.resume import (
     resume_run,
 )
 from burnjax.train.display import choose_display
-from burnjax.train.distributed import DeviceMesh, StopFlag, make_cpu_devices
+from burnjax.train.distributed import DeviceMesh, StopFlag
 from burnjax.train.evaluation import evaluate
 from burnjax.train.history import HistoryEntry, Monitor
 from burnjax.train.loop import Loop
 from burnjax.train.losses import ready_loss_name
+from burnjax.train.mesh import make_cpu_devices, mesh_of_model, put
 from burnjax.train.options import ComputePrecision, LearnerOptions, Sharding
 from burnjax.train.output import LOSS, Loss
 from burnjax.train.signals import noting_signals
@@ -55,7 +58,7 @@ class Result(Generic[M]):
     """What `fit` returns.
 
     Attributes:
-        model: The last, or the best.
+        model: The last, or the best. It is sharded if the model that `fit` got was.
         history: The lines of `metrics.jsonl`: `step`, `epoch`, `split` and the metrics.
         step: The one after which `model` was taken.
         state: The `TrainState` after the last step, with the optimizer's state and the EMA.
@@ -121,6 +124,7 @@ class Learner:
         ema_decay: float | None = None,
         precision: ComputePrecision = "float32",
         activation_checkpointing: bool = False,
+        mesh: Mapping[str, int] | None = None,
         devices: int | Literal["all"] | None = None,
         sharding: Sharding = "data",
         pad_batches: bool | None = None,
@@ -140,7 +144,7 @@ class Learner:
                 "Learner got a train_step, which takes each batch whole and unpadded, and so has "
                 "no accumulate or pad_batches. To accumulate, use optax.MultiSteps."
             )
-        make_cpu_devices(options.devices)
+        make_cpu_devices(options.devices_of_each())
         self._options, self._seed, self._shows_progress = options, int(seed), progress
         self._directory = None if directory is None else Path(directory)
         self._objective, self._callbacks = objective, tuple(callbacks)
@@ -166,6 +170,18 @@ class Learner:
         model has changed, unless `strict` is false. LoRA adapters keep the run's `alpha`.
         """
         self._check_call(train_loader, valid_loader, resume)
+        with jax.set_mesh(None):  # The steps bring their own.
+            return self._fit(model, train_loader, valid_loader, resume, strict)
+
+    def _fit(
+        self,
+        model: M,
+        train_loader: Iterable[Any],
+        valid_loader: Iterable[Any] | None,
+        resume: bool,
+        strict: bool,
+    ) -> Result[M]:
+        home = mesh_of_model(model)
         if resume and self._directory is not None:
             model = as_checkpointed(model, self._directory)
         options, steps, begin = self._options, self._steps_for(model), self._begin
@@ -229,17 +245,20 @@ class Learner:
         if shows and monitor.is_out_of_patience(position.history):
             what, best = f"{monitor.split} {monitor.name}", monitor.best_step(position.history)
             logger.info("Stopped early: the %s has not improved since step %s.", what, best)
-        trained = mesh.for_user(trained if model.training else trained.valid())
+        trained = trained if model.training else trained.valid()
+        if home is None:
+            trained = mesh.for_user(trained)
+        elif with_auto_axes(home) == mesh.mesh:  # Its axes may be Explicit.
+            trained = jax.tree.map(lambda x: put(x, x.sharding.update(mesh=home)), trained)
         return Result(cast(M, trained), position.history, step, loop.state)
 
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
-        steps = self._steps_for(model)
-        placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
-        with Prefetcher(
-            loader, steps.mesh, pads=self._pads(model), is_raw=self._samples
-        ) as batches:
-            return evaluate(steps, placed, batches, self._seed)
+        with jax.set_mesh(None):
+            steps, pads = self._steps_for(model), self._pads(model)
+            placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
+            with Prefetcher(loader, steps.mesh, pads=pads, is_raw=self._samples) as batches:
+                return evaluate(steps, placed, batches, self._seed)
 
     @property
     def _samples(self) -> bool:
@@ -252,8 +271,10 @@ class Learner:
 
     def _steps_for(self, model: Module) -> CompiledSteps:
         options = self._options
-        mesh = DeviceMesh.choose(model, options.devices, options.sharding)
-        if (key := (mesh.replicated, mesh.splits_state)) not in self._compiled:
+        mesh = DeviceMesh.choose(model, options)
+        if (
+            key := (mesh.replicated, *[x for x in mesh.specs.items() if x[1]])
+        ) not in self._compiled:
             self._compiled[key] = CompiledSteps(self._objective, options, mesh, self._directory)
         return self._compiled[key]
 
@@ -299,7 +320,7 @@ def predictions(
     loss: Loss, model: Module, options: LearnerOptions, loaders: Iterable[DataLoader]
 ) -> list[list[Any]]:
     """Return those of `loss` for each loader's batches, unshuffled, as a Learner would run it."""
-    mesh = DeviceMesh.choose(model, options.devices, options.sharding)
+    mesh = DeviceMesh.choose(model, options)
     steps = CompiledSteps(Objective(loss, optax.identity(), (), None), options, mesh, None)
     placed, found = mesh.put_weights(model), []
     for loader in loaders:

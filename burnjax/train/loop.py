@@ -15,7 +15,7 @@ from burnjax._utils.logging import logger
 from burnjax.core import Module
 from burnjax.train import divergence
 from burnjax.train.batches.prefetch import Batch, Prefetcher
-from burnjax.train.callbacks import Callback, Progress
+from burnjax.train.callbacks import Callback, Progress, TimedStep
 from burnjax.train.checkpoint.best_model import BestModel
 from burnjax.train.checkpoint.format import Position
 from burnjax.train.checkpoint.manager import CheckpointManager
@@ -26,6 +26,7 @@ from burnjax.train.output import Measured, added, means_of
 from burnjax.train.signals import Interrupted
 from burnjax.train.step.compiled import CompiledSteps
 from burnjax.train.step.state import GradAccumulator, StepReport, TrainState
+from burnjax.train.throughput import TokenCounter
 
 _STEPS_TIMED = 100
 
@@ -65,7 +66,8 @@ class Loop:
         self._on_host: list[Any] = []  # The batches since the last update.
         self._stops = self.monitor.is_out_of_patience(self.position.history)
         self._zero_grads: GradAccumulator | None = None
-        self._step_times = deque[tuple[float, int, int]](maxlen=_STEPS_TIMED)
+        self._step_times = deque[TimedStep](maxlen=_STEPS_TIMED)
+        self._counter, self._counts = TokenCounter(self.state.model), list[tuple[float, float]]()
         self._seconds_validating = 0.0
         self._progress = Progress(
             state=self.state,
@@ -145,18 +147,24 @@ class Loop:
         if batch.is_last and self._best:
             self._best.before_last_update(self.state)
         if self.options.accumulate == 1 and not self.train_batches.is_raw:
-            self._on_host.append(batch.on_host)
+            self._note(batch)
+            steps.check_fits(steps.train_step, self.state, *batch.for_step)
             self.state, whole = steps.train_step(self.state, *batch.for_step)
             return cast(StepReport, whole)
         for each in self._rolled_out(batch) if self.train_batches.is_raw else [batch]:
             pending = self.state.pending or self._zero_grads or steps.zero_grads(self.state)
             state = self.state.replace(pending=pending)
+            steps.check_fits(steps.accumulate_step, state, *each.for_step)
             self.state, part = steps.accumulate_step(state, *each.for_step)
             self._parts.append(part)
-            self._on_host.append(each.on_host)
+            self._note(each)
         if is_complete:
             self.state, report, self._zero_grads = steps.update_step(self.state)
         return report
+
+    def _note(self, batch: Batch) -> None:
+        self._on_host.append(batch.on_host)
+        self._counts.append(self._counter.of(batch.on_host, batch.real_rows))
 
     def _rolled_out(self, batch: Batch) -> list[Batch]:
         """Its key depends only on how far the run is, so a resume samples the same."""
@@ -177,7 +185,9 @@ class Loop:
         self._unread.append(_Unread(position.steps, progress.epoch, report, on_host, parts))
         self._read_reports(leaving=READING_LAG)
         rows = sum(batch.real_rows for batch in group)
-        self._step_times.append((time.monotonic() - self._seconds_validating, rows, len(group)))
+        (tokens, flops), self._counts = map(sum, zip(*self._counts, strict=True)), []
+        end = time.monotonic() - self._seconds_validating
+        self._step_times.append(TimedStep(end, rows, len(group), tokens, flops))
         for callback in self.callbacks:
             callback.on_step(progress)
 

@@ -1,8 +1,9 @@
 """The Learner's options, which are also the keys of a config's `[train]` table."""
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from burnjax.core import Config
 
@@ -68,19 +69,34 @@ class LearnerOptions(StepOptions):
         default=None,
         description="End with the best model, not the last. By default, if `patience` is set.",
     )
+    mesh: dict[Literal["data", "fsdp", "tensor"], PositiveInt] | None = Field(
+        default=None,
+        description="[The sizes of the axes](distributed.md) over the devices of all processes, "
+        "as in `{fsdp = 4, tensor = 2}`.",
+    )
     devices: PositiveInt | Literal["all"] | None = Field(
         default=None,
-        description="Data parallelism: how many devices of each process share a batch. "
-        "By default, one.",
+        description="Short for a mesh of one axis: how many devices of each process share a "
+        "batch. By default, one.",
     )
     sharding: Sharding = Field(
-        default="data", description="`fsdp` also splits the weights and the optimizer's state."
+        default="data",
+        description="That axis. `fsdp` also splits the weights and the optimizer's state.",
     )
     deterministic: bool = Field(
         default=False,
         description="On a GPU, use XLA's deterministic ops and keep its autotuning results, so "
         "that a resume is exact. It may be slower. A CPU or a TPU needs none of this.",
     )
+
+    @model_validator(mode="after")
+    def _check_mesh(self) -> Self:
+        if self.mesh and (self.devices or self.sharding != "data"):
+            raise ValueError("devices and sharding are short for a mesh. Give them or mesh.")
+        return self
+
+    def devices_of_each(self, processes: int = 1) -> int | str | None:
+        return max(math.prod(self.mesh.values()) // processes, 1) if self.mesh else self.devices
 
     @property
     def restores_best(self) -> bool:
@@ -92,6 +108,7 @@ FREE_ON_RESUME = (
     "log_every",
     "checkpoint_every",
     "keep_checkpoints",
+    "mesh",
     "devices",
     "sharding",
     "activation_checkpointing",

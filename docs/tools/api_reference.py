@@ -119,7 +119,10 @@ def _file(package: ModuleType) -> str:
 @functools.cache
 def _sections(package: ModuleType) -> dict[str, list[str]]:
     """The names that each of the package's files defines, under the file's summary."""
-    homes = {name: getattr(x, "__module__", "") for name, x in exports(package).items()}
+    bare = {
+        k: inspect.unwrap(x) if inspect.isfunction(x) else x for k, x in exports(package).items()
+    }
+    homes = {name: getattr(x, "__module__", "") for name, x in bare.items()}
     sections: dict[str, list[str]] = {}
     for name in sorted(homes, key=lambda name: (not homes[name], homes[name])):
         is_ours = homes[name].startswith("burnjax")

@@ -27,6 +27,12 @@ model = {kind = "convnet", channels = [3], hidden = []}
 optimizer = {kind = "sgd", lr = 0.01, momentum = 0.9}
 train = {batch_size = 7, accumulate = 2, checkpoint_every = 1, log_every = 1}
 """
+PRETRAINING = """
+data = {kind = "tokens", path = "tokens.bin", length = 8}
+model = {kind = "qwen3", d_model = 8, d_ff = 8, n_heads = 2, n_layers = 1}
+optimizer = {kind = "sgd", lr = 0.1, momentum = 0.9}
+train = {batch_size = 6, epochs = 4, checkpoint_every = 1, log_every = 1}
+"""
 
 
 @pytest.fixture
@@ -157,6 +163,41 @@ def test_a_sharded_checkpoint_resumes_on_any_number_of_devices(run, start):
     assert f"Resuming after step {last - 1}" in processes[0].said()
     assert_same_runs("alone", "one")
     assert_same_runs("run", "one")
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("mesh", "more"),
+    [
+        ("{data=2,fsdp=2,tensor=2}", ["data.valid_fraction=0", "train.restore_best=true"]),
+        ("{tensor=2}", ["model.pretrained=base", "model.lora=2", "model.quantize=8"]),
+        ("{fsdp=2,tensor=2}", ["model.pretrained=base", "model.freeze=blocks.0.mlp.*"]),
+    ],
+)
+def test_on_a_mesh_of_two_processes_a_kill_of_either_loses_nothing(run, start, mesh, more):
+    Path("text.txt").write_text("".join(random.Random(0).choices("abcdefgh ", k=400)))
+    run("tokenize text.txt --tokenizer byte --out tokens.bin")
+    Path("run.toml").write_text(PRETRAINING)
+    run("train run.toml --out scratch --set train.epochs=1")
+    run("export scratch --format hub --out base")
+    options = [f"--set={x}" for x in more]
+    run("train run.toml --out one", options)
+    options.append(f"--set=train.mesh={mesh}")
+    finish(start_two(start, *options))
+    Path("run").rename("whole")
+    assert_trees_close(model_of("whole"), model_of("one"), 1e-5)
+    for victim in (0, 1):
+        processes, step = start_two(start, *options), last_saved() + 5
+        wait_until(lambda step=step: last_saved() >= step, *processes)
+        for process in processes[victim], processes[1 - victim]:
+            process.kill()
+            process.wait()
+            time.sleep(0.2)
+    finish(processes := start_two(start, *options))
+    assert "Resuming after step" in processes[0].said()
+    for name in ("model.safetensors", "metrics.jsonl", "summary.json"):
+        assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
 
 
 @pytest.mark.slow

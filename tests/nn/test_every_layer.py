@@ -9,7 +9,12 @@ import pytest
 
 from burnjax import nn
 from burnjax.testing.assertions import compiled
-from tests.helpers import assert_trees_close, assert_trees_equal, drawn
+from tests.helpers import (
+    assert_alike_on_explicit_axes,
+    assert_trees_close,
+    assert_trees_equal,
+    drawn,
+)
 from tests.nn.catalogue import CATALOGUE, IMAGES, build
 
 
@@ -26,6 +31,15 @@ def test_a_layer_works_with_the_rest_of_the_framework(config, inputs, key):
     layer = drawn(lambda: build(config, key))
     assert type(layer) is getattr(nn, re.sub("(Approximate)?Config", "", type(config).__name__))
     withstand(layer, inputs, key)
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("config", "inputs"), CATALOGUE, ids=[type(config).__name__ for config, _ in CATALOGUE]
+)
+def test_a_layer_works_on_explicit_mesh_axes(config, inputs, key):
+    assert_alike_on_explicit_axes(drawn(lambda: build(config, key)), *inputs)
 
 
 def test_so_does_a_sequential(key):

@@ -143,6 +143,28 @@ def test_same_padding_respects_stride_and_dilation(key, size, stride, dilation):
     assert_allclose(layer(x), expected, atol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [5, 0]),
+        ({"p": 1}, [7, 0]),
+        ({"ceil_mode": True}, [5, 0, 12]),
+        ({"stride": 1, "ceil_mode": True}, [5, 4, 0, 12]),
+        ({"stride": 5, "ceil_mode": True}, [5]),
+    ],
+)
+def test_an_lp_pool_gives_each_windows_norm(options, expected):
+    x, pool = jnp.array([[[3.0, -4, 0, 0, 12]]]), nn.LpPool1dConfig(2, **options).init()
+    np.testing.assert_allclose(pool(x).ravel(), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("p", "slopes"), [(2, [0.6, -0.8]), (0.5, [2.1547005, -1.8660254])])
+def test_an_lp_pool_has_no_gradient_in_a_window_of_zeros(p, slopes):
+    pool = nn.LpPool2dConfig((1, 2), p=p).init()
+    grads = jax.grad(lambda x: pool(x).sum())(jnp.array([[[[3.0, -4, 0, 0]]]]))
+    np.testing.assert_allclose(grads.ravel(), [*slopes, 0, 0], 1e-5)
+
+
 def test_pools_pass_on_their_options():
     x = jnp.array([[[[2.0, 6, 10]]]])
     average = nn.AvgPool2dConfig((1, 2), strides=1, padding="same", count_include_pad=False)

@@ -546,7 +546,7 @@ WITH_MANY_OPTIONS = {
     **variants(embedding),
     **variants(conv, [1, 2, 3], [False, True]),
     **variants(deform_conv),
-    **variants(pool, [1, 2], ["Max", "Avg"]),
+    **variants(pool, [1, 2, 3], ["Max", "Avg"]),
     **variants(adaptive_pool, [1, 2, 3]),
     **variants(interpolate, [1, 2]),
     **variants(unfold, [False, True]),

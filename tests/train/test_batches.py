@@ -85,7 +85,7 @@ def test_batch_norm_may_see_other_rows_than_the_batch_has(key):
 
 def test_many_shapes_get_one_warning(capsys):
     batches = [(np.ones(1), np.ones(size)) for size in range(2, 50)]
-    with Prefetcher(batches, DeviceMesh([]), pads=False) as ready:
+    with Prefetcher(batches, DeviceMesh(), pads=False) as ready:
         assert len(list(ready.epoch())) == 48
     assert capsys.readouterr().err.count("each compiles the step anew") == 1
 

@@ -43,7 +43,7 @@ def test_a_checkpoint_without_master_weights_resumes(tmp_path):
     new = Checkpoint.read(path, None)
     del new.arrays["master_weights/w"]
     narrow = {name: x.astype("bfloat16") for name, x in new.arrays.items() if "optimizer" in name}
-    Checkpoint(new.arrays | narrow, new.position).write(path, DeviceMesh([]))
+    Checkpoint(new.arrays | narrow, new.position).write(path, DeviceMesh())
     assert fit(2).model.w.value == 1 - 0.25 - 0.375
 
 

@@ -56,5 +56,5 @@ def test_only_a_ready_model_with_a_ready_loss_is_padded_unasked(key):
 @pytest.mark.parametrize(("pads", "last"), [(True, 128), (False, 100)])
 def test_long_rows_are_not_padded_to_the_number_of_short_ones(pads, last):
     batches = [np.ones(shape, np.int32) for shape in [(128, 17), (4, 513), (100, 17)]]
-    with Prefetcher(batches, DeviceMesh([]), pads=pads) as ready:
+    with Prefetcher(batches, DeviceMesh(), pads=pads) as ready:
         assert [batch.arrays.shape for batch in ready.epoch()] == [(128, 17), (4, 513), (last, 17)]

@@ -422,7 +422,7 @@ def test_a_second_signal_stops_at_once(tmp_path):
 
 
 def test_only_the_writer_copies_the_state_to_its_host():
-    mesh = DeviceMesh([])
+    mesh = DeviceMesh()
     mesh.is_first = False
     state = train.Step(squared_error, optax.adam(0.1)).init(scalar())
     arrays = Checkpoint.take(state, Position({}), mesh, None).arrays

@@ -28,8 +28,8 @@ model = nn.Sequential([nn.Linear(Param(x)) for x in weights])
 state = jax.block_until_ready(train.Step(train.regression, optax.sgd(0.1)).init(model))
 print_copies(lambda path: store.save(model, path), Path("x.safetensors"))
 print_copies(lambda path: store.save(model, path), Path("x.bpk"))
-take = lambda: Checkpoint.take(state, Position({}), DeviceMesh([]), None)
-print_copies(lambda path: take().write(path, DeviceMesh([])), Path("checkpoint.safetensors"))
+take = lambda: Checkpoint.take(state, Position({}), DeviceMesh(), None)
+print_copies(lambda path: take().write(path, DeviceMesh()), Path("checkpoint.safetensors"))
 """
 
 

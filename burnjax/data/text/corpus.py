@@ -46,20 +46,20 @@ class TokenWindows:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A tokenized text, as `load_text` returns it.
+    """A tokenized text, as `load_text` and `load_tokens` return it.
 
     Attributes:
         train: A dataset of int32 windows of `[length + 1]` tokens. Consecutive windows overlap by
             one token, so that each token is a target once.
         valid: The same for the held-out end of the text, if there is one.
-        tokenizer: The tokenizer that made the tokens.
+        tokenizer: The tokenizer that made the tokens. It is None for token files that name none.
         paths: The files that were read, in order.
         notes: Messages about skipped files, legacy encodings and unknown tokens.
     """
 
-    train: TokenWindows
-    valid: TokenWindows | None
-    tokenizer: Tokenizer
+    train: Any
+    valid: Any
+    tokenizer: Any
     paths: tuple[Path, ...]
     notes: tuple[str, ...]
 
@@ -129,7 +129,7 @@ def read_corpus(
         names = [name for name in TOKENIZER_NAMES if name != "word"]
         tokenizer = make_tokenizer(tokenizer, _training_characters(files, training_part), names)
     dtype, count, unknown = np.min_scalar_type(tokenizer.vocab_size - 1), 0, 0
-    end = None if plain_text else _end_of_text(tokenizer)
+    end = None if plain_text else end_of_text(tokenizer)
     with tempfile.TemporaryFile() as file:  # The mapping outlives it.
         for chunk in _encode_files(tokenizer, files, end):
             file.write(chunk.astype(dtype).data)
@@ -146,7 +146,7 @@ def read_corpus(
     return Corpus(train, valid or None, tokenizer, tuple(files.encodings), tuple(notes))
 
 
-def _end_of_text(tokenizer: Tokenizer) -> int | None:
+def end_of_text(tokenizer: Tokenizer) -> int | None:
     if tokenizer.eos_token is not None:
         return tokenizer.eos_token
     for name in _END_OF_TEXT_NAMES:

@@ -76,9 +76,7 @@ class TextFiles:
     def refuse_records(self) -> None:
         """A language model would learn their braces and escapes, and not their texts."""
         for path in self.encodings:
-            with contextlib.closing(self.chunks(path)) as chunks:
-                record = _first_record(chunks, path.suffix.lower() in _JSON_SUFFIXES)
-            if _is_chat(record):
+            if _is_chat(record := self._first_record(path)):
                 raise InputError(
                     f"{path} holds chats in JSON, which as plain text would be learned with their "
                     'braces and escapes. Set data.kind = "chat", or "preferences".'
@@ -86,8 +84,16 @@ class TextFiles:
             if isinstance(record.get("text"), str):
                 raise InputError(
                     f"{path} holds documents in JSON, which as plain text would be learned with "
-                    "their braces and escapes. Save each `text` as a file, and give their folder."
+                    "their braces and escapes. Run `burnjax tokenize` on it, and set data.kind = "
+                    '"tokens".'
                 )
+
+    def holds_documents(self) -> bool:
+        return any(isinstance(self._first_record(x).get("text"), str) for x in self.encodings)
+
+    def _first_record(self, path: Path) -> dict[str, Any]:
+        with contextlib.closing(self.chunks(path)) as chunks:
+            return _first_record(chunks, path.suffix.lower() in _JSON_SUFFIXES)
 
     def chunks(self, path: Path) -> Generator[str]:
         with parse_errors(path, "text"), path.open(encoding=self.encodings[path]) as file:

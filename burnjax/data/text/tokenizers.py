@@ -60,6 +60,10 @@ class Tokenizer(abc.ABC):
         """Add no special tokens, as for a piece of a longer text."""
         return self.encode(text)
 
+    def _encode_many(self, texts: Sequence[str]) -> list[Tokens]:
+        """`_encode_plain` of each."""
+        return list(map(self._encode_plain, texts))
+
     def encode_padded(self, texts: Sequence[str], length: int) -> Tokens:
         """Return `[len(texts), length]` tokens, each row truncated or padded with `pad_token`."""
         rows = np.full((len(texts), length), self.pad_token, np.int32)
@@ -251,14 +255,11 @@ class _LibraryTokenizer(Tokenizer):
         return np.array(self._encoding(text).ids, np.int32)
 
     def _encoding(self, text: str) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:  # Python keeps undecodable bytes as surrogates.
-            raise InputError(
-                f"The text {text!r:.60} is not Unicode, at character {error.start + 1}. Convert "
-                "its source to UTF-8."
-            ) from None
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode(_unicode(text), add_special_tokens=False)
+
+    def _encode_many(self, texts: Sequence[str]) -> list[Tokens]:
+        found = self._tokenizer.encode_batch_fast([*map(_unicode, texts)], add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in found]
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
@@ -336,6 +337,17 @@ _KINDS: dict[str, type[Tokenizer]] = {
         PretrainedTokenizer,
     )
 }
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps undecodable bytes as surrogates.
+        raise InputError(
+            f"The text {text!r:.60} is not Unicode, at character {error.start + 1}. Convert its "
+            "source to UTF-8."
+        ) from None
+    return text
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

@@ -1,8 +1,8 @@
 """GPT-2."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,8 @@ class Gpt(BaseDecoder):
     head: nn.Linear
     pooler: DecoderPooler | None = field(default=None, kw_only=True)
     config: "GptConfig | None" = field(default=None, kw_only=True)
+
+    tp_plan: ClassVar[Mapping[str, str]] = {"embedding.token": "rowwise", "head": "colwise"}
 
     def features(
         self, tokens: Array, *, mask_pad: Array | None = None, segment_ids: Array | None = None

@@ -89,6 +89,8 @@ class T5(TextGenerator, PretrainedModel):
     head: nn.Linear
     config: "T5Config"
 
+    tp_plan: ClassVar[Mapping[str, str]] = {"embedding": "rowwise", "head": "colwise"}
+
     def encode(
         self, tokens: Array, *, mask_pad: Array | None = None, segment_ids: Array | None = None
     ) -> Array:

@@ -95,6 +95,8 @@ class Whisper(PretrainedModel):
     head: nn.Linear
     config: "WhisperConfig"
 
+    tp_plan: ClassVar[Mapping[str, str]] = {"embedding": "rowwise", "head": "colwise"}
+
     def encode(self, features: Array) -> Array:
         """Return the encoder's final hidden states, `[batch, n_frames / 2, d_model]`."""
         return self.encoder(features)

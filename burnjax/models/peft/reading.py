@@ -15,6 +15,7 @@ from burnjax import store
 from burnjax._utils.files import parse_errors
 from burnjax._utils.hub_files import Files
 from burnjax.core import InputError, Module, Param
+from burnjax.core.devices import to_numpy
 from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule
 from burnjax.core.records import Record
@@ -223,7 +224,7 @@ class Adapter:
 
     def _check_is_base(self, name: str, values: Any, base: Param) -> None:
         """Either may have been rounded to 16 bits."""
-        own = np.asarray(base.array, np.float32)
+        own = to_numpy(base.array).astype(np.float32)
         if not np.allclose(values.astype(np.float32), own, rtol=2**-7, atol=1e-6):
             raise self._misfit(f"it was trained on other values of {name}. Merge it with PEFT.")
 

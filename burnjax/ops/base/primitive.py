@@ -14,6 +14,7 @@ from burnjax.core.dtypes import describe, is_float
 from burnjax.core.static import Static
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.kernels.general import Formula
+from burnjax.ops.base.mesh_axes import on_auto_axes
 from burnjax.ops.base.recorder import Recorder
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class Primitive(Generic[T]):
         run: Callable[..., T] = functools.partial(_compile(self, backend), tuple(options.items()))
         if isinstance(backend, Recorder) and _FIRST_OF_NAME[self.name] is self:
             return backend.record(self.name, run, arrays, options)
-        return run(*arrays)
+        return on_auto_axes(run)(*arrays)
 
 
 class PrunedPrimitive(Primitive[T]):

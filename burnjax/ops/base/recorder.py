@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from burnjax.core.backend_registry import Backend, current_backend
+from burnjax.ops.base.mesh_axes import on_auto_axes
 
 T = TypeVar("T")
 
@@ -21,4 +22,4 @@ def one_op(name: str, function: Callable[..., T], *arrays: Any, **options: Any) 
     """Call a function that is made of other ops, but that an exporter should see whole."""
     if isinstance(backend := current_backend(), Recorder):
         return backend.record(name, lambda *xs: function(*xs, **options), arrays, options)
-    return function(*arrays, **options)
+    return on_auto_axes(function)(*arrays, **options)

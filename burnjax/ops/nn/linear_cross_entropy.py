@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from burnjax._utils.checks import check_choice
 from burnjax.core.backend_registry import Autodiff, Backend, current_backend
+from burnjax.core.sharding import TENSOR_AXIS
 from burnjax.ops.base import kernels
 from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels.cross_entropy import Head, LogSumExpStats
+from burnjax.ops.base.mesh_axes import axes_for_batch, mesh_of, tensor_shards
 from burnjax.ops.base.primitive import PrunedPrimitive
 from burnjax.ops.nn.cross_entropy import Reduction, Targets, check_targets, cross_entropy
 from burnjax.ops.tensor.arithmetic import add, div, mul, sub
@@ -20,8 +24,9 @@ from burnjax.ops.tensor.comparison import equal_elem
 from burnjax.ops.tensor.creation import cast
 from burnjax.ops.tensor.indexing import mask_fill, take
 from burnjax.ops.tensor.matmul import linear, linear_operands, matmul
-from burnjax.ops.tensor.reduction import sum, upcast_op
+from burnjax.ops.tensor.reduction import sum, sum_dim, upcast_op
 from burnjax.ops.tensor.shape import with_shape
+from burnjax.ops.tensor.unary import exp, log
 
 
 def linear_cross_entropy(
@@ -100,9 +105,13 @@ def _row_losses(
     fixed_mass, fixed_share, fixed_weights = lax.stop_gradient((mass, share, weights))
     spread_mass = targets.counted * (fixed_share / classes * fixed_weights.sum())
     expected_cotangent = fixed_mass * (1 - fixed_share) + spread_mass
-    log_total, target_logit = _linear_logsumexp(
-        rows, matrix, bias, labels, expected_cotangent if is_summed else None
-    )
+    shards = tensor_shards(mesh_of((rows, matrix)))
+    if shards > 1 and classes % shards == 0:
+        log_total, target_logit = _vocabulary_parallel(rows, matrix, bias, labels, shards)
+    else:
+        log_total, target_logit = _linear_logsumexp(
+            rows, matrix, bias, labels, expected_cotangent if is_summed else None
+        )
     losses = mul(mass, mask_fill(sub(log_total, target_logit), ~targets.counted, 0))
     if is_smoothed:
         # The weighted sum of a row's logits is linear in the row, so it needs no logits.
@@ -114,6 +123,28 @@ def _row_losses(
         spread = mask_fill(spread, (share == 0) & jnp.isinf(spread), 0)
         losses = add(mul(losses, sub(1, share)), mul(spread, div(share, classes)))
     return losses, mass
+
+
+def _vocabulary_parallel(
+    rows: Array, matrix: Array, bias: Array | None, labels: Array, shards: int
+) -> tuple[Array, Array]:
+    """Each device of the tensor axis takes its own classes, so only two numbers a row travel."""
+    mesh, each = mesh_of((rows, matrix)), matrix.shape[1] // shards
+    axes = axes_for_batch(mesh, len(rows))
+    by_row, by_shard = PartitionSpec(axes or None), PartitionSpec(TENSOR_AXIS, axes or None)
+    head = PartitionSpec(None, TENSOR_AXIS), None if bias is None else PartitionSpec(TENSOR_AXIS)
+    log_totals, logits = jax.shard_map(
+        lambda *arrays: [with_shape(x, 1, len(x)) for x in _linear_logsumexp(*arrays, None)],
+        mesh=mesh,
+        in_specs=(by_row, *head, by_row),
+        out_specs=by_shard,
+        axis_names={TENSOR_AXIS, *axes},
+    )(rows, matrix, bias, labels % each)
+    top = lax.stop_gradient(log_totals).max(0, keepdims=True)
+    log_total = add(log(sum_dim(exp(sub(log_totals, top)), 0)), top)
+    is_elsewhere = jnp.arange(shards)[:, None] != labels[None] // each
+    logit = sum_dim(mask_fill(logits, is_elsewhere, 0), 0)
+    return with_shape(log_total, len(rows)), with_shape(logit, len(rows))
 
 
 def _linear_logsumexp_forward(

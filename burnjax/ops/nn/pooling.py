@@ -102,6 +102,21 @@ def max_pool2d(
     return _max_pool(values, windows=windows)
 
 
+def max_pool3d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    dilation: PerDim = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Pool `[batch, channels, depth, height, width]`, as `max_pool2d` does."""
+    values, windows = _max_operands(
+        "max_pool3d", 3, x, (kernel_size, stride, padding), dilation, ceil_mode
+    )
+    return _max_pool(values, windows=windows)
+
+
 def max_pool1d_with_indices(
     x: ArrayLike,
     kernel_size: PerDim,
@@ -211,6 +226,20 @@ def avg_pool2d(
     """
     return average_pool(
         "avg_pool2d", 2, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
+    )
+
+
+def avg_pool3d(
+    x: ArrayLike,
+    kernel_size: PerDim,
+    stride: PerDim | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    ceil_mode: bool = False,
+) -> Array:
+    """Average each window of `[batch, channels, depth, height, width]`, as `avg_pool2d` does."""
+    return average_pool(
+        "avg_pool3d", 3, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
     )
 
 

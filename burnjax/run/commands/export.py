@@ -37,7 +37,7 @@ def export(
     """Write a finished run's model in each format, and return the files."""
     if dtype is not None and "gguf" not in formats:
         raise InputError("--dtype needs --format gguf.")
-    trained = load_run(run)
+    trained = load_run(run, to_save=set(formats) <= _FOLDERS.keys())
     for name in formats if out is None or out.resolve() == run.resolve() else ():
         run_dir.refuse_links([*run.glob(f"model.{name}*"), run / name, *run.glob(f"{name}/*")])
     out, written = run_dir.create(out or run, ""), []

@@ -1,17 +1,18 @@
 """`burnjax train`."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from burnjax import metrics, store, train
 from burnjax._utils.files import write_atomically
 from burnjax._utils.logging import is_first_process, logger
 from burnjax.core import InputError, Module, backend
+from burnjax.core.sharding import FSDP_AXIS, TENSOR_AXIS, is_spread
 from burnjax.data import DataLoader
 from burnjax.models._internal import origin_of
 from burnjax.run import memory, migrations, plots, report, run_dir
@@ -29,17 +30,18 @@ from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.run_writer import RunWriter
 from burnjax.run.tasks import task_of
 from burnjax.run.tasks.base import Setup
+from burnjax.run.tasks.sequences import Generating
 from burnjax.train._internal import (
+    DeviceMesh,
     HistoryEntry,
     Objective,
     PureSteps,
-    chosen_devices,
     for_json,
-    host,
     learner_from_options,
     locked,
     make_cpu_devices,
     make_entry,
+    mesh_for,
     metrics_of,
     processes_agree,
     write_history,
@@ -71,14 +73,14 @@ def train_from_config(
     elif resume or cluster:
         flag = "--resume" if resume else "A run in several processes"
         raise InputError(f"{flag} needs --out, to say which folder is the run's.")
-    make_cpu_devices(config.train.devices)
+    own_devices = config.train.devices_of_each(cluster.size if cluster else 1)
+    make_cpu_devices(own_devices)
     if cluster:
-        cluster.join(config.train.devices)
-    devices = len(chosen_devices(config.train.devices))
-    is_sharded = devices > 1 and config.train.sharding == "fsdp"
+        cluster.join(own_devices)
+    mesh = mesh_for(config.train)
 
     prepared = config.data.prepare(
-        dataclasses.replace(config.requirements(stored), devices=devices)
+        dataclasses.replace(config.requirements(stored), devices=DeviceMesh(mesh).row_shards)
     )
     prepared = with_text_limit(config.model, config.model.normalized(prepared), stored)
     config = with_task_options(with_table_defaults(config, prepared), prepared.preprocessing)
@@ -116,10 +118,10 @@ def train_from_config(
         backend(config.top.backend),
         memory.noting_size(lambda: config.model.to_load_into(preprocessing, key)),
     ):
-        with jax.default_device(host()) if is_sharded else contextlib.nullcontext():
-            model = config.model.build(preprocessing, key)
+        splits = {FSDP_AXIS, TENSOR_AXIS} & {*mesh.axis_names}
+        model = config.model.build(preprocessing, key, mesh if splits else None)
         run = _Run(config, preprocessing, model, loaders, targets)
-        run.dry_run(is_sharded)
+        run.dry_run(mesh)
         if not processes_agree(
             [
                 fingerprint.items or fingerprint.data,
@@ -169,15 +171,14 @@ class _Run:
             self._method.loss, built, chosen, schedule, rollout=self._method.rollout
         )
 
-    def dry_run(self, is_sharded: bool) -> None:
+    def dry_run(self, mesh: Mesh) -> None:
         """Raise what would stop the run before its first step, so that it leaves no folder."""
         self._learner(self._objective)
         if self.config.train.validate_every and "valid" not in self.loaders:
             raise InputError("train.validate_every is set, but no rows are held out to validate.")
         steps = PureSteps(self._objective, self.config.train)
         state = jax.eval_shape(steps.init, self.model, 0)
-        if not is_sharded:
-            memory.check_fits(self.model, state)
+        memory.check_fits(self.model, state, mesh)
         try:
             jax.eval_shape(self._schedule, state.step)
         except OverflowError:
@@ -217,11 +218,15 @@ class _Run:
             write_history(writer.held(), history)
             for name, picture in pictures.items():
                 write_atomically(writer.held() / name, picture)
+        if is_first_process() or any(map(is_spread, jax.tree.leaves(result.model))):
             store.save(result.model, writer.held() / run_dir.MODEL)  # Right before its summary.
         by_split = {entry["split"]: metrics_of(entry) for entry in entries}
         if split != "train":
             task, rows = task_of(self.preprocessing), self.loaders[split].dataset
-            generated = task.generated_scores(result.model, rows, self.config.train)
+            model = result.model
+            if isinstance(task, Generating):  # Each process generates by itself.
+                model = DeviceMesh(mesh_for(self.config.train)).for_user(model)
+            generated = task.generated_scores(model, rows, self.config.train)
             by_split |= {split: by_split.get(split, {}) | for_json(generated)} if generated else {}
         return {
             "status": "finished",

@@ -1,5 +1,6 @@
 """The `[model]` table: its options, its pretrained weights and its frozen parts."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from burnjax import models, nn
+from burnjax import models, nn, train
 from burnjax.core import Config, InputError, Module
 from burnjax.models._internal import Origin, Pretrained, find_pretrained, origin_of, with_origin
 from burnjax.run import memory, plugins
@@ -20,6 +22,7 @@ from burnjax.run.config.kinds import ModelKind, kind_of, model_kinds
 from burnjax.run.config.types import Toml, dump
 from burnjax.run.preprocessing import Preprocessing
 from burnjax.run.tasks import task_of
+from burnjax.train._internal import host
 
 _MAY_EXCEED_THE_DATA = ("vocab_size", "max_length")
 
@@ -197,17 +200,29 @@ class ModelSection:
         )
         return shapes
 
-    def build(self, preprocessing: Preprocessing, key: jax.Array) -> Module:
+    def build(
+        self, preprocessing: Preprocessing, key: jax.Array, mesh: Mesh | None = None
+    ) -> Module:
+        """With a mesh, what cannot be made shard by shard is made on the host."""
+        with contextlib.nullcontext() if mesh is None else jax.default_device(host()):
+            model = self._adapted(self._initial(preprocessing, key, mesh), preprocessing, key)
+        return self._frozen(
+            model if mesh is None or self.kind is None else train.shard(model, mesh)
+        )
+
+    def _initial(self, preprocessing: Preprocessing, key: jax.Array, mesh: Mesh | None) -> Module:
         source, kind = self._pretrained, self.kind
-        if source and kind and kind.family:
-            model = _initial_model(
-                source, kind.family, self._config(kind, preprocessing), preprocessing, key
-            )
-        else:
-            if kind is not None:  # A user's function may need real arrays.
-                memory.check_fits(jax.eval_shape(lambda: self.blank(preprocessing, key)))
-            model = self.blank(preprocessing, key)
-        return self._frozen(self._adapted(model, preprocessing, key))
+        init = functools.partial(self.blank, preprocessing)
+        if kind is None:  # A user's function may need real arrays.
+            return init(key)
+        memory.check_fits(jax.eval_shape(init, key), mesh=mesh)
+        if source and kind.family:
+            config = self._config(kind, preprocessing)
+            return _initial_model(source.on(mesh), kind.family, config, preprocessing, key)
+        # jit may round otherwise, and a resume needs the very bits of a base under adapters.
+        if mesh is None or self.start.lora is not None:
+            return init(key)
+        return train.init_sharded(init, key, mesh)
 
     def _adapted(self, model: Module, preprocessing: Preprocessing, key: jax.Array) -> Module:
         if self.start.lora is None and self.start.quantize is None:

@@ -46,7 +46,7 @@ class RunConfig:
             plugins.extend_path(_with_python_path(top, home).python_path or ())
             family = registered_family(model["family"])
             tables = tables | {"model": {"kind": kind_of(family)} | model}
-        start, tables = checker.start(with_fine_tuning_defaults(tables))
+        start, tables = checker.start(with_fine_tuning_defaults(_with_pretraining_defaults(tables)))
         built = {name: checker.section(name, tables.get(name, {})) for name in SECTIONS}
         lr, min_lr = (
             getattr(built["optimizer"], "lr", None),
@@ -87,6 +87,13 @@ class RunConfig:
         }
         tables = {name: {"kind": self.kinds[name]} | table for name, table in options.items()}
         return dump(self.top) | tables | {"train": dump(self.train)}
+
+
+def _with_pretraining_defaults(tables: Toml) -> Toml:
+    data, train = tables.get("data"), tables.get("train", {})
+    if isinstance(data, dict) and isinstance(train, dict) and data.get("kind") == "tokens":
+        return tables | {"train": {"epochs": 1} | train}
+    return tables
 
 
 def _with_python_path(top: schema.TopLevel, home: Path | None) -> schema.TopLevel:

@@ -20,6 +20,7 @@ from burnjax.run.config.data import (
     tabular,
     tagged_tokens,
     text,
+    tokens,
 )
 from burnjax.run.config.kinds import ModelSchemas
 from burnjax.run.plugins import is_plugin
@@ -86,7 +87,8 @@ class TaskOptions(Config):
 class Train(TaskOptions, LearnerOptions):
     epochs: PositiveInt = Field(
         default=10,
-        description="Passes over the training data. A table has [its own](tables.md#training).",
+        description="Passes over the training data. A table has [its own](tables.md#training), "
+        "and token files have 1.",
     )
     batch_size: PositiveInt = Field(
         default=64, description="Rows in a batch, over all devices together. For GRPO, the prompts."
@@ -97,8 +99,8 @@ class Train(TaskOptions, LearnerOptions):
     metrics: tuple[str, ...] = Field(
         default=(),
         description="Besides the usual ones: `top_5_accuracy` (or any k), `precision`, `recall`, "
-        "`f1` (or any beta), `auroc`, `auc_pr` (average precision), `confusion_matrix`, "
-        "`hamming_score` (multilabel), or `package.module:Metric`.",
+        "`f1` (or any beta), `auroc`, `auc_pr` (average precision), `matthews_correlation`, "
+        "`confusion_matrix`, `hamming_score` (multilabel), or `package.module:Metric`.",
     )
     positive_class: str | int | float | bool | None = Field(
         default=None,
@@ -133,6 +135,7 @@ KINDS: dict[str, Mapping[str, type[Config]]] = {
         "image_folder": images.ImageFolder,
         "image_table": image_table.ImageTable,
         "text": text.Text,
+        "tokens": tokens.Tokens,
         "chat": chat.Chats,
         "preferences": chat.Preferences,
         "prompts": chat.Prompts,

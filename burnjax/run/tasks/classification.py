@@ -56,6 +56,7 @@ class Classification(Supervised):
                 "top_5_accuracy", lambda k: metrics.TopKAccuracy(int(k)), r"top_([1-9]\d*)_accuracy"
             ),
             *metrics_by_class(classes, **binary),
+            NamedMetric("matthews_correlation", lambda: metrics.MatthewsCorrelation(classes)),
             NamedMetric("confusion_matrix", lambda: metrics.ConfusionMatrix(classes)),
         ]
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax import metrics, train
+from burnjax.core import InputError
 from burnjax.run.tasks.base import Method, NamedMetric, Setup, Task
 from burnjax.run.teacher import load_teacher
 from burnjax.train._internal import Loss
@@ -29,6 +30,8 @@ class LanguageModelling(Task):
     def method(self, setup: Setup) -> Method:
         if (options := setup.options).teacher is None:
             return Method(self.default_loss())
+        if self.preprocessing.tokenizer is None:
+            raise InputError("train.teacher needs data.tokenizer, to compare the vocabularies.")
         teacher = load_teacher(options.teacher, self.preprocessing.text_tokenizer)
         keywords = {"teacher": teacher, "temperature": options.temperature, "alpha": options.alpha}
         loss = functools.partial(train.distillation, **keywords)

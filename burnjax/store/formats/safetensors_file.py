@@ -1,5 +1,6 @@
 """Safetensors files, whole or in shards."""
 
+import collections
 import itertools
 import json
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import safetensors
 
 from burnjax._utils.files import parse_errors, write_atomically
 from burnjax.core.constants import Constants
+from burnjax.core.memory_maps import memory_map, release_pages
 from burnjax.core.records import Record
 from burnjax.store.formats.constants import packed, unpacked
 from burnjax.store.formats.contents import Contents
@@ -48,8 +50,13 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA, _FROZEN_CHECKSUM = "__metadata__", "burnjax_frozen_crc32"
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """The library would build the whole file in memory, and order its metadata at random."""
+def write_tensors(
+    path: Path | None, tensors: Mapping[str, Any], metadata: Mapping[str, str]
+) -> None:
+    """The library would build the whole file in memory, and order its metadata at random.
+
+    Without a path, this only computes the tensors, in step with the process that writes them.
+    """
     arrays = {
         name: x if isinstance(x, LazyTensor) else np.asarray(x) for name, x in tensors.items()
     }
@@ -65,31 +72,34 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str,
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     data = itertools.chain.from_iterable(pieces(arrays[name]) for name in names)
-    write_atomically(path, len(text).to_bytes(8, "little"), text, data)
+    if path is None:
+        collections.deque(data, maxlen=0)
+    else:
+        write_atomically(path, len(text).to_bytes(8, "little"), text, data)
 
 
-def read_tensors(path: Path) -> tuple[Record, dict[str, str]]:
-    """Return the tensors and the metadata."""
+def read_tensors(path: Path, maps: bool = False) -> tuple[Record, dict[str, str]]:
+    """Return the tensors and the metadata. With `maps`, those are read-only views of the file."""
     with parse_errors(path, "a safetensors file"), path.open("rb") as file:
         # The library checks that the tensors fill the file, in order. It cannot return float8.
         with safetensors.safe_open(path, "numpy", backend="pread") as header:
             slices = {name: header.get_slice(name) for name in header.offset_keys()}
             entries = {name: (x.get_dtype(), x.get_shape()) for name, x in slices.items()}
             metadata = header.metadata() or {}
-        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        start, mapped = 8 + int.from_bytes(file.read(8), "little"), memory_map(file)
         tensors = {}
         for name, (code, shape) in entries.items():
             if code not in _DTYPES:
                 raise unknown_dtype(repr(name), code)
-            tensors[name] = array = np.empty(shape, _DTYPES[code])
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                raise EOFError
+            view: Any = np.ndarray(shape, _DTYPES[code], mapped, start)
+            tensors[name], start = view if maps else view.copy(), start + view.nbytes
+            release_pages()
         check_marks(path, tensors, metadata)
         return tensors, metadata
 
 
 def write(
-    path: Path,
+    path: Path | None,
     tensors: Tensors,
     layout: str | None,
     constants: Constants | None = None,
@@ -103,8 +113,8 @@ def write(
     write_tensors(path, {**tensors, **large}, marks)
 
 
-def read(path: Path) -> Contents:
-    tensors, metadata = read_tensors(path)
+def read(path: Path, maps: bool = False) -> Contents:
+    tensors, metadata = read_tensors(path, maps)
     own = metadata.get("layout") if metadata.get("producer") == "burnjax" else None
     layout = own or {"pt": "pytorch", "flax": "flax"}.get(metadata.get("format", ""))
     if layout is None and metadata.get("producer") == "burn":
@@ -115,7 +125,7 @@ def read(path: Path) -> Contents:
     return Contents(tensors, layout, True, metadata.get(_FROZEN_CHECKSUM), constants)
 
 
-def read_shards(index: Path, read_shard: Callable[[Path], Contents] = read) -> Contents:
+def read_shards(index: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     with parse_errors(index, "an index of shards"):
         homes: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         tensors: Record = {}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax.core.devices import to_numpy
+from burnjax.core.memory_maps import release_pages
 
 _MAX_COPIED_BYTES = 2**22
 
@@ -25,6 +26,9 @@ class LazyTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.compute(), dtype)
+
 
 Tensors = Mapping[str, NDArray[Any] | LazyTensor]
 
@@ -37,3 +41,4 @@ def pieces(tensor: NDArray[Any] | LazyTensor) -> Iterator[memoryview]:
     else:
         for part in np.array_split(array, 2) if len(array) > 1 else array:
             yield from pieces(part)
+    release_pages()

@@ -72,7 +72,7 @@ def _fold(draws: Draws) -> Call:
 
 
 @case("max_pool1d max_pool2d max_pool1d_with_indices max_pool2d_with_indices")
-@case("avg_pool1d avg_pool2d unfold4d")
+@case("max_pool3d avg_pool1d avg_pool2d avg_pool3d unfold4d")
 def _pool(draws: Draws) -> Call:
     size, kernel, options = _windows(draws, *[1] if draws.name.startswith("avg") else [1, 2])
     if draws.name != "unfold4d":

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnjax._utils.streams import is_stream
+from burnjax.core.memory_maps import release_pages
 from burnjax.data import TableDataset
 
 _LIBRARIES = ("burnjax.data.", "torch.utils.data.")
@@ -24,6 +25,7 @@ _MIN_ITEMS, _MAX_ITEMS, _MAX_BYTES = 32, 256, 2**26
 def checksum_of_arrays(arrays: Iterable[Any], start: int = 0) -> int:
     for array in arrays:
         start = zlib.crc32(np.asarray(array).tobytes(), start)
+        release_pages()
     return start
 
 

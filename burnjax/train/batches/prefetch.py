@@ -206,7 +206,7 @@ class Prefetcher:
         if (loader := self._indexed) is not None:  # A resume does not see the first batches.
             largest = max(largest, min(loader.batch_size, len(loader.dataset)))
         sent = self._mesh.padded_size(max(count, largest) if self._pads else count)
-        return np.arange(sent)[self._mesh.own_rows(sent)], sent if self._pads else count
+        return self._mesh.own_rows(sent), sent if self._pads else count
 
     def _cut(
         self, read: Iterator[_Read], checksum: int = 0, largest: dict[str, int] | None = None

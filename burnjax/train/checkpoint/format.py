@@ -16,8 +16,10 @@ import safetensors
 from burnjax._utils.files import parse_errors
 from burnjax.core import InputError, Module, Param
 from burnjax.core.devices import place_like
-from burnjax.core.dtypes import as_plain, describe, is_float
+from burnjax.core.dtypes import as_plain, describe
 from burnjax.core.flatten import FlatModule
+from burnjax.core.memory_maps import release_pages
+from burnjax.core.sharding import is_spread, put_shards
 from burnjax.optim._internal import without_layouts
 from burnjax.store._internal import read_tensors, write_tensors
 from burnjax.train.checkpoint.shards import Shards, read_shards, shard_path, write_shards
@@ -119,7 +121,7 @@ class Checkpoint:
         earlier = {_BEFORE_UPDATE + id: array for id, array in (before_update or {}).items()}
         frozen = {} if position.frozen_checksum is None else frozen_weights(state.model)
         arrays = {name: array for name, array in _by_name(state).items() if name not in frozen}
-        sharded = {name: Shards.copy_of(x) for name, x in arrays.items() if _is_spread(x)}
+        sharded = {name: Shards.copy_of(x) for name, x in arrays.items() if is_copied_in_shards(x)}
         whole = {name: x for name, x in arrays.items() if name not in sharded}
         return cls(mesh.to_host(whole, first_only=True) | sharded | earlier, position)
 
@@ -149,7 +151,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path, template: TrainState) -> Self:
         """Of a sharded array, keep only the parts that this process holds in `template`."""
-        arrays: dict[str, Any] = read_tensors(path)[0]
+        arrays: dict[str, Any] = read_tensors(path, maps=True)[0]
         with parse_errors(path, "a checkpoint"):
             if _SHARDS in arrays:
                 arrays |= _read_sharded(path, json.loads(arrays.pop(_SHARDS).tobytes()), template)
@@ -172,8 +174,12 @@ class Checkpoint:
 
         def placed(values: Any, like: Any) -> Any:
             if isinstance(values, Shards):
-                return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
-            array = mesh.put(values, like.sharding) if mesh.devices else place_like(values, like)
+                return values.placed_like(like)
+            if mesh.sizes:
+                array = put_shards(values, like.sharding)
+            else:
+                array = place_like(values.copy(), like)
+            release_pages()
             if array.dtype == like.dtype:
                 return array
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
@@ -186,11 +192,7 @@ class Checkpoint:
 
     def judged_model(self, template: TrainState, mesh: DeviceMesh) -> tuple[Module, int]:
         """Return the model that the monitored metric was measured on, and its step."""
-        earlier = {
-            _MODEL + name.removeprefix(_BEFORE_UPDATE): array
-            for name, array in self.arrays.items()
-            if name.startswith(_BEFORE_UPDATE)
-        }
+        earlier = {_in_model(k): x for k, x in self.arrays.items() if k.startswith(_BEFORE_UPDATE)}
         state = Checkpoint(self.arrays | earlier, self.position).restore(template, mesh)
         steps = self.position.steps
         return (state.model, steps - 1) if earlier else (state.averaged_model(), steps)
@@ -208,18 +210,22 @@ def frozen_weights(model: Module) -> ArraysById:
     return {_MODEL + x.id: x.array for x in leaves if x.content.frozen}
 
 
-def _is_spread(array: jax.Array) -> bool:
-    return is_float(array) and not (array.is_fully_addressable or array.is_fully_replicated)
+def is_copied_in_shards(array: jax.Array) -> bool:
+    return is_spread(array) and as_plain(array) is array
 
 
 def _read_sharded(path: Path, index: dict[str, Any], template: TrainState) -> dict[str, Shards]:
     (processes, devices), likes = index["counts"], _by_name(template)
     arrays = {
-        name: Shards.room_for(tuple(shape), np.dtype(dtype), likes.get(name))
+        name: Shards.room_for(tuple(shape), np.dtype(dtype), likes.get(_in_model(name)))
         for name, (shape, dtype) in index["arrays"].items()
     }
     read_shards((shard_path(path, at, processes, devices) for at in range(processes)), arrays)
     return arrays
+
+
+def _in_model(name: str) -> str:
+    return _MODEL + name.removeprefix(_BEFORE_UPDATE) if name.startswith(_BEFORE_UPDATE) else name
 
 
 def _with_master_weights(arrays: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:

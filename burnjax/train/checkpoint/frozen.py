@@ -5,13 +5,17 @@ of a LoRA run is not: it is large, and its user has it already.
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from burnjax.core import InputError, Module
+from burnjax.core.devices import to_numpy
 from burnjax.core.records import shaped_as_stored
 from burnjax.nn._internal import advice_on_base, has_lora, has_mixed_bits
-from burnjax.store._internal import read_tensors, write_tensors
+from burnjax.store._internal import LazyTensor, read_tensors, write_tensors
 from burnjax.train.batches.checksums import checksum_of_arrays
 from burnjax.train.checkpoint.format import Checkpoint, frozen_weights
 from burnjax.train.distributed import DeviceMesh
@@ -30,7 +34,7 @@ def with_stored_bits(model: M, folder: Path) -> M:
     """Make room for frozen weights that were stored in 4 bits, where `model` has 8."""
     if not has_mixed_bits(model) or not (folder / _FILE).exists():
         return model
-    stored = read_tensors(folder / _FILE)[0]
+    stored = read_tensors(folder / _FILE, maps=True)[0]
     return shaped_as_stored(model, {name.partition("/")[2]: x for name, x in stored.items()})
 
 
@@ -41,7 +45,7 @@ def with_frozen_weights(
     wanted = found.position.frozen_checksum
     if wanted is None or wanted == frozen_checksum(model, mesh):
         return found
-    stored = read_tensors(folder / _FILE)[0] if (folder / _FILE).exists() else {}
+    stored = read_tensors(folder / _FILE, maps=True)[0] if (folder / _FILE).exists() else {}
     if checksum_of_arrays(stored[x] for x in frozen_weights(model) if x in stored) != wanted:
         raise InputError(
             f"Cannot resume {folder.parent}: the model's frozen weights are not those that the run "
@@ -55,7 +59,12 @@ def write_frozen_weights(model: Module, folder: Path, mesh: DeviceMesh, is_new_r
     """Every process calls this."""
     if not frozen_weights(model) or has_lora(model):
         return
-    weights = mesh.to_host(frozen_weights(model), first_only=True)
-    if mesh.is_first and (is_new_run or not (folder / _FILE).exists()):
+    if not mesh.from_first(np.array(is_new_run or not (folder / _FILE).exists())):
+        return
+    weights = {
+        name: LazyTensor(x.shape, x.dtype, functools.partial(to_numpy, x))
+        for name, x in frozen_weights(model).items()
+    }
+    if mesh.is_first:
         folder.mkdir(exist_ok=True)
-        write_tensors(folder / _FILE, weights, {})
+    write_tensors(folder / _FILE if mesh.is_first else None, weights, {})

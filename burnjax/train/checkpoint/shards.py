@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
 from burnjax.core import InputError
 from burnjax.core.devices import to_numpy
+from burnjax.core.memory_maps import release_pages
 from burnjax.store._internal import read_tensors, write_tensors
 
 SHARD_SUFFIX = r"\.shard-\d+-of-(\d+)-on-(\d+)"
@@ -29,12 +31,14 @@ class Shards:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     parts: dict[_Box, NDArray[Any]]
+    to_write: frozenset[_Box] = frozenset()  # Of a part that several processes hold, one writes.
 
     @classmethod
     def copy_of(cls, array: Array) -> Self:
-        own = array.addressable_shards
-        parts = {_box(x.index, array.shape): to_numpy(x.data).copy() for x in own}
-        return cls(array.shape, array.dtype, parts)
+        own = [(_box(x.index, array.shape), x) for x in array.addressable_shards]
+        parts = {box: to_numpy(x.data).copy() for box, x in dict(own).items()}
+        first = frozenset(box for box, x in own if x.replica_id == 0)
+        return cls(array.shape, array.dtype, parts, first)
 
     @classmethod
     def room_for(cls, shape: tuple[int, ...], dtype: np.dtype[Any], like: Array | None) -> Self:
@@ -46,6 +50,9 @@ class Shards:
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
         return self.parts[_box(index, self.shape)]
+
+    def placed_like(self, like: Array) -> Array:
+        return jax.make_array_from_callback(like.shape, like.sharding, self.__getitem__)
 
     def fill(self, box: _Box, values: NDArray[Any]) -> None:
         for own, part in self.parts.items():
@@ -78,7 +85,9 @@ def has_all_shards(paths: Iterable[Path]) -> bool:
 
 
 def write_shards(path: Path, arrays: Mapping[str, Shards]) -> None:
-    parts = {json.dumps([name, box]): x for name in arrays for box, x in arrays[name].parts.items()}
+    parts = {
+        json.dumps([name, box]): x.parts[box] for name, x in arrays.items() for box in x.to_write
+    }
     write_tensors(path, parts, {})
 
 
@@ -86,11 +95,12 @@ def read_shards(paths: Iterable[Path], arrays: Mapping[str, Shards]) -> None:
     """Fill `arrays`. Each process checks every file, so that all of them notice the same damage."""
     lacking = {name: math.prod(x.shape) for name, x in arrays.items()}
     for path in paths:
-        parts, _ = read_tensors(path)
+        parts, _ = read_tensors(path, maps=True)
         while parts:
             key, values = parts.popitem()
             name, box = json.loads(key)
             arrays[name].fill(box, values)
             lacking[name] -= values.size
+            release_pages()
     if uneven := [name for name, size in lacking.items() if size]:
         raise InputError(f"The shards beside {path} do not add up to the whole of {uneven[0]}.")

@@ -37,6 +37,8 @@ class TensorBoard(Callback):
         }
         if entry["split"] != "valid" and (rate := progress.rows_per_second):
             metrics |= {"rows_per_second": rate, "memory_bytes": progress.memory_bytes}
+            more = {"tokens_per_second": progress.tokens_per_second, "mfu": progress.mfu}
+            metrics |= {name: x for name, x in more.items() if x}
         for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, entry["step"])
 

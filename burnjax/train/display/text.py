@@ -53,6 +53,8 @@ def step_of(progress: Progress, step: int, style: str = "") -> str:
 
 def speed_and_memory(progress: Progress) -> list[str]:
     memory, rate = f"{progress.memory_bytes / 1e6:,.0f} MB", progress.rows_per_second
+    if tokens := progress.tokens_per_second:
+        return [f"{tokens:,.0f} tokens/s", *[f"MFU {x:.1%}" for x in [progress.mfu] if x], memory]
     return [memory] if rate is None else [f"{rate:,.{0 if rate >= 100 else 1}f} rows/s", memory]
 
 

@@ -11,10 +11,12 @@ from jax import Array
 
 from burnjax.core import Module, State
 from burnjax.core.flatten import FlatModule
+from burnjax.core.sharding import FSDP_AXIS
 from burnjax.metrics import Metric
 from burnjax.metrics._internal import RowMetric, Totals
 from burnjax.ops._internal import autocasting
 from burnjax.train.distributed import DeviceMesh
+from burnjax.train.memory import check_program
 from burnjax.train.mixed_precision import with_compute_dtype
 from burnjax.train.options import LearnerOptions
 from burnjax.train.output import Measured, measure
@@ -41,7 +43,7 @@ class CompiledSteps:
         directory: Path | None,
     ) -> None:
         self.objective, self.options, self.mesh = objective, options, mesh
-        gather = (lambda x: mesh.gathered(mesh.split(x))) if mesh.splits_state else None
+        gather = mesh.gathered_along_fsdp if FSDP_AXIS in mesh.sizes else None
         steps = PureSteps if objective.train_step is None else CustomSteps
         self.pure = steps(objective, options, gather)
         # In an evaluation, the host gathers the former's scores, and the devices sum the latter.
@@ -52,7 +54,9 @@ class CompiledSteps:
         # A teacher or a reference is an argument. As a constant, it would be compiled in.
         keywords = objective.loss.keywords if isinstance(objective.loss, functools.partial) else {}
         others = {
-            name: mesh.put_weights(x) for name, x in keywords.items() if isinstance(x, Module)
+            name: DeviceMesh.declared(mesh.mesh, x).put_weights(x)
+            for name, x in keywords.items()
+            if isinstance(x, Module)
         }
 
         def on_batch(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,6 +71,14 @@ class CompiledSteps:
         self.predict_step = jit(self._predict, static_argnames="size")
         self.update_step = jit(self._apply, donate_argnums=0)
         self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
+        self._is_known_to_fit = False
+
+    def check_fits(self, step: Any, *args: Any) -> None:
+        """Refuse a first step that needs more memory than there is. Its program is then reused."""
+        if not self._is_known_to_fit:
+            step, keywords = getattr(step, "func", step), getattr(step, "keywords", {})
+            check_program(step.lower(*args, **keywords).compile(), self.mesh, self.options)
+            self._is_known_to_fit = True
 
     def start(self, model: Module, seed: int, *, consumes: bool = False) -> TrainState:
         """With `consumes`, the state takes the place of the model's arrays, which are deleted."""

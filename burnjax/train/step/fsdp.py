@@ -23,8 +23,8 @@ from burnjax.train.step.blocks import (
     transform_blocks,
 )
 
-# Gathers a tree of sharded weights. Its transpose sums and shards their gradients.
-Gather = Callable[[Any], Any]
+# Gathers the weight of an id. Its transpose sums and shards the gradient.
+Gather = Callable[[str, Array], Array]
 
 
 def gathered_outside_blocks(model: Module, gather: Gather) -> Module:
@@ -34,7 +34,7 @@ def gathered_outside_blocks(model: Module, gather: Gather) -> Module:
     def change(leaf: Leaf) -> Any:
         if not isinstance(leaf.content, Param) or all(id.startswith(blocks) for id in leaf.ids):
             return leaf.content
-        return leaf.with_array(gather(leaf.array))
+        return leaf.with_array(gather(leaf.id, leaf.array))
 
     rebuilt: Module = FlatModule(model).rebuild(change)
     return rebuilt
@@ -42,17 +42,21 @@ def gathered_outside_blocks(model: Module, gather: Gather) -> Module:
 
 def gathering_by_block(model: Module, gather: Gather, recomputes: bool) -> Module:
     """Return a model whose blocks gather their own weights."""
-    return transform_blocks(model, functools.partial(_gathering, gather, recomputes))
+    ids = {id(leaf.array): leaf.id for leaf in FlatModule(model).variables(Param)}
+    return transform_blocks(model, functools.partial(_gathering, gather, ids, recomputes))
 
 
-def _gathering(gather: Gather, recomputes: bool, block: Module, call: Call) -> Call:
+def _gathering(
+    gather: Gather, ids: dict[int, str], recomputes: bool, block: Module, call: Call
+) -> Call:
     pure, inputs = closure_of(block, call)
     own = {id(leaf.array) for leaf in FlatModule(block).variables(Param)}
     are_weights = [id(x) in own for x in inputs]
     weights, others = _parted(inputs, are_weights)
+    names = [ids[id(x)] for x in weights]
 
     def run(weights: list[Array], others: list[Array]) -> Any:
-        return pure(*_merged(gather(weights), others, are_weights))
+        return pure(*_merged([*map(gather, names, weights)], others, are_weights))
 
     def run_when_due(weights: list[Array], others: list[Array]) -> Any:
         return run(_held_until(weights, others), others)

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from burnjax.core import Backend
 from burnjax.ops.base.kernels.convolution import Shaped
 from burnjax.ops.base.kernels.kernel import block_size
+from burnjax.ops.base.mesh_axes import axes_for_batch, mesh_of
 from burnjax.ops.base.windows import pad_dim
 
 
@@ -23,12 +24,6 @@ def is_static(*arrays: Shaped) -> bool:
 def zero_like(x: Array) -> Array:
     """Under `shard_map` it varies as `x` does, so it may start a loop's sum."""
     return jnp.zeros_like(x, shape=())
-
-
-def mesh_of(arrays: Any) -> jax.sharding.AbstractMesh:
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
-    mesh: jax.sharding.AbstractMesh = max(meshes, key=lambda x: x.size)  # A constant is on none.
-    return mesh
 
 
 def over_rows(
@@ -65,16 +60,6 @@ def over_rows(
         run, mesh=mesh, in_specs=specs, out_specs=specs, axis_names=set(axes)
     )(batched, shared)
     return sharded
-
-
-def axes_for_batch(mesh: jax.sharding.AbstractMesh, rows: int) -> tuple[str, ...]:
-    """Choose mesh axes to split the rows over. Any choice is correct; a mismatch only reshards."""
-    axes: list[str] = []
-    for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
-        if kind == AxisType.Auto and size > 1 and rows % size == 0:
-            axes.append(name)
-            rows //= size
-    return tuple(axes)
 
 
 def _loop(

@@ -8,11 +8,11 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from burnjax.ops.backends.xla.blocks import mesh_of
+from burnjax.core.sharding import TENSOR_AXIS
+from burnjax.ops.base.mesh_axes import mesh_of
 from burnjax.ops.base.primitive import vary_alike
 
 _ROWS, _HEADS = "rh"
-_TENSOR_AXIS = "tensor"
 
 
 class Split(NamedTuple):
@@ -74,7 +74,7 @@ def _assigned(
     left = {x: math.gcd(*(n for letter, n in dims if letter == x)) or 1 for x in (_ROWS, _HEADS)}
     axes: dict[str, tuple[str, ...]] = {_ROWS: (), _HEADS: ()}
     for name in names:
-        for letter in (_HEADS, _ROWS) if name == _TENSOR_AXIS else (_ROWS, _HEADS):
+        for letter in (_HEADS, _ROWS) if name == TENSOR_AXIS else (_ROWS, _HEADS):
             if mesh.shape[name] > 1 and left[letter] % mesh.shape[name] == 0:
                 axes[letter] += (name,)
                 left[letter] //= mesh.shape[name]

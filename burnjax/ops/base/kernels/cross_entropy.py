@@ -132,6 +132,7 @@ def fwd_in_class_blocks(backend: Backend, head: Head, size: int) -> LogSumExpSta
 def _logit_grads(xp: Namespace, logits: XpArray, classes: XpArray, *per_row: XpArray) -> XpArray:
     labels, row_max, row_sum, dlog_total, dpicked = (each[:, None] for each in per_row)
     weights = xp.where(classes < 0, 0, xp.exp(logits - row_max))
+    row_sum = xp.where(row_sum == 0, 1, row_sum)  # A bias of -inf may hide a device's classes.
     return dlog_total / row_sum * weights + xp.where(classes == labels, dpicked, 0)
 
 

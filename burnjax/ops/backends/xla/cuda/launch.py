@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType
 
-from burnjax.ops.backends.xla.blocks import is_static, mesh_of
+from burnjax.ops.backends.xla.blocks import is_static
 from burnjax.ops.backends.xla.cuda import card
 from burnjax.ops.base.primitive import vary_alike, varying_axes
 
@@ -20,10 +19,8 @@ _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 def can_run(*arrays: Array | None) -> bool:
     """Whether the arrays are floats of up to 32 bits, and of a known size that is not 0."""
     present = [x for x in arrays if x is not None]
-    return (
-        all(x.dtype in _FLOATS and is_static(x) for x in present)
-        and not isinstance(card.jax_triton(), str)
-        and AxisType.Explicit not in mesh_of(present).axis_types
+    return all(x.dtype in _FLOATS and is_static(x) for x in present) and not isinstance(
+        card.jax_triton(), str
     )
 
 
