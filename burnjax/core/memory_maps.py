@@ -19,5 +19,6 @@ def memory_map(file: BinaryIO) -> mmap.mmap:
 
 def release_pages() -> None:
     """Keep what has been read through those maps from counting as this process's memory."""
-    for mapped in list(_open_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
-        mapped.madvise(mmap.MADV_DONTNEED)
+    if advice := getattr(mmap, "MADV_DONTNEED", None):  # Windows lacks it.
+        for mapped in list(_open_maps):
+            mapped.madvise(advice)

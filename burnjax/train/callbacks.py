@@ -81,7 +81,7 @@ class Progress:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Likewise, for a ready language model: over all devices, and without padding."""
+        """Likewise for a decoder, over all devices, without what an `attention_mask` hides."""
         return self._rate("tokens")
 
     @property

@@ -107,6 +107,12 @@ class DeviceMesh:
             )
         return kept
 
+    def in_context(self) -> contextlib.AbstractContextManager[None]:
+        """Keep a mesh that the user has set, with Auto axes, if it is this one. Hide any other."""
+        context = jax.sharding.get_mesh()
+        is_own = not context.empty and with_auto_axes(context) == self.mesh
+        return jax.set_mesh(self.mesh if is_own else None)
+
     def sharding_of(self, path: Any, array: Any) -> Any:
         """What an optimizer keeps under a weight's id is split as that weight is."""
         if not self.splits_weights:

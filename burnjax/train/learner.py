@@ -170,7 +170,7 @@ class Learner:
         model has changed, unless `strict` is false. LoRA adapters keep the run's `alpha`.
         """
         self._check_call(train_loader, valid_loader, resume)
-        with jax.set_mesh(None):  # The steps bring their own.
+        with DeviceMesh.choose(model, self._options).in_context():
             return self._fit(model, train_loader, valid_loader, resume, strict)
 
     def _fit(
@@ -254,8 +254,8 @@ class Learner:
 
     def evaluate(self, model: Module, loader: Iterable[Any]) -> dict[str, Any]:
         """Return the loss and the metrics of `model.valid()` over one pass of `loader`."""
-        with jax.set_mesh(None):
-            steps, pads = self._steps_for(model), self._pads(model)
+        steps, pads = self._steps_for(model), self._pads(model)
+        with steps.mesh.in_context():
             placed = steps.mesh.put_weights(model.train())  # As `fit` has it, to compile once.
             with Prefetcher(loader, steps.mesh, pads=pads, is_raw=self._samples) as batches:
                 return evaluate(steps, placed, batches, self._seed)

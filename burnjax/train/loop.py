@@ -148,13 +148,11 @@ class Loop:
             self._best.before_last_update(self.state)
         if self.options.accumulate == 1 and not self.train_batches.is_raw:
             self._note(batch)
-            steps.check_fits(steps.train_step, self.state, *batch.for_step)
             self.state, whole = steps.train_step(self.state, *batch.for_step)
             return cast(StepReport, whole)
         for each in self._rolled_out(batch) if self.train_batches.is_raw else [batch]:
             pending = self.state.pending or self._zero_grads or steps.zero_grads(self.state)
             state = self.state.replace(pending=pending)
-            steps.check_fits(steps.accumulate_step, state, *each.for_step)
             self.state, part = steps.accumulate_step(state, *each.for_step)
             self._parts.append(part)
             self._note(each)

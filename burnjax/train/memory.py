@@ -35,7 +35,7 @@ def bytes_on_each_device(tree: Any, mesh: DeviceMesh) -> int:
     return sum(size(*leaf) for leaf in jax.tree.leaves_with_path(tree))
 
 
-def check_program(compiled: Any, mesh: DeviceMesh, options: LearnerOptions) -> None:
+def check_program(mesh: DeviceMesh, options: LearnerOptions, compiled: Any) -> None:
     if (found := compiled.memory_analysis()) is None:
         return
     state = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes

@@ -40,10 +40,8 @@ class TokenCounter:
     """Counts as the PaLM paper does: the products of both passes, and none that is repeated."""
 
     def __init__(self, model: Module) -> None:
-        has_head = isinstance(getattr(model, "head", None), nn.Linear) and hasattr(
-            model, "features"
-        )
-        self._counts = has_head and bool(getattr(model, "_predicts_next_token", False))
+        traits = "_predicts_next_token", "_continues_prompt", "features"  # Those of a decoder.
+        self._counts = all(getattr(model, name, False) for name in traits)
         modules = list(named_modules(model).values()) if self._counts else []
         dense = (x for x in modules if type(x) is not nn.GroupedLinear and isinstance(x, nn.Linear))
         self._flops = sum(map(_linear_flops, dense))

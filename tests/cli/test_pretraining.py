@@ -34,6 +34,9 @@ def test_texts_and_tables_give_the_same_tokens(run):
     for inputs in ["texts"], ["a.jsonl"], ["a.txt"], ["a.parquet", "--column=body"]:
         assert tokenized(run, *inputs) == f"{TEXTS[0]}\n007\nabc\n"
     assert data.load_tokens("tokens.bin", 4).tokenizer.kind == "byte"
+    for _ in range(2):  # Its own output is no input.
+        run("tokenize texts --tokenizer byte --out texts/all.bin")
+        assert Path("texts/all.bin").read_bytes() == Path("tokens.bin").read_bytes()
 
 
 def test_each_document_ends_with_the_end_of_text_token(run):

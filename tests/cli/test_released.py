@@ -185,3 +185,16 @@ def test_a_run_on_a_folder_keeps_its_tokens(run):
     for config in ("run.toml", "run/config.toml"):
         assert "already finished" in run("train", config, "--out run --resume").err
     assert "holds chats" in run("train run.toml --out new", status=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", ["", "--set train.sharding=data --set train.mesh={fsdp=2,tensor=2}"]
+)
+def test_the_shards_of_two_processes_resume_on_one_device_or_on_a_mesh(run, flags):
+    shutil.copytree(released := V1.with_name("0.2.0_processes"), ".", dirs_exist_ok=True)
+    assert "Resuming after step 5" in run("train run.toml --out stopped --resume", flags).err
+    weights = (store.read(Path(x, "model.safetensors")) for x in ("stopped", "unbroken"))
+    assert_trees_close(*weights, 1e-5)
+    expected = lines_of(released / "unbroken")
+    assert lines_of(Path("stopped")) == [pytest.approx(x, abs=1e-4) for x in expected]

@@ -186,7 +186,7 @@ def test_a_size_beyond_reach_exits_with_2_and_leaves_no_folder(run, settings, me
 
 
 def test_a_model_that_fits_but_not_with_its_optimizer_is_refused(run, monkeypatch):
-    monkeypatch.setattr(memory, "_max_bytes", lambda: 2 * 4 * 650)
+    monkeypatch.setattr(memory, "max_bytes", lambda mesh: 2 * 4 * 650)
     Path("run.toml").write_text('data.kind = "digits"\nmodel = {kind = "mlp", hidden = []}')
     assert "has 650 parameters" in run("train run.toml --out run", status=2).err
     assert not Path("run").exists()

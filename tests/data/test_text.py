@@ -207,7 +207,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi " * 100_000}]}
         (json.dumps([CHAT], indent=2), 'data.kind = "chat"'),
         (json.dumps(CHAT["messages"]), 'data.kind = "chat"'),
         ('\ufeff\n{"prompt": "a", "completion": "b"}', 'data.kind = "chat"'),
-        ('{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}', "Save each `text` as a file"),
+        ('{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}', "burnjax tokenize"),
     ],
     ids=["lines", "array", "turns", "completion", "documents"],
 )

@@ -144,6 +144,19 @@ def test_a_released_record_with_a_head_in_4_bits_opens_as_it_was():
     assert_trees_equal(partly[0], language_model()[0])
 
 
+@pytest.mark.parametrize("suffix", ["safetensors", "bpk"])
+def test_a_released_record_leaves_the_model_its_constant_and_its_adapters_scale(suffix):
+    class Shifted(bj.Module):
+        linear: nn.Linear
+        offset: jax.Array
+
+    blank = Shifted(nn.LinearConfig(4, 2).init(other := jax.random.key(1)), jnp.array([1.5, -2]))
+    blank = nn.apply_lora(blank, 2, key=other, alpha=8)
+    model = store.load(blank, RELEASED / f"0.2.0-without-constants.{suffix}")
+    found = model.linear(jnp.arange(4.0)) + model.offset
+    assert found.tolist() == pytest.approx([-7.0922651, -4.0629220], abs=1e-5)
+
+
 def test_adapters_over_a_head_in_4_bits_say_how_to_get_their_base(tmp_path):
     saved, other = (nn.apply_lora(language_model(pattern=x), 1, key=KEY) for x in ("*", None))
     store.save(saved, path := tmp_path / "x.safetensors", trainable_only=True)

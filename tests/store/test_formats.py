@@ -1,5 +1,6 @@
 """Each reader, on sound files and on damaged ones."""
 
+import errno
 import json
 import struct
 from pathlib import Path
@@ -130,7 +131,7 @@ def test_our_safetensors_are_the_librarys_byte_for_byte(tmp_path, monkeypatch):
 
 def test_running_out_of_memory_is_not_called_damage(tmp_path, monkeypatch):
     write(path := tmp_path / "x.safetensors")
-    monkeypatch.setattr(np, "empty", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr("mmap.mmap", mock.Mock(side_effect=OSError(errno.ENOMEM, "No room")))
     with pytest.raises(MemoryError, match=r"x\.safetensors"):
         store.read(path)
 

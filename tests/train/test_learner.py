@@ -58,7 +58,7 @@ def test_each_step_compiles_once_and_stays_on_the_models_device(key, make_loader
     result = trainer.fit(model, make_loader(), make_loader())
     trainer.evaluate(result.model.valid(), make_loader())
     steps = trainer._steps_for(model)
-    assert (steps.train_step._cache_size(), steps.eval_step._cache_size()) == (1, 1)
+    assert (steps.train_step.jitted._cache_size(), steps.eval_step.jitted._cache_size()) == (1, 1)
     assert result.model.devices() == [bj.device(device)]
 
 

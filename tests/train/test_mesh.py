@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 
 import burnjax as bj
 from benchmarks.collectives import collectives, gathered_weights
-from burnjax import models, nn, ops, store, train
+from burnjax import data, models, nn, ops, store, train
 from burnjax.core.flatten import FlatModule
 from burnjax.testing.assertions import value_and_gradients
 from burnjax.train import memory
@@ -181,6 +181,34 @@ def test_an_op_keeps_explicit_axes_where_their_dims_stay():
     with jax.set_mesh(mesh):
         dweight = jax.grad(lambda w: ops.linear(x, w).sum())(weight)
     assert jax.typeof(dweight).sharding.spec == P(None, "b")
+
+
+def test_padding_stays_out_of_a_steps_loss_on_explicit_axes(key):
+    def loss(model, batch):
+        return train.Output(ops.cross_entropy(model(batch[0]), batch[1], reduction="none").sum(1))
+
+    step, model = train.Step(loss, optax.sgd(1)), nn.EmbeddingConfig(4, 4).init(key)
+    batch = step.prepare(data.PaddingBatcher()([(np.arange(n), np.arange(n)) for n in (1, 4)]))
+    expected, _ = jax.jit(step)(step.init(model), batch)
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("fsdp",), devices=jax.devices()[:2])):
+        found, _ = jax.jit(step)(
+            step.init(train.shard(model, mesh)), jax.device_put(batch, P("fsdp"))
+        )
+    assert_trees_close(found.model, expected.model)
+
+
+def test_a_loss_may_name_the_axes_of_the_mesh_that_is_set(key):
+    def loss(model, batch):
+        logits = jax.lax.with_sharding_constraint(model(batch[0]), P(None, "model"))
+        return train.Output(ops.cross_entropy(logits, batch[1], reduction="none"))
+
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    model = nn.LinearConfig(4, 4).init(key)
+    with jax.set_mesh(mesh):
+        trained = (
+            learner(loss).fit(model.to_device(NamedSharding(mesh, P("model"))), loader()).model
+        )
+    assert_trees_close(trained, learner().fit(model, loader()).model)
 
 
 def test_a_model_is_made_saved_and_loaded_in_shards(key, tmp_path):

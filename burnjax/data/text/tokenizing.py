@@ -25,10 +25,13 @@ _DOCUMENTS_AT_ONCE = 256
 class Documents:
     """Each text file is one document, and so is each row of a table."""
 
-    def __init__(self, inputs: Sequence[Path], column: str, encoding: str | None) -> None:
+    def __init__(
+        self, inputs: Sequence[Path], out: Path, column: str, encoding: str | None
+    ) -> None:
         skipped: list[Path] = []
         listing = (x for path in inputs for x in (walk(path, skipped) if path.is_dir() else [path]))
-        self.paths = list({path.resolve(): path for path in listing}.values())
+        written = out.resolve(), metadata_path(out).resolve()
+        self.paths = list({x.resolve(): x for x in listing if x.resolve() not in written}.values())
         if missing := next((path for path in self.paths if not path.is_file()), None):
             raise InputError(f"There is no file or folder {missing}. Expected texts.")
         self._column, self._encoding = fold(column), encoding

@@ -12,6 +12,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from burnjax._utils.padding import marked_as_padded, padding_of
 from burnjax.core.sharding import TENSOR_AXIS, axes_of
 
 P = ParamSpec("P")
@@ -71,7 +72,8 @@ def _retyped(tree: Any, mesh: AbstractMesh, spec_of: Callable[[Array], Partition
     def retyped(x: Any) -> Any:
         if not isinstance(x, Array) or jax.typeof(x).sharding.mesh.empty:
             return x
-        return jax.reshard(x, NamedSharding(mesh, spec_of(x)))
+        new, mask = jax.reshard(x, NamedSharding(mesh, spec_of(x))), padding_of(x)
+        return new if mask is None else marked_as_padded(new, retyped(mask))
 
     return jax.tree.map(retyped, tree)
 

@@ -20,7 +20,7 @@ def tokenize(
         raise InputError(f"--out is {out}, but expected a name that ends in .bin.")
     if out.exists() and not metadata_path(out).exists():
         raise InputError(f"{out} is not from burnjax tokenize, and would be lost. Choose another.")
-    documents = Documents(inputs, column, encoding and known_encoding(encoding))
+    documents = Documents(inputs, out, column, encoding and known_encoding(encoding))
     chosen = data.ByteTokenizer() if tokenizer == "byte" else data.load_tokenizer(tokenizer)
     out.parent.mkdir(parents=True, exist_ok=True)
     console = rich.console.Console(stderr=True)

@@ -135,11 +135,9 @@ def _checksum(source: Prefetcher, batches: list[Any]) -> int:
 def _first_step(steps: CompiledSteps, state: TrainState, batch: Batch) -> list[float]:
     """Return the loss and the gradient norm, from the programs that the run compiles anyway."""
     if steps.options.accumulate == 1:
-        steps.check_fits(steps.train_step, state, *batch.for_step)
         report = steps.train_step(state, *batch.for_step)[1]
     else:
         state = state.replace(pending=steps.zero_grads(state))
-        steps.check_fits(steps.accumulate_step, state, *batch.for_step)
         report = steps.update_step(steps.accumulate_step(state, *batch.for_step)[0])[1]
     return [float(report.loss), float(report.gradient_norm)]
 

@@ -1,5 +1,6 @@
 """The Learner's steps, compiled for its devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +27,24 @@ from burnjax.train.step.pure import EVALUATION_STREAM, ROLLOUT_STREAM, PureSteps
 from burnjax.train.step.state import GradAccumulator, StepReport, TrainState
 
 _AUTOTUNING_FOLDER = "autotuning"
+
+
+@dataclasses.dataclass
+class _BatchStep:
+    """Its first call is refused if it needs more memory than there is."""
+
+    jitted: Any
+    others: dict[str, Module]
+    check: Callable[[Any], None] | None
+
+    def lower(self, *args: Any) -> Any:
+        return self.jitted.lower(*args, others=self.others)
+
+    def __call__(self, *args: Any) -> Any:
+        if self.check is not None:
+            self.check(self.lower(*args).compile())  # The call then reuses that program.
+            self.check = None
+        return self.jitted(*args, others=self.others)
 
 
 class CompiledSteps:
@@ -61,7 +80,7 @@ class CompiledSteps:
 
         def on_batch(step: Callable[..., Any]) -> Callable[..., Any]:
             compiled = jit(step, donate_argnums=0, static_argnames="size")
-            return functools.partial(compiled, others=others) if others else compiled
+            return _BatchStep(compiled, others, functools.partial(check_program, mesh, options))
 
         self._init_step = jax.jit(self._init)
         self._init_in_place = jax.jit(self._init, donate_argnums=0)
@@ -71,14 +90,6 @@ class CompiledSteps:
         self.predict_step = jit(self._predict, static_argnames="size")
         self.update_step = jit(self._apply, donate_argnums=0)
         self.zero_grads = jax.jit(self._zero_grads, keep_unused=True)
-        self._is_known_to_fit = False
-
-    def check_fits(self, step: Any, *args: Any) -> None:
-        """Refuse a first step that needs more memory than there is. Its program is then reused."""
-        if not self._is_known_to_fit:
-            step, keywords = getattr(step, "func", step), getattr(step, "keywords", {})
-            check_program(step.lower(*args, **keywords).compile(), self.mesh, self.options)
-            self._is_known_to_fit = True
 
     def start(self, model: Module, seed: int, *, consumes: bool = False) -> TrainState:
         """With `consumes`, the state takes the place of the model's arrays, which are deleted."""

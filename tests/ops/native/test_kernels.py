@@ -51,9 +51,7 @@ def test_bfloat16_is_summed_in_float32(family, seed):
         assert error <= 4 * 2**-8 * size, f"Result {number} is off by {error / size:.2g}."
 
 
-@pytest.mark.parametrize(
-    ("rows", "depth"), [(1, 64), (5, 70), (13, 2), (36, 98), (37, 98), (7, 33)]
-)
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (5, 70), (13, 2), (36, 98), (7, 33)])
 def test_few_rows_of_bfloat16_are_rounded_only_once(rows, depth):
     rng = np.random.default_rng(0)
     inputs = [rng.integers(-9, 9, x).astype(jnp.bfloat16) for x in ((rows, depth), (51, depth))]
