@@ -26,6 +26,7 @@ SIZES = "d_model = 16, d_ff = 16, n_heads = 2, n_layers = 1"
         pytest.param("phi3", "partial_rotary_factor = 0.5", marks=pytest.mark.release),
     ],
 )
+@pytest.mark.release
 def test_it_trains_from_scratch_and_its_export_takes_adapters(run, kind, options):
     Path("t.txt").write_text("good film bad plot " * 200)
     Path("new.toml").write_text(f'{TEXT}model = {{kind = "{kind}", {SIZES}, {options}}}')

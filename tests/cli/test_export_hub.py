@@ -63,6 +63,7 @@ def scores(answer):
     ("name", "target", "options"),
     [("roberta", "label", ", lora = 2"), ("bert", ["cold", "wet"], ""), ("gpt2", "price", "")],
 )
+@pytest.mark.release
 def test_a_moved_run_on_texts_gives_its_answers_in_a_pipeline(
     run, transformers, name, target, options
 ):

@@ -43,6 +43,7 @@ def test_a_chat_run_shows_its_mask_learns_and_ends_its_turns(run):
         ("distillation", "train.devices=2 --set train.sharding=fsdp"),
     ],
 )
+@pytest.mark.release
 def test_packing_and_devices_change_no_loss(run, method, changed):
     write_method(method)
     options = "--set train.max_steps=2 --set train.log_every=1 --set optimizer.kind=sgd"
@@ -69,6 +70,7 @@ def test_packing_and_devices_change_no_loss(run, method, changed):
         ("distillation", "kl", -1),
     ],
 )
+@pytest.mark.release
 def test_each_method_improves_its_measure(run, method, metric, sign, precision):
     write_method(method)
     run(f"train run.toml --out out --set train.precision={precision} --set train.monitor={metric}")

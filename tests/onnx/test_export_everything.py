@@ -60,6 +60,16 @@ READY = {
     "resnet": (models.ResNetConfig(), normal(3, 3, 33, 40)),
     "mobilenet": (models.MobileNetConfig(), normal(3, 3, 33, 40)),
     "lstm": (models.LstmNetConfig((7, 4), 5), normal(3, 7, 4)),
+    "dinov2": (
+        models.Dinov2Config(
+            input_shape=(3, 8, 8), d_output=2, patch_size=(4, 4), d_model=8, n_heads=2, n_layers=1
+        ),
+        normal(3, 3, 8, 8),
+    ),
+    "modernbert": (
+        models.ModernBertConfig(13, d_model=8, d_ff=8, n_heads=2, n_layers=2, pad_token=0),
+        TOKENS,
+    ),
     "transformer_classifier": (models.TransformerClassifierConfig(**TEXT, d_output=5), TOKENS),
 }
 
@@ -67,13 +77,14 @@ READY = {
 def test_no_ready_model_is_left_out():
     families = {"gpt", "bert", "llama", "qwen3", "vit", "qwen3_5", "gemma3"}
     families |= {"mixtral", "phi3", "qwen3_moe"}
-    assert {*READY, *families} == KINDS["model"].keys()
+    refused = {"t5", "whisper", "clip", "siglip"}  # `burnjax export` says to use --format hub.
+    assert {*READY, *families, *refused} == KINDS["model"].keys()
 
 
 @pytest.mark.parametrize("kind", READY)
 def test_a_ready_model(path, key, kind):
     config, x = READY[kind]
-    has_length = kind in ("lstm", "transformer_classifier")
+    has_length = kind in ("lstm", "modernbert", "transformer_classifier")
     model = drawn(lambda: config.init(key), scale=0.02 if x.ndim == 4 else 0.1)
     example, dynamic = (x[:2, :4], BATCH_AND_LENGTH) if has_length else (x[:2], None)
     check_export(path, model, [example], [x], dynamic=dynamic)

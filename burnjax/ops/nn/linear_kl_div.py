@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels.cross_entropy import ClassBlocks, Head, classes_per_block
 from burnjax.ops.base.primitive import PrunedPrimitive
 from burnjax.ops.tensor.creation import cast
@@ -24,11 +25,13 @@ def linear_kl_div(
     target_weight: ArrayLike,
     bias: ArrayLike | None = None,
     target_bias: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Return each row's `KL(target || own)`, between the softmaxes of two linear layers' logits.
 
     Like `linear_cross_entropy`, both passes take the logits in blocks. It is distillation's loss,
-    with the teacher as the target. The result is `[...]`, in at least float32.
+    with the teacher as the target. The result is `[...]`.
 
     Args:
         hidden: `[..., features]`.
@@ -37,6 +40,7 @@ def linear_kl_div(
         target_weight: `[target_features, classes]`.
         bias: `[classes]`.
         target_bias: `[classes]`.
+        dtype: That of the result, by default the inputs'. Sums are in at least float32.
 
     >>> x = jnp.ones((1, 2))
     >>> round(ops.linear_kl_div(x, jnp.zeros((2, 2)), x, 50 * jnp.eye(2).at[1].set(0)).item(), 4)
@@ -53,7 +57,8 @@ def linear_kl_div(
         )
     rows = math.prod(shape[:-1])
     flat = [y for x, w, b in (own, target) for y in (with_shape(x, rows, w.shape[0]), w, b)]
-    return cast(with_shape(_linear_kl_div(*flat), *shape[:-1]), upcast(own[0]).dtype)
+    dtype = autocast_float32(own[0]).dtype if dtype is None else dtype
+    return cast(with_shape(_linear_kl_div(*flat), *shape[:-1]), dtype)
 
 
 def _blocks_of(backend: Backend, arrays: Any) -> list[ClassBlocks]:

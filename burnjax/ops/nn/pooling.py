@@ -13,6 +13,7 @@ from burnjax.core.backend_registry import Backend
 from burnjax.core.dtypes import upcast
 from burnjax.core.static import Static
 from burnjax.ops.base import kernels
+from burnjax.ops.base.autocast import autocast_float32
 from burnjax.ops.base.kernels import run_formula
 from burnjax.ops.base.kernels.pooling import NO_CELL, window_argmax
 from burnjax.ops.base.layout import ImageLayout
@@ -114,7 +115,7 @@ def max_pool3d(
     values, windows = _max_operands(
         "max_pool3d", 3, x, (kernel_size, stride, padding), dilation, ceil_mode
     )
-    return _max_pool(values, windows=windows)
+    return _max_pool(autocast_float32(values), windows=windows)
 
 
 def max_pool1d_with_indices(
@@ -238,6 +239,7 @@ def avg_pool3d(
     ceil_mode: bool = False,
 ) -> Array:
     """Average each window of `[batch, channels, depth, height, width]`, as `avg_pool2d` does."""
+    x = autocast_float32(images("avg_pool3d", 3, x))
     return average_pool(
         "avg_pool3d", 3, x, (kernel_size, stride, padding), count_include_pad, ceil_mode
     )

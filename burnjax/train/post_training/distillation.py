@@ -50,7 +50,8 @@ def distillation(
 
     hidden = tokens.features(model)
     own, target = operands(model.head, hidden), operands(other.head, tokens.features(other))
-    kl = tokens.spread(ops.linear_kl_div(*own[:2], *target[:2], own[2], target[2]))
+    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+    kl = tokens.spread(ops.linear_kl_div(*own[:2], *target[:2], own[2], target[2], dtype=wide))
     hard = tokens.cross_entropy(model, hidden, will_reduce=True)
     losses = alpha * temperature**2 * kl
     return tokens.mean_by_token(

@@ -63,7 +63,8 @@ def test_attention_of_packed_documents(card, width):
 
 
 @EVERY_WIDTH
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.release)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.release
 def test_attention_with_every_option(card, width, dtype):
     mask, bias = np.zeros((2, 1, 1000, 1000), bool), jax.ShapeDtypeStruct((8, 1000, 1000), dtype)
     assert_attention_fits(card, width, dtype, mask, bias, softcap=50.0, **DROPOUT)

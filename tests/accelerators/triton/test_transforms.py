@@ -78,7 +78,8 @@ CALLS = {
         [((2, 4, 9, 4), BY_HEAD), ((2, 1, 9, 4), P("data")), ((9, 9), P()), ((), P())],
         ("query", (1, 9, 2, 4)),
     ),
-    "loss": (loss, [((8, 5), P(("data", "tensor"))), ((5, 20), P())], ("logits", (2, 128))),
+    # A vocabulary that the tensor axis divides would be split, and get the jnp algorithm.
+    "loss": (loss, [((8, 5), P(("data", "tensor"))), ((5, 21), P())], ("logits", (2, 128))),
     "quantized": (product, [((4, 32), P("data")), ((6, 2), P("tensor"))], ("data", (3, 2, 16))),
 }
 
