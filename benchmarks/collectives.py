@@ -23,7 +23,7 @@ def collectives(text: str, mesh: Mapping[str, int]) -> Iterator[Collective]:
     """One in a loop counts once."""
     for types, kind, is_async, rest in _INSTRUCTION.findall(text):
         arrays = [(dtype, _numbers(shape)) for dtype, shape in _ARRAY.findall(types)]
-        if is_async and (kind != "all-reduce" or types.startswith("((")):  # Its operands come first.
+        if is_async and (kind != "all-reduce" or types.startswith("((")):  # Operands come first.
             arrays = [x for x in arrays if x != ("u32", ())]
             arrays = arrays[len(arrays) // 2 :]
         size = sum(math.prod(shape) * _bits(dtype) / 8 for dtype, shape in arrays)
