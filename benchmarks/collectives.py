@@ -63,6 +63,8 @@ def _groups(attributes: str, devices: int) -> np.ndarray:
 
 
 def _transposed_range(text: str) -> np.ndarray:
+    if not text.startswith("["):  # Some versions list them.
+        return np.array(_numbers(text))
     shape, _, order = text.partition("T")
     numbers = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
     return numbers.transpose(_numbers(order) or None if order else range(numbers.ndim)).ravel()
