@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--tensor", type=int, default=2, help="the others are the fsdp axis")
-    parser.add_argument("--layers", type=int, help="shorten the models")
+    parser.add_argument("--layers", type=int, help="shorten the models, and the memory with them")
     args = parser.parse_args()
     os.environ.update(BURNJAX_NATIVE="0", BURNJAX_COMPUTE_CAPABILITY="9.0")
     jax.config.update("jax_platforms", "cpu")
@@ -57,7 +57,8 @@ def main() -> None:
     sizes, broken = {name: n for name, n in sizes.items() if n > 1}, []
     for name in args.workloads:
         config, has_lora = WORKLOADS[name]
-        config = config.replace(n_layers=args.layers or config.n_layers)
+        layers = args.layers or config.n_layers
+        limit, config = MAX_BYTES * layers / config.n_layers, config.replace(n_layers=layers)
         model, step = compiled_step(Training(name, config, (), has_lora), sizes)
         memory, found = step.memory_analysis(), list(collectives(step.as_text(), sizes))
         state, temporary = memory.argument_size_in_bytes, memory.temp_size_in_bytes
@@ -72,7 +73,7 @@ def main() -> None:
             f"{name} gathers {x.shapes}."
             for x in gathered_weights(found, weights, DEVICES // args.tensor)
         ]
-        broken += [f"{name} does not fit."] * (state + temporary > MAX_BYTES)
+        broken += [f"{name} does not fit."] * (state + temporary > limit)
     sys.exit("\n".join(broken) or None)
 
 

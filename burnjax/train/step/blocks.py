@@ -1,7 +1,7 @@
 """A model's blocks, which are the units of FSDP, and activation checkpointing of them."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -67,10 +67,39 @@ def recomputing(block: Module, call: Call) -> Call:
     Unlike `jax.checkpoint`, this also saves memory on a CPU.
     """
     pure, inputs = closure_of(block, call)
+    own = {id(leaf.array) for leaf in FlatModule(block).leaves}
+    trained = {id(array) for array in block.params().values()}
+    are_own, are_trained = [id(x) in own for x in inputs], [id(x) in trained for x in inputs]
 
     def backward(inputs: tuple[Array, ...], cotangents: Any) -> Any:
-        return jax.vjp(pure, *barrier(inputs, first_float(cotangents)))[1](cotangents)
+        gradients = jax.vjp(pure, *barrier(inputs, first_float(cotangents)))[1](cotangents)
+        of_block, dothers = parted(gradients, are_own)
+        # A CPU orders these well by itself, and would only pay for a copy.
+        dothers = after_weights(dothers, parted(gradients, are_trained)[0], on_cpu=False)
+        return tuple(merged(of_block, dothers, are_own))
 
     function = jax.custom_vjp(pure)
     function.defvjp(lambda *inputs: (pure(*inputs), inputs), backward)
     return lambda: function(*inputs)
+
+
+def after_weights(dinputs: list[Array], dweights: list[Array], on_cpu: bool = True) -> list[Array]:
+    """Hold back the gradients of a block's inputs until those of its weights are ready.
+
+    Or else XLA may leave all the weights' gradients to the end, and keep their operands until then.
+    """
+    are_floats = list(map(is_float, dinputs))
+    floats, rest = parted(dinputs, are_floats)
+    hold = functools.partial(barrier, floats, *dweights)
+    held = lax.platform_dependent(cpu=hold if on_cpu else lambda: floats, default=hold)
+    return merged(held, rest, are_floats)
+
+
+def parted(items: Sequence[Any], flags: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    pairs = list(zip(items, flags, strict=True))
+    return [x for x, flag in pairs if flag], [x for x, flag in pairs if not flag]
+
+
+def merged(chosen: Sequence[Any], others: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    sources = iter(others), iter(chosen)
+    return [next(sources[flag]) for flag in flags]

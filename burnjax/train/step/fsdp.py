@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +11,16 @@ from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 
 from burnjax.core import Module, Param
-from burnjax.core.dtypes import is_float
 from burnjax.core.flatten import FlatModule, Leaf
 from burnjax.ops._internal import barrier
 from burnjax.train.step.blocks import (
     Call,
+    after_weights,
     block_paths,
     closure_of,
     first_float,
+    merged,
+    parted,
     recomputing,
     transform_blocks,
 )
@@ -52,11 +54,11 @@ def _gathering(
     pure, inputs = closure_of(block, call)
     own = {id(leaf.array) for leaf in FlatModule(block).variables(Param)}
     are_weights = [id(x) in own for x in inputs]
-    weights, others = _parted(inputs, are_weights)
+    weights, others = parted(inputs, are_weights)
     names = [ids[id(x)] for x in weights]
 
     def run(weights: list[Array], others: list[Array]) -> Any:
-        return pure(*_merged([*map(gather, names, weights)], others, are_weights))
+        return pure(*merged([*map(gather, names, weights)], others, are_weights))
 
     def run_when_due(weights: list[Array], others: list[Array]) -> Any:
         return run(_held_until(weights, others), others)
@@ -82,18 +84,15 @@ def _gathering_again(run: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
         def pullback(weights: list[Array], kept: list[Array]) -> Any:
             read = itertools.compress(weights, are_read)
             derived = jax.core.eval_jaxpr(derive, closed.consts, *read)
-            return jax.tree.unflatten(tree, _merged(derived, kept, are_derived))[1]
+            return jax.tree.unflatten(tree, merged(derived, kept, are_derived))[1]
 
-        saved = jax.tree_util.Partial(pullback), weights, _parted(results, are_derived)[1]
+        saved = jax.tree_util.Partial(pullback), weights, parted(results, are_derived)[1]
         return jax.tree.unflatten(tree, results)[0], saved
 
     def backward(saved: Any, cotangents: Any) -> tuple[list[Array], list[Array]]:
         pullback, weights, kept = saved
         dweights, dothers = pullback(_held_until(weights, cotangents), kept)(cotangents)
-        # Or else XLA may sum all the blocks' gradients at the end, and hold them whole until then.
-        are_floats = list(map(is_float, dothers))
-        floats, rest = _parted(dothers, are_floats)
-        return dweights, _merged(barrier(floats, *dweights), rest, are_floats)
+        return dweights, after_weights(dothers, dweights)
 
     return forward, backward
 
@@ -110,13 +109,3 @@ def _from_first(jaxpr: Any, count: int) -> list[bool]:
 def _held_until(weights: list[Array], tree: Any) -> list[Array]:
     until = first_float(tree)
     return weights if until is None else barrier(weights, until)
-
-
-def _parted(items: Sequence[Any], flags: Sequence[bool]) -> tuple[list[Any], list[Any]]:
-    pairs = list(zip(items, flags, strict=True))
-    return [x for x, flag in pairs if flag], [x for x, flag in pairs if not flag]
-
-
-def _merged(chosen: Sequence[Any], others: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    sources = iter(others), iter(chosen)
-    return [next(sources[flag]) for flag in flags]
