@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -62,6 +62,14 @@ def yielding_on_auto_axes(generator: Callable[..., Iterator[T]]) -> Callable[...
 def axes_of(entry: Any) -> tuple[str, ...]:
     """Return the mesh axes in one dim's entry of a `PartitionSpec`."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def trimmed_spec(entries: Iterable[Any]) -> PartitionSpec:
+    """Without trailing Nones, as jit returns it, so that no step compiles twice."""
+    kept = list(entries)
+    while kept and not kept[-1]:
+        kept.pop()
+    return PartitionSpec(*kept)
 
 
 def replicated(x: Any) -> Array:

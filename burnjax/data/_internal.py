@@ -33,7 +33,7 @@ from burnjax.data.tabular.writing import write_csv
 from burnjax.data.task_inference import array_classes, class_name, dataset_classes
 from burnjax.data.text.corpus import read_corpus
 from burnjax.data.text.hub_tokenizers import TOKENIZER_NAMES, make_tokenizer, read_tokenizer
-from burnjax.data.text.token_files import metadata_path
+from burnjax.data.text.token_files import TokenDtype, metadata_path
 from burnjax.data.text.tokenizers import UNSPACED, PretrainedTokenizer
 from burnjax.data.text.tokenizing import Documents, write_tokens
 from burnjax.data.vision.image_folder import image_datasets, load_labelled_images, read_image_folder

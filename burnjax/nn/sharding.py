@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from burnjax.core import Module, Param, named_modules
 from burnjax.core.errors import suggest
 from burnjax.core.flatten import FlatModule
-from burnjax.core.sharding import FSDP_AXIS, TENSOR_AXIS
+from burnjax.core.sharding import FSDP_AXIS, TENSOR_AXIS, trimmed_spec
 from burnjax.nn.embedding import Embedding
 from burnjax.nn.linear import Linear
 from burnjax.nn.parametrization import Parametrization
@@ -54,9 +54,7 @@ def partition_spec(
         entries[tensor_dim] = TENSOR_AXIS
     if dims := [dim for dim in range(len(shape)) if splits(FSDP_AXIS, dim)]:
         entries[max(dims, key=shape.__getitem__)] = FSDP_AXIS
-    while entries and entries[-1] is None:  # As jit returns it, so that no step compiles twice.
-        entries.pop()
-    return PartitionSpec(*entries)
+    return trimmed_spec(entries)
 
 
 def _note(weight: Any, dim: int, dims: dict[int, int]) -> None:

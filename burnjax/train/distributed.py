@@ -28,6 +28,7 @@ from burnjax.core.sharding import (
     is_spread,
     mesh_sharding,
     replicated,
+    trimmed_spec,
     with_auto_axes,
 )
 from burnjax.nn import partition_specs
@@ -92,7 +93,9 @@ class DeviceMesh:
             devices = model.devices()
             return cls(Mesh(devices, (DATA_AXIS,)) if len(devices) == 1 else None)
         declared, leaves = partition_specs(model, own.shape), FlatModule(model).leaves
-        given = {x.id: _trimmed(x.array.sharding.spec) for x in leaves if mesh_sharding(x.array)}
+        given = {
+            x.id: trimmed_spec(x.array.sharding.spec) for x in leaves if mesh_sharding(x.array)
+        }
         kept = cls(with_auto_axes(own), declared | given)
         if not asks:
             return kept
@@ -221,11 +224,6 @@ class DeviceMesh:
             )
 
         return cast(T, jax.tree.map(shared, tree))
-
-
-def _trimmed(spec: PartitionSpec) -> PartitionSpec:
-    last = max((dim for dim, entry in enumerate(spec) if entry), default=-1)
-    return PartitionSpec(*[*spec][: last + 1])
 
 
 class Stop(NamedTuple):

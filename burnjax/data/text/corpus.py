@@ -106,10 +106,7 @@ def read_corpus(
 ) -> Corpus:
     """With `plain_text`, the files are one text whatever they hold, as older runs have it."""
     check_ints("load_text", 1, length=length)
-    if not 0 <= valid_fraction < 1:
-        raise InputError(
-            f"Got valid_fraction={valid_fraction}, but expected at least 0 and less than 1."
-        )
+    check_valid_fraction(valid_fraction)
 
     def training_part(count: int) -> int:
         held = max(round(count * valid_fraction), length + 1) if valid_fraction else 0
@@ -144,6 +141,13 @@ def read_corpus(
         notes.append(f"Tokens outside the vocabulary: {unknown:,} of {count:,}.")
     train, valid = TokenWindows(tokens[:cut], length), TokenWindows(tokens[cut:], length)
     return Corpus(train, valid or None, tokenizer, tuple(files.encodings), tuple(notes))
+
+
+def check_valid_fraction(valid_fraction: float) -> None:
+    if not 0 <= valid_fraction < 1:
+        raise InputError(
+            f"Got valid_fraction={valid_fraction}, but expected at least 0 and less than 1."
+        )
 
 
 def end_of_text(tokenizer: Tokenizer) -> int | None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,11 @@ from burnjax._utils.files import parse_errors
 from burnjax.core import InputError
 from burnjax.data.datasets import check_index, check_ints
 from burnjax.data.folders import note_of, walk
-from burnjax.data.text.corpus import Corpus
+from burnjax.data.text.corpus import Corpus, check_valid_fraction
 from burnjax.data.text.tokenizers import Tokenizer, Tokens
 
-DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+_DTYPES = get_args(TokenDtype)
 
 _SUFFIXES = (".bin", ".npy")
 # llm.c's files begin with 256 integers, of which the first says what follows.
@@ -135,12 +136,9 @@ def load_tokens(
         [4, 5, 6, 7, 8]
     """
     check_ints("load_tokens", 1, length=length, max_valid_tokens=max_valid_tokens)
-    if dtype not in (None, *DTYPES):
-        raise InputError(f"Got dtype={dtype!r}, but expected one of {', '.join(DTYPES)}.")
-    if not 0 <= valid_fraction < 1:
-        raise InputError(
-            f"Got valid_fraction={valid_fraction}, but expected at least 0 and less than 1."
-        )
+    if dtype not in (None, *_DTYPES):
+        raise InputError(f"Got dtype={dtype!r}, but expected one of {', '.join(_DTYPES)}.")
+    check_valid_fraction(valid_fraction)
     by_split, skipped = _files_by_split(Path(path))
     paths = [*by_split["train"], *by_split["valid"]]
     tokenizer, dtypes = _stated_beside(paths)

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
 from burnjax import data
 from burnjax.core import InputError
 from burnjax.core.config import FractionBelowOne
+from burnjax.data._internal import TokenDtype
 from burnjax.run.config.data.base import DataRequirements, DataSection, PreparedData
 from burnjax.run.config.types import IsPath
 from burnjax.run.preprocessing import Preprocessing
@@ -22,7 +23,7 @@ class Tokens(DataSection):
     """[Files of tokens](pretraining.md), which may be larger than memory."""
 
     path: str = Field(kw_only=True, description="A `.bin` or `.npy` file, or a folder of them.")
-    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = Field(
+    dtype: TokenDtype | None = Field(
         default=None, description="That of a `.bin` file which does not state its own."
     )
     vocab_size: PositiveInt | None = Field(
